@@ -1,0 +1,1 @@
+"""Alerts: their lifecycle, wording and delivery."""

@@ -1,0 +1,1 @@
+"""The GPU machine: environments, process supervision, locks and telemetry."""

@@ -1,0 +1,1 @@
+"""llama.cpp: its source, builds, flags, output and model files."""

@@ -1,0 +1,1 @@
+"""The quality gate that every result passes on its way into the warehouse."""

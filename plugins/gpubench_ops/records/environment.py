@@ -1,0 +1,68 @@
+"""Where a job runs, and which llama.cpp it runs there."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import Literal
+
+from gpubench_ops.records.base import Record
+
+Backend = Literal["cpu", "vulkan", "cuda", "hip"]
+
+
+class Place(Record):
+    """How to start a command: on the host, in a container, or behind a command prefix."""
+
+    kind: str = "host"
+    container: str | None = None
+    image: str | None = None
+    options: tuple[str, ...] = ()
+    prefix: tuple[str, ...] = ()
+    variables: dict[str, str] = {}
+
+
+class Source(Record):
+    """llama.cpp's source: exactly one of a git URL, a local tree and an archive."""
+
+    git: str | None = None
+    ref: str = "HEAD"
+    path: Path | None = None
+    archive: str | None = None
+    sha256: str | None = None
+
+
+class Revision(Record):
+    """A source at one commit. For a tree or archive outside git, `commit` is a hash of its contents."""
+
+    source: Source
+    commit: str
+    subject: str | None = None
+    committed_at: datetime | None = None
+
+
+class Recipe(Record):
+    """How to build llama.cpp for an environment."""
+
+    source: Source
+    cmake: dict[str, str] = {}
+    build_in: Place | None = None
+    jobs: int | None = None
+    timeout_s: float = 7200
+
+
+class Environment(Record):
+    """Runs its own llama.cpp (from `bin_dir`, else its PATH) unless `build` is true or a job names a revision."""
+
+    name: str
+    variant: str = ""
+    place: Place = Place()
+    backend: Backend = "cpu"
+    device: str | None = None  # llama.cpp's name for it, such as Vulkan1
+    bin_dir: str | None = None
+    build: bool = False
+    recipe: Recipe | None = None
+    python: str | None = None
+    refresh: tuple[str, ...] = ()
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}+{self.variant}" if self.variant else self.name

@@ -1,0 +1,79 @@
+"""Metrics, the points that a job plans, and what was measured at them."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from gpubench_ops.records.base import Record, Scalar
+from gpubench_ops.records.status import Status
+
+Direction = Literal["higher", "lower"]
+
+
+class Measurement(Record):
+    """One point's outcome. Without a value it has a reason, and its status says whether that is a failure."""
+
+    test: str
+    metric: str
+    unit: str
+    better: Direction
+    params: dict[str, Scalar] = {}
+    value: float | None
+    status: Status = Status.OK
+    reason: str | None = None
+    samples: tuple[tuple[float, ...], ...] = ()  # one tuple per process
+    marks: tuple[str, ...] = ()  # such as "unstable" and "throttled"
+    runs: tuple[int, ...] = ()  # positions in Result.runs
+
+    @property
+    def point(self) -> "Point":
+        return Point(**{name: getattr(self, name) for name in Point.model_fields})
+
+
+class Point(Record):
+    """One number that a job sets out to measure."""
+
+    test: str
+    metric: str
+    unit: str
+    better: Direction
+    params: dict[str, Scalar] = {}
+
+    def __hash__(self) -> int:
+        return hash((self.test, self.metric, frozenset(self.params.items())))
+
+    @property
+    def label(self) -> str:
+        return " ".join([self.test, *(f"{name}={value}" for name, value in sorted(self.params.items()))])
+
+    def measured(
+        self, samples: Iterable[Sequence[float]], *, marks: Iterable[str] = (), runs: Iterable[int] = ()
+    ) -> Measurement:
+        """The median over processes of each process's median."""
+        kept = tuple(tuple(process) for process in samples)
+        value = statistics.median(statistics.median(process) for process in kept)
+        return Measurement(**dict(self), value=value, samples=kept, marks=tuple(marks), runs=tuple(runs))
+
+    def failed(self, status: Status, reason: str, *, runs: Iterable[int] = ()) -> Measurement:
+        return Measurement(**dict(self), value=None, status=status, reason=reason, runs=tuple(runs))
+
+    def unknown(self, reason: str, *, runs: Iterable[int] = ()) -> Measurement:
+        """Nothing went wrong, but this machine cannot give the number."""
+        return self.failed(Status.OK, reason, runs=runs)
+
+
+class Metric(Record):
+    name: str
+    unit: str
+    better: Direction
+
+    def at(self, test: str, **params: Scalar) -> Point:
+        return Point(test=test, metric=self.name, unit=self.unit, better=self.better, params=params)
+
+
+TOKENS_PER_S = Metric(name="tokens_per_s", unit="tokens/s", better="higher")
+LOAD_S = Metric(name="load_s", unit="s", better="lower")
+WALL_S = Metric(name="wall_s", unit="s", better="lower")
+KERNEL_US = Metric(name="kernel_us", unit="us", better="lower")
+PEAK_VRAM_MIB = Metric(name="peak_vram_mib", unit="MiB", better="lower")
+PEAK_RAM_MIB = Metric(name="peak_ram_mib", unit="MiB", better="lower")

@@ -1,0 +1,1 @@
+"""The night as resumable steps."""

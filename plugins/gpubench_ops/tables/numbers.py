@@ -1,0 +1,48 @@
+"""Numbers with either decimal mark and any thousands separator."""
+
+import math
+import re
+from collections.abc import Iterable
+
+NO_NUMBER = frozenset({"na", "n/a", "[n/a]", "#n/a", "nan", "null", "none", "-", "\u2013", "\u2014"})
+_SPACES = "' \u2019\u00a0\u202f\u2009"
+_NO_SPACES = str.maketrans("", "", _SPACES)
+_SHAPE = str.maketrans("12345678", "99999999")
+_EITHER = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
+
+
+def _spelling(mark: str, other: str) -> re.Pattern[str]:
+    grouped = rf"[1-9]\d{{0,2}}(?:[{other}{_SPACES}]\d{{3}})+|[1-9]\d?(?:[{other}]\d\d)+[{other}]\d{{3}}"
+    return re.compile(rf"[-+]?(?:(?:{grouped}|\d+)(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?", re.ASCII)
+
+
+_SPELLINGS = {".": _spelling(".", ","), ",": _spelling(",", ".")}
+
+
+def ambiguous_mark(text: str) -> str | None:
+    """The mark in a number such as 1,234, which alone could be decimal or a thousands separator."""
+    match = _EITHER.fullmatch(text)
+    return match[1] if match else None
+
+
+def decimal_marks(cells: Iterable[str]) -> set[str]:
+    """The decimal marks that these cells prove to be in use."""
+    marks = set()
+    for shape in {cell.translate(_SHAPE) for cell in cells if len(cell) < 40}:
+        fitting = [mark for mark, spelling in _SPELLINGS.items() if spelling.fullmatch(shape.strip())]
+        if len(fitting) == 1:
+            marks.add(fitting[0])
+    return marks
+
+
+def parse_number(text: str, marks: str = ".,") -> float | None:
+    """The finite number that `text` spells with the first decimal mark that fits, or None."""
+    for mark in marks:
+        if _SPELLINGS[mark].fullmatch(text):
+            bare = text.replace("," if mark == "." else ".", "").replace(",", ".")
+            try:
+                value = float(bare)
+            except ValueError:
+                value = float(bare.translate(_NO_SPACES))
+            return value if math.isfinite(value) else None
+    return None

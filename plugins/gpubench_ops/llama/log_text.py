@@ -1,0 +1,20 @@
+"""Logs as terminals and editors leave them."""
+
+import re
+
+_ANSI = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
+
+
+def plain(text: str) -> str:
+    """The text without colours, byte order marks or Windows line ends. Line numbers stay the same."""
+    text = _ANSI.sub("", text).replace("\ufeff", "").replace("\xa0", " ")
+    return re.sub(r"\r+\n", "\n", text) if "\n" in text else text.replace("\r", "\n")
+
+
+def plain_lines(text: str) -> list[str]:
+    return plain(text).split("\n")
+
+
+def decimal(text: str) -> float:
+    """llama.cpp prints numbers in the user's locale and never groups digits, so a comma is a point."""
+    return float(text.replace(",", "."))

@@ -1,0 +1,1 @@
+"""Convolution shapes of real models, as test datasets for Composable Kernel."""

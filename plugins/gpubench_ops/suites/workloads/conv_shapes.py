@@ -1,0 +1,162 @@
+"""Runs models forward and reports every convolution that reaches PyTorch's dispatcher.
+
+    python conv_shapes.py CONFIGS.json DEVICE
+
+On the `meta` device, tensors have sizes but no storage. Reports go to stderr, one marked line each, so
+that what MIOpen logs there falls between the start and the end of the configuration that caused it.
+"""
+
+import importlib
+import importlib.util
+import json
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+import torchvision
+from torch.utils._python_dispatch import TorchDispatchMode
+
+MARK = "gpubench-conv: "
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
+CONVOLUTIONS = {"convolution", "_convolution"}  # every nn.Conv* and F.conv* call ends in one of these
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.calls: list[dict[str, Any]] = []
+        self.exotic: set[str] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = func.overloadpacket.__name__
+        if name in CONVOLUTIONS:
+            call = describe(args, result)
+            if call not in self.calls:
+                self.calls.append(call)
+        elif "conv" in name and "convert" not in name:
+            self.exotic.add(name)
+        return result
+
+
+def describe(args: Any, result: torch.Tensor) -> dict[str, Any]:
+    source, weight, _bias, stride, padding, dilation, transposed, output_padding, groups = args[:9]
+    ndim = weight.dim() - 2
+
+    def per_axis(values: list[int]) -> list[int]:
+        return list(values) * ndim if len(values) == 1 else list(values)
+
+    return {
+        "precision": PRECISIONS.get(source.dtype, str(source.dtype)),
+        "groups": groups,
+        "batch": source.shape[0],
+        "out_channels": result.shape[1],
+        "in_channels": source.shape[1],
+        "kernel": weight.shape[2:],
+        "input": source.shape[2:],
+        "output": result.shape[2:],
+        "stride": per_axis(stride),
+        "dilation": per_axis(dilation),
+        "padding": per_axis(padding),
+        "transposed": transposed,
+        "output_padding": per_axis(output_padding),
+    }
+
+
+def find_factory(model: str, folder: str | None) -> Callable[[], Any]:
+    """A torchvision name, `package.module:callable` or `file.py:callable`."""
+    if ":" not in model and "." not in model:
+        if model.lower() not in torchvision.models.list_models():
+            raise LookupError(f"torchvision has no model {model!r}; name your own as module:callable")
+        return lambda: torchvision_model(model.lower())
+    where, _, attribute = model.rpartition(":" if ":" in model else ".")
+    for place in (folder, str(Path.cwd())):
+        if place and place not in sys.path:
+            sys.path.append(place)
+    module = (
+        load_file(Path(folder or ".", where)) if where.endswith(".py") else importlib.import_module(where)
+    )
+    factory: Any = module
+    for part in attribute.split("."):
+        factory = getattr(factory, part)
+    return factory  # type: ignore[no-any-return]
+
+
+def torchvision_model(name: str) -> Any:
+    builder = torchvision.models.get_model_builder(name)
+    # Segmentation and detection models would download their backbone's weights.
+    has_backbone = any(kind in builder.__module__ for kind in (".segmentation.", ".detection."))
+    return builder(weights=None, **({"weights_backbone": None} if has_backbone else {}))
+
+
+def load_file(path: Path) -> Any:
+    spec = importlib.util.spec_from_file_location(f"user_model_{path.stem}", path)
+    if spec is None or spec.loader is None:
+        raise ImportError(f"cannot import {path}")
+    sys.path.append(str(path.parent))
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def build(config: dict[str, Any], device: torch.device) -> torch.nn.Module:
+    factory = find_factory(config["model"], config.get("folder"))
+    try:
+        with device:
+            model = factory()
+    except (RuntimeError, NotImplementedError):
+        if device.type != "meta":
+            raise
+        model = factory()  # its constructor reads the values of tensors, as RegNet's does
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"{config['model']} gave a {type(model).__name__}, not a torch.nn.Module")
+    return model.to(device=device, dtype=DTYPES[config["precision"]]).eval()
+
+
+def forward(model: torch.nn.Module, config: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    size = (config["batch"], config["channels"], *config["size"])
+    source = torch.zeros(size, dtype=DTYPES[config["precision"]], device=device)
+    # Users' models may create tensors without naming a device. Watching for that slows every call.
+    own_model = not type(model).__module__.startswith("torchvision.")
+    with torch.no_grad(), device if own_model else nullcontext(), Recorder() as recorder:
+        model(source)
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    return {"calls": recorder.calls, "exotic": sorted(recorder.exotic)}
+
+
+def report(**fields: Any) -> None:
+    sys.stderr.flush()
+    os.write(2, b"\n")  # ends whatever a model or library left unfinished
+    print(MARK + json.dumps(fields), file=sys.stderr, flush=True)
+
+
+def main(configs_file: str, device_name: str) -> None:
+    warnings.simplefilter("ignore", FutureWarning)
+    device = torch.device(device_name)
+    if device.type == "cuda" and not (torch.version.hip and torch.cuda.is_available()):
+        report(fatal=f"torch {torch.__version__} has no ROCm GPU here, so MIOpen cannot run")
+        sys.exit(1)
+    report(torch=torch.__version__, torchvision=torchvision.__version__)
+    built, model = None, None
+    for config in json.loads(Path(configs_file).read_text(encoding="utf-8")):
+        report(start=config["name"])
+        try:
+            wanted = (config["model"], config.get("folder"), config["precision"])
+            if model is None or built != wanted:
+                model = None  # frees the last one first
+                built, model = wanted, build(config, device)
+            outcome = forward(model, config, device)
+        except Exception as error:
+            outcome = {"error": f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"}
+        report(end=config["name"], **outcome)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,217 @@
+"""What one series' history says: the change that stands, and whether tonight deserves a second look."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+
+import numpy as np
+
+from gpubench_ops.analysis.creep import find_ramp
+from gpubench_ops.analysis.scale import (
+    RESOLUTION,
+    Better,
+    Floats,
+    Scale,
+    autocorrelation,
+    mean_variance,
+    median,
+    percent_change,
+    spread,
+    without_gaps,
+    worse_sign,
+)
+from gpubench_ops.analysis.step_evidence import MEMORY
+from gpubench_ops.analysis.steps import find_steps, residuals_of
+from gpubench_ops.analysis.suspicion import PRIOR_NOISE, WORTH_MEASURING, Suspicion, weigh_latest
+
+# A baseline is fixed by its first points, so that nothing later can drag it along.
+_BASELINE_POINTS = 60
+_LEVEL_POINTS = 30
+_MIN_SHIFT_SCORE = 3.0
+_RECOVERY_LOG_ODDS = 6.0
+
+
+@dataclass(frozen=True)
+class Shift:
+    """A lasting change of the current level against the baseline, with its 95% interval."""
+
+    first_index: int
+    baseline: float
+    level: float
+    change_pct: float
+    low_pct: float
+    high_pct: float
+    worse: bool
+    creep: bool
+    level_index: int  # where the current level began: after first_index if the series stepped again
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """The latest points look worse than the level before them. A reason to measure, not a finding."""
+
+    first_index: int
+    baseline: float
+    change_pct: float
+    score: float  # log odds of a step against noise
+
+
+@dataclass(frozen=True)
+class HistoryVerdict:
+    shift: Shift | None
+    suspect: Suspect | None
+    noise_pct: float
+    points: int = 0
+    suspicion: Suspicion | None = field(default=None, repr=False, compare=False)
+
+
+def judge_history(values: Sequence[float], *, better: Better, min_change_pct: float) -> HistoryVerdict:
+    """Judges a series' valid points since its last accepted baseline, oldest first.
+
+    A regression stands until the series recovers. An improvement stands while it is the latest level, and is
+    the baseline for whatever follows. A suspect is judged against the current level, good or bad.
+    """
+    sign = worse_sign(better)
+    raw, _ = without_gaps(values)
+    if len(raw) != len(values):
+        raise ValueError("judge_history takes valid points only: leave out None, NaN and infinities")
+    if len(raw) < 2:
+        return HistoryVerdict(None, None, 100 * PRIOR_NOISE, len(raw))
+    scale = Scale.of(raw)
+    scaled = scale.forward(raw)
+    starts = [0, *find_steps(scaled)]
+    residuals = residuals_of(scaled, starts)[-MEMORY:]
+    noise = spread(residuals) if len(raw) > 2 else PRIOR_NOISE
+    series = _Series(raw, scaled, scale, sign, min_change_pct, noise, autocorrelation(residuals, noise))
+
+    shift = series.standing_shift(starts)
+    suspicion = weigh_latest(sign * scaled, starts, min_change_pct / 100)
+    suspect = series.suspect(suspicion) if suspicion else None
+    return HistoryVerdict(shift, suspect, 100 * noise, len(raw), suspicion if suspect else None)
+
+
+@dataclass(frozen=True)
+class _Series:
+    raw: Floats
+    scaled: Floats
+    scale: Scale
+    sign: int
+    min_change_pct: float
+    noise: float
+    rho: float
+
+    def standing_shift(self, starts: list[int]) -> Shift | None:
+        levels = [slice(start, end) for start, end in pairwise([*starts, len(self.raw)])]
+        baseline, shift = levels[0], None
+        for level in levels[1:]:
+            previous, shift = shift, self._between(baseline, level)
+            if shift and not shift.worse:
+                baseline = level
+            elif shift and previous and previous.worse:
+                shift = replace(shift, first_index=previous.first_index)
+            elif not shift and previous and not previous.worse:
+                shift = previous
+        creep = self._creep(baseline.start, starts)
+        if creep and (creep.worse or not shift):
+            shift = creep
+        return None if shift and shift.worse and self._has_recovered(shift) else shift
+
+    def suspect(self, suspicion: Suspicion) -> Suspect | None:
+        score, first = float(suspicion.log_odds.max()), suspicion.likeliest_onset
+        baseline, level = self.scale.back(self.sign * suspicion.level), median(self.raw[first:])
+        still_worse = self.sign * self.scaled[-1] > suspicion.level + RESOLUTION
+        if score <= WORTH_MEASURING or not still_worse or self.sign * (level - baseline) <= 0:
+            return None
+        change = percent_change(baseline, level)
+        return Suspect(first, baseline, change, score) if abs(change) >= self.min_change_pct else None
+
+    def _between(self, baseline: slice, level: slice) -> Shift | None:
+        old, new = self.raw[baseline][:_BASELINE_POINTS], self.raw[level][-_LEVEL_POINTS:]
+        variance = 0.0
+        for points in map(self.scale.forward, (old, new)):
+            noise = max(self.noise, spread(points - median(points))) if len(points) > 2 else self.noise
+            variance += noise**2 * mean_variance(len(points), self.rho)
+        # A median is a quarter less precise than a mean.
+        error = 1.25 * math.sqrt(variance)
+        return self._shift(level.start, median(old), median(new), error, len(old) + len(new) - 2)
+
+    def _creep(self, start: int, starts: list[int]) -> Shift | None:
+        ramp = find_ramp(self.scaled[start:], [step - start for step in starts if step > start])
+        if ramp is None:
+            return None
+        old, new = self.scale.back(ramp.old), self.scale.back(ramp.new)
+        shift = self._shift(start + ramp.first_index, old, new, ramp.error, len(self.raw) - start - 4)
+        return replace(shift, creep=True) if shift else None
+
+    def _shift(self, first: int, old: float, new: float, error: float, freedom: int) -> Shift | None:
+        change = percent_change(old, new)
+        before, after = map(float, self.scale.forward(np.array([old, new])))
+        step = after - before
+        if abs(change) < self.min_change_pct or abs(step) <= max(_MIN_SHIFT_SCORE * error, RESOLUTION):
+            return None
+        margin = (1.96 + 2.4 / freedom + 4.5 / freedom**2) * error  # Student's 97.5% point, within 2%
+        low, high = self.scale.interval(before, step - margin, step + margin)
+        worse = self.sign * step > 0
+        return Shift(first, old, new, change, min(low, change), max(high, change), worse, False, first)
+
+    def _has_recovered(self, shift: Shift) -> bool:
+        return recovered(
+            self.raw[shift.first_index :].tolist(),
+            baseline=shift.baseline,
+            bad_level=shift.level,
+            noise_pct=100 * self.noise,
+            better="lower" if self.sign > 0 else "higher",
+            min_change_pct=self.min_change_pct,
+        )
+
+
+def recovered(
+    values_since_first_bad: Sequence[float],
+    *,
+    baseline: float,
+    bad_level: float,
+    noise_pct: float,
+    better: Better,
+    min_change_pct: float,
+) -> bool:
+    """Whether the latest points are back at the baseline, and too good to be luck at the bad level."""
+    sign = worse_sign(better)
+    values, _ = without_gaps(values_since_first_bad)
+    everything = np.concatenate([[baseline, bad_level], values[-MEMORY:]])
+    badness = sign * Scale.of(everything).forward(everything)
+    gap, latest_first = float(badness[1] - badness[0]), (badness[2:] - badness[0])[::-1]
+    noise = max(noise_pct / 100, RESOLUTION)
+    for count in range(1, len(latest_first) + 1):
+        run = latest_first[:count]
+        left = median(run)
+        back = left < max(min_change_pct / 100, 2.5 * noise / math.sqrt(count)) and left < gap / 2
+        if count == 1 and not back:
+            return False
+        # No point counts for more than one that is exactly on the baseline would, give or take the noise.
+        log_odds = float((gap * (gap / 2 - np.clip(run, -noise / 2, gap))).sum()) / noise**2
+        if back and log_odds >= _RECOVERY_LOG_ODDS + (2 if count == 1 else math.log(count)):
+            return True
+    return False
+
+
+def noise_band(values: Sequence[float | None]) -> list[tuple[float, float, float]]:
+    """(level, low, high) at each point: its level's median, and two standard deviations either side.
+
+    A gap takes the band of the level that it falls in. With no valid point there is no band.
+    """
+    raw, positions = without_gaps(values)
+    if not len(raw):
+        return []
+    scale = Scale.of(raw)
+    scaled = scale.forward(raw)
+    starts = [0, *find_steps(scaled)]
+    residuals = residuals_of(scaled, starts)
+    band: list[tuple[float, float, float]] = []
+    for start, end in pairwise([*starts, len(raw)]):
+        level, middle = median(raw[start:end]), median(scaled[start:end])
+        margin = 2 * spread(residuals[start:end] if end - start >= 10 else residuals)
+        low, high = min(scale.back(middle - margin), level), max(scale.back(middle + margin), level)
+        until = int(positions[end]) if end < len(raw) else len(values)
+        band += [(level, low, high)] * (until - len(band))
+    return band

@@ -1,0 +1,117 @@
+"""The scale that the statistics work on, and the robust estimates that they share."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Better = Literal["higher", "lower"]
+
+# Differences below this are rounding, not measurement.
+RESOLUTION = 1e-9
+_MAD_TO_SD = 1.4826
+_LARGEST_LOG = 700.0
+
+
+def percent_change(old: float, new: float) -> float:
+    """100 x (new / old - 1). No ratio leads away from zero, so that counts as 100% up or down."""
+    if old == 0:
+        return math.copysign(100.0, new) if new else 0.0
+    return 100 * (new / old - 1)
+
+
+def worse_sign(better: Better) -> int:
+    """+1 where a rise is worse, -1 where a fall is."""
+    if better not in ("higher", "lower"):
+        raise ValueError(f"better must be 'higher' or 'lower', not {better!r}")
+    return 1 if better == "lower" else -1
+
+
+def without_gaps(values: Iterable[float | None]) -> tuple[Floats, NDArray[np.intp]]:
+    """The finite values, and where each stood."""
+    array = np.array(list(values), dtype=np.float64)
+    if array.ndim != 1:
+        raise ValueError("a series is a flat sequence of numbers")
+    kept = np.flatnonzero(np.isfinite(array))
+    return array[kept], kept
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Logarithms for a positive series, otherwise multiples of its typical size.
+
+    Either way a difference of 0.01 is about 1%.
+    """
+
+    unit: float | None = None
+
+    @classmethod
+    def of(cls, values: Floats) -> "Scale":
+        if (values > 0).all():
+            return cls()
+        sizes = np.abs(values[values != 0])
+        # The bound keeps squares finite when sizes differ by hundreds of orders of magnitude.
+        return cls(max(median(sizes), float(sizes.max()) * 1e-100) if sizes.size else 1.0)
+
+    def forward(self, values: Floats) -> Floats:
+        return np.log(values) if self.unit is None else values / self.unit
+
+    def back(self, level: float) -> float:
+        return math.exp(min(level, _LARGEST_LOG)) if self.unit is None else level * self.unit
+
+    def percent(self, level: float, difference: float) -> float:
+        """The change from `level` to `level + difference`."""
+        if self.unit is None:
+            return 100 * math.expm1(min(difference, _LARGEST_LOG))
+        return percent_change(level, level + difference)
+
+    def interval(self, level: float, low: float, high: float) -> tuple[float, float]:
+        ends = self.percent(level, low), self.percent(level, high)
+        return min(ends), max(ends)
+
+
+def median(values: Floats) -> float:
+    """Several times faster than numpy's on the short arrays used here."""
+    ordered = np.sort(values)
+    low, high = float(ordered[(len(ordered) - 1) // 2]), float(ordered[len(ordered) // 2])
+    return low if low == high else low / 2 + high / 2
+
+
+def spread(residuals: Floats) -> float:
+    """The standard deviation of the residuals that are not outliers."""
+    sizes = np.sort(np.abs(residuals))
+    limit = 3.5 * _MAD_TO_SD * sizes[len(sizes) // 2]
+    core = sizes[: sizes.searchsorted(limit, side="right")]
+    return math.sqrt(float(core @ core) / max(len(core) - 1, 1))
+
+
+def centre(values: Floats, noise: float) -> float:
+    """The mean of the values near the median: as robust as a median, and nearly as precise as a mean."""
+    middle = median(values)
+    near = values[np.abs(values - middle) <= 3 * noise]
+    return middle + float((near - middle).sum()) / len(near) if len(near) else middle
+
+
+def autocorrelation(residuals: Floats, noise: float) -> float:
+    """Lag-1 autocorrelation with outliers clipped, corrected for its bias and kept within 0 to 0.9."""
+    if len(residuals) < 10 or noise <= RESOLUTION:
+        return 0.0
+    clipped = np.minimum(np.maximum(residuals, -2.5 * noise), 2.5 * noise)
+    clipped -= clipped.sum() / len(clipped)
+    power = float(clipped @ clipped)
+    estimate = float(clipped[1:] @ clipped[:-1]) / power if power else 0.0
+    return min(max(estimate + (1 + 3 * estimate) / len(clipped), 0.0), 0.9)
+
+
+def mean_variance(count: int, rho: float) -> float:
+    """The variance of the mean of `count` neighbouring AR(1) points of variance 1."""
+    return ((1 + rho) / (1 - rho) - 2 * rho * (1 - rho**count) / (count * (1 - rho) ** 2)) / count
+
+
+def as_normal(t: float, freedom: float) -> float:
+    """The normal score about as rare as Student's `t` (Wallace's approximation)."""
+    return (8 * freedom + 1) / (8 * freedom + 3) * math.sqrt(freedom * math.log1p(t * t / freedom))

@@ -1,0 +1,117 @@
+"""Finds lasting steps by reading a series as it grew, so that later points never move an earlier step."""
+
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from gpubench_ops.analysis.scale import RESOLUTION, Floats, Scale, median, spread, without_gaps
+from gpubench_ops.analysis.step_evidence import MEMORY, is_step
+
+_SHORTEST_LEVEL = 2
+_LONGEST_RUN = 32
+# An excursion this short that returns to the old level was a dip, not two steps.
+_LONGEST_DIP = 3
+_SCREEN_WINDOW = 64
+_SCREEN_SCORE = 3.2
+_SCREEN_BLOCK = 256
+_TOO_SHORT_TO_SCREEN = 8
+_RUN_LENGTHS = np.arange(_SHORTEST_LEVEL, _LONGEST_RUN + 1)
+
+
+def change_points(values: Iterable[float | None]) -> list[int]:
+    """The index of the first point after each lasting change, up or down.
+
+    None, NaN and infinities are gaps: they are skipped, and indexes refer to `values` as given.
+    A level needs at least two points, so one point alone is never a change.
+    """
+    kept, positions = without_gaps(values)
+    return [int(positions[index]) for index in find_steps(Scale.of(kept).forward(kept))]
+
+
+def find_steps(series: Floats) -> list[int]:
+    """`change_points` for a series that has no gaps and is already on its `Scale`."""
+    starts, read = [0], 0
+    while found := _next_step(series, starts, read):
+        split, read = found
+        if _ends_a_dip(series, starts, split, read):
+            starts.pop()
+        else:
+            starts.append(split)
+    return _that_held(series, starts)
+
+
+def residuals_of(series: Floats, starts: list[int]) -> Floats:
+    """Each point less the median of its level, for the levels that begin at `starts`."""
+    levels = [series[start:end] for start, end in pairwise([*starts, len(series)])]
+    return np.concatenate([np.empty(0), *(level - median(level) for level in levels if len(level))])
+
+
+def _next_step(series: Floats, starts: list[int], read: int) -> tuple[int, int] | None:
+    """The first step that shows after `read` points, and how many points it took to show."""
+    start = starts[-1]
+    earlier = residuals_of(series[:start], starts[-MEMORY // _SHORTEST_LEVEL : -1])[-MEMORY:]
+    level = series[start:]
+    for guess, end in _candidates(level, read - start):
+        split = _locate(level, guess, end)
+        if end - split >= _SHORTEST_LEVEL and is_step(level[:split][-MEMORY:], level[split:end], earlier):
+            return start + split, start + end
+    return None
+
+
+def _candidates(level: Floats, read: int) -> Iterator[tuple[int, int]]:
+    """A cheap screen: the (split, end) of each run that is worth the full test, by its end."""
+    first = max(read + 1, 2 * _SHORTEST_LEVEL)
+    for end in range(first, min(_TOO_SHORT_TO_SCREEN, len(level)) + 1):
+        yield end - _SHORTEST_LEVEL, end
+    for block in range(max(first, _TOO_SHORT_TO_SCREEN + 1), len(level) + 1, _SCREEN_BLOCK):
+        offset = max(block - _LONGEST_RUN - _SCREEN_WINDOW, 0)
+        scores = _running_scores(level[offset : block + _SCREEN_BLOCK - 1])
+        totals = np.concatenate([[0.0], scores.cumsum()])
+        ends = np.arange(block - offset, len(totals))
+        splits = np.maximum(ends[:, None] - _RUN_LENGTHS, _SHORTEST_LEVEL)
+        strength = np.abs(totals[ends, None] - totals[splits]) / np.sqrt(_RUN_LENGTHS)
+        for row in np.flatnonzero(strength.max(axis=1) > _SCREEN_SCORE):
+            yield offset + int(splits[row, strength[row].argmax()]), offset + int(ends[row])
+
+
+def _running_scores(level: Floats) -> Floats:
+    """Each point's clipped distance from the median of the points before it, in their noise."""
+    padded = np.concatenate([np.full(_SCREEN_WINDOW, np.inf), level])
+    windows = np.sort(sliding_window_view(padded, _SCREEN_WINDOW)[1:-1], axis=1)
+    rows = np.arange(len(windows))
+    last = np.minimum(rows, _SCREEN_WINDOW - 1)
+    middle = windows[rows, last // 2]
+    noise = (windows[rows, last - last // 4] - windows[rows, last // 4]) / 1.349
+    scores = np.clip((level[1:] - middle) / np.maximum(noise, RESOLUTION), -3.5, 3.5)
+    return np.concatenate([[0.0], scores])
+
+
+def _locate(level: Floats, guess: int, end: int) -> int:
+    """The split after which points lie nearer to the run's level than to the old one."""
+    old, new = median(level[:guess][-MEMORY:]), median(level[guess:end])
+    first = max(end - _LONGEST_RUN, _SHORTEST_LEVEL)
+    window = level[first:end]
+    gain = np.abs(window - old) - np.abs(window - new)
+    return end - 1 - int(gain[::-1].cumsum().argmax())
+
+
+def _ends_a_dip(series: Floats, starts: list[int], split: int, end: int) -> bool:
+    if len(starts) < 2 or split - starts[-1] > _LONGEST_DIP:
+        return False
+    old = median(series[starts[-2] : starts[-1]][-MEMORY:])
+    dip, new = median(series[starts[-1] : split]), median(series[split:end])
+    return abs(new - old) < abs(dip - old) / 3
+
+
+def _that_held(series: Floats, starts: list[int]) -> list[int]:
+    """Drops the steps whose level, with all its points in, turned out to be the old one."""
+    held = [0]
+    for split, end in pairwise([*starts[1:], len(series)]):
+        before, after = series[held[-1] : split][-MEMORY:], series[split:end][:MEMORY]
+        old, new = median(before), median(after)
+        noise = spread(np.concatenate([before - old, after - new]))
+        if abs(new - old) > 3 * noise * (1 / len(before) + 1 / len(after)) ** 0.5:
+            held.append(split)
+    return held[1:]

@@ -1,4 +1,4 @@
-"""Reads what the workload wrote to stderr: its own reports, and MIOpen's lines between them."""
+"""Reads the workload's report: its own marked lines, and MIOpen's lines between them."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -21,10 +21,9 @@ class Gathering:
         self._sources: dict[str, ConvSource] = {}
         self._uses: set[ConvUse] = set()
         self._versions: dict[str, str] = {}
-        self.fatal: str | None = None
 
-    def read(self, lines: Iterable[str]) -> str | None:
-        """Takes in one process's output. Returns the configuration that it left unfinished, if any."""
+    def read(self, lines: Iterable[str], ending: str) -> None:
+        """Takes in one process's report. `ending` says how it ended, should that be in mid-configuration."""
         running, between = None, list[str]()
         for line in lines:
             report = _report(line)
@@ -36,11 +35,11 @@ class Gathering:
             elif "end" in report:
                 self._finish(self._configs[report["end"]], report, between)
                 running = None
-            elif "fatal" in report:
-                self.fatal = report["fatal"]
             else:
                 self._versions = report
-        return running
+        if running:
+            said = [line.strip() for line in between if line.strip() and "MIOpenDriver" not in line]
+            self.fail(running, f"{ending}: {said[-1][:300]}" if said else ending)
 
     def fail(self, name: str, reason: str) -> None:
         self._sources[name] = ConvSource(name=name, error=reason)

@@ -1,9 +1,9 @@
 """Runs models forward and reports every convolution that reaches PyTorch's dispatcher.
 
-    python conv_shapes.py CONFIGS.json DEVICE
+    python conv_shapes.py CONFIGS.json REPORT DEVICE
 
-On the `meta` device, tensors have sizes but no storage. Reports go to stderr, one marked line each, so
-that what MIOpen logs there falls between the start and the end of the configuration that caused it.
+On the `meta` device, tensors have sizes but no storage. On a GPU, stderr joins the report, so that what
+MIOpen logs falls between the start and the end of the configuration that caused it.
 """
 
 import importlib
@@ -131,18 +131,19 @@ def forward(model: torch.nn.Module, config: dict[str, Any], device: torch.device
     return {"calls": recorder.calls, "exotic": sorted(recorder.exotic)}
 
 
-def report(**fields: Any) -> None:
-    sys.stderr.flush()
-    os.write(2, b"\n")  # ends whatever a model or library left unfinished
-    print(MARK + json.dumps(fields), file=sys.stderr, flush=True)
+def main(configs_file: str, report_file: str, device_name: str) -> None:
+    descriptor = os.open(report_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
 
+    def report(**fields: Any) -> None:
+        # The first newline ends whatever a library left unfinished.
+        os.write(descriptor, f"\n{MARK}{json.dumps(fields)}\n".encode())
 
-def main(configs_file: str, device_name: str) -> None:
     warnings.simplefilter("ignore", FutureWarning)
     device = torch.device(device_name)
     if device.type == "cuda" and not (torch.version.hip and torch.cuda.is_available()):
-        report(fatal=f"torch {torch.__version__} has no ROCm GPU here, so MIOpen cannot run")
-        sys.exit(1)
+        sys.exit(f"torch {torch.__version__} has no ROCm GPU here, so MIOpen cannot run")
+    if device.type == "cuda":
+        os.dup2(descriptor, 2)
     report(torch=torch.__version__, torchvision=torchvision.__version__)
     built, model = None, None
     for config in json.loads(Path(configs_file).read_text(encoding="utf-8")):

@@ -21,7 +21,7 @@ from gpubench_ops.analysis.scale import (
     without_gaps,
     worse_sign,
 )
-from gpubench_ops.analysis.step_evidence import MEMORY
+from gpubench_ops.analysis.step_evidence import MEMORY, WANDER
 from gpubench_ops.analysis.steps import find_steps, residuals_of
 from gpubench_ops.analysis.suspicion import PRIOR_NOISE, WORTH_MEASURING, Suspicion, weigh_latest
 
@@ -80,7 +80,7 @@ def judge_history(values: Sequence[float], *, better: Better, min_change_pct: fl
         return HistoryVerdict(None, None, 100 * PRIOR_NOISE, len(raw))
     scale = Scale.of(raw)
     scaled = scale.forward(raw)
-    starts = [0, *find_steps(scaled)]
+    starts = [0, *find_steps(scaled, min(WANDER, min_change_pct / 100))]
     residuals = residuals_of(scaled, starts)[-MEMORY:]
     noise = spread(residuals) if len(raw) > 2 else PRIOR_NOISE
     series = _Series(raw, scaled, scale, sign, min_change_pct, noise, autocorrelation(residuals, noise))

@@ -17,19 +17,21 @@ from gpubench_ops.analysis.scale import (
 
 # How many past points teach the level and the noise.
 MEMORY = 100
+# Real machines wander by about 1%, so a smaller step than this counts only in a series with next to no noise.
+WANDER = 0.015
+_WANDER_NOISES = 20.0
 
-_MIN_SCORE = 4.2
+_MIN_SCORE = 4.6
 _MIN_LOG_ODDS = 9.5
-# Real machines wander: a step must be over this size, or else this many times the noise.
-_WANDER = 0.012
-_WANDER_NOISES = 5.0
 _OUTLIER_RATE = 0.03
-_OWN_SHARE = 0.7
+# How much of a level's expected scatter is taken from its own past, the rest being a plain bell.
+_OWN_SHARE = 0.8
+_ORDINARY_RESIDUAL = 1.5
 # A new level may be noisier than the old one, by up to this share of the step.
 _STEP_BLUR = 0.04
 
 
-def is_step(before: Floats, run: Floats, earlier_residuals: Floats) -> bool:
+def is_step(before: Floats, run: Floats, earlier_residuals: Floats, smallest: float) -> bool:
     """Three tests, each against one source of false alarms: wander, drifting noise, and outliers."""
     residuals = np.concatenate([earlier_residuals, before - median(before)])[-MEMORY:]
     noise = spread(residuals)
@@ -40,26 +42,41 @@ def is_step(before: Floats, run: Floats, earlier_residuals: Floats) -> bool:
     run_noise = max(noise, spread(run_residuals))
     level = centre(before, noise)
     step = centre(run, run_noise) - level
-    if abs(step) < min(_WANDER, _WANDER_NOISES * noise):
+    if abs(step) < min(smallest, _WANDER_NOISES * noise):
         return False
 
-    rho = autocorrelation(residuals, noise)
-    pooled = (noise**2 * len(residuals) + run_noise**2 * len(run)) / (len(residuals) + len(run))
-    error = math.sqrt(pooled * (mean_variance(len(before), rho) + mean_variance(len(run), rho)))
-    if as_normal(step / error, len(residuals) + len(run) - 2) < _MIN_SCORE:
+    # A calm stretch understates both the noise and its autocorrelation, so a clear one is taken as larger.
+    rho = min(max(1.6 * (autocorrelation(residuals, noise) - 0.05), 0.0), 0.8)
+    points = len(residuals) + len(run)
+    pooled = math.sqrt((noise**2 * len(residuals) + run_noise**2 * len(run)) / points)
+    score = _score((before - level) / pooled, (run - level) / pooled, step / pooled, rho)
+    if as_normal(score, points - 2) < _MIN_SCORE:
         return False
 
     width = max(noise, _STEP_BLUR * abs(step))
     return _log_odds((run - level) / width, step / width, residuals / width) >= _MIN_LOG_ODDS
 
 
+def _score(before: Floats, run: Floats, step: float, rho: float) -> float:
+    """The step over its standard error under AR(1) noise, all in units of that noise.
+
+    The more alike neighbours are, the more the jump at the onset counts: drifting noise gets there gradually.
+    """
+    last, first = np.clip([before[-1], run[0] - step], -3, 3)
+    weight = 1 + (len(run) - 1) * (1 - rho) ** 2
+    jump = step + rho * float(first - last) / weight
+    return jump / math.sqrt((1 - rho**2) / weight + mean_variance(len(before), rho) * (1 - rho / weight) ** 2)
+
+
 def _log_odds(run: Floats, step: float, residuals: Floats) -> float:
     """A new level against the old one with its own outliers and second mode, all in units of noise."""
-    stray = outlier_density(run)
-    seen = bell(run[:, None] - residuals).sum(axis=1) / len(residuals)
-    old = _OWN_SHARE * seen + (1 - _OWN_SHARE) * bell(run) + stray
-    new = 0.9 * bell(run - step) + 0.1 * bell((run - step) / 3) / 3 + stray
-    return float(np.log(new / old).sum())
+    # The bell already covers ordinary residuals; centring it on them too would count their noise twice.
+    modes = np.where(np.abs(residuals) < _ORDINARY_RESIDUAL, 0.0, residuals)
+    both = np.stack([run, run - step])
+    seen = bell(both[:, :, None] - modes).sum(axis=2) / len(modes)
+    old, new = _OWN_SHARE * seen + (1 - _OWN_SHARE) * bell(both) + outlier_density(run)
+    noisier = bell(both[1] / 3) / 3
+    return float(np.log((0.9 * new + 0.1 * noisier) / old).sum())
 
 
 def bell(scores: Floats) -> Floats:

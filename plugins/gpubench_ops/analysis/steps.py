@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from gpubench_ops.analysis.scale import RESOLUTION, Floats, Scale, median, spread, without_gaps
-from gpubench_ops.analysis.step_evidence import MEMORY, is_step
+from gpubench_ops.analysis.step_evidence import MEMORY, WANDER, is_step
 
 _SHORTEST_LEVEL = 2
 _LONGEST_RUN = 32
@@ -16,6 +16,7 @@ _LONGEST_DIP = 3
 _SCREEN_WINDOW = 64
 _SCREEN_SCORE = 3.2
 _SCREEN_BLOCK = 256
+_SHORT_RUNS = 2
 _TOO_SHORT_TO_SCREEN = 8
 _RUN_LENGTHS = np.arange(_SHORTEST_LEVEL, _LONGEST_RUN + 1)
 
@@ -30,10 +31,10 @@ def change_points(values: Iterable[float | None]) -> list[int]:
     return [int(positions[index]) for index in find_steps(Scale.of(kept).forward(kept))]
 
 
-def find_steps(series: Floats) -> list[int]:
+def find_steps(series: Floats, smallest: float = WANDER) -> list[int]:
     """`change_points` for a series that has no gaps and is already on its `Scale`."""
     starts, read = [0], 0
-    while found := _next_step(series, starts, read):
+    while found := _next_step(series, starts, read, smallest):
         split, read = found
         if _ends_a_dip(series, starts, split, read):
             starts.pop()
@@ -48,14 +49,15 @@ def residuals_of(series: Floats, starts: list[int]) -> Floats:
     return np.concatenate([np.empty(0), *(level - median(level) for level in levels if len(level))])
 
 
-def _next_step(series: Floats, starts: list[int], read: int) -> tuple[int, int] | None:
+def _next_step(series: Floats, starts: list[int], read: int, smallest: float) -> tuple[int, int] | None:
     """The first step that shows after `read` points, and how many points it took to show."""
     start = starts[-1]
     earlier = residuals_of(series[:start], starts[-MEMORY // _SHORTEST_LEVEL : -1])[-MEMORY:]
     level = series[start:]
     for guess, end in _candidates(level, read - start):
         split = _locate(level, guess, end)
-        if end - split >= _SHORTEST_LEVEL and is_step(level[:split][-MEMORY:], level[split:end], earlier):
+        before, run = level[:split][-MEMORY:], level[split:end]
+        if len(run) >= _SHORTEST_LEVEL and is_step(before, run, earlier, smallest):
             return start + split, start + end
     return None
 
@@ -73,7 +75,10 @@ def _candidates(level: Floats, read: int) -> Iterator[tuple[int, int]]:
         splits = np.maximum(ends[:, None] - _RUN_LENGTHS, _SHORTEST_LEVEL)
         strength = np.abs(totals[ends, None] - totals[splits]) / np.sqrt(_RUN_LENGTHS)
         for row in np.flatnonzero(strength.max(axis=1) > _SCREEN_SCORE):
-            yield offset + int(splits[row, strength[row].argmax()]), offset + int(ends[row])
+            # A slight drift can make a long run look strongest while a sharp step hides at its end.
+            for column in sorted({strength[row, :_SHORT_RUNS].argmax(), strength[row].argmax()}):
+                if strength[row, column] > _SCREEN_SCORE:
+                    yield offset + int(splits[row, column]), offset + int(ends[row])
 
 
 def _running_scores(level: Floats) -> Floats:

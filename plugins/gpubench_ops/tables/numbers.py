@@ -6,13 +6,21 @@ from collections.abc import Iterable
 
 NO_NUMBER = frozenset({"na", "n/a", "[n/a]", "#n/a", "nan", "null", "none", "-", "\u2013", "\u2014"})
 _SPACES = "' \u2019\u00a0\u202f\u2009"
+# The typographic minus, and the full-width forms of East Asian keyboards.
+PLAIN_SIGNS = {0x2212: "-", **{code + 0xFEE0: chr(code) for code in range(ord("+"), ord("9") + 1)}}
 _NO_SPACES = str.maketrans("", "", _SPACES)
 _SHAPE = str.maketrans("12345678", "99999999")
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
 
 
 def _spelling(mark: str, other: str) -> re.Pattern[str]:
-    grouped = rf"[1-9]\d{{0,2}}(?:[{other}{_SPACES}]\d{{3}})+|[1-9]\d?(?:[{other}]\d\d)+[{other}]\d{{3}}"
+    grouped = "|".join(
+        [
+            rf"[1-9]\d{{0,2}}(?:[{other}]\d{{3}})+",
+            rf"[1-9]\d{{0,2}}(?:[{_SPACES}]\d{{3}})+",
+            rf"[1-9]\d?(?:[{other}]\d\d)+[{other}]\d{{3}}",  # lakhs
+        ]
+    )
     return re.compile(rf"[-+]?(?:(?:{grouped}|\d+)(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?", re.ASCII)
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import datetime as dt
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -102,6 +103,8 @@ class Table:
 def _is_comment(cells: list[str], width: int) -> bool:
     # A full row may start with a name such as "#1".
     first = cells[0]
+    if first.startswith("```"):  # copied from Markdown
+        return True
     return first[:1] == "#" and (first[:2] in ("#", "# ", "##") or len(cells) < width or not any(cells[1:]))
 
 
@@ -120,7 +123,10 @@ class Row:
 
     def text(self, column: str) -> str | None:
         position = self.table.header.positions.get(column)
-        return None if position is None else self.cells[position] or None
+        if position is None:
+            return None
+        cell = self.cells[position]
+        return (cell if cell.isascii() else unicodedata.normalize("NFC", cell).replace("\xa0", " ")) or None
 
     def number(self, column: str) -> float | None:
         """A finite number. NA, N/A, NaN, null and a dash count as empty."""
@@ -145,7 +151,8 @@ class Row:
         text = self.text(column)
         if text is None:
             return None
-        text = text.replace("\u2212", "-")
+        if not text.isascii():
+            text = text.translate(numbers.PLAIN_SIGNS)
         mark = numbers.ambiguous_mark(text)
         value = numbers.parse_number(text, self._decimal_mark(column, text, mark, whole) if mark else ".,")
         if value is None and text.lower() not in numbers.NO_NUMBER:

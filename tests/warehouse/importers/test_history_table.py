@@ -44,6 +44,11 @@ def test_colliding_rows_are_reported_unless_a_parameter_parts_them(read):
     assert not warnings
 
 
+def test_names_that_look_alike_are_reported(read):
+    _, (warning,) = read("h.csv", table(ROWS[0], ROWS[2].replace("radv", "RADV")))
+    assert "'radv' and 'RADV' make separate series" in warning
+
+
 def test_other_column_names_and_missing_columns(read):
     text = "Day,Toolbox,test,Speed,value,note\n2026-01-01,radv,PP 512,7,x,y\n"
     columns = {"date": "day", "environment": "Toolbox", "value": "speed"}

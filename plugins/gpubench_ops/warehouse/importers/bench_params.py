@@ -43,4 +43,6 @@ def series_params(row: BenchRow, varied: set[str]) -> dict[str, Scalar]:
 def _sets_apart(name: str, value: Scalar, varied: bool) -> bool:
     if name == "n_gpu_layers":
         return varied or (isinstance(value, int) and 0 <= value < 99)
-    return value not in _USUAL[name] if name in _USUAL else varied
+    if name not in _USUAL:
+        return varied
+    return (value.lower() if isinstance(value, str) else value) not in _USUAL[name]

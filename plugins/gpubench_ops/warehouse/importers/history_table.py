@@ -5,6 +5,7 @@ The rows are sorted into results in a temporary SQLite file, so memory does not 
 
 import datetime as dt
 import sqlite3
+import unicodedata
 from collections.abc import Iterator
 from contextlib import closing
 from functools import cache
@@ -56,7 +57,7 @@ def read_history_table(path: Path, options: ImportOptions) -> Reading:
     try:
         scratch.executescript(_SCHEMA)
         scratch.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, ?)", history.rows())
-        warnings = history.settle_collisions(scratch)
+        warnings = (*history.settle_collisions(scratch), *history.lookalikes())
     except BaseException:
         scratch.close()
         raise
@@ -115,6 +116,15 @@ class _History:
         names = (suite, host or UNKNOWN, gpu or UNKNOWN, environment, variant or "", model)
         subject = self.subjects.setdefault(names, len(self.subjects))
         return subject, self.series.setdefault((subject, point), len(self.series))
+
+    def lookalikes(self) -> Iterator[str]:
+        """Names that differ only in case or a stray mark are most likely one, but only the user knows."""
+        for position, column in enumerate(_NAME_COLUMNS, 1):
+            first: dict[str, str] = {}
+            for name in dict.fromkeys(subject[position] for subject in self.subjects):
+                other = first.setdefault(unicodedata.normalize("NFKC", name).casefold().strip(" .,;"), name)
+                if other != name:
+                    yield f"the {column}s {other!r} and {name!r} make separate series; is that meant?"
 
     def settle_collisions(self, scratch: sqlite3.Connection) -> tuple[str, ...]:
         """Rows of one series and night become successive attempts. Exact repeats are dropped."""

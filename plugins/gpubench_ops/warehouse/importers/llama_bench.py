@@ -16,7 +16,7 @@ from gpubench_ops.warehouse.importers.bench_params import series_params, varied_
 from gpubench_ops.warehouse.importers.log_run import LogRun, to_result
 from gpubench_ops.warehouse.importers.reading import THROUGHPUT_SUITE, ImportOptions, Reading
 
-_HEADER = re.compile(r"\|[ *]*test[ *]*\|[ *]*t/s|n_gen\W.{0,80}avg_ts\W+stddev_ts", re.IGNORECASE)
+_HEADER = re.compile(r"\|[ *]*test[ *]*\|[ *]*t/s|^(?=.*\bn_gen\b).*\bavg_ts\b", re.IGNORECASE | re.MULTILINE)
 _FOOTER = re.compile(r"\s*build: \w+ \(\d+\)\s*$")
 _EXIT = re.compile(r"failed \(exit (\d{1,3})\)")
 _LOOKS_LIKE_A_ROW = re.compile(r'\| *[\d.,]+ [MG]iB *\||"build_commit" *:|^"?[0-9a-f]{7,12}"?[,;\t]"?\d+\W')
@@ -36,17 +36,15 @@ class _Process:
         return "\n".join(self.lines)
 
     def unread_lines(self) -> list[int]:
-        # A JSON object starts one line above its first field, and `-oe` prints each row a second time.
-        read = {line for row in self.rows for line in (row.line, row.line + self._is_bare_brace(row.line))}
-        exact = any(row.test_time for row in self.rows)
-        return [
-            number
-            for number, line in enumerate(self.lines, self.start)
-            if number not in read and _LOOKS_LIKE_A_ROW.search(line) and not (exact and line.startswith("|"))
-        ]
-
-    def _is_bare_brace(self, number: int) -> bool:
-        return self.lines[number - self.start].strip().endswith("{")
+        read = {row.line for row in self.rows}
+        exact = any(row.test_time for row in self.rows)  # then `-oe` may have printed each as Markdown too
+        unread, opened = [], 0
+        for number, line in enumerate(self.lines, self.start):
+            opened = number if line.rstrip().endswith("{") else opened
+            start = opened if line.lstrip().lower().startswith('"build_commit":') else number
+            if start not in read and _LOOKS_LIKE_A_ROW.search(line) and not (exact and line.startswith("|")):
+                unread.append(number)
+        return unread
 
     def outcome(self) -> tuple[Status, str | None, int | None]:
         text = self.text
@@ -94,7 +92,9 @@ def _processes(text: str) -> list[_Process]:
         else:
             processes.append(process)
     starts = [process.start for process in processes]
-    for row in parse_bench(text):
+    rows = parse_bench(text)
+    # A spreadsheet's row of totals names no model.
+    for row in [row for row in rows if row.model_file or row.model_type] or rows:
         processes[bisect.bisect_right(starts, row.line) - 1].rows.append(row)
     return processes
 

@@ -81,6 +81,7 @@ def to_result(run: LogRun, path: Path, options: ImportOptions) -> ImportedRun:
             gpu=Gpu(name=options.gpu or UNKNOWN),
             environment=environment,
             model=Model(name=model),
+            part="+".join(label for label in labels if label not in environment.variant.split("+")),
         ),
         status=status,
         detail=detail,

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -40,7 +41,7 @@ _JSON_NAMES = {
 # Consoles garble the plus-minus sign in many ways, so anything that is no part of a number stands for it.
 _SPEED = re.compile(r"(\d+(?:[.,]\d+)?)(?:\s*[^\d\s.,e]{1,8}\s*(\d+(?:[.,]\d+)?))?")
 _FOOTER = re.compile(r"\s*build: (\w+) \((\d{1,9})\)\s*")
-_OBJECT_START = re.compile(r'\{(?=\s*")')
+_OBJECT_START = re.compile(r'\{(?=\s*"| *\n)')
 _MEMBER = re.compile(r'\s*(?:\{\s*$|\}|"\w+"\s*:)')
 _LONGEST_OBJECT = 1 << 17
 
@@ -79,7 +80,7 @@ def _decode(text: str) -> dict[str, object]:
 
 
 def _without_log_lines(text: str) -> str:
-    """llama-bench leaves an object's last line open while the next test runs, so stderr can land in it."""
+    """In merged streams, a log line can land between an object's members."""
     if not re.match(r"\{ *\n", text):
         return ""
     return "\n".join(line for line in text.split("\n", 400)[:400] if _MEMBER.match(line))
@@ -92,13 +93,24 @@ def _csv_rows(lines: list[str]) -> Iterator[BenchRow]:
         if "avg_ts" in line.lower() and not {"{", ":"} & set(line):
             delimiter = max(",;\t", key=line.count)
             names = [name.lower() for name in _csv_cells(line, delimiter)]
-            while names and not names[-1]:
-                names.pop()
         elif names:
             cells = _csv_cells(line, delimiter)
-            if len(cells) >= len(names) and cells[len(names) - 1] and not any(cells[len(names) :]):
-                row = row_from_fields(dict(zip(names, cells, strict=False)), number)
-                yield from [row] if row else []
+            whole = len(cells) == len(names)
+            fields = dict(zip(names, cells, strict=True)) if whole else _realigned(names, cells)
+            if row := row_from_fields(fields, number):
+                yield row
+
+
+def _realigned(names: list[str], cells: list[str]) -> dict[str, str]:
+    """Both ends of a row under another build's header, if they check out. Columns come and go between."""
+    try:
+        head = dict(zip(names[: names.index("flash_attn") + 1], cells, strict=False))
+        tail = dict(zip(reversed(names[names.index("n_prompt") :]), reversed(cells), strict=False))
+        speed = (int(tail["n_prompt"]) + int(tail["n_gen"])) * 1e9 / int(tail["avg_ns"])
+        consistent = math.isclose(speed, float(tail["avg_ts"]), rel_tol=0.02) and ":" in tail["test_time"]
+        return head | tail if consistent and head["split_mode"].isalpha() else {}
+    except (ArithmeticError, KeyError, ValueError):
+        return {}
 
 
 def _csv_cells(line: str, delimiter: str) -> list[str]:
@@ -106,6 +118,8 @@ def _csv_cells(line: str, delimiter: str) -> list[str]:
         cells = next(csv.reader([line.strip(" ")], delimiter=delimiter, skipinitialspace=True, strict=True))
     except csv.Error:
         return []
+    while cells and not cells[-1].strip():
+        cells.pop()
     return [cell.strip() for cell in cells]
 
 

@@ -74,7 +74,7 @@ def bench_test_sizes(name: str) -> tuple[int, int, int]:
 def row_from_fields(fields: Mapping[str, object], line: int) -> BenchRow | None:
     """A row from fields under llama-bench's JSON names, or None if they hold no whole result."""
     mean, test = _number(fields.get("avg_ts")), _test(fields)
-    if not mean or test is None:
+    if not mean or test is None or fields.get("test_time") == "":  # the last is a spreadsheet's total
         return None
     listed = fields.get("samples_ts")
     samples = [_number(sample) for sample in listed] if isinstance(listed, list) else []
@@ -111,8 +111,14 @@ def _test(fields: Mapping[str, object]) -> str | None:
 
 
 def _number(value: object) -> float | None:
+    """Also as a spreadsheet groups its digits, unless a lone comma could be either mark."""
+    text = "".join(str(value).split())
+    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
+        return None
+    if "," in text and "." in text:
+        text = text.replace(min(",.", key=text.index), "")
     try:
-        number = decimal(str(value))
+        number = decimal(text)
     except ValueError:
         return None
     return number if math.isfinite(number) and number >= 0 else None
@@ -144,6 +150,6 @@ def _flagged_backends(fields: Mapping[str, object]) -> str | None:
 def _time(value: object) -> datetime | None:
     try:
         moment = datetime.fromisoformat(str(value).strip())
-    except ValueError:
+        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+    except (OverflowError, ValueError):
         return None
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)

@@ -12,7 +12,7 @@ COMPLETION_PROGRAMS = ("llama-completion", "llama-cli")
 
 _ALL_LAYERS = "999"
 _DEFAULT_BATCH = 2048
-_OPTION = re.compile(r" {0,4}((?:--?[a-z][\w-]*,? *)+)(?: (\S+))?")
+_OPTION = re.compile(r" {0,4}((?:--?[a-z][\w-]*,? *)+)(?:[<\[]([^>\]]*))?")
 _BENCH_FLAGS = {
     "n_batch": "--batch-size",
     "n_ubatch": "--ubatch-size",
@@ -34,17 +34,16 @@ class UnsupportedFlag(Exception):
 
 
 class _Help:
-    """The options that a program lists, each with the word after it, which shows the values it takes."""
+    """The options that a program lists, each with the choices in brackets after it."""
 
     def __init__(self, text: str) -> None:
-        matches = [match for line in plain_lines(text) if (match := _OPTION.match(line))]
-        self.values: dict[str, str] = {}
-        for match in matches:
-            rest = match.string[match.end(1) :].split()
-            self.values |= dict.fromkeys(re.findall(r"[\w-]+", match[1]), rest[0] if rest else "")
+        self._choices: dict[str, list[str]] = {}
+        for line in plain_lines(text):
+            if match := _OPTION.match(line):
+                self._choices |= dict.fromkeys(re.findall(r"[\w-]+", match[1]), (match[2] or "").split("|"))
 
     def __contains__(self, flag: str) -> bool:
-        return flag in self.values
+        return flag in self._choices
 
     def need(self, flag: str, *values: object) -> list[str]:
         if flag not in self:
@@ -55,7 +54,7 @@ class _Help:
         return self.need(flag, *values) if flag in self else []
 
     def offers(self, flag: str, value: str) -> bool:
-        return value in re.split(r"[<>\[\]|]", self.values.get(flag, ""))
+        return value in self._choices.get(flag, [])
 
 
 def bench_arguments(
@@ -74,9 +73,8 @@ def bench_arguments(
     if "," in model:
         raise UnsupportedFlag(f"llama-bench takes a comma in a path for a list of models: rename {model}")
     # Builds from before JSON Lines print an array, which the parser also reads.
-    output = "json" if options.offers("--output", "json") else "jsonl"
     arguments = options.need("--model", model)
-    arguments += options.need("--output", "jsonl" if options.offers("--output", "jsonl") else output)
+    arguments += options.need("--output", "jsonl" if options.offers("--output", "jsonl") else "json")
     arguments += options.need("--repetitions", repetitions)
     arguments += _bench_tests(options, tests)
     arguments += _bench_params(options, params)

@@ -1,0 +1,70 @@
+"""Which layers of each architecture keep what between tokens. llama.cpp decides this in code, not in GGUF."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Window:
+    """All but one in every `period` layers see only recent tokens, unless the file lists the layers."""
+
+    period: int | None
+    full_layer_first: bool = False
+    default_size: int = 0
+    fixed_size: int | None = None
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Every layer caches every token. phi3 declares a window, which llama.cpp ignores.
+FULL_ATTENTION = _names("""
+    apertus arcee arctic baichuan bailingmoe bailingmoe2 bitnet bloom chatglm codeshell command-r dbrx deci
+    deepseek deepseek2 dots1 ernie4_5 ernie4_5-moe exaone falcon gemma glm4 glm4moe gpt2 gptneox granite
+    granitemoe grok grovemoe hunyuan-dense hunyuan-moe hy_v3 internlm2 jais jais2 llama maincoder minicpm
+    minicpm3 minimax-m2 mistral3 mistral4 mpt nemotron olmo olmoe openelm orion phi2 phi3 phimoe plamo plm
+    qwen qwen2 qwen2moe qwen2vl qwen3 qwen3moe qwen3vl qwen3vlmoe refact seed_oss smollm3 stablelm starcoder
+    starcoder2 xverse
+""")
+
+SLIDING_WINDOW = {
+    "afmoe": Window(4),
+    "cohere2": Window(4),
+    "cohere2moe": Window(4, full_layer_first=True),
+    "exaone-moe": Window(4),
+    "gemma2": Window(2, default_size=4096),
+    "gemma3": Window(6),
+    "gemma3n": Window(5),
+    "gemma4": Window(None),
+    "gpt-oss": Window(2),
+    "granite_swa": Window(None),
+    "laguna": Window(4, full_layer_first=True),
+    "llama4": Window(4, default_size=8192, fixed_size=8192),
+    "maple": Window(None),
+    "mellum": Window(4),
+    "mimo2": Window(None),
+    "muse-glimmer": Window(4),
+    "olmo2": Window(4),
+    "plamo3": Window(8),
+    "smallthinker": Window(4, full_layer_first=True, fixed_size=4096),
+    "spark2_5": Window(None),
+    "step35": Window(None),
+}
+
+ALL_RECURRENT = _names("mamba mamba2")
+ATTENTION_AT_INTERVALS = _names("qwen3next qwen35 qwen35moe")
+RECURRENT_WITHOUT_KV_HEADS = _names("granitehybrid jamba kimi-linear lfm2 lfm2moe plamo2")
+# A layer is attention, or recurrent, or only a feed-forward block.
+ONE_BLOCK_A_LAYER = _names("nemotron_h nemotron_h_moe")
+BOTH_IN_EVERY_LAYER = _names("falcon-h1")
+# With `key_length_mla` in the file, these cache one compressed key and no values.
+LATENT_ATTENTION = _names("deepseek2 kimi-linear mistral4")
+
+UNDERSTOOD = FULL_ATTENTION.union(
+    SLIDING_WINDOW,
+    ALL_RECURRENT,
+    ATTENTION_AT_INTERVALS,
+    RECURRENT_WITHOUT_KV_HEADS,
+    ONE_BLOCK_A_LAYER,
+    BOTH_IN_EVERY_LAYER,
+)

@@ -23,7 +23,7 @@ from gpubench_ops.analysis.scale import (
 )
 from gpubench_ops.analysis.step_evidence import MEMORY, WANDER
 from gpubench_ops.analysis.steps import find_steps, residuals_of
-from gpubench_ops.analysis.suspicion import PRIOR_NOISE, WORTH_MEASURING, Suspicion, weigh_latest
+from gpubench_ops.analysis.suspicion import PRIOR_NOISE, Suspicion, weigh_latest
 
 # A baseline is fixed by its first points, so that nothing later can drag it along.
 _BASELINE_POINTS = 60
@@ -54,7 +54,7 @@ class Suspect:
     first_index: int
     baseline: float
     change_pct: float
-    score: float  # log odds of a step against noise
+    score: float  # above 0; the higher, the likelier a step is than noise
 
 
 @dataclass(frozen=True)
@@ -62,22 +62,25 @@ class HistoryVerdict:
     shift: Shift | None
     suspect: Suspect | None
     noise_pct: float
-    points: int = 0
+    level_starts: tuple[int, ...] = (0,)
     suspicion: Suspicion | None = field(default=None, repr=False, compare=False)
 
 
-def judge_history(values: Sequence[float], *, better: Better, min_change_pct: float) -> HistoryVerdict:
+def judge_history(
+    values: Sequence[float], *, better: Better, min_change_pct: float, thorough: bool = False
+) -> HistoryVerdict:
     """Judges a series' valid points since its last accepted baseline, oldest first.
 
     A regression stands until the series recovers. An improvement stands while it is the latest level, and is
-    the baseline for whatever follows. A suspect is judged against the current level, good or bad.
+    the baseline for whatever follows. A suspect is judged against the current level, good or bad. `thorough`
+    raises suspects more readily: it finds small steps about a night sooner, for twice the re-runs.
     """
     sign = worse_sign(better)
     raw, _ = without_gaps(values)
     if len(raw) != len(values):
         raise ValueError("judge_history takes valid points only: leave out None, NaN and infinities")
     if len(raw) < 2:
-        return HistoryVerdict(None, None, 100 * PRIOR_NOISE, len(raw))
+        return HistoryVerdict(None, None, 100 * PRIOR_NOISE)
     scale = Scale.of(raw)
     scaled = scale.forward(raw)
     starts = [0, *find_steps(scaled, min(WANDER, min_change_pct / 100))]
@@ -86,9 +89,9 @@ def judge_history(values: Sequence[float], *, better: Better, min_change_pct: fl
     series = _Series(raw, scaled, scale, sign, min_change_pct, noise, autocorrelation(residuals, noise))
 
     shift = series.standing_shift(starts)
-    suspicion = weigh_latest(sign * scaled, starts, min_change_pct / 100)
+    suspicion = weigh_latest(sign * scaled, starts, min_change_pct / 100, thorough)
     suspect = series.suspect(suspicion) if suspicion else None
-    return HistoryVerdict(shift, suspect, 100 * noise, len(raw), suspicion if suspect else None)
+    return HistoryVerdict(shift, suspect, 100 * noise, tuple(starts), suspicion)
 
 
 @dataclass(frozen=True)
@@ -118,10 +121,10 @@ class _Series:
         return None if shift and shift.worse and self._has_recovered(shift) else shift
 
     def suspect(self, suspicion: Suspicion) -> Suspect | None:
-        score, first = float(suspicion.log_odds.max()), suspicion.likeliest_onset
+        score, first = suspicion.score(), suspicion.likeliest_onset
         baseline, level = self.scale.back(self.sign * suspicion.level), median(self.raw[first:])
         still_worse = self.sign * self.scaled[-1] > suspicion.level + RESOLUTION
-        if score <= WORTH_MEASURING or not still_worse or self.sign * (level - baseline) <= 0:
+        if score <= 0 or not still_worse or self.sign * (level - baseline) <= 0:
             return None
         change = percent_change(baseline, level)
         return Suspect(first, baseline, change, score) if abs(change) >= self.min_change_pct else None

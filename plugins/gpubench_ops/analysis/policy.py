@@ -1,26 +1,27 @@
 """What to do about one series tonight. The nightly workflow and the benchmark both run on `next_move`."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
-from gpubench_ops.analysis.history import HistoryVerdict, Shift
+from gpubench_ops.analysis.history import HistoryVerdict
 from gpubench_ops.analysis.paired import MAX_PAIRS_PER_NIGHT, PairedVerdict, paired_verdict
 from gpubench_ops.analysis.scale import Better, Scale, median, percent_change, worse_sign
-from gpubench_ops.analysis.step_evidence import bell, outlier_density
-from gpubench_ops.analysis.suspicion import WORTH_MEASURING, Suspicion
+from gpubench_ops.analysis.suspicion import Suspicion, step_log_odds
 
 Action = Literal["quiet", "measure", "wait", "alert_code", "alert_machine"]
 
-# Nights after the code was cleared that must bear a shift out before the machine is blamed.
+# Points after the code was cleared that must bear a shift out before the machine is blamed.
 LATER_NIGHTS = 3
-# A small step's first night is uncertain, and an old build from after it would clear the code wrongly.
+# A step of this many noise widths plainly begins where it seems to.
+_PLAIN_STEP = 6.0
+# A smaller one may begin this many points off, and an old build from after it would clear the code wrongly.
 _ONSET_MARGIN = 4
-_CLEAR_ONSET_NOISES = 6.0
-_PAIR_NOISES = 1.5
+# A pair's noise, in units of the nightly points' noise.
+_PAIR_NOISE = 1.5
 _FEWEST_PAIRS = 3
 
 
@@ -41,8 +42,8 @@ class Move:
     - quiet: nothing to pursue.
     - measure: run one more pair, the build of point `good_index` against tonight's, and ask again.
     - wait: suspected but not to be delivered: tonight's pairs are spent, or later nights must agree.
-    - alert_code: the new build is worse than the old one on today's machine.
-    - alert_machine: the series stays worse, and the old build is as slow as the new one.
+    - alert_code: the new build is worse than the old one on today's machine. Bisect from `good_index`.
+    - alert_machine: the series is worse, and the old build is as slow as the new one.
     """
 
     action: Action
@@ -60,21 +61,23 @@ def next_move(
     min_change_pct: float,
     alpha: float,
     alerted_index: int = -1,
+    upgrades: Collection[int] = (),
     max_pairs: int = MAX_PAIRS_PER_NIGHT,
 ) -> Move:
     """`history` is `judge_history(values)`, and `pairs` are all that were run for these points, in order.
 
     `alerted_index` is the point on whose night this series last alerted: what began by then is not raised
-    again. `max_pairs` is tonight's limit; pass 0 once the GPU time is spent.
+    again. `upgrades` are the points whose fingerprint changed in more than the build: a step there need not
+    wait for later nights. `max_pairs` is tonight's limit; pass 0 once the GPU time is spent.
     """
-    case = _Case(values, history, [p for p in pairs if p.new_index > alerted_index], better, alerted_index)
-    shift = history.shift
-    if shift and shift.worse and shift.level_index > alerted_index and case.stepped_worse(shift):
-        move = case.pursue_shift(shift, min_change_pct, alpha)
-    else:
-        move = case.pursue_suspect(min_change_pct, alpha)
+    fresh = [pair for pair in pairs if pair.new_index > alerted_index]
+    case = _Case(values, history, fresh, better, min_change_pct, alpha, alerted_index, upgrades)
+    step = case.unalerted_shift() or case.step_at_upgrade()
+    move = case.explain(*step) if step else Move("quiet")
+    if move.action in ("quiet", "wait") and (newer := case.pursue_suspicion()).action != "quiet":
+        move = newer
     if move.action == "measure" and sum(pair.new_index == case.tonight for pair in pairs) >= max_pairs:
-        return Move("wait", move.first_index, move.good_index, move.paired)
+        return replace(move, action="wait")
     return move
 
 
@@ -84,80 +87,108 @@ class _Case:
     history: HistoryVerdict
     pairs: list[Pair]
     better: Better
+    min_change_pct: float
+    alpha: float
     alerted_index: int
+    upgrades: Collection[int]
 
     @property
     def tonight(self) -> int:
         return len(self.values) - 1
 
-    def stepped_worse(self, shift: Shift) -> bool:
-        """False for the partial recovery of a regression that has already alerted."""
-        if shift.first_index > self.alerted_index:
-            return True
-        before = median(np.array(self.values[shift.first_index : shift.level_index][-5:]))
-        return worse_sign(self.better) * (shift.level - before) > 0
+    def unalerted_shift(self) -> tuple[int, float, float] | None:
+        """The first index, old level and new level of a lasting step that has had no alert."""
+        shift, alerted = self.history.shift, self.alerted_index
+        if shift is None or not shift.worse or shift.level_index <= alerted:
+            return None
+        if shift.first_index > alerted:
+            # Pairs find a small step before the history does, which may then place it a little late.
+            same_step = alerted >= 0 and shift.first_index <= alerted + 2 * _ONSET_MARGIN
+            if same_step and not self._is_plain(shift.baseline, shift.level):
+                return None
+            return shift.first_index, shift.baseline, shift.level
+        old = median(np.array(self.values[shift.first_index : shift.level_index][-10:]))
+        further = self._is_worse(shift.level, old)
+        if further and abs(percent_change(old, shift.level)) >= self.min_change_pct:
+            return shift.level_index, old, shift.level
+        return None
 
-    def pursue_shift(self, shift: Shift, min_change_pct: float, alpha: float) -> Move:
-        first, old = shift.first_index, shift.baseline
+    def step_at_upgrade(self) -> tuple[int, float, float] | None:
+        suspect = self.history.suspect
+        if suspect and suspect.first_index in self.upgrades and suspect.first_index > self.alerted_index:
+            level = median(np.array(self.values[suspect.first_index :]))
+            if self._is_plain(suspect.baseline, level):
+                return suspect.first_index, suspect.baseline, level
+        return None
+
+    def explain(self, first: int, old: float, new: float) -> Move:
+        """Measures until the code is blamed or cleared, then waits for proof that the machine is slower."""
+        move, pairs = self._measure(first, self._is_plain(old, new))
+        if move.action == "alert_code" or not self._clears_code(pairs, abs(percent_change(old, new))):
+            return move
+        halfway = old / 2 + new / 2
+        later = self.values[pairs[-1].new_index + 1 :][-LATER_NIGHTS:]
+        borne_out = len(later) == LATER_NIGHTS and all(self._is_worse(value, halfway) for value in later)
+        slow_again = self._is_worse(median(np.array([pair.old for pair in pairs])), halfway)
+        proven = borne_out or (first in self.upgrades and slow_again)
+        return replace(move, action="alert_machine" if proven else "wait")
+
+    def pursue_suspicion(self) -> Move:
+        """Measures only while a code step stays likely. Giving up does not clear the code."""
+        suspicion, suspect = self.history.suspicion, self.history.suspect
+        if suspicion is None:
+            return Move("quiet")
+        recent = [pair for pair in self.pairs if pair.new_index >= suspicion.onsets[-1]]
+        if not (suspect or recent) or (recent and self._score(suspicion, recent) <= 0):
+            return Move("quiet")
+        # With no suspect tonight, it is an earlier night's pairs that keep the question open.
+        first = suspect.first_index if suspect else min(suspicion.likeliest_onset, recent[-1].new_index)
         if first <= self.alerted_index:
-            first, old = shift.level_index, median(np.array(self.values[first : shift.level_index][-5:]))
-        size_pct = abs(percent_change(old, shift.level))
-        good, pairs = self._spanning(first, size_pct)
-        verdict = self._judge(pairs, min_change_pct, alpha)
-        if verdict.outcome == "worse":
-            return Move("alert_code", first, good, verdict)
-        if not self._clears_code(pairs, max(size_pct * 0.6, min_change_pct)):
-            return Move("measure", first, good, verdict)
-        later = self.values[max(pairs[-1].new_index, first + 1) + 1 :]
-        borne_out = len(later) >= LATER_NIGHTS and all(
-            worse_sign(self.better) * (value - (old + shift.level) / 2) > 0 for value in later[-LATER_NIGHTS:]
-        )
-        return Move("alert_machine" if borne_out else "wait", first, good, verdict)
-
-    def pursue_suspect(self, min_change_pct: float, alpha: float) -> Move:
-        suspect, suspicion = self.history.suspect, self.history.suspicion
-        if suspect is None or suspicion is None or suspect.first_index <= self.alerted_index:
             return Move("quiet")
-        good, pairs = self._spanning(suspect.first_index, abs(suspect.change_pct))
-        if self._log_odds(suspicion) <= WORTH_MEASURING:
-            return Move("quiet")
-        verdict = self._judge(pairs, min_change_pct, alpha) if len(pairs) >= _FEWEST_PAIRS else None
-        if verdict and verdict.outcome != "undecided":
-            action: Action = "alert_code" if verdict.outcome == "worse" else "quiet"
-            return Move(action, suspect.first_index, good, verdict)
-        return Move("measure", suspect.first_index, good, verdict)
+        plain = self._is_plain(suspect.baseline, self.values[-1]) if suspect else False
+        move, _ = self._measure(first, plain)
+        return Move("quiet") if move.paired and move.paired.outcome in ("same", "better") else move
 
-    def _spanning(self, first: int, size_pct: float) -> tuple[int, list[Pair]]:
-        """The last good point for a change at `first`, and the pairs already run across that change."""
+    def _measure(self, first: int, plain: bool) -> tuple[Move, list[Pair]]:
+        """Judges the pairs that span a step at `first`. Only a night with pairs of its own blames code."""
         pairs = [pair for pair in self.pairs if pair.old_index < first <= pair.new_index]
+        verdict = self._judge(pairs, self.min_change_pct, self.alpha) if len(pairs) >= _FEWEST_PAIRS else None
         if pairs and pairs[-1].new_index == self.tonight:
-            return pairs[-1].old_index, pairs
-        margin = 0 if size_pct > _CLEAR_ONSET_NOISES * self.history.noise_pct else _ONSET_MARGIN
-        shift = self.history.shift
-        earliest = shift.level_index if shift and shift.level_index < first else 0
-        return max(first - 1 - margin, earliest, self.alerted_index), pairs
+            if verdict and verdict.outcome == "worse":
+                return Move("alert_code", first, min(pair.old_index for pair in pairs), verdict), pairs
+            return Move("measure", first, pairs[-1].old_index, verdict), pairs
+        earliest = max((start for start in self.history.level_starts if start < first), default=0)
+        good = max(first - 1 - (0 if plain else _ONSET_MARGIN), earliest, self.alerted_index)
+        return Move("measure", first, good, verdict), pairs
 
     def _judge(self, pairs: list[Pair], min_change_pct: float, alpha: float) -> PairedVerdict:
         values = [(pair.old, pair.new) for pair in pairs]
         return paired_verdict(values, better=self.better, min_change_pct=min_change_pct, alpha=alpha)
 
-    def _clears_code(self, pairs: list[Pair], margin_pct: float) -> bool:
+    def _clears_code(self, pairs: list[Pair], step_pct: float) -> bool:
+        """Whether the pairs rule out that the build brought even 60% of the step."""
         verdict = self._judge(pairs, math.inf, 0.05)
         if verdict.low_pct is None or verdict.high_pct is None or len(pairs) < _FEWEST_PAIRS:
             return False
         rise_is_worse = (self.better == "lower") == (pairs[0].old >= 0)
-        return (verdict.high_pct if rise_is_worse else -verdict.low_pct) < margin_pct
+        return (verdict.high_pct if rise_is_worse else -verdict.low_pct) < 0.6 * step_pct
 
-    def _log_odds(self, suspicion: Suspicion) -> float:
-        """The best explanation's odds once the pairs that span its onset have had their say."""
-        recent = [pair for pair in self.pairs if pair.new_index >= suspicion.onsets[-1]]
-        if not recent:
-            return float(suspicion.log_odds.max())
-        both = np.array([(pair.old, pair.new) for pair in recent])
+    def _score(self, suspicion: Suspicion, pairs: list[Pair]) -> float:
+        """The suspicion's score once each pair has had its say on the onsets that it spans."""
+        both = np.array([(pair.old, pair.new) for pair in pairs])
         scaled = Scale.of(np.concatenate([self.values, both.ravel()])).forward(both)
-        noises = np.maximum(_PAIR_NOISES * suspicion.noise, suspicion.sizes / 5)[:, None]
+        noises = np.maximum(_PAIR_NOISE * suspicion.noise, suspicion.sizes / 4)[:, None]
         scores = worse_sign(self.better) * (scaled[:, 1] - scaled[:, 0]) / noises
-        stray = outlier_density(scores)
-        by_pair = np.log((bell(scores - suspicion.sizes[:, None] / noises) + stray) / (bell(scores) + stray))
-        spans = np.array([[p.old_index < onset <= p.new_index for onset in suspicion.onsets] for p in recent])
-        return float((suspicion.log_odds + by_pair @ spans).max())
+        spans = np.array([[p.old_index < onset <= p.new_index for onset in suspicion.onsets] for p in pairs])
+        evidence = step_log_odds(scores, suspicion.sizes[:, None] / noises) @ spans
+        if pairs[-1].new_index == self.tonight:
+            # More of tonight's pairs can say nothing about an onset that they do not span.
+            evidence[:, ~spans[-1]] = -np.inf
+        return suspicion.score(evidence)
+
+    def _is_plain(self, old: float, new: float) -> bool:
+        noise_pct = 100 * self.history.suspicion.noise if self.history.suspicion else self.history.noise_pct
+        return abs(percent_change(old, new)) > _PLAIN_STEP * noise_pct
+
+    def _is_worse(self, value: float, than: float) -> bool:
+        return worse_sign(self.better) * (value - than) > 0

@@ -11,39 +11,43 @@ from gpubench_ops.analysis.steps import residuals_of
 
 # The noise assumed until a series has shown its own.
 PRIOR_NOISE = 0.01
-# Log odds above which measuring is worth its GPU time. It trades that time against small steps missed.
-WORTH_MEASURING = 0.0
 
-_LONGEST_RUN = 4
-# The steps considered, in units of noise, with the log of the weight that each starts with.
-_SMALL_STEP, _CLEAR_STEP = 1.45, 3.6
-_LOG_WEIGHTS = np.array([0.0, 0.0, -2.0])
-_AGE_LOG_WEIGHTS = np.array([[-2.0, -1.0, 0.0, 0.0], [0.0, 0.0, 0.0, 0.0], [0.0, 0.0, 0.0, 0.0]])
+# Two steps are weighed, in units of noise: the smallest worth chasing, and a clear one.
+_SMALL_STEP, _CLEAR_STEP = 1.38, 3.3
+# The log weight of each step by its age in points. They share out the GPU time: a small step is cheapest to
+# settle once it has a few points behind it. benchmarks/detection_confirmed.py measures what they buy.
+_LOG_WEIGHTS = np.array([[-3.2, -2.5, -1.8, -1.1, -4.0, -4.0], [-0.6, -4.0, -5.0, -6.0, -7.0, -8.0]])
+_THOROUGH_LOG_WEIGHTS = np.array([[-1.5, -1.0, 0.6, -2.0, -4.0, -4.0], _LOG_WEIGHTS[1]])
+# However bad one point is, an outlier explains it about as well.
+_MOST_FROM_ONE_POINT = 4.0
 
 
 @dataclass(frozen=True)
 class Suspicion:
-    """Explanations of the latest points: `log_odds[i, j]` is for a step of `sizes[i]` at `onsets[j]`."""
+    """Explanations of the latest points: `log_odds[i, j]` is for a step of `sizes[i]` at `onsets[j]`.
+
+    Measuring is worth its time while the odds add up to more than 1.
+    """
 
     level: float
     noise: float
     sizes: Floats
     onsets: tuple[int, ...]
     log_odds: Floats
+    likeliest_onset: int
 
-    @property
-    def likeliest_onset(self) -> int:
-        return self.onsets[int(self.log_odds.max(axis=0).argmax())]
+    def score(self, evidence: Floats | float = 0.0) -> float:
+        return float(np.logaddexp.reduce((self.log_odds + evidence).ravel()))
 
 
-def weigh_latest(badness: Floats, starts: list[int], min_change: float) -> Suspicion | None:
+def weigh_latest(badness: Floats, starts: list[int], min_change: float, thorough: bool) -> Suspicion | None:
     """`badness` is a series on its `Scale`, signed so that up is worse; `starts` begin its levels."""
     current = badness[starts[-1] :]
-    longest = min(_LONGEST_RUN, len(current) - 1)
+    weights = _THOROUGH_LOG_WEIGHTS if thorough else _LOG_WEIGHTS
+    longest = min(weights.shape[1], len(current) - 1)
     if longest < 1:
         return None
-    # A young level has too few points to spare the whole run.
-    settled = max(len(current) - longest, min(len(current) - 1, 3))
+    settled = _settled_points(current, longest)
     residuals = residuals_of(badness[: starts[-1] + settled], starts)[-MEMORY:]
     count = len(residuals)
     noise = math.sqrt(((count - 1) * spread(residuals) ** 2 + PRIOR_NOISE**2 / count) / count)
@@ -51,13 +55,28 @@ def weigh_latest(badness: Floats, starts: list[int], min_change: float) -> Suspi
     noise *= math.sqrt(1 + 1 / settled)
 
     scores = (current[::-1][:longest] - level) / noise
-    floor = min_change / noise
-    sizes = np.maximum([_SMALL_STEP, _CLEAR_STEP, max(scores[0], _CLEAR_STEP)], floor)
-    stray = outlier_density(scores)
+    sizes = np.maximum([_SMALL_STEP, max(scores[0], _CLEAR_STEP)], min_change / noise)
     # A large step is known only roughly from one point.
-    widths = np.maximum(sizes / 10, 1.0)[:, None]
-    stepped = bell((scores - sizes[:, None]) / widths) / widths
-    by_point = np.log((stepped + stray) / (bell(scores) + stray))
-    log_odds = by_point.cumsum(axis=1) + _LOG_WEIGHTS[:, None] + _AGE_LOG_WEIGHTS[:, :longest]
+    by_point = step_log_odds(scores, sizes[:, None], np.maximum(sizes / 10, 1.0)[:, None])
+    log_odds = np.minimum(by_point, _MOST_FROM_ONE_POINT).cumsum(axis=1) + weights[:, :longest]
     onsets = tuple(len(badness) - 1 - age for age in range(longest))
-    return Suspicion(level, noise, sizes * noise, onsets, log_odds)
+    likeliest = onsets[int(by_point.cumsum(axis=1).max(axis=0).argmax())]
+    # A point that draws attention has probably overshot its step.
+    sizes[1] = max(_CLEAR_STEP, 0.8 * sizes[1], sizes[0])
+    return Suspicion(level, noise, sizes * noise, onsets, log_odds, likeliest)
+
+
+def step_log_odds(scores: Floats, sizes: Floats, widths: Floats | float = 1.0) -> Floats:
+    """Each score's log odds of coming from a step of that size, not from noise or an outlier."""
+    stray = outlier_density(scores)
+    return np.log((bell((scores - sizes) / widths) / widths + stray) / (bell(scores) + stray))
+
+
+def _settled_points(current: Floats, longest: int) -> int:
+    """How many points teach the level. A young one cannot spare the whole run, only those plainly bad."""
+    settled = max(len(current) - longest, min(len(current) - 1, 5))
+    gap = current[-1] - current[0]
+    if gap > 10 * PRIOR_NOISE:
+        while settled > len(current) - longest and current[settled - 1] - current[0] > gap / 2:
+            settled -= 1
+    return settled

@@ -41,7 +41,11 @@ def help_text(program):
 def complete(bin_dir, model, *more, **settings):
     program = next(bin_dir / name for name in COMPLETION_PROGRAMS if (bin_dir / name).exists())
     arguments = completion_arguments(help_text(program), model=str(model), gpu=False, **settings)
-    return run(program, *arguments, "--threads", "1", *more)
+    for _ in range(5):  # it can exit before its logging thread has written the last lines
+        log, exit_code = run(program, *arguments, "--threads", "1", *more)
+        if exit_code or "load time" in log:
+            break
+    return log, exit_code
 
 
 @pytest.mark.parametrize("build", BUILDS)

@@ -37,6 +37,11 @@ class MemoryLayout(Record):
     state_bytes: int  # for each sequence
     activation_bytes: int  # for each token of a ubatch; the only estimate here
 
+    def is_same_model(self, other: "MemoryLayout") -> bool:
+        """As far as memory goes: a renamed copy is, and another quantization under the same name is not."""
+        exact = ("architecture", "weight_bytes", "caches", "state_bytes")
+        return all(getattr(self, name) == getattr(other, name) for name in exact)
+
 
 def memory_layout(facts: GgufFacts) -> MemoryLayout:
     if facts.architecture not in architectures.UNDERSTOOD:

@@ -50,14 +50,19 @@ def predict(layout: MemoryLayout, run: RunShape, calibration: Calibration | None
 
 
 def largest_context(
-    layout: MemoryLayout, run: RunShape, budget_mib: float, calibration: Calibration | None = None
+    layout: MemoryLayout,
+    run: RunShape,
+    budget_mib: float,
+    calibration: Calibration | None = None,
+    *,
+    below: int | None = None,
 ) -> int | None:
     """For `run`'s other settings, and up to what the model was trained for. None if no context fits."""
     if not (math.isfinite(budget_mib) and budget_mib > 0):
         raise InputError(f"the budget must be a positive number of MiB, not {budget_mib}")
     step = CONTEXT_STEP * run.sequences
     limit = min((layout.trained_context or LARGEST_CONTEXT) * run.sequences, LARGEST_CONTEXT)
-    contexts = range(step, max(limit, step) + 1, step)
+    contexts = range(step, min(max(limit, step) + 1, below or LARGEST_CONTEXT + 1), step)
 
     def total_mib(context: int) -> float:
         return predict(layout, replace(run, context=context), calibration).total_mib

@@ -4,7 +4,10 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+from tests.needs import missing
+
+REPOSITORY = Path(__file__).resolve().parents[1]
+SHARED_DATA = REPOSITORY.parent / "shared" / "data"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -26,3 +29,22 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("GPUBENCH_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("GPUBENCH_LOCK_DIR", str(tmp_path / "locks"))
     return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def llama_builds():
+    """Folders of real llama.cpp programs: three conda-forge builds, and current source."""
+    root = Path(os.environ.get("GPUBENCH_TEST_LLAMA", REPOSITORY / ".test-llama"))
+    builds = {name: root.resolve() / name / "bin" for name in ("5649", "7423", "9222", "current")}
+    if not all((folder / "llama-bench").exists() for folder in builds.values()):
+        missing("real llama.cpp builds (make test-llama)")
+    return builds
+
+
+@pytest.fixture(scope="session")
+def gdn_model(tmp_path_factory):
+    from gpubench_ops.llama.synthetic_model import write_gdn_model
+
+    path = tmp_path_factory.mktemp("models") / "gdn-tiny.gguf"
+    write_gdn_model("tiny", path)
+    return path

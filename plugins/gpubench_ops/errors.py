@@ -1,6 +1,8 @@
-"""The errors that a user can mend. Front ends print them without a traceback."""
+"""The errors that are expected, and so are shown or stored without a traceback."""
 
 from pathlib import Path
+
+from gpubench_ops.records.status import Status
 
 
 class InputError(Exception):
@@ -9,3 +11,16 @@ class InputError(Exception):
     @classmethod
     def at(cls, path: Path | str, line: int | None, cause: str) -> "InputError":
         return cls(f"{path}: {cause}" if line is None else f"{path}:{line}: {cause}")
+
+
+class JobFailed(Exception):
+    """Ends a job. The points that it has not measured get this status and reason."""
+
+    def __init__(self, status: Status, reason: str) -> None:
+        super().__init__(reason)
+        self.status = status
+        self.reason = reason
+
+
+class TemporaryError(Exception):
+    """Something outside is out of order. Nothing is lost, and the same call may work later."""

@@ -50,7 +50,7 @@ class Recipe(Record):
 
 
 class Environment(Record):
-    """Runs its own llama.cpp (from `bin_dir`, else its PATH) unless `build` is true or a job names a revision."""
+    """Runs its own llama.cpp (from `bin_dir`, else its PATH), unless a job names a revision to build."""
 
     name: str
     variant: str = ""

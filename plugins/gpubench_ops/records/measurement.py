@@ -18,12 +18,18 @@ class Measurement(Record):
     unit: str
     better: Direction
     params: dict[str, Scalar] = {}
+    watched: bool = True  # false for a number that is kept, but never alerts
     value: float | None
     status: Status = Status.OK
     reason: str | None = None
     samples: tuple[tuple[float, ...], ...] = ()  # one tuple per process
     marks: tuple[str, ...] = ()  # such as "unstable" and "throttled"
     runs: tuple[int, ...] = ()  # positions in Result.runs
+
+    @property
+    def is_failure(self) -> bool:
+        """A sweep that looks for the limit marks its out-of-memory as expected."""
+        return self.status.is_failure and "expected" not in self.marks
 
     @property
     def point(self) -> "Point":
@@ -38,6 +44,7 @@ class Point(Record):
     unit: str
     better: Direction
     params: dict[str, Scalar] = {}
+    watched: bool = True  # false for a number that is kept, but never alerts
 
     def __hash__(self) -> int:
         return hash((self.test, self.metric, frozenset(self.params.items())))
@@ -54,8 +61,12 @@ class Point(Record):
         value = statistics.median(statistics.median(process) for process in kept)
         return Measurement(**dict(self), value=value, samples=kept, marks=tuple(marks), runs=tuple(runs))
 
-    def failed(self, status: Status, reason: str, *, runs: Iterable[int] = ()) -> Measurement:
-        return Measurement(**dict(self), value=None, status=status, reason=reason, runs=tuple(runs))
+    def failed(
+        self, status: Status, reason: str, *, marks: Iterable[str] = (), runs: Iterable[int] = ()
+    ) -> Measurement:
+        return Measurement(
+            **dict(self), value=None, status=status, reason=reason, marks=tuple(marks), runs=tuple(runs)
+        )
 
     def unknown(self, reason: str, *, runs: Iterable[int] = ()) -> Measurement:
         """Nothing went wrong, but this machine cannot give the number."""
@@ -66,9 +77,17 @@ class Metric(Record):
     name: str
     unit: str
     better: Direction
+    watched: bool = True
 
     def at(self, test: str, **params: Scalar) -> Point:
-        return Point(test=test, metric=self.name, unit=self.unit, better=self.better, params=params)
+        return Point(
+            test=test,
+            metric=self.name,
+            unit=self.unit,
+            better=self.better,
+            params=params,
+            watched=self.watched,
+        )
 
 
 TOKENS_PER_S = Metric(name="tokens_per_s", unit="tokens/s", better="higher")

@@ -66,6 +66,7 @@ class Telemetry(Record):
     median_clock_mhz: float | None = None
     throttled: tuple[str, ...] = ()
     other_processes: tuple[str, ...] = ()
+    others_vram_mib: float | None = None
     sample_interval_ms: float | None = None
     trace: tuple[TracePoint, ...] = ()
     unknown: dict[str, str] = {}
@@ -80,6 +81,7 @@ class Run(Record):
     detail: str | None = None
     exit_code: int | None = None
     wall_s: float | None = None
+    backend: str | None = None  # the one that llama.cpp says it used
     log: str | None = None  # a file beside the result file
     telemetry: Telemetry = Telemetry()
 

@@ -1,0 +1,7 @@
+"""`python -m gpubench_ops` is the gpubench command."""
+
+import sys
+
+from gpubench_ops.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,28 @@
+"""The GPUs of this machine. A new telemetry source is a module and a line in SOURCES."""
+
+from collections.abc import Callable
+
+from gpubench_ops.errors import JobFailed
+from gpubench_ops.host.gpus import amdgpu, nvml
+from gpubench_ops.host.gpus.device import GpuDevice
+from gpubench_ops.records import Status
+
+SOURCES: list[Callable[[], list[GpuDevice]]] = [nvml.find, amdgpu.find]
+
+
+def find_gpus() -> list[GpuDevice]:
+    return [device for find in SOURCES for device in find()]
+
+
+def select_gpu(device: str | None) -> GpuDevice | None:
+    """The GPU with this PCI address or UUID; given neither, the only GPU. None where there is no telemetry."""
+    present = find_gpus()
+    if device is None and len(present) <= 1:
+        return present[0] if present else None
+    for gpu in present:
+        names = (gpu.identity.address, gpu.identity.address.removeprefix("0000:"), gpu.identity.uuid or "?")
+        if device and device.lower() in (name.lower() for name in names):
+            return gpu
+    listing = ", ".join(f"{gpu.identity.address} ({gpu.identity.name})" for gpu in present) or "none"
+    problem = f"GPU {device} is not there" if device else "there are several GPUs, so name one by its address"
+    raise JobFailed(Status.ENVIRONMENT_ERROR, f"{problem}; found: {listing}")

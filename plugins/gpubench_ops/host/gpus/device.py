@@ -1,0 +1,73 @@
+"""What a telemetry source tells about one GPU. Sources only read: nothing here changes a setting."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+MIB = 2**20
+T = TypeVar("T")
+
+
+class Unreadable(Exception):
+    """This GPU, driver or user cannot give the value. The message says why."""
+
+
+def if_readable(read: Callable[[], T]) -> T | None:
+    try:
+        return read()
+    except Unreadable:
+        return None
+
+
+@dataclass(frozen=True)
+class Identity:
+    address: str  # PCI, as 0000:c1:00.0; the lock's key
+    name: str
+    vendor: str
+    uuid: str | None = None
+
+
+class GpuDevice(ABC):
+    """Every reading may raise Unreadable."""
+
+    source: str
+    identity: Identity
+
+    @abstractmethod
+    def used_mib(self) -> float: ...
+
+    @abstractmethod
+    def total_mib(self) -> float: ...
+
+    @abstractmethod
+    def processes(self) -> dict[int, float | None]:
+        """Memory by pid. Called every millisecond."""
+
+    def look_for_processes(self, pids: set[int] | None) -> None:
+        """Lets a source whose list is costly refresh it, for these pids or for all."""
+        return
+
+    @abstractmethod
+    def power_w(self) -> float: ...
+
+    @abstractmethod
+    def energy_j(self) -> float:
+        """A counter, which may be slow to read."""
+
+    @abstractmethod
+    def temperature_c(self) -> float: ...
+
+    @abstractmethod
+    def clock_mhz(self) -> float: ...
+
+    @abstractmethod
+    def throttling(self) -> set[str]: ...
+
+    @abstractmethod
+    def fingerprint(self) -> dict[str, str | None]:
+        """Its fields of a Fingerprint."""
+
+    @abstractmethod
+    def selecting_variables(self) -> dict[str, str]:
+        """The variables that make CUDA or HIP see this GPU alone."""

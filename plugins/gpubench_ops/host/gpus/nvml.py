@@ -1,0 +1,101 @@
+"""NVIDIA GPUs, through NVML."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import pynvml
+
+from gpubench_ops.host.gpus.device import MIB, GpuDevice, Identity, Unreadable, if_readable
+
+_THROTTLE_REASONS = {
+    0x04: "power cap",
+    0x08: "hardware slowdown",
+    0x20: "thermal slowdown",
+    0x40: "hardware thermal slowdown",
+    0x80: "power brake",
+}
+
+
+def _call(function: Callable[..., Any], *arguments: object, **keywords: object) -> Any:
+    try:
+        return function(*arguments, **keywords)
+    except pynvml.NVMLError as error:
+        raise Unreadable(f"NVML: {error}") from error
+
+
+class NvmlDevice(GpuDevice):
+    source = "nvml"
+
+    def __init__(self, handle: object) -> None:
+        self._handle = handle
+        bus_id = _call(pynvml.nvmlDeviceGetPciInfo, handle).busId
+        self.identity = Identity(
+            # NVML pads the PCI domain to eight digits; sysfs and llama.cpp use four.
+            address=(bus_id.decode() if isinstance(bus_id, bytes) else bus_id).lower()[-12:],
+            name=_call(pynvml.nvmlDeviceGetName, handle),
+            vendor="nvidia",
+            uuid=if_readable(lambda: _call(pynvml.nvmlDeviceGetUUID, handle)),
+        )
+
+    def _memory(self) -> Any:
+        # Version 1 counts what the driver reserves; version 2 agrees with nvidia-smi.
+        return _call(pynvml.nvmlDeviceGetMemoryInfo, self._handle, version=pynvml.nvmlMemory_v2)
+
+    def used_mib(self) -> float:
+        return float(self._memory().used / MIB)
+
+    def total_mib(self) -> float:
+        memory = self._memory()
+        return float((memory.total - memory.reserved) / MIB)
+
+    def processes(self) -> dict[int, float | None]:
+        compute = _call(pynvml.nvmlDeviceGetComputeRunningProcesses, self._handle)
+        graphics = if_readable(lambda: _call(pynvml.nvmlDeviceGetGraphicsRunningProcesses, self._handle))
+        # A Vulkan process is in both lists. In a container, some drivers give 0 for "cannot tell".
+        return {
+            p.pid: p.usedGpuMemory / MIB if p.usedGpuMemory else None for p in [*(graphics or []), *compute]
+        }
+
+    def power_w(self) -> float:
+        return float(_call(pynvml.nvmlDeviceGetPowerUsage, self._handle) / 1000)
+
+    def energy_j(self) -> float:
+        return float(_call(pynvml.nvmlDeviceGetTotalEnergyConsumption, self._handle) / 1000)
+
+    def temperature_c(self) -> float:
+        return float(_call(pynvml.nvmlDeviceGetTemperature, self._handle, pynvml.NVML_TEMPERATURE_GPU))
+
+    def clock_mhz(self) -> float:
+        return float(_call(pynvml.nvmlDeviceGetClockInfo, self._handle, pynvml.NVML_CLOCK_SM))
+
+    def throttling(self) -> set[str]:
+        active = _call(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, self._handle)
+        return {reason for bit, reason in _THROTTLE_REASONS.items() if active & bit}
+
+    def fingerprint(self) -> dict[str, str | None]:
+        handle = self._handle
+        limit = if_readable(lambda: _call(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle))
+        clock = if_readable(lambda: _call(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_SM))
+        return {
+            "gpu_name": self.identity.name,
+            "driver": if_readable(lambda: _call(pynvml.nvmlSystemGetDriverVersion)),
+            "power_limit_w": f"{limit / 1000:g}" if limit else None,
+            "max_clock_mhz": str(clock) if clock else None,
+        }
+
+    def selecting_variables(self) -> dict[str, str]:
+        return {"CUDA_VISIBLE_DEVICES": self.identity.uuid} if self.identity.uuid else {}
+
+
+def find() -> list[GpuDevice]:
+    try:
+        _call(pynvml.nvmlInit)
+        count = _call(pynvml.nvmlDeviceGetCount)
+    except Unreadable:
+        return []
+    devices: list[GpuDevice] = []
+    for index in range(count):
+        with suppress(Unreadable):  # one GPU that fell off the bus hides no other
+            devices.append(NvmlDevice(_call(pynvml.nvmlDeviceGetHandleByIndex, index)))
+    return devices

@@ -1,0 +1,186 @@
+"""How a command is started in each kind of place. A new kind is a class and a line in KINDS."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from gpubench_ops.errors import JobFailed
+from gpubench_ops.records import Place, Status
+
+_ENGINE_TIMEOUT_S = 60
+# The shell only changes folder: the command and its arguments stay arguments.
+_IN_FOLDER = ("sh", "-c", 'cd "$1" && shift && exec "$@"', "sh")
+_KILL_MARKED = (
+    'for file in $(grep -ls "$1" /proc/[0-9]*/environ); do'
+    ' pid=${file#/proc/}; kill -9 "${pid%/environ}"; done 2>/dev/null'
+)
+
+
+def ask_engine(*command: str) -> str:
+    """The output of a short container command; its failure is the environment's."""
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_ENGINE_TIMEOUT_S
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise JobFailed(Status.ENVIRONMENT_ERROR, f"{command[0]} cannot be run: {error}") from error
+    if done.returncode:
+        raise JobFailed(Status.ENVIRONMENT_ERROR, f"{' '.join(command[:3])}: {done.stderr.strip()}")
+    return done.stdout.strip()
+
+
+class Launcher:
+    """Runs commands on the host itself."""
+
+    needs: tuple[str, ...] = ()  # a place of this kind sets exactly one of these keys
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.container_id: str | None = None
+
+    def prepare(self) -> str | None:
+        """Makes the place ready, and returns its image's digest if it has one."""
+        return None
+
+    def inside(self, path: Path) -> str:
+        """The name that a host path has in the place."""
+        return str(path)
+
+    def entry(self, marker: str, mounts: Sequence[Path]) -> list[str]:
+        return []
+
+    def command(
+        self,
+        argv: Sequence[str | Path],
+        *,
+        marker: str,
+        variables: Mapping[str, str],
+        cwd: Path | None = None,
+        mounts: Sequence[Path] = (),
+    ) -> list[str]:
+        """`marker` becomes a variable inside only: a container that the launcher starts is not the job's."""
+        paths = [*mounts, *(word for word in [*argv, cwd] if isinstance(word, Path))]
+        words = [self.inside(word) if isinstance(word, Path) else word for word in argv]
+        if cwd:
+            words = [*_IN_FOLDER, self.inside(cwd), *words]
+        elif "=" in words[0]:  # env would take it for a variable
+            words = [*_IN_FOLDER, ".", *words]
+        settings = [f"{name}={value}" for name, value in variables.items()]
+        return [*self.entry(marker, paths), "env", f"{marker}=1", *settings, *words]
+
+    def end_inside(self, marker: str) -> None:
+        """Ends the marked processes that the host cannot see or signal."""
+
+
+class Prefix(Launcher):
+    needs: tuple[str, ...] = ("prefix",)
+
+    def entry(self, marker: str, mounts: Sequence[Path]) -> list[str]:
+        return list(self.place.prefix)
+
+    def end_inside(self, marker: str) -> None:
+        ask_engine(*self.entry(marker, ()), "sh", "-c", f"{_KILL_MARKED}; true", "sh", marker)
+
+
+class Podman(Prefix):
+    """A running container, or a fresh one from an image for each command."""
+
+    needs: tuple[str, ...] = ("container", "image")
+    engine = "podman"
+
+    def prepare(self) -> str | None:
+        if self.place.image:
+            digest = ask_engine(self.engine, "image", "inspect", "--format", "{{.Id}}", self.place.image)
+        else:
+            fields = "{{.Id}} {{.Image}} {{.State.Running}}"
+            state = ask_engine(
+                self.engine, "container", "inspect", "--format", fields, str(self.place.container)
+            )
+            self.container_id, digest, running = state.split()
+            if running != "true":
+                self.start()
+        return "sha256:" + digest.removeprefix("sha256:")
+
+    def start(self) -> None:
+        ask_engine(self.engine, "start", str(self.place.container))
+
+    def run_options(self) -> list[str]:
+        return ["--security-opt", "label=disable"]
+
+    def entry(self, marker: str, mounts: Sequence[Path]) -> list[str]:
+        if not self.place.image:
+            return [self.engine, "exec", *self.place.options, str(self.place.container)]
+        # A file's whole folder is mounted, for a model's other shards and a program's libraries.
+        folders = sorted({path if path.is_dir() else path.parent for path in mounts})
+        folders += [path.resolve().parent for path in mounts if path.is_symlink()]
+        volumes = [word for folder in dict.fromkeys(folders) for word in ("-v", f"{folder}:{folder}")]
+        # In lower case, the name does not make the engine's own helpers look like the job's.
+        run = [self.engine, "run", "--rm", "--pull=never", "--name", marker.lower(), "--entrypoint="]
+        return [*run, *self.run_options(), *volumes, *self.place.options, self.place.image]
+
+    def end_inside(self, marker: str) -> None:
+        if not self.place.image:
+            super().end_inside(marker)
+        elif left := ask_engine(
+            self.engine, "ps", "--all", "--quiet", "--filter", f"name={marker.lower()}"
+        ).split():
+            ask_engine(self.engine, "rm", "--force", *self.at_once(), *left)
+
+    def at_once(self) -> list[str]:
+        return ["--time", "0"]
+
+
+class Docker(Podman):
+    engine = "docker"
+
+    def run_options(self) -> list[str]:
+        # Otherwise builds belong to root, and the job's processes cannot be read from the host.
+        return [*super().run_options(), "--user", f"{os.getuid()}:{os.getgid()}"]
+
+    def at_once(self) -> list[str]:
+        return []
+
+
+class Toolbox(Podman):
+    needs: tuple[str, ...] = ("container",)
+
+    def start(self) -> None:
+        ask_engine(*self.entry("", ()), "true")
+
+    def inside(self, path: Path) -> str:
+        real = path.parent.resolve() / path.name
+        return str(real) if real.is_relative_to(Path.home().resolve()) else f"/run/host{real}"
+
+    def entry(self, marker: str, mounts: Sequence[Path]) -> list[str]:
+        return ["toolbox", "run", *self.place.options, "-c", str(self.place.container), "--"]
+
+
+class Distrobox(Toolbox):
+    def __init__(self, place: Place) -> None:
+        super().__init__(place)
+        chosen = os.environ.get("DBX_CONTAINER_MANAGER")
+        self.engine = chosen or ("podman" if shutil.which("podman") else "docker")
+
+    def entry(self, marker: str, mounts: Sequence[Path]) -> list[str]:
+        # Some versions of `distrobox enter` pass their arguments through a shell; the engine does not.
+        user = ["--user", str(os.getuid()), "--env", f"HOME={Path.home()}"]
+        return [self.engine, "exec", *user, *self.place.options, str(self.place.container)]
+
+    def start(self) -> None:
+        ask_engine("distrobox", "enter", "--no-tty", "--name", str(self.place.container), "--", "true")
+
+
+KINDS: dict[str, type[Launcher]] = {
+    "host": Launcher,
+    "prefix": Prefix,
+    "podman": Podman,
+    "docker": Docker,
+    "toolbox": Toolbox,
+    "distrobox": Distrobox,
+}
+
+
+def launcher_for(place: Place) -> Launcher:
+    return KINDS[place.kind](place)

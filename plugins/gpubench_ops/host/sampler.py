@@ -1,0 +1,152 @@
+"""Samples a GPU and the job's host memory while a process runs."""
+
+import re
+import statistics
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from gpubench_ops.host.family import Family, read_proc
+from gpubench_ops.host.gpus.device import GpuDevice, Unreadable
+from gpubench_ops.host.vram_watch import VramWatch
+from gpubench_ops.records import Telemetry, TracePoint
+
+T = TypeVar("T")
+
+_VRAM_INTERVAL_S = 0.001
+_RAM_INTERVAL_S = 0.02
+_ROUNDS_PER_SENSOR_READING = 5
+_ROUNDS_PER_FULL_SCAN = 250
+_TRACE_POINTS = 400
+
+
+class Sampler:
+    """Make it before the process starts, since it takes a baseline; then `start` and `finish` it."""
+
+    def __init__(self, gpu: GpuDevice | None, family: Family) -> None:
+        self._gpu = gpu
+        self._family = family
+        self._vram = VramWatch(gpu, family.owns) if gpu else None
+        self._running_before = family.members()
+        self._unknown: dict[str, str] = {}
+        self._trace: list[TracePoint] = []
+        self._throttled: set[str] = set()
+        self._recent_vram: float | None = None
+        self._peak_ram_mib = 0.0
+        self._vram_samples = 0
+        self._done = threading.Event()
+        self._first_energy = self._read("energy_j", gpu.energy_j) if gpu else None
+        self._started = time.perf_counter()
+        self._threads = [threading.Thread(target=self._follow_rest, daemon=True)]
+        if self._vram:  # its own thread, so that a slow sensor never makes it miss a peak
+            self._threads.append(threading.Thread(target=self._follow_vram, args=[self._vram], daemon=True))
+
+    def start(self) -> None:
+        for thread in self._threads:
+            thread.start()
+
+    def finish(self) -> Telemetry:
+        self._done.set()
+        for thread in self._threads:
+            if thread.is_alive():
+                thread.join(5)  # a lost device can block a driver call for ever
+        if not self._peak_ram_mib:
+            self._unknown["peak_ram_mib"] = "the process ended before it was sampled, or cannot be read"
+        if not (self._gpu and self._vram):
+            self._unknown["peak_vram_mib"] = "no GPU with telemetry was in use"
+            return Telemetry(peak_ram_mib=self._peak_ram_mib or None, unknown=self._unknown)
+        return self._gpu_telemetry(self._gpu, self._vram)
+
+    def _gpu_telemetry(self, gpu: GpuDevice, watch: VramWatch) -> Telemetry:
+        elapsed_s = time.perf_counter() - self._started
+        self._read_sensors(gpu)
+        vram = watch.outcome()
+        if vram.reason:
+            self._unknown["peak_vram_mib"] = vram.reason
+        powers = [point.power_w for point in self._trace if point.power_w is not None]
+        clocks = [point.clock_mhz for point in self._trace if point.clock_mhz is not None]
+        heat = [point.temperature_c for point in self._trace if point.temperature_c is not None]
+        mean_power = statistics.fmean(powers) if powers else None
+        last_energy = self._read("energy_j", gpu.energy_j)
+        if self._first_energy is not None and last_energy is not None and last_energy > self._first_energy:
+            energy = last_energy - self._first_energy
+        else:
+            energy = None if mean_power is None else mean_power * elapsed_s
+        total = self._read("total_vram_mib", gpu.total_mib)
+        known = {"energy_j": energy, "mean_power_w": mean_power}
+        return Telemetry(
+            peak_vram_mib=vram.peak_mib,
+            vram_source=vram.source,
+            total_vram_mib=total,
+            peak_ram_mib=self._peak_ram_mib or None,
+            mean_power_w=mean_power,
+            energy_j=energy,
+            max_temperature_c=max(heat, default=None),
+            median_clock_mhz=statistics.median(clocks) if clocks else None,
+            throttled=tuple(sorted(self._throttled)),
+            other_processes=vram.others,
+            others_vram_mib=vram.others_mib,
+            sample_interval_ms=1000 * elapsed_s / self._vram_samples if self._vram_samples else None,
+            trace=_thinned(self._trace),
+            unknown={name: why for name, why in self._unknown.items() if known.get(name) is None},
+        )
+
+    def _read(self, field: str, read: Callable[[], T]) -> T | None:
+        try:
+            return read()
+        except Unreadable as error:
+            self._unknown[field] = str(error)
+            return None
+
+    def _follow_vram(self, watch: VramWatch) -> None:
+        while not self._done.is_set():
+            due = time.perf_counter() + _VRAM_INTERVAL_S
+            if (now_mib := watch.sample()) is not None:
+                self._recent_vram = max(self._recent_vram or 0, now_mib)
+            self._vram_samples += 1
+            time.sleep(max(0.0002, due - time.perf_counter()))
+
+    def _follow_rest(self) -> None:
+        rounds = 0
+        members: set[int] = set()
+        while not self._done.is_set():
+            # Short commands are over within the first rounds, so those all look for processes.
+            if rounds % _ROUNDS_PER_SENSOR_READING == 0 or rounds < 25:
+                members = {pid for pid in self._family.members() if self._family.carries_marker(pid)}
+                if self._gpu:
+                    self._gpu.look_for_processes(
+                        None if (rounds + 1) % _ROUNDS_PER_FULL_SCAN == 1 else members
+                    )
+            if self._gpu and rounds % _ROUNDS_PER_SENSOR_READING == 0:
+                self._read_sensors(self._gpu)
+            self._read_ram(members)
+            rounds += 1
+            self._done.wait(_RAM_INTERVAL_S)
+
+    def _read_ram(self, members: set[int]) -> None:
+        for pid in members:
+            # The kernel's high-water mark misses no peak, but an older process set its own before we looked.
+            field = b"VmRSS" if pid in self._running_before else b"VmHWM"
+            if size := re.search(field + rb":\s+(\d+) kB", read_proc(pid, "status")):
+                self._peak_ram_mib = max(self._peak_ram_mib, int(size[1]) / 1024)
+
+    def _read_sensors(self, gpu: GpuDevice) -> None:
+        vram, self._recent_vram = self._recent_vram, None
+        self._throttled |= self._read("throttled", gpu.throttling) or set()
+        self._trace.append(
+            TracePoint(
+                at_s=round(time.perf_counter() - self._started, 3),
+                vram_mib=vram,
+                power_w=self._read("mean_power_w", gpu.power_w),
+                temperature_c=self._read("max_temperature_c", gpu.temperature_c),
+                clock_mhz=self._read("median_clock_mhz", gpu.clock_mhz),
+            )
+        )
+
+
+def _thinned(trace: list[TracePoint]) -> tuple[TracePoint, ...]:
+    """Keeps each stretch's point of highest memory, so that the peak stays in the trace."""
+    step = -(-len(trace) // _TRACE_POINTS)
+    stretches = (trace[start : start + step] for start in range(0, len(trace), step))
+    return tuple(max(stretch, key=lambda point: point.vram_mib or 0) for stretch in stretches)

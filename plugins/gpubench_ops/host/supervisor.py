@@ -1,0 +1,227 @@
+"""Runs commands in one place, under the locks, with a timeout and telemetry."""
+
+import logging
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gpubench_ops.errors import JobFailed
+from gpubench_ops.host import locks
+from gpubench_ops.host.capped_log import LOG_LIMIT_BYTES
+from gpubench_ops.host.family import Family, all_pids
+from gpubench_ops.host.gpus.device import GpuDevice
+from gpubench_ops.host.launchers import Launcher, launcher_for
+from gpubench_ops.host.process import Process, inherited_variables
+from gpubench_ops.host.sampler import Sampler
+from gpubench_ops.records import Place, Run, Status, Telemetry
+
+log = logging.getLogger(__name__)
+
+Judge = Callable[[str, int | None], tuple[Status, str | None]]
+
+_HEARTBEAT_S = 30
+_CHECK_IN_S = 1.0
+
+# Set from a signal handler or by Airflow's on_kill; every wait in this process then gives up.
+cancelled = threading.Event()
+
+
+def by_exit_code(text: str, exit_code: int | None) -> tuple[Status, str | None]:
+    if exit_code == 0:
+        return Status.OK, None
+    last_line = text.strip().rpartition("\n")[2][-300:]
+    status = Status.ENVIRONMENT_ERROR if exit_code in (126, 127) else Status.CRASHED
+    return status, f"exit code {exit_code}" + (f": {last_line}" if last_line else "")
+
+
+@dataclass(frozen=True)
+class Command:
+    """A Path in `argv` is a host path: it is renamed or mounted for a container."""
+
+    argv: Sequence[str | Path]
+    label: str
+    timeout_s: float | None = None
+    stop_after_s: float | None = None  # stopping it then is a success
+    variables: Mapping[str, str] = field(default_factory=dict)
+    cwd: Path | None = None
+    mounts: Sequence[Path] = ()
+    log_path: Path | None = None
+    judge: Judge = by_exit_code
+    on_output: Callable[[bytes], None] | None = None
+    sampled: bool = True
+
+
+@dataclass(frozen=True)
+class Finished:
+    run: Run
+    text: str  # both streams
+    stdout: str
+    index: int = -1  # its position in Result.runs
+
+    @property
+    def ok(self) -> bool:
+        return self.run.status is Status.OK
+
+    @property
+    def reason(self) -> str:
+        return self.run.detail or self.run.status.value
+
+    def raise_if_interrupted(self) -> None:
+        """Being stopped from outside says nothing about the command, and ends the whole job."""
+        if self.run.status in (Status.CANCELLED, Status.DEFERRED):
+            raise JobFailed(self.run.status, self.reason)
+
+
+class Supervisor:
+    def __init__(
+        self,
+        launcher: Launcher,
+        gpu: GpuDevice | None,
+        marker: str,
+        check_in: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.check_in = check_in
+        self.launcher = launcher
+        self.gpu = gpu
+        self._marker = marker
+        self._numbers = iter(range(10**9))
+
+    def new_family(self) -> Family:
+        marker = f"{self._marker}_{next(self._numbers)}_"
+        return Family(marker, self.launcher, older=frozenset(all_pids()))
+
+    def start(self, command: Command, family: Family) -> Process:
+        selecting = self.gpu.selecting_variables() if self.gpu else {}
+        words = self.launcher.command(
+            command.argv,
+            marker=family.marker,
+            variables={**selecting, **self.launcher.place.variables, **command.variables},
+            cwd=command.cwd,
+            mounts=command.mounts,
+        )
+        try:
+            return Process(words, family, log_path=command.log_path, on_output=command.on_output)
+        except (FileNotFoundError, PermissionError) as error:
+            raise JobFailed(Status.ENVIRONMENT_ERROR, f"{error.filename}: {error.strerror}") from error
+
+    def run(self, command: Command) -> Finished:
+        family = self.new_family()
+        sampler = Sampler(self.gpu, family) if command.sampled else None
+        process = self.start(command, family)
+        try:
+            if sampler:
+                sampler.start()
+            interruption = _wait(process, command, self.check_in)
+            wall_s = process.elapsed_s()
+        finally:  # also for Airflow's timeout, which is no Exception
+            ended = process.stop()
+            telemetry = sampler.finish() if sampler else Telemetry()
+        text = process.log.text()
+        if interruption is None:
+            status, detail = command.judge(text, process.exit_code)
+        else:
+            # What a process printed before it hung says more than "timeout".
+            status, detail = command.judge(text, 0)
+            if status not in (Status.DEVICE_LOST, Status.OUT_OF_MEMORY) or cancelled.is_set():
+                status, detail = interruption
+        if not ended:
+            status, detail = Status.DEVICE_LOST, "a process survived SIGKILL, so it is stuck in the kernel"
+        run = Run(
+            label=command.label,
+            command=tuple(map(str, command.argv)),
+            status=status,
+            detail=detail,
+            exit_code=process.exit_code,
+            wall_s=wall_s,
+            log=command.log_path.name if command.log_path else None,
+            telemetry=telemetry,
+        )
+        return Finished(run, text, process.stdout.text())
+
+    def run_leaving_daemons(self, command: Command) -> Finished:
+        """For a user's own host command, which may start a server. Only a timeout ends what it started."""
+        assert command.log_path
+        started = time.perf_counter()
+        # A file, not a pipe: a server that inherits it outlives us.
+        with command.log_path.open("wb") as output:
+            child = subprocess.Popen(
+                command.argv,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=inherited_variables(),
+                start_new_session=True,
+            )
+        try:
+            child.wait(command.timeout_s)
+        except subprocess.TimeoutExpired:
+            pass
+        finally:
+            if child.poll() is None:
+                os.killpg(child.pid, signal.SIGKILL)
+        with command.log_path.open("rb") as output:
+            text = output.read(LOG_LIMIT_BYTES).decode(errors="replace")
+        status, detail = command.judge(text, child.wait())
+        wall_s = time.perf_counter() - started
+        return Finished(
+            Run(label=command.label, status=status, detail=detail, wall_s=wall_s, log=command.log_path.name),
+            text,
+            text,
+        )
+
+
+def _wait(
+    process: Process, command: Command, check_in: Callable[[], None]
+) -> tuple[Status, str | None] | None:
+    """None if the process ended by itself."""
+    next_heartbeat, next_check_in = _HEARTBEAT_S, _CHECK_IN_S
+    while not process.wait(0.02):
+        elapsed = process.elapsed_s()
+        if cancelled.is_set():
+            return Status.CANCELLED, "stopped from outside"
+        if command.stop_after_s is not None and elapsed >= command.stop_after_s:
+            return Status.OK, None
+        if command.timeout_s is not None and elapsed >= command.timeout_s:
+            return Status.TIMEOUT, f"still running after {command.timeout_s:.4g} s"
+        if elapsed >= next_check_in:
+            next_check_in = elapsed + _CHECK_IN_S
+            try:
+                check_in()
+            except JobFailed as ending:
+                return ending.status, ending.reason
+        if elapsed >= next_heartbeat and not command.on_output:
+            log.info("  %s: running for %.0f s", command.label, elapsed)
+            next_heartbeat *= 2
+    return None
+
+
+@contextmanager
+def supervise(
+    place: Place,
+    gpu: GpuDevice | None,
+    *,
+    whole_host: bool,
+    more_gpus: Sequence[GpuDevice] = (),
+    check_in: Callable[[], None] = lambda: None,
+) -> Iterator[Supervisor]:
+    """Waits for the locks, and holds them for the block. `check_in` may raise JobFailed to end any wait."""
+    announce_at = time.monotonic() + 1
+
+    def wait_on() -> None:
+        nonlocal announce_at
+        if cancelled.is_set():
+            raise JobFailed(Status.CANCELLED, "stopped while it waited for another job")
+        if time.monotonic() > announce_at:
+            log.info("Waiting for another gpubench job on this host")
+            announce_at += 10 * _HEARTBEAT_S
+        check_in()
+
+    devices = [device.identity.address for device in (gpu, *more_gpus) if device]
+    with locks.hold(devices, whole_host=whole_host, place=place, waiting=wait_on) as marker:
+        yield Supervisor(launcher_for(place), gpu, marker, check_in)

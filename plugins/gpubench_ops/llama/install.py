@@ -1,0 +1,115 @@
+"""One environment's llama.cpp: its programs, what they accept, and which device to ask for."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpubench_ops.errors import JobFailed
+from gpubench_ops.home import state_folder, write_atomically
+from gpubench_ops.host.supervisor import Command, Finished, Supervisor
+from gpubench_ops.llama.dialect import COMPLETION_PROGRAMS
+from gpubench_ops.llama.failures import classify
+from gpubench_ops.llama.log_devices import parse_device_list
+from gpubench_ops.llama.log_facts import parse_build
+from gpubench_ops.llama.placement import DEVICE_PREFIXES
+from gpubench_ops.records import Environment, Status, content_id
+
+_QUESTION_TIMEOUT_S = 120
+# The checksum covers the libraries too, since a rebuild may change only those.
+_FIND_PROGRAMS = """folder=$1; shift
+for name in "$@"; do
+  path=$(command -v "$folder$name") || continue
+  stamp=$(ls -lLn "${path%/*}"/*llama* "${path%/*}"/../lib*/libllama* 2>/dev/null | cksum | tr ' ' -)
+  echo "program $name $stamp $path"
+done"""
+
+
+@dataclass(frozen=True)
+class Program:
+    path: str  # inside the environment
+    stamp: str
+
+
+class LlamaInstall:
+    def __init__(
+        self, supervisor: Supervisor, environment: Environment, built: Path | None, *, circumstances: object
+    ) -> None:
+        """Answers are cached on disk until the programs or the `circumstances`, such as the driver, change."""
+        self._supervisor = supervisor
+        self._environment = environment
+        self._circumstances = circumstances
+        self.mounts = [built] if built else []
+        self._folder = supervisor.launcher.inside(built) if built else environment.bin_dir
+        names = ["llama-bench", *COMPLETION_PROGRAMS]
+        found = self._run(
+            ["sh", "-c", _FIND_PROGRAMS, "sh", f"{self._folder}/" if self._folder else "", *names]
+        )
+        if not found.ok:
+            raise JobFailed(found.run.status, found.reason)
+        lines = re.findall(r"^program (\S+) (\S+) (.+?)\r?$", found.stdout, re.MULTILINE)
+        self._programs = {name: Program(path, stamp) for name, stamp, path in lines}
+
+    @property
+    def bench(self) -> Program:
+        return self._first(["llama-bench"])
+
+    @property
+    def completion(self) -> Program:
+        return self._first(COMPLETION_PROGRAMS)
+
+    def help(self, program: Program) -> str:
+        return self._ask(program, "--help", expected=r"--model")
+
+    def commit(self) -> str | None:
+        """What the programs say of themselves."""
+        if not self._programs.keys() & COMPLETION_PROGRAMS:
+            return None
+        build = parse_build(self._ask(self.completion, "--version"))
+        return build.commit if build else None
+
+    def device(self) -> str | None:
+        """llama.cpp's name for the job's GPU, where there is a choice. Its first device may be an iGPU."""
+        environment, gpu = self._environment, self._supervisor.gpu
+        if environment.device or environment.backend == "cpu":
+            return environment.device
+        listers = [p for p in self._programs.values() if "--list-devices" in self.help(p)][:1]
+        listed = parse_device_list(self._ask(listers[0], "--list-devices")) if listers else []
+        ours = [device for device in listed if device.id.startswith(DEVICE_PREFIXES[environment.backend])]
+        if len(listed) <= 1 or not ours:
+            return None  # the run's own log will show where the model went
+        if len(ours) > 1 and gpu:
+            words = gpu.identity.name if gpu.identity.vendor == "nvidia" else "AMD|Radeon"
+            ours = [device for device in ours if device.name == words or re.search(words, device.name)]
+        if len(ours) != 1:
+            choices = ", ".join(f"{device.id} ({device.name})" for device in listed)
+            raise JobFailed(Status.ENVIRONMENT_ERROR, f"set the environment's `device` to one of: {choices}")
+        return ours[0].id
+
+    def _first(self, names: Sequence[str]) -> Program:
+        for name in names:
+            if name in self._programs:
+                return self._programs[name]
+        where = f"in {self._folder}" if self._folder else "on the environment's PATH"
+        raise JobFailed(Status.ENVIRONMENT_ERROR, f"no {' or '.join(names)} {where}")
+
+    def _run(self, argv: Sequence[str]) -> Finished:
+        command = Command(
+            argv, argv[0], _QUESTION_TIMEOUT_S, mounts=self.mounts, judge=classify, sampled=False
+        )
+        return self._supervisor.run(command)
+
+    def _ask(self, program: Program, flag: str, expected: str = "") -> str:
+        key = content_id(program, flag, self._environment.place.model_dump(), self._circumstances)
+        cached = state_folder("cache", "llama") / key
+        if cached.exists():
+            return cached.read_text()
+        answer = self._run([program.path, flag])
+        answer.raise_if_interrupted()
+        if not re.search(expected, answer.text):
+            status = Status.ENVIRONMENT_ERROR if answer.ok else answer.run.status
+            raise JobFailed(status, f"{program.path} {flag}: {answer.run.detail or 'no usage was printed'}")
+        # A GPU that is missing now may be back tomorrow.
+        if answer.ok and (flag != "--list-devices" or parse_device_list(answer.text)):
+            write_atomically(cached, answer.text)
+        return answer.text

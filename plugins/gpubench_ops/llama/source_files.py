@@ -1,0 +1,120 @@
+"""Reads a source tree's files from a folder or an archive, and writes them into a build's folder."""
+
+import os
+import tarfile
+import zipfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from gpubench_ops.errors import JobFailed
+from gpubench_ops.records import Status
+
+SOURCE_LIMIT_MIB = 2048
+_NEVER_BUILT = (".gguf", ".safetensors", ".pyc")
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    name: PurePosixPath
+    content: bytes
+    executable: bool = False
+
+
+def _wanted(name: PurePosixPath) -> bool:
+    return ".git" not in name.parts and name.suffix not in _NEVER_BUILT
+
+
+def _check_size(where: Path, sizes: Iterable[int]) -> None:
+    total = 0
+    for size in sizes:
+        total += size
+        if total > SOURCE_LIMIT_MIB * 2**20:
+            raise JobFailed(Status.BUILD_FAILED, f"{where}: a source may hold {SOURCE_LIMIT_MIB} MiB at most")
+
+
+def _root(where: Path, names: Iterable[PurePosixPath]) -> PurePosixPath:
+    """llama.cpp's own top folder, which an archive may keep anywhere, as under vendor/."""
+    listed = set(names)
+    if outside := next((name for name in listed if name.is_absolute() or ".." in name.parts), None):
+        raise JobFailed(Status.BUILD_FAILED, f"{where}: {outside} lies outside the archive")
+    tops = sorted(
+        (name.parent for name in listed if name.name == "CMakeLists.txt"), key=lambda top: len(top.parts)
+    )
+    if not tops:
+        raise JobFailed(
+            Status.BUILD_FAILED, f"{where} holds no CMakeLists.txt, so it is not llama.cpp's source"
+        )
+    return next((top for top in tops if top / "include/llama.h" in listed), tops[0])
+
+
+def files_in_folder(folder: Path) -> Iterator[SourceFile]:
+    if not (folder / "CMakeLists.txt").is_file():
+        raise JobFailed(
+            Status.BUILD_FAILED, f"{folder} holds no CMakeLists.txt, so it is not llama.cpp's source"
+        )
+    paths = []
+    for parent, subfolders, names in os.walk(folder):
+        subfolders[:] = [
+            name
+            for name in sorted(subfolders)
+            if not name.startswith(".") and not Path(parent, name, "CMakeCache.txt").exists()
+        ]
+        paths += [path for name in sorted(names) if (path := Path(parent, name)).is_file()]
+    paths = [path for path in paths if _wanted(PurePosixPath(path.relative_to(folder)))]
+    _check_size(folder, (path.stat().st_size for path in paths))
+    for path in paths:
+        yield SourceFile(PurePosixPath(path.relative_to(folder)), path.read_bytes(), os.access(path, os.X_OK))
+
+
+def files_in_archive(path: Path) -> Iterator[SourceFile]:
+    try:
+        yield from _files_in_tar(path) if tarfile.is_tarfile(path) else _files_in_zip(path)
+    except (tarfile.TarError, zipfile.BadZipFile, EOFError, OSError) as error:
+        raise JobFailed(
+            Status.BUILD_FAILED, f"{path} cannot be read as a tar or zip archive: {error}"
+        ) from error
+
+
+def _files_in_tar(path: Path) -> Iterator[SourceFile]:
+    with tarfile.open(path) as archive:
+        _check_size(path, (member.size for member in archive))
+        members = {PurePosixPath(member.name): member for member in archive.getmembers() if member.isfile()}
+        root = _root(path, members)
+        for name, member in members.items():
+            if name.is_relative_to(root) and _wanted(name) and (file := archive.extractfile(member)):
+                yield SourceFile(name.relative_to(root), file.read(), bool(member.mode & 0o100))
+
+
+def _files_in_zip(path: Path) -> Iterator[SourceFile]:
+    with zipfile.ZipFile(path) as archive:
+        members = {
+            PurePosixPath(member.filename): member for member in archive.infolist() if not member.is_dir()
+        }
+        _check_size(path, (member.file_size for member in members.values()))
+        root = _root(path, members)
+        for name, member in members.items():
+            if name.is_relative_to(root) and _wanted(name):
+                yield SourceFile(
+                    name.relative_to(root), archive.read(member), bool(member.external_attr >> 16 & 0o100)
+                )
+
+
+def sync(files: Iterable[SourceFile], folder: Path) -> None:
+    """Makes the folder hold exactly these files. An unchanged one keeps its time, so it is not compiled again."""
+    stale = {path for path in folder.rglob("*") if path.is_file()}
+    changed = []
+    for file in files:
+        path = folder / file.name
+        if path not in stale or path.read_bytes() != file.content:
+            changed.append((path, file))
+        stale.discard(path)
+    for path in stale:
+        path.unlink()
+    for path in sorted(folder.rglob("*"), reverse=True):
+        if path.is_dir() and not any(path.iterdir()):
+            path.rmdir()
+    for path, file in changed:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(file.content)
+        path.chmod(0o755 if file.executable else 0o644)

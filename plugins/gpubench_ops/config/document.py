@@ -1,0 +1,81 @@
+"""A YAML file as plain values, with the line of every key."""
+
+from pathlib import Path
+
+import yaml
+
+from gpubench_ops.errors import InputError
+from gpubench_ops.tables import read_text
+
+Location = tuple[str | int, ...]
+
+_MOST_VALUES = 100_000  # anchors can make a small file expand without end
+
+
+class Document:
+    """Every scalar stays text until its key's type is known.
+
+    YAML's own guesses would turn `ON` into true, `6.40` into 6.4 and `0000:01:00.0` into 60.0.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lines: dict[Location, int] = {}
+        self._count = 0
+        try:
+            root = yaml.compose(read_text(path, limit_mib=1), yaml.SafeLoader)
+            self.values = self._value(root, ()) if root else {}
+        except yaml.MarkedYAMLError as error:
+            mark = error.problem_mark or error.context_mark
+            hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+            raise InputError.at(
+                path, mark.line + 1 if mark else None, f"not YAML: {error.problem}{hint}"
+            ) from None
+        except (yaml.YAMLError, RecursionError) as error:
+            raise InputError.at(path, None, f"not YAML: {error}") from None
+
+    def line(self, location: Location) -> int:
+        """Of this key, or of the nearest one above it."""
+        while location and location not in self._lines:
+            location = location[:-1]
+        return self._lines.get(location, 1)
+
+    def error(self, location: Location, cause: str) -> InputError:
+        key = ".".join(str(part) for part in location if part != "[key]")
+        return InputError.at(self.path, self.line(location), f"{key}: {cause}" if key else cause)
+
+    def _value(self, node: yaml.Node, location: Location) -> object:
+        self._count += 1
+        if self._count > _MOST_VALUES or len(location) > 50:
+            raise InputError.at(
+                self.path, node.start_mark.line + 1, f"more than {_MOST_VALUES} values, or a loop"
+            )
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, location)
+        if isinstance(node, yaml.SequenceNode):
+            self._lines |= {
+                (*location, index): item.start_mark.line + 1 for index, item in enumerate(node.value)
+            }
+            return [self._value(item, (*location, index)) for index, item in enumerate(node.value)]
+        if node.tag.endswith(":null"):
+            return None if node.value else {}  # `gdn:` alone means "with its defaults"
+        return str(node.value)
+
+    def _mapping(self, node: yaml.MappingNode, location: Location) -> dict[str, object]:
+        merged: dict[str, object] = {}
+        own: dict[str, object] = {}
+        lines: dict[str, int] = {}
+        for key, value in node.value:
+            if key.tag.endswith(":merge"):
+                for base in reversed(value.value if isinstance(value, yaml.SequenceNode) else [value]):
+                    if not isinstance(base, yaml.MappingNode):
+                        raise InputError.at(self.path, key.start_mark.line + 1, "`<<` takes a mapping")
+                    merged |= self._value(base, location)  # type: ignore[arg-type]
+                continue
+            name = str(key.value)
+            self._lines[(*location, name)] = key.start_mark.line + 1
+            if name in own:
+                raise self.error((*location, name), f"given twice; first on line {lines[name]}")
+            lines[name] = key.start_mark.line + 1
+            own[name] = self._value(value, (*location, name))
+        return merged | own

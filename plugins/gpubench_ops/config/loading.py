@@ -1,0 +1,115 @@
+"""Finds gpubench.yaml, reads it, and checks that its names refer to something."""
+
+import os
+import socket
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from gpubench_ops.config.document import Document, Location
+from gpubench_ops.config.schema import Config, HostConfig
+from gpubench_ops.config.validation import suggestion, validated
+from gpubench_ops.errors import InputError
+from gpubench_ops.home import home
+from gpubench_ops.suites import all_suites
+from gpubench_ops.suites.suite import matches
+
+CONFIG_NAME = "gpubench.yaml"
+DEFAULT_SUITES = ("load_time", "gdn")
+
+
+def find_config(path: Path | str | None = None) -> Path | None:
+    if named := path or os.environ.get("GPUBENCH_CONFIG"):
+        return Path(named).expanduser().absolute()
+    return next(
+        (found.absolute() for found in (Path(CONFIG_NAME), home() / CONFIG_NAME) if found.exists()), None
+    )
+
+
+def load_config(path: Path | str | None = None) -> Config:
+    if (found := find_config(path)) is None:
+        raise InputError(f"no {CONFIG_NAME} here or in {home()}; `gpubench init` writes one")
+    document = Document(found)
+    values: Any = document.values
+    if isinstance(values, dict):
+        # A top-level `x-name` key only holds a YAML anchor.
+        values = {name: value for name, value in values.items() if not name.startswith("x-")}
+        values.setdefault("suites", {name: {} for name in DEFAULT_SUITES})
+        _anchor_locations(values, found.parent)
+    config = validated(Config, values, document)
+    for name, host in config.hosts.items():
+        _check_host(document, ("hosts", name), host, config)
+    suites = {
+        name: _suite_settings(document, name, settings, config) for name, settings in config.suites.items()
+    }
+    return config.model_copy(update={"suites": suites})
+
+
+def local_host(config: Config, name: str | None = None) -> str:
+    """The configured host that this machine is."""
+    name = name or os.environ.get("GPUBENCH_HOST")
+    if name is None and len(config.hosts) == 1:
+        return next(iter(config.hosts))
+    name = name or socket.gethostname().partition(".")[0]
+    if name not in config.hosts:
+        raise InputError(f"the config has no host {name!r}; {suggestion(name, config.hosts)} (see --host)")
+    return name
+
+
+def _children(values: object, key: str) -> list[dict[str, Any]]:
+    mapping = values.get(key) if isinstance(values, dict) else None
+    return (
+        [child for child in mapping.values() if isinstance(child, dict)] if isinstance(mapping, dict) else []
+    )
+
+
+def _anchor_locations(values: dict[str, Any], folder: Path) -> None:
+    """These keys are text, since they may be URLs or paths in a container; a host path is made absolute."""
+    keys = [(source, key) for source in _children(values, "sources") for key in ("git", "archive")]
+    for host in _children(values, "hosts"):
+        keys += [(env, key) for env in _children(host, "environments") for key in ("bin_dir", "python")]
+    for owner, key in keys:
+        text = owner.get(key)
+        if isinstance(text, str) and ":" not in text and (key != "python" or "/" in text):
+            owner[key] = os.path.normpath(folder / Path(text).expanduser())
+
+
+def _check_name(document: Document, at: Location, name: str | None, known: Iterable[str], kind: str) -> None:
+    if name is not None and name not in known:
+        raise document.error(at, f"there is no {kind} {name!r}; {suggestion(name, known)}")
+
+
+def _check_host(document: Document, at: Location, host: HostConfig, config: Config) -> None:
+    for name, gpu in host.gpus.items():
+        if len(host.gpus) > 1 and not gpu.device:
+            raise document.error((*at, "gpus", name), "with several GPUs, each needs its `device`")
+    for name, environment in host.environments.items():
+        here = (*at, "environments", name)
+        _check_name(document, (*here, "source"), environment.source, config.sources, "source")
+        _check_name(document, (*here, "gpu"), environment.gpu, host.gpus, "GPU")
+        _check_name(
+            document,
+            (*here, "baseline"),
+            environment.baseline,
+            set(host.environments) - {name},
+            "environment",
+        )
+        if environment.backend == "cpu" and environment.gpu:
+            raise document.error(here, "it names a GPU, so set `backend` to vulkan, cuda or hip")
+        if environment.backend != "cpu" and not environment.gpu and len(host.gpus) != 1:
+            fix = "name its `gpu`" if host.gpus else "list the host's `gpus`"
+            raise document.error(here, f"backend {environment.backend} runs on a GPU, so {fix}")
+
+
+def _suite_settings(document: Document, name: str, values: object, config: Config) -> Any:
+    _check_name(document, ("suites", name), name, all_suites(), "suite")
+    settings = validated(all_suites()[name].settings_type, values or {}, document, ("suites", name))
+    environments = [environment for host in config.hosts for environment in config.environments(host)]
+    names = {"hosts": set(config.hosts), "environments": {n for e in environments for n in (e.name, e.label)}}
+    for key, known in names.items():
+        for pattern in getattr(settings, key):
+            if not pattern.startswith("!") and not any(matches([pattern], candidate) for candidate in known):
+                raise document.error(
+                    ("suites", name, key), f"{pattern!r} matches none; {suggestion(pattern, known)}"
+                )
+    return settings

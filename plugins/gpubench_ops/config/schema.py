@@ -1,0 +1,210 @@
+"""The keys of gpubench.yaml."""
+
+import re
+import shlex
+from datetime import date, datetime
+from pathlib import Path
+from typing import Annotated, Any, Self
+from zoneinfo import ZoneInfo
+
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, field_validator, model_validator
+
+from gpubench_ops.config.alert_settings import AlertSettings
+from gpubench_ops.host.launchers import KINDS
+from gpubench_ops.records import NO_GPU, Backend, Environment, Gpu, Place, Recipe, Record, Source
+from gpubench_ops.records.job import IDLE_MIB
+
+UPSTREAM = "https://github.com/ggml-org/llama.cpp"
+
+
+def _plain_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,62}", name, re.ASCII):
+        raise ValueError("a name is letters, digits, '.', '_' and '-', 63 at most")
+    return name
+
+
+def _variable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+        raise ValueError("not the name of an environment variable")
+    return name
+
+
+Name = Annotated[str, AfterValidator(_plain_name)]
+Variables = dict[Annotated[str, AfterValidator(_variable_name)], str]
+Words = Annotated[tuple[str, ...], BeforeValidator(lambda v: shlex.split(v) if isinstance(v, str) else v)]
+ShellCommand = Annotated[
+    tuple[str, ...], BeforeValidator(lambda v: ("sh", "-c", v) if isinstance(v, str) else v)
+]
+
+
+class SourceConfig(Source):
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if sum(origin is not None for origin in (self.git, self.path, self.archive)) != 1:
+            raise ValueError("give exactly one of git, path and archive")
+        return self
+
+    @field_validator("ref")
+    @classmethod
+    def _pull_request(cls, ref: str) -> str:
+        if not re.fullmatch(r"[\w#][^\s:~^?*\[\\]*", ref):
+            raise ValueError("not a branch, tag, commit or pr/NUMBER")
+        return re.sub(r"^(?:pr/|#)(\d+)$", r"refs/pull/\1/head", ref, flags=re.IGNORECASE)
+
+
+class PlaceConfig(Record):
+    kind: str = "host"
+    container: str | None = None
+    image: str | None = None
+    options: Words = ()
+    prefix: Words = ()
+    variables: Variables = {}
+
+    @field_validator("kind")
+    @classmethod
+    def _known_kind(cls, kind: str) -> str:
+        if kind not in KINDS:
+            raise ValueError("should be one of " + ", ".join(map(repr, KINDS)))
+        return kind
+
+    @model_validator(mode="after")
+    def _fits_its_kind(self) -> Self:
+        needs = KINDS[self.kind].needs
+        given = [key for key in ("container", "image", "prefix") if getattr(self, key)]
+        if stray := [key for key in given if key not in needs]:
+            raise ValueError(f"kind {self.kind} takes no {stray[0]}; set `kind`")
+        if needs and len(given) != 1:
+            raise ValueError(f"kind {self.kind} needs {' or '.join(needs)}")
+        return self
+
+    def place(self, **variables: str) -> Place:
+        fields = {name: getattr(self, name) for name in Place.model_fields}
+        return Place(**fields | {"variables": self.variables | variables})
+
+
+class VariantConfig(Record):
+    variables: Variables = {}
+    cmake: dict[str, str] = {}
+
+
+class EnvironmentConfig(PlaceConfig):
+    backend: Backend = "cpu"
+    gpu: str | None = None
+    device: str | None = None
+    bin_dir: str | None = None
+    source: str | None = None
+    build: bool | None = None
+    cmake: dict[str, str] = {}
+    build_in: PlaceConfig | None = None
+    build_jobs: int | None = Field(None, ge=1)
+    python: str | None = None
+    refresh: ShellCommand = ()
+    baseline: str | None = None
+    variants: dict[Name, VariantConfig] = {}
+
+    @property
+    def builds(self) -> bool:
+        """With a source and `build: false` it runs its own llama.cpp, but old commits can still be built."""
+        return self.build if self.build is not None else self.source is not None and self.bin_dir is None
+
+    @model_validator(mode="after")
+    def _builds_need_a_source(self) -> Self:
+        for key in ("build", "cmake", "build_in"):
+            if getattr(self, key) and not self.source:
+                raise ValueError(f"`{key}` needs a `source` to build from")
+        return self
+
+
+class GpuConfig(Record):
+    device: str | None = None
+    idle_mib: float = Field(IDLE_MIB, gt=0)
+
+
+class HostConfig(Record):
+    gpus: dict[Name, GpuConfig] = {}
+    models: tuple[Path, ...] = ()
+    environments: dict[Name, EnvironmentConfig] = Field(min_length=1)
+    queue: str | None = None
+    window_hours: float = Field(8, gt=0, le=24)
+    idle_wait_minutes: float = Field(15, ge=0)
+    before: ShellCommand = ()
+    after: ShellCommand = ()
+
+    def gpu_of(self, environment: str) -> Gpu:
+        settings = self.environments[environment]
+        if settings.backend == "cpu":
+            return Gpu(name=NO_GPU)
+        name = settings.gpu or next(iter(self.gpus))
+        return Gpu(name=name, **dict(self.gpus[name]))
+
+
+class RetentionConfig(Record):
+    logs_days: int = Field(90, ge=1)
+    traces_days: int = Field(30, ge=1)
+    builds_days: int = Field(30, ge=1)
+
+
+class Config(Record):
+    hosts: dict[Name, HostConfig] = Field(min_length=1)
+    sources: dict[Name, SourceConfig] = {}
+    suites: dict[str, Any] = {}  # each suite's own settings
+    warehouse: SecretStr | None = None
+    schedule: str = "0 1 * * *"
+    timezone: str = "UTC"
+    alerts: AlertSettings = AlertSettings()
+    retention: RetentionConfig = RetentionConfig()
+
+    @field_validator("timezone")
+    @classmethod
+    def _known_zone(cls, name: str) -> str:
+        try:
+            ZoneInfo(name)
+        except (KeyError, ValueError, OSError):
+            raise ValueError("not a time zone, such as UTC or Europe/Rome") from None
+        return name
+
+    @field_validator("schedule")
+    @classmethod
+    def _cron(cls, schedule: str) -> str:
+        if not re.fullmatch(r"@(daily|weekly)|([\w*/,#-]+ +){4}[\w*/,#-]+", schedule.strip()):
+            raise ValueError('not a cron expression, such as "0 1 * * *"')
+        return schedule
+
+    @property
+    def warehouse_url(self) -> str | None:
+        return self.warehouse.get_secret_value() if self.warehouse else None
+
+    def night_of(self, moment: datetime) -> date:
+        return moment.astimezone(ZoneInfo(self.timezone)).date()
+
+    def environments(self, host: str) -> list[Environment]:
+        """Each environment, followed by its variants."""
+        return [
+            self._environment(name, settings, variant, changes)
+            for name, settings in self.hosts[host].environments.items()
+            for variant, changes in {"": VariantConfig(), **settings.variants}.items()
+        ]
+
+    def _environment(
+        self, name: str, settings: EnvironmentConfig, variant: str, changes: VariantConfig
+    ) -> Environment:
+        recipe = None
+        if settings.source:
+            recipe = Recipe(
+                source=Source(**dict(self.sources[settings.source])),
+                cmake=settings.cmake | changes.cmake,
+                build_in=settings.build_in.place() if settings.build_in else None,
+                jobs=settings.build_jobs,
+            )
+        return Environment(
+            name=name,
+            variant=variant,
+            place=settings.place(**changes.variables),
+            backend=settings.backend,
+            device=settings.device,
+            bin_dir=settings.bin_dir,
+            build=settings.builds,
+            recipe=recipe,
+            python=settings.python,
+            refresh=settings.refresh,
+        )

@@ -1,0 +1,191 @@
+"""What a suite measures with: it starts processes, and collects their logs and the numbers."""
+
+import dataclasses
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from pydantic import JsonValue
+
+from gpubench_ops.errors import JobFailed
+from gpubench_ops.host.process import Process
+from gpubench_ops.host.sampler import Sampler
+from gpubench_ops.host.supervisor import Command, Finished, Judge, Supervisor, cancelled
+from gpubench_ops.llama.failures import classify
+from gpubench_ops.llama.install import LlamaInstall
+from gpubench_ops.records import (
+    NO_GPU,
+    PEAK_RAM_MIB,
+    PEAK_VRAM_MIB,
+    Environment,
+    Fingerprint,
+    Job,
+    Measurement,
+    Metric,
+    Point,
+    Run,
+    Status,
+)
+
+
+def memory_metric(environment: Environment) -> Metric:
+    """Host memory goes by its own name, so that nobody takes it for VRAM."""
+    return PEAK_RAM_MIB if environment.backend == NO_GPU else PEAK_VRAM_MIB
+
+
+class Bench:
+    llama: LlamaInstall  # set for a suite that needs llama.cpp
+
+    def __init__(self, job: Job, supervisor: Supervisor, folder: Path, scratch: Path) -> None:
+        self.job = job
+        self.supervisor = supervisor
+        self.folder = folder  # kept with the result
+        self.scratch = scratch  # deleted after the job
+        self.mounts: list[Path] = [scratch, *([job.model.path] if job.model.path else [])]
+        self.runs: list[Run] = []
+        self.measurements: list[Measurement] = []
+        self.facts: dict[str, JsonValue] = {}
+        self.fingerprint = Fingerprint()
+
+    def inside(self, path: Path) -> str:
+        """A host path as the environment sees it. A Path in a command's argv is renamed without asking."""
+        if path not in self.mounts and not path.is_relative_to(self.scratch):
+            self.mounts.append(path)
+        return self.supervisor.launcher.inside(path)
+
+    def add_to_fingerprint(self, **fields: str | None) -> None:
+        known = {name: value for name, value in fields.items() if value is not None}
+        self.fingerprint = Fingerprint.from_flat({**self.fingerprint.flat(), **known})
+
+    def record(self, measurement: Measurement) -> None:
+        if any(self.runs[index].telemetry.throttled for index in measurement.runs):
+            measurement = measurement.model_copy(update={"marks": (*measurement.marks, "throttled")})
+        self.measurements.append(measurement)
+
+    def memory(self, point: Point, runs: Sequence[int]) -> Measurement:
+        """The peak of each of these processes, for a point of `memory_metric`."""
+        readings = [self.runs[index].telemetry for index in runs]
+        peaks = [[peak] for reading in readings if (peak := getattr(reading, point.metric)) is not None]
+        if peaks:
+            return point.measured(peaks, runs=runs)
+        return point.unknown(readings[-1].unknown.get(point.metric, "not sampled"), runs=runs)
+
+    def run(
+        self,
+        argv: Sequence[str | Path],
+        *,
+        label: str,
+        variables: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+        timeout_s: float | None = None,
+        stop_after_s: float | None = None,
+        judge: Judge = classify,
+        sampled: bool = True,
+    ) -> Finished:
+        """Raises JobFailed only if the whole job must end: it was cancelled, or the host is wanted back."""
+        self.check_in()
+        index = self._reserve(label)
+        command = dataclasses.replace(
+            self._command(index, argv, variables, cwd),
+            timeout_s=timeout_s or self.job.timeout_s,
+            stop_after_s=stop_after_s,
+            judge=judge,
+            sampled=sampled,
+        )
+        finished = dataclasses.replace(self.supervisor.run(command), index=index)
+        self.runs[index] = finished.run
+        finished.raise_if_interrupted()
+        return finished
+
+    def amend(self, finished: Finished, **fields: object) -> Finished:
+        """Changes a run's record, when its output shows more than its exit did."""
+        self.runs[finished.index] = finished.run.model_copy(update=fields)
+        return dataclasses.replace(finished, run=self.runs[finished.index])
+
+    def check_in(self) -> None:
+        """For a suite that waits by itself: raises JobFailed if the job must end."""
+        if cancelled.is_set():
+            raise JobFailed(Status.CANCELLED, "stopped from outside")
+        self.supervisor.check_in()
+
+    @contextmanager
+    def serve(
+        self,
+        argv: Sequence[str | Path],
+        *,
+        label: str,
+        variables: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+    ) -> Iterator["Server"]:
+        """Keeps a process running for the block. The suite times it, and calls `check_in` while it waits."""
+        self.check_in()
+        index = self._reserve(label)
+        command = self._command(index, argv, variables, cwd)
+        process = self.supervisor.start(command, self.supervisor.new_family())
+        try:
+            yield Server(self, process, index)
+        finally:
+            exited = process.wait(0)
+            wall_s = process.elapsed_s()
+            process.stop()
+            status, detail = classify(process.log.text(), process.exit_code) if exited else (Status.OK, None)
+            outcome = {"status": status, "detail": detail, "wall_s": wall_s, "command": tuple(map(str, argv))}
+            self.runs[index] = self.runs[index].model_copy(update=outcome)
+
+    def _reserve(self, label: str) -> int:
+        """The run is on record, with its log, even if an exception ends it."""
+        log_name = f"{len(self.runs):03}-{re.sub(r'[^A-Za-z0-9.]+', '-', label)[:80]}.log"
+        self.runs.append(Run(label=label, status=Status.CANCELLED, log=log_name))
+        return len(self.runs) - 1
+
+    def _command(
+        self, index: int, argv: Sequence[str | Path], variables: Mapping[str, str] | None, cwd: Path | None
+    ) -> Command:
+        run = self.runs[index]
+        log_path = self.folder / str(run.log)
+        return Command(
+            argv, run.label, variables=variables or {}, cwd=cwd, mounts=self.mounts, log_path=log_path
+        )
+
+
+@dataclasses.dataclass
+class Window:
+    """A stretch of a server's life, kept as a run. Set `status` and `detail` inside the block."""
+
+    index: int
+    run: Run
+    status: Status = Status.OK
+    detail: str | None = None
+
+
+class Server:
+    def __init__(self, bench: Bench, process: Process, index: int) -> None:
+        self._bench = bench
+        self._process = process
+        self._log = bench.runs[index].log
+
+    def alive(self) -> bool:
+        self._bench.check_in()
+        return not self._process.wait(0)
+
+    def text(self) -> str:
+        return self._process.log.text()
+
+    @contextmanager
+    def window(self, label: str) -> Iterator[Window]:
+        """Samples all of the server's processes during the block."""
+        runs = self._bench.runs
+        runs.append(Run(label=label, status=Status.CANCELLED, log=self._log))
+        window = Window(len(runs) - 1, runs[-1])
+        sampler = Sampler(self._bench.supervisor.gpu, self._process.family)
+        started = time.perf_counter()
+        sampler.start()
+        try:
+            yield window
+        finally:
+            wall_s = time.perf_counter() - started
+            telemetry = sampler.finish()
+        outcome = {"status": window.status, "detail": window.detail, "wall_s": wall_s, "telemetry": telemetry}
+        window.run = runs[window.index] = window.run.model_copy(update=outcome)

@@ -1,0 +1,101 @@
+"""Runs llama.cpp's programs for a suite, and holds them to the job's GPU."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from gpubench_ops.errors import JobFailed
+from gpubench_ops.host.supervisor import Finished
+from gpubench_ops.llama.bench_output import parse_bench
+from gpubench_ops.llama.dialect import UnsupportedFlag, bench_arguments, completion_arguments
+from gpubench_ops.llama.install import Program
+from gpubench_ops.llama.log_facts import load_time_s
+from gpubench_ops.llama.placement import judge_placement
+from gpubench_ops.records import Scalar, Status
+from gpubench_ops.suites.bench import Bench
+
+
+class LlamaRuns:
+    """A run on the wrong device raises JobFailed, so that no number of it is ever recorded."""
+
+    def __init__(self, bench: Bench) -> None:
+        assert bench.job.model.path, "a llama.cpp suite plans model files"
+        self._bench = bench
+        self._model = bench.inside(bench.job.model.path)
+        self._device = bench.llama.device()
+
+    def llama_bench(
+        self,
+        tests: Sequence[str],
+        params: Mapping[str, Scalar],
+        *,
+        repetitions: int,
+        label: str,
+        verbose: bool = False,
+        variables: Mapping[str, str] | None = None,
+    ) -> Finished:
+        arguments = partial(
+            bench_arguments, tests=tests, repetitions=repetitions, params=params, verbose=verbose
+        )
+        finished = self._run(self._bench.llama.bench, arguments, label, variables)
+        if rows := parse_bench(finished.stdout):
+            if self._bench.fingerprint.build is None and rows[0].build_commit != "unknown":
+                self._bench.add_to_fingerprint(build=rows[0].build_commit)
+            finished = self._check_placement(finished)
+        if finished.ok and not set(tests) <= {row.test for row in rows}:
+            return self._bench.amend(finished, status=Status.NO_RESULT, detail="llama-bench printed no row")
+        return finished
+
+    def completion(
+        self,
+        *,
+        context: int,
+        label: str,
+        n_ubatch: int | None = None,
+        kv_type: str | None = None,
+        prompt: str = "Hello",
+    ) -> Finished:
+        """Loads the model and generates one token. It is `ok` only if llama.cpp reports having done so."""
+        arguments = partial(
+            completion_arguments, context=context, n_ubatch=n_ubatch, kv_type=kv_type, prompt=prompt
+        )
+        finished = self._run(self._bench.llama.completion, arguments, label, None)
+        if not finished.ok:
+            return finished
+        if load_time_s(finished.text) is None:
+            return self._bench.amend(
+                finished, status=Status.NO_RESULT, detail="it exited without a load time"
+            )
+        return self._check_placement(finished)
+
+    def _run(
+        self,
+        program: Program,
+        arguments: Callable[..., list[str]],
+        label: str,
+        variables: Mapping[str, str] | None,
+    ) -> Finished:
+        on_gpu = self._bench.job.environment.backend != "cpu"
+        try:
+            flags = arguments(
+                self._bench.llama.help(program), model=self._model, gpu=on_gpu, device=self._device
+            )
+        except UnsupportedFlag as error:
+            raise JobFailed(Status.UNSUPPORTED, f"{program.path}: {error}") from error
+        return self._bench.run([program.path, *flags], label=label, variables=variables)
+
+    def _check_placement(self, finished: Finished) -> Finished:
+        bench, gpu = self._bench, self._bench.supervisor.gpu
+        address = gpu.identity.address if gpu else None
+        placement = judge_placement(
+            finished.text, bench.job.environment, address=address, device=self._device
+        )
+        finished = bench.amend(finished, backend=placement.backend)
+        if placement.status is not Status.OK:
+            bench.amend(finished, status=placement.status, detail=placement.reason)
+            raise JobFailed(placement.status, str(placement.reason))
+        if banner := placement.banner:
+            bench.add_to_fingerprint(
+                capabilities=placement.capabilities, gpu_name=bench.fingerprint.gpu_name or banner.name
+            )
+            bench.facts |= {"device": f"{banner.id}: {banner.name}", "coopmat": banner.coopmat}
+        return finished

@@ -1,1 +1,5 @@
 """The results database: tables, migrations, loading and queries."""
+
+from gpubench_ops.warehouse.connection import Warehouse, WarehouseUnavailable, open_warehouse
+
+__all__ = ["Warehouse", "WarehouseUnavailable", "open_warehouse"]

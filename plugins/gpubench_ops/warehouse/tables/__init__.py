@@ -1,0 +1,1 @@
+"""The warehouse's tables, a module per subject."""

@@ -1,0 +1,64 @@
+"""`gpubench run`: one night without Airflow, or a manual run."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Command, Context
+
+if TYPE_CHECKING:
+    from gpubench_ops.workflow.summary import Summary
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help="default: those in the config")
+    parser.add_argument(
+        "--model", action="append", default=[], help="a GGUF file, a folder or a name pattern"
+    )
+    parser.add_argument(
+        "--env", action="append", default=[], metavar="PATTERN", help="only these environments"
+    )
+    llama = parser.add_mutually_exclusive_group()
+    llama.add_argument("--ref", help="build this branch, tag, commit or pr/NUMBER")
+    llama.add_argument(
+        "--bin-dir", type=Path, metavar="DIR", help="use the llama.cpp programs in this folder"
+    )
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="write results and report here, with no warehouse"
+    )
+    parser.add_argument("--host", help="which of the config's hosts this machine is")
+
+
+def summary_document(summary: "Summary") -> dict[str, object]:
+    results = [
+        stored.result.model_dump(
+            mode="json", include={"id", "status", "detail", "measurements", "fingerprint"}
+        )
+        | {"job": stored.result.job.label, "quarantined": stored.held_back}
+        for stored in summary.results
+    ]
+    return {
+        "night": summary.plan.night,
+        "results": results,
+        "missing": [job.label for job in summary.missing],
+        "deferred": [deferral.job.label for deferral in summary.plan.deferred],
+        "report": summary.report,
+    }
+
+
+def _run(arguments: argparse.Namespace, context: Context) -> int:
+    from gpubench_ops.workflow import night
+    from gpubench_ops.workflow.manual import Request, bare_config
+
+    request = Request(arguments.suites, arguments.model, arguments.env, arguments.ref, arguments.bin_dir)
+    if request.bin_dir and not context.optional_config:
+        context.config = bare_config()
+    if request.is_manual or arguments.out:
+        summary = night.run_request(context.config, context.host, request, out=arguments.out)
+    else:
+        summary = night.run_night(context.config, context.host, request.suites)
+    context.show(summary_document(summary), f"{summary.report.read_text()}\nReport: {summary.report}")
+    return FOUND_A_PROBLEM if summary.red else FINE
+
+
+COMMAND = Command("run", "run a night without Airflow, or measure what you name", _add_arguments, _run)

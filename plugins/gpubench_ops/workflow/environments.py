@@ -1,0 +1,83 @@
+"""Gets environments ready: refreshes them, builds their llama.cpp, and looks at what they are now."""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from gpubench_ops.errors import JobFailed
+from gpubench_ops.host.gpus import select_gpu
+from gpubench_ops.host.supervisor import Command, supervise
+from gpubench_ops.llama.build import Builder
+from gpubench_ops.records import Fingerprint, Job, Model, Place, Result, Status
+from gpubench_ops.suites import all_suites
+from gpubench_ops.suites.attempt import attempt
+from gpubench_ops.suites.survey import survey
+
+log = logging.getLogger(__name__)
+
+BUILD = "build"
+_COMMAND_TIMEOUT_S = 3600
+
+
+def chore(job: Job, name: str, subject: str) -> Job:
+    """A job with no points, so that work around the measuring is stored like it, failures and logs included."""
+    kept = {"purpose", "night", "host", "gpu", "environment", "revision", "source_error"}
+    return Job(suite=name, model=Model(name=subject), **{field: getattr(job, field) for field in kept})
+
+
+def build_jobs(jobs: Sequence[Job]) -> list[Job]:
+    """One for each environment and commit that these jobs need built."""
+    building = {
+        (job.environment.label, job.revision and job.revision.commit): job
+        for job in jobs
+        if job.environment.build and all_suites()[job.suite].needs_llama
+    }
+    return [chore(job, BUILD, "llama.cpp") for job in building.values()]
+
+
+def build(job: Job, results: Path, check_in: Callable[[], None]) -> Result:
+    with attempt(job, results) as this:
+        if job.revision is None:
+            raise JobFailed(Status.BUILD_FAILED, job.source_error or "the environment has no source")
+        builder = Builder(job.environment, job.revision, this.folder, check_in=check_in)
+        this.other_runs = builder.runs
+        built = builder.ensure(retry=True)
+        this.fingerprint = Fingerprint(
+            build=built.commit, build_options=built.options, toolchain=built.toolchain
+        )
+        if not builder.runs:
+            log.info("Reusing the build of %s for %s", built.commit[:17], job.environment.label)
+    return this.result
+
+
+def run_on_host(job: Job, command: Sequence[str], results: Path) -> Result:
+    """Runs a user's `refresh`, `before` or `after` command. What it leaves running, such as a server, stays."""
+    with attempt(job, results) as this, supervise(Place(), None, whole_host=True) as supervisor:
+        log_path = this.folder / f"{job.suite}.log"
+        finished = supervisor.run_leaving_daemons(
+            Command(command, job.suite, _COMMAND_TIMEOUT_S, log_path=log_path)
+        )
+        this.other_runs = [finished.run]
+        if not finished.ok:
+            raise JobFailed(Status.ENVIRONMENT_ERROR, f"the `{job.suite}` command failed: {finished.reason}")
+    return this.result
+
+
+class Surveys:
+    """What each environment's driver, image and kernel are now. Empty for one that does not start."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[str, str], dict[str, str]] = {}
+
+    def of(self, job: Job) -> dict[str, str]:
+        key = (job.environment.label, job.gpu.name)
+        if key not in self._known:
+            try:
+                gpu = select_gpu(job.gpu.device) if job.gpu.name != "cpu" else None
+                with supervise(job.environment.place, gpu, whole_host=False) as supervisor:
+                    fields = survey(supervisor, job.environment)
+            except JobFailed as failure:
+                log.warning("%s: %s", job.environment.label, failure.reason)
+                fields = {}
+            self._known[key] = {name: value for name, value in fields.items() if value}
+        return self._known[key]

@@ -1,0 +1,90 @@
+"""Whether a GPU is free to measure on, and whether it is alive at all."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from gpubench_ops.errors import JobFailed
+from gpubench_ops.home import state_folder
+from gpubench_ops.host.family import describe
+from gpubench_ops.host.gpus import select_gpu
+from gpubench_ops.host.gpus.device import GpuDevice, Unreadable, if_readable
+from gpubench_ops.host.supervisor import Command, cancelled, supervise
+from gpubench_ops.llama.build import Builder
+from gpubench_ops.llama.install import LlamaInstall
+from gpubench_ops.llama.log_devices import parse_device_list
+from gpubench_ops.records import Job, Status
+from gpubench_ops.suites import all_suites
+
+log = logging.getLogger(__name__)
+
+RESET_WAIT_S = 60.0  # a driver that recovers from a hang takes some seconds to reset the GPU
+_POLL_S = 1.0
+
+
+def obstacle(gpu: GpuDevice, job: Job) -> str | None:
+    gpu.look_for_processes(None)
+    others = if_readable(gpu.processes) or {}
+    used = if_readable(gpu.used_mib)
+    used = sum(mib or 0 for mib in others.values()) if used is None else used
+    total = if_readable(gpu.total_mib)
+    # A job that would not fit on the empty GPU either is run, and its failure stored.
+    too_full = total and job.expected_mib and total - used < job.expected_mib <= total - 64 and others
+    if used <= job.gpu.idle_mib and not too_full:
+        return None
+    largest = sorted(others, key=lambda pid: -(others[pid] or 0))[:3]
+    names = ", ".join(describe(pid) for pid in largest) or "a process that this user cannot see"
+    return f"{used:.0f} MiB of the GPU is held by {names}"
+
+
+def wait_until_idle(gpu: GpuDevice, job: Job, wait_s: float, check_in: Callable[[], None]) -> None:
+    give_up_at = time.monotonic() + wait_s
+    announced = False
+    while in_the_way := obstacle(gpu, job):
+        if time.monotonic() >= give_up_at:
+            raise JobFailed(Status.DEFERRED, in_the_way)
+        if not announced:
+            log.info("Waiting up to %.0f minutes: %s", wait_s / 60, in_the_way)
+            announced = True
+        check_in()
+        time.sleep(min(_POLL_S, wait_s))
+
+
+def _fault(job: Job) -> str | None:
+    try:
+        gpu = select_gpu(job.gpu.device)
+        if gpu and (lost := _lost(gpu)):
+            return lost
+        if not all_suites()[job.suite].needs_llama:
+            return None if gpu else "the driver lists no GPU"
+        build = (
+            Builder(job.environment, job.revision, state_folder("scratch")).ensure() if job.revision else None
+        )
+        with supervise(job.environment.place, gpu, whole_host=gpu is None) as supervisor:
+            llama = LlamaInstall(supervisor, job.environment, build and build.bin_dir, circumstances="probe")
+            argv = [llama.completion.path, "--list-devices"]
+            listing = supervisor.run(Command(argv, "probe", 60, mounts=llama.mounts, sampled=False))
+    except JobFailed as failure:
+        # An environment that does not start says nothing about the GPU.
+        return (
+            failure.reason if "is not there" in failure.reason or "will not end" in failure.reason else None
+        )
+    if listing.run.status in (Status.TIMEOUT, Status.DEVICE_LOST):
+        return f"listing the devices hangs: {listing.reason}"
+    return "llama.cpp lists no device" if listing.ok and not parse_device_list(listing.text) else None
+
+
+def _lost(gpu: GpuDevice) -> str | None:
+    try:
+        gpu.used_mib()
+    except Unreadable as error:
+        return str(error) if "lost" in str(error).lower() or "reset" in str(error).lower() else None
+    return None
+
+
+def probe(job: Job) -> str | None:
+    """Why the job's GPU is dead, or None if it answers."""
+    give_up_at = time.monotonic() + RESET_WAIT_S
+    while (fault := _fault(job)) and time.monotonic() < give_up_at and not cancelled.is_set():
+        time.sleep(min(5, RESET_WAIT_S))
+    return fault

@@ -1,0 +1,75 @@
+"""What is on this machine: containers, llama.cpp programs, toolchains and model folders."""
+
+import os
+import re
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpubench_ops.errors import JobFailed
+from gpubench_ops.host.gpus.device import GpuDevice
+from gpubench_ops.host.launchers import ask_engine
+from gpubench_ops.host.supervisor import Command, supervise
+from gpubench_ops.llama.log_devices import parse_device_list
+from gpubench_ops.llama.model_files import find_models
+from gpubench_ops.llama.placement import DEVICE_PREFIXES
+from gpubench_ops.records import Backend, Place
+
+_MODEL_FOLDERS = ("models", "~/models", "~/.cache/llama.cpp", "~/.lmstudio/models", "/models", "/srv/models")
+_LABELS = {"distrobox": "manager=distrobox", "toolbox": "com.github.containers.toolbox=true"}
+
+
+@dataclass(frozen=True)
+class Container:
+    name: str
+    kind: str
+    backend: Backend | None  # as its name or image suggests
+
+
+def find_containers() -> list[Container]:
+    found: dict[str, Container] = {}
+    for engine in filter(shutil.which, ("podman", "docker")):
+        for kind, label in _LABELS.items():  # a distrobox may carry the toolbox label too
+            with suppress(JobFailed):
+                listing = ask_engine(
+                    engine, "ps", "--all", "--filter", f"label={label}", "--format", "{{.Names}} {{.Image}}"
+                )
+                for line in listing.splitlines():
+                    found.setdefault(
+                        line.split()[0], Container(line.split()[0], kind, _backend_in_name(line))
+                    )
+    return sorted(found.values(), key=lambda container: container.name)
+
+
+def _backend_in_name(text: str) -> Backend | None:
+    words: dict[Backend, str] = {"vulkan": "vulkan|radv|amdvlk", "hip": "rocm|therock|hip", "cuda": "cuda"}
+    return next((backend for backend, word in words.items() if re.search(word, text, re.IGNORECASE)), None)
+
+
+def find_model_folders() -> list[Path]:
+    folders = dict.fromkeys(Path(name).expanduser().absolute() for name in _MODEL_FOLDERS)
+    return [folder for folder in folders if folder.is_dir() and find_models([folder]).models]
+
+
+def backend_of_programs(folder: Path) -> Backend:
+    """The first GPU backend that finds a device."""
+    for name in ("llama-completion", "llama-cli", "llama-bench"):
+        if (folder / name).exists():
+            with supervise(Place(), None, whole_host=False) as supervisor:
+                listing = supervisor.run(Command([folder / name, "--list-devices"], name, 120, sampled=False))
+            ids = [device.id for device in parse_device_list(listing.text) if "llvmpipe" not in device.name]
+            return next(
+                (b for id_ in ids for b, prefix in DEVICE_PREFIXES.items() if id_.startswith(prefix)), "cpu"
+            )
+    return "cpu"
+
+
+def buildable_backend(gpu: GpuDevice) -> Backend | None:
+    """The GPU's backend whose compiler is installed here."""
+    path = os.pathsep.join([os.environ.get("PATH", ""), "/usr/local/cuda/bin", "/opt/rocm/bin"])
+    if gpu.identity.vendor == "nvidia" and shutil.which("nvcc", path=path):
+        return "cuda"
+    if gpu.identity.vendor == "amd" and shutil.which("hipconfig", path=path):
+        return "hip"
+    return "vulkan" if shutil.which("glslc") and Path("/usr/include/vulkan/vulkan.hpp").exists() else None

@@ -6,6 +6,8 @@ from hypothesis import settings
 
 from tests.needs import missing
 
+pytest_plugins = ["tests.warehouse_fixtures"]
+
 REPOSITORY = Path(__file__).resolve().parents[1]
 SHARED_DATA = REPOSITORY.parent / "shared" / "data"
 

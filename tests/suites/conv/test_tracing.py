@@ -3,11 +3,9 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from gpubench_ops import suites
 from gpubench_ops.records.conv import ConvConfig
 from gpubench_ops.shipped import INCLUDE
 from gpubench_ops.suites.conv.configs import read_configs
@@ -15,13 +13,13 @@ from gpubench_ops.suites.conv.dataset import render_dataset
 from gpubench_ops.suites.conv.logs import read_lines
 from gpubench_ops.suites.conv.miopen import export_commands
 from gpubench_ops.suites.conv.modes import IMAGE_MODELS, VIDEO_MODELS
+from gpubench_ops.suites.conv.processes import WORKLOAD
 from gpubench_ops.suites.conv.reports import Gathering
 from tests.suites.conv.ck_loader import load
 
 torch = pytest.importorskip("torch")
 torchvision = pytest.importorskip("torchvision")
 
-WORKLOAD = Path(next(iter(suites.__path__))) / "workloads" / "conv_shapes.py"
 OWN_MODELS = """
 import torch
 from torch import nn

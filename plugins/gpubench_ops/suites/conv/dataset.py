@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from gpubench_ops.records.conv import ConvShape, ConvUse
+from gpubench_ops.records.conv import INT32_MAX, ConvShape, ConvUse
 
 DATASET_FILES = {2: "conv_test_set_2d_dataset.csv", 3: "conv_test_set_3d_dataset.csv"}
 AXES = {2: "HW", 3: "DHW"}
 _PER_AXIS = ("Kernel", "Input", "Output", "Stride", "Dilation", "LeftPad", "RightPad")
+_CELL = re.compile(r"\s*[0-9]{1,10}\s*")
 
 
 def number_columns(ndim: int) -> list[str]:
@@ -23,7 +24,11 @@ def cells(shape: ConvShape) -> tuple[int, ...]:
     return (shape.ndim, shape.groups, shape.batch, *channels, *sizes, *shape.padding, *shape.padding)
 
 
-def dataset_rows(uses: Iterable[ConvUse], ndim: int) -> dict[ConvShape, str]:
+def row_text(shape: ConvShape) -> str:
+    return ",".join(map(str, cells(shape)))
+
+
+def _rows(uses: Iterable[ConvUse], ndim: int) -> dict[ConvShape, str]:
     """Each distinct shape, in order, with the first by name of the models that use it."""
     rows: dict[ConvShape, str] = {}
     for use in sorted(use for use in uses if use.shape.ndim == ndim):
@@ -38,10 +43,10 @@ def render_dataset(uses: Iterable[ConvUse], ndim: int) -> bytes:
         "# Combined from multiple models",
         f"# {','.join(number_columns(ndim))},TestName",
     ]
-    for shape, model in dataset_rows(uses, ndim).items():
+    for shape, model in _rows(uses, ndim).items():
         # The loader knows no quoting, and a test's name must be an identifier.
         label = re.sub(r"[^A-Za-z0-9]+", "_", model).strip("_") or "model"
-        lines.append(f"{','.join(map(str, cells(shape)))},{label}_{ndim}D_fwd")
+        lines.append(f"{row_text(shape)},{label}_{ndim}D_fwd")
     return "".join(f"{line}\n" for line in lines).encode()
 
 
@@ -53,9 +58,9 @@ def read_dataset(folder: Path) -> frozenset[ConvShape]:
             continue
         width = len(number_columns(ndim))
         for line in (folder / name).read_text(encoding="ascii", errors="replace").splitlines():
-            row = [cell.strip() for cell in line.split(",")[:width]]
-            if len(row) == width and all(cell.isdigit() and len(cell) <= 10 for cell in row):
-                _, groups, batch, out_channels, in_channels, *sizes = map(int, row)
+            row = [int(cell) if _CELL.fullmatch(cell) else -1 for cell in line.split(",")[:width]]
+            if len(row) == width and row[0] == ndim and row[1] and 0 <= min(row) <= max(row) <= INT32_MAX:
+                _, groups, batch, out_channels, in_channels, *sizes = row
                 per_axis = [tuple(sizes[start : start + ndim]) for start in range(0, 6 * ndim, ndim)]
                 shapes.add(ConvShape(groups, batch, out_channels * groups, in_channels * groups, *per_axis))
     return frozenset(shapes)

@@ -1,0 +1,132 @@
+"""Runs the configurations in a few long-lived processes, side by side."""
+
+import json
+import logging
+import shutil
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from gpubench_ops.errors import JobFailed
+from gpubench_ops.host.gpus.device import GpuDevice
+from gpubench_ops.records import Environment, Status
+from gpubench_ops.records.conv import ConvCollection, ConvConfig
+from gpubench_ops.suites.bench import Bench
+from gpubench_ops.suites.conv.reports import MARK, Gathering
+
+log = logging.getLogger(__name__)
+
+WORKLOAD = Path(__file__).parents[1] / "workloads" / "conv_shapes.py"
+_POLL_S = 0.05
+_PROGRESS_S = 15
+_IMPORT_LIMIT_S = 600
+_MOST_DEATHS = 3  # of one job's processes; a GPU that is gone would otherwise cost one per configuration
+
+
+def run_models(
+    bench: Bench, configs: Sequence[ConvConfig], gpus: Sequence[GpuDevice], jobs: int
+) -> ConvCollection:
+    """Traces, or with `gpus` captures MIOpen's log. Configurations and GPUs are dealt to the jobs in turn."""
+    gathering = Gathering(configs, "miopen" if gpus else "trace")
+    # A container need not see this installation, but it does see the scratch folder.
+    shutil.copy(WORKLOAD, bench.scratch)
+    jobs = min(jobs, len(configs))
+    workers = [
+        _Worker(bench, gathering, configs[number::jobs], gpus[number % len(gpus)] if gpus else None)
+        for number in range(jobs)
+    ]
+    with ExitStack() as running:
+        for worker in workers:
+            running.callback(worker.stop)
+            worker.start()
+        announce_at = time.monotonic() + _PROGRESS_S
+        while [worker for worker in workers if worker.tend()]:
+            time.sleep(_POLL_S)
+            if time.monotonic() > announce_at:
+                log.info(
+                    "  %d of %d configurations", sum(worker.finished for worker in workers), len(configs)
+                )
+                announce_at += _PROGRESS_S
+    return gathering.collection()
+
+
+def _python(environment: Environment) -> str:
+    return environment.python or (sys.executable if environment.place.kind == "host" else "python3")
+
+
+class _Worker:
+    """One job's share. After a crash or a hang, a new process goes on with the next configuration."""
+
+    def __init__(
+        self, bench: Bench, gathering: Gathering, configs: Sequence[ConvConfig], gpu: GpuDevice | None
+    ) -> None:
+        self.finished = 0
+        self._bench = bench
+        self._gathering = gathering
+        self._waiting = list(configs)
+        self._gpu = gpu
+        self._deaths = 0
+        self._process = ExitStack()
+
+    def start(self) -> None:
+        bench = self._bench
+        self._run = len(bench.runs)
+        self._report, listing = bench.scratch / f"{self._run}.report", bench.scratch / f"{self._run}.json"
+        entries = [
+            dict(config, folder=config.folder and bench.inside(config.folder)) for config in self._waiting
+        ]
+        listing.write_text(json.dumps(entries))
+        self._report.touch()
+        self._new_lines = self._process.enter_context(self._report.open("rb"))
+        self._give_up_at = time.monotonic() + _IMPORT_LIMIT_S
+        variables: Mapping[str, str] = {}
+        device, label = "meta", "trace"
+        if self._gpu:
+            variables = {"MIOPEN_ENABLE_LOGGING_CMD": "1", **self._gpu.selecting_variables()}
+            device, label = "cuda", f"MIOpen on {self._gpu.identity.address}"
+        script = bench.scratch / WORKLOAD.name
+        argv: list[str | Path] = [_python(bench.job.environment), script, listing, self._report, device]
+        self._server = self._process.enter_context(bench.serve(argv, label=label, variables=variables))
+
+    def stop(self) -> None:
+        self._process.close()
+
+    def tend(self) -> bool:
+        """False once this job has nothing left to do."""
+        if not self._waiting:
+            return False
+        alive, news = self._server.alive(), self._new_lines.read()
+        if MARK.encode() in news:
+            self.finished += news.count(f'{MARK}{{"end"'.encode())
+            self._give_up_at = time.monotonic() + self._bench.job.timeout_s
+        if alive and time.monotonic() < self._give_up_at:
+            return True
+        self.stop()
+        self._take_stock(hung=alive)
+        if self._waiting:
+            self.start()
+        return bool(self._waiting)
+
+    def _take_stock(self, *, hung: bool) -> None:
+        runs = self._bench.runs
+        if hung:
+            detail = f"no progress for {self._bench.job.timeout_s:.4g} s"
+            runs[self._run] = runs[self._run].model_copy(update={"status": Status.TIMEOUT, "detail": detail})
+        ending = runs[self._run].detail or "the process ended early"
+        with self._report.open(encoding="utf-8", errors="replace") as lines:
+            self._gathering.read(lines, ending)
+        before, self._waiting = self._waiting, self._gathering.pending(self._waiting)
+        if self._waiting == before:
+            cause = self._server.text().strip().rpartition("\n")[2] or ending
+            hint = (
+                "; install gpubench-ops with its `torch` extra" if "No module named 'torch" in cause else ""
+            )
+            python = _python(self._bench.job.environment)
+            raise JobFailed(Status.ENVIRONMENT_ERROR, f"{python} cannot run the models: {cause}{hint}")
+        self._deaths += 1
+        if self._deaths >= _MOST_DEATHS:
+            for config in self._waiting:
+                self._gathering.fail(config.name, f"not run, as {self._deaths} processes had died before it")
+            self._waiting = []

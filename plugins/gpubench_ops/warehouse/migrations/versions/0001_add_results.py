@@ -76,7 +76,7 @@ def upgrade() -> None:
         sa.Column("finished_at", sa.DateTime(timezone=True), nullable=False),
         sa.Column("fingerprint_id", sa.Text(), nullable=False),
         sa.Column("document", sa.JSON(), nullable=False),
-        sa.Column("analysed", sa.Boolean(), server_default=sa.text("0"), nullable=False),
+        sa.Column("analysed", sa.Boolean(), server_default=sa.false(), nullable=False),
         sa.ForeignKeyConstraint(
             ["fingerprint_id"], ["fingerprints.id"], name=op.f("fk_results_fingerprint_id")
         ),

@@ -2,14 +2,25 @@
 
 import gzip
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import insert, select
+from sqlalchemy import insert, select, update
 from sqlalchemy.orm import InstrumentedAttribute, Session
 
-from gpubench_ops.records import Job, Measurement, Point, Result, content_id, utc_now
+from gpubench_ops.records import (
+    WATCHED_PURPOSES,
+    Job,
+    Measurement,
+    Point,
+    Purpose,
+    Result,
+    content_id,
+    utc_now,
+)
+from gpubench_ops.warehouse.joining import update_joins
 from gpubench_ops.warehouse.tables.base import Base
 from gpubench_ops.warehouse.tables.results import (
     FingerprintRow,
@@ -46,6 +57,16 @@ def series_key(job: Job, point: Point | Measurement) -> str:
     return content_id(series_identity(job, point))
 
 
+def series_handle(job: Job, point: Point | Measurement) -> Hashable:
+    """Tells series apart in memory, at a fraction of the key's cost."""
+    place = job.host, job.gpu.name, job.environment.name, job.environment.variant
+    return place, job.suite, job.suite_version, job.model.name, point.test, point.metric, repr(point.params)
+
+
+def known_ids(session: Session, result_ids: Sequence[str]) -> set[str]:
+    return set(_lookup(session, ResultRow.id, [ResultRow.id], result_ids))
+
+
 def logs_in(folder: Path, result: Result) -> dict[str, bytes]:
     # Only the name is used: a result file from elsewhere must not point at other files.
     paths = {run.log: folder / Path(run.log).name for run in result.runs if run.log}
@@ -59,40 +80,34 @@ def load_results(
 ) -> list[Result]:
     """Returns the results that were new."""
     by_id = {result.id: result for result in results}
-    known = _lookup(session, ResultRow.id, ResultRow.id, list(by_id))
+    known = known_ids(session, list(by_id))
     new = [result for result in by_id.values() if result.id not in known]
-    series_ids = _series_ids(session, new)
-    fingerprints = {content_id(flat): flat for result in new for flat in [result.fingerprint.flat()]}
-    stored = _lookup(session, FingerprintRow.id, FingerprintRow.id, list(fingerprints))
-    _insert(
-        session,
-        FingerprintRow,
-        [_fingerprint_row(key, f) for key, f in fingerprints.items() if key not in stored],
-    )
-    _insert(session, ResultRow, [_result_row(result) for result in new])
+    handles = [[series_handle(result.job, m) for m in result.measurements] for result in new]
+    series_ids, series_changed = _series_ids(session, new, handles)
+    fingerprint_ids = _fingerprint_ids(session, new)
+    _insert(session, ResultRow, list(map(_result_row, new, fingerprint_ids)))
     rows = [
-        _measurement_row(result, measurement, series_ids, quarantine.get((result.id, position)))
-        for result in new
-        for position, measurement in enumerate(result.measurements)
+        _measurement_row(result, m, series_ids[own[position]], quarantine.get((result.id, position)))
+        for result, own in zip(new, handles, strict=True)
+        for position, m in enumerate(result.measurements)
     ]
     _insert(session, MeasurementRow, rows)
     for result in new:
         texts = logs(result).items()
-        _insert(
-            session,
-            LogRow,
-            [{"result_id": result.id, "name": n, "gzipped": gzip.compress(t, 6)} for n, t in texts],
-        )
+        zipped = [{"result_id": result.id, "name": n, "gzipped": gzip.compress(t, 6)} for n, t in texts]
+        _insert(session, LogRow, zipped)
+    if series_changed:
+        update_joins(session)
     return new
 
 
 def load_plan(session: Session, jobs: Sequence[Job], deferred: Mapping[str, str]) -> None:
     """`deferred` gives the reason, by job id, for those that are left for another night."""
-    known = _lookup(session, PlannedJob.id, PlannedJob.id, [job.id for job in jobs])
+    known = _lookup(session, PlannedJob.id, [PlannedJob.id], [job.id for job in jobs])
     rows = [
         {
             "id": job.id,
-            "case": job.case,
+            "case_key": job.case,
             "purpose": job.purpose.value,
             "night": job.night,
             "host": job.host,
@@ -107,30 +122,67 @@ def load_plan(session: Session, jobs: Sequence[Job], deferred: Mapping[str, str]
 
 
 def _insert(session: Session, table: type[Base], rows: list[dict[str, Any]]) -> None:
+    """Past the ORM, which would double an import's time. So rows are keyed by column, not by attribute."""
     if rows:
-        session.execute(insert(table).execution_options(render_nulls=True), rows)
+        session.connection().execute(insert(table), rows)
 
 
 def _lookup(
-    session: Session, key: InstrumentedAttribute[str], value: InstrumentedAttribute[Any], keys: list[str]
+    session: Session,
+    key: InstrumentedAttribute[str],
+    columns: Sequence[InstrumentedAttribute[Any]],
+    keys: Sequence[str],
 ) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for start in range(0, len(keys), _KEYS_PER_QUERY):
-        rows = session.execute(select(key, value).where(key.in_(keys[start : start + _KEYS_PER_QUERY])))
-        found |= {row[0]: row[1] for row in rows}
+        query = select(key, *columns).where(key.in_(keys[start : start + _KEYS_PER_QUERY]))
+        found |= {row[0]: row for row in session.execute(query)}
     return found
 
 
-def _series_ids(session: Session, results: Sequence[Result]) -> dict[str, int]:
-    wanted = {series_key(result.job, m): (result.job, m) for result in results for m in result.measurements}
-    ids = _lookup(session, Series.key, Series.id, list(wanted))
+def _series_ids(
+    session: Session, results: Sequence[Result], handles: Sequence[Sequence[Hashable]]
+) -> tuple[dict[Hashable, int], bool]:
+    """Adds the series that are new. Also says whether any is new, or newly nightly or imported."""
+    examples: dict[Hashable, tuple[Job, Measurement]] = {}
+    by_purpose: dict[Purpose, set[Hashable]] = defaultdict(set)
+    for result, own in zip(results, handles, strict=True):
+        by_purpose[result.job.purpose].update(own)
+        for handle, measurement in zip(own, result.measurements, strict=True):
+            examples.setdefault(handle, (result.job, measurement))
+    keys = {handle: series_key(*example) for handle, example in examples.items()}
+    columns = [Series.id, Series.nightly, Series.imported]
+    stored = _lookup(session, Series.key, columns, list(keys.values()))
+    missing = {keys[handle]: example for handle, example in examples.items() if keys[handle] not in stored}
     rows = [
         {**series_identity(job, m), "key": key, "unit": m.unit, "better": m.better, "watched": m.watched}
-        for key, (job, m) in wanted.items()
-        if key not in ids
+        for key, (job, m) in missing.items()
     ]
     _insert(session, Series, rows)
-    return ids | _lookup(session, Series.key, Series.id, [row["key"] for row in rows])
+    stored |= _lookup(session, Series.key, columns, list(missing))
+    flags = [
+        {"id": stored[keys[handle]].id, purpose.value: True}
+        for purpose in WATCHED_PURPOSES
+        for handle in by_purpose[purpose]
+        if not getattr(stored[keys[handle]], purpose.value)
+    ]
+    if flags:
+        session.execute(update(Series), flags)
+    return {handle: stored[key].id for handle, key in keys.items()}, bool(missing or flags)
+
+
+def _fingerprint_ids(session: Session, results: Sequence[Result]) -> list[str]:
+    """Each result's, after adding those that are new."""
+    ids: dict[str, str] = {}
+    fields: dict[str, dict[str, str]] = {}
+    spellings = [result.fingerprint.model_dump_json(exclude_none=True) for result in results]
+    for spelling, result in dict(zip(spellings, results, strict=True)).items():
+        flat = result.fingerprint.flat()
+        ids[spelling] = content_id(flat)
+        fields[ids[spelling]] = flat
+    stored = _lookup(session, FingerprintRow.id, [FingerprintRow.id], list(fields))
+    _insert(session, FingerprintRow, [_fingerprint_row(k, f) for k, f in fields.items() if k not in stored])
+    return [ids[spelling] for spelling in spellings]
 
 
 def _fingerprint_row(key: str, fields: dict[str, str]) -> dict[str, Any]:
@@ -141,12 +193,12 @@ def _fingerprint_row(key: str, fields: dict[str, str]) -> dict[str, Any]:
     }
 
 
-def _result_row(result: Result) -> dict[str, Any]:
+def _result_row(result: Result, fingerprint_id: str) -> dict[str, Any]:
     job = result.job
     return {
         "id": result.id,
         "job_id": job.id,
-        "case": job.case,
+        "case_key": job.case,
         "purpose": job.purpose.value,
         "night": job.night,
         "host": job.host,
@@ -159,20 +211,20 @@ def _result_row(result: Result) -> dict[str, Any]:
         "detail": result.detail,
         "started_at": result.started_at,
         "finished_at": result.finished_at,
-        "fingerprint_id": content_id(result.fingerprint.flat()),
+        "fingerprint_id": fingerprint_id,
         "document": result.model_dump(mode="json", include={"job", "runs", "facts"}, exclude_defaults=True),
     }
 
 
 def _measurement_row(
-    result: Result, measurement: Measurement, series_ids: dict[str, int], quarantine: str | None
+    result: Result, measurement: Measurement, series_id: int, quarantine: str | None
 ) -> dict[str, Any]:
     value, reason = measurement.value, measurement.reason
     if value is not None and not math.isfinite(value):  # the two databases disagree on NaN
         value, reason = None, f"measured as {value}"
     return {
         "result_id": result.id,
-        "series_id": series_ids[series_key(result.job, measurement)],
+        "series_id": series_id,
         "night": result.job.night,
         "value": value,
         "status": measurement.status.value,

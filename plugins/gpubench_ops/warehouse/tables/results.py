@@ -27,6 +27,9 @@ class Series(Base):
     unit: Mapped[str]
     better: Mapped[str]
     watched: Mapped[bool]
+    # Whether it holds results of these purposes.
+    nightly: Mapped[bool] = mapped_column(server_default=false())
+    imported: Mapped[bool] = mapped_column(server_default=false())
     # The series whose history this one is part of, by an alias or as an import. NULL: its own.
     joins_id: Mapped[int | None] = mapped_column(ForeignKey("series.id"), index=True)
 

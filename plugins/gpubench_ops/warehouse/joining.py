@@ -1,0 +1,133 @@
+"""Which series share one history: those that an alias renames, and imports that continue as live series.
+
+Results are never rewritten. Only `Series.joins_id` is, so a join can be undone.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from sqlalchemy import delete, select, update
+from sqlalchemy.orm import Session
+
+from gpubench_ops.errors import InputError
+from gpubench_ops.warehouse.tables.aliases import Alias
+from gpubench_ops.warehouse.tables.results import MeasurementRow, ResultRow, Series
+
+UNKNOWN = "unknown"  # the host or GPU of an import that names none
+ALIAS_KINDS = ("environment", "variant", "model", "host", "gpu")
+
+Aliases = Mapping[tuple[str, str], str]
+
+
+class SeriesName(NamedTuple):
+    host: str
+    gpu: str
+    environment: str
+    variant: str
+    suite: str
+    suite_version: int
+    model: str
+    test: str
+    metric: str
+    params: str  # as JSON, with sorted keys
+
+    @classmethod
+    def of(cls, identity: Mapping[str, Any]) -> "SeriesName":
+        fields = {name: identity[name] for name in cls._fields}
+        return cls(**fields | {"params": json.dumps(identity["params"], sort_keys=True)})
+
+    @property
+    def label(self) -> str:
+        params = [f"{name}={value}" for name, value in json.loads(self.params).items()]
+        environment = f"{self.environment}+{self.variant}" if self.variant else self.environment
+        place = [name for name in (self.host, self.gpu) if name != UNKNOWN]
+        return " / ".join([*place, environment, self.model, " ".join([self.test, *params]), self.metric])
+
+    def renamed(self, aliases: Aliases) -> "SeriesName":
+        if not aliases:
+            return self
+        names: dict[str, Any] = {kind: _current(aliases, kind, getattr(self, kind)) for kind in ALIAS_KINDS}
+        return self._replace(**names)
+
+    def could_be(self, live: "SeriesName") -> bool:
+        """Whether the live series agrees with all that this one states of its host, GPU and parameters."""
+        return (
+            self.host in (UNKNOWN, live.host)
+            and self.gpu in (UNKNOWN, live.gpu)
+            and json.loads(self.params).items() <= json.loads(live.params).items()
+        )
+
+    @property
+    def always_stated(self) -> "SeriesName":
+        return self._replace(host="", gpu="", params="")
+
+
+class LiveSeries:
+    """The series that a night has measured, under their current names."""
+
+    def __init__(self, session: Session) -> None:
+        self.aliases = read_aliases(session)
+        self._by_names: dict[SeriesName, set[SeriesName]] = defaultdict(set)
+        for row in session.execute(select(Series.__table__).where(Series.nightly)).mappings():
+            name = SeriesName.of(dict(row)).renamed(self.aliases)
+            self._by_names[name.always_stated].add(name)
+
+    def matching(self, imported: SeriesName) -> list[SeriesName]:
+        """An import joins a live series only if there is exactly one: a wrong guess would raise alerts."""
+        name = imported.renamed(self.aliases)
+        candidates = self._by_names.get(name.always_stated, set())
+        return [name] if name in candidates else sorted(filter(name.could_be, candidates))
+
+
+def read_aliases(session: Session) -> dict[tuple[str, str], str]:
+    aliases = session.scalars(select(Alias).order_by(Alias.kind, Alias.old))
+    return {(alias.kind, alias.old): alias.new for alias in aliases}
+
+
+def _current(aliases: Aliases, kind: str, name: str) -> str:
+    while (kind, name) in aliases:
+        name = aliases[kind, name]
+    return name
+
+
+def set_alias(session: Session, kind: str, old: str, new: str | None) -> int:
+    """Removes the alias if `new` is None. Returns how many series moved to another history."""
+    aliases = read_aliases(session)
+    if aliases.pop((kind, old), None) is None and new is None:
+        raise InputError(f"the {kind} {old!r} has no alias")
+    if new is not None and _current(aliases, kind, new) == old:
+        raise InputError(f"the {kind} {new!r} already stands for {old!r}")
+    session.execute(delete(Alias).where(Alias.kind == kind, Alias.old == old))
+    if new is not None:
+        session.add(Alias(kind=kind, old=old, new=new))
+    return update_joins(session)
+
+
+def update_joins(session: Session) -> int:
+    """Sets every `joins_id`, and has the histories that changed analysed again. Returns how many moved."""
+    live = LiveSeries(session)
+    histories: dict[SeriesName, list[tuple[tuple[bool, bool, int], Any]]] = defaultdict(list)
+    for row in session.execute(select(Series.__table__)):
+        own = SeriesName.of(row._asdict())
+        name = own.renamed(live.aliases)
+        if row.imported and not row.nightly and len(matches := live.matching(own)) == 1:
+            name = matches[0]
+        histories[name].append(((own != name, not row.nightly, row.id), row))
+    moves = []
+    changed: set[int] = set()
+    for members in histories.values():
+        head = min(rank for rank, _ in members)[-1]  # the current name, else a live series, else the oldest
+        for _, row in members:
+            if (joins_id := None if row.id == head else head) != row.joins_id:
+                moves.append({"id": row.id, "joins_id": joins_id})
+                changed |= {row.id, head, row.joins_id or head}
+    if moves:
+        session.execute(update(Series), moves)
+    for series_id in changed:
+        newest = select(MeasurementRow.result_id).where(MeasurementRow.series_id == series_id)
+        newest = newest.order_by(MeasurementRow.night.desc()).limit(1)
+        reset = update(ResultRow).where(ResultRow.id == newest.scalar_subquery()).values(analysed=False)
+        session.connection().execute(reset)
+    return len(moves)

@@ -1,6 +1,6 @@
 """How a memory sweep is written into a result, and read back for calibration."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from datetime import date
 
@@ -9,7 +9,7 @@ from pydantic import JsonValue
 from gpubench_ops.llama.memory_calibration import Calibration, Peak
 from gpubench_ops.llama.memory_layout import MemoryLayout
 from gpubench_ops.llama.memory_sizes import RunShape
-from gpubench_ops.records import PEAK_VRAM_MIB, Measurement, Metric, Point, Result, Scalar, Status
+from gpubench_ops.records import PEAK_VRAM_MIB, Metric, Point, Result, Scalar, Status
 
 SUITE_NAME = "llama_memory"
 LAYOUT_FACT = "memory_layout"
@@ -49,9 +49,9 @@ class Sweep:
         return min((failed.context for failed in alike), default=None)
 
 
-def read_sweep(result: Result, measurements: Iterable[Measurement] | None = None) -> Sweep | None:
-    """From these of its measurements, or all. None if it has no peak, or its architecture is not known."""
-    kept = list(result.measurements if measurements is None else measurements)
+def read_sweep(result: Result, left_out: Container[int] = ()) -> Sweep | None:
+    """Without the measurements at some positions. None if it has no peak, or an unknown architecture."""
+    kept = [m for position, m in enumerate(result.measurements) if position not in left_out]
     peaks = [Peak(run_shape(m.params), m.value) for m in kept if m.value is not None]
     layout, job = stored_layout(result.facts), result.job
     if layout is None or not peaks:

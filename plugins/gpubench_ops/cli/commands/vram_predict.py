@@ -1,0 +1,89 @@
+"""gpubench vram predict"""
+
+import argparse
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpubench_ops.cli.command import FINE, Command, Context
+
+if TYPE_CHECKING:
+    from gpubench_ops.llama.memory_fit import Fit
+    from gpubench_ops.llama.memory_sweep import Sweep
+
+log = logging.getLogger(__name__)
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL.gguf", help="the file, or any of its shards")
+    parser.add_argument("--ctx", type=int, metavar="N", help="context in tokens (default: as trained)")
+    parser.add_argument("--ubatch", type=int, default=512, metavar="N", help="llama.cpp's -ub (default: 512)")
+    parser.add_argument(
+        "--kv-type", type=str.lower, default="f16", metavar="TYPE", help="such as q8_0 (default: f16)"
+    )
+    parser.add_argument(
+        "--parallel", type=int, default=1, metavar="N", help="sequences that share the context"
+    )
+    parser.add_argument(
+        "--budget-mib", type=float, metavar="N", help="also give the largest context that fits"
+    )
+    parser.add_argument("--env", metavar="NAME", help="calibrate with this environment's sweep")
+    parser.add_argument("--host", metavar="NAME", help="calibrate with this host's sweep")
+
+
+def _run(arguments: argparse.Namespace, context: Context) -> int:
+    from gpubench_ops.errors import InputError
+    from gpubench_ops.llama.gguf_facts import read_metadata
+    from gpubench_ops.llama.memory_fit import will_it_fit
+    from gpubench_ops.llama.memory_layout import memory_layout
+    from gpubench_ops.llama.memory_sizes import RunShape
+
+    layout = memory_layout(read_metadata(arguments.model))
+    tokens = layout.trained_context if arguments.ctx is None else arguments.ctx
+    if tokens is None:
+        raise InputError.at(arguments.model, None, "states no context length: give --ctx")
+    run = RunShape(tokens, arguments.ubatch, arguments.kv_type, arguments.parallel)
+    wanted = {"environment": arguments.env, "host": arguments.host}
+    fit = will_it_fit(layout, run, _sweeps(context), budget_mib=arguments.budget_mib, **wanted)
+    heading = (
+        f"{arguments.model.name} ({layout.architecture}): context {run.context:,}, ubatch {run.n_ubatch}"
+    )
+    document = {"architecture": layout.architecture, **vars(run), **fit.model_dump()}
+    context.show(document, "\n".join([f"{heading}, KV {run.kv_type}", *_lines(fit)]))
+    return FINE
+
+
+def _sweeps(context: Context) -> "list[Sweep]":
+    from gpubench_ops.warehouse.connection import WarehouseUnavailable
+    from gpubench_ops.warehouse.memory_sweeps import latest_sweeps
+
+    try:
+        with context.warehouse.reading() as session:
+            return latest_sweeps(session)
+    except WarehouseUnavailable as outage:
+        log.warning("No sweeps can be read: %s", outage)
+        return []
+
+
+def _lines(fit: "Fit") -> list[str]:
+    parts = {
+        "weights": fit.model_mib,
+        "KV cache": fit.kv_mib,
+        "recurrent state": fit.recurrent_mib,
+        "compute and backend" if fit.calibrated_by else "compute (estimate)": fit.overhead_mib,
+        "total host memory" if fit.memory == "host" else "total VRAM": fit.total_mib,
+    }
+    lines = [f"  {name:20}{mib:12,.2f} MiB" for name, mib in parts.items()]
+    if fit.calibrated_by:
+        lines.append(f"Calibrated by the sweep of {fit.calibrated_by}.")
+    if fit.budget_mib is not None:
+        largest = (
+            f"The largest context that fits is {fit.max_context:,}."
+            if fit.max_context
+            else "No context does."
+        )
+        lines.append(f"It {'fits' if fit.fits else 'does not fit'} in {fit.budget_mib:,.0f} MiB. {largest}")
+    return lines + [f"Note: {note}." for note in fit.notes]
+
+
+COMMAND = Command("vram predict", "predict a llama.cpp run's memory from a GGUF file", _add_arguments, _run)

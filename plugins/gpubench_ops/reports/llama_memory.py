@@ -1,0 +1,50 @@
+"""A llama.cpp memory sweep in Markdown."""
+
+from gpubench_ops.llama.memory_fit import will_it_fit
+from gpubench_ops.llama.memory_sizes import RunShape, exact_mib
+from gpubench_ops.llama.memory_sweep import Sweep, read_sweep, run_shape
+from gpubench_ops.records import PEAK_VRAM_MIB, Measurement
+from gpubench_ops.reports.markdown import number, outcome, table, text
+from gpubench_ops.warehouse.results import StoredResult
+
+
+def sweep_report(stored: StoredResult) -> str:
+    result = stored.result
+    job = result.job
+    sweep = read_sweep(result, stored.held_back)
+    on_gpu = all(measurement.metric == PEAK_VRAM_MIB.name for measurement in result.measurements)
+    peak = "Peak VRAM (MiB)" if on_gpu else "Peak host memory (MiB)"
+    rows = [
+        [
+            *(m.params["context"], m.params["n_ubatch"], m.params["kv_type"]),
+            outcome(m, stored.held_back.get(position)),
+            *_parts(m, sweep),
+        ]
+        for position, m in enumerate(result.measurements)
+    ]
+    paragraphs = [
+        f"### {text(job.model.name)} in {text(job.environment.label)} on {text(job.host)}",
+        table(["Context", "Ubatch", "KV", peak, "Weights and caches", "Overhead"], rows),
+    ]
+    if result.detail:
+        paragraphs.append(text(f"{result.status.value}: {result.detail}"))
+    memory_mib = next(filter(None, (run.telemetry.total_vram_mib for run in result.runs)), None)
+    if sweep and memory_mib:
+        paragraphs.append(_advice(sweep, run_shape(result.measurements[0].params), memory_mib))
+    return "\n\n".join(paragraphs)
+
+
+def _parts(measurement: Measurement, sweep: Sweep | None) -> tuple[str, str]:
+    if sweep is None or measurement.value is None:
+        return "-", "-"
+    calibration = sweep.calibration
+    exact = exact_mib(calibration.layout, run_shape(measurement.params), on_gpu=calibration.on_gpu)
+    return number(exact), number(measurement.value - exact)
+
+
+def _advice(sweep: Sweep, run: RunShape, memory_mib: float) -> str:
+    budget_mib = 0.9 * memory_mib
+    fit = will_it_fit(sweep.calibration.layout, run, [sweep], budget_mib=budget_mib)
+    largest = f"{fit.max_context:,}" if fit.max_context else "none"
+    sentence = f"Largest {run.kv_type} context in 90% of this GPU ({budget_mib:,.0f} MiB): {largest}"
+    return text("; ".join([sentence, *fit.notes]) + ".")

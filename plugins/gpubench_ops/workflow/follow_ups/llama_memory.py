@@ -1,0 +1,12 @@
+"""The llama.cpp memory suite's part of the report."""
+
+from gpubench_ops.llama.memory_sweep import SUITE_NAME
+from gpubench_ops.reports.llama_memory import sweep_report
+from gpubench_ops.workflow.follow_ups import FollowUp
+
+FOLLOW_UP = FollowUp(
+    SUITE_NAME,
+    report=lambda results, warehouse, folder: "\n\n".join(
+        ["## llama.cpp memory", *map(sweep_report, results)]
+    ),
+)

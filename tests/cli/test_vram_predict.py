@@ -1,0 +1,117 @@
+import json
+
+import pytest
+
+from gpubench_ops.cli.main import main
+from gpubench_ops.llama.gguf_facts import read_metadata
+from gpubench_ops.llama.memory_layout import memory_layout
+from gpubench_ops.records import Purpose, Status
+from gpubench_ops.warehouse.connection import open_warehouse
+from gpubench_ops.warehouse.loading import load_results
+from tests.llama.gguf_models import write_gguf
+from tests.llama.simulated_sweeps import simulated_sweep
+
+
+@pytest.fixture
+def layout(gdn_model):
+    return memory_layout(read_metadata(gdn_model))
+
+
+@pytest.fixture
+def predict(gdn_model, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*flags, model=gdn_model, code=0):
+        assert main(["vram", "predict", str(model), "--json", "--ctx", "6144", *flags]) == code
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def store(*results, quarantine=None):
+    warehouse = open_warehouse()
+    with warehouse.writing() as session:
+        load_results(session, results, quarantine or {})
+    warehouse.close()
+
+
+def test_metadata_alone(predict):
+    answer = predict()
+    assert (answer["model_mib"], answer["kv_mib"], answer["recurrent_mib"]) == (5.68, 3, 0.21)
+    assert answer["total_mib"] == pytest.approx(8.89 + answer["overhead_mib"], abs=0.02)
+    assert (answer["calibrated_by"], answer["fits"]) == (None, None)
+    assert predict("--kv-type", "Q8_0", "--parallel", "2")["kv_mib"] == 1.59
+
+
+def test_the_text_says_what_fits(gdn_model, capsys):
+    assert main(["vram", "predict", str(gdn_model), "--budget-mib", "30"]) == 0
+    text = capsys.readouterr().out
+    for words in (
+        "context 32,768",
+        "does not fit in 30 MiB",
+        "largest context that fits is",
+        "not calibrated",
+    ):
+        assert words in text
+
+
+def test_the_newest_whole_valid_sweep_calibrates(warehouse, predict, layout):
+    held = simulated_sweep(layout, 400, day=4)
+    store(
+        simulated_sweep(layout, 100),
+        simulated_sweep(layout, 200, day=2),
+        simulated_sweep(layout, 300, day=3, purpose=Purpose.BISECTION),
+        held,
+        simulated_sweep(layout, 500, day=5, status=Status.DEFERRED),
+        quarantine={(held.id, position): "shared the GPU" for position in range(4)},
+    )
+    answer = predict()
+    assert (answer["overhead_mib"], answer["notes"]) == (200, [])
+    assert "2026-01-02" in answer["calibrated_by"]
+
+
+def test_the_hungriest_environment_is_used_unless_one_is_named(predict, layout):
+    store(simulated_sweep(layout, 100), simulated_sweep(layout, 600, name="rocm"))
+    assert (predict()["overhead_mib"], predict("--env", "radv")["overhead_mib"]) == (600, 100)
+    assert "radv on box" in predict("--env", "cuda", code=2)["error"]
+    assert "no sweep for other" in predict("--host", "other", code=2)["error"]
+
+
+def test_host_memory_is_never_taken_for_vram(predict, layout):
+    store(simulated_sweep(layout, 100, name="cpu"))
+    assert predict()["calibrated_by"] is None
+    named = predict("--env", "cpu")
+    assert (named["memory"], named["overhead_mib"]) == ("host", 100)
+
+
+def test_a_sweep_of_another_file_is_not_used(predict, layout):
+    store(simulated_sweep(layout.model_copy(update={"weight_bytes": 1}), 100))
+    assert predict()["calibrated_by"] is None
+
+
+def test_no_context_that_ran_out_of_memory_is_recommended(predict, layout):
+    store(simulated_sweep(layout, 100, fails_at=8192))
+    answer = predict("--budget-mib", "9000", "--ctx", "8000")
+    assert (answer["fits"], answer["max_context"]) == (False, 7936)
+    assert "ran out of memory at a context of 8,192" in " ".join(answer["notes"])
+
+
+def test_a_warehouse_outage_leaves_the_estimate(predict, monkeypatch, tmp_path):
+    monkeypatch.setenv("GPUBENCH_WAREHOUSE", f"sqlite:///{tmp_path}/no/such/folder.db")
+    assert predict()["kv_mib"] == 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--ctx", "0"], "context must be"),
+        (["--kv-type", "q3"], "choose from"),
+        (["--budget-mib", "-1"], "positive"),
+    ],
+)
+def test_bad_values(predict, flags, words):
+    assert words in predict(*flags, code=2)["error"]
+
+
+def test_an_unknown_architecture_gets_no_number(predict, tmp_path):
+    assert "'novel' is not known" in predict(model=write_gguf(tmp_path / "m.gguf", "novel"), code=2)["error"]

@@ -41,15 +41,10 @@ class Night(NamedTuple):
 
 def read_histories(session: Session, history_ids: Sequence[int]) -> dict[int, list[Night]]:
     """Oldest first. Ask for a few hundred at a time."""
-    members = dict(
-        session.execute(
-            select(Series.id, HISTORY_ID).where(
-                or_(Series.id.in_(history_ids), Series.joins_id.in_(history_ids))
-            )
-        )
-        .tuples()
-        .all()
-    )
+    wanted = or_(Series.id.in_(history_ids), Series.joins_id.in_(history_ids))
+    members = {
+        member[0]: member[1] for member in session.execute(select(Series.id, HISTORY_ID).where(wanted))
+    }
     row = MeasurementRow
     query = (
         select(

@@ -4,11 +4,15 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from pydantic import TypeAdapter, ValidationError
+
 from gpubench_ops import records
 from gpubench_ops.errors import InputError
 from gpubench_ops.llama.bench_output import bench_test_name, bench_test_sizes
-from gpubench_ops.records import Direction, Scalar, Status
+from gpubench_ops.records import WATCHED_PURPOSES, Direction, Scalar, Status
 from gpubench_ops.tables import Row, Table, column_name, read_table
+from gpubench_ops.warehouse.export import COLUMNS as EXPORT_COLUMNS
+from gpubench_ops.warehouse.export import from_spreadsheet_text
 from gpubench_ops.warehouse.importers.reading import LOAD_SUITE, OTHER_SUITE, THROUGHPUT_SUITE, ImportOptions
 
 # Each column, and its other names that need no option.
@@ -29,8 +33,9 @@ COLUMNS: dict[str, tuple[str, ...]] = {
     "unit": (),
     "better": (),
 }
-_FINGERPRINT_COLUMNS = ("build", "driver", "image")
+_FINGERPRINT_COLUMNS = ("build", "driver", "image", "kernel")
 _SPREAD_COLUMNS = ("stddev_ts", "ts_stddev")  # of llama-bench's mean: a result, not a cause
+_PARAMS = TypeAdapter(dict[str, Scalar])
 _PARAM_NAMES = {"fa": "flash_attn", "ub": "n_ubatch", "ubatch": "n_ubatch"}
 _METRICS = {metric.name: metric for metric in vars(records).values() if isinstance(metric, records.Metric)}
 _METRICS |= dict.fromkeys(["t_s", "tok_s", "tokens_s", "tps", "tokens_per_second"], records.TOKENS_PER_S)
@@ -54,6 +59,15 @@ class Layout:
     table: Table
     params: tuple[str, ...]
     fingerprint: tuple[str, ...]
+    is_export: bool  # then its cells are escaped, and not every row belongs in a history
+
+    def text(self, row: Row, column: str) -> str | None:
+        text = row.text(column)
+        return from_spreadsheet_text(text) if text and self.is_export else text
+
+    def is_history(self, row: Row) -> bool:
+        held_back = row.text("quarantine") or row.text("excluded")
+        return not self.is_export or (row.text("purpose") in WATCHED_PURPOSES and not held_back)
 
 
 def open_history(path: Path, options: ImportOptions) -> Layout:
@@ -69,18 +83,25 @@ def open_history(path: Path, options: ImportOptions) -> Layout:
         if column_name(name).replace("_", "") not in headings:
             cause = f"an option names the column {name!r}, but there are only {', '.join(table.columns)}"
             raise InputError.at(path, table.header.line, cause)
-    own = {*COLUMNS, *_SPREAD_COLUMNS} - {*_FINGERPRINT_COLUMNS}
-    return Layout(table, params, tuple(c for c in table.columns if c not in {*own, *params, *ignored}))
+    is_export = {"purpose", "params", "result_id"} <= set(table.columns)
+    own = {*COLUMNS, *_SPREAD_COLUMNS, *(EXPORT_COLUMNS if is_export else ())} - {*_FINGERPRINT_COLUMNS}
+    fingerprint = tuple(column for column in table.columns if column not in {*own, *params, *ignored})
+    return Layout(table, params, fingerprint, is_export)
 
 
 def status_of(word: str | None) -> Status | None:
     return _STATUS_WORDS.get(column_name(word)) if word else Status.OK
 
 
-def params_of(row: Row, columns: tuple[str, ...]) -> dict[str, Scalar]:
+def params_of(row: Row, layout: Layout) -> dict[str, Scalar]:
     """The row's test parameters, named and typed as live series have them."""
     params: dict[str, Scalar] = {}
-    for column in columns:
+    if layout.is_export:
+        try:
+            params = _PARAMS.validate_json(row.text("params") or "{}")
+        except ValidationError:
+            raise row.error('params is not a JSON object such as {"n_ubatch": 512}') from None
+    for column in layout.params:
         if (text := row.text(column)) is None:
             continue
         switch = {"true": 1, "on": 1, "false": 0, "off": 0}.get(text.lower())
@@ -90,9 +111,9 @@ def params_of(row: Row, columns: tuple[str, ...]) -> dict[str, Scalar]:
     return params
 
 
-def point_of(row: Row, default: Direction | None) -> tuple[str, str, str, str, Direction]:
+def point_of(row: Row, layout: Layout, default: Direction | None) -> tuple[str, str, str, str, Direction]:
     """The row's suite, test, metric, unit and direction."""
-    test, name = row.text("test"), row.text("metric")
+    test, name = layout.text(row, "test"), layout.text(row, "metric")
     if test is None:
         raise row.error("the test is empty")
     try:

@@ -36,7 +36,14 @@ from gpubench_ops.warehouse.importers.history_columns import (
     point_of,
     status_of,
 )
-from gpubench_ops.warehouse.importers.reading import UNKNOWN, DateSource, ImportedRun, ImportOptions, Reading
+from gpubench_ops.warehouse.importers.reading import (
+    LOAD_SUITE,
+    DateSource,
+    ImportedRun,
+    ImportOptions,
+    Reading,
+)
+from gpubench_ops.warehouse.joining import UNKNOWN
 
 _NAME_COLUMNS = ("host", "gpu", "environment", "variant", "model")
 _POINT_COLUMNS = ("test", "metric", "unit", "better")
@@ -61,9 +68,13 @@ def read_history_table(path: Path, options: ImportOptions) -> Reading:
     except BaseException:
         scratch.close()
         raise
-    return Reading(
-        "history table", history.runs(scratch), warnings if history.series else ("it has no rows",)
-    )
+    if history.left_out:
+        warnings += (
+            f"left out {history.left_out} exported row(s) that were not part of the watched history",
+        )
+    elif not history.series:
+        warnings += ("it has no rows",)
+    return Reading("history table", history.runs(scratch), warnings)
 
 
 class _History:
@@ -74,6 +85,7 @@ class _History:
         self.date_from: DateSource = "contents" if "date" in columns else "option"
         self.fields = (*layout.fingerprint, *(["status"] if "status" in columns else []))
         self.source = str(layout.table.path.absolute())
+        self.left_out = 0
         # A subject is a suite, host, GPU, environment, variant and model: what one result is about.
         self.subjects: dict[tuple[str, ...], int] = {}
         self.series: dict[tuple[int, Point], int] = {}
@@ -81,10 +93,14 @@ class _History:
     def rows(self) -> Iterator[tuple[object, ...]]:
         positions = self.layout.table.header.positions
         naming = (*_NAME_COLUMNS, *_POINT_COLUMNS, *self.layout.params)
+        naming += ("suite", "params") if self.layout.is_export else ()
         spelling_of = itemgetter(*(positions[column] for column in naming if column in positions))
         fields = [positions[column] for column in self.fields]
         spellings: dict[object, tuple[int, int]] = {}
         for row in self.layout.table:
+            if self.layout.is_export and not self.layout.is_history(row):
+                self.left_out += 1
+                continue
             spelling = spelling_of(row.cells)
             if spelling not in spellings:
                 spellings[spelling] = self._identify(row)
@@ -103,15 +119,17 @@ class _History:
 
     def _identify(self, row: Row) -> tuple[int, int]:
         host, gpu, environment, variant, model = (
-            row.text(column) if option is None else option
+            self.layout.text(row, column) if option is None else option
             for column, option in zip(_NAME_COLUMNS, self.options.names, strict=True)
         )
         if not environment or not model:
             raise row.error(f"the {'model' if environment else 'environment'} is empty")
         if model.lower().endswith(".gguf") or "/" not in model:  # org/name is a name, not a path
             model = model_name(model)
-        suite, test, metric, unit, better = point_of(row, self.options.better)
-        params = params_of(row, self.layout.params)
+        suite, test, metric, unit, better = point_of(row, self.layout, self.options.better)
+        if self.layout.is_export and suite != LOAD_SUITE:
+            suite = row.text("suite") or suite
+        params = params_of(row, self.layout)
         point = Point(test=test, metric=metric, unit=unit, better=better, params=params)
         names = (suite, host or UNKNOWN, gpu or UNKNOWN, environment, variant or "", model)
         subject = self.subjects.setdefault(names, len(self.subjects))
@@ -156,7 +174,7 @@ class _History:
     def runs(self, scratch: sqlite3.Connection) -> Iterator[ImportedRun]:
         subjects, points = list(self.subjects), [point for _, point in self.series]
         labels = [f"{point.label} {point.metric}" for point in points]
-        parts = cache(lambda subject: _job_parts(subjects[subject]))
+        parts = cache(lambda subject: _job_parts(subjects[subject], self.options.default_host))
         with closing(scratch):
             ordered = scratch.execute(
                 "SELECT night, subject, coalesce(attempt, 0), fields, second, series, value"
@@ -193,12 +211,12 @@ class _History:
         return ImportedRun(result, self.date_from)
 
 
-def _job_parts(names: tuple[str, ...]) -> dict[str, Any]:
+def _job_parts(names: tuple[str, ...], default_host: str) -> dict[str, Any]:
     suite, host, gpu, environment, variant, model = names
     return {
         "suite": suite,
         "purpose": Purpose.IMPORTED,
-        "host": host,
+        "host": default_host if host == UNKNOWN else host,
         "gpu": Gpu(name=gpu),
         "environment": Environment(name=environment, variant=variant),
         "model": Model(name=model),

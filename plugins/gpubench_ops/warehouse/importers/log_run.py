@@ -26,7 +26,8 @@ from gpubench_ops.records import (
 )
 from gpubench_ops.tables import read_text
 from gpubench_ops.warehouse.importers.file_names import moment_in_path, names_a_gpu, parse_file_name
-from gpubench_ops.warehouse.importers.reading import UNKNOWN, DateSource, ImportedRun, ImportOptions
+from gpubench_ops.warehouse.importers.reading import DateSource, ImportedRun, ImportOptions
+from gpubench_ops.warehouse.joining import UNKNOWN
 
 _LOG_NAME = "imported.log"
 _MODEL_PATH = re.compile(r"(?:tensors from |model '|loading model ')([^'\n]{1,500}?\.gguf)", re.IGNORECASE)
@@ -77,7 +78,7 @@ def to_result(run: LogRun, path: Path, options: ImportOptions) -> ImportedRun:
             suite=run.suite,
             purpose=Purpose.IMPORTED,
             night=moment.date(),
-            host=options.host or UNKNOWN,
+            host=options.host or options.default_host,
             gpu=Gpu(name=options.gpu or UNKNOWN),
             environment=environment,
             model=Model(name=model),

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gpubench_ops.records import Direction, Result
+from gpubench_ops.warehouse.joining import UNKNOWN
 
 DateSource = Literal["contents", "path", "option"]
 
@@ -13,7 +14,6 @@ THROUGHPUT_SUITE = "gdn"
 # Nobody knows whether an imported load was cold or warm, so it never joins the live suite's series.
 LOAD_SUITE = "imported_load_time"
 OTHER_SUITE = "imported"
-UNKNOWN = "unknown"
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class ImportOptions:
     params: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     better: Direction | None = None
+    default_host: str = UNKNOWN  # no part of an id, so that writing a config changes none
     backends: Mapping[str, str] = field(default_factory=dict)  # of the configured environments
 
     @property

@@ -1,0 +1,70 @@
+"""gpubench export"""
+
+import argparse
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from gpubench_ops.cli.command import FINE, Command, Context
+from gpubench_ops.cli.date_option import date_option
+from gpubench_ops.errors import InputError
+
+_FORMATS = ("csv", "json", "parquet")
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--format", choices=_FORMATS, type=str.lower, help="default: by the ending of --out, else csv"
+    )
+    parser.add_argument("--out", type=Path, metavar="FILE", help="instead of stdout")
+    parser.add_argument("--since", type=date_option, metavar="DATE", help="only this night and later ones")
+
+
+def _run(arguments: argparse.Namespace, context: Context) -> int:
+    from gpubench_ops.warehouse.export import export
+
+    out: Path | None = None if arguments.out == Path("-") else arguments.out
+    file_format = arguments.format or _default_format(out, as_json=bool(arguments.json))
+    if out is None and arguments.json and file_format != "json":
+        raise InputError(f"with --json, stdout holds only JSON: give --out for the {file_format} file")
+    if out is None and file_format == "parquet" and sys.stdout.isatty():
+        raise InputError("Parquet is not for a terminal: give --out FILE")
+    with context.warehouse.reading() as session, _destination(out) as stream:
+        rows = export(session, stream, file_format, arguments.since)
+    if out:
+        document = {"out": str(out), "format": file_format, "rows": rows}
+        context.show(document, f"Wrote {rows:,} measurements to {out}.")
+    return FINE
+
+
+def _default_format(out: Path | None, *, as_json: bool) -> str:
+    if out is None:
+        return "json" if as_json else "csv"
+    return next((name for name in _FORMATS if out.suffix.lower() == f".{name}"), "csv")
+
+
+@contextmanager
+def _destination(out: Path | None) -> Iterator[BinaryIO]:
+    """An export that fails leaves the earlier file as it was."""
+    if out is None:
+        yield sys.stdout.buffer
+        sys.stdout.buffer.flush()
+    elif out.exists() and not out.is_file():  # a pipe or a device cannot be replaced
+        with out.open("wb") as stream:
+            yield stream
+    else:
+        out = out.resolve()
+        out.parent.mkdir(parents=True, exist_ok=True)
+        draft = out.with_name(f".{out.name}.{os.getpid()}")
+        try:
+            with draft.open("wb") as stream:
+                yield stream
+            draft.replace(out)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+COMMAND = Command("export", "write every measurement as CSV, JSON or Parquet", _add_arguments, _run)

@@ -1,0 +1,94 @@
+"""gpubench import"""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpubench_ops.cli.command import BAD_INPUT, FINE, Command, Context
+from gpubench_ops.cli.date_option import date_option
+from gpubench_ops.errors import InputError
+
+if TYPE_CHECKING:
+    from gpubench_ops.warehouse.importers import ImportOptions
+
+
+def _column(text: str) -> tuple[str, str]:
+    ours, _, theirs = (part.strip() for part in text.partition("="))
+    if not ours or not theirs:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like value=ts_mean")
+    return ours.lower(), theirs
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="files and folders")
+    parser.add_argument("--dry-run", action="store_true", help="show what they hold, and store nothing")
+    parser.add_argument("--date", type=date_option, help="for files with none in their contents or path")
+    names = parser.add_argument_group("names, in place of the files' own")
+    for name in ("host", "gpu", "env", "variant", "model"):
+        names.add_argument(f"--{name}", metavar="NAME")
+    tables = parser.add_argument_group("history tables")
+    tables.add_argument(
+        "--column", type=_column, action="append", metavar="OURS=THEIRS", help="such as value=speed"
+    )
+    tables.add_argument("--param", action="append", metavar="COLUMN", help="make it a test parameter")
+    tables.add_argument("--ignore", action="append", metavar="COLUMN", help="keep it out of the fingerprint")
+    tables.add_argument(
+        "--better", choices=("higher", "lower"), help="for metrics that gpubench does not know"
+    )
+
+
+def _options(arguments: argparse.Namespace, context: Context) -> "ImportOptions":
+    from gpubench_ops.warehouse.importers import ImportOptions
+    from gpubench_ops.warehouse.importers.history_columns import COLUMNS
+    from gpubench_ops.warehouse.joining import UNKNOWN
+
+    columns = dict(arguments.column or ())
+    if unknown := [name for name in columns if name not in COLUMNS]:
+        raise InputError(f"--column {unknown[0]}=...: the name before '=' is one of {', '.join(COLUMNS)}")
+    hosts = context.optional_config.hosts if context.optional_config else {}
+    backends = {
+        name: environment.backend
+        for host_name, host in hosts.items()
+        if arguments.host in (None, host_name)
+        for name, environment in host.environments.items()
+    }
+    return ImportOptions(
+        host=arguments.host or None,
+        gpu=arguments.gpu or None,
+        environment=arguments.env or None,
+        variant=arguments.variant,
+        model=arguments.model or None,
+        date=arguments.date,
+        columns=columns,
+        params=tuple(arguments.param or ()),
+        ignore=tuple(arguments.ignore or ()),
+        better=arguments.better,
+        default_host=next(iter(hosts)) if len(hosts) == 1 else UNKNOWN,
+        backends=backends,
+    )
+
+
+def _run(arguments: argparse.Namespace, context: Context) -> int:
+    from gpubench_ops.cli.import_output import JsonOutput, TextOutput, problem_lines
+    from gpubench_ops.workflow.importing import import_paths
+
+    options, dry_run = _options(arguments, context), arguments.dry_run
+    with tempfile.TemporaryFile("w+", encoding="utf-8") as scratch:
+        output = JsonOutput(scratch) if arguments.json else TextOutput()
+        report = import_paths(arguments.paths, options, context.warehouse, dry_run=dry_run, on_run=output.add)
+        if not report.files:
+            raise InputError(f"there are no files in {', '.join(map(str, arguments.paths))}")
+        output.write(report, sys.stdout, dry_run=dry_run)
+    sys.stdout.flush()
+    for line in problem_lines(report):
+        print(line, file=sys.stderr)
+    # A folder may hold other things, but a file that was named was meant.
+    faults = ("unreadable",) if dry_run else ("unreadable", "undated")
+    named = set(arguments.paths)
+    bad = any(f.state in faults or (f.state == "unrecognised" and f.path in named) for f in report.files)
+    return BAD_INPUT if bad or not any(file.format for file in report.files) else FINE
+
+
+COMMAND = Command("import", "read existing logs, result files and history tables", _add_arguments, _run)

@@ -13,6 +13,9 @@ from gpubench_ops.llama.placement import judge_placement
 from gpubench_ops.records import Scalar, Status
 from gpubench_ops.suites.bench import Bench
 
+# llama-completion exits without flushing its log, so on a busy CPU one good run in ten lacks its last lines.
+_COMPLETION_TRIES = 8
+
 
 class LlamaRuns:
     """A run on the wrong device raises JobFailed, so that no number of it is ever recorded."""
@@ -53,19 +56,25 @@ class LlamaRuns:
         n_ubatch: int | None = None,
         kv_type: str | None = None,
         prompt: str = "Hello",
+        prepare: Callable[[], None] = lambda: None,
     ) -> Finished:
-        """Loads the model and generates one token. It is `ok` only if llama.cpp reports having done so."""
+        """Loads the model and generates one token. It is `ok` only if llama.cpp reports having done so.
+
+        A run whose log is cut short is repeated, and `prepare` is called before every try.
+        """
         arguments = partial(
             completion_arguments, context=context, n_ubatch=n_ubatch, kv_type=kv_type, prompt=prompt
         )
-        finished = self._run(self._bench.llama.completion, arguments, label, None)
-        if not finished.ok:
-            return finished
-        if load_time_s(finished.text) is None:
-            return self._bench.amend(
-                finished, status=Status.NO_RESULT, detail="it exited without a load time"
-            )
-        return self._check_placement(finished)
+        for _ in range(_COMPLETION_TRIES):
+            prepare()
+            finished = self._run(self._bench.llama.completion, arguments, label, None)
+            if not finished.ok:
+                return finished
+            if load_time_s(finished.text) is not None:
+                return self._check_placement(finished)
+            self._bench.amend(finished, detail="not counted: its log ends before the load time")
+        detail = f"it exited without a load time, {_COMPLETION_TRIES} times in a row"
+        return self._bench.amend(finished, status=Status.NO_RESULT, detail=detail)
 
     def _run(
         self,

@@ -1,6 +1,7 @@
 """Time to load a model and generate one token, from disk and from the page cache."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -81,11 +82,11 @@ class LoadTime(Suite[LoadTimeSettings]):
     ) -> None:
         points = [point for point in job.points if point.test == state]
         files = shards(str(job.model.path))
+        prepare = partial(_make_cold if state == "cold" else _make_warm, files)
         loads: list[Finished] = []
         try:
             for repeat in range(1, job.repeats + 1):
-                _make_cold(files) if state == "cold" else _make_warm(files)
-                load = llama.completion(context=settings.context, label=f"{state} {repeat}")
+                load = llama.completion(context=settings.context, label=f"{state} {repeat}", prepare=prepare)
                 if not load.ok:
                     for point in points:
                         bench.record(point.failed(load.run.status, load.reason, runs=[load.index]))

@@ -13,7 +13,7 @@ class CappedLog:
         self._tail = bytearray()
         self._dropped = 0
         if path:
-            path.touch()
+            path.write_bytes(b"")
 
     def write(self, chunk: bytes) -> None:
         room = self._half - len(self._head)

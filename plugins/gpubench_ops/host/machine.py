@@ -1,11 +1,13 @@
 """The host's own part of a fingerprint."""
 
+import os
 import platform
 import re
 from pathlib import Path
 
 import psutil
 
+_BYTES_PER_COMPILER = 1536 * 2**20
 # The rest of the kernel's command line names disks, and changes without meaning.
 _KERNEL_OPTION = re.compile(
     r"(amd|intel)_(iommu|pstate)|iommu|(amd)?ttm\.|amdgpu\.|nvidia|mitigations|transparent_hugepage"
@@ -22,6 +24,16 @@ def _text(path: str) -> str:
 def cpu_name() -> str:
     named = re.search(r"^model name\s*:\s*(.+)", _text("/proc/cpuinfo"), re.MULTILINE)
     return named[1] if named else platform.machine()
+
+
+def compile_jobs() -> int:
+    """As many compilers as the CPUs and the memory allow, within a container's limits too."""
+    cpus, memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().total
+    if quota := re.fullmatch(r"(\d+) (\d+)", _text("/sys/fs/cgroup/cpu.max")):
+        cpus = min(cpus, -(-int(quota[1]) // int(quota[2])))
+    if (limit := _text("/sys/fs/cgroup/memory.max")).isdigit():
+        memory = min(memory, int(limit))
+    return max(1, min(cpus, memory // _BYTES_PER_COMPILER))
 
 
 def machine_fingerprint() -> dict[str, str | None]:

@@ -1,5 +1,6 @@
 """Samples a GPU and the job's host memory while a process runs."""
 
+import dataclasses
 import re
 import statistics
 import threading
@@ -17,7 +18,7 @@ T = TypeVar("T")
 _VRAM_INTERVAL_S = 0.001
 _RAM_INTERVAL_S = 0.02
 _ROUNDS_PER_SENSOR_READING = 5
-_ROUNDS_PER_FULL_SCAN = 250
+_ROUNDS_PER_FULL_SCAN = 100
 _TRACE_POINTS = 400
 
 
@@ -35,6 +36,7 @@ class Sampler:
         self._recent_vram: float | None = None
         self._peak_ram_mib = 0.0
         self._vram_samples = 0
+        self._followed_to_the_end = False
         self._done = threading.Event()
         self._first_energy = self._read("energy_j", gpu.energy_j) if gpu else None
         self._started = time.perf_counter()
@@ -60,8 +62,15 @@ class Sampler:
 
     def _gpu_telemetry(self, gpu: GpuDevice, watch: VramWatch) -> Telemetry:
         elapsed_s = time.perf_counter() - self._started
-        self._read_sensors(gpu)
+        if not self._trace:
+            self._read_sensors(gpu)
+        elif self._recent_vram is not None:
+            self._trace.append(TracePoint(at_s=round(elapsed_s, 3), vram_mib=self._recent_vram))
         vram = watch.outcome()
+        if not self._followed_to_the_end:
+            vram = dataclasses.replace(
+                vram, peak_mib=None, source=None, reason="the driver stopped answering"
+            )
         if vram.reason:
             self._unknown["peak_vram_mib"] = vram.reason
         powers = [point.power_w for point in self._trace if point.power_w is not None]
@@ -100,12 +109,15 @@ class Sampler:
             return None
 
     def _follow_vram(self, watch: VramWatch) -> None:
-        while not self._done.is_set():
+        last = False
+        while not last:
+            last = self._done.is_set()  # a reading after the job has gone shows a baseline that was dirty
             due = time.perf_counter() + _VRAM_INTERVAL_S
             if (now_mib := watch.sample()) is not None:
                 self._recent_vram = max(self._recent_vram or 0, now_mib)
             self._vram_samples += 1
             time.sleep(max(0.0002, due - time.perf_counter()))
+        self._followed_to_the_end = True
 
     def _follow_rest(self) -> None:
         rounds = 0
@@ -115,9 +127,8 @@ class Sampler:
             if rounds % _ROUNDS_PER_SENSOR_READING == 0 or rounds < 25:
                 members = {pid for pid in self._family.members() if self._family.carries_marker(pid)}
                 if self._gpu:
-                    self._gpu.look_for_processes(
-                        None if (rounds + 1) % _ROUNDS_PER_FULL_SCAN == 1 else members
-                    )
+                    everyone = (rounds + _ROUNDS_PER_SENSOR_READING) % _ROUNDS_PER_FULL_SCAN == 0
+                    self._gpu.look_for_processes(None if everyone else members)
             if self._gpu and rounds % _ROUNDS_PER_SENSOR_READING == 0:
                 self._read_sensors(self._gpu)
             self._read_ram(members)

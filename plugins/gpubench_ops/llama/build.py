@@ -1,23 +1,25 @@
 """Builds llama.cpp with CMake, inside the environment or in its `build_in` container."""
 
+import hashlib
 import logging
-import os
 import re
 import shutil
-import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.home import state_folder, write_atomically
-from gpubench_ops.host.machine import cpu_name
+from gpubench_ops.host.gpus import find_gpus
+from gpubench_ops.host.machine import compile_jobs, cpu_name
 from gpubench_ops.host.supervisor import Command, Finished, Supervisor, supervise
 from gpubench_ops.llama import build_cache
 from gpubench_ops.llama.build_cache import Build
 from gpubench_ops.llama.source import check_out
-from gpubench_ops.records import Backend, Environment, Place, Recipe, Revision, Run, Status, content_id
+from gpubench_ops.llama.toolchain import EXTEND_PATH, Toolchain, build_place, find_toolchain
+from gpubench_ops.records import Backend, Environment, Recipe, Revision, Run, Status, content_id
+
+__all__ = ["Builder", "Toolchain", "build_place", "find_toolchain"]
 
 log = logging.getLogger(__name__)
 
@@ -34,28 +36,20 @@ _FIXED_OPTIONS = {
     **{f"LLAMA_BUILD_{part}": "OFF" for part in ("TESTS", "EXAMPLES", "SERVER", "APP", "UI")},
     **{f"LLAMA_{part}": "OFF" for part in ("USE_PREBUILT_UI", "OPENSSL", "CURL")},
 }
-_BACKEND_COMPILERS: dict[Backend, str] = {"cpu": "", "vulkan": "glslc", "cuda": "nvcc", "hip": "hipconfig"}
-# CUDA and ROCm install off the PATH.
-_EXTEND_PATH = 'PATH="$PATH:/usr/local/cuda/bin:${ROCM_PATH:-/opt/rocm}/bin"'
-_TOOLCHAIN = f"""{_EXTEND_PATH}
-for tool in "${{CXX:-c++}}" "$@"; do
-  command -v "$tool" >/dev/null && echo "tool $tool: $("$tool" --version 2>&1 | grep -m1 '[0-9]\\.[0-9]')"
-done
-for tool in cmake ninja ccache; do command -v $tool >/dev/null && echo "has $tool"; done; true"""
-_CMAKE = f"""{_EXTEND_PATH}
+_CMAKE = f"""{EXTEND_PATH}
 if command -v hipconfig >/dev/null; then
   export HIPCXX="${{HIPCXX:-$(hipconfig -l)/clang}}" HIP_PATH="${{HIP_PATH:-$(hipconfig -R)}}"
 fi
 exec cmake "$@"
 """
-_RETRY_FAILED_AFTER_S = 12 * 3600
+# The most telling first. CMake also says "not found" of much that it does not need.
+_CAUSES = (
+    r"^CMake Error.*(?:\n+  .*)*",
+    r"^.*(?:No space left on device|Killed signal|undefined reference to).*",
+    r"^.*\b(?:error(?: #\S+)?|nvcc fatal) *: .*",
+    r"^.*(?:\*\*\*|: not found).*",
+)
 _PROGRESS_EVERY_S = 15
-
-
-@dataclass(frozen=True)
-class Toolchain:
-    description: str
-    helpers: frozenset[str]  # they change how fast a build goes, not what it gives
 
 
 class _Progress:
@@ -72,30 +66,29 @@ class _Progress:
 def _judge(text: str, exit_code: int | None) -> tuple[Status, str | None]:
     if exit_code == 0:
         return Status.OK, None
-    error = re.search(r"^.*(?:\berror\b.*|CMake Error.*\n.*|not found)$", text, re.MULTILINE)
-    return Status.BUILD_FAILED, " ".join(error[0].split())[:400] if error else f"exit code {exit_code}"
+    cause = next((found for pattern in _CAUSES if (found := re.search(pattern, text, re.MULTILINE))), None)
+    return Status.BUILD_FAILED, " ".join(cause[0].split())[:400] if cause else f"exit code {exit_code}"
 
 
-def build_place(environment: Environment, recipe: Recipe) -> Place:
-    place = recipe.build_in or environment.place
-    if place.kind != "host" or "PATH" in place.variables:
-        return place
-    # CMake and Ninja are installed beside this Python.
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
-    return place.model_copy(update={"variables": {**place.variables, "PATH": path}})
+def _hardware(backend: Backend) -> list[str]:
+    """llama.cpp compiles for the very CPU that builds it, and with CUDA and HIP for the GPUs that it finds."""
+    if backend not in ("cuda", "hip"):
+        return [cpu_name()]
+    # GPUs are remembered, so that one that has dropped out starts no build without it.
+    seen = state_folder("builds") / "gpus"
+    before = set(seen.read_text().splitlines()) if seen.exists() else set()
+    if (names := before | {gpu.identity.name for gpu in find_gpus()}) != before:
+        write_atomically(seen, "\n".join(sorted(names)))
+    return [cpu_name(), *sorted(names)]
 
 
-def find_toolchain(supervisor: Supervisor, backend: Backend, recipe: Recipe) -> Toolchain:
-    image = supervisor.launcher.prepare()
-    chosen = [value for name, value in sorted(recipe.cmake.items()) if name.endswith("_COMPILER")]
-    argv = ["sh", "-c", _TOOLCHAIN, "sh", *_BACKEND_COMPILERS[backend].split(), *chosen]
-    asked = supervisor.run(Command(argv, "toolchain", timeout_s=120, sampled=False))
-    asked.raise_if_interrupted()
-    if not asked.ok:
-        raise JobFailed(Status.ENVIRONMENT_ERROR, asked.reason)
-    tools = re.findall(r"^tool \S+ (.*)", asked.stdout, re.MULTILINE)
-    helpers = frozenset(re.findall(r"^has (\w+)", asked.stdout, re.MULTILINE))
-    return Toolchain("; ".join([*tools, *([f"image {image[:19]}"] if image else [])]), helpers)
+def _cmake_files_digest(source: Path) -> str:
+    files = sorted([*source.rglob("CMakeLists.txt"), *source.rglob("*.cmake")])
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files if file.is_file())).hexdigest()
+
+
+def _targets(source: Path) -> list[str]:
+    return ["llama-bench", "llama-completion" if (source / "tools/completion").is_dir() else "llama-cli"]
 
 
 class Builder:
@@ -123,81 +116,80 @@ class Builder:
         with supervise(self._place, None, whole_host=False, check_in=self._check_in) as supervisor:
             toolchain = find_toolchain(supervisor, self._backend, self._recipe)
         flags = {name: value for name, value in self._place.variables.items() if name.endswith("FLAGS")}
-        # llama.cpp compiles for the very CPU that builds it.
-        setup = content_id(self._options, _FIXED_OPTIONS, flags, toolchain.description, cpu_name())
+        compilers = [toolchain.description, toolchain.settings, flags]
+        setup = content_id(self._options, _FIXED_OPTIONS, compilers, _hardware(self._backend))
         key = content_id(self._revision.commit, setup)
         if build := build_cache.find(key):
             return build
-        failure = state_folder("builds", "failed") / key
         with supervise(self._place, None, whole_host=True, check_in=self._check_in) as supervisor:
             if build := build_cache.find(key):
                 return build
-            if (
-                not retry
-                and failure.exists()
-                and time.time() - failure.stat().st_mtime < _RETRY_FAILED_AFTER_S
-            ):
-                self._fail_as_before(failure)
-            work = state_folder(
-                "builds", "work", content_id(setup, self._place.kind, sorted(toolchain.helpers))
-            )
+            if not retry and (failure := build_cache.recent_failure(key)):
+                self._fail_as_before(*failure)
+            supervisor.launcher.prepare()
+            # CMake refuses a folder that it made under another path or generator.
+            path_inside = supervisor.launcher.inside(state_folder("builds"))
+            work = state_folder("builds", "work", content_id(setup, path_inside, sorted(toolchain.helpers)))
             try:
-                build = build_cache.store(key, self._compile(supervisor, toolchain, work, failure))
+                return build_cache.store(key, self._compile(supervisor, toolchain, work, key))
             finally:
                 build_cache.trim(keep=(work, build_cache.entry_folder(key)))
-            failure.unlink(missing_ok=True)
-            return build
 
-    def _fail_as_before(self, failure: Path) -> None:
-        status, reason = _judge(failure.read_text(errors="replace"), 1)
-        shutil.copy(failure, self._log_folder / "build.log")
-        self.runs.append(Run(label="build", status=status, detail=reason, log="build.log"))
-        raise JobFailed(status, str(reason))
+    def _fail_as_before(self, reason: str, text: str) -> None:
+        write_atomically(self._log_folder / "build.log", text)
+        self.runs.append(Run(label="build", status=Status.BUILD_FAILED, detail=reason, log="build.log"))
+        raise JobFailed(Status.BUILD_FAILED, reason)
 
-    def _compile(self, supervisor: Supervisor, toolchain: Toolchain, work: Path, failure: Path) -> Build:
+    def _compile(self, supervisor: Supervisor, toolchain: Toolchain, work: Path, key: str) -> Build:
         log.info("Building llama.cpp %s for %s", self._revision.commit[:17], self._backend)
         started = time.monotonic()
-        source, output = work / "source", work / "build"
+        source, output, configured = work / "source", work / "build", work / "configured"
         work.touch()
+        self._log_folder.mkdir(parents=True, exist_ok=True)
         check_out(self._revision, source)
         # A program that this commit does not build must not be left over from another.
         shutil.rmtree(output / "bin", ignore_errors=True)
-        options = {**_FIXED_OPTIONS, **self._options}
-        generator = ["-G", "Ninja"] if "ninja" in toolchain.helpers else []
-        completion = "llama-completion" if (source / "tools/completion").is_dir() else "llama-cli"
-        jobs = str(self._recipe.jobs or len(os.sched_getaffinity(0)))
-        steps: dict[str, Sequence[str | Path]] = {
-            "configure": [
-                "-S",
-                source,
-                "-B",
-                output,
-                *generator,
-                *(f"-D{k}={v}" for k, v in options.items()),
-            ],
-            "compile": ["--build", output, "--parallel", jobs, "--target", "llama-bench", completion],
-        }
-        for label, arguments in steps.items():
-            finished = self._cmake(supervisor, label, arguments, work)
-            self.runs.append(finished.run)
-            finished.raise_if_interrupted()
-            if not finished.ok:
-                if label == "configure":  # CMake would remember what it did not find
-                    (output / "CMakeCache.txt").unlink(missing_ok=True)
-                write_atomically(failure, f"{finished.text}\nerror: {finished.reason}\n")
-                raise JobFailed(Status.BUILD_FAILED, finished.reason)
+        # CMake remembers its defaults and what it did not find, which would hide a commit that changes one.
+        digest = _cmake_files_digest(source)
+        if not configured.exists() or configured.read_text() != digest:
+            (output / "CMakeCache.txt").unlink(missing_ok=True)
+        configured.unlink(missing_ok=True)
+        # llama.cpp would find a ccache that is off the PATH, and then fail to start it.
+        ccache = {"GGML_CCACHE": "ON" if "ccache" in toolchain.helpers else "OFF"}
+        options = [f"-D{name}={value}" for name, value in (_FIXED_OPTIONS | ccache | self._options).items()]
+        generator = "Ninja" if "ninja" in toolchain.helpers else "Unix Makefiles"
+        self._step(
+            supervisor, "configure", ["-S", source, "-B", output, "-G", generator, *options], work, key
+        )
+        configured.write_text(digest)
+        jobs = ["--parallel", str(self._recipe.jobs or compile_jobs())]
+        self._step(
+            supervisor, "compile", ["--build", output, *jobs, "--target", *_targets(source)], work, key
+        )
+        if absent := [name for name in _targets(source) if not (output / "bin" / name).exists()]:
+            raise JobFailed(Status.BUILD_FAILED, f"the build left no {' or '.join(absent)} in its bin folder")
         return Build(
             commit=self._revision.commit,
             options=" ".join(f"{name}={value}" for name, value in sorted(self._options.items())) or "default",
-            toolchain=toolchain.description,
+            toolchain="; ".join([toolchain.description, *(s for s in toolchain.settings if "FLAGS=" in s)]),
             bin_dir=output / "bin",
             build_s=time.monotonic() - started,
         )
 
+    def _step(
+        self, supervisor: Supervisor, label: str, arguments: Sequence[str | Path], work: Path, key: str
+    ) -> None:
+        finished = self._cmake(supervisor, label, arguments, work)
+        self.runs.append(finished.run)
+        finished.raise_if_interrupted()
+        if not finished.ok:
+            build_cache.store_failure(key, finished.reason, finished.text)
+            raise JobFailed(Status.BUILD_FAILED, finished.reason)
+
     def _cmake(
         self, supervisor: Supervisor, label: str, arguments: Sequence[str | Path], work: Path
     ) -> Finished:
-        ccache = state_folder("builds", "ccache")  # llama.cpp's CMake uses ccache wherever it finds it
+        ccache = state_folder("builds", "ccache")
         variables = {
             "CCACHE_DIR": supervisor.launcher.inside(ccache),
             "CCACHE_MAXSIZE": f"{max(1, int(build_cache.limit_bytes() * build_cache.CCACHE_SHARE / 2**20))}Mi",

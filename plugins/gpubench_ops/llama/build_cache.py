@@ -3,13 +3,17 @@
 import os
 import shutil
 import time
+from contextlib import suppress
 from pathlib import Path
 
-from gpubench_ops.home import state_folder
+from pydantic import ValidationError
+
+from gpubench_ops.errors import InputError
+from gpubench_ops.home import state_folder, write_atomically
 from gpubench_ops.records import Record
 
 CCACHE_SHARE = 0.25
-_IN_USE_S = 12 * 3600
+_TONIGHT_S = 12 * 3600
 
 
 class Build(Record):
@@ -21,7 +25,11 @@ class Build(Record):
 
 
 def limit_bytes() -> int:
-    return int(float(os.environ.get("GPUBENCH_BUILD_CACHE_GIB") or 20) * 2**30)
+    setting = os.environ.get("GPUBENCH_BUILD_CACHE_GIB") or "20"
+    with suppress(ValueError, OverflowError):
+        if (limit := int(float(setting) * 2**30)) > 0:
+            return limit
+    raise InputError(f"GPUBENCH_BUILD_CACHE_GIB should be a number above 0, such as 7.5, not {setting!r}")
 
 
 def entry_folder(key: str) -> Path:
@@ -30,22 +38,50 @@ def entry_folder(key: str) -> Path:
 
 def find(key: str) -> Build | None:
     folder = entry_folder(key)
-    if not (folder / "build.json").exists():
+    build = _read(folder)
+    if build is None or not (folder / "bin" / "llama-bench").exists():
         return None
-    folder.touch()  # the least recently used goes first
-    return Build.model_validate_json((folder / "build.json").read_bytes()).model_copy(
-        update={"bin_dir": folder / "bin"}
-    )
+    os.utime(folder)  # the least recently used goes first
+    return build.model_copy(update={"bin_dir": folder / "bin"})
+
+
+def _read(entry: Path) -> Build | None:
+    try:
+        return Build.model_validate_json((entry / "build.json").read_bytes())
+    except (OSError, ValidationError):
+        return None
 
 
 def store(key: str, build: Build) -> Build:
     draft = entry_folder(f"{key}.draft")
     shutil.rmtree(draft, ignore_errors=True)
     shutil.copytree(build.bin_dir, draft / "bin", symlinks=True)
-    (draft / "build.json").write_text(build.model_dump_json())
+    for path in (draft / "bin").iterdir():
+        if path.is_file():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())  # after a power cut, an entry that has its name has its programs too
+    write_atomically(draft / "build.json", build.model_dump_json())
     shutil.rmtree(entry_folder(key), ignore_errors=True)
     draft.rename(entry_folder(key))
+    (state_folder("builds", "failed") / key).unlink(missing_ok=True)
     return build.model_copy(update={"bin_dir": entry_folder(key) / "bin"})
+
+
+def store_failure(key: str, reason: str, text: str) -> None:
+    write_atomically(state_folder("builds", "failed") / key, f"{reason}\n{text}")
+
+
+def recent_failure(key: str) -> tuple[str, str] | None:
+    """The reason and the log of a build that failed tonight."""
+    path = state_folder("builds", "failed") / key
+    if not path.exists() or _age_s(path) > _TONIGHT_S:
+        return None
+    reason, _, text = path.read_text(errors="replace").partition("\n")
+    return reason, text
+
+
+def _age_s(path: Path) -> float:
+    return time.time() - path.stat().st_mtime
 
 
 def size_bytes(path: Path) -> int:
@@ -54,32 +90,33 @@ def size_bytes(path: Path) -> int:
 
 def protect(commits: set[str]) -> None:
     """Names the commits that open alerts need. `trim` leaves their builds and snapshots alone."""
-    (state_folder("builds") / "protected").write_text("\n".join(sorted(commits)))
+    write_atomically(state_folder("builds") / "protected", "\n".join(sorted(commits)))
 
 
 def _commit_of(entry: Path) -> str:
-    record = entry / "build.json"
-    return (
-        Build.model_validate_json(record.read_bytes()).commit
-        if record.exists()
-        else entry.name.partition(".")[0]
-    )
+    build = _read(entry)
+    return build.commit if build else entry.name.partition(".")[0]
 
 
 def trim(*, keep: tuple[Path, ...] = ()) -> None:
     """Call it with the whole host held, so that no job is running from what goes."""
     listed = state_folder("builds") / "protected"
     protected = set(listed.read_text().split()) if listed.exists() else set()
-    entries = [
-        entry for kind in ("done", "work", "snapshots") for entry in state_folder("builds", kind).iterdir()
-    ]
-    sizes = {entry: size_bytes(entry) for entry in entries}
+    ages, sizes = {}, {}
+    for kind in ("done", "work", "snapshots", "failed"):
+        for entry in state_folder("builds", kind).iterdir():
+            with suppress(FileNotFoundError):  # snapshots are written without the host's lock
+                ages[entry], sizes[entry] = _age_s(entry), size_bytes(entry)
     excess = sum(sizes.values()) - limit_bytes() * (1 - CCACHE_SHARE)
-    for entry in sorted(entries, key=lambda entry: entry.stat().st_mtime):
+    for entry in sorted(sizes, key=lambda entry: -ages[entry]):
         if excess <= 0:
             return
         # A snapshot that is planned but not built yet cannot be made again.
-        planned = entry.parent.name == "snapshots" and time.time() - entry.stat().st_mtime < _IN_USE_S
-        if entry not in keep and not planned and _commit_of(entry) not in protected:
-            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-            excess -= sizes[entry]
+        needed_tonight = entry.parent.name in ("snapshots", "failed") and ages[entry] < _TONIGHT_S
+        if entry in keep or needed_tonight or _commit_of(entry) in protected:
+            continue
+        if entry.is_dir():
+            shutil.rmtree(entry, ignore_errors=True)  # a container's root may own some of it
+        else:
+            entry.unlink(missing_ok=True)
+        excess -= sizes[entry]

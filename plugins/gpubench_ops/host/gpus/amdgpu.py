@@ -26,6 +26,7 @@ def _number(path: Path) -> float:
 
 class AmdDevice(GpuDevice):
     source = "amdgpu"
+    may_list_too_little = True  # ROCm's allocations do not always show in fdinfo
 
     def __init__(self, folder: Path, root: Path = Path("/")) -> None:
         self._folder = folder

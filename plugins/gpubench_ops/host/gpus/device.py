@@ -33,6 +33,8 @@ class GpuDevice(ABC):
 
     source: str
     identity: Identity
+    lists_host_pids = False  # even when gpubench itself runs in a container
+    may_list_too_little = False  # a process may hold memory that its figure lacks
 
     @abstractmethod
     def used_mib(self) -> float: ...

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 _MIB_PER_UNIT = {"": 2**-20, "KiB": 2**-10, "MiB": 1.0, "GiB": 2.0**10}
-_SIZE = re.compile(r"(\d+)\s*(KiB|MiB|GiB|)")
+_SIZE = re.compile(r"([0-9]{1,20})\s*(KiB|MiB|GiB|)")
 
 
 @dataclass(frozen=True)

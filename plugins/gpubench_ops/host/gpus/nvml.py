@@ -1,5 +1,6 @@
 """NVIDIA GPUs, through NVML."""
 
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -8,6 +9,9 @@ import pynvml
 
 from gpubench_ops.host.gpus.device import MIB, GpuDevice, Identity, Unreadable, if_readable
 
+log = logging.getLogger(__name__)
+
+_NO_NVIDIA_HERE = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 _THROTTLE_REASONS = {
     0x04: "power cap",
     0x08: "hardware slowdown",
@@ -26,6 +30,7 @@ def _call(function: Callable[..., Any], *arguments: object, **keywords: object) 
 
 class NvmlDevice(GpuDevice):
     source = "nvml"
+    lists_host_pids = True
 
     def __init__(self, handle: object) -> None:
         self._handle = handle
@@ -40,14 +45,19 @@ class NvmlDevice(GpuDevice):
 
     def _memory(self) -> Any:
         # Version 1 counts what the driver reserves; version 2 agrees with nvidia-smi.
-        return _call(pynvml.nvmlDeviceGetMemoryInfo, self._handle, version=pynvml.nvmlMemory_v2)
+        try:
+            return _call(pynvml.nvmlDeviceGetMemoryInfo, self._handle, version=pynvml.nvmlMemory_v2)
+        except Unreadable as error:
+            if getattr(error.__cause__, "value", None) != pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:
+                raise
+        return _call(pynvml.nvmlDeviceGetMemoryInfo, self._handle)
 
     def used_mib(self) -> float:
         return float(self._memory().used / MIB)
 
     def total_mib(self) -> float:
         memory = self._memory()
-        return float((memory.total - memory.reserved) / MIB)
+        return float((memory.total - getattr(memory, "reserved", 0)) / MIB)
 
     def processes(self) -> dict[int, float | None]:
         compute = _call(pynvml.nvmlDeviceGetComputeRunningProcesses, self._handle)
@@ -92,7 +102,10 @@ def find() -> list[GpuDevice]:
     try:
         _call(pynvml.nvmlInit)
         count = _call(pynvml.nvmlDeviceGetCount)
-    except Unreadable:
+    except Unreadable as error:
+        # As after a driver upgrade with no reboot.
+        if getattr(error.__cause__, "value", None) not in _NO_NVIDIA_HERE:
+            log.warning("NVIDIA's driver does not answer. %s", error)
         return []
     devices: list[GpuDevice] = []
     for index in range(count):

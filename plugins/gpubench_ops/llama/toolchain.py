@@ -1,0 +1,96 @@
+"""The compilers and build tools that a place has."""
+
+import os
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpubench_ops.errors import JobFailed
+from gpubench_ops.home import state_folder
+from gpubench_ops.host.supervisor import Command, Supervisor
+from gpubench_ops.records import Backend, Environment, Place, Recipe, Status
+
+_BACKEND_COMPILERS: dict[Backend, tuple[str, ...]] = {
+    "cpu": (),
+    "vulkan": ("glslc",),
+    "cuda": ("nvcc",),
+    "hip": ("hipconfig",),
+}
+# With one of these CMake finds the backend's compiler, wherever it is.
+_SDK_SETTINGS = re.compile(r"CUDA|HIP|ROCM|VULKAN", re.IGNORECASE)
+_LOCATION = re.compile(r"(?:ROOT|PATH|HOME|SDK|CXX|COMPILER|EXECUTABLE)$")
+# CUDA and ROCm install off the PATH.
+EXTEND_PATH = 'PATH="$PATH:${CUDA_HOME:-/usr/local/cuda}/bin:${ROCM_PATH:-/opt/rocm}/bin"'
+_ASK = rf"""{EXTEND_PATH}
+version() {{ "$@" --version 2>&1 | grep -m1 '[0-9]\.[0-9]'; }}
+[ -d "$1" ] && echo "has folder"
+cxx=$2; shift 2
+for name in c++ g++ clang++; do [ -z "$cxx$CXX" ] && command -v $name >/dev/null && cxx=$name; done
+set -f; cxx=${{cxx:-$CXX}}
+if command -v "$cxx" >/dev/null; then echo "tool c++: $(version "$cxx")"
+elif command -v "${{cxx%% *}}" >/dev/null; then echo "tool c++: $(version $cxx)"; fi
+for tool in "$@"; do command -v "$tool" >/dev/null && echo "tool ${{tool##*/}}: $(version "$tool")"; done
+for tool in cmake ninja make ccache; do command -v $tool >/dev/null && echo "has $tool"; done
+echo "setting cc=$(version ${{CC:-cc}})"
+env | grep -E '^(CC|CXX|CUDACXX|CUDAHOSTCXX|CUDAARCHS|HIPCXX|(C|CXX|CPP|LD|CUDA|HIP)FLAGS)=' | sed 's/^/setting /'
+true"""
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    description: str
+    helpers: frozenset[str]  # they change how fast a build goes, not what it gives
+    settings: tuple[str, ...] = ()  # such as CXXFLAGS, from the config or inherited
+
+
+def build_place(environment: Environment, recipe: Recipe) -> Place:
+    place = recipe.build_in or environment.place
+    if place.kind != "host":
+        return place
+    # CMake and Ninja are installed beside this Python. A PATH that the user chose keeps its order.
+    beside = str(Path(sys.executable).parent)
+    path = place.variables.get("PATH", os.environ.get("PATH", os.defpath)).split(os.pathsep)
+    path = [*path, beside] if "PATH" in place.variables or beside in path else [beside, *path]
+    return place.model_copy(update={"variables": {**place.variables, "PATH": os.pathsep.join(path)}})
+
+
+def find_toolchain(supervisor: Supervisor, backend: Backend, recipe: Recipe) -> Toolchain:
+    """Raises JobFailed, naming what to install, if the place cannot build."""
+    image = supervisor.launcher.prepare()
+    chosen = {name: value for name, value in sorted(recipe.cmake.items()) if name.endswith("_COMPILER")}
+    cxx = chosen.pop("CMAKE_CXX_COMPILER", "")
+    compilers = [*_BACKEND_COMPILERS[backend], *chosen.values()]
+    argv: list[str | Path] = ["sh", "-c", _ASK, "sh", state_folder("builds"), cxx, *compilers]
+    asked = supervisor.run(Command(argv, "toolchain", timeout_s=120, sampled=False))
+    asked.raise_if_interrupted()
+    if not asked.ok:
+        raise JobFailed(Status.ENVIRONMENT_ERROR, f"the environment does not start: {asked.reason}")
+    tools = dict(re.findall(r"^tool (\S+): (.*?)\r?$", asked.stdout, re.MULTILINE))
+    helpers = frozenset(re.findall(r"^has (\w+)", asked.stdout, re.MULTILINE))
+    settings = tuple(sorted(re.findall(r"^setting (.*?)\r?$", asked.stdout, re.MULTILINE)))
+    place = supervisor.launcher.place
+    _check_tools(place, backend, {*tools, *helpers}, [*recipe.cmake, *place.variables, *os.environ])
+    description = "; ".join([*dict.fromkeys(tools.values()), *([f"image {image[:19]}"] if image else [])])
+    return Toolchain(description, helpers - {"folder"}, settings)
+
+
+def _check_tools(place: Place, backend: Backend, found: set[str], settings: list[str]) -> None:
+    located = any(_SDK_SETTINGS.search(name) and _LOCATION.search(name) for name in settings)
+    needed = {
+        "C++ compiler": "c++" in found,
+        "cmake": "cmake" in found,
+        "make or ninja": bool({"make", "ninja"} & found),
+        **{f"{name} (for {backend})": located or name in found for name in _BACKEND_COMPILERS[backend]},
+    }
+    where = place.container or place.image or " ".join(place.prefix[:1]) or "this host"
+    if lacking := [name for name, present in needed.items() if not present]:
+        raise JobFailed(
+            Status.ENVIRONMENT_ERROR,
+            f"llama.cpp cannot be built: {where} has no {', no '.join(lacking)}. Install what is missing,"
+            " name a container that has it under `build_in`, or give a prebuilt llama.cpp as `bin_dir`",
+        )
+    if "folder" not in found:
+        raise JobFailed(
+            Status.ENVIRONMENT_ERROR, f"{where} does not see {state_folder('builds')}: mount it at that path"
+        )

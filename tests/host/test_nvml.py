@@ -1,0 +1,160 @@
+"""The real pynvml, over a stand-in for NVIDIA's library that answers as an H100 does."""
+
+import ctypes
+import sys
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from gpubench_ops.errors import JobFailed
+from gpubench_ops.host.gpus import nvml, select_gpu
+from gpubench_ops.host.supervisor import Command, supervise
+from gpubench_ops.records import Place
+
+MIB = 2**20
+NOT_AVAILABLE = 2**64 - 1
+
+
+def gives(value):
+    def call(*arguments):
+        next(argument for argument in reversed(arguments) if hasattr(argument, "_obj"))._obj.value = value
+        return 0
+
+    return call
+
+
+def writes(text):
+    def call(*arguments):
+        next(argument for argument in arguments if isinstance(argument, ctypes.Array)).value = text
+        return 0
+
+    return call
+
+
+def fills(**fields):
+    def call(handle, reference):
+        for name, value in fields.items():
+            setattr(reference._obj, name, value)
+        return 0
+
+    return call
+
+
+def lists(read):
+    def call(handle, count, entries):
+        listed = read()
+        count._obj.value = len(listed)
+        if entries is None:
+            return pynvml.NVML_ERROR_INSUFFICIENT_SIZE if listed else 0
+        for entry, (pid, size) in zip(entries, listed.items(), strict=False):
+            entry.pid, entry.usedGpuMemory = pid, size
+        return 0
+
+    return call
+
+
+@pytest.fixture
+def library(monkeypatch):
+    functions = SimpleNamespace(
+        nvmlInitWithFlags=lambda flags: 0,
+        nvmlDeviceGetCount_v2=gives(1),
+        nvmlDeviceGetHandleByIndex_v2=lambda index, handle: 0,
+        nvmlDeviceGetPciInfo_v3=fills(busId=b"00000000:C1:00.0"),
+        nvmlDeviceGetName=writes(b"NVIDIA H100 80GB HBM3"),
+        nvmlDeviceGetUUID=writes(b"GPU-0123"),
+        nvmlSystemGetDriverVersion=writes(b"580.95.05"),
+        nvmlDeviceGetMemoryInfo_v2=fills(total=81559 * MIB, reserved=480 * MIB, used=4 * MIB),
+        nvmlDeviceGetMemoryInfo=fills(total=81559 * MIB, used=484 * MIB),
+        nvmlDeviceGetComputeRunningProcesses_v3=lists(dict),
+        nvmlDeviceGetGraphicsRunningProcesses_v3=lists(dict),
+        nvmlDeviceGetPowerUsage=gives(350_000),
+        nvmlDeviceGetTotalEnergyConsumption=gives(1_000_000),
+        nvmlDeviceGetTemperature=gives(61),
+        nvmlDeviceGetClockInfo=gives(1755),
+        nvmlDeviceGetMaxClockInfo=gives(1980),
+        nvmlDeviceGetEnforcedPowerLimit=gives(700_000),
+        nvmlDeviceGetCurrentClocksThrottleReasons=gives(pynvml.nvmlClocksThrottleReasonGpuIdle),
+    )
+    monkeypatch.setattr(pynvml, "nvmlLib", functions)
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    monkeypatch.setattr("gpubench_ops.host.gpus.SOURCES", [nvml.find])
+    return functions
+
+
+def measured(script):
+    with supervise(Place(), select_gpu(None), whole_host=False) as supervisor:
+        return supervisor.run(Command([sys.executable, "-S", "-c", script], "job", timeout_s=60))
+
+
+def test_identity_memory_and_fingerprint(library):
+    gpu = select_gpu("C1:00.0")
+    assert gpu.identity == select_gpu("gpu-0123").identity
+    assert (gpu.identity.address, gpu.used_mib(), gpu.total_mib()) == ("0000:c1:00.0", 4, 81079)
+    assert gpu.throttling() == set()
+    assert gpu.fingerprint() == {
+        "gpu_name": "NVIDIA H100 80GB HBM3",
+        "driver": "580.95.05",
+        "power_limit_w": "700",
+        "max_clock_mhz": "1980",
+    }
+
+
+def test_a_gpu_must_be_there_and_be_named_among_several(library):
+    with pytest.raises(JobFailed, match=r"GPU 02:00.0 is not there; found: 0000:c1:00.0 \(NVIDIA H100"):
+        select_gpu("02:00.0")
+    pynvml._nvmlGetFunctionPointer_cache["nvmlDeviceGetCount_v2"] = gives(2)
+    with pytest.raises(JobFailed, match="several GPUs"):
+        select_gpu(None)
+
+
+def test_an_old_driver_gives_its_first_version_of_memory(library):
+    del library.nvmlDeviceGetMemoryInfo_v2
+    assert (select_gpu(None).used_mib(), select_gpu(None).total_mib()) == (484, 81559)
+
+
+def test_a_process_in_both_lists_counts_once_and_unknown_is_not_zero(library):
+    library.nvmlDeviceGetComputeRunningProcesses_v3 = lists(lambda: {7: 100 * MIB, 8: NOT_AVAILABLE, 9: 0})
+    library.nvmlDeviceGetGraphicsRunningProcesses_v3 = lists(lambda: {7: 100 * MIB, 10: 5 * MIB})
+    assert select_gpu(None).processes() == {7: 100, 8: None, 9: None, 10: 5}
+
+
+def test_a_driver_that_was_upgraded_under_us_is_reported(library, caplog):
+    library.nvmlInitWithFlags = lambda flags: pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH
+    assert nvml.find() == []
+    assert "version mismatch" in caplog.text
+
+
+def test_a_supervised_run_has_every_reading(library, tmp_path):
+    told = tmp_path / "pid"
+    told.touch()
+    library.nvmlDeviceGetComputeRunningProcesses_v3 = lists(
+        lambda: {int(pid): 1284 * MIB for pid in told.read_text().split()}
+    )
+    library.nvmlDeviceGetCurrentClocksThrottleReasons = gives(pynvml.nvmlClocksThrottleReasonSwPowerCap)
+    finished = measured(
+        f"import os, time; open({str(told)!r}, 'w').write(str(os.getpid())); time.sleep(0.5);"
+        "print(os.environ['CUDA_VISIBLE_DEVICES'])"
+    )
+    seen = finished.run.telemetry
+    assert finished.stdout == "GPU-0123\n"
+    assert (seen.peak_vram_mib, seen.vram_source) == (1284, "nvml: the job's processes")
+    assert (seen.mean_power_w, seen.max_temperature_c, seen.median_clock_mhz) == (350, 61, 1755)
+    assert (seen.throttled, seen.other_processes, seen.unknown) == (("power cap",), (), {})
+    assert seen.energy_j >= 350 * 0.5
+    assert max(point.vram_mib or 0 for point in seen.trace) == 1284
+
+
+@pytest.mark.parametrize(
+    ("code", "words"),
+    [(pynvml.NVML_ERROR_NOT_SUPPORTED, "Not Supported"), (pynvml.NVML_ERROR_NO_PERMISSION, "Permissions")],
+    ids=["dgx-spark", "mig-in-a-container"],
+)
+def test_unreadable_memory_is_null_with_a_reason_and_the_run_is_kept(library, code, words):
+    library.nvmlDeviceGetMemoryInfo_v2 = library.nvmlDeviceGetComputeRunningProcesses_v3 = lambda *_: code
+    finished = measured("import time; time.sleep(0.1)")
+    seen = finished.run.telemetry
+    assert finished.ok
+    assert (seen.peak_vram_mib, seen.total_vram_mib, seen.mean_power_w) == (None, None, 350)
+    assert words in seen.unknown["peak_vram_mib"]
+    assert words in seen.unknown["total_vram_mib"]

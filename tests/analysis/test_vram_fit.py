@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpubench_ops.analysis.vram_budget import recommend
+from gpubench_ops.analysis.vram_budget import recommend, verify
 from gpubench_ops.analysis.vram_drift import against_declared, drift
 from gpubench_ops.analysis.vram_fit import NoFormulaError, fit
 from gpubench_ops.analysis.vram_formula import Formula, Reading
@@ -147,6 +147,15 @@ def test_verification_confirms_or_lowers_the_batch():
 
 def test_running_out_of_memory_in_verification_goes_halfway_back():
     assert recommend(fit(sweep()), 26_000, checks=(out_of_memory(299),)).max_batch == 259
+
+
+def test_the_last_try_is_a_batch_that_has_run():
+    def run(batch):
+        return out_of_memory(batch) if batch > 220 else Reading(batch_size=batch, mib=line(batch))
+
+    advice = verify(fit(sweep()), 26_000, None, run)
+    assert [check.batch_size for check in advice.checks] == [299, 259, 220]
+    assert advice.verdict == "verified"
 
 
 def test_a_budget_beyond_the_card_cannot_be_verified():

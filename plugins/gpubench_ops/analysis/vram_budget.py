@@ -1,12 +1,14 @@
 """The largest batch that is safe within a memory budget."""
 
 from bisect import bisect_right
+from collections.abc import Callable
 from typing import Literal
 
 from gpubench_ops.analysis.vram_formula import Formula, Reading
 from gpubench_ops.records import Record, Status
 
 LARGEST_BATCH = 10**9
+MAX_CHECKS = 3
 
 Limit = Literal["budget", "out_of_memory", "measured_over_budget"]
 Verdict = Literal["not_run", "verified", "failed", "card_too_small"]
@@ -21,6 +23,12 @@ class Recommendation(Record):
     extrapolated: bool = False
     verdict: Verdict = "not_run"
     checks: tuple[Reading, ...] = ()  # the runs that tried to verify it, in order
+
+    @property
+    def batch_to_check(self) -> int | None:
+        tried = {check.batch_size for check in self.checks}
+        settled = self.verdict in ("verified", "card_too_small") or self.max_batch in tried
+        return None if settled or len(self.checks) >= MAX_CHECKS else self.max_batch
 
 
 def recommend(
@@ -53,6 +61,16 @@ def recommend(
     )
 
 
+def verify(
+    formula: Formula, budget_mib: float, card_mib: float | None, run: Callable[[int], Reading]
+) -> Recommendation:
+    """Run the recommended batch. If it does not fit, lower it and try again."""
+    advice = recommend(formula, budget_mib, card_mib)
+    while (batch := advice.batch_to_check) is not None:
+        advice = recommend(formula, budget_mib, card_mib, (*advice.checks, run(batch)))
+    return advice
+
+
 def _ceiling(formula: Formula, budget_mib: float, checks: tuple[Reading, ...]) -> tuple[float, int, Limit]:
     """What the upper bound may reach, and the largest batch that no run has ruled out."""
     allowance = budget_mib
@@ -63,9 +81,11 @@ def _ceiling(formula: Formula, budget_mib: float, checks: tuple[Reading, ...]) -
     ceilings += [(p.batch_size - 1, "measured_over_budget") for p in formula.points if p.batch_size > fits]
     for check in checks:
         if check.status is Status.OUT_OF_MEMORY:
-            # The wall is somewhere between this batch and the largest that ran: go halfway back.
+            # The wall is somewhere between this batch and the largest that ran. Go halfway back,
+            # and for the last try all the way.
             ran = max((p.batch_size for p in formula.points if p.batch_size < check.batch_size), default=0)
-            ceilings.append(((ran + check.batch_size) // 2, "out_of_memory"))
+            halfway = (ran + check.batch_size) // 2
+            ceilings.append((halfway if len(checks) < MAX_CHECKS - 1 else ran, "out_of_memory"))
         elif check.mib is not None and check.mib > budget_mib:
             ceilings.append((check.batch_size - 1, "measured_over_budget"))
             allowance = min(allowance, budget_mib - (check.mib - formula.predict(check.batch_size)))
@@ -80,4 +100,5 @@ def _verdict(
             return "verified"
     if card_mib is not None and upper_mib > card_mib:
         return "card_too_small"
-    return "failed" if checks else "not_run"
+    overran = any(check.mib is not None or check.status is Status.OUT_OF_MEMORY for check in checks[-1:])
+    return "failed" if overran else "not_run"

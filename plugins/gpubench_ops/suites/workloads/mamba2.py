@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import time
 from typing import Any
 
 import torch
@@ -80,16 +81,24 @@ def read_series(path: str, least_rows: int) -> torch.Tensor:
 
 
 def train(
-    device: str, batch_size: int, hidden: int, layers: int, sequence: int, data: str | None = None
+    device: str,
+    batch_size: int,
+    hidden: int,
+    layers: int,
+    sequence: int,
+    data: str | None = None,
+    least_s: float = 0,
 ) -> dict[str, Any]:
+    """`least_s` keeps it training for that long, for an observer that polls slowly."""
     started = start(device)
     series = read_series(data, sequence + 1) if data else torch.randn(4 * sequence, GENERATED_FEATURES)
     windows = series.unfold(0, sequence + 1, 1).transpose(1, 2)
     with started:
         model = Forecaster(series.shape[1], hidden, layers).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    losses = []
-    for _ in range(STEPS):
+    losses: list[float] = []
+    until = time.monotonic() + least_s
+    while len(losses) < STEPS or time.monotonic() < until:
         batch = windows[torch.randint(len(windows), (batch_size,))].to(started)
         loss = nn.functional.mse_loss(model(batch[:, :-1]), batch[:, 1:])
         torch.autograd.backward(loss)

@@ -8,6 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from gpubench_ops.analysis.creep import find_ramp
+from gpubench_ops.analysis.recovery import recovered
 from gpubench_ops.analysis.scale import (
     RESOLUTION,
     Better,
@@ -25,11 +26,13 @@ from gpubench_ops.analysis.step_evidence import MEMORY, WANDER
 from gpubench_ops.analysis.steps import find_steps, residuals_of
 from gpubench_ops.analysis.suspicion import PRIOR_NOISE, Suspicion, weigh_latest
 
+__all__ = ["HistoryVerdict", "Shift", "Suspect", "judge_history", "noise_band", "recovered"]
+
 # A baseline is fixed by its first points, so that nothing later can drag it along.
 _BASELINE_POINTS = 60
 _LEVEL_POINTS = 30
 _MIN_SHIFT_SCORE = 3.0
-_RECOVERY_LOG_ODDS = 6.0
+_CREEP_LEVEL_POINTS = 16
 
 
 @dataclass(frozen=True)
@@ -73,12 +76,16 @@ def judge_history(
 
     A regression stands until the series recovers. An improvement stands while it is the latest level, and is
     the baseline for whatever follows. A suspect is judged against the current level, good or bad. `thorough`
-    raises suspects more readily: it finds small steps about a night sooner, for twice the re-runs.
+    raises suspects more readily: it finds small steps about a night sooner, for three times the re-runs.
     """
     sign = worse_sign(better)
     raw, _ = without_gaps(values)
     if len(raw) != len(values):
         raise ValueError("judge_history takes valid points only: leave out None, NaN and infinities")
+    return _judge(raw, sign, min_change_pct, thorough)
+
+
+def _judge(raw: Floats, sign: int, min_change_pct: float, thorough: bool) -> HistoryVerdict:
     if len(raw) < 2:
         return HistoryVerdict(None, None, 100 * PRIOR_NOISE)
     scale = Scale.of(raw)
@@ -89,9 +96,33 @@ def judge_history(
     series = _Series(raw, scaled, scale, sign, min_change_pct, noise, autocorrelation(residuals, noise))
 
     shift = series.standing_shift(starts)
+    if shift and shift.worse and (back := series.last_recovery(shift)) is not None:
+        # The bad stretch is over, so what follows is judged against the baseline: a relapse is new.
+        rest = np.delete(raw, slice(shift.first_index, back))
+        return _with_gap(_judge(rest, sign, min_change_pct, thorough), shift.first_index, back)
+    if shift and shift.creep and starts[-1] < len(raw) - 2 * _CREEP_LEVEL_POINTS:
+        starts.append(len(raw) - _CREEP_LEVEL_POINTS)
     suspicion = weigh_latest(sign * scaled, starts, min_change_pct / 100, thorough)
     suspect = series.suspect(suspicion) if suspicion else None
     return HistoryVerdict(shift, suspect, 100 * noise, tuple(starts), suspicion)
+
+
+def _with_gap(verdict: HistoryVerdict, start: int, end: int) -> HistoryVerdict:
+    """Corrects the indexes of a verdict that was reached without the points from `start` up to `end`."""
+
+    def moved(index: int) -> int:
+        return index + (end - start if index >= start else 0)
+
+    shift, suspect, suspicion = verdict.shift, verdict.suspect, verdict.suspicion
+    if shift:
+        shift = replace(shift, first_index=moved(shift.first_index), level_index=moved(shift.level_index))
+    if suspect:
+        suspect = replace(suspect, first_index=moved(suspect.first_index))
+    if suspicion:
+        onsets = tuple(map(moved, suspicion.onsets))
+        suspicion = replace(suspicion, onsets=onsets, likeliest_onset=moved(suspicion.likeliest_onset))
+    starts = tuple(sorted({end, *map(moved, verdict.level_starts)}))
+    return HistoryVerdict(shift, suspect, verdict.noise_pct, starts, suspicion)
 
 
 @dataclass(frozen=True)
@@ -118,7 +149,23 @@ class _Series:
         creep = self._creep(baseline.start, starts)
         if creep and (creep.worse or not shift):
             shift = creep
-        return None if shift and shift.worse and self._has_recovered(shift) else shift
+        return shift
+
+    def last_recovery(self, shift: Shift) -> int | None:
+        """The latest point at which `recovered` held, even if the series has been bad again since."""
+        earliest = len(self.raw) - 1 if shift.creep else shift.level_index + 2
+        nearer_good = self.sign * (self.raw - (shift.baseline / 2 + shift.level / 2)) < 0
+        for index in reversed(range(earliest, len(self.raw))):
+            if nearer_good[index] and recovered(
+                self.raw[shift.first_index : index + 1].tolist(),
+                baseline=shift.baseline,
+                bad_level=shift.level,
+                noise_pct=100 * self.noise,
+                better="lower" if self.sign > 0 else "higher",
+                min_change_pct=self.min_change_pct,
+            ):
+                return index
+        return None
 
     def suspect(self, suspicion: Suspicion) -> Suspect | None:
         score, first = suspicion.score(), suspicion.likeliest_onset
@@ -157,45 +204,6 @@ class _Series:
         low, high = self.scale.interval(before, step - margin, step + margin)
         worse = self.sign * step > 0
         return Shift(first, old, new, change, min(low, change), max(high, change), worse, False, first)
-
-    def _has_recovered(self, shift: Shift) -> bool:
-        return recovered(
-            self.raw[shift.first_index :].tolist(),
-            baseline=shift.baseline,
-            bad_level=shift.level,
-            noise_pct=100 * self.noise,
-            better="lower" if self.sign > 0 else "higher",
-            min_change_pct=self.min_change_pct,
-        )
-
-
-def recovered(
-    values_since_first_bad: Sequence[float],
-    *,
-    baseline: float,
-    bad_level: float,
-    noise_pct: float,
-    better: Better,
-    min_change_pct: float,
-) -> bool:
-    """Whether the latest points are back at the baseline, and too good to be luck at the bad level."""
-    sign = worse_sign(better)
-    values, _ = without_gaps(values_since_first_bad)
-    everything = np.concatenate([[baseline, bad_level], values[-MEMORY:]])
-    badness = sign * Scale.of(everything).forward(everything)
-    gap, latest_first = float(badness[1] - badness[0]), (badness[2:] - badness[0])[::-1]
-    noise = max(noise_pct / 100, RESOLUTION)
-    for count in range(1, len(latest_first) + 1):
-        run = latest_first[:count]
-        left = median(run)
-        back = left < max(min_change_pct / 100, 2.5 * noise / math.sqrt(count)) and left < gap / 2
-        if count == 1 and not back:
-            return False
-        # No point counts for more than one that is exactly on the baseline would, give or take the noise.
-        log_odds = float((gap * (gap / 2 - np.clip(run, -noise / 2, gap))).sum()) / noise**2
-        if back and log_odds >= _RECOVERY_LOG_ODDS + (2 if count == 1 else math.log(count)):
-            return True
-    return False
 
 
 def noise_band(values: Sequence[float | None]) -> list[tuple[float, float, float]]:

@@ -104,7 +104,9 @@ class _Case:
         if shift.first_index > alerted:
             # Pairs find a small step before the history does, which may then place it a little late.
             same_step = alerted >= 0 and shift.first_index <= alerted + 2 * _ONSET_MARGIN
-            if same_step and not self._is_plain(shift.baseline, shift.level):
+            halfway = shift.baseline / 2 + shift.level / 2
+            stayed_bad = all(self._is_worse(v, halfway) for v in self.values[alerted : shift.first_index])
+            if same_step and (stayed_bad or not self._is_plain(shift.baseline, shift.level)):
                 return None
             return shift.first_index, shift.baseline, shift.level
         old = median(np.array(self.values[shift.first_index : shift.level_index][-10:]))
@@ -123,15 +125,26 @@ class _Case:
 
     def explain(self, first: int, old: float, new: float) -> Move:
         """Measures until the code is blamed or cleared, then waits for proof that the machine is slower."""
-        move, pairs = self._measure(first, self._is_plain(old, new))
-        if move.action == "alert_code" or not self._clears_code(pairs, abs(percent_change(old, new))):
+        plain, step_pct = self._is_plain(old, new), abs(percent_change(old, new))
+        pairs = self._spanning(first)
+        move = self._measure(first, pairs, plain)
+        nights = sorted({pair.new_index for pair in pairs})
+        rounds = ([pair for pair in pairs if pair.new_index <= night] for night in nights)
+        clearing = next((so_far for so_far in rounds if self._clears_code(so_far, step_pct)), None)
+        if clearing is None:
             return move
         halfway = old / 2 + new / 2
-        later = self.values[pairs[-1].new_index + 1 :][-LATER_NIGHTS:]
-        borne_out = len(later) == LATER_NIGHTS and all(self._is_worse(value, halfway) for value in later)
-        slow_again = self._is_worse(median(np.array([pair.old for pair in pairs])), halfway)
-        proven = borne_out or (first in self.upgrades and slow_again)
-        return replace(move, action="alert_machine" if proven else "wait")
+        if first in self.upgrades and self._is_worse(median(np.array([p.old for p in clearing])), halfway):
+            return replace(move, action="alert_machine")
+
+        due = max(clearing[-1].new_index, first + 1) + LATER_NIGHTS
+        if self.tonight < due or not all(self._is_worse(v, halfway) for v in self.values[-LATER_NIGHTS:]):
+            return replace(move, action="wait")
+        # The first pairs may have cleared a bad night that a real code step then followed.
+        again = [pair for pair in pairs if pair.new_index >= due]
+        move = self._measure(first, again, plain)
+        cleared = move.action == "measure" and self._clears_code(again, step_pct)
+        return replace(move, action="alert_machine") if cleared else move
 
     def pursue_suspicion(self) -> Move:
         """Measures only while a code step stays likely. Giving up does not clear the code."""
@@ -146,20 +159,22 @@ class _Case:
         if first <= self.alerted_index:
             return Move("quiet")
         plain = self._is_plain(suspect.baseline, self.values[-1]) if suspect else False
-        move, _ = self._measure(first, plain)
+        move = self._measure(first, self._spanning(first), plain)
         return Move("quiet") if move.paired and move.paired.outcome in ("same", "better") else move
 
-    def _measure(self, first: int, plain: bool) -> tuple[Move, list[Pair]]:
+    def _spanning(self, first: int) -> list[Pair]:
+        return [pair for pair in self.pairs if pair.old_index < first <= pair.new_index]
+
+    def _measure(self, first: int, pairs: list[Pair], plain: bool) -> Move:
         """Judges the pairs that span a step at `first`. Only a night with pairs of its own blames code."""
-        pairs = [pair for pair in self.pairs if pair.old_index < first <= pair.new_index]
         verdict = self._judge(pairs, self.min_change_pct, self.alpha) if len(pairs) >= _FEWEST_PAIRS else None
         if pairs and pairs[-1].new_index == self.tonight:
             if verdict and verdict.outcome == "worse":
-                return Move("alert_code", first, min(pair.old_index for pair in pairs), verdict), pairs
-            return Move("measure", first, pairs[-1].old_index, verdict), pairs
+                return Move("alert_code", first, min(pair.old_index for pair in pairs), verdict)
+            return Move("measure", first, pairs[-1].old_index, verdict)
         earliest = max((start for start in self.history.level_starts if start < first), default=0)
         good = max(first - 1 - (0 if plain else _ONSET_MARGIN), earliest, self.alerted_index)
-        return Move("measure", first, good, verdict), pairs
+        return Move("measure", first, good, verdict)
 
     def _judge(self, pairs: list[Pair], min_change_pct: float, alpha: float) -> PairedVerdict:
         values = [(pair.old, pair.new) for pair in pairs]
@@ -177,7 +192,7 @@ class _Case:
         """The suspicion's score once each pair has had its say on the onsets that it spans."""
         both = np.array([(pair.old, pair.new) for pair in pairs])
         scaled = Scale.of(np.concatenate([self.values, both.ravel()])).forward(both)
-        noises = np.maximum(_PAIR_NOISE * suspicion.noise, suspicion.sizes / 4)[:, None]
+        noises = np.maximum(_PAIR_NOISE * suspicion.noise, suspicion.sizes / 3)[:, None]
         scores = worse_sign(self.better) * (scaled[:, 1] - scaled[:, 0]) / noises
         spans = np.array([[p.old_index < onset <= p.new_index for onset in suspicion.onsets] for p in pairs])
         evidence = step_log_odds(scores, suspicion.sizes[:, None] / noises) @ spans

@@ -57,6 +57,18 @@ def is_step(before: Floats, run: Floats, earlier_residuals: Floats, smallest: fl
     return _log_odds((run - level) / width, step / width, residuals / width) >= _MIN_LOG_ODDS
 
 
+def still_differ(before: Floats, after: Floats) -> bool:
+    """A laxer second look with all the points in: a short level may be only a mode of its long neighbour."""
+    shorter, longer = sorted((after, before), key=len)
+    level = median(longer)
+    step, residuals = median(shorter) - level, longer - level
+    noise = max(spread(np.concatenate([residuals, shorter - level - step])), RESOLUTION)
+    if abs(step) <= 3 * noise * math.sqrt(1 / len(before) + 1 / len(after)):
+        return False
+    width = max(noise, _STEP_BLUR * abs(step))
+    return _log_odds((shorter - level) / width, step / width, residuals / width) >= _MIN_LOG_ODDS / 2
+
+
 def _score(before: Floats, run: Floats, step: float, rho: float) -> float:
     """The step over its standard error under AR(1) noise, all in units of that noise.
 
@@ -80,7 +92,8 @@ def _log_odds(run: Floats, step: float, residuals: Floats) -> float:
 
 
 def bell(scores: Floats) -> Floats:
-    return np.exp(-0.5 * np.minimum(scores * scores, 200.0)) / math.sqrt(2 * math.pi)
+    density: Floats = np.exp(-0.5 * np.minimum(scores * scores, 200.0)) / math.sqrt(2 * math.pi)
+    return density
 
 
 def outlier_density(scores: Floats) -> Floats:

@@ -6,8 +6,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from gpubench_ops.analysis.scale import RESOLUTION, Floats, Scale, median, spread, without_gaps
-from gpubench_ops.analysis.step_evidence import MEMORY, WANDER, is_step
+from gpubench_ops.analysis.scale import RESOLUTION, Floats, Scale, median, without_gaps
+from gpubench_ops.analysis.step_evidence import MEMORY, WANDER, is_step, still_differ
 
 _SHORTEST_LEVEL = 2
 _LONGEST_RUN = 32
@@ -17,7 +17,7 @@ _SCREEN_WINDOW = 64
 _SCREEN_SCORE = 3.2
 _SCREEN_BLOCK = 256
 _SHORT_RUNS = 2
-_TOO_SHORT_TO_SCREEN = 8
+_TOO_SHORT_TO_SCREEN = 10
 _RUN_LENGTHS = np.arange(_SHORTEST_LEVEL, _LONGEST_RUN + 1)
 
 
@@ -66,7 +66,10 @@ def _candidates(level: Floats, read: int) -> Iterator[tuple[int, int]]:
     """A cheap screen: the (split, end) of each run that is worth the full test, by its end."""
     first = max(read + 1, 2 * _SHORTEST_LEVEL)
     for end in range(first, min(_TOO_SHORT_TO_SCREEN, len(level)) + 1):
-        yield end - _SHORTEST_LEVEL, end
+        # The screen's running median soon follows a step this early, so try the largest jump.
+        jumps = np.abs(np.diff(level[_SHORTEST_LEVEL - 1 : end - 1]))
+        for guess in sorted({end - _SHORTEST_LEVEL, _SHORTEST_LEVEL + int(jumps.argmax())}):
+            yield guess, end
     for block in range(max(first, _TOO_SHORT_TO_SCREEN + 1), len(level) + 1, _SCREEN_BLOCK):
         offset = max(block - _LONGEST_RUN - _SCREEN_WINDOW, 0)
         scores = _running_scores(level[offset : block + _SCREEN_BLOCK - 1])
@@ -98,7 +101,8 @@ def _locate(level: Floats, guess: int, end: int) -> int:
     old, new = median(level[:guess][-MEMORY:]), median(level[guess:end])
     first = max(end - _LONGEST_RUN, _SHORTEST_LEVEL)
     window = level[first:end]
-    gain = np.abs(window - old) - np.abs(window - new)
+    # The small charge settles a tie, such as bad, good, bad, bad, in favour of the later split.
+    gain = np.abs(window - old) - np.abs(window - new) - 0.1 * abs(new - old)
     return end - 1 - int(gain[::-1].cumsum().argmax())
 
 
@@ -111,12 +115,9 @@ def _ends_a_dip(series: Floats, starts: list[int], split: int, end: int) -> bool
 
 
 def _that_held(series: Floats, starts: list[int]) -> list[int]:
-    """Drops the steps whose level, with all its points in, turned out to be the old one."""
+    """Drops the steps that later points have explained away."""
     held = [0]
     for split, end in pairwise([*starts[1:], len(series)]):
-        before, after = series[held[-1] : split][-MEMORY:], series[split:end][:MEMORY]
-        old, new = median(before), median(after)
-        noise = spread(np.concatenate([before - old, after - new]))
-        if abs(new - old) > 3 * noise * (1 / len(before) + 1 / len(after)) ** 0.5:
+        if still_differ(series[held[-1] : split][-MEMORY:], series[split:end][:MEMORY]):
             held.append(split)
     return held[1:]

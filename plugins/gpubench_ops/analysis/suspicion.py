@@ -16,10 +16,10 @@ PRIOR_NOISE = 0.01
 _SMALL_STEP, _CLEAR_STEP = 1.38, 3.3
 # The log weight of each step by its age in points. They share out the GPU time: a small step is cheapest to
 # settle once it has a few points behind it. benchmarks/detection_confirmed.py measures what they buy.
-_LOG_WEIGHTS = np.array([[-3.2, -2.5, -1.8, -1.1, -4.0, -4.0], [-0.6, -4.0, -5.0, -6.0, -7.0, -8.0]])
-_THOROUGH_LOG_WEIGHTS = np.array([[-1.5, -1.0, 0.6, -2.0, -4.0, -4.0], _LOG_WEIGHTS[1]])
+_LOG_WEIGHTS = np.array([[-4.0, -3.5, -2.45, -1.45, -5.0, -5.0], [-0.25, -6.0, -7.0, -8.0, -9.0, -10.0]])
+_THOROUGH_LOG_WEIGHTS = np.array([[-1.5, -0.8, 0.9, -3.0, -5.0, -5.0], _LOG_WEIGHTS[1]])
 # However bad one point is, an outlier explains it about as well.
-_MOST_FROM_ONE_POINT = 4.0
+_MOST_FROM_ONE_POINT = 3.8
 
 
 @dataclass(frozen=True)
@@ -55,21 +55,25 @@ def weigh_latest(badness: Floats, starts: list[int], min_change: float, thorough
     noise *= math.sqrt(1 + 1 / settled)
 
     scores = (current[::-1][:longest] - level) / noise
-    sizes = np.maximum([_SMALL_STEP, max(scores[0], _CLEAR_STEP)], min_change / noise)
-    # A large step is known only roughly from one point.
-    by_point = step_log_odds(scores, sizes[:, None], np.maximum(sizes / 10, 1.0)[:, None])
+    sizes = np.maximum([_SMALL_STEP, _CLEAR_STEP], min_change / noise)
+    by_point = step_log_odds(scores, sizes[:, None])
     log_odds = np.minimum(by_point, _MOST_FROM_ONE_POINT).cumsum(axis=1) + weights[:, :longest]
     onsets = tuple(len(badness) - 1 - age for age in range(longest))
-    likeliest = onsets[int(by_point.cumsum(axis=1).max(axis=0).argmax())]
-    # A point that draws attention has probably overshot its step.
-    sizes[1] = max(_CLEAR_STEP, 0.8 * sizes[1], sizes[0])
+    # A large fall began with the points that are as bad, not with a slight one before them.
+    fit = by_point if scores[0] < 3 * _CLEAR_STEP else np.where(scores > scores[0] / 3, 1.0, -longest)[None]
+    likeliest = onsets[int(fit.cumsum(axis=1).max(axis=0).argmax())]
     return Suspicion(level, noise, sizes * noise, onsets, log_odds, likeliest)
 
 
-def step_log_odds(scores: Floats, sizes: Floats, widths: Floats | float = 1.0) -> Floats:
-    """Each score's log odds of coming from a step of that size, not from noise or an outlier."""
+def step_log_odds(scores: Floats, sizes: Floats) -> Floats:
+    """Each score's log odds of coming from a step of each size, not from noise or an outlier.
+
+    The last size stands for all larger steps too.
+    """
+    scores = np.array(np.broadcast_to(scores, (len(sizes), scores.shape[-1])))
+    scores[-1] = np.minimum(scores[-1], sizes[-1])
     stray = outlier_density(scores)
-    return np.log((bell((scores - sizes) / widths) / widths + stray) / (bell(scores) + stray))
+    return np.log((bell(scores - sizes) + stray) / (bell(scores) + stray))
 
 
 def _settled_points(current: Floats, longest: int) -> int:

@@ -1,15 +1,17 @@
 """Imports files: reads each, passes its results through the gate, and loads them in batches."""
 
+import gc
 import logging
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from datetime import date
+from datetime import date, timedelta
 from pathlib import Path
 from typing import Literal
 
 from gpubench_ops.errors import InputError
 from gpubench_ops.quality import gate
-from gpubench_ops.records import Job, Measurement, Purpose
+from gpubench_ops.records import Job, Measurement, Purpose, utc_now
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.importers import (
     ImportedRun,
@@ -74,13 +76,26 @@ def import_paths(
 ) -> ImportReport:
     """A file that cannot be read is reported, and the rest load. Running it again finishes one cut short."""
     importing = _Import(warehouse, dry_run, on_run)
-    for found in find_files(paths):
-        if isinstance(found, InputError):
-            importing.report.files.append(FileReport(None, "unreadable", cause=str(found)))
-        else:
-            importing.add_file(found, options)
-    importing.flush()
+    with _collecting_only_between_batches():
+        for found in find_files(paths):
+            if isinstance(found, InputError):
+                importing.report.files.append(FileReport(None, "unreadable", cause=str(found)))
+            else:
+                importing.add_file(found, options)
+        importing.flush()
     return importing.report
+
+
+@contextmanager
+def _collecting_only_between_batches() -> Iterator[None]:
+    """Python's collector would walk each batch's records again and again, for a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Import:
@@ -113,6 +128,7 @@ class _Import:
             self._log_characters += sum(map(len, run.logs.values()))
             if self._rows >= _BATCH_ROWS or self._log_characters >= _BATCH_LOG_CHARACTERS:
                 self.flush()
+                gc.collect(2 if gc.get_count()[2] >= 10 else 1)  # the oldest objects only now and then
 
     def flush(self) -> None:
         dated = {run.result.id: run for _, _, run in reversed(self._batch) if run.date_from}
@@ -173,6 +189,10 @@ class _Import:
         self._log_points |= dict.fromkeys(points, outcome.path)
 
 
+def _tomorrow() -> date:
+    return utc_now().date() + timedelta(days=1)
+
+
 def _count(file: FileReport, outcome: Outcome) -> None:
     result, night = outcome.run.result, outcome.run.result.job.night
     file.runs += 1
@@ -186,6 +206,9 @@ def _count(file: FileReport, outcome: Outcome) -> None:
     if outcome.run.date_from is None:
         file.state, file.cause = "undated", f"{outcome.path}: {_NO_DATE}"
     else:
+        # One mistyped year would make every other series look long ended.
+        if night > _tomorrow() >= (file.last_date or date.min):
+            file.warnings.append(f"{night} is in the future; check the date")
         file.date_from = outcome.run.date_from
         file.first_date = min(night, file.first_date or night)
         file.last_date = max(night, file.last_date or night)

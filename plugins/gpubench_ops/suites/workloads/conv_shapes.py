@@ -69,9 +69,13 @@ def describe(args: Any, result: torch.Tensor) -> dict[str, Any]:
     }
 
 
+def is_own(model: str) -> bool:
+    return ":" in model or "." in model
+
+
 def find_factory(model: str, folder: str | None) -> Callable[[], Any]:
     """A torchvision name, `package.module:callable` or `file.py:callable`."""
-    if ":" not in model and "." not in model:
+    if not is_own(model):
         if model.lower() not in torchvision.models.list_models():
             raise LookupError(f"torchvision has no model {model!r}; name your own as module:callable")
         return lambda: torchvision_model(model.lower())
@@ -123,7 +127,7 @@ def forward(model: torch.nn.Module, config: dict[str, Any], device: torch.device
     size = (config["batch"], config["channels"], *config["size"])
     source = torch.zeros(size, dtype=DTYPES[config["precision"]], device=device)
     # Users' models may create tensors without naming a device. Watching for that slows every call.
-    own_model = not type(model).__module__.startswith("torchvision.")
+    own_model = is_own(config["model"])
     with torch.no_grad(), device if own_model else nullcontext(), Recorder() as recorder:
         model(source)
     if device.type == "cuda":

@@ -1,0 +1,211 @@
+"""A stand-in for llama.cpp's programs, for injecting faults. Its numbers are made up.
+
+`install(folder, pp=900)` writes the programs. A setting is also read from the environment, which comes first,
+as FAKE_LLAMA_PP and so on.
+"""
+
+import json
+import os
+import random
+import re
+import shlex
+import sys
+import time
+
+DEFAULTS = {
+    "build": "abc1234",
+    "pp": "1000",  # tokens/s
+    "tg": "50",
+    "load_s": "1.5",
+    "kernel_us": "250",
+    "noise": "0",  # relative spread between processes
+    "sleep_s": "0",
+    "devices": "Vulkan0=Fake GPU",  # separated by ";"; empty for a CPU build
+    "gdn": "enabled",  # or "disabled", or "silent"
+    "mmap_flag": "--load-mode",  # or "--no-mmap", as before 2026
+    "fault": "",  # a key of CRASHES, or no_gpu, hang, prompt, cut_log, merged, cut_row, header_only
+    "fault_when": "",  # a regular expression for "pp512 ub512 MODEL", or for "completion MODEL"
+    "fault_calls": "",  # such as "2,3": only in these calls, counted from 1 in the `calls` file
+    "calls": "",  # a file that gets a JSON line for each measuring call
+}
+CRASHES = {
+    "device_lost": ("terminate called after throwing 'vk::DeviceLostError': ErrorDeviceLost", 134),
+    "out_of_memory": ("ggml_vulkan: Device memory allocation of size 16384000000 failed.", 1),
+    "no_context": ("main: error: failed to create context with model", 1),
+    "no_model": ("main: error: failed to load model", 1),
+    "crash": ("Segmentation fault", 139),
+    "rejects": ("error: invalid argument: --no-mmap", 1),
+}
+SHARED_FLAGS = (
+    "--model --n-gpu-layers --device --batch-size --ubatch-size --cache-type-k --cache-type-v --threads"
+)
+FLAGS = {
+    "llama-bench": f"{SHARED_FLAGS} --repetitions --n-prompt --n-gen --n-depth",
+    "llama-completion": f"{SHARED_FLAGS} --ctx-size --prompt --n-predict",
+}
+SWITCHES = ("--verbose", "--list-devices", "--version", "--help")
+
+
+def install(folder, **settings):
+    assert settings.keys() <= DEFAULTS.keys()
+    folder.mkdir(parents=True, exist_ok=True)
+    baked = json.dumps({name: str(value) for name, value in settings.items()})
+    for name in FLAGS:
+        command = shlex.join([sys.executable, "-SI", __file__, name, baked])
+        (folder / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        (folder / name).chmod(0o755)
+    return folder
+
+
+def variables(**settings):
+    """The settings as environment variables."""
+    assert settings.keys() <= DEFAULTS.keys()
+    return {f"FAKE_LLAMA_{name.upper()}": str(value) for name, value in settings.items()}
+
+
+def calls(path):
+    """The arguments of each measuring call."""
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def log(text):
+    print(text, file=sys.stderr, flush=True)
+
+
+class Fake:
+    def __init__(self, program, baked, words):
+        self.program, self.words = program, words
+        self.settings = {
+            name: os.environ.get(f"FAKE_LLAMA_{name.upper()}", default)
+            for name, default in (DEFAULTS | baked).items()
+        }
+        self.devices = dict(pair.split("=", 1) for pair in self.settings["devices"].split(";") if pair)
+        self.scale = random.lognormvariate(0, float(self.settings["noise"]))
+        self.call = 0
+
+    def option(self, flag, default=None):
+        return self.words[self.words.index(flag) + 1] if flag in self.words else default
+
+    def usage(self):
+        old_mmap = "--mmap <0|1>" if self.program == "llama-bench" else "--no-mmap"
+        mmap = "--load-mode <auto|none|mmap>" if self.settings["mmap_flag"] == "--load-mode" else old_mmap
+        choices = ["--flash-attn <on|off|auto>", "--output <csv|json|jsonl|md>", mmap]
+        return [*FLAGS[self.program].split(), *SWITCHES, *choices]
+
+    def fault(self, situation):
+        only = self.settings["fault_calls"]
+        due = not only or str(self.call) in only.split(",")
+        matching = re.search(self.settings["fault_when"], f"{situation} {self.option('--model', '')}")
+        return self.settings["fault"] if due and matching else ""
+
+    def main(self):
+        listed = [line.split()[0] for line in self.usage()]
+        if stray := [word for word in self.words if word.startswith("--") and word not in listed]:
+            sys.exit(f"error: invalid argument: {stray[0]}")
+        if "--help" in self.words:
+            print("\n".join(f"  {line}" for line in self.usage()))
+        elif "--version" in self.words:
+            log(f"version: 1 ({self.settings['build']})")
+        elif "--list-devices" in self.words:
+            print("Available devices:")
+            for device, name in {} if self.fault("list") == "no_gpu" else self.devices.items():
+                print(f"  {device}: {name} (8192 MiB, 8000 MiB free)")
+        else:
+            self.count_call()
+            self.bench() if self.program == "llama-bench" else self.complete()
+
+    def count_call(self):
+        if self.settings["calls"]:
+            with open(self.settings["calls"], "a+") as file:  # noqa: PTH123 (pathlib is slow to import)
+                print(json.dumps([self.program, *self.words]), file=file)
+                file.seek(0)
+                self.call = len(file.readlines())
+
+    def load(self, fault):
+        """Announces the devices, and the one in use."""
+        backend = re.match(r"\D*", next(iter(self.devices), ""))[0]
+        if fault == "no_gpu":
+            rocm = "ggml_cuda_init: failed to initialize ROCm: no ROCm-capable device is detected"
+            log(rocm if backend == "ROCm" else "ggml_vulkan: No devices found.")
+            self.devices = {}
+        for device, name in self.devices.items():
+            if device.startswith("Vulkan"):
+                cores = "none" if "Intel" in name else "KHR_coopmat"
+                log(f"ggml_vulkan: {device[6:]} = {name} | uma: 0 | fp16: 1 | matrix cores: {cores}")
+        if fault == "no_model":
+            self.stop(fault)
+        used = self.option("--device", next(iter(self.devices), None))
+        if "--verbose" in self.words:
+            self.describe_model(used if used in self.devices else None)
+        time.sleep(float(self.settings["sleep_s"]))
+
+    def describe_model(self, device):
+        if device:
+            log(f"llama_model_load: using device {device} ({self.devices[device]}) - 8000 MiB free")
+            log("load_tensors: offloaded 5/5 layers to GPU")
+        log(f"load_tensors: {device or 'CPU'} model buffer size = 6.00 MiB")
+        outcome = {"enabled": "enabled", "disabled": "not supported, set to disabled"}.get(
+            self.settings["gdn"]
+        )
+        for path in ("autoregressive", "chunked") if outcome else ():
+            log(f"sched_reserve: fused Gated Delta Net ({path}) {outcome}")
+
+    def stop(self, fault):
+        if fault in CRASHES:
+            log(CRASHES[fault][0])
+            sys.exit(CRASHES[fault][1])
+        while fault == "prompt":
+            print("> " * 2**15)
+        while fault == "hang":
+            time.sleep(60)
+
+    def complete(self):
+        fault = self.fault("completion")
+        self.load(fault)
+        self.stop(fault)
+        log(f"build_info: b1-{self.settings['build']}")
+        print("Hello!")
+        if fault != "cut_log":
+            log(f"common_perf_print: load time = {1000 * float(self.settings['load_s']) * self.scale:.2f} ms")
+
+    def bench(self):
+        sizes = [(int(size), 0) for size in self.option("--n-prompt").split(",") if size != "0"]
+        sizes += [(0, int(size)) for size in self.option("--n-gen").split(",") if size != "0"]
+        for number, (prompt, generated) in enumerate(sizes):
+            test = f"pp{prompt}" if prompt else f"tg{generated}"
+            fault = self.fault(f"{test} ub{self.option('--ubatch-size', 512)}")
+            if number == 0:
+                self.load(fault)
+            self.stop(fault)
+            row = json.dumps(self.row(prompt, generated))
+            shapes = {
+                "merged": f"ggml_vulkan: Found 1 Vulkan devices: {row}",
+                "cut_row": row[: len(row) // 2],
+                "header_only": "| model | size | test | t/s |\n| --- | --- | --- | --- |",
+            }
+            print(shapes.get(fault, row), flush=True)
+        if os.environ.get("GGML_VK_PERF_LOGGER"):
+            mean = float(self.settings["kernel_us"])
+            log(f"Vulkan Timings:\nGATED_DELTA_NET: 4 x {mean} us = {4 * mean} us")
+
+    def row(self, prompt, generated):
+        speed = float(self.settings["pp" if prompt else "tg"]) * self.scale
+        return {
+            "build_commit": self.settings["build"],
+            "build_number": 1,
+            "gpu_info": ", ".join(self.devices.values()),
+            "backends": ",".join(dict.fromkeys(device.rstrip("0123456789") for device in self.devices))
+            or "CPU",
+            "model_filename": self.option("--model"),
+            "n_ubatch": int(self.option("--ubatch-size", 512)),
+            "n_prompt": prompt,
+            "n_gen": generated,
+            "n_depth": int(self.option("--n-depth", 0)),
+            "avg_ts": speed,
+            "stddev_ts": 0,
+            "samples_ts": [speed] * int(self.option("--repetitions")),
+        }
+
+
+if __name__ == "__main__":
+    Fake(sys.argv[1], json.loads(sys.argv[2]), sys.argv[3:]).main()

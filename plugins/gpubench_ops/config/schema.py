@@ -151,7 +151,6 @@ class Config(Record):
     warehouse: SecretStr | None = None
     schedule: str = "0 1 * * *"
     timezone: str = "UTC"
-    aliases: dict[str, str] = {}  # an environment's old name, and its name now
     alerts: AlertSettings = AlertSettings()
     retention: RetentionConfig = RetentionConfig()
 

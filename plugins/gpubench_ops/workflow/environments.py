@@ -4,14 +4,17 @@ import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from gpubench_ops.config import Config
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.gpus import select_gpu
 from gpubench_ops.host.supervisor import Command, supervise
 from gpubench_ops.llama.build import Builder
-from gpubench_ops.records import Fingerprint, Job, Model, Place, Result, Status
+from gpubench_ops.records import Fingerprint, Job, Model, Place, Purpose, Result, Status, utc_now
 from gpubench_ops.suites import all_suites
 from gpubench_ops.suites.attempt import attempt
+from gpubench_ops.suites.suite import matches
 from gpubench_ops.suites.survey import survey
+from gpubench_ops.workflow.cases import with_revisions
 
 log = logging.getLogger(__name__)
 
@@ -81,3 +84,21 @@ class Surveys:
                 fields = {}
             self._known[key] = {name: value for name, value in fields.items() if value}
         return self._known[key]
+
+
+def builds_now(config: Config, host: str, patterns: Sequence[str]) -> list[Job]:
+    """Build jobs for the environments' sources as they stand, apart from any night."""
+    jobs = [
+        Job(
+            suite="gdn",
+            purpose=Purpose.MANUAL,
+            night=config.night_of(utc_now()),
+            host=host,
+            gpu=config.hosts[host].gpu_of(environment.name),
+            environment=environment,
+            model=Model(name=""),
+        )
+        for environment in config.environments(host)
+        if matches(patterns, environment.name, environment.label)
+    ]
+    return build_jobs(with_revisions(jobs, None))

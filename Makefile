@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Without cached bytecode, every Airflow process compiles Airflow again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: setup demo test test-llama lint requirements
+
+setup: .venv/.installed
+
+.venv/.installed: pyproject.toml requirements.txt requirements-dev.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gpubench needs Python 3.11 or newer: set PYTHON")'
+	$(PYTHON) -m venv .venv
+	@echo "Installing into .venv. With Airflow and PyTorch, that takes a few minutes and about 7 GB."
+	$(BIN)/pip install --progress-bar off -r requirements.txt -r requirements-dev.txt | grep --line-buffered -E '^(Collecting (apache-airflow=|great|torch)|Installing)' | cut -c1-60
+	$(BIN)/pip install --quiet --no-deps --editable .
+	$(BIN)/pip check
+	@touch $@
+
+# LLAMA_BIN=/folder/with/llama-bench skips the build.
+demo: setup
+	@GPUBENCH_HOME="$${GPUBENCH_HOME:-.demo}" $(BIN)/python -m gpubench_ops.airflow.demo $(if $(LLAMA_BIN),--bin-dir "$(LLAMA_BIN)")
+
+test: setup
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

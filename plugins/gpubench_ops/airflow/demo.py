@@ -1,0 +1,106 @@
+"""`make demo`: one real night through the DAGs, on a generated model."""
+
+import argparse
+import logging
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import yaml
+
+from gpubench_ops.airflow.local import LocalAirflow
+from gpubench_ops.errors import InputError, TemporaryError
+from gpubench_ops.home import home, state_folder, write_atomically
+from gpubench_ops.host.gpus import find_gpus
+from gpubench_ops.llama.synthetic_model import write_gdn_model
+from gpubench_ops.records import Backend
+from gpubench_ops.shipped import INCLUDE
+from gpubench_ops.workflow.inventory import backend_of_programs, buildable_backend
+
+log = logging.getLogger("gpubench_ops.demo")
+
+
+def _backend(bin_dir: Path | None) -> Backend:
+    gpus = find_gpus()
+    if bin_dir:
+        return backend_of_programs(bin_dir)
+    backend = buildable_backend(gpus[0]) if gpus else None
+    if gpus and not backend:
+        log.info("%s is here, but no CUDA, ROCm or Vulkan compiler to build for it.", gpus[0].identity.name)
+    return backend or "cpu"
+
+
+def write_config(bin_dir: Path | None) -> Path:
+    backend = _backend(bin_dir)
+    config = yaml.safe_load((INCLUDE / "examples" / "demo.yaml").read_text())
+    host = config["hosts"]["demo"]
+    environment = host["environments"]["local"]
+    environment |= {"backend": backend, "python": sys.executable}
+    if bin_dir:
+        del environment["source"]
+        environment["bin_dir"] = str(bin_dir.absolute())
+    if backend == "cpu":
+        log.info("No GPU is used: these will be CPU numbers.")
+    else:
+        gpus = find_gpus()
+        host["gpus"] = {"gpu0": {"device": gpus[0].identity.address} if gpus else {}}
+        config["suites"]["gdn"] = {}  # the full sizes
+    model = state_folder("models") / f"synthetic-gdn-{'tiny' if backend == 'cpu' else '0.8b'}.gguf"
+    if not model.exists():
+        write_gdn_model("tiny" if backend == "cpu" else "0.8b", model)
+    host["models"] = [str(model)]
+    write_atomically(home() / "gpubench.yaml", yaml.safe_dump(config, sort_keys=False))
+    return home() / "gpubench.yaml"
+
+
+def _run_dags(progress_descriptor: int) -> int:
+    """Runs in a process whose output is Airflow's log; only gpubench's own progress reaches the terminal."""
+    from airflow.dag_processing.dagbag import DagBag
+
+    from gpubench_ops.airflow.names import ANALYSIS_DAG, NIGHTLY_DAG
+
+    dags = DagBag().dags
+    handler = logging.StreamHandler(os.fdopen(progress_descriptor, "w"))
+    logging.getLogger("gpubench_ops").addHandler(handler)
+    states = [dags[name].test().state for name in (NIGHTLY_DAG, ANALYSIS_DAG) if name in dags]
+    return int(states != ["success", "success"])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--bin-dir", type=Path, help="a folder of llama.cpp programs, instead of building them"
+    )
+    parser.add_argument("--progress-descriptor", type=int, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.progress_descriptor:
+        return _run_dags(arguments.progress_descriptor)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("gpubench_ops").setLevel(logging.INFO)
+    if arguments.bin_dir and not (arguments.bin_dir / "llama-bench").exists():
+        raise InputError.at(arguments.bin_dir, None, "holds no llama-bench")
+    airflow = LocalAirflow(write_config(arguments.bin_dir))
+    airflow.set_up()
+    earlier = set(state_folder("reports").iterdir())
+    log.info("Running the night. Airflow's own log: %s", airflow.log_path("demo"))
+    with airflow.log_path("demo").open("wb") as output:
+        terminal = os.dup(sys.stderr.fileno())
+        argv = [sys.executable, "-m", __spec__.name, "--progress-descriptor", str(terminal)]
+        night = subprocess.run(
+            argv, env=airflow.variables(), stdout=output, stderr=output, pass_fds=[terminal]
+        )
+    for folder in set(state_folder("reports").iterdir()) - earlier:
+        print(f"\n{(folder / 'report.md').read_text()}\nReport: {folder / 'report.md'}")
+    if night.returncode:
+        print(f"The night did not end green: see {airflow.log_path('demo')}")
+    else:
+        print(f"To see it in Airflow: GPUBENCH_HOME={home()} {Path(sys.executable).parent / 'gpubench'} up")
+    return night.returncode
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except (InputError, TemporaryError) as error:
+        sys.exit(f"gpubench: {error}")

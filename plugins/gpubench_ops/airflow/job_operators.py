@@ -1,0 +1,128 @@
+"""An operator per suite, and one for builds."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from airflow.sdk import Context
+from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
+
+from gpubench_ops.airflow.base import GpubenchOperator
+from gpubench_ops.config import Config, local_host
+from gpubench_ops.records import Job, Result, Status
+from gpubench_ops.workflow.saved_plans import Ticket
+
+
+class JobOperator(GpubenchOperator):
+    """Measures, and leaves the results in the host's spool for a QualityCheckOperator.
+
+    :param job: one of a PlanOperator's tickets. Without it, the operator plans a manual run of its suite.
+    :param host: for a manual run, the configured host; needed only where there are several.
+    :param environments: for a manual run, patterns of the environments to use; all by default.
+    :param models: for a manual run, GGUF files or patterns of model names; all by default.
+    """
+
+    suite: str
+    template_fields: Sequence[str] = ("job", "host", "environments", "models")
+
+    def __init__(
+        self,
+        *,
+        job: Ticket | None = None,
+        host: str | None = None,
+        environments: Sequence[str] = (),
+        models: Sequence[str] = (),
+        suite: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.job = job
+        self.host = host
+        self.environments = environments
+        self.models = models
+        self.suite = suite or self.suite
+
+    def render_template_fields(self, context: Context, jinja_env: Any = None) -> None:
+        if self.job is None:  # a ticket holds a model's name, which is text and never a template
+            super().render_template_fields(context, jinja_env)
+
+    def work(self, config: Config, context: Context) -> None:
+        from gpubench_ops.workflow.running import run_job
+        from gpubench_ops.workflow.spool import spool_folder
+
+        results: list[Result] = []
+        for job in self._jobs(config, context):
+            idle_wait_s = 60 * config.hosts[job.host].idle_wait_minutes
+            results += run_job(job, spool_folder(), idle_wait_s=idle_wait_s)
+            context["ti"].xcom_push("result_id", results[-1].id)
+        _finish_as(results)
+
+    def _jobs(self, config: Config, context: Context) -> Sequence[Job]:
+        from gpubench_ops.workflow.saved_plans import redeem
+
+        if self.job is None:
+            return self._manual_jobs(config)
+        context["job_label"] = self.job["label"]  # type: ignore[typeddict-unknown-key]
+        job = redeem(self.job)
+        # Whoever clears a task wants it run, even after the window that it was planned for.
+        cleared = context["ti"].try_number > 1
+        return [job.model_copy(update={"deadline": None}) if cleared else job]
+
+    def _manual_jobs(self, config: Config) -> Sequence[Job]:
+        from gpubench_ops.workflow.manual import Request, plan_request
+
+        return plan_request(
+            config, local_host(config, self.host), Request([self.suite], self.models, self.environments)
+        ).jobs
+
+
+def _finish_as(results: Sequence[Result]) -> None:
+    from gpubench_ops.workflow.running import final_results, reddens
+
+    outcomes = final_results(results)
+    lines = [f"{r.job.label}: {r.status.value}: {r.detail}" for r in outcomes if r.status is not Status.OK]
+    if any(map(reddens, outcomes)):
+        raise AirflowFailException("\n".join(lines))
+    if len(lines) == len(outcomes):  # deferred, or a known failure
+        raise AirflowSkipException("\n".join(lines))
+
+
+class BuildOperator(JobOperator):
+    """Builds an environment's llama.cpp, or finds it in the cache."""
+
+    suite = "build"
+
+    def _manual_jobs(self, config: Config) -> Sequence[Job]:
+        from gpubench_ops.workflow.environments import builds_now
+
+        return builds_now(config, local_host(config, self.host), self.environments or ("*",))
+
+
+class LoadTimeOperator(JobOperator):
+    suite = "load_time"
+
+
+class GdnOperator(JobOperator):
+    suite = "gdn"
+
+
+class LlamaMemoryOperator(JobOperator):
+    suite = "llama_memory"
+
+
+class VramSweepOperator(JobOperator):
+    suite = "vram_sweep"
+
+
+class QuantizationOperator(JobOperator):
+    suite = "quantization"
+
+
+class ConvDatasetOperator(JobOperator):
+    suite = "conv"
+
+
+def operator_for(suite: str) -> type[JobOperator]:
+    """A suite with no operator of its own runs under the general one."""
+    return next(
+        (operator for operator in JobOperator.__subclasses__() if operator.suite == suite), JobOperator
+    )

@@ -1,0 +1,37 @@
+"""`gpubench up`: starts Airflow on this machine."""
+
+import argparse
+import sys
+import time
+
+from gpubench_ops.cli.command import FINE, Command, Context
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--port", type=int, default=8080, help="on 127.0.0.1 (default: 8080)")
+
+
+def _run(arguments: argparse.Namespace, context: Context) -> int:
+    from gpubench_ops.airflow.local import LocalAirflow
+    from gpubench_ops.config import find_config
+
+    context.warehouse.close()  # a bad config or warehouse is reported now, not in a task's log
+    config_path = find_config(arguments.config)
+    assert context.config and config_path
+    airflow = LocalAirflow(config_path, arguments.port)
+    with airflow.running() as components:
+        context.show(
+            {"url": airflow.url, "user": "admin", "password_file": airflow.password_file},
+            f"Airflow is up at {airflow.url}\nLog in as admin; the password is in {airflow.password_file}\n"
+            "Ctrl-C stops it.",
+        )
+        sys.stdout.flush()
+        try:
+            while True:
+                components.check()
+                time.sleep(1)
+        except KeyboardInterrupt:
+            return FINE
+
+
+COMMAND = Command("up", "start Airflow on loopback, with its pools and DAGs", _add_arguments, _run)

@@ -56,6 +56,7 @@ def test_a_spreadsheets_file_reads_like_a_clean_one(fit):
         ("32,3000,ok\n64,6000,ok\n", "sweep.csv: no formula: too few points"),
         (ROWS + "0,100,ok", "sweep.csv:7: batch_size '0'"),
         (ROWS + "8,-100,ok", "sweep.csv:7: peak_vram_mib '-100'"),
+        (ROWS + "8,100,\u274c", "sweep.csv:7: status"),
         (ROWS + "8,100,maybe", "sweep.csv:7: status 'maybe'"),
     ],
 )

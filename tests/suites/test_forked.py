@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from gpubench_ops.errors import JobFailed
+from gpubench_ops.host.family import read_proc
 from gpubench_ops.host.supervisor import supervise
 from gpubench_ops.records import Environment, Job, Model, Status
 from gpubench_ops.suites import forked as module
@@ -26,6 +27,11 @@ def describe(device):
 
 def hang(device):
     time.sleep(60)
+
+def litter(device):
+    if not (child := os.fork()):
+        time.sleep(60)
+    return {"peak_ram_mib": 1, "child": child}
 
 def crash(device):
     os.kill(os.getpid(), signal.SIGSEGV)
@@ -81,6 +87,13 @@ def test_a_library_that_cannot_be_forked_costs_only_time(faulty, tmp_path):
     with faulty() as workload:
         again = workload.call("describe", "again")
     assert again.report["importer"] != workload.idle.report["importer"]
+
+
+def test_a_calls_own_children_end_with_it(faulty):
+    with faulty() as workload:
+        child = workload.call("litter", "litter").report["child"]
+        workload.call("describe", "next")
+        assert not read_proc(child, "cmdline")
 
 
 def test_losing_the_server_ends_the_job(faulty):

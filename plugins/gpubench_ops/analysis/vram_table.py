@@ -39,7 +39,7 @@ def read_sweep(path: Path) -> list[Reading]:
 
 
 def _status(text: str) -> Status | None:
-    return _STATUSES.get(re.sub(r"[\W_]", "", text.lower()))
+    return _STATUSES.get(re.sub(r"[\s_-]", "", text.lower()))
 
 
 def _reading(row: Row) -> Reading:

@@ -13,7 +13,7 @@ from gpubench_ops.suites.bench import Bench, memory_metric
 from gpubench_ops.suites.forked import runs_torch
 from gpubench_ops.suites.outcome import Outcome, marked, measurement_of, repeated
 from gpubench_ops.suites.suite import Case, Suite, SuiteSettings
-from gpubench_ops.suites.vram_sweep_points import derived_measurement, derived_points
+from gpubench_ops.suites.vram_sweep_points import VERIFICATION, derived_measurement, derived_points
 from gpubench_ops.suites.vram_sweep_runs import Mib, SweepWorkload, batch_runner
 
 DEFAULT_BUDGET_MIB = 14_400.0  # a 16 GB card, less 10%
@@ -58,6 +58,8 @@ class VramSweep(Suite[VramSweepSettings]):
             batches = sorted(set(workload.batch_sizes))
             points = [metric.at(SWEEP, batch_size=batch) for batch in batches for metric in metrics]
             points += derived_points(environment, settings.budgets, workload.declared_mib)
+            if environment.backend == NO_GPU and not settings.budgets_mib:
+                points = [point for point in points if point.test != VERIFICATION]
             cases.append(Case(Model(name=name), points))
         return cases
 

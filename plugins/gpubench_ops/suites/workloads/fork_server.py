@@ -57,6 +57,7 @@ def answer(workload: ModuleType, folder: Path, number: int) -> int:
 def become_child(name: str, workload: ModuleType, folder: Path, number: int, fork: bool) -> None:
     exit_code = 1
     try:
+        os.setpgid(0, 0)
         log = os.open(folder / f"{number}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
         os.dup2(log, 1)
         os.dup2(log, 2)
@@ -75,6 +76,8 @@ def wait_for(pid: int, timeout_s: float) -> dict[str, Any]:
     while True:
         ended, status = os.waitpid(pid, os.WNOHANG)
         if ended:
+            with contextlib.suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)  # Its own children must not count towards the next request.
             return {"exit_code": os.waitstatus_to_exitcode(status), "timed_out": timed_out}
         if not timed_out and time.monotonic() > deadline:
             timed_out = True

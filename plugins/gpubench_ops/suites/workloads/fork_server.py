@@ -88,7 +88,7 @@ def wait_for(pid: int, timeout_s: float) -> dict[str, Any]:
 def serve(name: str, workload: ModuleType, folder: Path) -> None:
     post(folder / "ready", {})
     number = 1
-    while folder.is_dir() and not (folder / "stop").exists():
+    while folder.is_dir():
         path = folder / f"{number}.request"
         if not path.exists():
             time.sleep(POLL_S)

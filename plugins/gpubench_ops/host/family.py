@@ -14,6 +14,7 @@ from pathlib import Path
 
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.launchers import Launcher
+from gpubench_ops.host.limit_tag import is_tagged
 
 log = logging.getLogger(__name__)
 
@@ -42,13 +43,14 @@ def describe(pid: int) -> str:
 class _Stat:
     parent: int
     session: int
+    started: int  # tells a process from a later one with its pid
 
 
 def _stat(pid: int) -> _Stat | None:
     fields = read_proc(pid, "stat").rpartition(b")")[2].split()
     if not fields or (fields[0] == b"Z" and fields[17] == b"1"):  # a zombie with threads still holds memory
         return None
-    return _Stat(parent=int(fields[1]), session=int(fields[3]))
+    return _Stat(parent=int(fields[1]), session=int(fields[3]), started=int(fields[19]))
 
 
 class Family:
@@ -58,26 +60,46 @@ class Family:
         self.leader: int | None = None
         self._launcher = launcher
         self._older = set(older)
+        self._seen: set[tuple[int, int]] = set()
 
     def carries_marker(self, pid: int) -> bool:
-        if environment := read_proc(pid, "environ"):
-            return self.marker.encode() in environment
-        return False
+        return self.marker.encode() in read_proc(pid, "environ")
+
+    def is_launcher(self, pid: int) -> bool:
+        """Such as `podman exec`, which only names the marker: it ends with the job, but is not measured."""
+        return self.marker.encode() in read_proc(pid, "cmdline")
 
     def members(self) -> set[int]:
-        running = all_pids()
-        self._older &= running  # a pid that is free again may be ours next
+        running = all_pids() - {os.getpid()}
+        self._older = self._older & running  # a pid that is free again may be ours next
         stats = {pid: stat for pid in running - self._older if (stat := _stat(pid))}
         found = {
             pid
             for pid, stat in stats.items()
-            if stat.session == self.leader
+            if (pid, stat.started) in self._seen  # a dying process has no environment, yet may hold the GPU
+            or stat.session == self.leader
             or self.carries_marker(pid)
-            or self.marker.encode() in read_proc(pid, "cmdline")
+            or self.is_launcher(pid)
+            or is_tagged(read_proc(pid, "limits"), self.marker)
         }
-        while children := {pid for pid, stat in stats.items() if stat.parent in found} - found:
-            found |= children
-        return found - {os.getpid()}
+        while kin := {pid for pid, stat in stats.items() if {stat.parent, stat.session} & found} - found:
+            found |= kin
+        self._seen.update([(pid, stats[pid].started) for pid in found])
+        return found
+
+    def workers(self) -> set[int]:
+        """The members that do the job's work."""
+        on_host = self._launcher.place.kind == "host"
+        return {
+            pid
+            for pid in self.members()
+            if self.carries_marker(pid) or (on_host and self._left_us(pid) and not self.is_launcher(pid))
+        }
+
+    @staticmethod
+    def _left_us(pid: int) -> bool:
+        """Until it starts its program, a new child shows the memory of gpubench itself."""
+        return read_proc(pid, "cmdline") not in (b"", read_proc(os.getpid(), "cmdline"))
 
     def owns(self, pid: int) -> bool:
         if pid in self._older:
@@ -91,26 +113,23 @@ class Family:
 
     def end(self, *, inside: bool) -> bool:
         """SIGTERM, then SIGKILL. False if something is left, such as a process stuck in the driver."""
-        known = self._signal(self.members(), signal.SIGTERM)
+        left = self._signal(self.members(), signal.SIGTERM)
         deadline = time.monotonic() + _GRACE_S
-        while known and time.monotonic() < deadline:
-            time.sleep(0.02)
-            known = self._survivors(known)
-        self._signal(known, signal.SIGKILL)
+        try:
+            while left and time.monotonic() < deadline:
+                time.sleep(0.02)
+                left = self.members()
+        finally:  # a second Ctrl-C cuts the grace short, not the killing
+            self._signal(left, signal.SIGKILL)
         if inside:
             try:
                 self._launcher.end_inside(self.marker)
             except JobFailed as error:
                 log.warning("Could not look for leftovers in the container: %s", error)
         deadline = time.monotonic() + _KILL_WAIT_S
-        while known and time.monotonic() < deadline:
+        while (left := self._signal(self.members(), signal.SIGKILL)) and time.monotonic() < deadline:
             time.sleep(0.02)
-            known = self._signal(self._survivors(known), signal.SIGKILL)
-        return not known
-
-    def _survivors(self, known: set[int]) -> set[int]:
-        # A dying process has no environment left to read, yet it may still hold the GPU.
-        return {pid for pid in known if _stat(pid)} | self.members()
+        return not left
 
     @staticmethod
     def _signal(pids: set[int], number: int) -> set[int]:

@@ -1,15 +1,18 @@
 """How a command is started in each kind of place. A new kind is a class and a line in KINDS."""
 
 import os
+import pwd
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from gpubench_ops.errors import JobFailed
+from gpubench_ops.host.limit_tag import tagging
 from gpubench_ops.records import Place, Status
 
 _ENGINE_TIMEOUT_S = 60
+_FIRST_START_TIMEOUT_S = 900  # distrobox installs packages when it first starts a container
 # The shell only changes folder: the command and its arguments stay arguments.
 _IN_FOLDER = ("sh", "-c", 'cd "$1" && shift && exec "$@"', "sh")
 _KILL_MARKED = (
@@ -18,16 +21,23 @@ _KILL_MARKED = (
 )
 
 
-def ask_engine(*command: str) -> str:
+def ask_engine(*command: str, timeout_s: float = _ENGINE_TIMEOUT_S) -> str:
     """The output of a short container command; its failure is the environment's."""
     try:
         done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_ENGINE_TIMEOUT_S
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=timeout_s,
         )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise JobFailed(Status.ENVIRONMENT_ERROR, f"{command[0]} cannot be run: {error}") from error
+    except OSError as error:
+        raise JobFailed(Status.ENVIRONMENT_ERROR, f"{command[0]} cannot be run: {error.strerror}") from error
+    except subprocess.TimeoutExpired:
+        raise JobFailed(Status.ENVIRONMENT_ERROR, f"{command[0]} gave no answer in {timeout_s:g} s") from None
     if done.returncode:
-        raise JobFailed(Status.ENVIRONMENT_ERROR, f"{' '.join(command[:3])}: {done.stderr.strip()}")
+        raise JobFailed(Status.ENVIRONMENT_ERROR, f"{' '.join(command[:3])}: {done.stderr.strip()[-1000:]}")
     return done.stdout.strip()
 
 
@@ -46,10 +56,10 @@ class Launcher:
 
     def inside(self, path: Path) -> str:
         """The name that a host path has in the place."""
-        return str(path)
+        return str(path.absolute())
 
     def entry(self, marker: str, mounts: Sequence[Path]) -> list[str]:
-        return []
+        return tagging(marker)
 
     def command(
         self,
@@ -61,7 +71,7 @@ class Launcher:
         mounts: Sequence[Path] = (),
     ) -> list[str]:
         """`marker` becomes a variable inside only: a container that the launcher starts is not the job's."""
-        paths = [*mounts, *(word for word in [*argv, cwd] if isinstance(word, Path))]
+        paths = [word.absolute() for word in [*mounts, *argv, cwd] if isinstance(word, Path)]
         words = [self.inside(word) if isinstance(word, Path) else word for word in argv]
         if cwd:
             words = [*_IN_FOLDER, self.inside(cwd), *words]
@@ -82,6 +92,19 @@ class Prefix(Launcher):
 
     def end_inside(self, marker: str) -> None:
         ask_engine(*self.entry(marker, ()), "sh", "-c", f"{_KILL_MARKED}; true", "sh", marker)
+
+
+def _folders_to_mount(paths: Sequence[Path]) -> list[Path]:
+    """A file's whole folder, for a model's other shards and a program's libraries, and where links lead."""
+    linked = [path.resolve() for path in paths if path.is_symlink() and not path.is_dir()]
+    folders = {path if path.is_dir() else path.parent for path in [*paths, *linked]}
+    return sorted(folder for folder in folders if folder.is_dir() and folder != folder.parent)
+
+
+def _bind(folder: Path) -> list[str]:
+    if ":" not in str(folder):
+        return ["-v", f"{folder}:{folder}"]
+    return ["--mount", f"type=bind,source={folder},target={folder}"]
 
 
 class Podman(Prefix):
@@ -112,10 +135,7 @@ class Podman(Prefix):
     def entry(self, marker: str, mounts: Sequence[Path]) -> list[str]:
         if not self.place.image:
             return [self.engine, "exec", *self.place.options, str(self.place.container)]
-        # A file's whole folder is mounted, for a model's other shards and a program's libraries.
-        folders = sorted({path if path.is_dir() else path.parent for path in mounts})
-        folders += [path.resolve().parent for path in mounts if path.is_symlink()]
-        volumes = [word for folder in dict.fromkeys(folders) for word in ("-v", f"{folder}:{folder}")]
+        volumes = [word for folder in _folders_to_mount(mounts) for word in _bind(folder)]
         # In lower case, the name does not make the engine's own helpers look like the job's.
         run = [self.engine, "run", "--rm", "--pull=never", "--name", marker.lower(), "--entrypoint="]
         return [*run, *self.run_options(), *volumes, *self.place.options, self.place.image]
@@ -150,8 +170,11 @@ class Toolbox(Podman):
         ask_engine(*self.entry("", ()), "true")
 
     def inside(self, path: Path) -> str:
-        real = path.parent.resolve() / path.name
-        return str(real) if real.is_relative_to(Path.home().resolve()) else f"/run/host{real}"
+        # A link to an absolute path would lead into the container's own files.
+        leads_away = path.is_symlink() and (path.is_dir() or path.readlink().is_absolute())
+        real = path.resolve() if leads_away else path.parent.resolve() / path.name
+        homes = (Path.home(), Path(pwd.getpwuid(os.getuid()).pw_dir))  # each tool mounts one of them
+        return str(real) if all(real.is_relative_to(home.resolve()) for home in homes) else f"/run/host{real}"
 
     def entry(self, marker: str, mounts: Sequence[Path]) -> list[str]:
         return ["toolbox", "run", *self.place.options, "-c", str(self.place.container), "--"]
@@ -165,11 +188,20 @@ class Distrobox(Toolbox):
 
     def entry(self, marker: str, mounts: Sequence[Path]) -> list[str]:
         # Some versions of `distrobox enter` pass their arguments through a shell; the engine does not.
-        user = ["--user", str(os.getuid()), "--env", f"HOME={Path.home()}"]
+        user = ["--user", str(os.getuid())]
         return [self.engine, "exec", *user, *self.place.options, str(self.place.container)]
 
     def start(self) -> None:
-        ask_engine("distrobox", "enter", "--no-tty", "--name", str(self.place.container), "--", "true")
+        ask_engine(
+            "distrobox",
+            "enter",
+            "--no-tty",
+            "--name",
+            str(self.place.container),
+            "--",
+            "true",
+            timeout_s=_FIRST_START_TIMEOUT_S,
+        )
 
 
 KINDS: dict[str, type[Launcher]] = {

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -21,7 +22,6 @@ _MARKER = re.compile(r"GPUBENCH_RUN_[0-9a-f]{32}")
 
 
 class _Holder(Record):
-    place: Place
     devices: tuple[str, ...]
     whole_host: bool
 
@@ -32,7 +32,7 @@ def lock_folder() -> Path:
     with suppress(FileExistsError):
         folder.mkdir(parents=True)
         folder.chmod(0o1777)
-    return folder
+    return folder.resolve()
 
 
 @contextmanager
@@ -42,30 +42,54 @@ def hold(
     """Holds the devices (by physical address), and yields the marker that the holder's processes carry."""
     folder = lock_folder()
     marker = f"GPUBENCH_RUN_{new_id()}"
-    # Variables may be secret, and the note is readable by all.
-    holder = _Holder(
-        place=place.model_copy(update={"variables": {}}), devices=tuple(devices), whole_host=whole_host
-    )
+    holder = _Holder(devices=tuple(devices), whole_host=whole_host)
+
+    def wait_unless_nested() -> None:
+        if any((folder / f"{name}.holder").exists() for name in _MARKER.findall(" ".join(os.environ))):
+            raise JobFailed(
+                Status.ENVIRONMENT_ERROR, "gpubench runs inside a gpubench job, and would wait for it"
+            )
+        waiting()
+
     with ExitStack() as held:
+        held.enter_context(try_lock(folder, shared=True))  # systemd-tmpfiles leaves a locked folder alone
+        # The next in line keeps a queue, so that a stream of other jobs cannot starve it.
         for device in sorted(set(devices)):
             name = re.sub(r"[^\w.]", "-", device)
-            held.enter_context(lock(folder / f"gpu-{name}.lock", waiting=waiting))
-        # Whoever waits for the whole host keeps the queue, so a stream of GPU jobs cannot starve it.
-        with lock(folder / "queue.lock", waiting=waiting):
-            held.enter_context(lock(folder / "host.lock", shared=not whole_host, waiting=waiting))
+            with lock(folder / f"gpu-{name}.queue", waiting=wait_unless_nested):
+                held.enter_context(lock(folder / f"gpu-{name}.lock", waiting=wait_unless_nested))
+        with lock(folder / "queue.lock", waiting=wait_unless_nested):
+            held.enter_context(lock(folder / "host.lock", shared=not whole_host, waiting=wait_unless_nested))
         note = folder / f"{marker}.holder"
         with lock(folder / "holders.lock", waiting=waiting):
             _end_leftovers(folder, holder)
             held.enter_context(lock(note))
-            held.callback(_release, note, holder)
+            held.callback(_release, note)
             note.write_text(holder.model_dump_json())
+            # Apart from the note, which all can read: a container's options may hold a secret.
+            with open(note.with_suffix(".place"), "x", opener=partial(os.open, mode=0o600)) as file:
+                file.write(place.model_copy(update={"variables": {}}).model_dump_json())
         yield marker
 
 
-def _release(note: Path, holder: _Holder) -> None:
+def _release(note: Path) -> None:
     # A process that would not die keeps the note, so that the next holder meets it.
-    if not Family(note.stem, launcher_for(holder.place)).members():
-        note.unlink(missing_ok=True)
+    if not Family(note.stem, launcher_for(Place())).members():
+        _remove(note)
+
+
+def _remove(note: Path) -> None:
+    for path in (note.with_suffix(".place"), note):
+        with suppress(PermissionError, FileNotFoundError):
+            path.unlink()
+
+
+def _own_place(note: Path) -> Place:
+    """Another user's note could name any command prefix, so only our own places are entered."""
+    with suppress(OSError, ValidationError), note.with_suffix(".place").open("rb") as file:
+        if os.fstat(file.fileno()).st_uid == os.getuid():
+            return Place.model_validate_json(file.read())
+    return Place()
 
 
 def _end_leftovers(folder: Path, newcomer: _Holder) -> None:
@@ -77,16 +101,13 @@ def _end_leftovers(folder: Path, newcomer: _Holder) -> None:
                 continue
             try:
                 dead = _Holder.model_validate_json(note.read_bytes())
-                mine = note.stat().st_uid == os.getuid()
             except (ValidationError, FileNotFoundError):
-                dead, mine = _Holder(place=Place(), devices=(), whole_host=True), False
-            # Another user's note could name any command prefix, so only our own are entered.
-            family = Family(note.stem, launcher_for(dead.place if mine else Place()))
+                dead = _Holder(devices=(), whole_host=True)
+            family = Family(note.stem, launcher_for(_own_place(note)))
             if left := family.members():
                 log.warning("Ending %d processes that a dead job left running", len(left))
-            if family.end(inside=mine):
-                with suppress(PermissionError, FileNotFoundError):
-                    note.unlink()
+            if family.end(inside=True):
+                _remove(note)
             elif dead.whole_host or newcomer.whole_host or set(dead.devices) & set(newcomer.devices):
                 pids = ", ".join(map(str, sorted(family.members())))
                 raise JobFailed(Status.ENVIRONMENT_ERROR, f"an earlier job's processes will not end: {pids}")

@@ -3,7 +3,9 @@
 import ctypes
 import mmap
 import os
+import resource
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -25,7 +27,8 @@ _PROBES = 256
 def evict(files: Sequence[Path]) -> None:
     for path in files:
         with path.open("rb") as file:
-            os.fdatasync(file.fileno())  # dirty pages would stay
+            with suppress(OSError):  # a read-only file system may refuse it
+                os.fdatasync(file.fileno())  # dirty pages would stay
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
@@ -66,12 +69,16 @@ def _share_by_mincore(descriptor: int, size: int) -> float:
 
 
 def _share_by_probing(descriptor: int, size: int) -> float:
-    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # a miss then fetches one page, not a stretch
-    offsets = range(0, size, max(size // _PROBES, 128 * mmap.PAGESIZE))
-    hits = 0
-    for offset in offsets:
-        try:
-            hits += os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
-        except BlockingIOError:
-            continue
-    return hits / len(offsets)
+    """Touches a sample of the pages. One that is not cached costs a major fault, and is evicted again."""
+    offsets = range(0, size, max(size // _PROBES // mmap.PAGESIZE, 1) * mmap.PAGESIZE)
+    missed = []
+    with mmap.mmap(descriptor, size, prot=mmap.PROT_READ) as mapped:
+        mapped.madvise(mmap.MADV_RANDOM)  # a miss then fetches one page, not a stretch
+        for offset in offsets:
+            before = resource.getrusage(resource.RUSAGE_THREAD).ru_majflt
+            _ = mapped[offset]
+            if resource.getrusage(resource.RUSAGE_THREAD).ru_majflt > before:
+                missed.append(offset)
+    for offset in missed:
+        os.posix_fadvise(descriptor, offset, mmap.PAGESIZE, os.POSIX_FADV_DONTNEED)
+    return 1 - len(missed) / len(offsets)

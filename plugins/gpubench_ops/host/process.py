@@ -6,6 +6,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from gpubench_ops.host.capped_log import CappedLog
@@ -28,12 +29,13 @@ class Process:
         log_path: Path | None,
         variables: Mapping[str, str] | None = None,
         on_output: Callable[[bytes], None] | None = None,
+        on_stdout: Callable[[bytes], None] | None = None,
     ) -> None:
         self.family = family
         self.log = CappedLog(log_path)
         self.stdout = CappedLog()
         self.wall_s = 0.0
-        self._on_output = on_output
+        self._on_stdout, self._on_stderr = on_stdout or on_output, on_output
         self._exited = threading.Event()
         self._stopped = threading.Event()
         self._started = time.perf_counter()
@@ -62,12 +64,13 @@ class Process:
 
     def stop(self) -> bool:
         """Ends whatever still runs, also after a clean exit. False if something would not die."""
-        ended = self.family.end(inside=not self._exited.is_set() or self.exit_code != 0)
-        self._exited.wait(1)
-        self._stopped.set()
-        self._pump.join()
-        self.log.close()
-        return ended
+        try:
+            return self.family.end(inside=not self._exited.is_set() or self.exit_code != 0)
+        finally:
+            self._exited.wait(1)
+            self._stopped.set()
+            self._pump.join()
+            self.log.close()
 
     def _time_exit(self) -> None:
         self._child.wait()
@@ -89,5 +92,7 @@ class Process:
                     self.log.write(chunk)
                     if key.fileobj is out:
                         self.stdout.write(chunk)
-                    if self._on_output:
-                        self._on_output(chunk)
+                    show = self._on_stdout if key.fileobj is out else self._on_stderr
+                    if show and chunk:
+                        with suppress(OSError):  # its reader has gone, as after `| head`; the job goes on
+                            show(chunk)

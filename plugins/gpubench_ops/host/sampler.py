@@ -125,7 +125,7 @@ class Sampler:
         while not self._done.is_set():
             # Short commands are over within the first rounds, so those all look for processes.
             if rounds % _ROUNDS_PER_SENSOR_READING == 0 or rounds < 25:
-                members = {pid for pid in self._family.members() if self._family.carries_marker(pid)}
+                members = self._family.workers()
                 if self._gpu:
                     everyone = (rounds + _ROUNDS_PER_SENSOR_READING) % _ROUNDS_PER_FULL_SCAN == 0
                     self._gpu.look_for_processes(None if everyone else members)

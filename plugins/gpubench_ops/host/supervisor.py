@@ -1,9 +1,7 @@
 """Runs commands in one place, under the locks, with a timeout and telemetry."""
 
+import itertools
 import logging
-import os
-import signal
-import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,13 +11,14 @@ from pathlib import Path
 
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.host import locks
-from gpubench_ops.host.capped_log import LOG_LIMIT_BYTES
+from gpubench_ops.host.detached import DetachedProcess
 from gpubench_ops.host.family import Family, all_pids
 from gpubench_ops.host.gpus.device import GpuDevice
 from gpubench_ops.host.launchers import Launcher, launcher_for
-from gpubench_ops.host.process import Process, inherited_variables
+from gpubench_ops.host.limit_tag import tagging
+from gpubench_ops.host.process import Process
 from gpubench_ops.host.sampler import Sampler
-from gpubench_ops.records import Place, Run, Status, Telemetry
+from gpubench_ops.records import Place, Run, Status, Telemetry, new_id
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +54,7 @@ class Command:
     judge: Judge = by_exit_code
     on_output: Callable[[bytes], None] | None = None
     sampled: bool = True
+    on_stdout: Callable[[bytes], None] | None = None  # takes that stream from `on_output`
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Supervisor:
         self.launcher = launcher
         self.gpu = gpu
         self._marker = marker
-        self._numbers = iter(range(10**9))
+        self._numbers = itertools.count()
 
     def new_family(self) -> Family:
         marker = f"{self._marker}_{next(self._numbers)}_"
@@ -106,9 +106,17 @@ class Supervisor:
             mounts=command.mounts,
         )
         try:
-            return Process(words, family, log_path=command.log_path, on_output=command.on_output)
-        except (FileNotFoundError, PermissionError) as error:
-            raise JobFailed(Status.ENVIRONMENT_ERROR, f"{error.filename}: {error.strerror}") from error
+            return Process(
+                words,
+                family,
+                log_path=command.log_path,
+                on_output=command.on_output,
+                on_stdout=command.on_stdout,
+            )
+        except OSError as error:
+            raise JobFailed(
+                Status.ENVIRONMENT_ERROR, f"{error.filename or words[0]}: {error.strerror}"
+            ) from error
 
     def run(self, command: Command) -> Finished:
         family = self.new_family()
@@ -120,8 +128,10 @@ class Supervisor:
             interruption = _wait(process, command, self.check_in)
             wall_s = process.elapsed_s()
         finally:  # also for Airflow's timeout, which is no Exception
-            ended = process.stop()
-            telemetry = sampler.finish() if sampler else Telemetry()
+            try:
+                ended = process.stop()
+            finally:
+                telemetry = sampler.finish() if sampler else Telemetry()
         text = process.log.text()
         if interruption is None:
             status, detail = command.judge(text, process.exit_code)
@@ -147,37 +157,30 @@ class Supervisor:
     def run_leaving_daemons(self, command: Command) -> Finished:
         """For a user's own host command, which may start a server. Only a timeout ends what it started."""
         assert command.log_path
-        started = time.perf_counter()
-        # A file, not a pipe: a server that inherits it outlives us.
-        with command.log_path.open("wb") as output:
-            child = subprocess.Popen(
-                command.argv,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env=inherited_variables(),
-                start_new_session=True,
-            )
+        # Without the holder's marker, or the next holder would take the server for a leftover.
+        family = Family(f"GPUBENCH_RUN_{new_id()}_0_", Launcher(Place()), older=frozenset(all_pids()))
+        words = [*tagging(family.marker), "env", *map(str, command.argv)]
+        process = DetachedProcess(words, family, command.log_path)
         try:
-            child.wait(command.timeout_s)
-        except subprocess.TimeoutExpired:
-            pass
+            interruption = _wait(process, command, self.check_in)
+            wall_s = process.elapsed_s()
         finally:
-            if child.poll() is None:
-                os.killpg(child.pid, signal.SIGKILL)
-        with command.log_path.open("rb") as output:
-            text = output.read(LOG_LIMIT_BYTES).decode(errors="replace")
-        status, detail = command.judge(text, child.wait())
-        wall_s = time.perf_counter() - started
-        return Finished(
-            Run(label=command.label, status=status, detail=detail, wall_s=wall_s, log=command.log_path.name),
-            text,
-            text,
+            process.stop_if_running()
+        text = process.text()
+        status, detail = interruption or command.judge(text, process.exit_code)
+        run = Run(
+            label=command.label,
+            status=status,
+            detail=detail,
+            exit_code=process.exit_code,
+            wall_s=wall_s,
+            log=command.log_path.name,
         )
+        return Finished(run, text, text)
 
 
 def _wait(
-    process: Process, command: Command, check_in: Callable[[], None]
+    process: Process | DetachedProcess, command: Command, check_in: Callable[[], None]
 ) -> tuple[Status, str | None] | None:
     """None if the process ended by itself."""
     next_heartbeat, next_check_in = _HEARTBEAT_S, _CHECK_IN_S

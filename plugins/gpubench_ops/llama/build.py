@@ -19,8 +19,6 @@ from gpubench_ops.llama.source import check_out
 from gpubench_ops.llama.toolchain import EXTEND_PATH, Toolchain, build_place, find_toolchain
 from gpubench_ops.records import Backend, Environment, Recipe, Revision, Run, Status, content_id
 
-__all__ = ["Builder", "Toolchain", "build_place", "find_toolchain"]
-
 log = logging.getLogger(__name__)
 
 _BACKEND_OPTIONS: dict[Backend, dict[str, str]] = {

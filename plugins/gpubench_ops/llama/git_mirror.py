@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
@@ -14,13 +15,20 @@ from gpubench_ops.records import Revision, Source, Status, content_id
 _TIMEOUT_S = 1800
 _COMMIT = re.compile(r"[0-9a-f]{7,40}")
 _FORMAT = "--format=%H%x00%cI%x00%s"
+# People paste passwords that hold an @ or a slash. Digits after the colon are a port.
+_USER_AND_PASSWORD = re.compile(r"(?<=://)(?:[^/\s:]+:(?!\d+/)\S*@|[^/\s]*@)")
+_SECRET_PARAMETER = re.compile(
+    r"(?:(?<=token=)|(?<=signature=)|(?<=sig=)|(?<=key=)|(?<=password=))[^&\s'\"]+", re.IGNORECASE
+)
+_OTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")  # set inside a git hook
 
 
 def without_password(text: str) -> str:
-    return re.sub(r"(?<=://)[^/@\s]+@", "", text)
+    return _SECRET_PARAMETER.sub("***", _USER_AND_PASSWORD.sub("", text))
 
 
 def git(folder: Path, *arguments: str) -> str:
+    inherited = {name: value for name, value in os.environ.items() if name not in _OTHER_REPOSITORY}
     try:
         done = subprocess.run(
             ["git", "-C", str(folder), *arguments],
@@ -29,10 +37,14 @@ def git(folder: Path, *arguments: str) -> str:
             text=True,
             errors="replace",
             timeout=_TIMEOUT_S,
-            env={**os.environ, "GIT_TERMINAL_PROMPT": "0"},
+            env={**inherited, "GIT_TERMINAL_PROMPT": "0"},
         )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise JobFailed(Status.BUILD_FAILED, without_password(f"git cannot be run: {error}")) from None
+    except FileNotFoundError:
+        raise JobFailed(
+            Status.BUILD_FAILED, "git is not installed: install it, or give the source as an `archive`"
+        ) from None
+    except subprocess.TimeoutExpired:
+        raise JobFailed(Status.BUILD_FAILED, f"git {arguments[0]} took over {_TIMEOUT_S} s") from None
     if done.returncode:
         raise JobFailed(Status.BUILD_FAILED, without_password(f"git {arguments[0]}: {done.stderr.strip()}"))
     return done.stdout.strip()
@@ -42,25 +54,19 @@ class GitMirror:
     def __init__(self, source: Source) -> None:
         self._source = source
         self._url = source.git or str(source.path)
-        self._folder = state_folder("sources", content_id(self._url))
+        # A stored result's source has no password, and must lead to the same commits.
+        self._folder = state_folder("sources", content_id(without_password(self._url)))
         with lock(self._folder / "gpubench.lock"):
             if not (self._folder / "HEAD").exists():
                 git(self._folder, "init", "--quiet", "--bare")
                 git(self._folder, "config", "gc.auto", "0")  # a force-pushed commit may be a last good build
 
-    def _fetch(self, *refs: str) -> None:
+    def _fetch(self, *refs: str) -> str:
+        """Returns git's description of what came."""
+        options = ("--quiet", "--force", "--no-tags", "--update-shallow")
         with lock(self._folder / "gpubench.lock"):
-            git(
-                self._folder,
-                "fetch",
-                "--quiet",
-                "--force",
-                "--no-tags",
-                "--update-shallow",
-                "--",
-                self._url,
-                *refs,
-            )
+            git(self._folder, "fetch", *options, "--", self._url, *refs)
+            return (self._folder / "FETCH_HEAD").read_text(errors="replace")
 
     def has(self, commit: str) -> bool:
         try:
@@ -70,11 +76,15 @@ class GitMirror:
 
     def tip(self, ref: str, as_of: datetime | None = None) -> Revision:
         """A branch or pull request as it stood at `as_of`. A tag or a commit is the same on every date."""
-        if _COMMIT.fullmatch(ref):
+        if self.has(ref):
             return self.revision(ref)
         local = f"refs/gpubench/{content_id(ref)}"
-        self._fetch(f"+{ref}:{local}")
-        is_tag = "\ttag '" in (self._folder / "FETCH_HEAD").read_text()
+        try:
+            is_tag = "\ttag '" in self._fetch(f"+{ref}:{local}")  # a name may look like a commit: 20260301
+        except JobFailed:
+            if _COMMIT.fullmatch(ref):
+                return self.revision(ref)
+            raise
         before = [f"--before={as_of.isoformat()}"] if as_of and not is_tag else []
         if found := self._log("-1", "--first-parent", *before, local):
             return found[0]
@@ -83,10 +93,11 @@ class GitMirror:
     def revision(self, commit: str) -> Revision:
         if not self.has(commit):
             # A server gives a commit by its full name only, so a short one is sought in the branches.
-            own_ref = "HEAD" if _COMMIT.fullmatch(self._source.ref) else self._source.ref
-            self._fetch("+refs/heads/*:refs/heads/*", f"+{own_ref}:refs/gpubench/latest")
-        if not self.has(commit) and re.fullmatch(r"[0-9a-f]{40}", commit):
-            self._fetch(commit)
+            self._fetch("+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*")
+        for ref in (self._source.ref, commit):
+            if not self.has(commit):
+                with suppress(JobFailed):  # a pull request may be gone
+                    self._fetch(f"+{ref}:refs/gpubench/{content_id(ref)}")
         if not self.has(commit):
             raise JobFailed(Status.BUILD_FAILED, f"{without_password(self._url)} has no commit {commit}")
         return self._log("-1", commit)[0]
@@ -102,7 +113,7 @@ class GitMirror:
 
     def _log(self, *arguments: str) -> list[Revision]:
         entries = (
-            line.split("\0")
+            line.split("\0", 2)
             for line in git(self._folder, "log", _FORMAT, *arguments, "--").split("\n")
             if line
         )

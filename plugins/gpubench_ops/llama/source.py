@@ -1,20 +1,23 @@
 """Turns a source into one revision, and a revision into files."""
 
+import base64
 import hashlib
+import http.client
 import io
 import logging
-import shutil
 import tarfile
 import tempfile
+import urllib.parse
 import urllib.request
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.home import state_folder, write_atomically
 from gpubench_ops.llama.git_mirror import GitMirror, git, without_password
-from gpubench_ops.llama.source_files import SourceFile, files_in_archive, files_in_folder, sync
+from gpubench_ops.llama.source_files import SourceFile, check_size, files_in_archive, files_in_folder, sync
 from gpubench_ops.records import Revision, Source, Status, content_id
 
 log = logging.getLogger(__name__)
@@ -30,7 +33,11 @@ def resolve(source: Source, as_of: datetime | None = None) -> Revision:
         return _archive_revision(source)
     if source.ref != "HEAD" or _is_clean_checkout(source.path):
         return GitMirror(source).tip(source.ref)
-    return Revision(source=source, commit=_snapshot(files_in_folder(source.path)), subject=str(source.path))
+    return Revision(
+        source=source,
+        commit=_snapshot(files_in_folder(source.path, _known_to_git(source.path))),
+        subject=str(source.path),
+    )
 
 
 def check_out(revision: Revision, folder: Path) -> None:
@@ -53,6 +60,14 @@ def _is_clean_checkout(folder: Path) -> bool:
         return False
 
 
+def _known_to_git(folder: Path) -> list[str] | None:
+    """A checkout's files but for the ignored ones, such as builds and models. None outside git."""
+    with suppress(JobFailed):
+        if git(folder, "rev-parse", "--show-prefix") == "":
+            return git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")
+    return None
+
+
 def _snapshot_path(commit: str) -> Path:
     return state_folder("builds", "snapshots") / f"{commit}.tar.gz"
 
@@ -72,6 +87,7 @@ def _snapshot(files: Iterable[SourceFile]) -> str:
                 member.size, member.mode = len(file.content), 0o755 if file.executable else 0o644
                 archive.addfile(member, io.BytesIO(file.content))
         write_atomically(_snapshot_path(commit), packed.getvalue())
+    _snapshot_path(commit).touch()  # it is planned now, so trimming spares it
     return commit
 
 
@@ -89,7 +105,9 @@ def _archive_revision(source: Source) -> Revision:
     known = state_folder("builds", "snapshots") / f"{digest}.name"
     if not (known.exists() and _snapshot_path(known.read_text()).exists()):
         write_atomically(known, _snapshot(files_in_archive(path)))
-    return Revision(source=source, commit=known.read_text(), subject=location.rpartition("/")[2])
+    _snapshot_path(known.read_text()).touch()
+    name = without_password(location).partition("?")[0].rpartition("/")[2]
+    return Revision(source=source, commit=known.read_text(), subject=name)
 
 
 def _sha256(path: Path) -> str:
@@ -104,9 +122,26 @@ def _download(url: str, sha256: str | None) -> Path:
         return path
     log.info("Downloading %s", without_password(url))
     try:
-        with urllib.request.urlopen(url, timeout=120) as response, io.BytesIO() as content:
-            shutil.copyfileobj(response, content)
-            write_atomically(path, content.getvalue())
-    except (OSError, ValueError) as error:
-        raise JobFailed(Status.BUILD_FAILED, without_password(f"cannot download {url}: {error}")) from None
+        with urllib.request.urlopen(_request(url), timeout=120) as response:
+            check_size(without_password(url), [int(response.headers.get("Content-Length") or 0)])
+            content = bytearray()
+            while chunk := response.read(2**20):
+                content += chunk
+                check_size(without_password(url), [len(content)])
+        write_atomically(path, bytes(content))
+    except (http.client.InvalidURL, ValueError):  # their messages quote parts of the password
+        raise JobFailed(Status.BUILD_FAILED, f"{without_password(url)} is not a valid URL") from None
+    except (OSError, http.client.HTTPException) as error:
+        raise JobFailed(Status.BUILD_FAILED, without_password(f"cannot download {url} ({error})")) from None
     return path
+
+
+def _request(url: str) -> urllib.request.Request:
+    """urllib would take a user and password for part of the host's name."""
+    parts = urllib.parse.urlsplit(url)
+    login, _, server = parts.netloc.rpartition("@")
+    request = urllib.request.Request(parts._replace(netloc=server).geturl())
+    if login:
+        secret = base64.b64encode(urllib.parse.unquote_to_bytes(login if ":" in login else f"{login}:"))
+        request.add_unredirected_header("Authorization", f"Basic {secret.decode()}")
+    return request

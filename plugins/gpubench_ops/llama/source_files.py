@@ -1,8 +1,10 @@
 """Reads a source tree's files from a folder or an archive, and writes them into a build's folder."""
 
+import lzma
 import os
 import tarfile
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -11,6 +13,18 @@ from gpubench_ops.errors import JobFailed
 from gpubench_ops.records import Status
 
 SOURCE_LIMIT_MIB = 2048
+SOURCE_LIMIT_FILES = 100_000
+# zipfile raises a RuntimeError for a password, and for a compression that it lacks.
+_UNREADABLE = (
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    EOFError,
+    OSError,
+    RuntimeError,
+    ValueError,
+)
 _NEVER_BUILT = (".gguf", ".safetensors", ".pyc")
 
 
@@ -22,15 +36,17 @@ class SourceFile:
 
 
 def _wanted(name: PurePosixPath) -> bool:
-    return ".git" not in name.parts and name.suffix not in _NEVER_BUILT
+    # macOS packs a `._name` beside each file, which CMake's globs would compile.
+    return ".git" not in name.parts and name.suffix not in _NEVER_BUILT and not name.name.startswith("._")
 
 
-def _check_size(where: Path, sizes: Iterable[int]) -> None:
+def check_size(where: Path | str, sizes: Iterable[int]) -> None:
     total = 0
-    for size in sizes:
+    for count, size in enumerate(sizes, 1):
         total += size
-        if total > SOURCE_LIMIT_MIB * 2**20:
-            raise JobFailed(Status.BUILD_FAILED, f"{where}: a source may hold {SOURCE_LIMIT_MIB} MiB at most")
+        if total > SOURCE_LIMIT_MIB * 2**20 or count > SOURCE_LIMIT_FILES:
+            limits = f"{SOURCE_LIMIT_MIB} MiB and {SOURCE_LIMIT_FILES} files"
+            raise JobFailed(Status.BUILD_FAILED, f"{where}: a source may hold {limits} at most")
 
 
 def _root(where: Path, names: Iterable[PurePosixPath]) -> PurePosixPath:
@@ -48,21 +64,27 @@ def _root(where: Path, names: Iterable[PurePosixPath]) -> PurePosixPath:
     return next((top for top in tops if top / "include/llama.h" in listed), tops[0])
 
 
-def files_in_folder(folder: Path) -> Iterator[SourceFile]:
-    if not (folder / "CMakeLists.txt").is_file():
-        raise JobFailed(
-            Status.BUILD_FAILED, f"{folder} holds no CMakeLists.txt, so it is not llama.cpp's source"
-        )
-    paths = []
+def _walk(folder: Path) -> Iterator[Path]:
     for parent, subfolders, names in os.walk(folder):
         subfolders[:] = [
             name
-            for name in sorted(subfolders)
-            if not name.startswith(".") and not Path(parent, name, "CMakeCache.txt").exists()
+            for name in subfolders
+            if not name.startswith(".")
+            and not any(Path(parent, name, sign).exists() for sign in ("CMakeCache.txt", "pyvenv.cfg"))
         ]
-        paths += [path for name in sorted(names) if (path := Path(parent, name)).is_file()]
-    paths = [path for path in paths if _wanted(PurePosixPath(path.relative_to(folder)))]
-    _check_size(folder, (path.stat().st_size for path in paths))
+        yield from (Path(parent, name) for name in names)
+
+
+def files_in_folder(folder: Path, names: Iterable[str] | None = None) -> Iterator[SourceFile]:
+    """The named files, or else all but builds and hidden folders."""
+    if not (folder / "CMakeLists.txt").is_file():
+        problem = (
+            "holds no CMakeLists.txt, so it is not llama.cpp's source" if folder.is_dir() else "is no folder"
+        )
+        raise JobFailed(Status.BUILD_FAILED, f"{folder} {problem}")
+    listed = _walk(folder) if names is None else {folder / name for name in names}
+    paths = [path for path in listed if path.is_file() and _wanted(PurePosixPath(path.relative_to(folder)))]
+    check_size(folder, (path.stat().st_size for path in paths))
     for path in paths:
         yield SourceFile(PurePosixPath(path.relative_to(folder)), path.read_bytes(), os.access(path, os.X_OK))
 
@@ -70,7 +92,7 @@ def files_in_folder(folder: Path) -> Iterator[SourceFile]:
 def files_in_archive(path: Path) -> Iterator[SourceFile]:
     try:
         yield from _files_in_tar(path) if tarfile.is_tarfile(path) else _files_in_zip(path)
-    except (tarfile.TarError, zipfile.BadZipFile, EOFError, OSError) as error:
+    except _UNREADABLE as error:
         raise JobFailed(
             Status.BUILD_FAILED, f"{path} cannot be read as a tar or zip archive: {error}"
         ) from error
@@ -78,20 +100,36 @@ def files_in_archive(path: Path) -> Iterator[SourceFile]:
 
 def _files_in_tar(path: Path) -> Iterator[SourceFile]:
     with tarfile.open(path) as archive:
-        _check_size(path, (member.size for member in archive))
-        members = {PurePosixPath(member.name): member for member in archive.getmembers() if member.isfile()}
+        check_size(path, (member.size for member in archive))
+        _check_ending(archive)
+        members = {PurePosixPath(member.name): member for member in archive if not member.isdir()}
         root = _root(path, members)
         for name, member in members.items():
-            if name.is_relative_to(root) and _wanted(name) and (file := archive.extractfile(member)):
-                yield SourceFile(name.relative_to(root), file.read(), bool(member.mode & 0o100))
+            if name.is_relative_to(root) and _wanted(name):
+                try:
+                    file = archive.extractfile(member)
+                except (KeyError, RecursionError):  # a link that leads to nothing in the archive
+                    continue
+                if file:
+                    yield SourceFile(name.relative_to(root), file.read(), bool(member.mode & 0o100))
+
+
+def _check_ending(archive: tarfile.TarFile) -> None:
+    """tarfile takes a cut or damaged header for the end, and stops short of the compressed stream's checksum."""
+    assert archive.fileobj
+    rest = archive.fileobj.read(2**24)
+    if rest.strip(b"\0") or archive.fileobj.tell() < archive.offset + tarfile.BLOCKSIZE:
+        raise tarfile.ReadError("it is damaged or cut short")
 
 
 def _files_in_zip(path: Path) -> Iterator[SourceFile]:
     with zipfile.ZipFile(path) as archive:
         members = {
-            PurePosixPath(member.filename): member for member in archive.infolist() if not member.is_dir()
+            PurePosixPath(member.filename.replace("\\", "/")): member  # as Windows PowerShell writes names
+            for member in archive.infolist()
+            if not member.filename.endswith(("/", "\\"))
         }
-        _check_size(path, (member.file_size for member in members.values()))
+        check_size(path, (member.file_size for member in members.values()))
         root = _root(path, members)
         for name, member in members.items():
             if name.is_relative_to(root) and _wanted(name):
@@ -108,6 +146,8 @@ def sync(files: Iterable[SourceFile], folder: Path) -> None:
         path = folder / file.name
         if path not in stale or path.read_bytes() != file.content:
             changed.append((path, file))
+        elif file.executable:
+            path.chmod(0o755)
         stale.discard(path)
     for path in stale:
         path.unlink()

@@ -5,18 +5,34 @@ import re
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.machine import machine_fingerprint
 from gpubench_ops.host.supervisor import Command, Supervisor
+from gpubench_ops.llama.git_mirror import without_password
 from gpubench_ops.records import Environment, Status
 
 # AMD's driver is mostly in user space, so it belongs to the environment.
 _SURVEY = """[ -r /etc/os-release ] && . /etc/os-release && echo "os: $PRETTY_NAME"
 [ "$1" = hip ] && echo "driver: ROCm $(cat "${ROCM_PATH:-/opt/rocm}/.info/version" || hipconfig --version)"
-[ "$1" = vulkan ] && vulkaninfo --summary | sed -n 's/^[[:space:]]*driverInfo *= */driver: /p' | head -n 1
+[ "$1" = vulkan ] && vulkaninfo --summary
 true"""
-_SECRET = re.compile("TOKEN|SECRET|PASSWORD|KEY", re.IGNORECASE)
+_SECRET = re.compile("TOKEN(?!IZER|S)|SECRET|PASSW|CREDENTIAL|KEY", re.IGNORECASE)
+_PCI_VENDORS = {"amd": "0x1002"}
 
 
 def hide_secrets(variables: dict[str, str]) -> dict[str, str]:
-    return {name: "***" if _SECRET.search(name) else value for name, value in variables.items()}
+    return {
+        name: "***" if _SECRET.search(name) else without_password(value) for name, value in variables.items()
+    }
+
+
+def vulkan_driver(summary: str, vendor: str | None) -> str | None:
+    """From `vulkaninfo --summary`, whose first device may be another GPU, or Mesa's software one."""
+    devices = [
+        dict(re.findall(r"^\s+(\w+) *= *(.*\S)", block, re.MULTILINE))
+        for block in re.split(r"^GPU\d+:", summary, flags=re.MULTILINE)[1:]
+    ]
+    ours = [device for device in devices if vendor and device.get("vendorID") == _PCI_VENDORS.get(vendor)]
+    real = [device for device in devices if not device.get("deviceType", "").endswith("_CPU")]
+    drivers = {device["driverInfo"] for device in ours or real or devices if "driverInfo" in device}
+    return " + ".join(sorted(drivers)) or None
 
 
 def survey(supervisor: Supervisor, environment: Environment) -> dict[str, str | None]:
@@ -34,7 +50,8 @@ def survey(supervisor: Supervisor, environment: Environment) -> dict[str, str | 
     if not asked.ok:
         raise JobFailed(Status.ENVIRONMENT_ERROR, f"the environment does not start: {asked.reason}")
     found = dict(re.findall(r"^(os|driver): (.*\S)", asked.stdout, re.MULTILINE))
+    vulkan = vulkan_driver(asked.stdout, gpu.identity.vendor if gpu else None)
     drivers = [
-        driver for driver in (found.get("driver"), fields.get("driver")) if driver and driver != "ROCm"
+        name for name in (found.get("driver"), vulkan, fields.get("driver")) if name and name != "ROCm"
     ]
     return {**fields, "os": found.get("os"), "driver": ", ".join(drivers) or None}

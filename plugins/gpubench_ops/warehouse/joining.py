@@ -36,7 +36,8 @@ class SeriesName(NamedTuple):
     @classmethod
     def of(cls, identity: Mapping[str, Any]) -> "SeriesName":
         fields = {name: identity[name] for name in cls._fields}
-        return cls(**fields | {"params": json.dumps(identity["params"], sort_keys=True)})
+        fields["params"] = json.dumps(identity["params"], sort_keys=True)
+        return cls(**fields)
 
     @property
     def label(self) -> str:

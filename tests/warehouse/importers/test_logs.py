@@ -63,6 +63,11 @@ def test_dates_in_paths(path):
     assert moment_in_path(Path(path)).date() == date(2026, 3, 4)
 
 
+def test_a_file_name_that_is_not_utf8_can_be_stored(read):
+    (run,), _ = read("caf\udce9__env.log", MARKDOWN)
+    assert json.loads(run.result.model_dump_json())["job"]["model"]["name"] == "caf\ufffd"
+
+
 def test_ids_follow_the_contents(read):
     def id_of(name, text):
         return read(name, text)[0][0].result.id

@@ -32,12 +32,17 @@ class FileName:
         return "+".join(label for label in self.labels if not _RESTATED.fullmatch(label))
 
 
+def storable(name: Path | str) -> str:
+    """A file's name can hold bytes that are not UTF-8, which no database takes."""
+    return os.fsencode(name).decode(errors="replace")
+
+
 def names_a_gpu(name: str) -> bool:
     return "cpu" not in name.lower() and bool(_GPU_WORD.search(name.lower()))
 
 
 def parse_file_name(path: Path, model_in_contents: str | None = None) -> FileName:
-    stem = _COPY.sub("", _SUFFIX.sub("", path.name))
+    stem = _COPY.sub("", _SUFFIX.sub("", storable(path.name)))
     parts = [part.strip() for part in stem.split("__") if part.strip() and not _DATE.fullmatch(part)]
     if len(parts) < 2:
         return FileName(stem)

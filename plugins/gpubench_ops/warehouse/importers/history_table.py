@@ -29,6 +29,7 @@ from gpubench_ops.records import (
     content_id,
 )
 from gpubench_ops.tables import Row
+from gpubench_ops.warehouse.importers.file_names import storable
 from gpubench_ops.warehouse.importers.history_columns import (
     Layout,
     open_history,
@@ -84,7 +85,7 @@ class _History:
         columns = layout.table.columns
         self.date_from: DateSource = "contents" if "date" in columns else "option"
         self.fields = (*layout.fingerprint, *(["status"] if "status" in columns else []))
-        self.source = str(layout.table.path.absolute())
+        self.source = storable(layout.table.path.absolute())
         self.left_out = 0
         # A subject is a suite, host, GPU, environment, variant and model: what one result is about.
         self.subjects: dict[tuple[str, ...], int] = {}

@@ -25,7 +25,7 @@ from gpubench_ops.records import (
     content_id,
 )
 from gpubench_ops.tables import read_text
-from gpubench_ops.warehouse.importers.file_names import moment_in_path, names_a_gpu, parse_file_name
+from gpubench_ops.warehouse.importers.file_names import moment_in_path, names_a_gpu, parse_file_name, storable
 from gpubench_ops.warehouse.importers.reading import DateSource, ImportedRun, ImportOptions
 from gpubench_ops.warehouse.joining import UNKNOWN
 
@@ -70,7 +70,7 @@ def to_result(run: LogRun, path: Path, options: ImportOptions) -> ImportedRun:
         measurements = tuple(
             m.point.failed(status, f"{m.value:g} {m.unit} on the CPU", runs=[0]) for m in measurements
         )
-    facts: dict[str, JsonValue] = {"imported_from": str(path.absolute()), "date_from": date_from}
+    facts: dict[str, JsonValue] = {"imported_from": storable(path.absolute()), "date_from": date_from}
     result = Result(
         id=result_id,
         job=Job(
@@ -90,7 +90,15 @@ def to_result(run: LogRun, path: Path, options: ImportOptions) -> ImportedRun:
         finished_at=max(run.times, default=moment),
         fingerprint=_fingerprint(run, path),
         measurements=measurements,
-        runs=(Run(label=path.name, status=status, detail=detail, exit_code=run.exit_code, log=_LOG_NAME),),
+        runs=(
+            Run(
+                label=storable(path.name),
+                status=status,
+                detail=detail,
+                exit_code=run.exit_code,
+                log=_LOG_NAME,
+            ),
+        ),
         facts=facts,
     )
     return ImportedRun(result, date_from, {_LOG_NAME: run.text})

@@ -10,7 +10,7 @@ from gpubench_ops.home import state_folder, write_atomically
 from gpubench_ops.host.supervisor import Command, Finished, Supervisor
 from gpubench_ops.llama.dialect import COMPLETION_PROGRAMS
 from gpubench_ops.llama.failures import classify
-from gpubench_ops.llama.log_devices import parse_device_list
+from gpubench_ops.llama.log_devices import ListedDevice, parse_device_list
 from gpubench_ops.llama.log_facts import parse_build
 from gpubench_ops.llama.placement import DEVICE_PREFIXES
 from gpubench_ops.records import Environment, Status, content_id
@@ -20,7 +20,7 @@ _QUESTION_TIMEOUT_S = 120
 _FIND_PROGRAMS = """folder=$1; shift
 for name in "$@"; do
   path=$(command -v "$folder$name") || continue
-  stamp=$(ls -lLn "${path%/*}"/*llama* "${path%/*}"/../lib*/libllama* 2>/dev/null | cksum | tr ' ' -)
+  stamp=$(stat -Lc '%n %s %y' "${path%/*}"/*llama* "${path%/*}"/../lib*/libllama* 2>/dev/null | cksum | tr ' ' -)
   echo "program $name $stamp $path"
 done"""
 
@@ -35,7 +35,10 @@ class LlamaInstall:
     def __init__(
         self, supervisor: Supervisor, environment: Environment, built: Path | None, *, circumstances: object
     ) -> None:
-        """Answers are cached on disk until the programs or the `circumstances`, such as the driver, change."""
+        """Answers are cached on disk until the programs or the `circumstances`, such as the driver, change.
+
+        With None for them, the programs are asked every time.
+        """
         self._supervisor = supervisor
         self._environment = environment
         self._circumstances = circumstances
@@ -68,19 +71,23 @@ class LlamaInstall:
         build = parse_build(self._ask(self.completion, "--version"))
         return build.commit if build else None
 
+    def devices(self) -> list[ListedDevice] | None:
+        """The GPUs that llama.cpp sees. None if this build cannot list them."""
+        lister = next((p for p in self._programs.values() if "--list-devices" in self.help(p)), None)
+        return parse_device_list(self._ask(lister, "--list-devices")) if lister else None
+
     def device(self) -> str | None:
         """llama.cpp's name for the job's GPU, where there is a choice. Its first device may be an iGPU."""
         environment, gpu = self._environment, self._supervisor.gpu
         if environment.device or environment.backend == "cpu":
             return environment.device
-        listers = [p for p in self._programs.values() if "--list-devices" in self.help(p)][:1]
-        listed = parse_device_list(self._ask(listers[0], "--list-devices")) if listers else []
+        listed = self.devices() or []
         ours = [device for device in listed if device.id.startswith(DEVICE_PREFIXES[environment.backend])]
         if len(listed) <= 1 or not ours:
             return None  # the run's own log will show where the model went
         if len(ours) > 1 and gpu:
-            words = gpu.identity.name if gpu.identity.vendor == "nvidia" else "AMD|Radeon"
-            ours = [device for device in ours if device.name == words or re.search(words, device.name)]
+            name = re.escape(gpu.identity.name) if gpu.identity.vendor == "nvidia" else "AMD|Radeon"
+            ours = [device for device in ours if re.search(name, device.name)]
         if len(ours) != 1:
             choices = ", ".join(f"{device.id} ({device.name})" for device in listed)
             raise JobFailed(Status.ENVIRONMENT_ERROR, f"set the environment's `device` to one of: {choices}")
@@ -110,6 +117,7 @@ class LlamaInstall:
             status = Status.ENVIRONMENT_ERROR if answer.ok else answer.run.status
             raise JobFailed(status, f"{program.path} {flag}: {answer.run.detail or 'no usage was printed'}")
         # A GPU that is missing now may be back tomorrow.
-        if answer.ok and (flag != "--list-devices" or parse_device_list(answer.text)):
+        lasting = answer.ok and (flag != "--list-devices" or parse_device_list(answer.text))
+        if lasting and self._circumstances is not None:
             write_atomically(cached, answer.text)
         return answer.text

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from gpubench_ops.llama.bench_output import parse_bench
 from gpubench_ops.llama.failures import no_gpu_line
-from gpubench_ops.llama.log_devices import DeviceBanner, parse_banners, used_devices
+from gpubench_ops.llama.log_devices import DeviceBanner, UsedDevice, parse_banners, used_devices
 from gpubench_ops.llama.log_facts import offloaded_layers
 from gpubench_ops.records import Backend, Environment, Status
 
 DEVICE_PREFIXES: dict[Backend, str] = {"vulkan": "Vulkan", "cuda": "CUDA", "hip": "ROCm"}
 # Builds keep adding keys to the banner; a new key must not look like a changed GPU.
 _CAPABILITIES = ("matrix cores", "fp16", "compute capability", "architecture")
+_OTHER_VENDORS = {"nvidia": "Intel|AMD|Radeon", "amd": "Intel|NVIDIA|GeForce"}
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ def _on_cpu(reason: str) -> Placement:
 
 
 def judge_placement(
-    text: str, environment: Environment, *, address: str | None, device: str | None
+    text: str, environment: Environment, *, address: str | None, device: str | None, vendor: str | None = None
 ) -> Placement:
     """For a run that loaded its model. A verbose log names the device; a quiet one only has banners and rows."""
     used = used_devices(text)
@@ -49,13 +50,17 @@ def judge_placement(
         if reason := _sign_of_cpu(text, prefix):
             return _on_cpu(reason)
         chosen = [banner for banner in banners if banner.id == device or len(banners) == 1]
-        return Placement(environment.backend, banner=chosen[0] if chosen else None)
+        if not chosen:
+            return Placement(environment.backend)
+        used, backends = [UsedDevice(chosen[0].id, chosen[0].name)], {environment.backend}
     names = ", ".join(f"{d.id} ({d.name})" for d in used)
     if (layers := offloaded_layers(text)) and layers[0] < layers[1]:
         return _on_cpu(f"only {layers[0]} of {layers[1]} layers went to the GPU")
     if "llvmpipe" in names and not environment.device:
         return _on_cpu(f"{names} is a software device")
     elsewhere = any(address and d.pci_address and d.pci_address.lower()[-12:] != address for d in used)
+    if vendor in _OTHER_VENDORS and not environment.device:  # older builds print no address
+        elsewhere |= any(not d.pci_address and re.search(_OTHER_VENDORS[vendor], d.name or "") for d in used)
     if backends != {environment.backend} or elsewhere:
         reason = (
             f"it ran on {names}, not on the configured GPU through {prefix}; set the environment's `device`"

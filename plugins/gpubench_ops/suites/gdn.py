@@ -1,12 +1,13 @@
 """llama-bench throughput. Gated Delta Net models also get a ubatch sweep and their kernel's time."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from gpubench_ops.errors import JobFailed
+from gpubench_ops.errors import InputError, JobFailed
 from gpubench_ops.host.supervisor import Finished
 from gpubench_ops.llama.bench_output import parse_bench
 from gpubench_ops.llama.bench_row import bench_test_name, bench_test_sizes
@@ -33,6 +34,7 @@ KERNEL = "GATED_DELTA_NET"
 # It jumps whenever a new build compiles its shaders, so it is kept but not watched.
 _WARM_UP = Metric(name="wall_s", unit="s", better="lower", watched=False).at("warm-up")
 _KERNELS_KEPT = 40
+_LOADED = re.compile("llama_context:|sched_reserve:|failed to create context")
 
 
 class GdnSettings(SuiteSettings):
@@ -65,6 +67,14 @@ class _Trial:
     failure: Finished | None = None
 
 
+def _has_gdn(model: Model) -> bool:
+    """A model that cannot be read still gets a job, which stores llama.cpp's reason for refusing it."""
+    try:
+        return read_metadata(str(model.path)).has_gdn
+    except InputError:
+        return False
+
+
 def _processes(points: Sequence[Point]) -> list[list[_Trial]]:
     """Tests share a process, to load the model less often, unless the process's own peak is wanted."""
     trials: dict[tuple[str, bool], _Trial] = {}
@@ -89,7 +99,7 @@ class Gdn(Suite[GdnSettings]):
         return [Case(model, self._points(settings, environment, model)) for model in models]
 
     def _points(self, settings: GdnSettings, environment: Environment, model: Model) -> list[Point]:
-        has_gdn = read_metadata(str(model.path)).has_gdn
+        has_gdn = _has_gdn(model)
         sizes = [(prompt, 0) for prompt in (settings.prompts if has_gdn else settings.other_prompts)]
         sizes += [(0, generated) for generated in settings.generations]
         tests = [bench_test_name(*size, depth) for depth in settings.depths for size in sizes]
@@ -131,9 +141,11 @@ class _Runner:
         first = self._llama.llama_bench(
             tests, process[0].params, repetitions=1, label="warm-up", verbose=True
         )
-        self._bench.facts["gdn_mode"] = gdn_mode(first.text)
-        loaded = "graph nodes" in first.text or parse_bench(first.stdout)
-        if not first.ok and (not loaded or first.run.status is Status.TIMEOUT):
+        # llama.cpp reports on the fused op for any model, whether it has such layers or not.
+        self._bench.facts["gdn_mode"] = gdn_mode(first.text) if _has_gdn(self._bench.job.model) else None
+        # Once the model has loaded, a smaller test may still work. A hang is not worth waiting for at each.
+        loaded = _LOADED.search(first.text) and first.run.status is not Status.TIMEOUT
+        if not (first.ok or loaded or parse_bench(first.stdout)):
             raise JobFailed(first.run.status, first.reason)
         if _WARM_UP in self._bench.job.points:
             whole = _WARM_UP.measured([[first.run.wall_s or 0]], runs=[first.index])

@@ -8,8 +8,8 @@ from gpubench_ops.host.supervisor import Finished
 from gpubench_ops.llama.bench_output import parse_bench
 from gpubench_ops.llama.dialect import UnsupportedFlag, bench_arguments, completion_arguments
 from gpubench_ops.llama.install import Program
-from gpubench_ops.llama.log_facts import load_time_s
-from gpubench_ops.llama.placement import judge_placement
+from gpubench_ops.llama.log_facts import load_time_s, parse_build
+from gpubench_ops.llama.placement import Placement, judge_placement
 from gpubench_ops.records import Scalar, Status
 from gpubench_ops.suites.bench import Bench
 
@@ -41,8 +41,7 @@ class LlamaRuns:
         )
         finished = self._run(self._bench.llama.bench, arguments, label, variables)
         if rows := parse_bench(finished.stdout):
-            if self._bench.fingerprint.build is None and rows[0].build_commit != "unknown":
-                self._bench.add_to_fingerprint(build=rows[0].build_commit)
+            self._note_build(rows[0].build_commit)
             finished = self._check_placement(finished)
         if finished.ok and not set(tests) <= {row.test for row in rows}:
             return self._bench.amend(finished, status=Status.NO_RESULT, detail="llama-bench printed no row")
@@ -71,9 +70,12 @@ class LlamaRuns:
             if not finished.ok:
                 return finished
             if load_time_s(finished.text) is not None:
+                self._note_build(build.commit if (build := parse_build(finished.text)) else None)
                 return self._check_placement(finished)
             self._bench.amend(finished, detail="not counted: its log ends before the load time")
         detail = f"it exited without a load time, {_COMPLETION_TRIES} times in a row"
+        if self._bench.llama.completion.path.endswith("llama-cli"):
+            detail += "; a recent llama-cli prints none, so install llama-completion beside it"
         return self._bench.amend(finished, status=Status.NO_RESULT, detail=detail)
 
     def _run(
@@ -90,14 +92,29 @@ class LlamaRuns:
             )
         except UnsupportedFlag as error:
             raise JobFailed(Status.UNSUPPORTED, f"{program.path}: {error}") from error
-        return self._bench.run([program.path, *flags], label=label, variables=variables)
+        finished = self._bench.run([program.path, *flags], label=label, variables=variables)
+        # A large model that fell back to the CPU is too slow to finish.
+        if finished.run.status is Status.TIMEOUT and self._placement(finished).status is Status.CPU_FALLBACK:
+            self._check_placement(finished)
+        return finished
+
+    def _note_build(self, commit: str | None) -> None:
+        """The run's own word comes before a cached `--version`, since a wrapper script hides an update."""
+        if self._bench.job.revision is None and commit != "unknown":
+            self._bench.add_to_fingerprint(build=commit or None)
+
+    def _placement(self, finished: Finished) -> Placement:
+        gpu = self._bench.supervisor.gpu
+        return judge_placement(
+            finished.text,
+            self._bench.job.environment,
+            address=gpu.identity.address if gpu else None,
+            vendor=gpu.identity.vendor if gpu else None,
+            device=self._device,
+        )
 
     def _check_placement(self, finished: Finished) -> Finished:
-        bench, gpu = self._bench, self._bench.supervisor.gpu
-        address = gpu.identity.address if gpu else None
-        placement = judge_placement(
-            finished.text, bench.job.environment, address=address, device=self._device
-        )
+        bench, placement = self._bench, self._placement(finished)
         finished = bench.amend(finished, backend=placement.backend)
         if placement.status is not Status.OK:
             bench.amend(finished, status=placement.status, detail=placement.reason)

@@ -32,7 +32,15 @@ class _WrongCacheState(Exception):
     pass
 
 
+def _file_system(path: Path) -> str:
+    real = path.resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
+    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+
+
 def _make_cold(files: Sequence[Path]) -> None:
+    if _file_system(files[0]) == "zfs":  # it would pass the check below, and still be read from memory
+        raise _WrongCacheState("ZFS keeps a cache of its own, which only root can empty")
     page_cache.evict(files)
     if (share := page_cache.cached_share(files)) > _COLD_AT_MOST:
         raise _WrongCacheState(
@@ -84,13 +92,13 @@ class LoadTime(Suite[LoadTimeSettings]):
         files = shards(str(job.model.path))
         prepare = partial(_make_cold if state == "cold" else _make_warm, files)
         loads: list[Finished] = []
+        failure = None
         try:
             for repeat in range(1, job.repeats + 1):
                 load = llama.completion(context=settings.context, label=f"{state} {repeat}", prepare=prepare)
                 if not load.ok:
-                    for point in points:
-                        bench.record(point.failed(load.run.status, load.reason, runs=[load.index]))
-                    return
+                    failure = load
+                    break
                 if state == "warm":
                     _check_warm(files)  # with shared memory, loading the model can push its own file out
                 loads.append(load)
@@ -102,6 +110,9 @@ class LoadTime(Suite[LoadTimeSettings]):
             if loads:
                 for point in points:
                     bench.record(_measurement(point, loads, bench))
+        if failure:
+            for point in points:
+                bench.record(point.failed(failure.run.status, failure.reason, runs=[failure.index]))
 
 
 def _measurement(point: Point, loads: Sequence[Finished], bench: Bench) -> Measurement:

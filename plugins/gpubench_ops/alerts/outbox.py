@@ -1,0 +1,141 @@
+"""Messages wait in the warehouse until each of their routes has taken them."""
+
+import logging
+import re
+import urllib.request
+from dataclasses import dataclass
+from datetime import timedelta
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from gpubench_ops.config.alert_settings import AlertSettings, revealed
+from gpubench_ops.records import utc_now
+from gpubench_ops.warehouse import Warehouse
+from gpubench_ops.warehouse.tables.alerts import Delivery, Message
+
+HEARTBEAT = "heartbeat"  # a severity, and the name of its one route
+GIVE_UP_AFTER = timedelta(days=7)
+_SENDER_PRESUMED_DEAD = timedelta(minutes=10)
+_APPRISE_TYPES = {"critical": "failure", "warning": "warning"}
+
+
+@dataclass(frozen=True)
+class Undelivered:
+    route: str
+    title: str
+    attempts: int
+    error: str
+
+    def __str__(self) -> str:
+        return f"not delivered to {self.route} ({self.attempts} tries; {self.error}): {self.title}"
+
+
+def enqueue(session: Session, *, key: str, severity: str, title: str, body: str) -> bool:
+    """False if a message with this key was ever queued."""
+    if session.get(Message, key):
+        return False
+    one_line = " ".join(title.split())  # it becomes an email's header
+    session.add(
+        Message(key=key, severity=severity, title=one_line, body=body, created_at=utc_now(), routed=False)
+    )
+    session.flush()
+    return True
+
+
+def _routes_for(severity: str, settings: AlertSettings) -> list[str]:
+    if severity == HEARTBEAT:
+        return [HEARTBEAT] if settings.heartbeat else []
+    return [name for name, route in settings.routes.items() if severity in route.severities]
+
+
+def deliver(warehouse: Warehouse, settings: AlertSettings) -> list[Undelivered]:
+    """Tries everything that waits once, and returns what still does."""
+    with warehouse.writing() as session:
+        for message in session.scalars(select(Message).where(~Message.routed)).all():
+            message.routed = True  # a route that is added later gets no old news
+            routes = _routes_for(message.severity, settings)
+            session.add_all(Delivery(message_key=message.key, route=route, attempts=0) for route in routes)
+        waiting = _waiting(session)
+    for delivery, message in waiting:
+        key = (delivery.message_key, delivery.route)
+        if _claim(warehouse, key):
+            error = send(settings, delivery.route, message.severity, message.title, message.body)
+            with warehouse.writing() as session:
+                row = session.get_one(Delivery, key)
+                row.sending_since, row.error, row.sent_at = None, error, None if error else utc_now()
+    with warehouse.reading() as session:
+        return undelivered(session)
+
+
+def _waiting(session: Session) -> list[tuple[Delivery, Message]]:
+    query = select(Delivery, Message).join(Message).order_by(Message.created_at)
+    rows = session.execute(
+        query.where(Delivery.sent_at.is_(None), Message.created_at > utc_now() - GIVE_UP_AFTER)
+    )
+    return [(delivery, message) for delivery, message in rows]
+
+
+def undelivered(session: Session) -> list[Undelivered]:
+    return [
+        Undelivered(delivery.route, message.title, delivery.attempts, delivery.error)
+        for delivery, message in _waiting(session)
+        if delivery.error
+    ]
+
+
+def _claim(warehouse: Warehouse, key: tuple[str, str]) -> bool:
+    with warehouse.writing() as session:
+        row = session.get_one(Delivery, key)
+        if row.sent_at or (row.sending_since and utc_now() - row.sending_since < _SENDER_PRESUMED_DEAD):
+            return False
+        row.sending_since = utc_now()
+        row.attempts += 1
+        return True
+
+
+def send(settings: AlertSettings, route: str, severity: str, title: str, body: str) -> str | None:
+    """What went wrong, or None. The text never holds the route's URL, which may be a secret."""
+    is_heartbeat = severity == HEARTBEAT
+    secret = (
+        settings.heartbeat
+        if is_heartbeat
+        else settings.routes[route].url
+        if route in settings.routes
+        else None
+    )
+    if secret is None:
+        return "the config no longer has this route"
+    url = revealed(secret)
+    if unset := re.search(r"\$\{(\w+)\}", url):
+        return f"the variable {unset[1]} is not set"
+    return _ping(url) if is_heartbeat else _notify(url, severity, title, body)
+
+
+def _ping(url: str) -> str | None:
+    if not url.startswith(("http://", "https://")):
+        return "the heartbeat is not an http or https URL"
+    try:
+        urllib.request.urlopen(url, timeout=15).close()
+    except OSError as error:
+        return str(error)
+    except ValueError:
+        return "the heartbeat is not a valid URL"
+    return None
+
+
+def _notify(url: str, severity: str, title: str, body: str) -> str | None:
+    import apprise
+
+    logging.getLogger("apprise").propagate = False  # it logs URLs
+    sender = apprise.Apprise()
+    if not sender.add(url):
+        return "Apprise does not understand the route's URL"
+    kind = apprise.NotifyType(_APPRISE_TYPES.get(severity, "info"))
+    with apprise.LogCapture(level=logging.WARNING, fmt="%(message)s") as warnings:
+        if sender.notify(body=body, title=title, notify_type=kind, body_format=apprise.NotifyFormat.TEXT):
+            return None
+        said = " ".join(warnings.getvalue().split())
+    for part in sorted(re.split(r"[/:@?&=]+", url)[1:], key=len, reverse=True):
+        said = said.replace(part, "***") if len(part) >= 6 else said
+    return said[:300] or "the service refused it"

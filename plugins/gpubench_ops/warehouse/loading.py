@@ -2,7 +2,6 @@
 
 import gzip
 import math
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,6 @@ from gpubench_ops.records import (
     Job,
     Measurement,
     Point,
-    Purpose,
     Result,
     content_id,
     utc_now,
@@ -76,14 +74,23 @@ def logs_in(folder: Path, result: Result) -> dict[str, bytes]:
 
 
 def load_results(
-    session: Session, results: Sequence[Result], quarantine: Quarantine, logs: LogReader = lambda result: {}
+    session: Session,
+    results: Sequence[Result],
+    quarantine: Quarantine,
+    logs: LogReader = lambda result: {},
+    series_ids: dict[Hashable, int] | None = None,
 ) -> list[Result]:
-    """Returns the results that were new."""
+    """Returns the results that were new.
+
+    A bulk load passes the same `series_ids` with each batch, so that a series is looked up only once. After a
+    rollback it must start with an empty one.
+    """
+    series_ids = {} if series_ids is None else series_ids
     by_id = {result.id: result for result in results}
     known = known_ids(session, list(by_id))
     new = [result for result in by_id.values() if result.id not in known]
-    handles = [[series_handle(result.job, m) for m in result.measurements] for result in new]
-    series_ids, series_changed = _series_ids(session, new, handles)
+    handles = [[(r.job.purpose, series_handle(r.job, m)) for m in r.measurements] for r in new]
+    series_changed = _find_series(session, new, handles, series_ids)
     fingerprint_ids = _fingerprint_ids(session, new)
     _insert(session, ResultRow, list(map(_result_row, new, fingerprint_ids)))
     rows = [
@@ -140,16 +147,18 @@ def _lookup(
     return found
 
 
-def _series_ids(
-    session: Session, results: Sequence[Result], handles: Sequence[Sequence[Hashable]]
-) -> tuple[dict[Hashable, int], bool]:
-    """Adds the series that are new. Also says whether any is new, or newly nightly or imported."""
+def _find_series(
+    session: Session,
+    results: Sequence[Result],
+    handles: Sequence[Sequence[Hashable]],
+    ids: dict[Hashable, int],
+) -> bool:
+    """Fills in `ids`, adding new series. Says whether any is new, or newly nightly or imported."""
     examples: dict[Hashable, tuple[Job, Measurement]] = {}
-    by_purpose: dict[Purpose, set[Hashable]] = defaultdict(set)
     for result, own in zip(results, handles, strict=True):
-        by_purpose[result.job.purpose].update(own)
         for handle, measurement in zip(own, result.measurements, strict=True):
-            examples.setdefault(handle, (result.job, measurement))
+            if handle not in ids:
+                examples.setdefault(handle, (result.job, measurement))
     keys = {handle: series_key(*example) for handle, example in examples.items()}
     columns = [Series.id, Series.nightly, Series.imported]
     stored = _lookup(session, Series.key, columns, list(keys.values()))
@@ -161,14 +170,14 @@ def _series_ids(
     _insert(session, Series, rows)
     stored |= _lookup(session, Series.key, columns, list(missing))
     flags = [
-        {"id": stored[keys[handle]].id, purpose.value: True}
-        for purpose in WATCHED_PURPOSES
-        for handle in by_purpose[purpose]
-        if not getattr(stored[keys[handle]], purpose.value)
+        {"id": stored[keys[handle]].id, job.purpose.value: True}
+        for handle, (job, _) in examples.items()
+        if job.purpose in WATCHED_PURPOSES and not getattr(stored[keys[handle]], job.purpose.value)
     ]
     if flags:
         session.execute(update(Series), flags)
-    return {handle: stored[key].id for handle, key in keys.items()}, bool(missing or flags)
+    ids |= {handle: stored[key].id for handle, key in keys.items()}
+    return bool(missing or flags)
 
 
 def _fingerprint_ids(session: Session, results: Sequence[Result]) -> list[str]:

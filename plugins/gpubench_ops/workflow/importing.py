@@ -109,6 +109,7 @@ class _Import:
         self._batch: list[tuple[Path, FileReport, ImportedRun]] = []
         self._rows = self._log_characters = self._rows_done = 0
         self._joins: dict[Hashable, SeriesName | None] = {}
+        self._series_ids: dict[Hashable, int] = {}
         self._log_ids: set[str] = set()
         self._log_points: dict[tuple[Hashable, date], Path] = {}
 
@@ -144,6 +145,7 @@ class _Import:
                     results,
                     held_back,
                     lambda r: {n: t.encode() for n, t in dated[r.id].logs.items()},
+                    self._series_ids,
                 )
         new_ids = {result.id for result in results}
         for path, file, run in self._batch:

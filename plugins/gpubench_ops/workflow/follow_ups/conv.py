@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gpubench_ops.errors import InputError
 from gpubench_ops.home import home
-from gpubench_ops.records import Job, Purpose, Result, Status, content_id
+from gpubench_ops.records import Job, Model, Purpose, Result, Status, content_id
 from gpubench_ops.reports.markdown import table
 from gpubench_ops.suites.conv.suite import SHAPES, ConvSettings, collection_in
 from gpubench_ops.warehouse import Warehouse
@@ -50,7 +50,8 @@ def step(warehouse: Warehouse, stored: StoredResult, folder: Path) -> None:
 def _publishing_result(collected: Result, shapes: int | None, outcome: str) -> Result:
     """Stored results never change, so this one follows the suite's, as the same job's last word."""
     moment = collected.finished_at + timedelta(milliseconds=1)
-    job = {"part": "publish", "points": (PUBLISHED,)}
+    # One series whatever the mode, so that a refusal after a change of settings has a good night before it.
+    job = {"model": Model(name="datasets"), "part": "publish", "points": (PUBLISHED,)}
     measurement = PUBLISHED.measured([[shapes]]) if shapes else PUBLISHED.failed(Status.NO_RESULT, outcome)
     return Result(
         id=content_id(collected.id, "publish"),

@@ -135,3 +135,14 @@ def test_an_export_reads_back_as_its_watched_history(gpubench):
     (run,) = json.loads(out)["runs"]
     assert (run["model"], run["fingerprint"]) == ("=m", {"driver": "25.1"}) and "left out 1" in err
     assert run["measurements"][0]["joins"].startswith("box / gpu0 / radv / =m / pp512 flash_attn=1")
+
+
+def test_real_history_shows_the_lasting_drop_and_not_the_dip(gpubench, shared_data):
+    assert gpubench("import", shared_data / "strix-halo/timeseries.csv", "--ignore", "repo_commit")[0] == 0
+    found = [
+        (alert["kind"], alert["cause"], series["test"], series["first_bad_date"])
+        for alert in json.loads(gpubench("check", "--json")[1])["alerts"]
+        for series in alert["series"]
+        if series["environment"].startswith("vulkan_amdvlk") and series["model"] == "llama-2-7b.Q4_0"
+    ]
+    assert found == [("regression", "code", "pp512", "2026-02-05")]

@@ -26,7 +26,7 @@ COLUMNS: dict[str, tuple[str, ...]] = {
     "host": (),
     "gpu": (),
     "variant": (),
-    "build": ("build_commit",),
+    "build": ("build_commit", "build_number"),
     "driver": (),
     "image": (),
     "status": ("log_status",),
@@ -34,7 +34,8 @@ COLUMNS: dict[str, tuple[str, ...]] = {
     "better": (),
 }
 _FINGERPRINT_COLUMNS = ("build", "driver", "image", "kernel")
-_SPREAD_COLUMNS = ("stddev_ts", "ts_stddev")  # of llama-bench's mean: a result, not a cause
+# llama-bench's spread is a result, and its build number repeats the commit: neither is a rival cause.
+_NO_CAUSES = ("stddev_ts", "ts_stddev", "build_number")
 _PARAMS = TypeAdapter(dict[str, Scalar])
 _PARAM_NAMES = {"fa": "flash_attn", "ub": "n_ubatch", "ubatch": "n_ubatch"}
 _METRICS = {metric.name: metric for metric in vars(records).values() if isinstance(metric, records.Metric)}
@@ -84,7 +85,7 @@ def open_history(path: Path, options: ImportOptions) -> Layout:
             cause = f"an option names the column {name!r}, but there are only {', '.join(table.columns)}"
             raise InputError.at(path, table.header.line, cause)
     is_export = {"purpose", "params", "result_id"} <= set(table.columns)
-    own = {*COLUMNS, *_SPREAD_COLUMNS, *(EXPORT_COLUMNS if is_export else ())} - {*_FINGERPRINT_COLUMNS}
+    own = {*COLUMNS, *_NO_CAUSES, *(EXPORT_COLUMNS if is_export else ())} - {*_FINGERPRINT_COLUMNS}
     fingerprint = tuple(column for column in table.columns if column not in {*own, *params, *ignored})
     return Layout(table, params, fingerprint, is_export)
 

@@ -98,4 +98,5 @@ def bell(scores: Floats) -> Floats:
 
 def outlier_density(scores: Floats) -> Floats:
     """Outliers of every order of magnitude are about equally likely."""
-    return _OUTLIER_RATE / (5 * (2 + np.abs(scores)))
+    density: Floats = _OUTLIER_RATE / (5 * (2 + np.abs(scores)))
+    return density

@@ -1,5 +1,6 @@
 """A YAML file as plain values, with the line of every key."""
 
+import re
 from pathlib import Path
 
 import yaml
@@ -10,6 +11,25 @@ from gpubench_ops.tables import read_text
 Location = tuple[str | int, ...]
 
 _MOST_VALUES = 100_000  # anchors can make a small file expand without end
+_QUOTE_PATTERNS = "put a value that starts with * or ! in quotes"
+
+
+def _line(error: yaml.MarkedYAMLError) -> int | None:
+    """An open bracket or quote is noticed only further down."""
+    is_open = re.search("flow|quoted", error.context or "")
+    mark = (error.context_mark if is_open else error.problem_mark) or error.context_mark
+    return mark.line + 1 if mark else None
+
+
+def _hint(error: yaml.MarkedYAMLError, text: str) -> str:
+    if "'\\t'" in str(error.problem):
+        return "; indent with spaces, not tabs"
+    if re.search(r"[-:,\[] *[*!]", "".join(text.split("\n")[(_line(error) or 1) - 1 :][:1])):
+        return f"; {_QUOTE_PATTERNS}"
+    if "\N{NO-BREAK SPACE}" in text:
+        line = text.partition("\N{NO-BREAK SPACE}")[0].count("\n") + 1
+        return f"; line {line} has a no-break space, as text copied from a web page may"
+    return ""
 
 
 class Document:
@@ -22,14 +42,13 @@ class Document:
         self.path = path
         self._lines: dict[Location, int] = {}
         self._count = 0
+        text = read_text(path, limit_mib=1)
         try:
-            root = yaml.compose(read_text(path, limit_mib=1), yaml.SafeLoader)
+            root = yaml.compose(text, yaml.SafeLoader)
             self.values = self._value(root, ()) if root else {}
         except yaml.MarkedYAMLError as error:
-            mark = error.problem_mark or error.context_mark
-            hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
             raise InputError.at(
-                path, mark.line + 1 if mark else None, f"not YAML: {error.problem}{hint}"
+                path, _line(error), f"not YAML: {error.problem}{_hint(error, text)}"
             ) from None
         except (yaml.YAMLError, RecursionError) as error:
             raise InputError.at(path, None, f"not YAML: {error}") from None
@@ -50,6 +69,8 @@ class Document:
             raise InputError.at(
                 self.path, node.start_mark.line + 1, f"more than {_MOST_VALUES} values, or a loop"
             )
+        if node.tag.startswith("!"):  # YAML takes the pattern !name for a tag on an empty value
+            raise InputError.at(self.path, node.start_mark.line + 1, f"{node.tag}: {_QUOTE_PATTERNS}")
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, location)
         if isinstance(node, yaml.SequenceNode):
@@ -70,7 +91,7 @@ class Document:
                 for base in reversed(value.value if isinstance(value, yaml.SequenceNode) else [value]):
                     if not isinstance(base, yaml.MappingNode):
                         raise InputError.at(self.path, key.start_mark.line + 1, "`<<` takes a mapping")
-                    merged |= self._value(base, location)  # type: ignore[arg-type]
+                    merged |= self._value(base, location)  # type: ignore[call-overload]
                 continue
             name = str(key.value)
             self._lines[(*location, name)] = key.start_mark.line + 1

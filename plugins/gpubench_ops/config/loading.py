@@ -8,7 +8,7 @@ from typing import Any
 
 from gpubench_ops.config.document import Document, Location
 from gpubench_ops.config.schema import Config, HostConfig
-from gpubench_ops.config.validation import suggestion, validated
+from gpubench_ops.config.validation import anchored_path, suggestion, validated
 from gpubench_ops.errors import InputError
 from gpubench_ops.home import home
 from gpubench_ops.suites import all_suites
@@ -71,7 +71,7 @@ def _anchor_locations(values: dict[str, Any], folder: Path) -> None:
     for owner, key in keys:
         text = owner.get(key)
         if isinstance(text, str) and ":" not in text and (key != "python" or "/" in text):
-            owner[key] = os.path.normpath(folder / Path(text).expanduser())
+            owner[key] = os.path.normpath(anchored_path(text, folder))
 
 
 def _check_name(document: Document, at: Location, name: str | None, known: Iterable[str], kind: str) -> None:

@@ -1,6 +1,7 @@
 """Validates part of a document, and words the errors for the person who typed it."""
 
 import difflib
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -20,8 +21,9 @@ _MOST_ERRORS = 10
 
 def suggestion(typed: str, known: Iterable[str]) -> str:
     names = sorted(known)
-    if near := difflib.get_close_matches(typed.lower(), names, n=1, cutoff=0.6):
-        return f"did you mean {near[0]!r}?"
+    by_lower_case = {name.lower(): name for name in names}
+    if near := difflib.get_close_matches(typed.lower(), by_lower_case, n=1, cutoff=0.6):
+        return f"did you mean {by_lower_case[near[0]]!r}?"
     return f"known: {', '.join(names)}" if names else "none is defined"
 
 
@@ -98,10 +100,14 @@ def _keys_at(model: type[BaseModel], location: Location) -> list[str]:
     return list(model.model_fields)
 
 
+def anchored_path(path: Path | str, folder: Path) -> Path:
+    return folder / os.path.expanduser(path)  # noqa: PTH111 (Path's own raises for an unknown ~user)
+
+
 def _anchored(value: T, folder: Path) -> T:
     result: Any = value
     if isinstance(value, Path):
-        result = folder / value.expanduser()
+        result = anchored_path(value, folder)
     elif isinstance(value, BaseModel):
         result = value.model_copy(
             update={name: _anchored(getattr(value, name), folder) for name in value.model_fields_set}

@@ -1,0 +1,50 @@
+# An AMD Strix Halo machine with five toolboxes, each holding its own llama.cpp.
+# It has not been run on that hardware: `gpubench doctor` says what differs on yours.
+
+schedule: "0 1 * * *"
+timezone: UTC
+
+x-rocm: &rocm
+  kind: toolbox
+  backend: hip
+  bin_dir: /usr/local/bin
+
+x-vulkan: &vulkan
+  kind: toolbox
+  backend: vulkan
+  bin_dir: /usr/sbin
+
+hosts:
+  halo:
+    gpus:
+      # The only GPU needs no `device`. The desktop shares its memory.
+      radeon-8060s: {idle_mib: 1024}
+    models: [~/models]
+    window_hours: 7
+    environments:
+      rocm-6.4.2:
+        <<: *rocm
+        container: llama-rocm-6.4.2
+      rocm-7beta:
+        <<: *rocm
+        container: llama-rocm-7beta
+      rocm-7rc:
+        <<: *rocm
+        container: llama-rocm-7rc
+        variants:  # measured besides the plain environment, as rocm-7rc+hblt0
+          hblt0:
+            variables: {ROCBLAS_USE_HIPBLASLT: "0"}
+      vulkan-amdvlk:
+        <<: *vulkan
+        container: llama-vulkan-amdvlk
+      vulkan-radv:
+        <<: *vulkan
+        container: llama-vulkan-radv
+        # refresh: ~/bin/recreate-toolbox llama-vulkan-radv  # your own command, run before each night
+
+suites:
+  load_time:
+    repeats: 3
+  gdn:
+    # depths: [0, 32768]  # long context takes minutes a test
+    repeats: 3

@@ -1,6 +1,7 @@
 """Runs an editable Great Expectations suite over a table."""
 
 import os
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
@@ -44,21 +45,51 @@ def _batches() -> Any:
     return asset.add_batch_definition_whole_dataframe("all")
 
 
+class _Loader(yaml.SafeLoader):
+    """Reads 1e6 as a number, which YAML 1.1 takes for text."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def _entries(path: Path) -> list[tuple[int, Any]]:
+    """Each expectation as it is written, with its line."""
+    text = read_text(path, limit_mib=1)
+    try:
+        root = yaml.compose(text, _Loader)
+        keys = root.value if isinstance(root, yaml.MappingNode) else []
+        lists = [value for key, value in keys if key.value == "expectations"]
+        if len(lists) != 1 or not isinstance(lists[0], yaml.SequenceNode):
+            raise InputError.at(path, None, "should hold one list named `expectations`")
+        return [(node.start_mark.line + 1, _Loader("").construct_document(node)) for node in lists[0].value]
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else None
+        raise InputError.at(path, line, f"not YAML: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise InputError.at(path, None, f"not YAML: {error}") from None
+
+
 def _read_suite(path: Path) -> Any:
     import great_expectations as gx
     from great_expectations.expectations.expectation_configuration import ExpectationConfiguration
 
-    try:
-        entries = list(yaml.safe_load(read_text(path, limit_mib=1))["expectations"])
-    except (yaml.YAMLError, KeyError, TypeError) as error:
-        raise InputError.at(path, None, f"not YAML with a list of `expectations`: {error}") from None
     expectations = []
-    for number, entry in enumerate(entries, 1):
+    for line, entry in _entries(path):
         try:
-            expectations.append(ExpectationConfiguration(**entry).to_domain_obj())
+            expectations.append(ExpectationConfiguration(**entry | {"meta": {"line": line}}).to_domain_obj())
         except Exception as error:  # the library raises many kinds
-            raise InputError.at(path, None, f"expectation {number}: {error}") from None
+            cause = " ".join(str(error.__cause__ or error).split())
+            raise InputError.at(path, line, f"not an expectation with `type` and `kwargs`: {cause}") from None
     return gx.ExpectationSuite(name=path.stem, expectations=expectations)
+
+
+def _exception(outcome: Any) -> str:
+    """The library gives one exception, or one for each metric."""
+    reports = [outcome.exception_info, *outcome.exception_info.values()]
+    messages = (report.get("exception_message") for report in reports if hasattr(report, "get"))
+    return next((f" ({message})" for message in messages if message), "")
 
 
 def validate(name: str, frame: "pd.DataFrame") -> Failures:
@@ -73,7 +104,8 @@ def validate(name: str, frame: "pd.DataFrame") -> Failures:
         description = expectation.description or expectation.type
         if not outcome.result:
             columns = ", ".join(map(str, frame.columns))
-            raise InputError.at(path, None, f"{description!r} cannot be checked; the columns are {columns}")
+            cause = f"{description!r} cannot be checked{_exception(outcome)}; the columns are {columns}"
+            raise InputError.at(path, expectation.meta.get("line"), cause)
         indexes = outcome.result.get("unexpected_index_list")
         for index in indexes or ():
             failures.rows[int(index)].append(description)

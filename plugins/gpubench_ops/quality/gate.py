@@ -14,7 +14,10 @@ from gpubench_ops.records import (
     WALL_S,
     Job,
     Measurement,
+    Purpose,
     Result,
+    Status,
+    utc_now,
 )
 
 _TIMES_AND_PEAKS = [metric.name for metric in (LOAD_S, WALL_S, KERNEL_US, PEAK_VRAM_MIB, PEAK_RAM_MIB)]
@@ -69,6 +72,28 @@ def quarantine(results: Sequence[Result]) -> dict[tuple[str, int], str]:
             reason += f" (also on the GPU: {'; '.join(others)})"
         reasons[result.id, position] = reason
     return reasons
+
+
+def try_suites() -> None:
+    """Raises InputError if an edited suite cannot be run."""
+    point, now = TOKENS_PER_S.at("pp512"), utc_now()
+    names = {
+        "suite": "gdn",
+        "host": "host",
+        "environment": {"name": "environment"},
+        "model": {"name": "model"},
+    }
+    job = Job.model_validate({**names, "purpose": Purpose.MANUAL, "night": now.date(), "points": [point]})
+    result = Result(
+        id="",
+        job=job,
+        status=Status.OK,
+        started_at=now,
+        finished_at=now,
+        measurements=(point.measured([[1]]),),
+    )
+    quarantine([result])
+    missing([job], [result])
 
 
 def missing(planned: Sequence[Job], results: Sequence[Result]) -> list[Job]:

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
+from gpubench_ops.llama.bench_row import bench_test_sizes
 from gpubench_ops.records import KERNEL_US, LOAD_S, TOKENS_PER_S, WALL_S, Measurement
 from gpubench_ops.reports.markdown import number, outcome, table, text
 from gpubench_ops.warehouse.results import StoredResult
@@ -15,7 +16,14 @@ def _cell(stored: StoredResult, test: str, metrics: Sequence[str], **params: obj
         if m.test == test and m.metric in metrics and params.items() <= m.params.items()
     ]
     position, measurement = found[0] if found else (-1, None)
-    return outcome(measurement, stored.held_back.get(position))
+    # A point that failed in a later repeat has its value first, and then the failure.
+    later = "".join(f", then {outcome(m)}" for _, m in found[1:] if m.is_failure)
+    return outcome(measurement, stored.held_back.get(position)) + later
+
+
+def _in_order(measurement: Measurement) -> tuple[int, int, int]:
+    prompt, generated, depth = bench_test_sizes(measurement.test)
+    return depth, generated, prompt
 
 
 def _spread(measurement: Measurement) -> str:
@@ -31,7 +39,7 @@ def _setting(stored: StoredResult) -> str:
     result = stored.result
     job, fingerprint, facts = result.job, result.fingerprint, result.facts
     on_cpu = job.environment.backend == "cpu"
-    mode = str(facts.get("gdn_mode", "unknown"))
+    mode = str(facts.get("gdn_mode", "unknown") or "not a GDN model")
     if mode == "unknown" and any(m.metric == KERNEL_US.name and m.value for m in result.measurements):
         mode += " (the build does not say, but the fused kernel ran)"
     rows = {
@@ -63,8 +71,7 @@ def gdn_report(stored: StoredResult) -> str:
     swept = sorted(
         (m for m in speeds if m.point.label in with_memory), key=lambda m: int(m.params["n_ubatch"])
     )
-    plain = [m for m in speeds if m.params["n_ubatch"] == usual]
-    plain.sort(key=lambda m: (m.test.partition("@")[2], m.test[:2], len(m.test), m.test))
+    plain = sorted((m for m in speeds if m.params["n_ubatch"] == usual), key=_in_order)
     parts = [f"### {text(result.job.model.name)} in {text(result.job.environment.label)}", _setting(stored)]
     if plain:
         parts += [
@@ -88,6 +95,10 @@ def gdn_report(stored: StoredResult) -> str:
             "**GATED_DELTA_NET kernel time** (a separate, profiled run)",
             table(header, _speed_rows(stored, kernels)),
         ]
+    elif swept and result.job.environment.backend != "vulkan":
+        parts.append("GATED_DELTA_NET kernel time is measured only on Vulkan.")
+    if failures := dict.fromkeys((m.point.label, m.reason) for m in result.measurements if m.is_failure):
+        parts += ["**Failures**", table(["test", "why"], failures)]
     return "\n\n".join(parts)
 
 

@@ -8,8 +8,10 @@ from gpubench_ops.records import Measurement
 
 def text(value: object) -> str:
     """Escapes what Markdown or HTML would act on. An underscore inside a word is harmless."""
-    plain = " ".join(str(value).split()).replace("&", "&amp;").replace("<", "&lt;")
-    return re.sub(r"[\\`*\[\]|~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", plain)
+    # A control character would act on the terminal that prints the report.
+    plain = re.sub(r"[\x00-\x1f\x7f-\x9f]", "?", " ".join(str(value).split()))
+    plain = plain.replace("&", "&amp;").replace("<", "&lt;")
+    return re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", plain)
 
 
 def number(value: float) -> str:

@@ -1,15 +1,19 @@
 """A Job in, a Result out. `python -m gpubench_ops.suites.measuring JOB.json FOLDER` needs nothing else."""
 
+import argparse
+import signal
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from pydantic import ValidationError
+
 from gpubench_ops.errors import InputError, JobFailed
 from gpubench_ops.home import state_folder
 from gpubench_ops.host.gpus import find_gpus, select_gpu
 from gpubench_ops.host.gpus.device import GpuDevice
-from gpubench_ops.host.supervisor import Supervisor, supervise
+from gpubench_ops.host.supervisor import Supervisor, cancelled, supervise
 from gpubench_ops.llama.build import Builder
 from gpubench_ops.llama.build_cache import Build
 from gpubench_ops.llama.install import LlamaInstall
@@ -61,6 +65,7 @@ def _measure(
         ready(gpu)
         this.start_clock()
         bench = this.bench = Bench(job, supervisor, this.folder, Path(scratch))
+        bench.fingerprint = this.fingerprint
         bench.check_in()
         bench.add_to_fingerprint(**survey(supervisor, environment))
         if job.model.path:
@@ -90,7 +95,25 @@ def _find_llama(bench: Bench, supervisor: Supervisor, build: Build | None) -> No
         bench.add_to_fingerprint(build=bench.llama.commit())
 
 
+def _main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m gpubench_ops.suites.measuring")
+    parser.add_argument("job", type=Path, metavar="JOB.json")
+    parser.add_argument(
+        "folder", type=Path, metavar="FOLDER", help="gets a folder with the result and its logs"
+    )
+    arguments = parser.parse_args()
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: cancelled.set())
+    try:
+        result = measure(Job.model_validate_json(arguments.job.read_bytes()), arguments.folder.absolute())
+    except OSError as error:
+        parser.error(f"{error.filename}: {error.strerror}")
+    except ValidationError as error:
+        first = error.errors()[0]
+        parser.error(f"{arguments.job} is no job: {'.'.join(map(str, first['loc']))} {first['msg']}")
+    print(result.model_dump_json())
+    return int(result.status.is_failure)
+
+
 if __name__ == "__main__":
-    measured = measure(Job.model_validate_json(Path(sys.argv[1]).read_bytes()), Path(sys.argv[2]))
-    print(measured.model_dump_json())
-    sys.exit(measured.status not in (Status.OK, Status.DEFERRED))
+    sys.exit(_main())

@@ -3,12 +3,13 @@
 import os
 import re
 import shutil
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from gpubench_ops.errors import JobFailed
-from gpubench_ops.host.gpus.device import GpuDevice
+from gpubench_ops.host.gpus.device import GpuDevice, if_readable
 from gpubench_ops.host.launchers import ask_engine
 from gpubench_ops.host.supervisor import Command, supervise
 from gpubench_ops.llama.log_devices import parse_device_list
@@ -17,6 +18,7 @@ from gpubench_ops.llama.placement import DEVICE_PREFIXES
 from gpubench_ops.records import Backend, Place
 
 _MODEL_FOLDERS = ("models", "~/models", "~/.cache/llama.cpp", "~/.lmstudio/models", "/models", "/srv/models")
+_ENGINES = ("podman", "docker")
 _LABELS = {"distrobox": "manager=distrobox", "toolbox": "com.github.containers.toolbox=true"}
 
 
@@ -29,21 +31,26 @@ class Container:
 
 def find_containers() -> list[Container]:
     found: dict[str, Container] = {}
-    for engine in filter(shutil.which, ("podman", "docker")):
+    for engine in filter(shutil.which, _ENGINES):
         for kind, label in _LABELS.items():  # a distrobox may carry the toolbox label too
             with suppress(JobFailed):
                 listing = ask_engine(
                     engine, "ps", "--all", "--filter", f"label={label}", "--format", "{{.Names}} {{.Image}}"
                 )
                 for line in listing.splitlines():
+                    name, _, image = line.partition(" ")
                     found.setdefault(
-                        line.split()[0], Container(line.split()[0], kind, _backend_in_name(line))
+                        name, Container(name, kind, _backend_in_name(name) or _backend_in_name(image))
                     )
     return sorted(found.values(), key=lambda container: container.name)
 
 
 def _backend_in_name(text: str) -> Backend | None:
-    words: dict[Backend, str] = {"vulkan": "vulkan|radv|amdvlk", "hip": "rocm|therock|hip", "cuda": "cuda"}
+    words: dict[Backend, str] = {
+        "vulkan": "vulkan|radv|amdvlk",
+        "hip": r"rocm|therock|\bhip\b",
+        "cuda": "cuda",
+    }
     return next((backend for backend, word in words.items() if re.search(word, text, re.IGNORECASE)), None)
 
 
@@ -63,6 +70,13 @@ def backend_of_programs(folder: Path) -> Backend:
                 (b for id_ in ids for b, prefix in DEVICE_PREFIXES.items() if id_.startswith(prefix)), "cpu"
             )
     return "cpu"
+
+
+def gpu_for(backend: Backend, gpus: Sequence[GpuDevice]) -> GpuDevice | None:
+    """Of those that the backend can drive, the one with the most memory, which is seldom an iGPU."""
+    vendors = {"cuda": ["nvidia"], "hip": ["amd"], "vulkan": ["nvidia", "amd"], "cpu": []}[backend]
+    fitting = [gpu for gpu in gpus if gpu.identity.vendor in vendors]
+    return max(fitting, key=lambda gpu: if_readable(gpu.total_mib) or 0, default=None)
 
 
 def buildable_backend(gpu: GpuDevice) -> Backend | None:

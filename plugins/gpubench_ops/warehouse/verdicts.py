@@ -1,0 +1,27 @@
+"""Stores and reads driver verdicts."""
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from gpubench_ops.records.verdict import Verdict
+from gpubench_ops.warehouse.tables.verdicts import VerdictRow
+
+
+def store_verdict(session: Session, verdict: Verdict) -> bool:
+    """False if it is there already."""
+    if session.get(VerdictRow, verdict.id):
+        return False
+    own = {"id": verdict.id, "kind": verdict.kind, "made_at": verdict.made_at, "title": verdict.title}
+    session.add(VerdictRow(**own, document=verdict.model_dump(mode="json")))
+    return True
+
+
+def read_verdict(session: Session, verdict_id: str) -> Verdict | None:
+    row = session.get(VerdictRow, verdict_id)
+    return Verdict.model_validate(row.document) if row else None
+
+
+def read_verdicts(session: Session, limit: int = 100) -> list[Verdict]:
+    """Newest first."""
+    newest = select(VerdictRow.document).order_by(VerdictRow.made_at.desc()).limit(limit)
+    return [Verdict.model_validate(document) for document in session.scalars(newest)]

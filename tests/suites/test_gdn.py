@@ -173,6 +173,8 @@ def test_the_build_is_what_the_run_says_though_the_programs_look_the_same(fake_j
         ([[100]], []),
         ([[100, 100], [140, 140]], ["unstable"]),
         ([[80, 120], [120, 80]], ["unstable"]),
+        ([[19114, 42449, 42717, 43465, 42799], [19693, 42522, 42891, 43377, 43379]], []),  # CUDA on an H100
+        ([[19114, 19693, 42717, 43465, 42799]], ["unstable"]),
     ],
 )
 def test_unstable_samples_are_marked(samples, marks):

@@ -29,12 +29,14 @@ NEW_SYMBOL = "added_by_the_rebuild_benchmark"
 
 
 def timed_build(label: str, source: Source, backend: Backend) -> tuple[Build, float]:
-    started = time.perf_counter()
+    started, cpu_before = time.perf_counter(), sum(os.times()[:4])
     environment = Environment(name="rebuild", backend=backend, recipe=Recipe(source=source))
     build = Builder(environment, resolve(source), state_folder("logs", label)).ensure()
-    seconds = time.perf_counter() - started
+    seconds, cpu_s = time.perf_counter() - started, sum(os.times()[:4]) - cpu_before
     subprocess.run([build.bin_dir / "llama-bench", "--help"], check=True, capture_output=True)
-    print(f"{label:<10} {seconds:7.1f} s   load average {os.getloadavg()[0]:.1f}", flush=True)
+    print(
+        f"{label:<10} {seconds:7.1f} s {cpu_s:7.1f} CPU s   load average {os.getloadavg()[0]:.1f}", flush=True
+    )
     return build, seconds
 
 

@@ -6,8 +6,7 @@ import time
 import uuid
 from contextlib import contextmanager
 
-import psutil
-
+from gpubench_ops.host.family import all_pids, read_proc
 from gpubench_ops.host.supervisor import Command, supervise
 from gpubench_ops.records import Place
 
@@ -47,9 +46,8 @@ class Sleep:
         return f"sleep {self._seconds}"
 
     def running(self):
-        return [
-            p.pid for p in psutil.process_iter(["cmdline"]) if p.info["cmdline"] == ["sleep", self._seconds]
-        ]
+        words = f"sleep\0{self._seconds}\0".encode()
+        return [pid for pid in all_pids() if read_proc(pid, "cmdline") == words]
 
 
 @contextmanager

@@ -78,10 +78,9 @@ class Sampler:
         heat = [point.temperature_c for point in self._trace if point.temperature_c is not None]
         mean_power = statistics.fmean(powers) if powers else None
         last_energy = self._read("energy_j", gpu.energy_j)
+        energy = None if mean_power is None else mean_power * elapsed_s
         if self._first_energy is not None and last_energy is not None and last_energy > self._first_energy:
             energy = last_energy - self._first_energy
-        else:
-            energy = None if mean_power is None else mean_power * elapsed_s
         total = self._read("total_vram_mib", gpu.total_mib)
         known = {"energy_j": energy, "mean_power_w": mean_power}
         return Telemetry(

@@ -53,7 +53,7 @@ def git(folder: Path, *arguments: str) -> str:
 class GitMirror:
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._url = source.git or str(source.path)
+        self._url = source.git or str(Path(source.path or "").absolute())
         # A stored result's source has no password, and must lead to the same commits.
         self._folder = state_folder("sources", content_id(without_password(self._url)))
         with lock(self._folder / "gpubench.lock"):
@@ -85,6 +85,8 @@ class GitMirror:
             if _COMMIT.fullmatch(ref):
                 return self.revision(ref)
             raise
+        if self.has(ref):
+            return self.revision(ref)
         before = [f"--before={as_of.isoformat()}"] if as_of and not is_tag else []
         if found := self._log("-1", "--first-parent", *before, local):
             return found[0]

@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Without cached bytecode, every Airflow process compiles Airflow again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-llama lint requirements
+.PHONY: setup demo test test-tools lint requirements
 
 setup: .venv/.installed
 
@@ -20,11 +20,22 @@ setup: .venv/.installed
 demo: setup
 	@GPUBENCH_HOME="$${GPUBENCH_HOME:-.demo}" $(BIN)/python -m gpubench_ops.airflow.demo $(if $(LLAMA_BIN),--bin-dir "$(LLAMA_BIN)")
 
+# Real llama.cpp builds and docker-compose. Without them, the tests that run them are skipped.
+test-tools: setup
+	$(BIN)/python -m tests.tools
+
 test: setup
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Needs uv. A pin moves only if pyproject.toml rules it out, or with UV_ARGS=--upgrade.
+COMPILE := pip compile --quiet --universal --python-version 3.11 --no-annotate --custom-compile-command "make requirements"
+UV ?= uv
+requirements:
+	$(UV) $(COMPILE) $(UV_ARGS) --all-extras pyproject.toml --output-file requirements.txt
+	$(UV) $(COMPILE) $(UV_ARGS) --group dev --constraint requirements.txt --output-file requirements-dev.txt

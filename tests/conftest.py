@@ -6,7 +6,7 @@ from hypothesis import settings
 
 from tests.needs import missing
 
-pytest_plugins = ["tests.warehouse_fixtures"]
+pytest_plugins = ["tests.warehouse_fixtures", "tests.listeners", "tests.airflow_fixtures"]
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 SHARED_DATA = REPOSITORY.parent / "shared" / "data"
@@ -39,7 +39,7 @@ def llama_builds():
     root = Path(os.environ.get("GPUBENCH_TEST_LLAMA", REPOSITORY / ".test-llama"))
     builds = {name: root.resolve() / name / "bin" for name in ("5649", "7423", "9222", "current")}
     if not all((folder / "llama-bench").exists() for folder in builds.values()):
-        missing("real llama.cpp builds (make test-llama)")
+        missing("real llama.cpp builds (make test-tools)")
     return builds
 
 

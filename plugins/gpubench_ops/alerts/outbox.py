@@ -127,7 +127,8 @@ def _ping(url: str) -> str | None:
 def _notify(url: str, severity: str, title: str, body: str) -> str | None:
     import apprise
 
-    logging.getLogger("apprise").propagate = False  # it logs URLs
+    apprise.logger.propagate = False  # it logs URLs
+    apprise.logger.setLevel(logging.WARNING)
     sender = apprise.Apprise()
     if not sender.add(url):
         return "Apprise does not understand the route's URL"

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from gpubench_ops.config import Config
+    from gpubench_ops.config.alert_settings import AlertSettings
     from gpubench_ops.warehouse import Warehouse
 
 FINE, FOUND_A_PROBLEM, BAD_INPUT = 0, 1, 2
@@ -30,6 +31,12 @@ class Context:
         from gpubench_ops.config import find_config
 
         return self.config if find_config(self.arguments.config) else None
+
+    @cached_property
+    def alert_settings(self) -> "AlertSettings":
+        from gpubench_ops.config.alert_settings import AlertSettings
+
+        return self.optional_config.alerts if self.optional_config else AlertSettings()
 
     @cached_property
     def host(self) -> str:

@@ -43,6 +43,7 @@ class AlertSettings(Record):
     min_change_pct: dict[str, NonNegativeFloat] = {}
     budgets: tuple[Budget, ...] = ()
     confirm_minutes: float | None = Field(None, ge=0)
+    thorough: bool = False
     heartbeat: SecretStr | None = None
     digest: bool = False
     base_url: str | None = None

@@ -55,10 +55,21 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
         context.config = bare_config()
     if request.is_manual or arguments.out:
         summary = night.run_request(context.config, context.host, request, out=arguments.out)
-    else:
-        summary = night.run_night(context.config, context.host, request.suites)
-    context.show(summary_document(summary), f"{summary.report.read_text()}\nReport: {summary.report}")
-    return FOUND_A_PROBLEM if summary.red else FINE
+        context.show(summary_document(summary), f"{summary.report.read_text()}\nReport: {summary.report}")
+        return FOUND_A_PROBLEM if summary.red else FINE
+    return _after_the_night(night.run_night(context.config, context.host, request.suites), context)
+
+
+def _after_the_night(summary: "Summary", context: Context) -> int:
+    from gpubench_ops.alerts.listing import list_alerts
+    from gpubench_ops.workflow.investigation import follow_up_night
+
+    follow_up_night(context.config, context.warehouse, context.host)
+    with context.warehouse.reading() as session:
+        listing = list_alerts(session)
+    text = f"{summary.report.read_text()}\n{listing.text()}\n\nReport: {summary.report}"
+    context.show(summary_document(summary) | listing.model_dump(mode="json"), text)
+    return FOUND_A_PROBLEM if summary.red or listing.has_open("regression") else FINE
 
 
 COMMAND = Command("run", "run a night without Airflow, or measure what you name", _add_arguments, _run)

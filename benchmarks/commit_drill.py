@@ -1,0 +1,92 @@
+"""Does a night name the commit that slowed real llama.cpp, with nobody's help?
+
+The source gets a git history of its own. After four good nights, sixteen commits land in one day, and one of them
+makes the CPU backend spin for a ninth of each graph's time. Then it is reverted. In a second drill the commits are
+harmless, and only the environment changes: a variable leaves llama.cpp one thread instead of two.
+"""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from drill_lab import Lab
+from torch_jobs import say, target
+
+from gpubench_ops.host.machine import cpu_name
+from gpubench_ops.llama.source_files import files_in_archive, sync
+from gpubench_ops.llama.synthetic_model import write_gdn_model
+
+_BACKEND = "ggml/src/ggml-cpu/ggml-cpu.cpp"
+_FAST = "    return ggml_graph_compute(cgraph, &cplan);\n"
+_SLOW = """    const int64_t started = ggml_time_us();
+    const enum ggml_status status = ggml_graph_compute(cgraph, &cplan);
+    const int64_t until = ggml_time_us() + (ggml_time_us() - started) / 9;
+    while (ggml_time_us() < until) {}
+    return status;
+"""
+
+
+def harmless(lab: Lab, count: int) -> None:
+    """Each changes a source file, so each is a real build."""
+    for _ in range(count):
+        with (lab.repository / "ggml/src/ggml-threading.cpp").open("a") as file:
+            file.write(f"// note {file.tell()}\n")
+        lab.commit("Add a note on threading")
+
+
+def code_drill(lab: Lab) -> bool:
+    harmless(lab, 10)
+    backend = lab.repository / _BACKEND
+    if backend.read_text().count(_FAST) != 1:
+        sys.exit(
+            f"{_BACKEND} is not as this drill knows it: use the source that include/examples/demo.yaml names"
+        )
+    backend.write_text(backend.read_text().replace(_FAST, _SLOW))
+    culprit = lab.commit("Let the workers settle after each graph")
+    harmless(lab, 5)
+    alerts = lab.night().alerts
+    named = [
+        alert.bisection and alert.bisection.culprit and alert.bisection.culprit.commit for alert in alerts
+    ]
+    told = [culprit[:12] in message["title"] for message in lab.messages]
+    met = target("one alert, delivered, names the commit", named == [culprit] and told == [True])
+    lab.git("revert", "--no-edit", culprit)
+    return target("the revert resolves it that night", bool(alerts) and not lab.night().alerts) and met
+
+
+def environment_drill(lab: Lab, environment: dict[str, Any]) -> bool:
+    harmless(lab, 3)
+    environment["variables"] = {"OMP_THREAD_LIMIT": "1"}
+    causes = [alert.cause for alert in lab.night().alerts]
+    return target(f"the environment is blamed, and not the code: {causes}", causes == ["environment"])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--source", type=Path, required=True, help="an archive of llama.cpp's source")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        write_gdn_model("tiny", folder / "gdn-tiny.gguf")
+        environment: dict[str, Any] = {"source": "drill"}
+        sizes = {"prompts": [512], "generations": [], "sweep_ubatches": [], "threads": 2}
+        lab = Lab(
+            folder,
+            {"models": [str(folder / "gdn-tiny.gguf")], "environments": {"cpu": environment}},
+            {"gdn": sizes},
+        )
+        sync(files_in_archive(arguments.source), folder / "tree")
+        (lab.repository / ".git").rename(folder / "tree/.git")
+        (folder / "tree").replace(lab.repository)
+        lab.commit("Import llama.cpp")
+        say(f"{cpu_name()}, CPU backend, 2 threads")
+        for _ in range(4):
+            harmless(lab, 1)
+            lab.night()
+        return not all([code_drill(lab), environment_drill(lab, environment)])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,91 @@
+"""The analysis DAG: detect, measure again and bisect on each GPU that owes it, then deliver."""
+
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from airflow.providers.standard.operators.empty import EmptyOperator
+from airflow.sdk import DAG, AssetOrTimeSchedule, Context, CronTriggerTimetable
+
+from gpubench_ops.airflow.base import RESULTS, GpubenchOperator, dag_settings, on_host
+from gpubench_ops.airflow.names import ANALYSIS_DAG, gpu_names, pool_name
+from gpubench_ops.airflow.wiring import PickOperator
+from gpubench_ops.config import Config, load_config
+from gpubench_ops.errors import TemporaryError
+
+_DESCRIPTION = (
+    "Finds regressions in new results, measures them again, names their cause, and delivers alerts."
+)
+
+
+class DetectOperator(GpubenchOperator):
+    """Asks the warehouse what is new: Airflow can strand asset events. Returns the GPUs that owe re-runs."""
+
+    def work(self, config: Config, context: Context) -> dict[str, list[str]]:
+        from gpubench_ops.alerts.detection import analyse
+        from gpubench_ops.warehouse import open_warehouse
+        from gpubench_ops.workflow.investigation import places_with_work
+
+        warehouse = open_warehouse(config.warehouse_url)
+        analyse(warehouse, config.alerts)
+        with warehouse.reading() as session:
+            return {pool_name(host, gpu): [gpu] for host, gpu in places_with_work(session)}
+
+
+class InvestigateOperator(GpubenchOperator):
+    """Confirms suspected series and bisects, on one GPU, within its host's window."""
+
+    def __init__(self, *, host: str, gpu: str, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.host = host
+        self.gpu = gpu
+
+    def work(self, config: Config, context: Context) -> None:
+        from gpubench_ops.warehouse import open_warehouse
+        from gpubench_ops.workflow.investigation import investigate
+
+        investigate(config, open_warehouse(config.warehouse_url), (self.host, self.gpu))
+
+
+class DeliverOperator(GpubenchOperator):
+    """Queues what is new and sends what waits. It fails, and so is retried, while a route refuses."""
+
+    def work(self, config: Config, context: Context) -> None:
+        from gpubench_ops.warehouse import open_warehouse
+        from gpubench_ops.workflow.investigation import tell
+
+        if undelivered := tell(open_warehouse(config.warehouse_url), config.alerts):
+            raise TemporaryError("\n".join(map(str, undelivered)))
+
+
+def analysis_dag(config_path: str | Path | None = None, **dag_arguments: Any) -> DAG:
+    """Runs on new results, and daily in case it missed some. Further arguments go to Airflow's DAG."""
+    config = load_config(config_path)
+    daily = CronTriggerTimetable("0 12 * * *", timezone=config.timezone)
+    # No max_active_runs: under a limit of 1, Airflow strands events. The tasks take turns instead.
+    usual = {
+        "dag_id": ANALYSIS_DAG,
+        "description": _DESCRIPTION,
+        "schedule": AssetOrTimeSchedule(timetable=daily, assets=RESULTS),
+    }
+    shared: dict[str, Any] = {"config_path": config_path and str(config_path), "max_active_tis_per_dag": 1}
+    patient: dict[str, Any] = {"retries": 3, "retry_delay": timedelta(minutes=5)}
+    with DAG(**dag_settings(config) | usual | dag_arguments) as dag:
+        detect = DetectOperator(task_id="detect", **shared, **patient)
+        deliver = DeliverOperator(task_id="deliver", trigger_rule="all_done", **shared, **patient)
+        # A second leaf, so that a failed investigation shows although the alerts went out.
+        outcome = EmptyOperator(task_id="outcome", trigger_rule="none_failed")
+        for host in config.hosts:
+            for gpu in gpu_names(config, host):
+                owed = PickOperator(
+                    task_id=f"{host}.{gpu}.owed", plan_task=detect.task_id, stage=pool_name(host, gpu)
+                )
+                investigate = InvestigateOperator.partial(
+                    task_id=f"{host}.{gpu}.investigate",
+                    host=host,
+                    pool=pool_name(host, gpu),
+                    **shared,
+                    **on_host(config, host),
+                )
+                detect >> owed >> investigate.expand(gpu=owed.output) >> [deliver, outcome]
+    return dag

@@ -1,0 +1,91 @@
+"""An alert in words."""
+
+from gpubench_ops.alerts.view import AlertView, SeriesView
+from gpubench_ops.records.bisection import Bisection
+
+_SERIES_SHOWN = 8
+_CAUSES = {"code": "llama.cpp", "driver": "the driver", "environment": "the environment", "host": "the host"}
+
+
+def short(value: str) -> str:
+    """A commit or a digest, cut to what tells it apart."""
+    prefix, _, digits = value.rpartition(":")
+    is_hash = len(digits) >= 32 and set(digits) <= set("0123456789abcdef")
+    return f"{prefix and prefix + ':'}{digits[:12]}" if is_hash else value
+
+
+def size(change_pct: float, low_pct: float | None, high_pct: float | None) -> str:
+    interval = "" if low_pct is None or high_pct is None else f" ({low_pct:+.1f}% to {high_pct:+.1f}%)"
+    return f"{change_pct:+.1f}%{interval}"
+
+
+def series_line(series: SeriesView) -> str:
+    names = " / ".join(
+        name for name in (series.host, series.environment, series.model, series.test_label) if name
+    )
+    if series.change_pct is None:
+        what = series.status or series.metric or ""
+    else:
+        what = f"{series.metric} {size(series.change_pct, series.low_pct, series.high_pct)}"
+    over = f", over on {series.resolved_date}" if series.resolved_date else ""
+    return f"{names}: {what}, first bad night {series.first_bad_date}{over}"
+
+
+def bisection_line(bisection: Bisection) -> str:
+    if culprit := bisection.culprit:
+        proof = (
+            f"{size(culprit.change_pct, culprit.low_pct, culprit.high_pct)} against"
+            if culprit.change_pct
+            else "fails, unlike"
+        )
+        return f'commit {short(culprit.commit)} "{culprit.subject}": {proof} its parent, on {bisection.case}'
+    good, bad = bisection.narrowed or (bisection.good, bisection.bad)
+    return f"a commit in {short(good)}..{short(bad)} ({bisection.conclusion or 'the bisection goes on next night'})"
+
+
+def _cause(alert: AlertView) -> str:
+    if alert.bisection and alert.bisection.culprit:
+        return f"commit {short(alert.bisection.culprit.commit)} ({alert.bisection.culprit.subject})"
+    if alert.cause == "unknown":
+        return "cause unknown"
+    fields = [name for name in alert.changed if (name == "build") == (alert.cause == "code")]
+    name = next((name for name in ("driver", "image") if name in fields), fields[0] if fields else None)
+    if name is None:
+        return _CAUSES[alert.cause]
+    old, new = map(short, alert.changed[name])
+    return f"llama.cpp {old}..{new}" if name == "build" else f"{name} {old} -> {new}"
+
+
+def title(alert: AlertView) -> str:
+    kind = f"{'Provisional ' if alert.provisional else ''}{alert.kind}".capitalize()
+    if not alert.series:
+        return f"{kind}: {alert.note}"
+    lead = alert.series[0]
+    if lead.change_pct is not None and alert.kind != "budget":
+        what = f"{lead.test} {lead.metric} {lead.change_pct:+.1f}%"
+    else:
+        what = " ".join(filter(None, [lead.test, lead.metric if alert.kind == "budget" else lead.status]))
+    where = ", ".join(name for name in (lead.environment or lead.host, lead.model) if name)
+    more = f" and {len(alert.series) - 1} more" if len(alert.series) > 1 else ""
+    return f"{kind}: {what} ({where}){more}" + ("" if alert.kind == "missing" else f": {_cause(alert)}")
+
+
+def body(alert: AlertView, link: str) -> str:
+    lines = [f"Cause: {alert.cause}"]
+    if alert.bisection and alert.cause == "code":
+        lines[0] += f", {bisection_line(alert.bisection)}"
+    changes = [f"{name} {short(old)} -> {short(new)}" for name, (old, new) in alert.changed.items()]
+    if alert.kind != "missing":
+        lines.append(f"Changed: {'; '.join(changes) or 'nothing that gpubench records'}")
+    lines += [f"Evidence: {series.evidence}" for series in alert.series[:1]]
+    lines += ["", *(f"- {series_line(series)}" for series in alert.series[:_SERIES_SHOWN])]
+    if len(alert.series) > _SERIES_SHOWN:
+        lines.append(f"- and {len(alert.series) - _SERIES_SHOWN} more")
+    extras = {
+        "Held": ", ".join(alert.held),
+        "Kernels that slowed": "; ".join(alert.kernels),
+        "Note": alert.note,
+        "Reproduce": alert.reproduce,
+        "Details": f"{link} or `gpubench alerts show {alert.id}`",
+    }
+    return "\n".join([*lines, "", *(f"{name}: {value}" for name, value in extras.items() if value)])

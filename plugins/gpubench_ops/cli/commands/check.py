@@ -1,0 +1,34 @@
+"""`gpubench check`: analyses what is new and lists the open alerts."""
+
+import argparse
+
+from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Command, Context
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--confirm", action="store_true", help="also measure again, bisect and deliver, now")
+    parser.add_argument("--host", help="with --confirm, which of the config's hosts this machine is")
+
+
+def _run(arguments: argparse.Namespace, context: Context) -> int:
+    from gpubench_ops.alerts.detection import analyse
+    from gpubench_ops.alerts.lifecycle import ACKNOWLEDGED, OPEN
+    from gpubench_ops.alerts.listing import list_alerts
+    from gpubench_ops.workflow.spool import load_spool
+
+    load_spool(context.warehouse)
+    if arguments.confirm:
+        from gpubench_ops.workflow.investigation import follow_up_night
+
+        follow_up_night(context.config, context.warehouse, context.host, within_window=False)
+    else:
+        analyse(context.warehouse, context.alert_settings)
+    with context.warehouse.reading() as session:
+        listing = list_alerts(session, (OPEN, ACKNOWLEDGED))
+    context.show(listing.model_dump(mode="json"), listing.text())
+    return FOUND_A_PROBLEM if listing.has_open("regression", "failure") else FINE
+
+
+COMMAND = Command(
+    "check", "analyse what is new; exit 1 on an open regression or failure", _add_arguments, _run
+)

@@ -1,0 +1,19 @@
+"""The options by which `compare` and `bisect` choose their series."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gpubench_ops.warehouse.comparison import Narrowing
+
+
+def add_narrowing(parser: argparse.ArgumentParser) -> None:
+    for name, what in (("env", "environments"), ("model", "models"), ("test", "tests")):
+        parser.add_argument(f"--{name}", action="append", metavar="PATTERN", help=f"only these {what}")
+    parser.add_argument("--host", help="when measuring, which of the config's hosts this machine is")
+
+
+def narrowing_of(arguments: argparse.Namespace) -> "Narrowing":
+    from gpubench_ops.warehouse.comparison import Narrowing
+
+    return Narrowing(*(patterns or ["*"] for patterns in (arguments.env, arguments.model, arguments.test)))

@@ -1,0 +1,39 @@
+"""The state of a search for the commit at fault. It is stored after every pair, so it resumes on any night."""
+
+from typing import Literal
+
+from gpubench_ops.records.base import Record
+
+
+class BisectionStep(Record):
+    """One commit, measured against another."""
+
+    commit: str
+    against: str
+    subject: str | None = None
+    pairs: tuple[tuple[float, float], ...] = ()
+    verdict: Literal["good", "bad", "skip"] | None = None
+    change_pct: float | None = None
+    low_pct: float | None = None
+    high_pct: float | None = None
+    reason: str | None = None
+
+
+class Bisection(Record):
+    case: str  # what is measured, in words
+    good: str
+    bad: str
+    commits: int | None = None  # that could be at fault, at the start
+    steps: tuple[BisectionStep, ...] = ()
+    proof: BisectionStep | None = None  # the suspect, afresh, against its parent
+    narrowed: tuple[str, str] | None = None  # the last good and the first bad commit so far
+    conclusion: str | None = None  # why it ended without a culprit
+    checked_members: tuple[int, ...] = ()  # the alert's other series, on which the culprit was tried
+
+    @property
+    def culprit(self) -> BisectionStep | None:
+        return self.proof if self.proof and self.proof.verdict == "bad" else None
+
+    @property
+    def done(self) -> bool:
+        return bool(self.culprit or self.conclusion)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from gpubench_ops.airflow.analysis import analysis_dag as analysis_dag
+    from gpubench_ops.airflow.compare import compare_dag as compare_dag
     from gpubench_ops.airflow.dags import all_dags as all_dags
     from gpubench_ops.airflow.nightly import nightly_dag as nightly_dag
 
@@ -12,7 +13,9 @@ _MODULES = {
     "dags": ("all_dags",),
     "nightly": ("nightly_dag",),
     "analysis": ("analysis_dag",),
-    "host_operators": ("PlanOperator", "QualityCheckOperator"),
+    "compare": ("CompareOperator", "compare_dag"),
+    "backfill": ("BackfillOperator", "DriverVerdictOperator"),
+    "host_operators": ("PlanOperator", "QualityCheckOperator", "ReleaseHostOperator"),
     "job_operators": (
         "BuildOperator",
         "ConvDatasetOperator",

@@ -1,20 +1,24 @@
 """What all of gpubench's operators and DAGs share."""
 
 import logging
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
 import pendulum
-from airflow.sdk import Asset, BaseOperator, Context, conf
-from airflow.sdk.exceptions import AirflowFailException
+from airflow.sdk import Asset, BaseOperator, Context, Param, conf
+from airflow.sdk.exceptions import AirflowFailException, AirflowRescheduleException
 
 from gpubench_ops.airflow.names import RESULTS_ASSET
 from gpubench_ops.config import Config, load_config
-from gpubench_ops.errors import InputError
+from gpubench_ops.errors import InputError, JobFailed
 from gpubench_ops.host.supervisor import cancelled
+from gpubench_ops.records import utc_now
 
 RESULTS = Asset(RESULTS_ASSET)
+
+_SHORTEST_PAUSE = timedelta(seconds=10)
+_LONGEST_PAUSE = timedelta(minutes=5)
 
 
 def dag_settings(config: Config) -> dict[str, Any]:
@@ -42,6 +46,30 @@ def moment_of(context: Context) -> datetime:
     return run.logical_date or run.run_after
 
 
+def is_backfill(context: Context) -> bool:
+    """Airflow changes the type of a run that a backfill reuses, though not its id."""
+    return bool(context["dag_run"].run_type == "backfill")
+
+
+def run_name(context: Context) -> str:
+    return f"{context['dag_run'].dag_id} {context['dag_run'].run_id}"
+
+
+def come_back_later(waiting_since: datetime) -> AirflowRescheduleException:
+    """Frees the pool and the worker meanwhile. The longer a wait has lasted, the less often it looks."""
+    pause = min(max((utc_now() - waiting_since) / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+    return AirflowRescheduleException(utc_now() + pause)
+
+
+def patterns_param(title: str, description: str) -> Param:
+    return Param(None, type=["null", "array"], items={"type": "string"}, title=title, description=description)
+
+
+def patterns_in(context: Context, name: str) -> tuple[str, ...]:
+    """A form's list: one to a line, and blank lines are none."""
+    return tuple(word for line in context["params"].get(name) or () if (word := line.strip()))
+
+
 class GpubenchOperator(BaseOperator):
     """`config_path` is read where the task runs. By default it is $GPUBENCH_CONFIG there."""
 
@@ -54,7 +82,7 @@ class GpubenchOperator(BaseOperator):
         logging.getLogger("gpubench_ops").setLevel(logging.INFO)
         try:
             return self.work(load_config(self.config_path), context)
-        except InputError as error:
+        except (InputError, JobFailed) as error:
             raise AirflowFailException(str(error)) from None
 
     def work(self, config: Config, context: Context) -> Any:

@@ -2,86 +2,110 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowFailException
 
-from gpubench_ops.airflow.base import GpubenchOperator, moment_of
+from gpubench_ops.airflow.backfill import plan_date
+from gpubench_ops.airflow.base import GpubenchOperator, come_back_later, is_backfill, moment_of, run_name
+from gpubench_ops.airflow.names import BUILD_STAGE, backfill_stage, suite_stage
 from gpubench_ops.config import Config, local_host
 from gpubench_ops.records import Job, Purpose, utc_now
 
 if TYPE_CHECKING:
     from gpubench_ops.workflow.host_session import HostSession
+    from gpubench_ops.workflow.planning import Plan
 
 
-def stage_of(job: Job) -> str:
+def _stage_of(job: Job, context: Context) -> str:
     """Which of a host's mapped tasks runs the job."""
-    return "build" if job.suite == "build" else stage_name(job.gpu.name, job.suite, pinned=job.pinned)
-
-
-def stage_name(gpu: str, suite: str, *, pinned: bool) -> str:
-    return f"{gpu}.{suite}{'_pinned' if pinned else ''}"
+    if is_backfill(context):
+        return backfill_stage(job.gpu.name)
+    return (
+        BUILD_STAGE if job.suite == BUILD_STAGE else suite_stage(job.gpu.name, job.suite, pinned=job.pinned)
+    )
 
 
 class HostOperator(GpubenchOperator):
+    """:param host: the configured host; needed only where there are several."""
+
     def __init__(self, *, host: str | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.host = host
 
-    def session(self, config: Config, context: Context, purpose: Purpose = Purpose.NIGHTLY) -> "HostSession":
+    def session(self, config: Config, context: Context) -> "HostSession":
         from gpubench_ops.workflow.host_session import HostSession
         from gpubench_ops.workflow.spool import spool_folder
 
-        run = context["dag_run"]
-        night = config.night_of(moment_of(context))
-        return HostSession(
-            config,
-            local_host(config, self.host),
-            f"{run.dag_id} {run.run_id}",
-            night,
-            purpose,
-            spool_folder(),
-        )
+        purpose = Purpose.BACKFILL if is_backfill(context) else Purpose.NIGHTLY
+        host, night = local_host(config, self.host), config.night_of(moment_of(context))
+        return HostSession(config, host, run_name(context), night, purpose, spool_folder())
 
 
 class PlanOperator(HostOperator):
-    """Takes the host (`before`, `refresh`) and plans its night. Returns tickets by stage."""
+    """Takes the host (`before`, `refresh`) and plans its night, or a backfill's date. Returns tickets by stage.
+
+    :param suites: only these suites; by default, those in the config.
+    """
 
     def __init__(self, *, suites: Sequence[str] = (), **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.suites = suites
 
     def work(self, config: Config, context: Context) -> dict[str, Any]:
-        from gpubench_ops.workflow.night import warehouse_if_up
-        from gpubench_ops.workflow.planning import plan_night
         from gpubench_ops.workflow.saved_plans import save_plan, ticket
 
-        started = utc_now()
-        session = self.session(config, context)
-        session.open()
-        session.begin_night()
         host = local_host(config, self.host)
-        plan = plan_night(
-            config,
-            host,
-            warehouse_if_up(config),
-            as_of=moment_of(context),
-            started=started,
-            suites=self.suites,
-        )
-        plan.announce()
+        if is_backfill(context):
+            plan = plan_date(config, host, context, self.suites)
+            if plan.jobs:  # a repeat does not even stop the model server
+                self.session(config, context).open()
+        else:
+            plan = self._plan_night(config, host, context)
         plan_id = save_plan(plan)
+        for note in plan.notes:
+            self.log.info("%s", note)
         for problem in plan.problems:
             self.log.warning("%s", problem)
+        stages = defaultdict(list)
+        for job in (*plan.builds, *plan.jobs):
+            stages[_stage_of(job, context)].append(ticket(plan_id, job))
+        context["ti"].xcom_push("plan_id", plan_id)
+        return dict(stages)
+
+    def _plan_night(self, config: Config, host: str, context: Context) -> "Plan":
+        from gpubench_ops.workflow.night import warehouse_if_up
+        from gpubench_ops.workflow.planning import plan_night
+
+        started = _window_opens(config, host, context)
+        if utc_now() < started + timedelta(hours=config.hosts[host].window_hours):
+            session = self.session(config, context)
+            session.open()
+            session.begin_night()
+        warehouse = warehouse_if_up(config)
+        plan = plan_night(
+            config, host, warehouse, as_of=moment_of(context), started=started, suites=self.suites
+        )
+        plan.announce()
         self.log.info(
             "%d jobs, about %.1f hours; %d deferred", len(plan.jobs), plan.hours, len(plan.deferred)
         )
-        stages = defaultdict(list)
-        for job in (*plan.builds, *plan.jobs):
-            stages[stage_of(job)].append(ticket(plan_id, job))
-        context["ti"].xcom_push("plan_id", plan_id)
-        return dict(stages)
+        return plan
+
+
+def _window_opens(config: Config, host: str, context: Context) -> datetime:
+    """A scheduled run that starts late still ends on time. A first night, and one that is asked for, start now."""
+    from gpubench_ops.workflow.host_state import read_host_state
+
+    run, state = context["dag_run"], read_host_state(host)
+    if run.run_type != "scheduled" or run.clear_number or state.latest_night is None:
+        return utc_now()
+    window = timedelta(hours=config.hosts[host].window_hours)
+    if state.paused and state.paused_until and state.paused_until < run.run_after + window:
+        raise come_back_later(run.run_after)
+    return run.run_after
 
 
 class ReleaseHostOperator(HostOperator):

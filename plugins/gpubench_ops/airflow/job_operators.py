@@ -1,15 +1,20 @@
 """An operator per suite, and one for builds."""
 
 from collections.abc import Sequence
-from typing import Any
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 
-from gpubench_ops.airflow.base import GpubenchOperator
+from gpubench_ops.airflow.base import GpubenchOperator, is_backfill
+from gpubench_ops.airflow.links import ResultLink
 from gpubench_ops.config import Config, local_host
-from gpubench_ops.records import Job, Result, Status
-from gpubench_ops.workflow.saved_plans import Ticket
+from gpubench_ops.host.supervisor import cancelled
+from gpubench_ops.records import Job, Purpose, Result, Status
+
+if TYPE_CHECKING:
+    from gpubench_ops.workflow.saved_plans import Ticket
 
 
 class JobOperator(GpubenchOperator):
@@ -23,11 +28,12 @@ class JobOperator(GpubenchOperator):
 
     suite: str
     template_fields: Sequence[str] = ("job", "host", "environments", "models")
+    operator_extra_links = (ResultLink(),)
 
     def __init__(
         self,
         *,
-        job: Ticket | None = None,
+        job: "Ticket | None" = None,
         host: str | None = None,
         environments: Sequence[str] = (),
         models: Sequence[str] = (),
@@ -42,30 +48,34 @@ class JobOperator(GpubenchOperator):
         self.suite = suite or self.suite
 
     def render_template_fields(self, context: Context, jinja_env: Any = None) -> None:
-        if self.job is None:  # a ticket holds a model's name, which is text and never a template
+        if not isinstance(
+            self.job, dict
+        ):  # a ticket holds a model's name, which is text and never a template
             super().render_template_fields(context, jinja_env)
 
     def work(self, config: Config, context: Context) -> None:
+        from gpubench_ops.workflow.host_session import host_taken
         from gpubench_ops.workflow.running import run_job
         from gpubench_ops.workflow.spool import spool_folder
 
+        jobs = [self.planned_job(context)] if self.job else self._manual_jobs(config)
+        host = jobs[0].host if jobs else local_host(config, self.host)
         results: list[Result] = []
-        for job in self._jobs(config, context):
-            idle_wait_s = 60 * config.hosts[job.host].idle_wait_minutes
-            results += run_job(job, spool_folder(), idle_wait_s=idle_wait_s)
-            context["ti"].xcom_push("result_id", results[-1].id)
-        _finish_as(results)
+        # For a ticket, the PlanOperator has taken the host.
+        with nullcontext() if self.job else host_taken(config, host, Purpose.MANUAL, spool_folder()):
+            for job in (job for job in jobs if not (results and cancelled.is_set())):
+                results += run_job(job, spool_folder(), idle_wait_s=60 * config.hosts[host].idle_wait_minutes)
+        finish_as(results, context)
 
-    def _jobs(self, config: Config, context: Context) -> Sequence[Job]:
+    def planned_job(self, context: Context) -> Job:
         from gpubench_ops.workflow.saved_plans import redeem
 
-        if self.job is None:
-            return self._manual_jobs(config)
+        assert self.job
         context["job_label"] = self.job["label"]  # type: ignore[typeddict-unknown-key]
         job = redeem(self.job)
-        # Whoever clears a task wants it run, even after the window that it was planned for.
-        cleared = context["ti"].try_number > 1
-        return [job.model_copy(update={"deadline": None}) if cleared else job]
+        if is_backfill(context) and job.purpose is not Purpose.BACKFILL:
+            raise AirflowSkipException("this job is left over from the date's own night")
+        return job
 
     def _manual_jobs(self, config: Config) -> Sequence[Job]:
         from gpubench_ops.workflow.manual import Request, plan_request
@@ -75,10 +85,12 @@ class JobOperator(GpubenchOperator):
         ).jobs
 
 
-def _finish_as(results: Sequence[Result]) -> None:
+def finish_as(results: Sequence[Result], context: Context) -> None:
     from gpubench_ops.workflow.running import final_results, reddens
 
     outcomes = final_results(results)
+    if outcomes and not cancelled.is_set():  # Airflow takes no more from a task that it has ended
+        context["ti"].xcom_push("result_id", outcomes[-1].id)
     lines = [f"{r.job.label}: {r.status.value}: {r.detail}" for r in outcomes if r.status is not Status.OK]
     if any(map(reddens, outcomes)):
         raise AirflowFailException("\n".join(lines))

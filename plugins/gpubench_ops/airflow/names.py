@@ -5,7 +5,9 @@ from gpubench_ops.records import NO_GPU
 
 NIGHTLY_DAG = "gpubench_nightly"
 ANALYSIS_DAG = "gpubench_analysis"
+COMPARE_DAG = "gpubench_compare"
 RESULTS_ASSET = "gpubench_results"
+BUILD_STAGE = "build"
 
 
 def gpu_names(config: Config, host: str) -> list[str]:
@@ -24,3 +26,12 @@ def pools(config: Config) -> dict[str, str]:
         for host in config.hosts
         for gpu in gpu_names(config, host)
     }
+
+
+def suite_stage(gpu: str, suite: str, *, pinned: bool) -> str:
+    """A stage is one of a host's mapped tasks."""
+    return f"{gpu}.{suite}{'_pinned' if pinned else ''}"
+
+
+def backfill_stage(gpu: str) -> str:
+    return f"{gpu}.backfill"

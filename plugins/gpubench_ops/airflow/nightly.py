@@ -6,22 +6,30 @@ from typing import Any
 
 from airflow.sdk import DAG, chain_linear
 
+from gpubench_ops.airflow.backfill import BackfillOperator, DriverVerdictOperator, backfill_params
 from gpubench_ops.airflow.base import RESULTS, dag_settings, on_host
-from gpubench_ops.airflow.host_operators import (
-    PlanOperator,
-    QualityCheckOperator,
-    ReleaseHostOperator,
-    stage_name,
-)
+from gpubench_ops.airflow.host_operators import PlanOperator, QualityCheckOperator, ReleaseHostOperator
 from gpubench_ops.airflow.job_operators import operator_for
-from gpubench_ops.airflow.names import NIGHTLY_DAG, pool_name
+from gpubench_ops.airflow.names import BUILD_STAGE, NIGHTLY_DAG, backfill_stage, pool_name, suite_stage
 from gpubench_ops.airflow.wiring import PickOperator, ShowFailuresOperator
 from gpubench_ops.config import Config, load_config
 from gpubench_ops.records import NO_GPU
 from gpubench_ops.suites import all_suites
 from gpubench_ops.suites.suite import matches
 
-_DESCRIPTION = "Builds llama.cpp and runs every suite on every host."
+_DESCRIPTION = (
+    "Builds llama.cpp and runs every suite on every host. To judge a new driver, trigger a Backfill and"
+    ' choose "All Runs": the default skips the dates that ran.'
+)
+_DOCUMENTATION = """\
+### Backfill for a new driver
+1. Choose **Trigger**, then **Backfill**, and a date range.
+2. Choose **All Runs**. The default skips every date that ran, so nothing would be measured.
+3. No parameter is needed. To use some, also tick **Override parameters on existing runs**, or Airflow drops them.
+
+Each date measures its own llama.cpp commit on today's driver, and earlier results stay as they are.
+The last date's `driver_verdict` task compares new with old, and sends one message.
+"""
 
 
 def nightly_dag(config_path: str | Path | None = None, **dag_arguments: Any) -> DAG:
@@ -31,13 +39,14 @@ def nightly_dag(config_path: str | Path | None = None, **dag_arguments: Any) -> 
         "dag_id": NIGHTLY_DAG,
         "schedule": config.schedule,
         "description": _DESCRIPTION,
+        "doc_md": _DOCUMENTATION,
+        "params": backfill_params(),
         "max_active_runs": 1,
     }
+    everywhere = {"config_path": config_path and str(config_path)}
     with DAG(**dag_settings(config) | usual | dag_arguments) as dag:
-        for host in config.hosts:
-            _host_tasks(
-                config, host, {"config_path": config_path and str(config_path), **on_host(config, host)}
-            )
+        checks = [_host_tasks(config, host, everywhere | on_host(config, host)) for host in config.hosts]
+        checks >> DriverVerdictOperator(task_id="driver_verdict", trigger_rule="all_done", **everywhere)
     return dag
 
 
@@ -50,32 +59,44 @@ def _gpus_of(config: Config, host: str, suite: str) -> list[str]:
     return list(dict.fromkeys(gpus)) if all_suites()[suite].needs_gpu else [NO_GPU]
 
 
-def _host_tasks(config: Config, host: str, shared: dict[str, Any]) -> None:
+def _host_tasks(config: Config, host: str, shared: dict[str, Any]) -> QualityCheckOperator:
     plan = PlanOperator(task_id=f"{host}.plan", host=host, **shared)
 
     def stage(name: str, suite: str, **arguments: Any) -> Any:
         # Neither pool nor queue can vary by map index, so each GPU has tasks of its own.
-        tickets = PickOperator(task_id=f"{host}.{name}_jobs", plan_task=plan.task_id, stage=name)
+        tickets = PickOperator(
+            task_id=f"{host}.{name}_jobs",
+            plan_task=plan.task_id,
+            stage=name,
+            trigger_rule="all_done",  # if planning fails, a reused run must not keep its earlier tickets
+        )
         plan >> tickets
         operator = operator_for(suite).partial(
             task_id=f"{host}.{name}",
             suite=suite,
-            map_index_template="{{ job_label }}",
+            map_index_template="{{ job_label | default('') }}",
             trigger_rule="all_done",  # one broken environment stops no other
             **shared | arguments,
         )
         return operator.expand(job=tickets.output)
 
-    builds = [stage("build", "build", max_active_tis_per_dagrun=1)]
+    builds = [stage(BUILD_STAGE, BUILD_STAGE, max_active_tis_per_dagrun=1)]
+    gpus = {suite: _gpus_of(config, host, suite) for suite in config.suites}
     pinned, rotating = (
         [
-            stage(stage_name(gpu, suite, pinned=is_pinned), suite, pool=pool_name(host, gpu))
+            stage(suite_stage(gpu, suite, pinned=is_pinned), suite, pool=pool_name(host, gpu))
             for suite, settings in config.suites.items()
             if settings.pinned or not is_pinned
-            for gpu in _gpus_of(config, host, suite)
+            for gpu in gpus[suite]
         ]
         for is_pinned in (True, False)
     )
+    # Airflow's usual weights are 1 or more, so any other task gets the GPU's pool first.
+    last_in_line = {"priority_weight": 0, "weight_rule": "absolute"}
+    backfills = [
+        stage(backfill_stage(gpu), BackfillOperator.suite, pool=pool_name(host, gpu), **last_in_line)
+        for gpu in dict.fromkeys(gpu for of_suite in gpus.values() for gpu in of_suite)
+    ]
     release = ReleaseHostOperator(task_id=f"{host}.release", host=host, **shared)
     check = QualityCheckOperator(
         task_id=f"{host}.quality_check",
@@ -86,9 +107,12 @@ def _host_tasks(config: Config, host: str, shared: dict[str, Any]) -> None:
         retry_delay=timedelta(minutes=5),
         **shared,
     )
-    chain_linear(*filter(None, [builds, pinned, rotating]), check)
-    for last in rotating or builds:
+    chain_linear(*filter(None, [builds, pinned, rotating]))
+    for last in (*(rotating or builds), *backfills):
         last >> release
+    release >> check
+    # Airflow runs a teardown even when the whole run is marked failed.
     release.as_teardown(on_failure_fail_dagrun=True)
     # The check succeeds whatever was measured, so by itself it would leave the run green.
     check >> ShowFailuresOperator(task_id=f"{host}.outcome", check_task=check.task_id, plan_task=plan.task_id)
+    return check

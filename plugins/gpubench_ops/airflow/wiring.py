@@ -15,7 +15,7 @@ class PickOperator(BaseOperator):
         self.stage = stage
 
     def execute(self, context: Context) -> list[Any]:
-        return list(context["ti"].xcom_pull(task_ids=self.plan_task).get(self.stage, []))
+        return list((context["ti"].xcom_pull(task_ids=self.plan_task) or {}).get(self.stage, []))
 
 
 class ShowFailuresOperator(BaseOperator):

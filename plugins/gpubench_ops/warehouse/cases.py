@@ -4,11 +4,13 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import date
 
-from sqlalchemy import func, select
+from sqlalchemy import func, or_, select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.records import PEAK_VRAM_MIB, Purpose, Status
 from gpubench_ops.warehouse.tables.results import MeasurementRow, ResultRow, Series
+
+WINDOW_CLOSED = "the host's time window closed"
 
 _NIGHTS_REMEMBERED = 5
 # These say nothing about how long a case takes, or whether it works.
@@ -17,9 +19,10 @@ _NEVER_RAN = [status.value for status in (Status.DEFERRED, Status.CANCELLED, Sta
 
 @dataclass
 class CasePast:
-    last_night: date | None = None
+    last_night: date | None = None  # of its last turn
     durations_s: list[float] = field(default_factory=list)
     peak_vram_mib: float | None = None
+    at_least_s: float = 0  # how long it had run when a window closed on it, since it last finished
 
 
 def read_case_pasts(session: Session, host: str, before: date) -> dict[str, CasePast]:
@@ -29,23 +32,19 @@ def read_case_pasts(session: Session, host: str, before: date) -> dict[str, Case
         select(row.id, row.case.label("case"), row.night, row.status, row.started_at, row.finished_at)
         .add_columns(func.dense_rank().over(partition_by=row.case, order_by=row.night.desc()).label("age"))
         .where(row.host == host, row.purpose == Purpose.NIGHTLY.value, row.night < before)
-        .where(row.status.not_in(_NEVER_RAN))
+        .where(or_(row.status.not_in(_NEVER_RAN), row.detail == WINDOW_CLOSED))
         .subquery()
     )
-    attempts: dict[str, dict[date, list[float]]] = defaultdict(lambda: defaultdict(list))
+    attempts: dict[str, dict[date, list[tuple[str, float]]]] = defaultdict(lambda: defaultdict(list))
     for attempt in session.execute(select(recent).where(recent.c.age <= _NIGHTS_REMEMBERED)):
-        attempts[attempt.case][attempt.night].append(
-            (attempt.finished_at - attempt.started_at).total_seconds()
-        )
-    pasts = {
-        case: CasePast(max(nights), [sum(sorted(durations)[-2:]) for durations in nights.values()])
-        for case, nights in attempts.items()
-    }
+        seconds = (attempt.finished_at - attempt.started_at).total_seconds()
+        attempts[attempt.case][attempt.night].append((attempt.status, seconds))
+    pasts = {case: _past(nights) for case, nights in attempts.items()}
     peaks = (
         select(recent.c.case, func.max(MeasurementRow.value))
         .join(MeasurementRow, MeasurementRow.result_id == recent.c.id)
         .join(Series)
-        .where(recent.c.age == 1, Series.metric == PEAK_VRAM_MIB.name)
+        .where(recent.c.age == 1, Series.metric == PEAK_VRAM_MIB.name, MeasurementRow.quarantine.is_(None))
         .group_by(recent.c.case)
     )
     for case, peak in session.execute(peaks):
@@ -53,8 +52,15 @@ def read_case_pasts(session: Session, host: str, before: date) -> dict[str, Case
     return pasts
 
 
-def latest_night(session: Session, host: str) -> date | None:
-    query = select(func.max(ResultRow.night)).where(
-        ResultRow.host == host, ResultRow.purpose == Purpose.NIGHTLY.value
-    )
-    return session.scalar(query)
+def _past(nights: dict[date, list[tuple[str, float]]]) -> CasePast:
+    past = CasePast()
+    for night, attempts in sorted(nights.items()):
+        durations = sorted(seconds for _, seconds in attempts)
+        if any(status != Status.DEFERRED for status, _ in attempts):
+            past.last_night, past.at_least_s = night, 0
+            past.durations_s.append(sum(durations[-2:]))
+            continue
+        if past.at_least_s:  # cut short again: that was its turn, or it would head every night
+            past.last_night = night
+        past.at_least_s = max(past.at_least_s, durations[-1])
+    return past

@@ -36,4 +36,5 @@ def latest_sweeps(session: Session) -> list[Sweep]:
 
 def _sweep(session: Session, result_id: str) -> Sweep | None:
     stored = read_result(session, result_id)
-    return read_sweep(stored.result, stored.held_back) if stored else None
+    # The nightly point between sweeps is a part of its own, and too little to calibrate on.
+    return read_sweep(stored.result, stored.held_back) if stored and not stored.result.job.part else None

@@ -13,6 +13,7 @@ from gpubench_ops.llama.source import resolve
 from gpubench_ops.records import Environment, Gpu, Job, Model, Purpose, Revision, Source
 from gpubench_ops.suites import all_suites
 from gpubench_ops.suites.suite import SuiteSettings, matches
+from gpubench_ops.workflow.cadence import with_cadence
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,10 @@ class Candidate:
     every_days: int = 1
 
 
+def is_pinned(settings: SuiteSettings, environment: str, model: Model) -> bool:
+    return matches(settings.pinned, model.name, f"{environment}/{model.name}")
+
+
 @dataclass
 class Catalogue:
     config: Config
@@ -46,6 +51,8 @@ class Catalogue:
             return self.selection.model_files
         found = find_models(self.config.hosts[self.host].models)
         self.problems += found.problems
+        if not (found.models or found.problems):
+            self.problems.append(f"{self.host} has no GGUF model: list its folders under `models`")
         return found.models
 
     def candidates(self) -> list[Candidate]:
@@ -68,15 +75,17 @@ class Catalogue:
         models = self.models if suite.needs_llama else ()
         if not self.selection.model_files:
             models = [model for model in models if matches(settings.models, model.name)]
-        try:
-            cases = suite.plan(settings, environment, models)
-        except InputError as error:
-            self.problems.append(f"{name} in {environment.label}: {error}")
-            return []
-        slowest = max((case.every_days for case in cases), default=1)
+        cases = []
+        # Model by model, so that one that cannot be planned takes no other with it.
+        for group in ([model] for model in models) if suite.needs_llama else [[]]:
+            try:
+                cases += suite.plan(settings, environment, group)
+            except InputError as error:
+                self.problems.append(f"{name} in {environment.label}: {error}")
+        if self.purpose is not Purpose.MANUAL:
+            cases = with_cadence(name, cases, settings.every_days)
         candidates = []
         for case in (case for case in cases if matches(self.selection.models, case.model.name)):
-            is_pinned = matches(settings.pinned, case.model.name, f"{environment.label}/{case.model.name}")
             job = Job(
                 suite=name,
                 suite_version=suite.version,
@@ -91,10 +100,9 @@ class Catalogue:
                 settings=settings.model_dump(mode="json", exclude_unset=True),
                 repeats=settings.repeats,
                 timeout_s=settings.timeout_s,
-                pinned=is_pinned and case.every_days == 1,
+                pinned=is_pinned(settings, environment.label, case.model) and case.every_days == 1,
             )
-            every_days = settings.every_days if case.every_days == slowest else None
-            candidates.append(Candidate(job, every_days or case.every_days))
+            candidates.append(Candidate(job, case.every_days))
         return candidates
 
 

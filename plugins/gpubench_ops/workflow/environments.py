@@ -2,14 +2,16 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from gpubench_ops.config import Config
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.gpus import select_gpu
-from gpubench_ops.host.supervisor import Command, supervise
+from gpubench_ops.host.supervisor import Command, Supervisor, supervise
 from gpubench_ops.llama.build import Builder
-from gpubench_ops.records import Fingerprint, Job, Model, Place, Purpose, Result, Status, utc_now
+from gpubench_ops.llama.install import LlamaInstall
+from gpubench_ops.records import Environment, Fingerprint, Job, Model, Place, Purpose, Result, Status, utc_now
 from gpubench_ops.suites import all_suites
 from gpubench_ops.suites.attempt import attempt
 from gpubench_ops.suites.suite import matches
@@ -66,11 +68,18 @@ def run_on_host(job: Job, command: Sequence[str], results: Path) -> Result:
     return this.result
 
 
+def _own_commit(supervisor: Supervisor, environment: Environment) -> str | None:
+    with suppress(JobFailed):  # measuring will report it
+        return LlamaInstall(supervisor, environment, None, circumstances=None).commit()
+    return None
+
+
 class Surveys:
-    """What each environment's driver, image and kernel are now. Empty for one that does not start."""
+    """What each environment's driver, image, kernel and own llama.cpp are now. Empty if it does not start."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[str, str], dict[str, str]] = {}
+        self.failures: dict[str, str] = {}  # by environment label
 
     def of(self, job: Job) -> dict[str, str]:
         key = (job.environment.label, job.gpu.name)
@@ -79,7 +88,10 @@ class Surveys:
                 gpu = select_gpu(job.gpu.device) if job.gpu.name != "cpu" else None
                 with supervise(job.environment.place, gpu, whole_host=False) as supervisor:
                     fields = survey(supervisor, job.environment)
+                    if not job.environment.build:
+                        fields["build"] = _own_commit(supervisor, job.environment)
             except JobFailed as failure:
+                self.failures[job.environment.label] = failure.reason
                 log.warning("%s: %s", job.environment.label, failure.reason)
                 fields = {}
             self._known[key] = {name: value for name, value in fields.items() if value}

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 RESET_WAIT_S = 60.0  # a driver that recovers from a hang takes some seconds to reset the GPU
 _POLL_S = 1.0
+_MEMORY_TOLERANCE = 0.98  # a sweep fills the GPU, and must not be deferred because a desktop grew a little
 
 
 def obstacle(gpu: GpuDevice, job: Job) -> str | None:
@@ -29,7 +30,8 @@ def obstacle(gpu: GpuDevice, job: Job) -> str | None:
     used = sum(mib or 0 for mib in others.values()) if used is None else used
     total = if_readable(gpu.total_mib)
     # A job that would not fit on the empty GPU either is run, and its failure stored.
-    too_full = total and job.expected_mib and total - used < job.expected_mib <= total - 64 and others
+    needed = _MEMORY_TOLERANCE * (job.expected_mib or 0)
+    too_full = total and others and total - used < needed < total
     if used <= job.gpu.idle_mib and not too_full:
         return None
     largest = sorted(others, key=lambda pid: -(others[pid] or 0))[:3]
@@ -46,7 +48,10 @@ def wait_until_idle(gpu: GpuDevice, job: Job, wait_s: float, check_in: Callable[
         if not announced:
             log.info("Waiting up to %.0f minutes: %s", wait_s / 60, in_the_way)
             announced = True
-        check_in()
+        try:
+            check_in()
+        except JobFailed as ending:
+            raise JobFailed(ending.status, f"{ending.reason}, while {in_the_way}") from None
         time.sleep(min(_POLL_S, wait_s))
 
 

@@ -1,31 +1,44 @@
 """Takes a host for benchmarking and gives it back: `before`, `refresh`, and `after`."""
 
 import logging
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import date, timedelta
 from pathlib import Path
 
 from gpubench_ops.config import Config
+from gpubench_ops.filelock import lock
+from gpubench_ops.home import state_folder
 from gpubench_ops.host.supervisor import cancelled
 from gpubench_ops.records import Environment, Job, Model, Purpose, Result, new_id, utc_now
 from gpubench_ops.suites.attempt import attempt
 from gpubench_ops.workflow import gpu_health
-from gpubench_ops.workflow.environments import chore, run_on_host
-from gpubench_ops.workflow.host_state import changing_host_state, read_host_state, update_host_state
-from gpubench_ops.workflow.running import HOST_STOPPED
+from gpubench_ops.workflow.environments import run_on_host
+from gpubench_ops.workflow.host_state import Holder, changing_host_state, read_host_state, update_host_state
+from gpubench_ops.workflow.running import host_chore
 
 log = logging.getLogger(__name__)
 
-# A run that was killed outright never gives the host back; it must not keep `after` from others.
-_FORGET_AFTER = timedelta(hours=20)
+_GRACE = timedelta(hours=1)
 
 
 class HostSession:
-    """Runs may overlap, as a backfill and the night do: the first runs `before`, and the last `after`."""
+    """Runs may overlap, as a backfill and the night do: the first runs `before`, and the last `after`.
+
+    A run of several processes makes a session with the same `user` in each. A run of one gives its `pid`.
+    """
 
     def __init__(
-        self, config: Config, host: str, user: str, night: date, purpose: Purpose, results: Path
+        self,
+        config: Config,
+        host: str,
+        user: str,
+        night: date,
+        purpose: Purpose,
+        results: Path,
+        *,
+        pid: int | None = None,
     ) -> None:
         self._config = config
         self._settings = config.hosts[host]
@@ -34,47 +47,56 @@ class HostSession:
         self._night = night
         self._purpose = purpose
         self._folder = results
+        self._pid = pid
         self.results: list[Result] = []
 
     def open(self) -> None:
         self._resume_if_alive()
         if read_host_state(self._host).refusal and self._purpose is not Purpose.MANUAL:
             return
-        with changing_host_state(self._host) as (state, changes):
-            changes["users"] = {**state.users, self._user: utc_now()}
-        self._run("before", self._settings.before)
+        now = utc_now()
+        until = now + timedelta(hours=self._settings.window_hours) + _GRACE
+        with self._handing_over():
+            with changing_host_state(self._host) as (state, changes):
+                holders = {user: holder for user, holder in state.holders.items() if holder.alive}
+                ours = Holder(purpose=self._purpose, since=now, until=until, pid=self._pid)
+                changes["holders"] = {**holders, self._user: ours}
+            if not holders:
+                self._run("before", self._settings.before)
 
     def begin_night(self) -> None:
         with changing_host_state(self._host) as (state, changes):
             changes["latest_night"] = max(self._night, state.latest_night or self._night)
-        if state.refusal:
+        if state.refusal or state.is_old_night(self._night):
             return
         for environment in self._config.environments(self._host):
             if not environment.variant:
                 self._run("refresh", environment.refresh, environment)
 
     def close(self) -> None:
-        with changing_host_state(self._host) as (state, changes):
-            others = {
-                user: since
-                for user, since in state.users.items()
-                if user != self._user and utc_now() - since < _FORGET_AFTER
-            }
-            changes["users"] = others
-        if self._user in state.users and not others:
-            was_cancelled = cancelled.is_set()
-            cancelled.clear()  # `after` runs even then
-            self._run("after", self._settings.after)
-            if was_cancelled:
-                cancelled.set()
+        with self._handing_over():
+            with changing_host_state(self._host) as (state, changes):
+                others = {
+                    u: holder for u, holder in state.holders.items() if u != self._user and holder.alive
+                }
+                changes["holders"] = others
+            if state.holders and not others:
+                was_cancelled = cancelled.is_set()
+                cancelled.clear()  # `after` runs even then
+                self._run("after", self._settings.after)
+                if was_cancelled:
+                    cancelled.set()
+
+    def _handing_over(self) -> AbstractContextManager[None]:
+        """One run's `after` must not follow the next one's `before`."""
+        return lock(state_folder("hosts") / f"{self._host}.hand-over")
 
     def _resume_if_alive(self) -> None:
         job = read_host_state(self._host).stopped_by
         if job and gpu_health.probe(job) is None:
             log.info("GPU %s answers again", job.gpu.name)
             update_host_state(self._host, stopped=None, stopped_by=None)
-            tonight = job.model_copy(update={"night": self._night})
-            with attempt(chore(tonight, HOST_STOPPED, job.gpu.name), self._folder) as this:
+            with attempt(host_chore(job, self._night), self._folder) as this:
                 pass
             self.results.append(this.result)
 
@@ -82,9 +104,10 @@ class HostSession:
         if not command:
             return
         log.info("Running the `%s` command%s", name, f" of {environment.name}" if environment else "")
+        is_rerun = self._purpose is Purpose.NIGHTLY and read_host_state(self._host).is_old_night(self._night)
         job = Job(
             suite=name,
-            purpose=self._purpose,
+            purpose=Purpose.BACKFILL if is_rerun else self._purpose,
             night=self._night,
             host=self._host,
             environment=environment or Environment(name="host"),
@@ -97,7 +120,8 @@ class HostSession:
 
 @contextmanager
 def host_taken(config: Config, host: str, purpose: Purpose, results: Path) -> Iterator[HostSession]:
-    session = HostSession(config, host, new_id(), config.night_of(utc_now()), purpose, results)
+    night = config.night_of(utc_now())
+    session = HostSession(config, host, new_id(), night, purpose, results, pid=os.getpid())
     try:
         session.open()
         yield session

@@ -1,13 +1,35 @@
 """What a host remembers between processes without the warehouse: a pause, a dead GPU, its latest night."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import date, datetime
 from pathlib import Path
 
+import psutil
+from pydantic import ValidationError
+
 from gpubench_ops.filelock import lock
 from gpubench_ops.home import state_folder, write_atomically
-from gpubench_ops.records import Job, Record, utc_now
+from gpubench_ops.records import Job, Purpose, Record, utc_now
+
+log = logging.getLogger(__name__)
+
+
+class Holder(Record):
+    """A run that is between `before` and `after`. One that was killed outright must not hold on for ever."""
+
+    purpose: Purpose
+    since: datetime
+    until: datetime
+    pid: int | None = None  # if the run is one process
+
+    @property
+    def alive(self) -> bool:
+        return psutil.pid_exists(self.pid) and self._same_boot() if self.pid else utc_now() < self.until
+
+    def _same_boot(self) -> bool:
+        return self.since.timestamp() >= psutil.boot_time()
 
 
 class HostState(Record):
@@ -15,13 +37,25 @@ class HostState(Record):
     stopped: str | None = None  # why no job runs
     stopped_by: Job | None = None
     latest_night: date | None = None
-    users: dict[str, datetime] = {}  # who is between `before` and `after`, and since when
+    holders: dict[str, Holder] = {}
+
+    @property
+    def paused(self) -> bool:
+        return self.paused_until is not None and self.paused_until > utc_now()
 
     @property
     def refusal(self) -> str | None:
-        if self.paused_until and self.paused_until > utc_now():
+        if self.paused:
             return f"the host is paused until {self.paused_until:%Y-%m-%d %H:%M %Z}"
         return self.stopped and f"the host is stopped: {self.stopped}"
+
+    @property
+    def ahead_of_backfills(self) -> Holder | None:
+        """Any other run goes first: the night, its confirmations, and whatever somebody waits for."""
+        return next((h for h in self.holders.values() if h.purpose is not Purpose.BACKFILL and h.alive), None)
+
+    def is_old_night(self, night: date) -> bool:
+        return self.latest_night is not None and night < self.latest_night
 
 
 def _path(host: str) -> Path:
@@ -30,7 +64,11 @@ def _path(host: str) -> Path:
 
 def read_host_state(host: str) -> HostState:
     path = _path(host)
-    return HostState.model_validate_json(path.read_bytes()) if path.exists() else HostState()
+    try:
+        return HostState.model_validate_json(path.read_bytes()) if path.exists() else HostState()
+    except ValidationError:
+        log.warning("%s cannot be read, so the host counts as neither paused nor stopped", path)
+        return HostState()
 
 
 @contextmanager

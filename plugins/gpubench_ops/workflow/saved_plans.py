@@ -1,5 +1,7 @@
 """Plans stay on their host, since jobs may hold secret variables. Airflow passes only tickets around."""
 
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
 
@@ -7,6 +9,8 @@ from gpubench_ops.errors import InputError
 from gpubench_ops.home import state_folder, write_atomically
 from gpubench_ops.records import Job, new_id
 from gpubench_ops.workflow.planning import Plan
+
+_KEPT_S = 30 * 86400
 
 
 class Ticket(TypedDict):
@@ -20,6 +24,10 @@ def _path(plan_id: str) -> Path:
 
 
 def save_plan(plan: Plan) -> str:
+    for old in state_folder("plans").iterdir():
+        with suppress(FileNotFoundError):
+            if time.time() - old.stat().st_mtime > _KEPT_S:
+                old.unlink()
     plan_id = new_id()
     write_atomically(_path(plan_id), plan.model_dump_json(), mode=0o600)
     return plan_id
@@ -38,5 +46,10 @@ def ticket(plan_id: str, job: Job) -> Ticket:
 
 
 def redeem(given: Ticket) -> Job:
+    """Whoever runs a job a second time wants it run, even after the window that it was planned for."""
     plan = read_plan(given["plan"])
-    return next(job for job in (*plan.builds, *plan.jobs) if job.id == given["job"])
+    job = next(job for job in (*plan.builds, *plan.jobs) if job.id == given["job"])
+    redeemed = state_folder("plans") / f"{job.id}.redeemed"
+    again = redeemed.exists()
+    redeemed.touch()
+    return job.model_copy(update={"deadline": None}) if again else job

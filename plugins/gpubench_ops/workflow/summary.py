@@ -1,25 +1,25 @@
 """What came of a plan, and its Markdown report."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from sqlalchemy import or_
+from sqlalchemy import and_, or_
 
 from gpubench_ops.home import state_folder, write_atomically
 from gpubench_ops.quality import gate
 from gpubench_ops.records import Job, Result, Status, utc_now
-from gpubench_ops.reports.markdown import table, text
+from gpubench_ops.reports.markdown import outcome, table, text
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.results import StoredResult, read_results
 from gpubench_ops.warehouse.tables.results import ResultRow
+from gpubench_ops.workflow.cadence import NIGHTLY_POINT
 from gpubench_ops.workflow.follow_ups import all_follow_ups
 from gpubench_ops.workflow.planning import Plan
-from gpubench_ops.workflow.running import final_results, reddens
+from gpubench_ops.workflow.running import HOST_STOPPED, final_results, reddens
 from gpubench_ops.workflow.spool import load_spool
 
-log = logging.getLogger(__name__)
+HOST_COMMANDS = ("before", "refresh", "after")
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,16 @@ class Summary:
 
 
 def store_and_summarise(plan: Plan, warehouse: Warehouse, chores: Sequence[Result] = ()) -> Summary:
-    loaded = load_spool(warehouse)
-    planned = [job.id for job in (*plan.builds, *plan.jobs)]
-    unplanned = [r.id for r in (*loaded, *chores) if r.job.night == plan.night and not r.job.points]
+    load_spool(warehouse)
+    row = ResultRow
+    planned = row.job_id.in_([job.id for job in (*plan.builds, *plan.jobs)])
+    # Another process may have loaded them, so the run's own commands are told by their time.
+    commands = and_(row.suite.in_(HOST_COMMANDS), row.night == plan.night, row.purpose == plan.purpose.value)
+    meanwhile = and_(
+        row.host == plan.host, row.started_at >= plan.started, or_(commands, row.suite == HOST_STOPPED)
+    )
     with warehouse.reading() as session:
-        results = read_results(session, or_(ResultRow.job_id.in_(planned), ResultRow.id.in_(unplanned)))
+        results = read_results(session, or_(planned, meanwhile, row.id.in_([chore.id for chore in chores])))
     folder = state_folder("reports", f"{plan.night}-{plan.host}-{utc_now():%H%M%S}")
     return _summarise(plan, results, warehouse, folder)
 
@@ -73,13 +78,26 @@ def _summarise(plan: Plan, results: list[StoredResult], warehouse: Warehouse | N
             s
             for s in results
             if s.result.job.suite == suite and (s.result.status is Status.OK or _has_values(s))
+            if s.result.job.part != NIGHTLY_POINT
         ]
         if own and follow_up.report:
             parts.append(follow_up.report(own, warehouse, folder))
+    if points := _nightly_points(results):
+        parts += ["## Memory between sweeps", table(["job", "point", "MiB"], points)]
+    parts += map(text, plan.notes)
     if problems := _problems(plan, results, missing):
         parts += ["## Failed, missing, quarantined or deferred", table(["job", "what", "why"], problems)]
     write_atomically(folder / "report.md", "\n\n".join(parts) + "\n")
     return Summary(plan, results, missing, folder / "report.md")
+
+
+def _nightly_points(results: Sequence[StoredResult]) -> list[tuple[str, str, str]]:
+    return [
+        (stored.result.job.label, f"{m.point.label} {m.metric}", outcome(m, stored.held_back.get(position)))
+        for stored in results
+        if stored.result.job.part == NIGHTLY_POINT
+        for position, m in enumerate(stored.result.measurements)
+    ]
 
 
 def _has_values(stored: StoredResult) -> bool:

@@ -1,0 +1,129 @@
+"""What the nightly DAG does in a run of Airflow's Backfill form."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from airflow.sdk import Context, Param
+from airflow.sdk.exceptions import AirflowSkipException
+
+from gpubench_ops.airflow.base import (
+    GpubenchOperator,
+    come_back_later,
+    moment_of,
+    patterns_in,
+    patterns_param,
+    run_name,
+)
+from gpubench_ops.airflow.job_operators import JobOperator, finish_as
+from gpubench_ops.config import Config
+from gpubench_ops.records import content_id
+
+if TYPE_CHECKING:
+    from gpubench_ops.workflow.planning import Plan
+
+_LISTS = ("hosts", "environments", "suites", "models")
+
+
+def backfill_params() -> dict[str, Param]:
+    return {
+        "driver": Param(
+            None,
+            type=["null", "string"],
+            title="Backfill: expected driver",
+            description="Only environments whose driver has this version. If none has, the run stops.",
+        ),
+        "environments": patterns_param("Backfill: environments", "Patterns, one to a line. Default: all."),
+        "models": patterns_param(
+            "Backfill: models", "Patterns, such as * for all. Default: the pinned ones."
+        ),
+        "suites": patterns_param("Backfill: suites", "Names. Default: those in the config."),
+        "hosts": patterns_param("Backfill: hosts", "Patterns. Default: all."),
+    }
+
+
+def _wait_for_other_runs(host: str) -> None:
+    from gpubench_ops.workflow.host_state import read_host_state
+
+    if ahead := read_host_state(host).ahead_of_backfills:
+        raise come_back_later(ahead.since)
+
+
+def plan_date(config: Config, host: str, context: Context, suites: Sequence[str]) -> "Plan":
+    from gpubench_ops.home import state_folder
+    from gpubench_ops.warehouse import open_warehouse
+    from gpubench_ops.workflow.drivers.backfill import WrongDriver, plan_backfill
+    from gpubench_ops.workflow.drivers.choice import Choice
+    from gpubench_ops.workflow.drivers.closing import open_date
+
+    _wait_for_other_runs(host)
+    warehouse, as_of = open_warehouse(config.warehouse_url), moment_of(context)
+    typed = {name: patterns_in(context, name) for name in _LISTS}
+    driver = (context["params"].get("driver") or "").strip() or None
+    choice = Choice(**typed | {"suites": typed["suites"] or tuple(suites)}, driver=driver)
+    # A reused run keeps its parameters unless the form overrides them, and a task cannot tell which happened.
+    agreed_before = state_folder("backfills") / content_id(host, run_name(context), dict(choice))
+    try:
+        backfill = plan_backfill(config, host, warehouse, as_of=as_of, choice=choice)
+        if driver:
+            agreed_before.touch()
+    except WrongDriver:
+        if not agreed_before.exists():
+            raise
+        backfill = plan_backfill(config, host, warehouse, as_of=as_of, choice=Choice(suites=tuple(suites)))
+        backfill = backfill.noting(f"The parameters of the earlier backfill for {driver} were ignored.")
+    open_date(warehouse, run_name(context), backfill.date)
+    return backfill.plan
+
+
+class BackfillOperator(JobOperator):
+    """Measures one ticket of a backfill, of any suite. It gives way to every other run, and then goes on."""
+
+    suite = "backfill"
+
+    def work(self, config: Config, context: Context) -> None:
+        from gpubench_ops.records import utc_now
+        from gpubench_ops.workflow.drivers.backfill import gave_way, run_backfill_job
+        from gpubench_ops.workflow.night import warehouse_if_up
+
+        job = self.planned_job(context)
+        _wait_for_other_runs(job.host)
+        results = run_backfill_job(config, warehouse_if_up(config), job)
+        if gave_way(results):
+            raise come_back_later(utc_now())
+        finish_as(results, context)
+
+
+class DriverVerdictOperator(GpubenchOperator):
+    """Ends every run. The last run of a backfill writes its verdict; if that never ran, the next night does."""
+
+    def work(self, config: Config, context: Context) -> str:
+        from gpubench_ops.reports.verdict import verdict_markdown
+        from gpubench_ops.warehouse import open_warehouse
+        from gpubench_ops.workflow.drivers.closing import close_backfill, finish_date
+        from gpubench_ops.workflow.drivers.findings import report_path
+
+        warehouse = open_warehouse(config.warehouse_url)
+        waiting = finish_date(warehouse, run_name(context))
+        if not waiting:
+            raise AirflowSkipException("no backfill waits for a verdict")
+        finished = [name.partition(" ")[2] for name, is_finished in waiting.items() if is_finished]
+        if left := _runs_left(context, [context["dag_run"].run_id, *finished]):
+            raise AirflowSkipException(f"{left} more runs are to come; the last one writes the verdict")
+        verdict = close_backfill(config, warehouse)
+        if verdict is None:
+            raise AirflowSkipException("another run has written the verdict")
+        self.log.info("%s\nReport: %s", verdict_markdown(verdict), report_path(verdict))
+        return verdict.id
+
+
+def _runs_left(context: Context, finished: list[str]) -> int:
+    """A task cannot see a backfill's range, but Airflow makes all its runs at the start.
+
+    Runs that have reached this task do not count, or two that end together would each wait for the other.
+    """
+    count, dag_id = context["ti"].get_dr_count, context["dag_run"].dag_id
+    while True:
+        ending = count(dag_id, run_ids=finished, states=["running"])
+        active = count(dag_id, states=["queued", "running"])
+        if ending == count(dag_id, run_ids=finished, states=["running"]):
+            return int(active - ending)

@@ -1,0 +1,82 @@
+"""The DAG with a form that compares two environments today, in interleaved pairs."""
+
+from pathlib import Path
+from typing import Any
+
+from airflow.sdk import DAG, Context, Param
+from airflow.sdk.exceptions import AirflowSkipException
+
+from gpubench_ops.airflow.base import dag_settings, on_host, patterns_in, patterns_param
+from gpubench_ops.airflow.host_operators import HostOperator
+from gpubench_ops.airflow.names import COMPARE_DAG
+from gpubench_ops.config import Config, load_config, local_host
+from gpubench_ops.records.verdict import MAX_PAIRS
+
+
+class CompareOperator(HostOperator):
+    """Compares the run's parameters `old` and `new`, and returns the verdict's id."""
+
+    def work(self, config: Config, context: Context) -> str:
+        from gpubench_ops.reports.verdict import verdict_markdown
+        from gpubench_ops.warehouse import open_warehouse
+        from gpubench_ops.workflow.drivers.findings import report_path
+        from gpubench_ops.workflow.drivers.in_pairs import compare_environments
+
+        host, params = local_host(config, self.host), context["params"]
+        if params.get("host", host) != host:
+            raise AirflowSkipException(f"the comparison is on {params['host']}")
+        verdict = compare_environments(
+            config,
+            host,
+            open_warehouse(config.warehouse_url),
+            params["old"],
+            params["new"],
+            suites=patterns_in(context, "suites"),
+            models=patterns_in(context, "models"),
+            max_pairs=params.get("max_pairs", MAX_PAIRS),
+        )
+        self.log.info("%s\nReport: %s", verdict_markdown(verdict), report_path(verdict))
+        return verdict.id
+
+
+def _form(config: Config) -> dict[str, Param]:
+    hosts = list(config.hosts)
+    labels = list(dict.fromkeys(e.label for host in hosts for e in config.environments(host)))
+    first = config.hosts[hosts[0]].environments
+    old, new = next(
+        ((settings.baseline, name) for name, settings in first.items() if settings.baseline),
+        (next(iter(first)), list(first)[-1]),
+    )
+    return {
+        "host": Param(hosts[0], type="string", enum=hosts, title="Host"),
+        "old": Param(old, type="string", enum=labels, title="Old environment"),
+        "new": Param(new, type="string", enum=labels, title="New environment"),
+        "models": patterns_param("Models", "Patterns, one to a line. Default: the pinned ones."),
+        "suites": patterns_param("Suites", "Names, one to a line. Default: those in the config."),
+        "max_pairs": Param(
+            MAX_PAIRS,
+            type="integer",
+            minimum=1,
+            maximum=200,
+            title="Most pairs",
+            description="A test stops as soon as it is decided.",
+        ),
+    }
+
+
+def compare_dag(config_path: str | Path | None = None, **dag_arguments: Any) -> DAG:
+    """Further arguments, such as `dag_id`, go to Airflow's DAG."""
+    config = load_config(config_path)
+    usual = {
+        "dag_id": COMPARE_DAG,
+        "schedule": None,
+        "description": "Trigger it to judge one environment against another, today, in interleaved pairs.",
+        "params": _form(config),
+        "max_active_runs": 1,
+    }
+    with DAG(**dag_settings(config) | usual | dag_arguments) as dag:
+        for host in config.hosts:  # a task's queue cannot depend on the form
+            CompareOperator(
+                task_id=f"{host}.compare", host=host, config_path=config_path, **on_host(config, host)
+            )
+    return dag

@@ -1,0 +1,1 @@
+"""Is a new driver better or worse? Backfills, baselines, comparisons in pairs, and their verdicts."""

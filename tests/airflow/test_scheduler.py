@@ -1,0 +1,111 @@
+"""The DAGs on the real scheduler. The machine is made up: see tests/fake_machine.py."""
+
+import ipaddress
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from gpubench_ops.airflow.names import ANALYSIS_DAG, COMPARE_DAG, NIGHTLY_DAG
+from gpubench_ops.records import Status
+from gpubench_ops.warehouse import open_warehouse
+from gpubench_ops.warehouse.verdicts import read_verdicts
+from tests.airflow_fixtures import real_airflow, wait_for
+from tests.fake_machine import FakeMachine, stored_results
+
+pytestmark = pytest.mark.airflow
+
+
+@pytest.fixture(scope="module")
+def machine(tmp_path_factory, gdn_model):
+    machine = FakeMachine(tmp_path_factory.mktemp("machine"), gdn_model)
+    machine.add_environment("broken", kind="prefix", prefix="false")
+    machine.add_environment("radv")
+    machine.add_environment("amdvlk", "AMDVLK 2025")
+    machine.set_driver("amdvlk", "AMDVLK 2025", pp=800)
+    machine.write_config(gdn={"environments": ["broken", "radv"]}, alerts={"confirm_minutes": 0})
+    return machine
+
+
+@pytest.fixture(scope="module")
+def started(machine, tmp_path_factory):
+    with real_airflow(machine.path, tmp_path_factory.mktemp("airflow")) as running:
+        yield running
+
+
+@pytest.fixture
+def airflow(started, home, monkeypatch):
+    started.share_state(monkeypatch)
+    return started
+
+
+@pytest.fixture(scope="module")
+def first_night(started):
+    """Unpausing starts the latest scheduled night."""
+    started.unpause(ANALYSIS_DAG)
+    started.unpause(NIGHTLY_DAG)
+    (run,) = started.finished_runs(NIGHTLY_DAG).values()
+    return run
+
+
+def test_the_scheduler_makes_the_pools(airflow):
+    slots = {pool["name"]: pool["slots"] for pool in airflow.api("GET", "pools")["pools"]}
+    assert slots["gpubench.box.gpu0"] == slots["gpubench.box.cpu"] == 1
+
+
+def test_a_broken_environment_stops_no_other_yet_the_run_is_red(airflow, machine, first_night):
+    tasks = airflow.tasks(NIGHTLY_DAG, first_night["dag_run_id"])
+    jobs = {task["rendered_map_index"]: task["state"] for task in tasks if task["task_id"] == "box.gpu0.gdn"}
+    assert jobs == {"broken / qwen": "failed", "radv / qwen": "success"}
+    assert (first_night["run_type"], first_night["state"]) == ("scheduled", "failed")
+    statuses = {result.job.environment.name: result.status for result in stored_results()}
+    assert statuses == {"broken": Status.ENVIRONMENT_ERROR, "radv": Status.OK}
+    assert machine.events[:2] == ["before", "after"]
+
+
+def test_new_results_trigger_the_analysis(airflow, first_night):
+    def triggered():
+        return [run for run in airflow.runs(ANALYSIS_DAG) if run["run_type"] == "asset_triggered"]
+
+    (run,) = wait_for(triggered, "an asset-triggered run")
+    assert airflow.finished_runs(ANALYSIS_DAG)[run["dag_run_id"]]["state"] == "success"
+    airflow.api("PATCH", f"dags/{ANALYSIS_DAG}", is_paused=True)
+
+
+def test_every_listening_socket_is_on_loopback(airflow, first_night):
+    addresses = set()
+    for process in airflow.processes():
+        with suppress(psutil.NoSuchProcess):
+            addresses |= {c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN}
+    assert addresses and all(ipaddress.ip_address(address).is_loopback for address in addresses)
+
+
+def test_the_compare_dag_gives_a_verdict(airflow):
+    airflow.unpause(COMPARE_DAG)
+    run = airflow.trigger(COMPARE_DAG, old="radv", new="amdvlk")
+    assert airflow.finished_runs(COMPARE_DAG)[run]["state"] == "success"
+    with open_warehouse().reading() as session:
+        (verdict,) = read_verdicts(session)
+    assert verdict.comparisons[0].tally == "1 worse, 1 same"
+
+
+def test_marking_a_task_failed_ends_its_processes_and_after_still_runs(airflow, machine, first_night):
+    def hanging():
+        found = []
+        for process in airflow.processes():
+            with suppress(psutil.NoSuchProcess):
+                found += [process] if {"llama-bench", "--repetitions"} <= set(process.cmdline()) else []
+        return found
+
+    airflow.api("PATCH", f"dags/{ANALYSIS_DAG}", is_paused=True)
+    machine.set_driver("radv", "Mesa 25.1", fault="hang")
+    earlier = len(machine.events)
+    run = airflow.trigger(NIGHTLY_DAG)
+    processes = wait_for(hanging, "llama-bench to start")
+    (task,) = [t for t in airflow.tasks(NIGHTLY_DAG, run) if t["state"] == "running" and t["map_index"] == 1]
+    airflow.api("PATCH", f"{airflow.tasks_path(NIGHTLY_DAG, run)}/{task['task_id']}/1", new_state="failed")
+    wait_for(lambda: not any(process.is_running() for process in processes), "llama-bench to end", 60)
+    finished = airflow.finished_runs(NIGHTLY_DAG)[run]
+    assert (finished["logical_date"], finished["state"]) == (None, "failed")
+    assert machine.events[earlier:] == ["before", "after"]
+    assert [r.status for r in stored_results() if r.job.environment.name == "radv"][-1] is Status.CANCELLED

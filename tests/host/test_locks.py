@@ -114,6 +114,12 @@ def test_a_new_holder_ends_what_a_killed_one_left(script):
     assert not list(locks.lock_folder().glob("GPUBENCH_RUN_*"))
 
 
+def test_a_killed_holders_processes_end_with_no_next_job():
+    sleep = Sleep()
+    with killed_holder(f"trap '' TERM; (env -i setsid {sleep} &); {sleep}", sleep, with_watchdog=False):
+        eventually(lambda: not sleep.running() and not list(locks.lock_folder().glob("GPUBENCH_RUN_*")))
+
+
 def test_a_new_holder_spares_a_living_ones_processes():
     sleep, survivors = Sleep(), []
 

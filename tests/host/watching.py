@@ -6,6 +6,8 @@ import time
 import uuid
 from contextlib import contextmanager
 
+import psutil
+
 from gpubench_ops.host.family import all_pids, read_proc
 from gpubench_ops.host.supervisor import Command, supervise
 from gpubench_ops.records import Place
@@ -51,12 +53,15 @@ class Sleep:
 
 
 @contextmanager
-def killed_holder(script, sleep, place=HOST):
-    """Inside the block, a gpubench that ran `script` has been sent SIGKILL, and `sleep` runs on."""
+def killed_holder(script, sleep, place=HOST, *, with_watchdog=True):
+    """Inside the block, a gpubench that ran `script` has been killed. If its watchdog has too, `sleep` runs on."""
     with subprocess.Popen([sys.executable, "-c", _HOLDER, place.model_dump_json(), script]) as holder:
         try:
             eventually(sleep.running)
+            for child in psutil.Process(holder.pid).children():
+                if with_watchdog and "gpubench-watchdog" in child.cmdline():
+                    child.kill()
         finally:
             holder.kill()
-    assert sleep.running()
+    assert sleep.running() or not with_watchdog
     yield

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -14,6 +15,7 @@ from gpubench_ops.errors import JobFailed
 from gpubench_ops.filelock import lock, try_lock
 from gpubench_ops.host.family import Family
 from gpubench_ops.host.launchers import launcher_for
+from gpubench_ops.host.watchdog import watchdog
 from gpubench_ops.records import Place, Record, Status, new_id
 
 log = logging.getLogger(__name__)
@@ -60,6 +62,7 @@ def hold(
                 held.enter_context(lock(folder / f"gpu-{name}.lock", waiting=wait_unless_nested))
         with lock(folder / "queue.lock", waiting=wait_unless_nested):
             held.enter_context(lock(folder / "host.lock", shared=not whole_host, waiting=wait_unless_nested))
+        held.enter_context(watchdog(__name__, folder))
         note = folder / f"{marker}.holder"
         with lock(folder / "holders.lock", waiting=waiting):
             _end_leftovers(folder, holder)
@@ -111,3 +114,8 @@ def _end_leftovers(folder: Path, newcomer: _Holder) -> None:
             elif dead.whole_host or newcomer.whole_host or set(dead.devices) & set(newcomer.devices):
                 pids = ", ".join(map(str, sorted(family.members())))
                 raise JobFailed(Status.ENVIRONMENT_ERROR, f"an earlier job's processes will not end: {pids}")
+
+
+if __name__ == "__main__":  # a dead holder's watchdog
+    with lock(Path(sys.argv[1], "holders.lock")):
+        _end_leftovers(Path(sys.argv[1]), _Holder(devices=(), whole_host=False))

@@ -93,7 +93,7 @@ def protect(commits: set[str]) -> None:
     write_atomically(state_folder("builds") / "protected", "\n".join(sorted(commits)))
 
 
-def _commit_of(entry: Path) -> str:
+def commit_of(entry: Path) -> str:
     build = _read(entry)
     return build.commit if build else entry.name.partition(".")[0]
 
@@ -113,7 +113,7 @@ def trim(*, keep: tuple[Path, ...] = ()) -> None:
             return
         # A snapshot that is planned but not built yet cannot be made again.
         needed_tonight = entry.parent.name in ("snapshots", "failed") and ages[entry] < _TONIGHT_S
-        if entry in keep or needed_tonight or _commit_of(entry) in protected:
+        if entry in keep or needed_tonight or commit_of(entry) in protected:
             continue
         if entry.is_dir():
             shutil.rmtree(entry, ignore_errors=True)  # a container's root may own some of it

@@ -1,6 +1,8 @@
 """One attempt at a job, and its folder: there is a result file however the attempt ends."""
 
 import logging
+import os
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -8,7 +10,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from gpubench_ops.errors import InputError, JobFailed
+from gpubench_ops.errors import InputError, JobFailed, TemporaryError
 from gpubench_ops.filelock import lock, try_lock
 from gpubench_ops.home import write_atomically
 from gpubench_ops.llama.git_mirror import without_password
@@ -20,6 +22,9 @@ log = logging.getLogger(__name__)
 
 RESULT_FILE = "result.json"
 _JOB_FILE = "job.json"
+# Held while the job runs, so that its result can be written even if the disk fills meanwhile.
+_RESERVE_FILE = ".reserve"
+_RESERVE_BYTES = 4 * 2**20
 
 
 def without_secrets(job: Job) -> Job:
@@ -75,7 +80,18 @@ class Attempt:
             runs=tuple(runs),
             facts=bench.facts if bench else {},
         )
-        write_atomically(self.folder / RESULT_FILE, self.result.model_dump_json(indent=1))
+        document = self.result.model_dump_json(indent=1)
+        (self.folder / _RESERVE_FILE).unlink(missing_ok=True)
+        write_atomically(self.folder / RESULT_FILE, document)
+
+
+def _reserve_room(folder: Path) -> None:
+    try:
+        with (folder / _RESERVE_FILE).open("wb") as file:
+            os.posix_fallocate(file.fileno(), 0, _RESERVE_BYTES)
+    except OSError as error:
+        shutil.rmtree(folder)
+        raise TemporaryError(f"{folder.parent} cannot take a result: {error.strerror}") from None
 
 
 def _first_failure(measurements: Sequence[Measurement]) -> Measurement | None:
@@ -88,6 +104,7 @@ def attempt(job: Job, results: Path) -> Iterator[Attempt]:
     this = Attempt(job, results / new_id())
     this.folder.mkdir(parents=True)
     with lock(this.folder):
+        _reserve_room(this.folder)
         write_atomically(this.folder / _JOB_FILE, without_secrets(job).model_dump_json())
         try:
             yield this

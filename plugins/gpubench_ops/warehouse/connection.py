@@ -1,10 +1,11 @@
 """Opens the warehouse, creating or upgrading it on first use."""
 
 import os
+import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, inspect, make_url, text
 from sqlalchemy.exc import ArgumentError, DBAPIError, InterfaceError, OperationalError
@@ -16,6 +17,14 @@ from gpubench_ops.home import state_folder
 
 MIGRATIONS = Path(__file__).parent / "migrations"
 _WRITER_LOCK = 0x67707562  # any number that other programs in the database do not use
+# A host that loses power in a transaction would keep every other writer out for hours.
+_TAKE_TURN = (
+    "SELECT set_config('idle_in_transaction_session_timeout', '15min', true),"
+    f" pg_advisory_xact_lock({_WRITER_LOCK})"
+)
+_SQLITE_OPTIONS = {"timeout": 300, "isolation_level": None}
+# Without keepalives, a client waits as long for a server that has vanished.
+_POSTGRES_OPTIONS = {"connect_timeout": 10, "keepalives_idle": 60, "keepalives_interval": 10}
 
 
 class WarehouseUnavailable(TemporaryError):
@@ -36,6 +45,14 @@ class Warehouse:
             yield session
 
     @contextmanager
+    def snapshot(self) -> Iterator[Session]:
+        """Like `reading`, but every query sees the same moment. On SQLite that is so anyway."""
+        with self.reading() as session:
+            if self.engine.dialect.name == "postgresql":
+                session.connection(execution_options={"isolation_level": "REPEATABLE READ"})
+            yield session
+
+    @contextmanager
     def writing(self) -> Iterator[Session]:
         """One transaction. Writers take turns on both databases, so "look, then insert" is safe."""
         engine = self.engine.execution_options(gpubench_writing=True)
@@ -46,18 +63,30 @@ class Warehouse:
     def _outages(self) -> Iterator[None]:
         try:
             yield
-        except (OperationalError, InterfaceError) as error:
-            cause = str(error.orig).strip().partition("\n")[0]
+        except (DBAPIError, sqlite3.OperationalError) as error:
+            is_outage = isinstance(error, OperationalError | InterfaceError | sqlite3.OperationalError)
+            if not (is_outage or getattr(error, "connection_invalidated", False)):
+                raise
+            cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
             raise WarehouseUnavailable(f"the warehouse {self.name} is unavailable: {cause}") from error
+
+    def set_journal(self, mode: Literal["WAL", "DELETE"]) -> None:
+        """For SQLite, and outside any transaction."""
+        with self._outages(), self.engine.connect() as connection:
+            connection.connection.cursor().execute(f"PRAGMA journal_mode = {mode}")
 
     def close(self) -> None:
         self.engine.dispose()
 
 
+def sqlite_url(path: Path) -> URL:
+    return URL.create("sqlite", database=str(path))
+
+
 def warehouse_url(configured: str | None = None) -> URL:
     given = os.environ.get("GPUBENCH_WAREHOUSE") or configured
     if not given:
-        return URL.create("sqlite", database=str(state_folder() / "warehouse.db"))
+        return sqlite_url(state_folder() / "warehouse.db")
     try:
         url = make_url(given)
     except (ArgumentError, ValueError):
@@ -69,9 +98,10 @@ def warehouse_url(configured: str | None = None) -> URL:
     return url
 
 
-def _engine(url: URL) -> Engine:
+def connect(url: URL) -> Warehouse:
+    """As it is, whatever its format: see `open_warehouse`."""
     is_sqlite = url.get_backend_name() == "sqlite"
-    arguments = {"timeout": 300, "isolation_level": None} if is_sqlite else {"connect_timeout": 10}
+    arguments = _SQLITE_OPTIONS if is_sqlite else _POSTGRES_OPTIONS
     try:
         engine = create_engine(url, connect_args=arguments, pool_pre_ping=not is_sqlite, hide_parameters=True)
     except ModuleNotFoundError as error:
@@ -90,9 +120,9 @@ def _engine(url: URL) -> Engine:
         if is_sqlite:
             connection.exec_driver_sql("BEGIN IMMEDIATE" if writing else "BEGIN")
         elif writing:
-            connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_WRITER_LOCK})")
+            connection.exec_driver_sql(_TAKE_TURN)
 
-    return engine
+    return Warehouse(engine)
 
 
 def known_revisions() -> list[str]:
@@ -100,34 +130,34 @@ def known_revisions() -> list[str]:
     return sorted(path.name[:4] for path in (MIGRATIONS / "versions").glob("[0-9][0-9][0-9][0-9]_*.py"))
 
 
-def _revision(warehouse: Warehouse) -> str | None:
+def revision_of(warehouse: Warehouse) -> str | None:
     with warehouse.reading() as session:
         if not inspect(session.connection()).has_table("gpubench_version"):
             return None
         return session.scalar(text("SELECT version_num FROM gpubench_version"))  # type: ignore[no-any-return]
 
 
-def _upgrade(warehouse: Warehouse) -> None:
+def migrate(warehouse: Warehouse, revision: str = "head") -> None:
     from alembic import command
     from alembic.config import Config
 
     if warehouse.engine.dialect.name == "sqlite":
         # Switching to WAL does not wait for other connections as a transaction would.
-        with lock(state_folder() / ".warehouse.lock"), warehouse.engine.connect() as connection:
-            connection.connection.cursor().execute("PRAGMA journal_mode = WAL")
+        with lock(state_folder() / ".warehouse.lock"):
+            warehouse.set_journal("WAL")
     config = Config()
     config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
     with warehouse.writing() as session:
         config.attributes["connection"] = session.connection()
-        command.upgrade(config, "head")
+        command.upgrade(config, revision)
 
 
 def open_warehouse(configured_url: str | None = None) -> Warehouse:
     """$GPUBENCH_WAREHOUSE comes first, then the config's URL, then SQLite in the state folder."""
-    warehouse = Warehouse(_engine(warehouse_url(configured_url)))
+    warehouse = connect(warehouse_url(configured_url))
     known = known_revisions()
     try:
-        revision = _revision(warehouse)
+        revision = revision_of(warehouse)
     except DBAPIError as error:
         raise InputError(f"{warehouse.name} cannot be read as a warehouse: {error.orig}") from None
     if revision is not None and revision not in known:
@@ -135,5 +165,5 @@ def open_warehouse(configured_url: str | None = None) -> Warehouse:
             f"{warehouse.name} was written by a newer gpubench (format {revision}): upgrade this one"
         )
     if revision != known[-1]:
-        _upgrade(warehouse)
+        migrate(warehouse)
     return warehouse

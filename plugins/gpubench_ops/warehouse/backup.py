@@ -1,0 +1,127 @@
+"""A backup is a SQLite warehouse in one file, whichever database it came from or goes to."""
+
+import os
+import sqlite3
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from sqlalchemy import Column, Connection, MetaData, Table, bindparam, func, literal, select
+
+from gpubench_ops.errors import InputError
+from gpubench_ops.home import state_folder
+from gpubench_ops.warehouse.connection import (
+    Warehouse,
+    connect,
+    known_revisions,
+    migrate,
+    revision_of,
+    sqlite_url,
+)
+from gpubench_ops.warehouse.migrations.draft import all_tables
+
+RowCounts = dict[str, int]
+
+_ROWS_AT_ONCE = 200  # a row of `logs` may hold megabytes
+
+
+def back_up(warehouse: Warehouse, path: Path) -> RowCounts:
+    """One moment's rows, while writers go on. The file gets its name only when it is whole."""
+    if not path.parent.is_dir():
+        raise InputError.at(path.parent, None, "there is no such folder")
+    _refuse_existing(path)
+    with tempfile.TemporaryDirectory(prefix=".gpubench-backup-", dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        draft.touch(0o600)
+        with closing(connect(sqlite_url(draft))) as copy:
+            migrate(copy)
+            copy.set_journal("DELETE")  # one file, which a read-only disk can serve
+            with warehouse.snapshot() as source, copy.writing() as target:
+                counts = copy_rows(source.connection(), target.connection(), all_tables())
+        if not any(counts.values()):  # as when a cron job lacks the variables, and opens a new warehouse
+            raise InputError(f"{warehouse.name} is empty, so there is nothing to back up")
+        _refuse_existing(path)
+        draft.rename(path)
+    return counts
+
+
+def _refuse_existing(path: Path) -> None:
+    if os.path.lexists(path):
+        raise InputError.at(path, None, "it exists, and a backup never replaces a file")
+
+
+def restore(path: Path, warehouse: Warehouse) -> RowCounts:
+    """All or nothing, and only into an empty warehouse. The file is only read."""
+    tables = all_tables()
+    with _in_todays_format(path) as backup, backup.snapshot() as source, warehouse.writing() as target:
+        if used := [
+            t.name for t in tables.sorted_tables if target.scalar(select(literal(1)).select_from(t).limit(1))
+        ]:
+            raise InputError(
+                f"{warehouse.name} already has rows (in {', '.join(used)}), and a restore replaces none:"
+                " point $GPUBENCH_WAREHOUSE at an empty one"
+            )
+        return copy_rows(source.connection(), target.connection(), tables)
+
+
+@contextmanager
+def _in_todays_format(path: Path) -> Iterator[Warehouse]:
+    if not path.is_file():
+        raise InputError.at(path, None, "there is no such file")
+    with tempfile.TemporaryDirectory(dir=state_folder("scratch")) as folder:
+        _copy_checked(path, Path(folder, "backup.db"))
+        with closing(connect(sqlite_url(Path(folder, "backup.db")))) as copy:
+            revision = revision_of(copy)
+            if revision is None:
+                raise InputError.at(path, None, "it is no gpubench backup")
+            if revision not in known_revisions():
+                raise InputError.at(
+                    path, None, f"a newer gpubench wrote it (format {revision}): upgrade this one"
+                )
+            migrate(copy)
+            yield copy
+
+
+def _copy_checked(path: Path, copy: Path) -> None:
+    """Through SQLite, since a live warehouse keeps its newest rows in a second file."""
+    try:
+        with (
+            closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as source,
+            closing(sqlite3.connect(copy)) as target,
+        ):
+            (verdict,) = source.execute("PRAGMA quick_check(1)").fetchone()
+            if verdict != "ok":
+                raise InputError.at(path, None, f"it is damaged: {verdict.splitlines()[-1]}")
+            source.backup(target)
+    except sqlite3.Error as error:
+        raise InputError.at(path, None, f"it cannot be restored: {error}") from None
+
+
+def copy_rows(source: Connection, target: Connection, tables: MetaData) -> RowCounts:
+    return {table.name: _copy_table(source, target, table) for table in tables.sorted_tables}
+
+
+def _copy_table(source: Connection, target: Connection, table: Table) -> int:
+    # A row may point to a later one of its own table, so such columns are filled in afterwards.
+    looping = [key.parent for key in table.foreign_keys if key.column.table is table]
+    query = select(*(column for column in table.c if column not in looping)).order_by(*table.primary_key)
+    count = 0
+    for rows in source.execute(query.execution_options(yield_per=_ROWS_AT_ONCE)).mappings().partitions():
+        target.execute(table.insert(), [dict(row) for row in rows])
+        count += len(rows)
+    for column in looping:
+        _copy_column(source, target, column)
+    if count and target.dialect.name == "postgresql" and (numbered := table.autoincrement_column) is not None:
+        sequence = func.pg_get_serial_sequence(table.name, numbered.name)
+        target.execute(select(func.setval(sequence, func.max(numbered))))
+    return count
+
+
+def _copy_column(source: Connection, target: Connection, column: Column[object]) -> None:
+    (key,) = column.table.primary_key
+    found = source.execute(select(key, column).where(column.is_not(None)))
+    if links := [{"row": row, "link": link} for row, link in found]:
+        target.execute(
+            column.table.update().where(key == bindparam("row")).values({column: bindparam("link")}), links
+        )

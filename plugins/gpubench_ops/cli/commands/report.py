@@ -1,0 +1,33 @@
+"""gpubench report"""
+
+import argparse
+from pathlib import Path
+
+from gpubench_ops.cli.command import FINE, Command, Context
+from gpubench_ops.cli.date_option import date_option
+from gpubench_ops.errors import InputError
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", type=Path, metavar="DIR", help="instead of reports/html in the state folder")
+    parser.add_argument("--date", type=date_option, metavar="DATE", help="this night instead of the last")
+
+
+def _run(arguments: argparse.Namespace, context: Context) -> int:
+    from gpubench_ops.home import state_folder
+    from gpubench_ops.warehouse.nights import night_after, night_before, read_night
+    from gpubench_ops.web.static_report import write_report
+
+    folder: Path = arguments.out or state_folder("reports", "html")
+    if folder.exists() and not folder.is_dir():
+        raise InputError.at(folder, None, "is a file, and --out takes a folder")
+    with context.warehouse.reading() as session:
+        if (night := arguments.date) and not read_night(session, night).hosts:
+            nearest = night_before(session, night) or night_after(session, night)
+            raise InputError(f"nothing ran on {night}" + (f"; try {nearest}" if nearest else ""))
+        files = write_report(session, context.alert_settings, folder, night)
+    context.show({"files": [str(path) for path in files]}, "\n".join(f"Wrote {path}" for path in files))
+    return FINE
+
+
+COMMAND = Command("report", "write Last night and Matrix as static HTML", _add_arguments, _run)

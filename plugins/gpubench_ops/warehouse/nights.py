@@ -1,0 +1,170 @@
+"""What one night's jobs came to."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import date, timedelta
+from typing import NamedTuple
+
+from sqlalchemy import ColumnElement, exists, func, select
+from sqlalchemy.orm import Session
+
+from gpubench_ops.records import WATCHED_PURPOSES, Job, Purpose, Status
+from gpubench_ops.warehouse.history import HISTORY_ID
+from gpubench_ops.warehouse.tables.results import MeasurementRow, PlannedJob, ResultRow, Series
+
+IS_WATCHED = ResultRow.purpose.in_([purpose.value for purpose in WATCHED_PURPOSES])
+_IS_PLANNED = PlannedJob.purpose == Purpose.NIGHTLY.value
+_NIGHTS_COMPARED = 7
+_HOST_REMEMBERED = timedelta(days=14)
+
+
+class Absent(NamedTuple):
+    job: Job
+    reason: str
+
+
+class Quarantined(NamedTuple):
+    result_id: str
+    series: Series
+    value: float | None
+    reason: str
+
+
+class Move(NamedTuple):
+    """A night's value beside the median of the nights before it. It is no verdict."""
+
+    history_id: int
+    value: float
+    usual: float | None
+
+    @property
+    def change_pct(self) -> float | None:
+        return 100 * (self.value / self.usual - 1) if self.usual else None
+
+
+@dataclass(frozen=True)
+class NightOutcome:
+    night: date
+    results: list[ResultRow]  # each job's last attempt
+    missing: list[Absent]
+    deferred: list[Absent]
+    quarantined: list[Quarantined]
+    silent_hosts: dict[str, date]  # those that ran lately but not on this night, and when they last did
+
+    @property
+    def failed(self) -> list[ResultRow]:
+        return [result for result in self.results if Status(result.status).is_failure]
+
+    @property
+    def succeeded(self) -> list[ResultRow]:
+        return [result for result in self.results if result.status == Status.OK]
+
+    @property
+    def hosts(self) -> list[str]:
+        planned = {absent.job.host for absent in (*self.missing, *self.deferred)}
+        return sorted(planned | {result.host for result in self.results})
+
+    @property
+    def unanalysed(self) -> int:
+        return sum(not result.analysed for result in self.results)
+
+
+def night_before(session: Session, later: date = date.max) -> date | None:
+    """The latest night with a plan or a result."""
+    found = [
+        session.scalar(select(night).where(counts, night < later).order_by(night.desc()).limit(1))
+        for night, counts in ((ResultRow.night, IS_WATCHED), (PlannedJob.night, _IS_PLANNED))
+    ]
+    return max(filter(None, found), default=None)
+
+
+def night_after(session: Session, earlier: date) -> date | None:
+    found = [
+        session.scalar(select(night).where(counts, night > earlier).order_by(night).limit(1))
+        for night, counts in ((ResultRow.night, IS_WATCHED), (PlannedJob.night, _IS_PLANNED))
+    ]
+    return min(filter(None, found), default=None)
+
+
+def read_night(session: Session, night: date) -> NightOutcome:
+    attempts = session.scalars(select(ResultRow).where(ResultRow.night == night, IS_WATCHED)).all()
+    results = _last_attempts(attempts)
+    missing, deferred = _absent(session, night, results)
+    return NightOutcome(
+        night, results, missing, deferred, _quarantined(session, night, results), _silent(session, night)
+    )
+
+
+def _last_attempts(attempts: Sequence[ResultRow]) -> list[ResultRow]:
+    """A retry or a second run of the night replaces the first, unless it never got to run."""
+    never_ran = (Status.DEFERRED, Status.CANCELLED)
+    ordered = sorted(attempts, key=lambda row: (row.status not in never_ran, row.finished_at, row.started_at))
+    # Imported logs of one case hold different tests, so none stands for another.
+    last = {row.id if row.purpose == Purpose.IMPORTED else row.case: row for row in ordered}
+    return sorted(last.values(), key=lambda row: (row.host, row.suite, row.environment, row.model))
+
+
+def _absent(session: Session, night: date, results: list[ResultRow]) -> tuple[list[Absent], list[Absent]]:
+    answered = exists().where(ResultRow.case == PlannedJob.case, ResultRow.night == night, IS_WATCHED)
+    query = select(PlannedJob).where(PlannedJob.night == night, _IS_PLANNED, ~answered)
+    plans = {plan.case: plan for plan in session.scalars(query.order_by(PlannedJob.planned_at))}.values()
+    missing = [
+        Absent(Job.model_validate(plan.job), f"planned at {plan.planned_at:%H:%M} UTC; no result has arrived")
+        for plan in plans
+        if plan.deferred is None
+    ]
+    deferred = [Absent(Job.model_validate(plan.job), plan.deferred) for plan in plans if plan.deferred]
+    deferred += [
+        Absent(Job.model_validate(row.document["job"]), row.detail or "")
+        for row in results
+        if row.status == Status.DEFERRED
+    ]
+    return missing, deferred
+
+
+def _quarantined(session: Session, night: date, results: list[ResultRow]) -> list[Quarantined]:
+    row, standing = MeasurementRow, {result.id for result in results}
+    query = select(row, Series).join(Series).join(ResultRow).order_by(row.id)
+    return [
+        Quarantined(m.result_id, series, m.value, m.quarantine or "")
+        for m, series in session.execute(query.where(ResultRow.night == night, row.quarantine.is_not(None)))
+        if m.result_id in standing
+    ]
+
+
+def _silent(session: Session, night: date) -> dict[str, date]:
+    since = date.fromordinal(max(1, night.toordinal() - _HOST_REMEMBERED.days))
+    latest: dict[str, date] = {}
+    for table in (PlannedJob, ResultRow):
+        query = select(table.host, func.max(table.night)).group_by(table.host)
+        lately = query.where(table.purpose == Purpose.NIGHTLY.value, table.night.between(since, night))
+        for host, last in session.execute(lately):
+            latest[host] = max(last, latest.get(host, last))
+    return {host: last for host, last in sorted(latest.items()) if last < night}
+
+
+def read_moves(session: Session, night: date) -> list[Move]:
+    """Every watched value of the night, the largest move first."""
+    first = night
+    for _ in range(_NIGHTS_COMPARED):
+        first = night_before(session, first) or first
+    values = _values(session, ResultRow.night.between(first, night))
+    moves = []
+    for history_id, by_night in values.items():
+        if (value := by_night.pop(night, None)) is not None:
+            moves.append(Move(history_id, value, statistics.median(by_night.values()) if by_night else None))
+    return sorted(moves, key=lambda move: (-abs(move.change_pct or 0), move.history_id))
+
+
+def _values(session: Session, when: ColumnElement[bool]) -> dict[int, dict[date, float]]:
+    row = MeasurementRow
+    query = select(HISTORY_ID, row.night, row.value).select_from(ResultRow).join(row).join(Series)
+    valid = (row.value.is_not(None), row.quarantine.is_(None), row.excluded.is_(None))
+    values: dict[int, dict[date, float]] = defaultdict(dict)
+    for history_id, night, value in session.connection().execute(
+        query.where(when, IS_WATCHED, Series.watched, *valid).order_by(ResultRow.started_at, row.id)
+    ):
+        values[history_id][night] = value
+    return values

@@ -1,0 +1,1 @@
+"""The dashboard. Only `app`, `visit`, `guards` and `routes` need FastAPI."""

@@ -1,0 +1,196 @@
+"""Figures for Plotly. A colour is the name of a CSS variable, which the page resolves for its theme."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from html import escape
+from typing import Any
+
+import numpy as np
+
+from gpubench_ops.alerts.wording import short
+from gpubench_ops.analysis.vram_assessment import Assessment
+from gpubench_ops.analysis.vram_formula import Formula
+from gpubench_ops.records.result import TracePoint
+from gpubench_ops.reports.markdown import number
+from gpubench_ops.reports.timeline import Moment
+from gpubench_ops.warehouse.history import Night
+from gpubench_ops.warehouse.tables.results import Series
+
+Figure = dict[str, Any]
+
+OVERLAY_COLOURS = 6
+_MOST_LABELS = 10
+_FEW_NIGHTS = 6
+_SENSORS = {"vram_mib": "VRAM, MiB", "clock_mhz": "Clock, MHz", "power_w": "Power, W", "temperature_c": "°C"}
+
+
+def _text(*lines: str) -> str:
+    """Plotly reads some HTML in its labels, links included."""
+    return "<br>".join(escape(line, quote=False) for line in lines)
+
+
+def _trace(name: str, points: Iterable[tuple[Any, Any]], colour: str, **more: Any) -> Figure:
+    listed = list(points)
+    axes = {"x": [x for x, _ in listed], "y": [y for _, y in listed]}
+    return {"name": _text(name), **axes, "mode": "lines", "line": {"color": colour, "width": 2}, **more}
+
+
+def _dots(name: str, points: Iterable[tuple[Any, Any]], colour: str, symbol: str, **more: Any) -> Figure:
+    return _trace(
+        name, points, colour, mode="markers", marker={"color": colour, "symbol": symbol, "size": 9}, **more
+    )
+
+
+def _band(
+    name: str, edges: Sequence[tuple[Any, float, float]], shape: str = "linear", **more: Any
+) -> list[Figure]:
+    quiet = {"line": {"width": 0, "shape": shape}, "hoverinfo": "skip", **more}
+    return [
+        _trace("", ((x, low) for x, low, _ in edges), "", **quiet | {"showlegend": False}),
+        _trace(name, ((x, high) for x, _, high in edges), "", fill="tonexty", fillcolor="--band", **quiet),
+    ]
+
+
+def _rule(axis: str, at: Any, colour: str, label: str = "", dash: str = "dash") -> Figure:
+    other = "y" if axis == "x" else "x"
+    ends = {f"{axis}0": at, f"{axis}1": at, f"{other}ref": "paper", f"{other}0": 0, f"{other}1": 1}
+    where = {"textposition": "end", "xanchor": "right", "yanchor": "bottom"}
+    words = {"text": _text(label), "font": {"color": colour, "size": 11}, **where}
+    return {"type": "line", **ends, "line": {"color": colour, "width": 1, "dash": dash}, "label": words}
+
+
+def _clickable(nights: Sequence[Night], notes: Iterable[Sequence[str]]) -> Figure:
+    return {
+        "customdata": [night.result_id for night in nights],
+        "text": [_text(str(night.night), *note) for night, note in zip(nights, notes, strict=True)],
+        "hoverinfo": "text",
+    }
+
+
+def _history_line(series: Series, nights: Sequence[Night], colour: str, width: float) -> Figure:
+    valid = [night for night in nights if night.valid]
+    notes = ([series.environment_label, f"{number(n.value or 0)} {series.unit}", *n.marks] for n in valid)
+    style = {"line": {"color": colour, "width": width}, "marker": {"size": 7 if len(valid) < 60 else 4}}
+    points = ((night.night, night.value) for night in valid)
+    return _trace(
+        series.environment_label, points, colour, mode="lines+markers", **style, **_clickable(valid, notes)
+    )
+
+
+def _changes(moment: Moment) -> list[str]:
+    return [f"{name}: {short(old)[:60]} → {short(new)[:60]}" for name, (old, new) in moment.changed.items()]
+
+
+def _event_strip(moments: Sequence[Moment]) -> list[Figure]:
+    """A lane under the chart for each kind of thing that happened."""
+    lanes = [
+        ("new build", "--muted", "line-ns-open", [m for m in moments if "build" in m.changed]),
+        ("new driver", "--warn", "triangle-up", [m for m in moments if "driver" in m.changed]),
+        (
+            "other change",
+            "--muted",
+            "diamond",
+            [m for m in moments if m.changed.keys() - {"build", "driver"}],
+        ),
+        ("quarantined", "--warn", "circle-open", [m for m in moments if m.night.quarantine]),
+        ("failed", "--bad", "x", [m for m in moments if m.night.failed]),
+    ]
+    traces = []
+    for name, colour, symbol, own in (lane for lane in lanes if lane[3]):
+        notes = ([*_changes(m), (m.night.quarantine or m.night.reason or "")[:100]] for m in own)
+        click = _clickable([m.night for m in own], notes)
+        traces.append(
+            _dots(name, ((m.date, name) for m in own), colour, symbol, yaxis="y2", showlegend=False, **click)
+        )
+    return traces
+
+
+def history_chart(
+    series: Series, moments: Sequence[Moment], others: Mapping[Series, Sequence[Night]]
+) -> Figure:
+    edges = [(m.date, m.band[1], m.band[2]) for m in moments if m.band]
+    data = _band("noise band", edges, "hv") if len(edges) > 2 else []
+    data += [
+        _history_line(other, nights, f"--line-{index % OVERLAY_COLOURS}", 1.2)
+        for index, (other, nights) in enumerate(others.items())
+    ]
+    data.append(_history_line(series, [m.night for m in moments], "--accent", 2.5))
+    drivers = [m for m in moments if "driver" in m.changed][-_MOST_LABELS:]
+    shapes = [_rule("x", m.date, "--warn", f"driver {m.changed['driver'][1][:24]}", "dot") for m in drivers]
+    steps = []
+    for moment in moments:
+        if moment.step_pct is not None:
+            colour = "--good" if (moment.step_pct > 0) == (series.better == "higher") else "--bad"
+            shapes.append(_rule("x", moment.date, colour))
+            label = {"text": f"{moment.step_pct:+.1f}%", "font": {"color": colour}, "showarrow": False}
+            steps.append({"x": moment.date, "yref": "paper", "y": 1, "yanchor": "bottom", **label})
+    strip = _event_strip(moments)
+    height = 0.06 * len(strip)
+    layout: Figure = {
+        "xaxis": {"type": "date", "anchor": "y2" if strip else "y"},
+        "yaxis": {"title": {"text": _text(series.unit)}, "domain": [height + 0.03 * bool(strip), 1]},
+        "yaxis2": {"domain": [0, height or 0.01], "type": "category", "fixedrange": True, "dtick": 1},
+        "shapes": shapes,
+        "annotations": steps,
+    }
+    dates = {night.night for nights in others.values() for night in nights} | {m.date for m in moments}
+    if len(dates) < _FEW_NIGHTS:  # left alone, the axes would show hours, and magnify the noise
+        layout["xaxis"] |= {"tickformat": "%Y-%m-%d", "tickvals": sorted(dates)}
+        layout["yaxis"]["rangemode"] = "tozero"
+    return {"data": data + strip, "layout": layout}
+
+
+def trace_chart(trace: Sequence[TracePoint]) -> Figure | None:
+    """A panel for each sensor that gave readings."""
+    readings = {
+        name: [(p.at_s, getattr(p, name)) for p in trace if getattr(p, name) is not None] for name in _SENSORS
+    }
+    if not (sensors := [name for name in _SENSORS if readings[name]]):
+        return None
+    data = []
+    layout: Figure = {"showlegend": False, "hovermode": "x"}
+    for index, name in enumerate(sensors):
+        axis, top = str(index + 1) if index else "", 1 - index / len(sensors)
+        colour = f"--line-{index - 1}" if index else "--accent"
+        data.append(_trace(_SENSORS[name], readings[name], colour, yaxis=f"y{axis}"))
+        domain = [top - 0.86 / len(sensors), top]
+        layout[f"yaxis{axis}"] = {"title": {"text": _SENSORS[name]}, "domain": domain, "rangemode": "tozero"}
+        layout["xaxis"] = {"title": {"text": "seconds"}, "anchor": f"y{axis}"}
+    return {"data": data, "layout": layout}
+
+
+def formula_chart(assessment: Assessment, formula: Formula) -> Figure:
+    last = max(reading.batch_size for reading in assessment.readings)
+    advised = [
+        advice for advice in assessment.recommendations if advice.max_batch and advice.max_batch <= 2 * last
+    ]
+    batches = [formula.span[0], last, *(advice.max_batch or last for advice in advised)]
+    curve = [
+        (x, formula.predict(x), formula.upper(x))
+        for x in np.linspace(min(batches), max(batches), 60).tolist()
+    ]
+    below = {"yaxis": "y2", "showlegend": False}
+    data = [
+        *_band("up to the 99% bound", curve),
+        *_band("", [(x, 0, upper - predicted) for x, predicted, upper in curve], **below),
+        _trace("formula", (point[:2] for point in curve), "--accent", hoverinfo="skip"),
+        _dots("measured", ((p.batch_size, p.mib) for p in formula.fitted), "--text", "circle"),
+        _dots("outlier", ((p.batch_size, p.mib) for p in formula.points if p.outlier), "--warn", "x"),
+        _dots("largest safe batch", ((a.max_batch, a.predicted_mib) for a in advised), "--good", "star"),
+        _dots(
+            "residual",
+            ((p.batch_size, p.mib - formula.predict(p.batch_size)) for p in formula.fitted),
+            "--text",
+            "circle",
+            **below,
+        ),
+    ]
+    shapes = [_rule("y", a.budget_mib, "--muted", f"budget {a.budget_mib:,.0f} MiB") for a in advised]
+    if formula.out_of_memory_at:
+        shapes.append(_rule("x", formula.out_of_memory_at, "--bad", "out of memory", "dot"))
+    layout = {
+        "xaxis": {"title": {"text": "batch size"}, "anchor": "y2"},
+        "yaxis": {"title": {"text": "peak, MiB"}, "domain": [0.32, 1]},
+        "yaxis2": {"title": {"text": "residual, MiB"}, "domain": [0, 0.25], "zeroline": True},
+        "shapes": shapes,
+    }
+    return {"data": [trace for trace in data if trace["x"]], "layout": layout}

@@ -1,0 +1,128 @@
+"""What the Last night page shows, in Airflow and as a static file."""
+
+from collections.abc import Iterable, Sequence
+from datetime import date
+from typing import Any, NamedTuple
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from gpubench_ops.alerts.lifecycle import ACKNOWLEDGED, ACTIVE, OPEN
+from gpubench_ops.alerts.outbox import undelivered
+from gpubench_ops.alerts.view import AlertView, severity_of, view_alert, view_suspects
+from gpubench_ops.records import TOKENS_PER_S, utc_now
+from gpubench_ops.warehouse.catalogue import series_by_id
+from gpubench_ops.warehouse.history import read_histories
+from gpubench_ops.warehouse.nights import (
+    Move,
+    NightOutcome,
+    night_after,
+    night_before,
+    read_moves,
+    read_night,
+)
+from gpubench_ops.warehouse.tables.alerts import Alert
+from gpubench_ops.warehouse.tables.results import Series
+
+_ALERTS_SHOWN = 8
+_QUIET_ALERTS_SHOWN = 2
+_MOVES_SHOWN = 10
+_MOVES_CONSIDERED = 500
+_TREND_POINTS = 30
+_URGENCY = ("critical", "warning", "info", "low")
+
+
+class Headline(NamedTuple):
+    tone: str
+    text: str
+
+
+def trends(
+    session: Session, history_ids: Iterable[int | None], until: date = date.max
+) -> dict[int, list[float]]:
+    histories = read_histories(session, list(filter(None, history_ids)))
+    return {
+        history_id: [n.value for n in nights if n.valid and n.value is not None and n.night <= until][
+            -_TREND_POINTS:
+        ]
+        for history_id, nights in histories.items()
+    }
+
+
+def alert_trends(session: Session, alerts: Sequence[AlertView]) -> dict[int, list[float]]:
+    return trends(session, (alert.series[0].series_id for alert in alerts if alert.series))
+
+
+def last_night(session: Session, night: date | None = None) -> dict[str, Any]:
+    """Alerts and suspects are as they stand now, so an earlier night shows none."""
+    latest = night_before(session)
+    if (night := night or latest) is None:
+        return {"outcome": None}
+    outcome, is_latest = read_night(session, night), night == latest
+    active = _most_urgent_first(session) if is_latest else []
+    pressing = [a for a in active if a.kind != "improvement" and a.state in (OPEN, ACKNOWLEDGED)]
+    # Good news and muted alerts must not push the night's failures off the screen.
+    listed = active[: min(_ALERTS_SHOWN, len(pressing) + _QUIET_ALERTS_SHOWN)]
+    alerts = [view_alert(session, alert) for alert in listed]
+    suspects = sorted(view_suspects(session), key=lambda s: -abs(s.change_pct or 0)) if is_latest else []
+    moves = read_moves(session, night)
+    shown = _moves_shown(session, moves)
+    return {
+        "outcome": outcome,
+        "is_latest": is_latest,
+        "age_days": (utc_now().date() - night).days,
+        "earlier": night_before(session, night),
+        "later": night_after(session, night),
+        "headline": _headline(outcome, pressing, len(suspects), is_latest),
+        "regressions": sum(alert.kind == "regression" for alert in pressing),
+        "alerts": alerts,
+        "alert_count": len(active),
+        "suspects": suspects,
+        "undelivered": undelivered(session) if is_latest else [],
+        "measured": len(moves),
+        "moves": shown,
+        "trends": trends(session, (move.history_id for move, _ in shown), night)
+        | alert_trends(session, alerts),
+    }
+
+
+def _most_urgent_first(session: Session) -> list[Alert]:
+    return sorted(
+        session.scalars(select(Alert).where(Alert.state.in_(ACTIVE))),
+        key=lambda a: (a.kind == "improvement", ACTIVE.index(a.state), _URGENCY.index(severity_of(a)), -a.id),
+    )
+
+
+def _moves_shown(session: Session, moves: list[Move]) -> list[tuple[Move, Series]]:
+    """On a first night nothing has moved, and speeds are what people look for."""
+    series = series_by_id(session, (move.history_id for move in moves[:_MOVES_CONSIDERED]))
+
+    def interest(move: Move) -> tuple[object, ...]:
+        own = series[move.history_id]
+        usual = own.params.get("n_ubatch", 512) == 512
+        return -abs(move.change_pct or 0), own.metric != TOKENS_PER_S.name, not usual, own.model, own.test
+
+    ranked = sorted(moves[:_MOVES_CONSIDERED], key=interest)
+    return [(move, series[move.history_id]) for move in ranked[:_MOVES_SHOWN]]
+
+
+def _headline(outcome: NightOutcome, pressing: Sequence[Alert], suspects: int, is_latest: bool) -> Headline:
+    regressions = sum(alert.kind == "regression" for alert in pressing)
+    troubles = [
+        (regressions, "regression is open", "regressions are open"),
+        (len(outcome.failed), "job failed", "jobs failed"),
+        (len(outcome.missing), "job has no result", "jobs have no result"),
+        (len(outcome.quarantined), "value was quarantined", "values were quarantined"),
+        (len(outcome.silent_hosts), "host did not run", "hosts did not run"),
+        (len(pressing) - regressions, "other alert is open", "other alerts are open"),
+    ]
+    if found := [f"{count:,} {one if count == 1 else many}" for count, one, many in troubles if count]:
+        return Headline("bad" if regressions or outcome.failed else "warn", ", ".join(found) + ".")
+    if not outcome.succeeded:
+        return Headline("warn", "Nothing was measured.")
+    ran = "Every job that ran succeeded." if outcome.deferred else "Every job succeeded."
+    if outcome.unanalysed:
+        return Headline("warn", f"{ran} The results have not been analysed yet.")
+    if suspects:
+        return Headline("warn", f"{ran} Nothing is proven worse, but {suspects:,} series may be.")
+    return Headline("good", f"{ran} No regression is open." if is_latest else ran)

@@ -1,0 +1,82 @@
+"""Turns templates into HTML, in which users' names stay text."""
+
+import math
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from pydantic_core import to_json
+
+from gpubench_ops.alerts import wording
+from gpubench_ops.reports.markdown import number
+
+STATIC = Path(__file__).parent / "static"
+_UNKNOWN = "\N{EN DASH}"
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return _UNKNOWN
+    return f"{value:,.0f}" if math.isfinite(value) and value == round(value) else number(value)
+
+
+def _percent(change_pct: float | None) -> str:
+    if change_pct is None:
+        return _UNKNOWN
+    # An interval from two or three values can reach dozens of digits.
+    return "over +9,999%" if change_pct > 9999 else f"{change_pct:+,.1f}%".replace("-", "\N{MINUS SIGN}")
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return _UNKNOWN
+    if seconds < 90:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def _moment(moment: datetime) -> str:
+    return f"{moment:%Y-%m-%d %H:%M} UTC"
+
+
+def _counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def _spark(values: Sequence[float]) -> list[tuple[float, float]]:
+    """Points in a box of 100 by 24. It spans at least a tenth of the level, so that noise looks like noise."""
+    middle = (max(values) + min(values)) / 2
+    span = max(max(values) - min(values), abs(middle) / 10) or 1
+    steps = max(len(values) - 1, 1)
+    return [
+        (round(100 * index / steps, 1), round(12 - 24 * (value - middle) / span, 1))
+        for index, value in enumerate(values)
+    ]
+
+
+_templates = Environment(
+    loader=FileSystemLoader(Path(__file__).parent / "templates"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_templates.filters |= {
+    "number": _number,
+    "percent": _percent,
+    "duration": _duration,
+    "moment": _moment,
+    "counted": _counted,
+    "spark": _spark,
+    "short": wording.short,
+    "words": lambda name: str(name).replace("_", " "),
+    "json": lambda value: to_json(value, inf_nan_mode="null").decode(),
+}
+_templates.globals["wording"] = wording
+
+
+def render(template: str, **values: Any) -> str:
+    return _templates.get_template(template).render(values)

@@ -1,0 +1,63 @@
+"""A against B from stored results, and driver verdicts."""
+
+from collections import Counter
+
+from fastapi import APIRouter, Response
+from sqlalchemy import select
+
+from gpubench_ops.errors import InputError
+from gpubench_ops.records.verdict import OUTCOMES
+from gpubench_ops.warehouse.catalogue import comparable_names
+from gpubench_ops.warehouse.comparison import By, Narrowing, compare_stored
+from gpubench_ops.warehouse.paging import page_of, read_page
+from gpubench_ops.warehouse.tables.verdicts import VerdictRow
+from gpubench_ops.warehouse.verdicts import read_verdict
+from gpubench_ops.web.visit import PageNumber, Visiting, Words, found
+
+router = APIRouter()
+
+_VERDICTS_A_PAGE = 10
+_WORST_FIRST: dict[str, int] = {outcome: place for place, outcome in enumerate(OUTCOMES)}
+
+
+@router.get("/compare")
+def compare(
+    visit: Visiting,
+    by: By = "environment",
+    old: Words = "",
+    new: Words = "",
+    model: Words = "",
+    page: PageNumber = 1,
+    verdict_page: PageNumber = 1,
+) -> Response:
+    comparison = problem = None
+    with visit.warehouse.reading() as session:
+        if old and new:
+            narrowing = Narrowing(models=(f"*{model.strip()}*",))
+            try:
+                comparison = compare_stored(
+                    session, old, new, min_change=visit.settings.min_change, by=by, narrowing=narrowing
+                )
+            except InputError as error:
+                problem = str(error)
+        compared = comparison.series if comparison else ()
+        rows = sorted(compared, key=lambda row: (_WORST_FIRST[row.outcome], -abs(row.change_pct)))
+        newest = select(VerdictRow).order_by(VerdictRow.made_at.desc())
+        return visit.page(
+            "compare.html",
+            form={"by": by, "old": old, "new": new, "model": model},
+            names=list(dict.fromkeys([*comparable_names(session, by), *filter(None, (old, new))])),
+            comparison=comparison,
+            problem=problem,
+            tally=Counter(row.outcome for row in rows),
+            listed=page_of(rows, page),
+            verdicts=read_page(session, newest, verdict_page, _VERDICTS_A_PAGE),
+        )
+
+
+@router.get("/verdicts/{verdict_id}")
+def verdict(visit: Visiting, verdict_id: str) -> Response:
+    with visit.warehouse.reading() as session:
+        return visit.page(
+            "verdict.html", verdict=found(read_verdict(session, verdict_id), "There is no such verdict.")
+        )

@@ -1,0 +1,96 @@
+"""Results: their samples, fingerprint, traces and logs."""
+
+import shlex
+from datetime import date
+from typing import Annotated
+
+from fastapi import APIRouter, Form, Response
+from sqlalchemy.orm import Session
+
+from gpubench_ops.alerts import triage
+from gpubench_ops.analysis.attribution import changed_fields
+from gpubench_ops.errors import InputError
+from gpubench_ops.records.result import Run
+from gpubench_ops.warehouse import catalogue
+from gpubench_ops.warehouse.history import read_fingerprint
+from gpubench_ops.warehouse.paging import read_page
+from gpubench_ops.warehouse.results import StoredResult, read_log, read_result
+from gpubench_ops.warehouse.tables.results import ResultRow
+from gpubench_ops.web.charts import trace_chart
+from gpubench_ops.web.visit import PageNumber, RowNumber, Visiting, Words, download, found
+
+router = APIRouter()
+
+_LOG_END = 200_000  # characters of each end that a page shows
+
+
+def _stored(session: Session, result_id: str) -> StoredResult:
+    hint = "A task's result arrives when its host's quality check has run."
+    return found(read_result(session, result_id), f"The warehouse has no result {result_id}. {hint}")
+
+
+@router.get("/results")
+def all_results(visit: Visiting, q: Words = "", night: date | None = None, page: PageNumber = 1) -> Response:
+    with visit.warehouse.reading() as session:
+        listed = read_page(session, catalogue.find_results(q, night), page)
+        return visit.page("result_list.html", q=q, night=night, listed=listed)
+
+
+def _most_telling(runs: dict[int, Run]) -> int | None:
+    """The one that failed, or else the one that took the most memory."""
+    return max(
+        runs, key=lambda i: (runs[i].status.is_failure, runs[i].telemetry.peak_vram_mib or 0), default=None
+    )
+
+
+@router.get("/results/{result_id}")
+def one_result(visit: Visiting, result_id: str, run: int | None = None) -> Response:
+    with visit.warehouse.reading() as session:
+        result = _stored(session, result_id).result
+        previous = catalogue.previous_result(session, session.get_one(ResultRow, result_id))
+        before = read_fingerprint(session, previous.fingerprint_id) if previous else {}
+        rows = catalogue.measurement_rows(session, result_id)
+        traced = {position: one for position, one in enumerate(result.runs) if one.telemetry.trace}
+        shown = run if run in traced else _most_telling(traced)
+        return visit.page(
+            "result.html",
+            result=result,
+            measurements=list(zip(result.measurements, rows, strict=True)),
+            excluded=next((row.excluded for row in rows if row.excluded), None),
+            previous=previous,
+            changed=changed_fields(before, result.fingerprint.flat()),
+            logs=catalogue.log_names(session, result_id),
+            shown=shown,
+            chart=None if shown is None else trace_chart(traced[shown].telemetry.trace),
+        )
+
+
+@router.get("/results/{result_id}/logs/{position}")
+def log(visit: Visiting, result_id: str, position: RowNumber, whole: bool = False) -> Response:
+    with visit.warehouse.reading() as session:
+        result = _stored(session, result_id).result
+        run = found(dict(enumerate(result.runs)).get(position), f"This result has no process {position}.")
+        text = found(read_log(session, result_id, run.log or ""), "No log of this process was kept.")
+    if whole:
+        return download(text, run.log or "", "text/plain")
+    if (left_out := len(text) - 2 * _LOG_END) > 0:
+        text = (
+            f"{text[:_LOG_END]}\n\n[{left_out:,} characters are only in the download]\n\n{text[-_LOG_END:]}"
+        )
+    return visit.page("log.html", result=result, run=run, command=shlex.join(run.command), text=text)
+
+
+@router.post("/results/{result_id}/exclude")
+def exclude(visit: Visiting, result_id: str, reason: Annotated[str, Form(max_length=2000)] = "") -> Response:
+    if not reason.strip():
+        raise InputError("say why this result is to be excluded")
+    with visit.warehouse.writing() as session:
+        whole_id = triage.exclude(session, result_id, f"{reason.strip()} ({visit.visitor.name})")
+    return visit.redirect("results", whole_id)
+
+
+@router.post("/results/{result_id}/include")
+def include(visit: Visiting, result_id: str) -> Response:
+    with visit.warehouse.writing() as session:
+        whole_id = triage.exclude(session, result_id, None)
+    return visit.redirect("results", whole_id)

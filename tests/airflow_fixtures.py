@@ -13,7 +13,7 @@ A test calls `airflow.share_state(monkeypatch)` to open the same warehouse.
 import json
 import shutil
 import time
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from urllib.parse import quote
 
 import httpx
@@ -39,7 +39,8 @@ def wait_for(condition, what, seconds=400):
 
 
 class RunningAirflow:
-    def __init__(self, local, components, variables):
+    def __init__(self, local, components, variables, stop):
+        self.stop = stop
         self.url, self.components, self._variables = local.url, components, variables
         self.password = json.loads(local.password_file.read_text())["admin"]
         self.client = httpx.Client(base_url=self.url, trust_env=False, timeout=60)
@@ -103,10 +104,10 @@ def real_airflow(config_path, folder):
         for name, value in (variables | {"AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "True"}).items():
             patch.setenv(name, value)
         local = LocalAirflow(config_path, free_port())
-        with local.running() as components:
-            running = RunningAirflow(local, components, variables)
-            with closing(running.client):
-                yield running
+        with ExitStack() as stack:
+            running = RunningAirflow(local, stack.enter_context(local.running()), variables, stack.close)
+            stack.callback(running.client.close)
+            yield running
 
 
 @contextmanager

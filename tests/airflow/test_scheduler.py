@@ -89,7 +89,7 @@ def test_the_compare_dag_gives_a_verdict(airflow):
     assert verdict.comparisons[0].tally == "1 worse, 1 same"
 
 
-def test_marking_a_task_failed_ends_its_processes_and_after_still_runs(airflow, machine, first_night):
+def start_a_hanging_night(airflow, machine):
     def hanging():
         found = []
         for process in airflow.processes():
@@ -99,13 +99,33 @@ def test_marking_a_task_failed_ends_its_processes_and_after_still_runs(airflow, 
 
     airflow.api("PATCH", f"dags/{ANALYSIS_DAG}", is_paused=True)
     machine.set_driver("radv", "Mesa 25.1", fault="hang")
-    earlier = len(machine.events)
-    run = airflow.trigger(NIGHTLY_DAG)
-    processes = wait_for(hanging, "llama-bench to start")
-    (task,) = [t for t in airflow.tasks(NIGHTLY_DAG, run) if t["state"] == "running" and t["map_index"] == 1]
-    airflow.api("PATCH", f"{airflow.tasks_path(NIGHTLY_DAG, run)}/{task['task_id']}/1", new_state="failed")
+    machine.events_file.unlink()
+    return airflow.trigger(NIGHTLY_DAG), wait_for(hanging, "llama-bench to start")
+
+
+def wait_until_gone(processes):
     wait_for(lambda: not any(process.is_running() for process in processes), "llama-bench to end", 60)
+
+
+@pytest.mark.parametrize("marked", ["task", "run"])
+def test_marking_failed_ends_the_processes_and_after_still_runs(airflow, machine, first_night, marked):
+    run, processes = start_a_hanging_night(airflow, machine)
+    tasks = airflow.tasks_path(NIGHTLY_DAG, run)
+    if marked == "task":
+        airflow.api("PATCH", f"{tasks}/box.gpu0.gdn/1", new_state="failed")
+    else:
+        airflow.api("PATCH", tasks.removesuffix("/taskInstances"), state="failed")
+    wait_until_gone(processes)
     finished = airflow.finished_runs(NIGHTLY_DAG)[run]
     assert (finished["logical_date"], finished["state"]) == (None, "failed")
-    assert machine.events[earlier:] == ["before", "after"]
+    assert machine.events == ["before", "after"]
     assert [r.status for r in stored_results() if r.job.environment.name == "radv"][-1] is Status.CANCELLED
+
+
+def test_stopping_airflow_ends_the_job_and_gives_the_host_back(airflow, machine, first_night):
+    """It comes last, since it leaves no Airflow."""
+    _, processes = start_a_hanging_night(airflow, machine)
+    everything = airflow.processes()
+    airflow.stop()
+    wait_until_gone([*processes, *everything])
+    assert machine.events == ["before", "after"]

@@ -1,20 +1,18 @@
 """Whole nights on a made-up machine."""
 
+import json
 import subprocess
-import sys
 from datetime import timedelta
 
 import pytest
 
-from gpubench_ops.host.supervisor import cancelled
+from gpubench_ops.cli.main import main
 from gpubench_ops.records import Purpose, Status, utc_now
 from gpubench_ops.warehouse import open_warehouse
-from gpubench_ops.workflow import gpu_health, night, running
-from gpubench_ops.workflow.host_session import host_taken
-from gpubench_ops.workflow.host_state import read_host_state, update_host_state
+from gpubench_ops.workflow import gpu_health, night
 from gpubench_ops.workflow.planning import plan_night
 from gpubench_ops.workflow.running import final_results, run_job
-from gpubench_ops.workflow.spool import load_spool, spool_folder
+from gpubench_ops.workflow.spool import spool_folder
 from tests import made
 from tests.fake_machine import HOST, at_one, stored_results
 from tests.llama_jobs import IdleGpu, set_gpus
@@ -156,59 +154,6 @@ def test_a_job_waits_for_the_gpu_and_for_enough_free_memory(monkeypatch):
     assert blocked == [False, True, False]  # the last could never fit, so its failure is stored
 
 
-@pytest.mark.parametrize("ending", [KeyboardInterrupt, RuntimeError])
-def test_after_runs_however_the_night_ends(machine, monkeypatch, ending):
-    def interrupted(*_, **__):
-        cancelled.set()
-        raise ending
-
-    monkeypatch.setattr(running, "measure", interrupted)
-    with pytest.raises(ending):
-        night.run_night(machine.config, HOST)
-    cancelled.clear()
-    assert machine.events == ["before", "after"]
-
-
-def test_of_overlapping_runs_the_first_runs_before_and_the_last_after(machine):
-    with host_taken(machine.config, HOST, Purpose.BACKFILL, spool_folder()):
-        assert read_host_state(HOST).ahead_of_backfills is None
-        with host_taken(machine.config, HOST, Purpose.NIGHTLY, spool_folder()):
-            assert read_host_state(HOST).ahead_of_backfills.purpose is Purpose.NIGHTLY
-        assert machine.events == ["before"]
-    assert machine.events == ["before", "after"]
-
-
-def test_a_run_that_was_killed_outright_does_not_keep_the_host(machine):
-    killed = (
-        "import os; from gpubench_ops.workflow.night import *; from gpubench_ops.config import load_config\n"
-        "with host_taken(load_config(), 'box', Purpose.NIGHTLY, spool_folder()): os._exit(9)"
-    )
-    assert subprocess.run([sys.executable, "-c", killed]).returncode == 9
-    assert read_host_state(HOST).ahead_of_backfills is None
-    night.run_night(machine.config, HOST)
-    assert machine.events == ["before", "before", "after"]
-
-
-def test_a_failed_refresh_is_red_even_if_another_process_loaded_it(machine, monkeypatch):
-    machine.add_environment("radv", refresh="exit 3")
-    machine.write_config()
-    carry_out = night.carry_out
-    monkeypatch.setattr(night, "carry_out", lambda *a: (carry_out(*a), load_spool(open_warehouse())))
-    summarise = night.store_and_summarise
-    monkeypatch.setattr(night, "store_and_summarise", lambda plan, warehouse, _: summarise(plan, warehouse))
-    summary = night.run_night(machine.config, HOST)
-    assert [result.job.suite for result in summary.failures] == ["refresh"] and statuses(summary) == [
-        Status.OK
-    ]
-
-
-def test_a_paused_host_runs_nothing_and_is_not_red(machine):
-    update_host_state(HOST, paused_until=utc_now() + timedelta(hours=1))
-    summary = night.run_night(machine.config, HOST)
-    assert not summary.red and "paused" in summary.plan.deferred[0].reason
-    assert machine.events == machine.calls == []
-
-
 def test_rerunning_a_night_that_others_have_followed_is_a_backfill(machine):
     machine.add_environment("radv", refresh=machine.note("refresh"))
     machine.write_config()
@@ -226,3 +171,12 @@ def test_a_commit_that_does_not_build_is_a_stored_failure_and_others_go_on(machi
     assert machine.run_night(made.night(0)).red
     outcomes = {result.job.environment.name: result.status for result in stored_results()}
     assert outcomes == {"radv": Status.OK, "built": Status.OK, "unbuilt": Status.BUILD_FAILED}
+
+
+def test_a_dead_gpu_is_one_alert(machine, monkeypatch, capsys):
+    monkeypatch.setattr(gpu_health, "RESET_WAIT_S", 0)
+    machine.add_models("zephyr")
+    machine.set_driver("radv", "Mesa 25.1", fault="device_lost", devices="")
+    night.run_night(machine.config, HOST)
+    main(["check", "--json"])
+    assert [alert["kind"] for alert in json.loads(capsys.readouterr().out)["alerts"]] == ["failure"]

@@ -83,11 +83,14 @@ class BackfillOperator(JobOperator):
     def work(self, config: Config, context: Context) -> None:
         from gpubench_ops.records import utc_now
         from gpubench_ops.workflow.drivers.backfill import gave_way, run_backfill_job
+        from gpubench_ops.workflow.host_session import host_held_for
         from gpubench_ops.workflow.night import warehouse_if_up
+        from gpubench_ops.workflow.spool import spool_folder
 
         job = self.planned_job(context)
         _wait_for_other_runs(job.host)
-        results = run_backfill_job(config, warehouse_if_up(config), job)
+        with host_held_for(config, job, run_name(context), spool_folder()):
+            results = run_backfill_job(config, warehouse_if_up(config), job)
         if gave_way(results):
             raise come_back_later(utc_now())
         finish_as(results, context)

@@ -58,7 +58,7 @@ def run_name(context: Context) -> str:
 def come_back_later(waiting_since: datetime) -> AirflowRescheduleException:
     """Frees the pool and the worker meanwhile. The longer a wait has lasted, the less often it looks."""
     pause = min(max((utc_now() - waiting_since) / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE)
-    return AirflowRescheduleException(utc_now() + pause)
+    return AirflowRescheduleException(utc_now() + pause)  # type: ignore[no-untyped-call]
 
 
 def patterns_param(title: str, description: str) -> Param:

@@ -67,7 +67,7 @@ def _form(config: Config) -> dict[str, Param]:
 def compare_dag(config_path: str | Path | None = None, **dag_arguments: Any) -> DAG:
     """Further arguments, such as `dag_id`, go to Airflow's DAG."""
     config = load_config(config_path)
-    usual = {
+    usual: dict[str, Any] = {
         "dag_id": COMPARE_DAG,
         "schedule": None,
         "description": "Trigger it to judge one environment against another, today, in interleaved pairs.",

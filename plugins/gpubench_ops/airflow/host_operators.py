@@ -133,6 +133,7 @@ class QualityCheckOperator(GpubenchOperator):
 
     def work(self, config: Config, context: Context) -> list[str]:
         from gpubench_ops.warehouse import open_warehouse
+        from gpubench_ops.workflow.retention import prune_after_night
         from gpubench_ops.workflow.saved_plans import read_plan
         from gpubench_ops.workflow.spool import load_spool
         from gpubench_ops.workflow.summary import store_and_summarise
@@ -142,6 +143,8 @@ class QualityCheckOperator(GpubenchOperator):
             self.log.info("Loaded %d results", len(load_spool(warehouse)))
             return []
         summary = store_and_summarise(read_plan(self.plan_id), warehouse)
+        if summary.plan.purpose is Purpose.NIGHTLY:
+            prune_after_night(config, warehouse)
         self.log.info("%s\nReport: %s", summary.report.read_text(), summary.report)
         failures = [f"{result.job.label}: {result.status.value}" for result in summary.failures]
         return failures + [f"{job.label}: missing" for job in summary.missing]

@@ -1,13 +1,12 @@
 """An operator per suite, and one for builds."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 
-from gpubench_ops.airflow.base import GpubenchOperator, is_backfill
+from gpubench_ops.airflow.base import GpubenchOperator, is_backfill, run_name
 from gpubench_ops.airflow.links import ResultLink
 from gpubench_ops.config import Config, local_host
 from gpubench_ops.host.supervisor import cancelled
@@ -54,15 +53,18 @@ class JobOperator(GpubenchOperator):
             super().render_template_fields(context, jinja_env)
 
     def work(self, config: Config, context: Context) -> None:
-        from gpubench_ops.workflow.host_session import host_taken
+        from gpubench_ops.workflow.host_session import host_held_for, host_taken
         from gpubench_ops.workflow.running import run_job
         from gpubench_ops.workflow.spool import spool_folder
 
         jobs = [self.planned_job(context)] if self.job else self._manual_jobs(config)
         host = jobs[0].host if jobs else local_host(config, self.host)
         results: list[Result] = []
-        # For a ticket, the PlanOperator has taken the host.
-        with nullcontext() if self.job else host_taken(config, host, Purpose.MANUAL, spool_folder()):
+        with (
+            host_held_for(config, jobs[0], run_name(context), spool_folder())
+            if self.job
+            else host_taken(config, host, Purpose.MANUAL, spool_folder())
+        ):
             for job in (job for job in jobs if not (results and cancelled.is_set())):
                 results += run_job(job, spool_folder(), idle_wait_s=60 * config.hosts[host].idle_wait_minutes)
         finish_as(results, context)

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpubench_ops.airflow.names import pools
-from gpubench_ops.config import load_config
+from gpubench_ops.config import Config, load_config
 from gpubench_ops.errors import InputError, TemporaryError
 from gpubench_ops.filelock import try_lock
 from gpubench_ops.home import home, state_folder, write_atomically
@@ -39,6 +39,15 @@ def _kept_secret(name: str, make: str) -> Path:
     if not path.exists():
         write_atomically(path, make, mode=0o600)
     return path
+
+
+def _give_hosts_back(config: Config) -> None:
+    """A night that is cut off by Ctrl-C must not leave the owner's model server stopped."""
+    from gpubench_ops.workflow.host_session import give_back
+    from gpubench_ops.workflow.spool import spool_folder
+
+    for host in config.hosts:
+        give_back(config, host, spool_folder())
 
 
 @dataclass(frozen=True)
@@ -113,6 +122,7 @@ class LocalAirflow:
             self._check_port()
             self.set_up()
             components = Components(self, {})
+            stack.callback(_give_hosts_back, load_config(self.config_path))
             stack.callback(components.stop)
             for name, options in _COMPONENTS.items():
                 output = stack.enter_context(self.log_path(name).open("ab"))

@@ -35,7 +35,7 @@ The last date's `driver_verdict` task compares new with old, and sends one messa
 def nightly_dag(config_path: str | Path | None = None, **dag_arguments: Any) -> DAG:
     """The DAG of gpubench.yaml's night. Further arguments, such as `dag_id`, go to Airflow's DAG."""
     config = load_config(config_path)
-    usual = {
+    usual: dict[str, Any] = {
         "dag_id": NIGHTLY_DAG,
         "schedule": config.schedule,
         "description": _DESCRIPTION,
@@ -111,8 +111,12 @@ def _host_tasks(config: Config, host: str, shared: dict[str, Any]) -> QualityChe
     for last in (*(rotating or builds), *backfills):
         last >> release
     release >> check
-    # Airflow runs a teardown even when the whole run is marked failed.
-    release.as_teardown(on_failure_fail_dagrun=True)
     # The check succeeds whatever was measured, so by itself it would leave the run green.
-    check >> ShowFailuresOperator(task_id=f"{host}.outcome", check_task=check.task_id, plan_task=plan.task_id)
+    outcome = ShowFailuresOperator(
+        task_id=f"{host}.outcome", check_task=check.task_id, plan_task=plan.task_id
+    )
+    check >> outcome
+    # In a run that is marked failed only teardowns go on, and the run then takes their state.
+    for task in (release, outcome):
+        task.as_teardown(on_failure_fail_dagrun=True)
     return check

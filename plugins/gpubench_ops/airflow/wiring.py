@@ -29,5 +29,8 @@ class ShowFailuresOperator(BaseOperator):
     def execute(self, context: Context) -> None:
         if context["ti"].xcom_pull(task_ids=self.plan_task, key="plan_id") is None:
             raise AirflowFailException(f"nothing was planned: see the task {self.plan_task}")
-        if problems := context["ti"].xcom_pull(task_ids=self.check_task):
+        problems = context["ti"].xcom_pull(task_ids=self.check_task)
+        if problems is None:
+            raise AirflowFailException(f"{self.check_task} did not finish, so the results wait in the spool")
+        if problems:
             raise AirflowFailException("\n".join(problems))

@@ -66,7 +66,9 @@ def _fault(job: Job) -> str | None:
             Builder(job.environment, job.revision, state_folder("scratch")).ensure() if job.revision else None
         )
         with supervise(job.environment.place, gpu, whole_host=gpu is None) as supervisor:
-            llama = LlamaInstall(supervisor, job.environment, build and build.bin_dir, circumstances="probe")
+            llama = LlamaInstall(
+                supervisor, job.environment, build.bin_dir if build else None, circumstances="probe"
+            )
             argv = [llama.completion.path, "--list-devices"]
             listing = supervisor.run(Command(argv, "probe", 60, mounts=llama.mounts, sampled=False))
     except JobFailed as failure:

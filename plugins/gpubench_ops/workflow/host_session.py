@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import date, timedelta
 from pathlib import Path
 
@@ -127,3 +127,19 @@ def host_taken(config: Config, host: str, purpose: Purpose, results: Path) -> It
         yield session
     finally:
         session.close()
+
+
+def host_held_for(config: Config, job: Job, user: str, results: Path) -> AbstractContextManager[object]:
+    """Takes the host for one job whose run no longer holds it, as when a finished task is run again."""
+    holder = read_host_state(job.host).holders.get(user)
+    is_too_late = job.deadline and job.deadline <= utc_now()
+    if is_too_late or (holder and holder.alive):
+        return nullcontext()
+    return host_taken(config, job.host, job.purpose, results)
+
+
+def give_back(config: Config, host: str, results: Path) -> None:
+    """For when Airflow stops: its runs, which are not one process, cannot give the host back themselves."""
+    for user, holder in read_host_state(host).holders.items():
+        if holder.pid is None or not holder.alive:
+            HostSession(config, host, user, config.night_of(holder.since), holder.purpose, results).close()

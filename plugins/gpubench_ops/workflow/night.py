@@ -13,6 +13,7 @@ from gpubench_ops.warehouse import Warehouse, WarehouseUnavailable, open_warehou
 from gpubench_ops.workflow.host_session import host_taken
 from gpubench_ops.workflow.manual import Request, plan_request
 from gpubench_ops.workflow.planning import Plan, plan_night
+from gpubench_ops.workflow.retention import prune_after_night
 from gpubench_ops.workflow.running import run_job
 from gpubench_ops.workflow.spool import spool_folder
 from gpubench_ops.workflow.summary import Summary, store_and_summarise, summarise_files
@@ -68,7 +69,10 @@ def run_night(config: Config, host: str, suites: Sequence[str] = ()) -> Summary:
         )
         plan.announce()
         carry_out(config, plan, spool_folder())
-    return store_and_summarise(plan, open_warehouse(config.warehouse_url), session.results)
+    warehouse = open_warehouse(config.warehouse_url)
+    summary = store_and_summarise(plan, warehouse, session.results)
+    prune_after_night(config, warehouse)
+    return summary
 
 
 def run_request(config: Config, host: str, request: Request, *, out: Path | None = None) -> Summary:

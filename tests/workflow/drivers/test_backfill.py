@@ -1,5 +1,6 @@
 """Backfills and their verdicts on a made-up machine, without Airflow."""
 
+import json
 from datetime import timedelta
 
 import pytest
@@ -188,3 +189,11 @@ def test_a_baseline_gives_old_partners_to_nights_that_never_ran(machine, capsys)
     assert not any(histories().values())
     machine.set_driver("radv", "Mesa 25.2", pp=800)
     assert outcomes(backfill(machine, [today - 2, today - 1]).comparisons[0])["pp8"] == ("worse", -20, 2)
+
+
+def test_a_backfill_pages_nobody(machine, capsys):
+    today = (utc_now().date() - made.night(0)).days
+    building(machine, range(today - 3, today), ran=[today - 1])
+    machine.set_driver("radv", "Mesa 25.2", pp=100, fault="out_of_memory", fault_when="tg4")
+    assert backfill(machine, range(today - 3, today)).is_worse
+    assert main(["check", "--json"]) == 0 and json.loads(capsys.readouterr().out)["alerts"] == []

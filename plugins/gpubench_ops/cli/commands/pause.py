@@ -33,7 +33,7 @@ def moment_from(typed: str, now: datetime) -> datetime:
         )
     is_clock = _CLOCK.fullmatch(text)
     text = f"{now:%Y-%m-%d} {text}" if is_clock else text
-    readings = {moment for order in ("day", "month") if (moment := parse_moment(text, order))}  # type: ignore[arg-type]
+    readings = {moment for order in ("day", "month") if (moment := parse_moment(text, order))}
     if len(readings) != 1:
         cause = "could be day or month first" if readings else "is no time"
         raise InputError(f"--until: {typed!r} {cause}; write 3h, 18:30 or 'YYYY-MM-DD HH:MM'")

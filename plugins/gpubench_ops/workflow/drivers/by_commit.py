@@ -3,31 +3,21 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from datetime import date, timedelta
-from functools import partial
+from datetime import date
 from statistics import median
 
-from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from gpubench_ops.analysis.history import judge_history
-from gpubench_ops.analysis.paired import compare_nights
-from gpubench_ops.analysis.suspicion import PRIOR_NOISE
-from gpubench_ops.records import Job, Measurement, Point, Result, content_id
-from gpubench_ops.records.verdict import Change, Comparison, Failure, Side, Verdict
-from gpubench_ops.warehouse.history import HISTORY_ID, read_histories
-from gpubench_ops.warehouse.loading import series_key
+from gpubench_ops.records import Measurement, Point, Result, content_id
+from gpubench_ops.records.verdict import Comparison, Failure, Side, Verdict
 from gpubench_ops.warehouse.results import StoredResult, read_results
-from gpubench_ops.warehouse.tables.results import ResultRow, Series
+from gpubench_ops.warehouse.tables.results import ResultRow
 from gpubench_ops.workflow.drivers import findings
 from gpubench_ops.workflow.drivers.backfill import BackfillDate
+from gpubench_ops.workflow.drivers.night_noise import Row, judge_row
 from gpubench_ops.workflow.drivers.targets import INTERRUPTED, Target, results_of, stack_of
 
 MinChange = Callable[[str], float]
-
-_NIGHTS_TO_TRUST_NOISE = 10
-_NIGHTS_OF_NOISE = 120
-_ANOTHER_NIGHT = timedelta(hours=16)
 
 
 @dataclass
@@ -37,16 +27,6 @@ class _Case:
     target: Target
     new: list[StoredResult]
     dates: list[date] = field(default_factory=list)
-
-
-@dataclass
-class _Row:
-    """One line of the verdict, before it is judged."""
-
-    old_job: Job
-    pairs: list[tuple[float, float]] = field(default_factory=list)
-    old: list[Result] = field(default_factory=list)
-    new: list[Result] = field(default_factory=list)
 
 
 def judge_backfill(session: Session, dates: Sequence[BackfillDate], min_change: MinChange) -> Verdict:
@@ -150,7 +130,7 @@ def _against(
         return None
     first = cases[0].target
     driver = _old_driver(candidates, first.stack.get("driver"), own_past=own_past)
-    rows: dict[tuple[str, Point], _Row] = {}
+    rows: dict[tuple[str, Point], Row] = {}
     no_partner: dict[date, list[str]] = defaultdict(list)
     paired: list[tuple[list[StoredResult], list[StoredResult]]] = []
     for case, found in zip(cases, candidates, strict=True):
@@ -169,7 +149,7 @@ def _against(
         new=Side(environment=first.job.environment.label, driver=first.stack.get("driver")),
         changed=changed,
         changes=tuple(
-            _judge(session, row, point, min_change(point.metric), findings.ALPHA / len(rows))
+            judge_row(session, row, point, min_change(point.metric), findings.ALPHA / len(rows))
             for (_, point), row in rows.items()
         ),
         new_failures=findings.merged(f for old, new in paired for f in _fails_only_in(new, old)),
@@ -180,14 +160,14 @@ def _against(
     )
 
 
-def _add_pairs(rows: dict[tuple[str, Point], _Row], case: _Case, old: Sequence[StoredResult]) -> None:
+def _add_pairs(rows: dict[tuple[str, Point], Row], case: _Case, old: Sequence[StoredResult]) -> None:
     for point in (point for point in case.target.job.points if point.watched):
         before, after = (
             [(stored.result, m) for stored in side for m in stored.valid if m.point == point]
             for side in (old, case.new)
         )
         if before and after:
-            row = rows.setdefault((case.target.job.case, point), _Row(old[-1].result.job))
+            row = rows.setdefault((case.target.job.case, point), Row(old[-1].result.job))
             row.pairs.append((_pooled(m for _, m in before), _pooled(m for _, m in after)))
             row.old += [result for result, _ in before]
             row.new += [result for result, _ in after]
@@ -215,39 +195,3 @@ def _fails_only_in(side: Sequence[StoredResult], other: Sequence[StoredResult]) 
         for point, (result, measurement) in last_words(side).items()
         if point.watched and point in worked and measurement.is_failure
     ]
-
-
-def _night_noise_pct(session: Session, job: Job, point: Point, min_change_pct: float) -> float:
-    history_id = session.scalar(select(HISTORY_ID).where(Series.key == series_key(job, point)))
-    nights = read_histories(session, [history_id])[history_id] if history_id else []
-    values = [night.value for night in nights if night.value is not None and night.valid][-_NIGHTS_OF_NOISE:]
-    seen = judge_history(values, better=point.better, min_change_pct=min_change_pct).noise_pct
-    return seen if len(values) >= _NIGHTS_TO_TRUST_NOISE else max(seen, 100 * PRIOR_NOISE)
-
-
-def _nights_measured(results: Sequence[Result]) -> int:
-    """By the clock: a backfill measures many dates in one night, and they all share its noise."""
-    moments = sorted(result.started_at for result in results)
-    starts = moments[:1]
-    for moment in moments:
-        if moment - starts[-1] >= _ANOTHER_NIGHT:
-            starts.append(moment)
-    return len(starts)
-
-
-def _judge(session: Session, row: _Row, point: Point, min_change_pct: float, alpha: float) -> Change:
-    noise = _night_noise_pct(session, row.old_job, point, min_change_pct)
-    compare = partial(
-        compare_nights,
-        row.pairs,
-        night_noise_pct=noise,
-        better=point.better,
-        min_change_pct=min_change_pct,
-        old_nights=_nights_measured(row.old),
-        new_nights=_nights_measured(row.new),
-    )
-    judged = compare(alpha=alpha)
-    # A wrong "same" misleads less than a wrong "worse", so it needs only the usual 95%.
-    if judged.outcome == "undecided" and (lenient := compare(alpha=findings.ALPHA)).outcome == "same":
-        judged = lenient
-    return findings.change_at(row.old_job, point, row.pairs, judged, noise)

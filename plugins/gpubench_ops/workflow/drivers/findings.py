@@ -58,7 +58,7 @@ def merged(failures: Iterable[Failure]) -> tuple[Failure, ...]:
 
 def differences(pairs: Iterable[tuple[Result, Result]]) -> dict[str, tuple[str, str]]:
     """The fingerprint fields that differ, as the latest pair to differ has them."""
-    found = {}
+    found: dict[str, tuple[str, str]] = {}
     for old, new in pairs:
         before, after = old.fingerprint.flat(), new.fingerprint.flat()
         found |= {k: (before[k], after[k]) for k in before.keys() & after.keys() if before[k] != after[k]}

@@ -1,0 +1,98 @@
+import json
+import shutil
+from contextlib import closing
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from sqlalchemy import DateTime, MetaData, event, make_url, text, true
+
+from gpubench_ops.alerts.listing import list_alerts
+from gpubench_ops.cli.main import main
+from gpubench_ops.errors import InputError
+from gpubench_ops.records import Result
+from gpubench_ops.warehouse import open_warehouse
+from gpubench_ops.warehouse.backup import copy_rows
+from gpubench_ops.warehouse.connection import connect, known_revisions, migrate, revision_of, sqlite_url
+from gpubench_ops.warehouse.migrations.draft import VERSION_TABLE, all_tables
+from gpubench_ops.warehouse.results import read_log, read_results
+from gpubench_ops.warehouse.tables.base import UtcDateTime
+from gpubench_ops.warehouse.verdicts import read_verdicts
+from gpubench_ops.workflow.spool import load_spool, spool_folder
+from tests.releases import RELEASES, as_sqlite, every_row
+
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+
+
+def in_postgres(old, url):
+    """The same rows in the same old format."""
+    tables = MetaData()
+
+    @event.listens_for(tables, "column_reflect")
+    def mark_as_utc(inspector, table, column):
+        if isinstance(column["type"], DateTime):
+            column["type"] = UtcDateTime()
+
+    with closing(connect(make_url(url))) as copy:
+        migrate(copy, revision_of(old))
+        with old.reading() as source, copy.writing() as target:
+            tables.reflect(source.connection(), only=lambda name, _: name != VERSION_TABLE)
+            copy_rows(source.connection(), target.connection(), tables)
+    return url
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def old_warehouse(request, release, tmp_path, monkeypatch):
+    with closing(connect(sqlite_url(as_sqlite(release, tmp_path / "old.db")))) as old:
+        url = old.name
+        if request.param == "postgresql":
+            url = in_postgres(old, request.getfixturevalue("postgres").new_database())
+    monkeypatch.setenv("GPUBENCH_WAREHOUSE", url)
+    with closing(open_warehouse()) as migrated:
+        yield migrated
+
+
+def result_files(release):
+    return [Result.model_validate_json(path.read_bytes()) for path in release.glob("results/*/result.json")]
+
+
+@each_release
+def test_a_releases_warehouse_opens_with_all_that_it_held(old_warehouse, release, capsys):
+    assert revision_of(old_warehouse) == known_revisions()[-1]
+    held = json.loads((release / "rows.json").read_text())
+    assert all(held.values())
+    assert {name: len(rows) for name, rows in every_row(old_warehouse).items() if name in held} == held
+    with old_warehouse.reading() as session:
+        stored = {found.result.id: found.result for found in read_results(session, true())}
+        (alert,) = [alert for alert in list_alerts(session).alerts if alert.kind == "regression"]
+        assert (alert.cause, round(alert.bisection.culprit.change_pct)) == ("code", -10)
+        assert [v.comparisons[0].changed["driver"][1] for v in read_verdicts(session)] == ["simulated 2.0"]
+        for result in result_files(release):
+            assert stored[result.id] == result
+            for name in (run.log for run in result.runs if run.log):
+                assert (
+                    read_log(session, result.id, name) == (release / "results" / result.id / name).read_text()
+                )
+    assert main(["export", "--format", "json"]) == 0
+    assert len(json.loads(capsys.readouterr().out)) == held["measurements"]
+
+
+@each_release
+def test_a_releases_result_files_load_from_the_spool(warehouse, release):
+    shutil.copytree(release / "results", spool_folder(), dirs_exist_ok=True)
+    loaded = load_spool(warehouse)
+    assert len(loaded) > 5
+    assert {result.id: result for result in loaded} == {result.id: result for result in result_files(release)}
+
+
+def test_the_migrations_make_the_very_tables_that_the_code_declares(warehouse):
+    with warehouse.reading() as session:
+        context = MigrationContext.configure(session.connection(), opts={"version_table": VERSION_TABLE})
+        assert compare_metadata(context, all_tables()) == []
+
+
+def test_a_newer_releases_warehouse_is_refused(warehouse):
+    with warehouse.writing() as session:
+        session.execute(text(f"UPDATE {VERSION_TABLE} SET version_num = '9999'"))
+    with pytest.raises(InputError, match="newer gpubench"):
+        open_warehouse()

@@ -104,7 +104,10 @@ def attempt(job: Job, results: Path) -> Iterator[Attempt]:
     this = Attempt(job, results / new_id())
     this.folder.mkdir(parents=True)
     with lock(this.folder):
-        _reserve_room(this.folder)
+        if (
+            job.model.name
+        ):  # a host's `after` command has none, and must run even on a disk that is nearly full
+            _reserve_room(this.folder)
         write_atomically(this.folder / _JOB_FILE, without_secrets(job).model_dump_json())
         try:
             yield this

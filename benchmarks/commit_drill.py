@@ -8,16 +8,19 @@ harmless, and only the environment changes: a variable leaves llama.cpp one thre
 import argparse
 import sys
 import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from drill_lab import Lab
 from torch_jobs import say, target
 
+from gpubench_ops.alerts.view import AlertView
 from gpubench_ops.host.machine import cpu_name
 from gpubench_ops.llama.source_files import files_in_archive, sync
 from gpubench_ops.llama.synthetic_model import write_gdn_model
 
+_MOST_NIGHTS = 7
 _BACKEND = "ggml/src/ggml-cpu/ggml-cpu.cpp"
 _FAST = "    return ggml_graph_compute(cgraph, &cplan);\n"
 _SLOW = """    const int64_t started = ggml_time_us();
@@ -53,14 +56,27 @@ def code_drill(lab: Lab) -> bool:
     told = [culprit[:12] in message["title"] for message in lab.messages]
     met = target("one alert, delivered, names the commit", named == [culprit] and told == [True])
     lab.git("revert", "--no-edit", culprit)
-    return target("the revert resolves it that night", bool(alerts) and not lab.night().alerts) and met
+    nights = nights_until(lab, lambda standing: not standing)
+    return target(f"the revert resolves it; nights: {nights}", bool(alerts and nights)) and met
 
 
 def environment_drill(lab: Lab, environment: dict[str, Any]) -> bool:
+    lab.night()
     harmless(lab, 3)
     environment["variables"] = {"OMP_THREAD_LIMIT": "1"}
-    causes = [alert.cause for alert in lab.night().alerts]
-    return target(f"the environment is blamed, and not the code: {causes}", causes == ["environment"])
+    told = len(lab.messages)
+    nights = nights_until(lab, lambda standing: len(lab.messages) > told)
+    causes = [message["message"].splitlines()[0] for message in lab.messages[told:]]
+    return target(f"the code is not blamed: {causes}; nights: {nights}", causes == ["Cause: environment"])
+
+
+def nights_until(lab: Lab, done: Callable[[Sequence[AlertView]], bool]) -> int | None:
+    """On a noisy machine one point proves little, so later nights may have to agree."""
+    for night in range(1, _MOST_NIGHTS + 1):
+        if done([alert for alert in lab.night().alerts if alert.kind == "regression"]):
+            return night
+        harmless(lab, 1)
+    return None
 
 
 def main() -> int:

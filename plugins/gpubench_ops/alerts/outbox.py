@@ -128,7 +128,8 @@ def _notify(url: str, severity: str, title: str, body: str) -> str | None:
     import apprise
 
     apprise.logger.propagate = False  # it logs URLs
-    apprise.logger.setLevel(logging.WARNING)
+    for name in ("apprise", "urllib3"):
+        logging.getLogger(name).setLevel(logging.WARNING)
     sender = apprise.Apprise()
     if not sender.add(url):
         return "Apprise does not understand the route's URL"

@@ -26,6 +26,7 @@ class SeriesView(Record):
     series_id: int | None
     host: str
     environment: str
+    variant: str = ""
     model: str
     test: str | None
     params: dict[str, object] = {}
@@ -40,6 +41,10 @@ class SeriesView(Record):
     evidence: str
     good_result_id: str | None = None
     bad_result_id: str | None = None
+
+    @property
+    def environment_label(self) -> str:
+        return f"{self.environment}+{self.variant}" if self.variant else self.environment
 
     @property
     def test_label(self) -> str:
@@ -80,10 +85,11 @@ def read_bisection(session: Session, bisection_id: str | None) -> Bisection | No
 
 
 def _series_view(session: Session, member: AlertMember) -> SeriesView:
-    params = session.get_one(Series, member.series_id).params if member.series_id else {}
-    return SeriesView(
-        params=params, **{name: getattr(member, name) for name in SeriesView.model_fields if name != "params"}
-    )
+    fields = {name: getattr(member, name) for name in SeriesView.model_fields if hasattr(member, name)}
+    if member.series_id:
+        series = session.get_one(Series, member.series_id)
+        fields |= {"environment": series.environment, "variant": series.variant, "params": series.params}
+    return SeriesView(**fields)
 
 
 def view_alert(session: Session, alert: Alert) -> AlertView:
@@ -122,7 +128,8 @@ def view_suspects(session: Session) -> list[SeriesView]:
         SeriesView(
             **{name: getattr(series, name) for name in ("host", "model", "test", "params", "metric")},
             series_id=series.id,
-            environment=series.environment_label,
+            environment=series.environment,
+            variant=series.variant,
             change_pct=watch.change_pct,
             first_bad_date=watch.first_bad_date or date.min,
             bad_result_id=watch.new_result_id,

@@ -21,7 +21,7 @@ def size(change_pct: float, low_pct: float | None, high_pct: float | None) -> st
 
 def series_line(series: SeriesView) -> str:
     names = " / ".join(
-        name for name in (series.host, series.environment, series.model, series.test_label) if name
+        name for name in (series.host, series.environment_label, series.model, series.test_label) if name
     )
     if series.change_pct is None:
         what = series.status or series.metric or ""
@@ -65,7 +65,7 @@ def title(alert: AlertView) -> str:
         what = f"{lead.test} {lead.metric} {lead.change_pct:+.1f}%"
     else:
         what = " ".join(filter(None, [lead.test, lead.metric if alert.kind == "budget" else lead.status]))
-    where = ", ".join(name for name in (lead.environment or lead.host, lead.model) if name)
+    where = ", ".join(name for name in (lead.environment_label or lead.host, lead.model) if name)
     more = f" and {len(alert.series) - 1} more" if len(alert.series) > 1 else ""
     return f"{kind}: {what} ({where}){more}" + ("" if alert.kind == "missing" else f": {_cause(alert)}")
 

@@ -30,7 +30,6 @@ x-service: &service
 
 x-server: &server
   <<: *service
-  image: gpubench-server
   build: {context: ., target: server}
   init: true
   environment: &server-settings
@@ -58,7 +57,7 @@ x-server: &server
   depends_on:
     init: {condition: service_completed_successfully}
 
-# Each check of a job starts Python, so they are rare: this machine may be measuring.
+# Airflow's checks start Python, so they are rare: this machine may be measuring.
 x-seldom: &seldom {interval: 5m, timeout: 2m, retries: 3, start_period: 5m, start_interval: 10s}
 
 x-worker: &worker
@@ -151,7 +150,6 @@ services:
   worker-nvidia:
     <<: *worker
     profiles: [nvidia]
-    image: gpubench-worker-nvidia
     build:
       context: .
       target: worker
@@ -170,7 +168,6 @@ services:
   worker-amd:
     <<: *worker
     profiles: [amd]
-    image: gpubench-worker-amd
     build:
       context: .
       target: worker

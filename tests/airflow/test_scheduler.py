@@ -99,7 +99,7 @@ def start_a_hanging_night(airflow, machine):
 
     airflow.api("PATCH", f"dags/{ANALYSIS_DAG}", is_paused=True)
     machine.set_driver("radv", "Mesa 25.1", fault="hang")
-    machine.events_file.unlink()
+    machine.events_file.unlink(missing_ok=True)
     return airflow.trigger(NIGHTLY_DAG), wait_for(hanging, "llama-bench to start")
 
 
@@ -120,6 +120,14 @@ def test_marking_failed_ends_the_processes_and_after_still_runs(airflow, machine
     assert (finished["logical_date"], finished["state"]) == (None, "failed")
     assert machine.events == ["before", "after"]
     assert [r.status for r in stored_results() if r.job.environment.name == "radv"][-1] is Status.CANCELLED
+
+
+def test_a_long_backfill_can_be_made_while_the_scheduler_writes(airflow, machine, first_night):
+    machine.set_driver("radv", "Mesa 25.1")
+    dates = {"from_date": "2025-01-01T00:00:00Z", "to_date": "2025-03-01T00:00:00Z"}
+    backfill = airflow.api("POST", "backfills", dag_id=NIGHTLY_DAG, max_active_runs=1, **dates)
+    airflow.api("PUT", f"backfills/{backfill['id']}/cancel")
+    assert sum(run["run_type"] == "backfill" for run in airflow.finished_runs(NIGHTLY_DAG).values()) == 59
 
 
 def test_stopping_airflow_ends_the_job_and_gives_the_host_back(airflow, machine, first_night):

@@ -90,6 +90,18 @@ def test_an_older_backup_is_migrated_and_a_live_ones_newest_rows_count(warehouse
     assert every_row(warehouse)["aliases"] == [("host", "old", "new")]
 
 
+def test_results_that_are_newer_than_the_backup_come_back_from_their_host(warehouse, tmp_path):
+    with closing(connect(sqlite_url(tmp_path / "early.db"))) as early:
+        migrate(early)
+        store_one(early)
+    restore(tmp_path / "early.db", warehouse)
+    on_the_host = RELEASES[-1] / "results"
+    assert main(["import", str(on_the_host)]) == 0
+    rows = every_row(warehouse)
+    assert {row[0] for row in rows["results"]} > {folder.name for folder in on_the_host.iterdir()}
+    assert len(rows["results"]) == 1 + len(list(on_the_host.iterdir()))
+
+
 def test_a_warehouse_that_was_never_used_gives_no_backup(tmp_path, capsys):
     (tmp_path / "backups").mkdir()
     assert main(["backup", str(tmp_path / "backups")]) == main(["backup", str(tmp_path / "typo/a.db")]) == 2

@@ -9,13 +9,13 @@ from contextlib import closing
 
 import pytest
 from benchmarks.fault_drill import Drill
-from sqlalchemy import true
+from sqlalchemy import text, true
 
 from gpubench_ops.cli.main import main
 from gpubench_ops.home import write_atomically
 from gpubench_ops.quality import gate
 from gpubench_ops.records import Status
-from gpubench_ops.warehouse import open_warehouse
+from gpubench_ops.warehouse import WarehouseUnavailable, connection, open_warehouse
 from gpubench_ops.warehouse.results import read_results
 from gpubench_ops.workflow import night
 from gpubench_ops.workflow.spool import SpoolStuck, load_spool, spool_folder, spool_plan
@@ -125,6 +125,18 @@ def test_postgresql_stopped_mid_night(machine, monkeypatch, capsys, request):
     assert not list(spool_folder().iterdir())
 
 
+def test_a_writer_that_falls_silent_does_not_keep_the_others_out(postgres, monkeypatch):
+    url = postgres.new_database()
+    with closing(open_warehouse(url)) as silent, closing(open_warehouse(url)) as other:
+        with pytest.raises(WarehouseUnavailable), silent.writing() as session:
+            with monkeypatch.context() as patch:
+                patch.setattr(connection, "_TAKE_TURN", connection._TAKE_TURN.replace("15min", "1s"))
+                session.execute(text("INSERT INTO aliases VALUES ('host', 'old', 'new')"))
+            made.store(other, made_results(1))
+        rows = every_row(silent)
+    assert (len(rows["results"]), rows["aliases"]) == (1, [])
+
+
 @pytest.fixture
 def small_disk(home):
     home.mkdir(exist_ok=True)
@@ -186,8 +198,13 @@ def test_no_bad_entry_holds_up_the_others(warehouse, home):
     assert len(str(raised.value).splitlines()) >= 4
     assert stored_ids(warehouse) == [result.id for result in good]
     assert len(every_row(warehouse)["planned_jobs"]) == 1
-    assert {path.name for path in (home / "unreadable").iterdir()} == {"torn", "killed", "torn.plan"}
-    assert [path.name for path in spool_folder().iterdir()] == [unstorable.id]
+    assert {path.name for path in (home / "unreadable").iterdir()} == {
+        "torn",
+        "killed",
+        "torn.plan",
+        unstorable.id,
+    }
+    assert load_spool(warehouse) == []
 
 
 def test_results_copied_back_into_the_spool_change_nothing(warehouse, home):

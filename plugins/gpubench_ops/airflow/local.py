@@ -19,6 +19,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpubench_ops.airflow import sqlite_savepoints
 from gpubench_ops.airflow.names import pools
 from gpubench_ops.config import Config, load_config
 from gpubench_ops.errors import InputError, TemporaryError
@@ -39,6 +40,12 @@ def _kept_secret(name: str, make: str) -> Path:
     if not path.exists():
         write_atomically(path, make, mode=0o600)
     return path
+
+
+def _database_settings() -> dict[str, str]:
+    if not os.environ.get("AIRFLOW__DATABASE__SQL_ALCHEMY_CONN", "sqlite").startswith("sqlite"):
+        return {}
+    return {"AIRFLOW__DATABASE__SQL_ALCHEMY_CONNECT_ARGS": f"{sqlite_savepoints.__name__}.CONNECT_ARGS"}
 
 
 def _give_hosts_back(config: Config) -> None:
@@ -128,7 +135,7 @@ class LocalAirflow:
                 output = stack.enter_context(self.log_path(name).open("ab"))
                 components.processes[name] = subprocess.Popen(
                     [sys.executable, "-m", "airflow", name, *options],
-                    env=self.variables(),
+                    env=_database_settings() | self.variables(),
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from pydantic import ValidationError
-from sqlalchemy.exc import StatementError
+from sqlalchemy.exc import DataError, StatementError
 
 from gpubench_ops.errors import TemporaryError
 from gpubench_ops.filelock import lock, try_lock
@@ -81,7 +81,7 @@ def _load_plans(warehouse: Warehouse) -> list[str]:
         try:
             plan = _SpooledPlan.model_validate_json(path.read_bytes())
         except ValidationError as error:
-            problems.append(_set_aside(path, "plan", error))
+            problems.append(_set_aside(path, f"is no plan: {error.errors()[0]['msg']}"))
             continue
         with warehouse.writing() as session:
             load_plan(session, plan.jobs, plan.deferred)
@@ -89,12 +89,13 @@ def _load_plans(warehouse: Warehouse) -> list[str]:
     return problems
 
 
-def _set_aside(path: Path, kind: str, error: ValidationError) -> str:
+def _set_aside(path: Path, why: str) -> str:
+    """For what no later try could load, so that it turns only one run red."""
     aside = state_folder("unreadable") / path.name
     if aside.exists():
         aside = aside.with_name(f"{path.name}.{new_id()}")
     path.rename(aside)
-    return f"{aside} holds no readable {kind}: {error.errors()[0]['msg']}"
+    return f"{aside} {why}"
 
 
 def _waiting(problems: list[str]) -> list[Entry]:
@@ -106,7 +107,7 @@ def _waiting(problems: list[str]) -> list[Entry]:
             else:
                 _remove_if_stillborn(folder)
         except ValidationError as error:
-            problems.append(_set_aside(folder, "result", error))
+            problems.append(_set_aside(folder, f"holds no result file: {error.errors()[0]['msg']}"))
         except OSError as error:
             problems.append(f"{folder} waits: {error.strerror}")
     return sorted(found, key=lambda entry: entry[1].started_at)
@@ -131,7 +132,9 @@ def _store(warehouse: Warehouse, batch: Sequence[Entry], problems: list[str]) ->
     except (StatementError, OSError, OverflowError, UnicodeError) as error:
         if len(batch) > 1:  # one result that cannot be stored must not hold up the others
             return [stored for entry in batch for stored in _store(warehouse, [entry], problems)]
-        problems.append(f"{batch[0][0]} cannot be loaded: {getattr(error, 'orig', error)}")
+        folder, why = batch[0][0], f"cannot be loaded: {getattr(error, 'orig', error)}"
+        is_its_own_fault = isinstance(error, DataError | OverflowError | UnicodeError)
+        problems.append(_set_aside(folder, why) if is_its_own_fault else f"{folder} {why}")
         return []
     return list(batch)
 

@@ -4,10 +4,12 @@ from fastapi import APIRouter, Response
 from sqlalchemy.orm import Session
 
 from gpubench_ops.suites.conv.dataset import DATASET_FILES, render_dataset
+from gpubench_ops.suites.conv.miopen import export_commands
 from gpubench_ops.warehouse import conv_versions
 from gpubench_ops.warehouse.paging import page_of, read_page
 from gpubench_ops.warehouse.tables.conv import ConvVersionRow
 from gpubench_ops.web.visit import PageNumber, Visiting, download, found
+from gpubench_ops.workflow.conv_datasets import COMMANDS_FILE
 
 router = APIRouter()
 
@@ -34,6 +36,7 @@ def all_versions(visit: Visiting, unchanged: bool = False, page: PageNumber = 1)
             listed=read_page(session, conv_versions.find_versions(unchanged_too=unchanged), page),
             unchanged=unchanged,
             files=DATASET_FILES,
+            commands_file=COMMANDS_FILE,
         )
 
 
@@ -57,12 +60,15 @@ def one_version(visit: Visiting, version_id: str, against: str = "", page: PageN
             added=sum(change == "added" for change, _ in changes),
             listed=page_of(changes, page),
             files=DATASET_FILES,
+            commands_file=COMMANDS_FILE,
         )
 
 
 @router.get("/datasets/{version_id}/{name}")
 def file(visit: Visiting, version_id: str, name: str) -> Response:
-    ndim = found({known: ndim for ndim, known in DATASET_FILES.items()}.get(name), "There is no such file.")
     with visit.warehouse.reading() as session:
         uses = conv_versions.read_uses(session, _published(session, version_id))
+    if name == COMMANDS_FILE:
+        return download("".join(f"{command}\n" for command in export_commands(uses)), name, "text/plain")
+    ndim = found({known: ndim for ndim, known in DATASET_FILES.items()}.get(name), "There is no such file.")
     return download(render_dataset(uses, ndim), name, "text/csv")

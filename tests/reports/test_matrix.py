@@ -1,0 +1,38 @@
+import pytest
+
+from gpubench_ops.records import LOAD_S, TOKENS_PER_S, Status
+from gpubench_ops.reports.matrix import read_contests, read_matrix
+from tests.alerts.histories import add, noisy
+
+
+def row_of(warehouse):
+    with warehouse.reading() as session:
+        (contest,) = read_contests(session)
+        return read_matrix(session, contest, contest.models, 1.0).rows["qwen"]
+
+
+@pytest.mark.parametrize(("spread", "ranks"), [(0.002, ["best", "behind"]), (0.03, ["tie", "tie"])])
+def test_the_same_gap_is_a_tie_where_the_noise_is_larger(warehouse, spread, ranks):
+    for environment, level in (("a", 100), ("b", 96), ("c", 70)):
+        add(warehouse, [*noisy(level, 20, spread=spread), level], environment=environment)
+    row = row_of(warehouse)
+    assert [row[name].rank for name in "abc"] == [*ranks, "behind"]
+    assert row["c"].gap_pct == pytest.approx(-30)
+
+
+def test_lower_can_be_better_and_neither_a_failure_nor_a_retired_series_wins(warehouse):
+    histories = {"quick": [2], "slow": [3], "broken": [1, Status.CRASHED]}
+    for environment, values in histories.items():
+        add(warehouse, values, start=40, point=LOAD_S.at("cold"), environment=environment)
+    add(warehouse, [0.5], point=LOAD_S.at("cold"), environment="retired")
+    ranks = {name: cell.rank for name, cell in row_of(warehouse).items()}
+    assert ranks == {"quick": "best", "slow": "behind", "broken": None}
+
+
+def test_an_environment_stands_at_its_best_ubatch(warehouse):
+    speeds = {("a", 512): 100, ("a", 1024): 150, ("a", 2048): Status.OUT_OF_MEMORY, ("b", 512): 120}
+    for (environment, size), value in speeds.items():
+        add(warehouse, [value], point=TOKENS_PER_S.at("pp2048", n_ubatch=size), environment=environment)
+    best = row_of(warehouse)["a"]
+    assert (best.rank, best.ubatch, best.value) == ("best", 1024, 150)
+    assert {cell.ubatch: cell.rank for cell in best.ubatches} == {512: "behind", 1024: "best", 2048: None}

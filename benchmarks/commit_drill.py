@@ -43,9 +43,7 @@ def code_drill(lab: Lab) -> bool:
     harmless(lab, 10)
     backend = lab.repository / _BACKEND
     if backend.read_text().count(_FAST) != 1:
-        sys.exit(
-            f"{_BACKEND} is not as this drill knows it: use the source that include/examples/demo.yaml names"
-        )
+        sys.exit(f"{_BACKEND} is not as this drill knows it: use the archive that `make demo` downloads")
     backend.write_text(backend.read_text().replace(_FAST, _SLOW))
     culprit = lab.commit("Let the workers settle after each graph")
     harmless(lab, 5)

@@ -6,12 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import yaml
-
+from gpubench_ops.airflow.demo_source import fetch_archive
 from gpubench_ops.llama.build import Builder
 from gpubench_ops.llama.source import resolve
 from gpubench_ops.records import Environment, Recipe, Source
-from gpubench_ops.shipped import INCLUDE
 
 FOLDER = Path(__file__).resolve().parents[1] / ".test-llama"
 PACKAGES = {build: f"llama.cpp={build}=cpu*" for build in ("5649", "7423", "9222")} | {
@@ -35,7 +33,7 @@ def build_current():
         return
     print("Building current llama.cpp", flush=True)
     os.environ["GPUBENCH_HOME"] = str(FOLDER / "home")
-    source = Source(**yaml.safe_load((INCLUDE / "examples/demo.yaml").read_text())["sources"]["release"])
+    source = Source(archive=str(fetch_archive()))
     recipe = Recipe(source=source, cmake={"CMAKE_CXX_FLAGS_RELEASE": "-Og -DNDEBUG"})
     build = Builder(Environment(name="tests", recipe=recipe), resolve(source), FOLDER / "home").ensure(
         retry=True

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import yaml
 
+from gpubench_ops.airflow.demo_source import fetch_archive
 from gpubench_ops.airflow.local import LocalAirflow
 from gpubench_ops.errors import InputError, TemporaryError
 from gpubench_ops.home import home, state_folder, write_atomically
@@ -38,8 +39,10 @@ def write_config(bin_dir: Path | None) -> Path:
     environment = host["environments"]["local"]
     environment |= {"backend": backend, "python": sys.executable}
     if bin_dir:
-        del environment["source"]
         environment["bin_dir"] = str(bin_dir.absolute())
+    else:
+        config["sources"] = {"release": {"archive": str(fetch_archive())}}
+        environment["source"] = "release"
     if backend == "cpu":
         log.info("No GPU is used: these will be CPU numbers.")
     else:

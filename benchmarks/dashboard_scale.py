@@ -162,7 +162,7 @@ def pages_hold(name: str, urls: list[str], sizes: list[int], nights: int) -> boo
         for _ in range(40)
     ]
     small, large = map(statistics.median, zip(*turns, strict=True))
-    met = large / small <= PAGE_LIMIT
+    met: bool = large / small <= PAGE_LIMIT
     print(
         f"{name} series page: {1000 * small:.0f} ms, {1000 * large:.0f} ms: x{large / small:.2f}: {verdict(met)}"
     )

@@ -72,7 +72,7 @@ def stack(machines, tmp_path_factory):
 @pytest.fixture(scope="module")
 def airflow(stack):
     server = SimpleNamespace(url=stack.url, password_file=stack.folder / "volumes/server/passwords.json")
-    running = RunningAirflow(server, stack, {})
+    running = RunningAirflow(server, stack, {}, stack.down)
     with closing(running.client):
         yield running
 

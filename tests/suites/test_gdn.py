@@ -63,7 +63,7 @@ def test_a_real_build(build, mode, llama_builds, gdn_model, tmp_path):
     assert speeds.keys() == SMALL_POINTS
     assert min(speeds.values()) > 0
     assert result.facts["gdn_mode"] == mode
-    assert len(result.fingerprint.build) >= 7
+    assert (result.fingerprint.build is None) == (build == "current")  # an archive has no commit to print
 
 
 @pytest.mark.llama

@@ -52,11 +52,11 @@ def browser_tab(airflow):
 @pytest.fixture
 def page(airflow, browser_tab):
     """No test may leave a script error, a blocked resource or a request to another host."""
-    faults = []
+    faults, ours = [], ("http://127.0.0.1:", f"blob:{airflow.url}/")
     listeners = {
         "pageerror": lambda error: "/gpubench/" in (error.stack or "") and faults.append(error),
         "console": lambda message: "Content Security Policy" in message.text and faults.append(message.text),
-        "request": lambda request: request.url.startswith("http://127.0.0.1:") or faults.append(request.url),
+        "request": lambda request: request.url.startswith(ours) or faults.append(request.url),
     }
     for event, listener in listeners.items():
         browser_tab.on(event, listener)

@@ -1,6 +1,6 @@
 import json
 import sys
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 
 from sqlalchemy import select
@@ -8,11 +8,17 @@ from sqlalchemy import select
 from gpubench_ops.analysis.vram_assessment import assess
 from gpubench_ops.analysis.vram_formula import Reading
 from gpubench_ops.cli.main import main
-from gpubench_ops.records import Environment, Job, Model, Result, new_id
+from gpubench_ops.config import load_config
+from gpubench_ops.records import Environment, Job, Model, Result, new_id, utc_now
 from gpubench_ops.warehouse.loading import load_results
 from gpubench_ops.warehouse.results import StoredResult
 from gpubench_ops.warehouse.tables.vram_formulas import VramFormulaRow
 from gpubench_ops.workflow.follow_ups.vram_sweep import report, step
+from gpubench_ops.workflow.investigation import follow_up_night
+from gpubench_ops.workflow.night import carry_out
+from gpubench_ops.workflow.planning import plan_night
+from gpubench_ops.workflow.spool import load_spool, spool_folder
+from tests.alerts.histories import checked
 
 HOLD = "import sys, time; held = b'x' * (int(sys.argv[1]) << 20); time.sleep(0.2)"
 
@@ -84,3 +90,28 @@ def test_a_night_of_both_suites_from_the_config_to_the_report(tmp_path, capsys):
     for expected in ("Formula version 1", "Verified by running it", "UNMET (a default budget)", "2,952 MiB"):
         assert expected in text
     assert len(list(path.parent.glob("vram-sweep-*.png"))) == 1
+
+
+def test_a_real_drift_raises_one_regression_and_breaks_a_declared_figure(warehouse, tmp_path):
+    """Real processes, whose memory per sample a variable of the environment raises by half."""
+    hold = [sys.executable, "-c", HOLD.replace("int(sys.argv[1])", "int(sys.argv[1]) * int(sys.argv[2])")]
+    command = ["sh", "-c", 'exec "$@" "$MIB_EACH"', "sh", *hold, "{batch_size}"]
+    workload = {"command": command, "batch_sizes": [10, 30, 60, 90], "declared_mib": {60: 140}}
+    for days_ago, mib_each in ((3, 2), (2, 2), (1, 2), (0, 3)):
+        assert checked(warehouse).alerts == ()
+        document = {
+            "hosts": {"box": {"environments": {"here": {"variables": {"MIB_EACH": mib_each}}}}},
+            "suites": {"vram_sweep": {"every_days": 1, "workloads": {"mine": workload}}},
+        }
+        (tmp_path / "gpubench.yaml").write_text(json.dumps(document))
+        config = load_config(tmp_path / "gpubench.yaml")
+        plan = plan_night(config, "box", warehouse, as_of=utc_now() - timedelta(days=days_ago))
+        carry_out(config, plan, spool_folder())
+        load_spool(warehouse)
+        follow_up_night(config, warehouse, "box", within_window=False)
+    budget, regression = sorted(checked(warehouse).alerts, key=lambda alert: alert.kind)
+    assert (budget.kind, [series.test for series in budget.series]) == ("budget", ["declared"])
+    assert (regression.kind, regression.cause, regression.provisional) == ("regression", "environment", False)
+    slope = next(series for series in regression.series if series.metric == "ram_mib_per_sample")
+    assert 45 < slope.change_pct < 55
+    assert versions(warehouse) == [1, 1, 1, 2]

@@ -63,7 +63,7 @@ def analysis_dag(config_path: str | Path | None = None, **dag_arguments: Any) ->
     config = load_config(config_path)
     daily = CronTriggerTimetable("0 12 * * *", timezone=config.timezone)
     # No max_active_runs: under a limit of 1, Airflow strands events. The tasks take turns instead.
-    usual = {
+    usual: dict[str, Any] = {
         "dag_id": ANALYSIS_DAG,
         "description": _DESCRIPTION,
         "schedule": AssetOrTimeSchedule(timetable=daily, assets=RESULTS),

@@ -134,7 +134,7 @@ def _notify(url: str, severity: str, title: str, body: str) -> str | None:
     if not sender.add(url):
         return "Apprise does not understand the route's URL"
     kind = apprise.NotifyType(_APPRISE_TYPES.get(severity, "info"))
-    with apprise.LogCapture(level=logging.WARNING, fmt="%(message)s") as warnings:
+    with apprise.LogCapture(level=logging.WARNING, fmt="%(message)s") as warnings:  # type: ignore[no-untyped-call]
         if sender.notify(body=body, title=title, notify_type=kind, body_format=apprise.NotifyFormat.TEXT):
             return None
         said = " ".join(warnings.getvalue().split())

@@ -128,7 +128,7 @@ def _read_side(session: Session, by: By, name: str, narrowing: Narrowing) -> dic
     if by != "build":  # other runs are of other builds than their date's
         query = query.where(ResultRow.purpose.in_([Purpose.NIGHTLY.value, Purpose.IMPORTED.value]))
     for series, night, value, samples in session.execute(query.order_by(ResultRow.started_at)):
-        if narrowing.keeps(series):
+        if value is not None and narrowing.keeps(series):
             apart = (
                 series.host,
                 series.suite,

@@ -166,5 +166,6 @@ def _values(session: Session, when: ColumnElement[bool]) -> dict[int, dict[date,
     for history_id, night, value in session.connection().execute(
         query.where(when, IS_WATCHED, Series.watched, *valid).order_by(ResultRow.started_at, row.id)
     ):
+        assert value is not None
         values[history_id][night] = value
     return values

@@ -168,7 +168,7 @@ def formula_chart(assessment: Assessment, formula: Formula) -> Figure:
         (x, formula.predict(x), formula.upper(x))
         for x in np.linspace(min(batches), max(batches), 60).tolist()
     ]
-    below = {"yaxis": "y2", "showlegend": False}
+    below: Figure = {"yaxis": "y2", "showlegend": False}
     data = [
         *_band("up to the 99% bound", curve),
         *_band("", [(x, 0, upper - predicted) for x, predicted, upper in curve], **below),

@@ -73,7 +73,12 @@ def _measure(rerunner: Rerunner, job: Job, old: str, new: str, alpha: float) -> 
     names = {"host": job.host, "environment": job.environment.label, "model": job.model.name}
     return {
         point: ComparedSeries.of(
-            verdict, *zip(*pairs[point], strict=True), **names, test=point.label, metric=point.metric
+            verdict,
+            old=[pair[0] for pair in pairs[point]],
+            new=[pair[1] for pair in pairs[point]],
+            **names,
+            test=point.label,
+            metric=point.metric,
         )
         for point, verdict in verdicts.items()
     }

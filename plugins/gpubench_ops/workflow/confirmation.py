@@ -25,7 +25,7 @@ _ROUNDS_A_TURN = 8  # so that one noisy case cannot take the whole night
 class _Doubt(NamedTuple):
     """Series that the same processes can answer for."""
 
-    step: str
+    step: str | None
     new_result_id: str
     good_result_id: str | None
     seconds: float

@@ -62,7 +62,7 @@ class Rerunner:
             revision = revision_of(job, commit) if commit else job.revision
         except JobFailed as failure:
             return Reading({}, failure.status, failure.reason)
-        key = (job.case, revision and revision.commit)
+        key = (job.case, revision.commit if revision else None)
         again = {
             "id": new_id(),
             "purpose": self._purpose,

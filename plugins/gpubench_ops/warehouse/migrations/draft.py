@@ -21,8 +21,8 @@ def all_tables() -> MetaData:
 
 def render_type(kind: str, item: object, context: object) -> str | Literal[False]:
     """A migration names plain types, so that it means the same whatever becomes of ours."""
-    plain = {SafeText: "sa.Text()", UtcDateTime: "sa.DateTime(timezone=True)"}
-    return plain.get(type(item), False)  # type: ignore[call-overload,no-any-return]
+    plain: dict[type, str] = {SafeText: "sa.Text()", UtcDateTime: "sa.DateTime(timezone=True)"}
+    return plain.get(type(item)) or False
 
 
 def draft(message: str) -> None:

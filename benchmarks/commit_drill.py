@@ -1,8 +1,11 @@
 """Does a night name the commit that slowed real llama.cpp, with nobody's help?
 
-The source gets a git history of its own. After four good nights, sixteen commits land in one day, and one of them
-makes the CPU backend spin for a ninth of each graph's time. Then it is reverted. In a second drill the commits are
-harmless, and only the environment changes: a variable leaves llama.cpp one thread instead of two.
+The source gets a git history of its own. After ten good nights, sixteen commits land in one day, and one of them
+makes the CPU backend spin after each graph, which costs a tenth of its speed. Then it is reverted. In a second drill
+the commits are harmless, and only the environment changes: a variable binds both threads to one core.
+
+It needs a quiet machine. Where the nights differ by more than the slowdown, nothing suspects it, and only a larger
+--slowdown shows the rest of the way.
 """
 
 import argparse
@@ -25,7 +28,7 @@ _BACKEND = "ggml/src/ggml-cpu/ggml-cpu.cpp"
 _FAST = "    return ggml_graph_compute(cgraph, &cplan);\n"
 _SLOW = """    const int64_t started = ggml_time_us();
     const enum ggml_status status = ggml_graph_compute(cgraph, &cplan);
-    const int64_t until = ggml_time_us() + (ggml_time_us() - started) / 9;
+    const int64_t until = ggml_time_us() + (ggml_time_us() - started) * LOST / (100 - LOST);
     while (ggml_time_us() < until) {}
     return status;
 """
@@ -39,12 +42,12 @@ def harmless(lab: Lab, count: int) -> None:
         lab.commit("Add a note on threading")
 
 
-def code_drill(lab: Lab) -> bool:
+def code_drill(lab: Lab, slowdown_pct: int) -> bool:
     harmless(lab, 10)
     backend = lab.repository / _BACKEND
     if backend.read_text().count(_FAST) != 1:
         sys.exit(f"{_BACKEND} is not as this drill knows it: use the archive that `make demo` downloads")
-    backend.write_text(backend.read_text().replace(_FAST, _SLOW))
+    backend.write_text(backend.read_text().replace(_FAST, _SLOW.replace("LOST", str(slowdown_pct))))
     culprit = lab.commit("Let the workers settle after each graph")
     harmless(lab, 5)
     alerts = lab.night().alerts
@@ -61,7 +64,7 @@ def code_drill(lab: Lab) -> bool:
 def environment_drill(lab: Lab, environment: dict[str, Any]) -> bool:
     lab.night()
     harmless(lab, 3)
-    environment["variables"] = {"OMP_THREAD_LIMIT": "1"}
+    environment["variables"] = {"GOMP_CPU_AFFINITY": "0"}
     told = len(lab.messages)
     nights = nights_until(lab, lambda standing: len(lab.messages) > told)
     causes = [message["message"].splitlines()[0] for message in lab.messages[told:]]
@@ -80,6 +83,7 @@ def nights_until(lab: Lab, done: Callable[[Sequence[AlertView]], bool]) -> int |
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--source", type=Path, required=True, help="an archive of llama.cpp's source")
+    parser.add_argument("--slowdown", type=int, default=10, metavar="PCT", help="the speed that is lost")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -95,11 +99,11 @@ def main() -> int:
         (lab.repository / ".git").rename(folder / "tree/.git")
         (folder / "tree").replace(lab.repository)
         lab.commit("Import llama.cpp")
-        say(f"{cpu_name()}, CPU backend, 2 threads")
-        for _ in range(4):
+        say(f"{cpu_name()}, CPU backend, 2 threads, a slowdown of {arguments.slowdown}%")
+        for _ in range(10):
             harmless(lab, 1)
             lab.night()
-        return not all([code_drill(lab), environment_drill(lab, environment)])
+        return not all([code_drill(lab, arguments.slowdown), environment_drill(lab, environment)])
 
 
 if __name__ == "__main__":

@@ -207,3 +207,7 @@ def test_the_manual_lists_every_key():
         SuiteSettings,
     )
     assert [key for section in sections for key in section.model_fields if f"`{key}`" not in manual] == []
+
+
+def test_a_time_zone_may_be_in_any_letter_case(load):
+    assert load(GOOD + "timezone: europe/ROME\n").timezone == "Europe/Rome"

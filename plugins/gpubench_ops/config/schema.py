@@ -5,7 +5,7 @@ import shlex
 from datetime import date, datetime
 from pathlib import Path
 from typing import Annotated, Any, Self
-from zoneinfo import ZoneInfo
+from zoneinfo import ZoneInfo, available_timezones
 
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, field_validator, model_validator
 
@@ -160,6 +160,8 @@ class Config(Record):
         try:
             ZoneInfo(name)
         except (KeyError, ValueError, OSError):
+            if spelt := next((zone for zone in available_timezones() if zone.lower() == name.lower()), None):
+                return spelt
             raise ValueError("not a time zone, such as UTC or Europe/Rome") from None
         return name
 

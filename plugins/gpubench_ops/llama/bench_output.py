@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from gpubench_ops.llama.bench_row import BenchRow, bench_test_name, bench_test_sizes, row_from_fields
 from gpubench_ops.llama.log_text import plain
+from gpubench_ops.tables.numbers import PLAIN_SIGNS, ambiguous_mark, parse_number
 
 __all__ = ["BenchRow", "bench_test_name", "bench_test_sizes", "parse_bench"]
 
@@ -43,6 +44,7 @@ _SPEED = re.compile(r"(\d+(?:[.,]\d+)?)(?:\s*[^\d\s.,e]{1,8}\s*(\d+(?:[.,]\d+)?)
 _FOOTER = re.compile(r"\s*build: (\w+) \((\d{1,9})\)\s*")
 _OBJECT_START = re.compile(r'\{(?=\s*"| *\n)')
 _MEMBER = re.compile(r'\s*(?:\{\s*$|\}|"\w+"\s*:)')
+_COUNT = re.compile(r"n_\w+|build_number")
 _LONGEST_OBJECT = 1 << 17
 
 
@@ -97,8 +99,21 @@ def _csv_rows(lines: list[str]) -> Iterator[BenchRow]:
             cells = _csv_cells(line, delimiter)
             whole = len(cells) == len(names)
             fields = dict(zip(names, cells, strict=True)) if whole else _realigned(names, cells)
-            if row := row_from_fields(fields, number):
+            if row := row_from_fields({name: _unformatted(name, fields[name]) for name in fields}, number):
                 yield row
+
+
+def _unformatted(name: str, cell: str) -> str:
+    """Undoes a spreadsheet's number formats. A count is whole, so the mark in 2,048 or 2.048 groups digits."""
+    text = cell.translate(PLAIN_SIGNS)
+    if name == "tensor_split" and parse_number(text) == 0:
+        return "0.00"
+    if not _COUNT.fullmatch(name):
+        return cell
+    if mark := ambiguous_mark(text):
+        return cell if text.endswith("000") else text.replace(mark, "")
+    number = parse_number(text)
+    return str(int(number)) if number is not None and number.is_integer() else cell
 
 
 def _realigned(names: list[str], cells: list[str]) -> dict[str, str]:

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from gpubench_ops.errors import InputError
 from gpubench_ops.llama.log_text import decimal
 from gpubench_ops.records import Scalar
+from gpubench_ops.tables.numbers import PLAIN_SIGNS
 
 _TEST = re.compile(
     r"(?:pp ?(\d{1,10})(?: ?\+ ?tg ?(\d{1,10}))?|tg ?(\d{1,10}))(?: ?@ ?d ?(\d{1,10}))?", re.IGNORECASE
@@ -134,8 +135,8 @@ def _param(name: str, value: Scalar) -> Scalar:
         return text
     if text.lower() in _SWITCHES:
         return _SWITCHES[text.lower()]
-    if re.fullmatch(r"-?\d{1,18}([.,]\d+)?", text):
-        number = decimal(text)
+    if re.fullmatch(r"-?\d{1,18}([.,]\d+)?", digits := text.translate(PLAIN_SIGNS)):
+        number = decimal(digits)
         return int(number) if number.is_integer() else number
     return text
 

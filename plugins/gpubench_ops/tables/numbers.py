@@ -21,7 +21,9 @@ def _spelling(mark: str, other: str) -> re.Pattern[str]:
             rf"[1-9]\d?(?:[{other}]\d\d)+[{other}]\d{{3}}",  # lakhs
         ]
     )
-    return re.compile(rf"[-+]?(?:(?:{grouped}|\d+)(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?", re.ASCII)
+    # Digits before an exponent are never grouped, so the comma of 2,048E+03 is a decimal one.
+    ungrouped = rf"(?:\d+(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?"
+    return re.compile(rf"[-+]?(?:(?:{grouped})(?:[{mark}]\d*)?|{ungrouped})", re.ASCII)
 
 
 _SPELLINGS = {".": _spelling(".", ","), ",": _spelling(",", ".")}

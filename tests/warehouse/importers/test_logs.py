@@ -175,3 +175,21 @@ def test_a_log_cut_anywhere_never_gives_a_wrong_number(read, length, noise):
     except UnrecognisedError:
         runs = []
     assert {value for run in runs for value in values(run).values()} <= {1200.5, 50.25}
+
+
+CSV_HEADER = "build_commit;n_batch;n_ubatch;tensor_split;n_prompt;n_gen;test_time;avg_ts\n"
+
+
+@pytest.mark.parametrize("count", ["2048", "2,048", "2.048", "2 048", "2,048E+03", "2048.0"])
+def test_a_spreadsheets_number_formats_change_no_series(read, count):
+    (run,), warnings = read(
+        "a.csv", f"{CSV_HEADER}abc1234;{count};{count};0,0E+00;{count};0;2026-03-01T02:00:00Z;9,5"
+    )
+    (measured,) = run.result.measurements
+    assert (measured.test, measured.value, warnings) == ("pp2048", 9.5, ())
+    assert measured.params == {"n_ubatch": 2048, "flash_attn": "default"}
+
+
+def test_rows_that_do_not_fit_their_header_are_no_failed_run(read):
+    with pytest.raises(InputError, match=r"a\.csv:2: no row can be read"):
+        read("a.csv", CSV_HEADER + "512;0;2026-03-01T02:00:00Z;9,5\n" * 2)

@@ -19,7 +19,10 @@ from gpubench_ops.warehouse.importers.reading import THROUGHPUT_SUITE, ImportOpt
 _HEADER = re.compile(r"\|[ *]*test[ *]*\|[ *]*t/s|^(?=.*\bn_gen\b).*\bavg_ts\b", re.IGNORECASE | re.MULTILINE)
 _FOOTER = re.compile(r"\s*build: \w+ \(\d+\)\s*$")
 _EXIT = re.compile(r"failed \(exit (\d{1,3})\)")
-_LOOKS_LIKE_A_ROW = re.compile(r'\| *[\d.,]+ [MG]iB *\||"build_commit" *:|^"?[0-9a-f]{7,12}"?[,;\t]"?\d+\W')
+_LOOKS_LIKE_A_ROW = re.compile(
+    r'\| *[\d.,]+ [MG]iB *\||"build_commit" *:'
+    r'|^"?[0-9a-f]{7,12}"?[,;\t]"?\d+\W|\d"?[,;\t]"?\d{4}-\d\d-\d\dT[\d:]{8}Z"?[,;\t]"?\d'
+)
 _CPU_BACKENDS = {"cpu", "blas", "openblas", "rpc"}
 
 
@@ -74,6 +77,10 @@ def read_llama_bench(path: Path, text: str, options: ImportOptions) -> Reading:
     models = {row.model_file or row.model_type for row in rows}
     if options.model and len(models) > 1:
         raise InputError.at(path, None, f"it holds {len(models)} models, so --model cannot name them")
+    # A crash cuts one row short. More than that is the file's fault, and must not be stored as a failed run.
+    if not rows and (damaged := max((process.unread_lines() for process in processes), key=len))[1:]:
+        cause = "no row can be read: its cells do not fit the header, or its speed is not a number"
+        raise InputError.at(path, damaged[0], cause)
     runs = [to_result(run, path, options) for run in _runs(processes, shares_file=len(models) > 1)]
     unread = [str(number) for process in processes for number in process.unread_lines()]
     warning = f"left out results that are cut short or unreadable, on line {', '.join(unread[:10])}"

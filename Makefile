@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SHELL := bash
 # Without cached bytecode, every Airflow process compiles Airflow again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -11,7 +12,8 @@ setup: .venv/.installed
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gpubench needs Python 3.11 or newer: set PYTHON")'
 	$(PYTHON) -m venv .venv
 	@echo "Installing into .venv. With Airflow and PyTorch, that takes a few minutes and about 7 GB."
-	$(BIN)/pip install --progress-bar off -r requirements.txt -r requirements-dev.txt | grep --line-buffered -E '^(Collecting (apache-airflow=|great|torch)|Installing)' | cut -c1-60
+	@set -o pipefail; $(BIN)/pip install --progress-bar off -r requirements.txt -r requirements-dev.txt \
+		| sed -nuE 's/^Collecting ((apache-airflow|great-expectations|nvidia-cublas|scipy|torch)=[^ ]*).*/  fetching \1/p; s/^Installing.*/  unpacking/p'
 	$(BIN)/pip install --quiet --no-deps --editable .
 	$(BIN)/pip check
 	@touch $@

@@ -22,6 +22,7 @@ _TAKE_TURN = (
     "SELECT set_config('idle_in_transaction_session_timeout', '15min', true),"
     f" pg_advisory_xact_lock({_WRITER_LOCK})"
 )
+_SQLITE_CACHE_KIB = 128 * 1024
 _SQLITE_OPTIONS = {"timeout": 300, "isolation_level": None}
 # Without keepalives, a client waits as long for a server that has vanished.
 _POSTGRES_OPTIONS = {"connect_timeout": 10, "keepalives_idle": 60, "keepalives_interval": 10}
@@ -113,6 +114,8 @@ def connect(url: URL) -> Warehouse:
     def set_up(connection: Any, record: object) -> None:
         if is_sqlite:
             connection.execute("PRAGMA foreign_keys = ON")
+            # The default 2 MiB would read a large warehouse's indexes again for each series.
+            connection.execute(f"PRAGMA cache_size = -{_SQLITE_CACHE_KIB}")
 
     @event.listens_for(engine, "begin")
     def begin(connection: Connection) -> None:

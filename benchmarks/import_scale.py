@@ -3,13 +3,15 @@
     python benchmarks/import_scale.py [--postgres postgresql://user@127.0.0.1/postgres]
 
 Imports simulated history tables of 500 and 5,000 series of 365 nights, each into an empty warehouse. The cost
-of importing one row (starting Python and the gate) is taken off both, since it would flatter the ratio. CPU
-time and memory are the command's own, so a PostgreSQL server's work shows only in the wall time.
+of importing one row (starting Python and the gate) is taken off both, since it would flatter the ratio. The
+small ones run before and after the large one, in case the machine's speed drifts. CPU time and memory are the
+command's own, so a PostgreSQL server's work shows only in the wall time.
 """
 
 import argparse
 import os
 import random
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -90,11 +92,13 @@ def measure(series: int, nights: int, server: str | None) -> Cost:
 
 def compare(name: str, server: str | None, sizes: list[int], nights: int) -> bool:
     costs = []
-    for series, length in [(1, 1), *((size, nights) for size in sizes)]:
+    for series, length in [(1, 1), (sizes[0], nights), (sizes[1], nights), (sizes[0], nights), (1, 1)]:
         costs.append(cost := measure(series, length, server))
         figures = f"{cost.wall_s:7.1f} s wall {cost.cpu_s:7.1f} s CPU {cost.peak_mib:5.0f} MiB"
         print(f"{name:10} {series:5} series x {length:3} nights {figures}", flush=True)
-    fixed, small, large = costs
+    fixed, small, large = (
+        Cost(*map(statistics.fmean, zip(costs[i], costs[-1 - i], strict=True))) for i in range(3)
+    )
     data = sizes[1] / sizes[0]
     cpu = (large.cpu_s - fixed.cpu_s) / (small.cpu_s - fixed.cpu_s)
     wall = (large.wall_s - fixed.wall_s) / (small.wall_s - fixed.wall_s)

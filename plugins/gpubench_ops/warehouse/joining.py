@@ -106,11 +106,19 @@ def set_alias(session: Session, kind: str, old: str, new: str | None) -> int:
     return update_joins(session)
 
 
-def update_joins(session: Session) -> int:
-    """Sets every `joins_id`, and has the histories that changed analysed again. Returns how many moved."""
-    live = LiveSeries(session)
+def update_joins(session: Session, models: set[str] | None = None) -> int:
+    """Sets `joins_id`, and has the histories that changed analysed again. Returns how many moved.
+
+    With `models`, only their series are new, so those of unrelated models are not read.
+    """
+    live, query = LiveSeries(session), select(Series.__table__)
+    if models is not None:
+        renamed = {
+            name for (kind, old), new in live.aliases.items() if kind == "model" for name in (old, new)
+        }
+        query = query.where(Series.model.in_(models | renamed))
     histories: dict[SeriesName, list[tuple[tuple[bool, bool, int], Any]]] = defaultdict(list)
-    for row in session.execute(select(Series.__table__)):
+    for row in session.execute(query):
         own = SeriesName.of(row._asdict())
         name = own.renamed(live.aliases)
         if row.imported and not row.nightly and len(matches := live.matching(own)) == 1:

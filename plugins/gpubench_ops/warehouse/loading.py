@@ -104,7 +104,7 @@ def load_results(
         zipped = [{"result_id": result.id, "name": n, "gzipped": gzip.compress(t, 6)} for n, t in texts]
         _insert(session, LogRow, zipped)
     if series_changed:
-        update_joins(session)
+        update_joins(session, {result.job.model.name for result in new})
     return new
 
 

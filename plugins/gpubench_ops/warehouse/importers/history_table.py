@@ -175,17 +175,19 @@ class _History:
     def runs(self, scratch: sqlite3.Connection) -> Iterator[ImportedRun]:
         subjects, points = list(self.subjects), [point for _, point in self.series]
         labels = [f"{point.label} {point.metric}" for point in points]
+        # A subject's runs come together, and their ids start alike, so a batch changes few pages of any index.
+        stems = [content_id(subject)[:6] for subject in subjects]
         parts = cache(lambda subject: _job_parts(subjects[subject], self.options.default_host))
         with closing(scratch):
             ordered = scratch.execute(
                 "SELECT night, subject, coalesce(attempt, 0), fields, second, series, value"
-                " FROM rows LEFT JOIN attempts USING (line) WHERE attempt IS NOT -1 ORDER BY 1, 2, 3, 4"
+                " FROM rows LEFT JOIN attempts USING (line) WHERE attempt IS NOT -1 ORDER BY 2, 1, 3, 4"
             )
             for (night, subject, attempt, cells), group in groupby(ordered, itemgetter(0, 1, 2, 3)):
                 rows = sorted(group, key=lambda row: labels[row[5]])
                 fields = {k: v for k, v in zip(self.fields, cells.split(_SEPARATOR), strict=False) if v}
                 evidence = [(labels[row[5]], row[4], row[6]) for row in rows]
-                result_id = content_id(subjects[subject], attempt, fields, evidence)
+                result_id = stems[subject] + content_id(subjects[subject], attempt, fields, evidence)[:26]
                 job = Job(id=result_id, night=dt.date.fromordinal(night), **parts(subject))
                 # The microseconds put a later row's attempt after an earlier one's.
                 moment = dt.datetime.fromtimestamp(max(row[4] for row in rows) + attempt / 1e6, dt.UTC)

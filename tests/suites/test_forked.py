@@ -99,3 +99,11 @@ def test_a_calls_own_children_end_with_it(faulty):
 def test_losing_the_server_ends_the_job(faulty):
     with faulty() as workload, pytest.raises(JobFailed, match="has ended"):
         workload.call("end_server", "fatal")
+
+
+def test_a_run_has_its_own_host_memory_and_never_the_servers(faulty):
+    with faulty() as workload:
+        workload.call("crash", "crash")
+    _, idle, crashed = (run.telemetry for run in workload._bench.runs)
+    assert (idle.peak_ram_mib, crashed.peak_ram_mib) == (1, None)
+    assert "peak_ram_mib" in crashed.unknown

@@ -152,12 +152,13 @@ class Bench:
 
 @dataclasses.dataclass
 class Window:
-    """A stretch of a server's life, kept as a run. Set `status` and `detail` inside the block."""
+    """A stretch of a server's life, kept as a run. Set its last three fields inside the block."""
 
     index: int
     run: Run
     status: Status = Status.OK
     detail: str | None = None
+    peak_ram_mib: float | None = None  # the sampler's figure would be the server's own
 
 
 class Server:
@@ -187,5 +188,9 @@ class Server:
         finally:
             wall_s = time.perf_counter() - started
             telemetry = sampler.finish()
+        unknown = dict(telemetry.unknown)
+        if window.peak_ram_mib is None:
+            unknown["peak_ram_mib"] = "the process did not report it"
+        telemetry = telemetry.model_copy(update={"peak_ram_mib": window.peak_ram_mib, "unknown": unknown})
         outcome = {"status": window.status, "detail": window.detail, "wall_s": wall_s, "telemetry": telemetry}
         window.run = runs[window.index] = window.run.model_copy(update=outcome)

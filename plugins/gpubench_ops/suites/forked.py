@@ -69,12 +69,13 @@ class Workload:
             write_atomically(self._mailbox / f"{number}.request", json.dumps(request))
             done = self._wait_for(f"{number}.done", timeout_s + _KILL_LIMIT_S)
             window.status, window.detail = self._ending(number, timeout_s) if done else self._lost()
+            report = self._read(f"{number}.answer").get("value") or {}
+            window.peak_ram_mib = report.get("peak_ram_mib")
         if not done:
             raise JobFailed(window.status, f"{label}: {window.detail}")
         if window.status is not Status.OK:
             return Outcome(window.index, window.status, window.detail or window.status.value)
-        report, telemetry = self._read(f"{number}.answer")["value"], window.run.telemetry
-        # The server's own pages would hide a small process's host memory, so that comes from the process.
+        telemetry = window.run.telemetry
         mib = report["peak_ram_mib"] if self._device == "cpu" else telemetry.peak_vram_mib
         return Outcome(window.index, Status.OK, telemetry.unknown.get("peak_vram_mib", ""), mib, report)
 

@@ -4,8 +4,8 @@ The source gets a git history of its own. After ten good nights, sixteen commits
 makes the CPU backend spin after each graph, which costs a tenth of its speed. Then it is reverted. In a second drill
 the commits are harmless, and only the environment changes: a variable binds both threads to one core.
 
-It needs a quiet machine. Where the nights differ by more than the slowdown, nothing suspects it, and only a larger
---slowdown shows the rest of the way.
+It needs a quiet machine. Where the nights differ by as much as the slowdown, the first night can miss it; the drill
+reports that, and goes on for up to seven. One thread is quieter than two, but leaves out the second drill.
 """
 
 import argparse
@@ -50,15 +50,20 @@ def code_drill(lab: Lab, slowdown_pct: int) -> bool:
     backend.write_text(backend.read_text().replace(_FAST, _SLOW.replace("LOST", str(slowdown_pct))))
     culprit = lab.commit("Let the workers settle after each graph")
     harmless(lab, 5)
-    alerts = lab.night().alerts
-    named = [
-        alert.bisection and alert.bisection.culprit and alert.bisection.culprit.commit for alert in alerts
-    ]
+    nights = nights_until(lab, lambda standing: culprits(standing) == [culprit])
     told = [culprit[:12] in message["title"] for message in lab.messages]
-    met = target("one alert, delivered, names the commit", named == [culprit] and told == [True])
+    met = target(
+        f"one alert, delivered that night, names the commit; nights: {nights}, messages: {len(told)}",
+        nights == 1 and told == [True],
+    )
     lab.git("revert", "--no-edit", culprit)
     nights = nights_until(lab, lambda standing: not standing)
-    return target(f"the revert resolves it; nights: {nights}", bool(alerts and nights)) and met
+    return target(f"the revert resolves it; nights: {nights}", bool(told and nights)) and met
+
+
+def culprits(alerts: Sequence[AlertView]) -> list[str | None]:
+    found = [alert.bisection.culprit if alert.bisection else None for alert in alerts]
+    return [culprit.commit if culprit else None for culprit in found]
 
 
 def environment_drill(lab: Lab, environment: dict[str, Any]) -> bool:
@@ -84,12 +89,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--source", type=Path, required=True, help="an archive of llama.cpp's source")
     parser.add_argument("--slowdown", type=int, default=10, metavar="PCT", help="the speed that is lost")
+    parser.add_argument("--threads", type=int, default=2, choices=(1, 2))
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_gdn_model("tiny", folder / "gdn-tiny.gguf")
         environment: dict[str, Any] = {"source": "drill"}
-        sizes = {"prompts": [512], "generations": [], "sweep_ubatches": [], "threads": 2}
+        sizes = {"prompts": [512], "generations": [], "sweep_ubatches": [], "threads": arguments.threads}
         lab = Lab(
             folder,
             {"models": [str(folder / "gdn-tiny.gguf")], "environments": {"cpu": environment}},
@@ -99,11 +105,14 @@ def main() -> int:
         (lab.repository / ".git").rename(folder / "tree/.git")
         (folder / "tree").replace(lab.repository)
         lab.commit("Import llama.cpp")
-        say(f"{cpu_name()}, CPU backend, 2 threads, a slowdown of {arguments.slowdown}%")
+        say(f"{cpu_name()}, CPU backend, threads: {arguments.threads}, a slowdown of {arguments.slowdown}%")
         for _ in range(10):
             harmless(lab, 1)
             lab.night()
-        return not all([code_drill(lab, arguments.slowdown), environment_drill(lab, environment)])
+        met = [code_drill(lab, arguments.slowdown)]
+        if arguments.threads > 1:
+            met.append(environment_drill(lab, environment))
+        return not all(met)
 
 
 if __name__ == "__main__":

@@ -68,8 +68,9 @@ class Workload:
         with self._server.window(label) as window:
             write_atomically(self._mailbox / f"{number}.request", json.dumps(request))
             done = self._wait_for(f"{number}.done", timeout_s + _KILL_LIMIT_S)
-            window.status, window.detail = self._ending(number, timeout_s) if done else self._lost()
-            report = self._read(f"{number}.answer").get("value") or {}
+            answer = self._read(f"{number}.answer")
+            window.status, window.detail = self._ending(number, answer, timeout_s) if done else self._lost()
+            report = answer.get("value") or {}
             window.peak_ram_mib = report.get("peak_ram_mib")
         if not done:
             raise JobFailed(window.status, f"{label}: {window.detail}")
@@ -96,8 +97,8 @@ class Workload:
             return Status.DEVICE_LOST, "the process survived SIGKILL, so it is stuck in the kernel"
         return Status.CRASHED, "the process that forks the workload has ended"
 
-    def _ending(self, number: int, timeout_s: float) -> tuple[Status, str | None]:
-        ending, answer = self._read(f"{number}.done"), self._read(f"{number}.answer")
+    def _ending(self, number: int, answer: dict[str, Any], timeout_s: float) -> tuple[Status, str | None]:
+        ending = self._read(f"{number}.done")
         if ending["timed_out"]:
             return Status.TIMEOUT, f"still running after {timeout_s:.4g} s"
         if "value" in answer:

@@ -11,7 +11,6 @@ command's own, so a PostgreSQL server's work shows only in the wall time.
 import argparse
 import os
 import random
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -35,6 +34,9 @@ class Cost(NamedTuple):
     wall_s: float
     cpu_s: float
     peak_mib: float
+
+    def averaged(self, other: "Cost") -> "Cost":
+        return Cost(*((mine + theirs) / 2 for mine, theirs in zip(self, other, strict=True)))
 
 
 def write_history(path: Path, series: int, nights: int) -> None:
@@ -96,9 +98,8 @@ def compare(name: str, server: str | None, sizes: list[int], nights: int) -> boo
         costs.append(cost := measure(series, length, server))
         figures = f"{cost.wall_s:7.1f} s wall {cost.cpu_s:7.1f} s CPU {cost.peak_mib:5.0f} MiB"
         print(f"{name:10} {series:5} series x {length:3} nights {figures}", flush=True)
-    fixed, small, large = (
-        Cost(*map(statistics.fmean, zip(costs[i], costs[-1 - i], strict=True))) for i in range(3)
-    )
+    fixed_before, small_before, large, small_after, fixed_after = costs
+    fixed, small = fixed_before.averaged(fixed_after), small_before.averaged(small_after)
     data = sizes[1] / sizes[0]
     cpu = (large.cpu_s - fixed.cpu_s) / (small.cpu_s - fixed.cpu_s)
     wall = (large.wall_s - fixed.wall_s) / (small.wall_s - fixed.wall_s)

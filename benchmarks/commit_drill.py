@@ -57,7 +57,7 @@ def code_drill(lab: Lab, slowdown_pct: int) -> bool:
         nights == 1 and told == [True],
     )
     lab.git("revert", "--no-edit", culprit)
-    nights = nights_until(lab, lambda standing: not standing)
+    nights = nights_until(lab, lambda standing: all(alert.kind != "regression" for alert in standing))
     return target(f"the revert resolves it; nights: {nights}", bool(told and nights)) and met
 
 
@@ -79,7 +79,7 @@ def environment_drill(lab: Lab, environment: dict[str, Any]) -> bool:
 def nights_until(lab: Lab, done: Callable[[Sequence[AlertView]], bool]) -> int | None:
     """On a noisy machine one point proves little, so later nights may have to agree."""
     for night in range(1, _MOST_NIGHTS + 1):
-        if done([alert for alert in lab.night().alerts if alert.kind == "regression"]):
+        if done(lab.night().alerts):
             return night
         harmless(lab, 1)
     return None

@@ -20,8 +20,8 @@ from torch_jobs import say, target
 
 from gpubench_ops.alerts.view import AlertView
 from gpubench_ops.host.machine import cpu_name
-from gpubench_ops.llama.source_files import files_in_archive, sync
-from gpubench_ops.llama.synthetic_model import write_gdn_model
+from gpubench_ops.llama.build.source_files import files_in_archive, sync
+from gpubench_ops.llama.gguf.synthetic_model import write_gdn_model
 
 _MOST_NIGHTS = 7
 _BACKEND = "ggml/src/ggml-cpu/ggml-cpu.cpp"

@@ -26,7 +26,7 @@ from gpubench_ops.config import load_config
 from gpubench_ops.filelock import try_lock
 from gpubench_ops.home import home
 from gpubench_ops.host.locks import lock_folder
-from gpubench_ops.llama.synthetic_model import write_gdn_model
+from gpubench_ops.llama.gguf.synthetic_model import write_gdn_model
 from gpubench_ops.records import Job, Result, Status, new_id
 from gpubench_ops.warehouse import open_warehouse
 from gpubench_ops.warehouse.results import StoredResult, read_results

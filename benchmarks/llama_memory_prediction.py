@@ -12,11 +12,11 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, cast, get_args
 
-from gpubench_ops.llama.memory_layout import MemoryLayout
-from gpubench_ops.llama.memory_prediction import predict
-from gpubench_ops.llama.memory_sizes import RunShape
-from gpubench_ops.llama.memory_sweep import read_sweep, run_shape, sweep_point
-from gpubench_ops.llama.model_files import model_name
+from gpubench_ops.llama.gguf.model_files import model_name
+from gpubench_ops.llama.memory.layout import MemoryLayout
+from gpubench_ops.llama.memory.prediction import predict
+from gpubench_ops.llama.memory.sizes import RunShape
+from gpubench_ops.llama.memory.sweep import read_sweep, run_shape, sweep_point
 from gpubench_ops.records import Backend, Environment, Job, Model, Purpose, Result, utc_now
 from gpubench_ops.suites.bench import memory_metric
 from gpubench_ops.suites.llama_memory import SUITE, LlamaMemorySettings

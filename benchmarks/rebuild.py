@@ -18,9 +18,9 @@ from typing import get_args
 
 from gpubench_ops.home import state_folder
 from gpubench_ops.host.machine import cpu_name
-from gpubench_ops.llama.build import Builder
-from gpubench_ops.llama.build_cache import Build
-from gpubench_ops.llama.source import check_out, resolve
+from gpubench_ops.llama.build.builder import Builder
+from gpubench_ops.llama.build.cache import Build
+from gpubench_ops.llama.build.source import check_out, resolve
 from gpubench_ops.records import Backend, Environment, Recipe, Source
 
 TARGET = 5

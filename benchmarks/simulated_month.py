@@ -29,7 +29,7 @@ from simulated_work import ENVIRONMENTS, Machine, read_machine
 
 from gpubench_ops.config import Config, load_config
 from gpubench_ops.errors import InputError, JobFailed
-from gpubench_ops.llama.synthetic_model import write_gdn_model
+from gpubench_ops.llama.gguf.synthetic_model import write_gdn_model
 from gpubench_ops.records import Fingerprint, Job, Measurement, Purpose, Result, Run, Status, new_id
 from gpubench_ops.warehouse import open_warehouse
 from gpubench_ops.warehouse.loading import load_results

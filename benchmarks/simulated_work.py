@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 
 from gpubench_ops.errors import InputError
-from gpubench_ops.llama.bench_row import bench_test_sizes
+from gpubench_ops.llama.logs.bench_row import bench_test_sizes
 from gpubench_ops.records import KERNEL_US, TOKENS_PER_S, Job, Status
 from gpubench_ops.suites.gdn import GdnSettings
 

@@ -45,7 +45,7 @@ def llama_builds():
 
 @pytest.fixture(scope="session")
 def gdn_model(tmp_path_factory):
-    from gpubench_ops.llama.synthetic_model import write_gdn_model
+    from gpubench_ops.llama.gguf.synthetic_model import write_gdn_model
 
     path = tmp_path_factory.mktemp("models") / "gdn-tiny.gguf"
     write_gdn_model("tiny", path)

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from gpubench_ops.airflow.demo_source import fetch_archive
-from gpubench_ops.llama.build import Builder
-from gpubench_ops.llama.source import resolve
+from gpubench_ops.llama.build.builder import Builder
+from gpubench_ops.llama.build.source import resolve
 from gpubench_ops.records import Environment, Recipe, Source
 
 FOLDER = Path(__file__).resolve().parents[1] / ".test-llama"

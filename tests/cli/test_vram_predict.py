@@ -3,8 +3,8 @@ import json
 import pytest
 
 from gpubench_ops.cli.main import main
-from gpubench_ops.llama.gguf_facts import read_metadata
-from gpubench_ops.llama.memory_layout import memory_layout
+from gpubench_ops.llama.gguf.metadata import read_metadata
+from gpubench_ops.llama.memory.layout import memory_layout
 from gpubench_ops.records import Purpose, Status
 from gpubench_ops.warehouse.connection import open_warehouse
 from gpubench_ops.warehouse.loading import load_results

@@ -12,8 +12,8 @@ from gpubench_ops.host import locks
 from gpubench_ops.host.family import Family
 from gpubench_ops.host.gpus import amdgpu
 from gpubench_ops.host.launchers import launcher_for
-from gpubench_ops.llama.build import Builder
-from gpubench_ops.llama.source import resolve
+from gpubench_ops.llama.build.builder import Builder
+from gpubench_ops.llama.build.source import resolve
 from gpubench_ops.records import Environment, Place, Recipe, Source, Status
 from tests import container_fixtures as containers
 from tests.container_fixtures import (  # noqa: F401

@@ -13,7 +13,7 @@ from gpubench_ops.host import family
 from gpubench_ops.host.capped_log import LOG_LIMIT_BYTES, CappedLog
 from gpubench_ops.host.limit_tag import tagging
 from gpubench_ops.host.supervisor import Command, cancelled, supervise
-from gpubench_ops.llama.failures import classify
+from gpubench_ops.llama.logs.failures import classify
 from gpubench_ops.records import Place, Status
 from tests.host.watching import HOST, Sleep, eventually, run
 from tests.needs import missing

@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 
-from gpubench_ops.llama.synthetic_model import add_byte_vocabulary, write_gdn_model
+from gpubench_ops.llama.gguf.synthetic_model import add_byte_vocabulary, write_gdn_model
 
 WIDTH, FEED_FORWARD, VOCABULARY = 128, 256, 512
 COMMON = {

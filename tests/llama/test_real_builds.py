@@ -5,14 +5,14 @@ import subprocess
 
 import pytest
 
-from gpubench_ops.llama import log_facts
-from gpubench_ops.llama.bench_output import parse_bench
 from gpubench_ops.llama.dialect import COMPLETION_PROGRAMS, bench_arguments, completion_arguments
-from gpubench_ops.llama.failures import classify
-from gpubench_ops.llama.gguf_facts import read_metadata
-from gpubench_ops.llama.memory_layout import memory_layout
-from gpubench_ops.llama.memory_prediction import predict
-from gpubench_ops.llama.memory_sizes import RunShape, model_mib
+from gpubench_ops.llama.gguf.metadata import read_metadata
+from gpubench_ops.llama.logs import facts as log_facts
+from gpubench_ops.llama.logs.bench_output import parse_bench
+from gpubench_ops.llama.logs.failures import classify
+from gpubench_ops.llama.memory.layout import memory_layout
+from gpubench_ops.llama.memory.prediction import predict
+from gpubench_ops.llama.memory.sizes import RunShape, model_mib
 from gpubench_ops.records import Status
 from tests.llama.gguf_models import KINDS, write_model
 

@@ -1,7 +1,7 @@
 import re
 
-from gpubench_ops.llama.gguf_facts import read_metadata
-from gpubench_ops.llama.memory_layout import memory_layout
+from gpubench_ops.llama.gguf.metadata import read_metadata
+from gpubench_ops.llama.memory.layout import memory_layout
 from gpubench_ops.records import Run, Status, Telemetry
 from gpubench_ops.reports.llama_memory import sweep_report
 from gpubench_ops.warehouse.results import StoredResult

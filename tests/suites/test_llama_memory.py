@@ -5,9 +5,9 @@ import psutil
 import pytest
 from pydantic import ValidationError
 
-from gpubench_ops.llama.memory_prediction import predict
-from gpubench_ops.llama.memory_sizes import RunShape
-from gpubench_ops.llama.memory_sweep import read_sweep, run_shape
+from gpubench_ops.llama.memory.prediction import predict
+from gpubench_ops.llama.memory.sizes import RunShape
+from gpubench_ops.llama.memory.sweep import read_sweep, run_shape
 from gpubench_ops.records import Environment, Job, Model, Purpose, Status
 from gpubench_ops.suites.llama_memory import SUITE, LlamaMemorySettings
 from gpubench_ops.suites.measuring import measure

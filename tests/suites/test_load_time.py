@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from gpubench_ops.host import page_cache
-from gpubench_ops.llama.log_facts import load_time_s
+from gpubench_ops.llama.logs.facts import load_time_s
 from gpubench_ops.records import Status
 from gpubench_ops.suites.bench import Bench
 from tests import fake_llama

@@ -8,8 +8,8 @@ from gpubench_ops.alerts.detection import analyse
 from gpubench_ops.analysis.vram_assessment import assess
 from gpubench_ops.analysis.vram_formula import Reading
 from gpubench_ops.config.alert_settings import AlertSettings
-from gpubench_ops.llama.gguf_facts import read_metadata
-from gpubench_ops.llama.memory_layout import memory_layout
+from gpubench_ops.llama.gguf.metadata import read_metadata
+from gpubench_ops.llama.memory.layout import memory_layout
 from gpubench_ops.records import Purpose, Status
 from gpubench_ops.records.bisection import Bisection, BisectionStep
 from gpubench_ops.records.conv import ConvCollection, ConvShape, ConvUse, ConvVersion

@@ -6,8 +6,8 @@ from pathlib import Path
 from gpubench_ops.analysis.vram_budget import LARGEST_BATCH
 from gpubench_ops.analysis.vram_formula import Reading
 from gpubench_ops.errors import InputError
+from gpubench_ops.host.files import Row, read_table
 from gpubench_ops.records import Status
-from gpubench_ops.tables import Row, read_table
 
 MAX_ROWS = 100_000
 MAX_MIB = 10**8

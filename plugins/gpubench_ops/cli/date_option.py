@@ -3,7 +3,7 @@
 import argparse
 from datetime import date
 
-from gpubench_ops.tables.dates import parse_moment
+from gpubench_ops.host.files.dates import parse_moment
 
 
 def date_option(text: str) -> date:

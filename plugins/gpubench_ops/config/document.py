@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 
 from gpubench_ops.errors import InputError
-from gpubench_ops.tables import read_text
+from gpubench_ops.host.files import read_text
 
 Location = tuple[str | int, ...]
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 
 from gpubench_ops.errors import InputError
-from gpubench_ops.llama.bench_row import bench_test_sizes
-from gpubench_ops.llama.log_text import plain_lines
+from gpubench_ops.llama.logs.bench_row import bench_test_sizes
+from gpubench_ops.llama.logs.text import plain_lines
 from gpubench_ops.records import Scalar
 
 COMPLETION_PROGRAMS = ("llama-completion", "llama-cli")

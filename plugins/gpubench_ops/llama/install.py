@@ -9,9 +9,9 @@ from gpubench_ops.errors import JobFailed
 from gpubench_ops.home import state_folder, write_atomically
 from gpubench_ops.host.supervisor import Command, Finished, Supervisor
 from gpubench_ops.llama.dialect import COMPLETION_PROGRAMS
-from gpubench_ops.llama.failures import classify
-from gpubench_ops.llama.log_devices import ListedDevice, parse_device_list
-from gpubench_ops.llama.log_facts import parse_build
+from gpubench_ops.llama.logs.devices import ListedDevice, parse_device_list
+from gpubench_ops.llama.logs.facts import parse_build
+from gpubench_ops.llama.logs.failures import classify
 from gpubench_ops.llama.placement import DEVICE_PREFIXES
 from gpubench_ops.records import Environment, Status, content_id
 

@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass
 
-from gpubench_ops.llama.bench_output import parse_bench
-from gpubench_ops.llama.failures import no_gpu_line
-from gpubench_ops.llama.log_devices import DeviceBanner, UsedDevice, parse_banners, used_devices
-from gpubench_ops.llama.log_facts import offloaded_layers
+from gpubench_ops.llama.logs.bench_output import parse_bench
+from gpubench_ops.llama.logs.devices import DeviceBanner, UsedDevice, parse_banners, used_devices
+from gpubench_ops.llama.logs.facts import offloaded_layers
+from gpubench_ops.llama.logs.failures import no_gpu_line
 from gpubench_ops.records import Backend, Environment, Status
 
 DEVICE_PREFIXES: dict[Backend, str] = {"vulkan": "Vulkan", "cuda": "CUDA", "hip": "ROCm"}

@@ -12,8 +12,8 @@ import yaml
 
 from gpubench_ops.errors import InputError
 from gpubench_ops.home import home
+from gpubench_ops.host.files import read_text
 from gpubench_ops.shipped import INCLUDE
-from gpubench_ops.tables import read_text
 
 if TYPE_CHECKING:
     import pandas as pd

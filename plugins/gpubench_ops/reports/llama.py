@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
-from gpubench_ops.llama.bench_row import bench_test_sizes
+from gpubench_ops.llama.logs.bench_row import bench_test_sizes
 from gpubench_ops.records import KERNEL_US, LOAD_S, TOKENS_PER_S, WALL_S, Measurement
 from gpubench_ops.reports.markdown import number, outcome, table, text
 from gpubench_ops.warehouse.results import StoredResult

@@ -1,8 +1,8 @@
 """A llama.cpp memory sweep in Markdown."""
 
-from gpubench_ops.llama.memory_fit import will_it_fit
-from gpubench_ops.llama.memory_sizes import RunShape, exact_mib
-from gpubench_ops.llama.memory_sweep import Sweep, read_sweep, run_shape
+from gpubench_ops.llama.memory.fit import will_it_fit
+from gpubench_ops.llama.memory.sizes import RunShape, exact_mib
+from gpubench_ops.llama.memory.sweep import Sweep, read_sweep, run_shape
 from gpubench_ops.records import PEAK_VRAM_MIB, Measurement
 from gpubench_ops.reports.markdown import number, outcome, table, text
 from gpubench_ops.warehouse.results import StoredResult

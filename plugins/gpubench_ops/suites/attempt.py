@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from gpubench_ops.errors import InputError, JobFailed, TemporaryError
 from gpubench_ops.filelock import lock, try_lock
 from gpubench_ops.home import write_atomically
-from gpubench_ops.llama.git_mirror import without_password
+from gpubench_ops.llama.build.git_mirror import without_password
 from gpubench_ops.records import Fingerprint, Job, Measurement, Result, Run, Status, new_id, utc_now
 from gpubench_ops.suites.bench import Bench
 from gpubench_ops.suites.survey import hide_secrets

@@ -13,8 +13,8 @@ from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.process import Process
 from gpubench_ops.host.sampler import Sampler
 from gpubench_ops.host.supervisor import Command, Finished, Judge, Supervisor, cancelled
-from gpubench_ops.llama.failures import classify
 from gpubench_ops.llama.install import LlamaInstall
+from gpubench_ops.llama.logs.failures import classify
 from gpubench_ops.records import (
     NO_GPU,
     PEAK_RAM_MIB,

@@ -9,11 +9,11 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from gpubench_ops.errors import InputError, JobFailed
 from gpubench_ops.host.supervisor import Finished
-from gpubench_ops.llama.bench_output import parse_bench
-from gpubench_ops.llama.bench_row import bench_test_name, bench_test_sizes
-from gpubench_ops.llama.gguf_facts import read_metadata
-from gpubench_ops.llama.log_facts import gdn_mode
-from gpubench_ops.llama.vulkan_timings import kernel_times, op_time
+from gpubench_ops.llama.gguf.metadata import read_metadata
+from gpubench_ops.llama.logs.bench_output import parse_bench
+from gpubench_ops.llama.logs.bench_row import bench_test_name, bench_test_sizes
+from gpubench_ops.llama.logs.facts import gdn_mode
+from gpubench_ops.llama.logs.vulkan_timings import kernel_times, op_time
 from gpubench_ops.records import (
     KERNEL_US,
     TOKENS_PER_S,

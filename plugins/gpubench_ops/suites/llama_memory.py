@@ -8,12 +8,12 @@ from pydantic import AfterValidator, Field, JsonValue
 
 from gpubench_ops.errors import InputError, JobFailed
 from gpubench_ops.host.supervisor import Finished
-from gpubench_ops.llama.gguf_facts import read_metadata
-from gpubench_ops.llama.log_facts import parse_buffers
-from gpubench_ops.llama.memory_layout import MemoryLayout, memory_layout
-from gpubench_ops.llama.memory_prediction import predict
-from gpubench_ops.llama.memory_sizes import KV_TYPES, LARGEST_CONTEXT, MIB, RunShape, can_cache_as
-from gpubench_ops.llama.memory_sweep import LAYOUT_FACT, SUITE_NAME, run_shape, sweep_point
+from gpubench_ops.llama.gguf.metadata import read_metadata
+from gpubench_ops.llama.logs.facts import parse_buffers
+from gpubench_ops.llama.memory.layout import MemoryLayout, memory_layout
+from gpubench_ops.llama.memory.prediction import predict
+from gpubench_ops.llama.memory.sizes import KV_TYPES, LARGEST_CONTEXT, MIB, RunShape, can_cache_as
+from gpubench_ops.llama.memory.sweep import LAYOUT_FACT, SUITE_NAME, run_shape, sweep_point
 from gpubench_ops.records import Environment, Job, Measurement, Model, Point, Status
 from gpubench_ops.suites.bench import Bench, memory_metric
 from gpubench_ops.suites.llama_runs import LlamaRuns

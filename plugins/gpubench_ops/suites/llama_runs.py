@@ -5,10 +5,10 @@ from functools import partial
 
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.supervisor import Finished
-from gpubench_ops.llama.bench_output import parse_bench
 from gpubench_ops.llama.dialect import UnsupportedFlag, bench_arguments, completion_arguments
 from gpubench_ops.llama.install import Program
-from gpubench_ops.llama.log_facts import load_time_s, parse_build
+from gpubench_ops.llama.logs.bench_output import parse_bench
+from gpubench_ops.llama.logs.facts import load_time_s, parse_build
 from gpubench_ops.llama.placement import Placement, judge_placement
 from gpubench_ops.records import Scalar, Status
 from gpubench_ops.suites.bench import Bench

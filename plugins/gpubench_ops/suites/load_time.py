@@ -11,8 +11,8 @@ from pydantic import Field
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.host import page_cache
 from gpubench_ops.host.supervisor import Finished
-from gpubench_ops.llama.log_facts import load_time_s
-from gpubench_ops.llama.model_files import shards
+from gpubench_ops.llama.gguf.model_files import shards
+from gpubench_ops.llama.logs.facts import load_time_s
 from gpubench_ops.records import LOAD_S, WALL_S, Environment, Job, Measurement, Model, Point
 from gpubench_ops.suites.bench import Bench, memory_metric
 from gpubench_ops.suites.llama_runs import LlamaRuns

@@ -14,10 +14,10 @@ from gpubench_ops.home import state_folder
 from gpubench_ops.host.gpus import find_gpus, select_gpu
 from gpubench_ops.host.gpus.device import GpuDevice
 from gpubench_ops.host.supervisor import Supervisor, cancelled, supervise
-from gpubench_ops.llama.build import Builder
-from gpubench_ops.llama.build_cache import Build
+from gpubench_ops.llama.build.builder import Builder
+from gpubench_ops.llama.build.cache import Build
+from gpubench_ops.llama.gguf.model_files import content_hash
 from gpubench_ops.llama.install import LlamaInstall
-from gpubench_ops.llama.model_files import content_hash
 from gpubench_ops.records import Job, Result, Status
 from gpubench_ops.suites import all_suites
 from gpubench_ops.suites.attempt import Attempt, attempt

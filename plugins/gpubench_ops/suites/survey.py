@@ -5,7 +5,7 @@ import re
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.machine import machine_fingerprint
 from gpubench_ops.host.supervisor import Command, Supervisor
-from gpubench_ops.llama.git_mirror import without_password
+from gpubench_ops.llama.build.git_mirror import without_password
 from gpubench_ops.records import Environment, Status
 
 # AMD's driver is mostly in user space, so it belongs to the environment.

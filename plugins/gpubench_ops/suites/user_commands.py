@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from gpubench_ops.errors import JobFailed
-from gpubench_ops.llama.failures import classify
+from gpubench_ops.llama.logs.failures import classify
 from gpubench_ops.records import Status
 from gpubench_ops.suites.bench import Bench, memory_metric
 from gpubench_ops.suites.outcome import Outcome

@@ -5,7 +5,7 @@ from collections import defaultdict
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from gpubench_ops.llama.memory_sweep import SUITE_NAME, Sweep, read_sweep
+from gpubench_ops.llama.memory.sweep import SUITE_NAME, Sweep, read_sweep
 from gpubench_ops.records import Purpose, Status
 from gpubench_ops.warehouse.results import read_result
 from gpubench_ops.warehouse.tables.results import ResultRow

@@ -8,8 +8,8 @@ from gpubench_ops.alerts.view import read_bisection
 from gpubench_ops.analysis.bisection import Culprit, Probe, next_step
 from gpubench_ops.analysis.paired import paired_verdict
 from gpubench_ops.errors import JobFailed
-from gpubench_ops.llama.git_mirror import GitMirror
-from gpubench_ops.llama.source import SNAPSHOT_PREFIX
+from gpubench_ops.llama.build.git_mirror import GitMirror
+from gpubench_ops.llama.build.source import SNAPSHOT_PREFIX
 from gpubench_ops.records import Job, Point, Status
 from gpubench_ops.records.bisection import Bisection, BisectionStep
 from gpubench_ops.warehouse.tables.alerts import BisectionRow

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from gpubench_ops.llama.memory_sweep import SUITE_NAME as LLAMA_MEMORY
+from gpubench_ops.llama.memory.sweep import SUITE_NAME as LLAMA_MEMORY
 from gpubench_ops.records import Point
 from gpubench_ops.suites.suite import Case
 from gpubench_ops.suites.vram_sweep import SWEEP, VramSweep

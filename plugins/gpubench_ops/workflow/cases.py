@@ -8,8 +8,8 @@ from functools import cached_property
 from gpubench_ops.config import Config
 from gpubench_ops.config.validation import suggestion
 from gpubench_ops.errors import InputError, JobFailed
-from gpubench_ops.llama.model_files import find_models
-from gpubench_ops.llama.source import resolve
+from gpubench_ops.llama.build.source import resolve
+from gpubench_ops.llama.gguf.model_files import find_models
 from gpubench_ops.records import Environment, Gpu, Job, Model, Purpose, Revision, Source
 from gpubench_ops.suites import all_suites
 from gpubench_ops.suites.suite import SuiteSettings, matches

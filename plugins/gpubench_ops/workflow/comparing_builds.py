@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from gpubench_ops.analysis.paired import PairedVerdict, paired_verdict
 from gpubench_ops.config import Config
 from gpubench_ops.errors import InputError, JobFailed
-from gpubench_ops.llama.git_mirror import GitMirror
-from gpubench_ops.llama.source import SNAPSHOT_PREFIX
+from gpubench_ops.llama.build.git_mirror import GitMirror
+from gpubench_ops.llama.build.source import SNAPSHOT_PREFIX
 from gpubench_ops.records import Job, Point, Purpose, content_id, utc_now
 from gpubench_ops.records.bisection import Bisection
 from gpubench_ops.suites import all_suites

@@ -9,7 +9,7 @@ from gpubench_ops.config import Config
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.gpus import select_gpu
 from gpubench_ops.host.supervisor import Command, Supervisor, supervise
-from gpubench_ops.llama.build import Builder
+from gpubench_ops.llama.build.builder import Builder
 from gpubench_ops.llama.install import LlamaInstall
 from gpubench_ops.records import Environment, Fingerprint, Job, Model, Place, Purpose, Result, Status, utc_now
 from gpubench_ops.suites import all_suites

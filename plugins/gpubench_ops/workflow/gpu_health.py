@@ -10,9 +10,9 @@ from gpubench_ops.host.family import describe
 from gpubench_ops.host.gpus import select_gpu
 from gpubench_ops.host.gpus.device import GpuDevice, Unreadable, if_readable
 from gpubench_ops.host.supervisor import Command, cancelled, supervise
-from gpubench_ops.llama.build import Builder
+from gpubench_ops.llama.build.builder import Builder
 from gpubench_ops.llama.install import LlamaInstall
-from gpubench_ops.llama.log_devices import parse_device_list
+from gpubench_ops.llama.logs.devices import parse_device_list
 from gpubench_ops.records import Job, Status
 from gpubench_ops.suites import all_suites
 

@@ -12,8 +12,8 @@ from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.gpus.device import GpuDevice, if_readable
 from gpubench_ops.host.launchers import ask_engine
 from gpubench_ops.host.supervisor import Command, supervise
-from gpubench_ops.llama.log_devices import parse_device_list
-from gpubench_ops.llama.model_files import find_models
+from gpubench_ops.llama.gguf.model_files import find_models
+from gpubench_ops.llama.logs.devices import parse_device_list
 from gpubench_ops.llama.placement import DEVICE_PREFIXES
 from gpubench_ops.records import Backend, Place
 

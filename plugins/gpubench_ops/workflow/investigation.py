@@ -13,7 +13,7 @@ from gpubench_ops.alerts.lifecycle import MUTED, active_alerts, standing
 from gpubench_ops.config import Config
 from gpubench_ops.config.alert_settings import AlertSettings
 from gpubench_ops.errors import JobFailed
-from gpubench_ops.llama import build_cache
+from gpubench_ops.llama.build import cache as build_cache
 from gpubench_ops.records import Job, Purpose, utc_now
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.tables.alerts import Watch

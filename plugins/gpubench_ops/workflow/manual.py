@@ -13,7 +13,7 @@ from gpubench_ops.config.schema import EnvironmentConfig, GpuConfig, SourceConfi
 from gpubench_ops.config.validation import suggestion
 from gpubench_ops.errors import InputError
 from gpubench_ops.host.gpus import find_gpus
-from gpubench_ops.llama.model_files import FoundModels, find_models
+from gpubench_ops.llama.gguf.model_files import FoundModels, find_models
 from gpubench_ops.records import Purpose, utc_now
 from gpubench_ops.suites import all_suites
 from gpubench_ops.suites.suite import matches

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from gpubench_ops.config import Config
 from gpubench_ops.errors import InputError
-from gpubench_ops.llama.model_files import shards
+from gpubench_ops.llama.gguf.model_files import shards
 from gpubench_ops.records import Job, Purpose, Record, utc_now
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.cases import WINDOW_CLOSED, CasePast, read_case_pasts

@@ -7,8 +7,8 @@ from datetime import datetime
 
 from gpubench_ops.config import Config
 from gpubench_ops.errors import JobFailed, TemporaryError
-from gpubench_ops.llama.git_mirror import GitMirror
-from gpubench_ops.llama.source import SNAPSHOT_PREFIX
+from gpubench_ops.llama.build.git_mirror import GitMirror
+from gpubench_ops.llama.build.source import SNAPSHOT_PREFIX
 from gpubench_ops.records import Job, Point, Purpose, Revision, Status, new_id, utc_now
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.results import read_result

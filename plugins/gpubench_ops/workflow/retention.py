@@ -16,7 +16,7 @@ from gpubench_ops.config.schema import RetentionConfig
 from gpubench_ops.errors import TemporaryError
 from gpubench_ops.home import home
 from gpubench_ops.host import locks
-from gpubench_ops.llama import build_cache
+from gpubench_ops.llama.build import cache as build_cache
 from gpubench_ops.records import Place, Purpose, Record, utc_now
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.loading import known_ids

@@ -71,7 +71,7 @@ def _supervised(words: list[str], arguments: argparse.Namespace) -> Run:
 
 
 def _judge(text: str, exit_code: int | None) -> tuple[Status, str | None]:
-    from gpubench_ops.llama.failures import classify, no_gpu_line
+    from gpubench_ops.llama.logs.failures import classify, no_gpu_line
 
     status, detail = classify(text, exit_code)
     if status is Status.OK and (line := no_gpu_line(text)):

@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 
 from gpubench_ops.cli.command import FINE, Command, Context
 from gpubench_ops.errors import InputError
-from gpubench_ops.tables.dates import parse_moment
+from gpubench_ops.host.files.dates import parse_moment
 
 _UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _SPAN = re.compile(r"\+?(\d{1,4}(?:\.\d+)?) *(m|mins?|minutes?|h|hours?|d|days?|w|weeks?)")

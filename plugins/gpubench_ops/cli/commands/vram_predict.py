@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from gpubench_ops.cli.command import FINE, Command, Context
 
 if TYPE_CHECKING:
-    from gpubench_ops.llama.memory_fit import Fit
-    from gpubench_ops.llama.memory_sweep import Sweep
+    from gpubench_ops.llama.memory.fit import Fit
+    from gpubench_ops.llama.memory.sweep import Sweep
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +33,10 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:
     from gpubench_ops.errors import InputError
-    from gpubench_ops.llama.gguf_facts import read_metadata
-    from gpubench_ops.llama.memory_fit import will_it_fit
-    from gpubench_ops.llama.memory_layout import memory_layout
-    from gpubench_ops.llama.memory_sizes import RunShape
+    from gpubench_ops.llama.gguf.metadata import read_metadata
+    from gpubench_ops.llama.memory.fit import will_it_fit
+    from gpubench_ops.llama.memory.layout import memory_layout
+    from gpubench_ops.llama.memory.sizes import RunShape
 
     layout = memory_layout(read_metadata(arguments.model))
     tokens = layout.trained_context if arguments.ctx is None else arguments.ctx

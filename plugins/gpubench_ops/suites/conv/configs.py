@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Literal
 
 from gpubench_ops.errors import InputError
+from gpubench_ops.host.files import Row, read_table
 from gpubench_ops.records.conv import INT32_MAX, ConvConfig
 from gpubench_ops.suites.conv.modes import config_name
-from gpubench_ops.tables import Row, read_table
 
 CONFIG_FILES = {2: "model_configs_2d.csv", 3: "model_configs_3d.csv"}
 MAX_CONFIGS = 20_000

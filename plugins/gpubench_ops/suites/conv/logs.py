@@ -7,10 +7,10 @@ from functools import lru_cache
 from pathlib import Path
 
 from gpubench_ops.errors import InputError
+from gpubench_ops.host.files.text import open_text
 from gpubench_ops.records.conv import ConvCollection, ConvSource, ConvUse
 from gpubench_ops.suites.conv.geometry import UnusableError
 from gpubench_ops.suites.conv.miopen import PRECISIONS, parse_command
-from gpubench_ops.tables.text import open_text
 
 LOG_LIMIT_MIB = 16 * 1024
 MAX_LINE_CHARS = 1 << 20

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpubench_ops.llama.model_files import model_name
+from gpubench_ops.llama.gguf.model_files import model_name
 
 _SUFFIX = re.compile(r"(?:\.(?:stderr|stdout|log|txt|md|csv|tsv|jsonl?|ndjson|out|err))+$", re.IGNORECASE)
 _COPY = re.compile(r"(?: \(\d+\)|(?: -)? copy(?: \d+)?| \(copy\))+$", re.IGNORECASE)

@@ -8,9 +8,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from gpubench_ops import records
 from gpubench_ops.errors import InputError
-from gpubench_ops.llama.bench_output import bench_test_name, bench_test_sizes
+from gpubench_ops.host.files import Row, Table, column_name, read_table
+from gpubench_ops.llama.logs.bench_output import bench_test_name, bench_test_sizes
 from gpubench_ops.records import WATCHED_PURPOSES, Direction, Scalar, Status
-from gpubench_ops.tables import Row, Table, column_name, read_table
 from gpubench_ops.warehouse.export import COLUMNS as EXPORT_COLUMNS
 from gpubench_ops.warehouse.export import from_spreadsheet_text
 from gpubench_ops.warehouse.importers.reading import LOAD_SUITE, OTHER_SUITE, THROUGHPUT_SUITE, ImportOptions

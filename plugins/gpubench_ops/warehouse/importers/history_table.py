@@ -14,7 +14,8 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from gpubench_ops.llama.model_files import model_name
+from gpubench_ops.host.files import Row
+from gpubench_ops.llama.gguf.model_files import model_name
 from gpubench_ops.records import (
     Environment,
     Fingerprint,
@@ -28,7 +29,6 @@ from gpubench_ops.records import (
     Status,
     content_id,
 )
-from gpubench_ops.tables import Row
 from gpubench_ops.warehouse.importers.file_names import storable
 from gpubench_ops.warehouse.importers.history_columns import (
     Layout,

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpubench_ops.errors import InputError
-from gpubench_ops.llama.bench_output import BenchRow, parse_bench
-from gpubench_ops.llama.failures import classify
-from gpubench_ops.llama.log_facts import parse_banners
+from gpubench_ops.llama.logs.bench_output import BenchRow, parse_bench
+from gpubench_ops.llama.logs.facts import parse_banners
+from gpubench_ops.llama.logs.failures import classify
 from gpubench_ops.records import TOKENS_PER_S, Point, Status
 from gpubench_ops.warehouse.importers.bench_params import series_params, varied_settings
 from gpubench_ops.warehouse.importers.log_run import LogRun, to_result

@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from gpubench_ops.llama.failures import classify
-from gpubench_ops.llama.log_facts import load_time_s, parse_banners, used_devices
-from gpubench_ops.llama.log_text import decimal
+from gpubench_ops.llama.logs.facts import load_time_s, parse_banners, used_devices
+from gpubench_ops.llama.logs.failures import classify
+from gpubench_ops.llama.logs.text import decimal
 from gpubench_ops.records import LOAD_S, WALL_S, Measurement, Status
 from gpubench_ops.warehouse.importers.log_run import LogRun, to_result
 from gpubench_ops.warehouse.importers.reading import LOAD_SUITE, ImportOptions, Reading

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
-from gpubench_ops.llama.failures import no_gpu_line
-from gpubench_ops.llama.log_facts import parse_banners, parse_build, used_devices
-from gpubench_ops.llama.model_files import model_name
+from gpubench_ops.host.files import read_text
+from gpubench_ops.llama.gguf.model_files import model_name
+from gpubench_ops.llama.logs.facts import parse_banners, parse_build, used_devices
+from gpubench_ops.llama.logs.failures import no_gpu_line
 from gpubench_ops.records import (
     Environment,
     Fingerprint,
@@ -24,7 +25,6 @@ from gpubench_ops.records import (
     Status,
     content_id,
 )
-from gpubench_ops.tables import read_text
 from gpubench_ops.warehouse.importers.file_names import moment_in_path, names_a_gpu, parse_file_name, storable
 from gpubench_ops.warehouse.importers.reading import DateSource, ImportedRun, ImportOptions
 from gpubench_ops.warehouse.joining import UNKNOWN

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from gpubench_ops.errors import InputError
-from gpubench_ops.llama.failures import classify
-from gpubench_ops.llama.log_facts import parse_banners
-from gpubench_ops.llama.log_text import plain
+from gpubench_ops.host.files import MissingColumnsError, NotTextError, read_text
+from gpubench_ops.host.files.csv_table import TABLE_LIMIT_MIB
+from gpubench_ops.host.files.text import open_text
+from gpubench_ops.llama.logs.facts import parse_banners
+from gpubench_ops.llama.logs.failures import classify
+from gpubench_ops.llama.logs.text import plain
 from gpubench_ops.records import Status
-from gpubench_ops.tables import MissingColumnsError, NotTextError, read_text
-from gpubench_ops.tables.table import TABLE_LIMIT_MIB
-from gpubench_ops.tables.text import open_text
 from gpubench_ops.warehouse.importers.file_names import parse_file_name
 from gpubench_ops.warehouse.importers.history_table import read_history_table
 from gpubench_ops.warehouse.importers.llama_bench import has_bench_output, read_llama_bench

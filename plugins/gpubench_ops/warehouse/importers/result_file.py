@@ -6,8 +6,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from gpubench_ops.errors import InputError
+from gpubench_ops.host.files import read_text
 from gpubench_ops.records import Result
-from gpubench_ops.tables import read_text
 from gpubench_ops.warehouse.importers.reading import ImportedRun, Reading
 
 RESULT_FILE = "result.json"

@@ -11,10 +11,10 @@ from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.gpus import select_gpu
 from gpubench_ops.host.gpus.device import GpuDevice
 from gpubench_ops.host.supervisor import Command, Supervisor, supervise
+from gpubench_ops.llama.build.toolchain import build_place, find_toolchain
 from gpubench_ops.llama.dialect import UnsupportedFlag, bench_arguments, completion_arguments
 from gpubench_ops.llama.install import LlamaInstall
 from gpubench_ops.llama.placement import DEVICE_PREFIXES
-from gpubench_ops.llama.toolchain import build_place, find_toolchain
 from gpubench_ops.records import Environment, Gpu, Job, Place, Recipe, Status
 from gpubench_ops.suites import all_suites
 from gpubench_ops.suites.survey import survey

@@ -10,9 +10,9 @@ from pathlib import Path
 from gpubench_ops.config import Config
 from gpubench_ops.errors import InputError, JobFailed
 from gpubench_ops.home import state_folder
-from gpubench_ops.llama.gguf_facts import read_metadata
-from gpubench_ops.llama.git_mirror import git, without_password
-from gpubench_ops.llama.model_files import find_models
+from gpubench_ops.llama.build.git_mirror import git, without_password
+from gpubench_ops.llama.gguf.metadata import read_metadata
+from gpubench_ops.llama.gguf.model_files import find_models
 from gpubench_ops.records import Job, Source
 from gpubench_ops.suites import all_suites
 from gpubench_ops.suites.suite import matches

@@ -1,6 +1,6 @@
 """The llama.cpp memory suite's part of the report."""
 
-from gpubench_ops.llama.memory_sweep import SUITE_NAME
+from gpubench_ops.llama.memory.sweep import SUITE_NAME
 from gpubench_ops.reports.llama_memory import sweep_report
 from gpubench_ops.workflow.follow_ups import FollowUp
 

@@ -1,0 +1,1 @@
+"""Builds llama.cpp: sources, toolchains and the build cache."""

@@ -1,0 +1,1 @@
+"""Parses what llama.cpp's programs print."""

@@ -1,0 +1,90 @@
+"""What a llama.cpp log says about its build, its devices and the model's load."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from gpubench_ops.llama.logs.buffers import Buffers, parse_buffers
+from gpubench_ops.llama.logs.devices import (
+    DeviceBanner,
+    ListedDevice,
+    UsedDevice,
+    parse_banners,
+    parse_device_list,
+    used_devices,
+)
+from gpubench_ops.llama.logs.text import decimal, plain
+
+__all__ = [
+    "Buffers",
+    "BuildLine",
+    "DeviceBanner",
+    "GdnMode",
+    "ListedDevice",
+    "UsedDevice",
+    "gdn_mode",
+    "load_time_s",
+    "offloaded_layers",
+    "parse_banners",
+    "parse_buffers",
+    "parse_build",
+    "parse_device_list",
+    "used_devices",
+]
+
+GdnMode = Literal["chunked", "autoregressive", "both", "disabled", "unknown"]
+
+_COMMIT = r"(?P<commit>[0-9a-f]{7,40}(?:-dirty)?|unknown)"
+# A commit has at least seven characters and a build number at most six, so their order tells nothing.
+_NUMBER = r"(?P<number>\d{1,6})"
+_BUILD_LINES = tuple(
+    re.compile(pattern, re.MULTILINE)
+    for pattern in (
+        rf"\b(?:build|version) *[:=] {_NUMBER} \({_COMMIT}?\)",
+        rf"\bbuild: {_COMMIT}? \({_NUMBER}\)",
+        rf"\bbuild(?:_info)? *[:=] b{_NUMBER}-{_COMMIT}?(?=\s|$)",
+        rf"\bbuild {_NUMBER},? (?:commit |\(){_COMMIT}?\)",
+    )
+)
+_GDN = re.compile(r"fused Gated Delta Net (?:\((chunked|autoregressive)\) )?(enabled|not supported)")
+
+
+@dataclass(frozen=True)
+class BuildLine:
+    """A build without git history has no commit, or the number 0 or 1: do not order by it."""
+
+    commit: str | None
+    number: int
+
+
+def parse_build(text: str) -> BuildLine | None:
+    text = plain(text)
+    matches = [match for pattern in _BUILD_LINES if (match := pattern.search(text))]
+    if not matches:
+        return None
+    first = min(matches, key=lambda match: match.start())
+    return BuildLine(None if first["commit"] == "unknown" else first["commit"], int(first["number"]))
+
+
+def offloaded_layers(text: str) -> tuple[int, int] | None:
+    """Layers on the GPU, and in all. Some builds print this with no GPU too: see `used_devices`."""
+    found = re.findall(r"offloaded (\d+)/(\d+) layers to GPU", plain(text))
+    return (int(found[-1][0]), int(found[-1][1])) if found else None
+
+
+def load_time_s(text: str) -> float | None:
+    """llama.cpp's own load time, which runs to the end of the first evaluation."""
+    found = re.findall(r": +load time = +(\d+(?:[.,]\d+)?) ms", plain(text))
+    return (decimal(found[-1]) / 1000 or None) if found else None
+
+
+def gdn_mode(text: str) -> GdnMode:
+    """Which fused Gated Delta Net paths are on. Newer builds do not say, which is `unknown`."""
+    enabled: dict[str, bool] = {}
+    for path, outcome in _GDN.findall(plain(text)):
+        enabled |= dict.fromkeys([path] if path else ["chunked", "autoregressive"], outcome == "enabled")
+    if enabled.get("chunked"):
+        return "both" if enabled.get("autoregressive") else "chunked"
+    if enabled.get("autoregressive"):
+        return "autoregressive"
+    return "disabled" if enabled else "unknown"

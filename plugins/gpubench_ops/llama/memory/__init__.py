@@ -1,0 +1,1 @@
+"""Predicts the memory of a llama.cpp run."""

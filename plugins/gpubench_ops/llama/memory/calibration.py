@@ -1,0 +1,139 @@
+"""Learns from measured peaks what metadata cannot give: compute buffers and the backend's own memory.
+
+That overhead is flat in the context and then rises, so one straight line misses it. It is interpolated
+between neighbouring measurements instead, along each axis of the sweep.
+"""
+
+import statistics
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from gpubench_ops.errors import InputError
+from gpubench_ops.llama.memory.layout import MemoryLayout
+from gpubench_ops.llama.memory.sizes import MIB, RunShape, estimated_compute_mib, exact_mib
+
+Curve = list[tuple[int, float]]
+
+# For each pair of a ubatch token and a cache cell, builds keep an f16 mask, an f32 one, or both.
+_SMALLEST_MASK_BYTES, _LARGEST_MASK_BYTES = 2, 6
+_SAME_SLOPE = 0.8
+
+
+@dataclass(frozen=True)
+class Peak:
+    run: RunShape
+    mib: float
+
+
+@dataclass(frozen=True)
+class Overhead:
+    """`notes` say where the value goes beyond what was measured."""
+
+    mib: float
+    notes: tuple[str, ...]
+
+
+class Calibration:
+    """One model's peaks in one environment: of the GPU's memory, or with `on_gpu=False` of the host's."""
+
+    def __init__(self, layout: MemoryLayout, peaks: Iterable[Peak], *, on_gpu: bool = True) -> None:
+        self.layout, self.on_gpu = layout, on_gpu
+        overheads: dict[RunShape, list[float]] = defaultdict(list)
+        for peak in peaks:
+            overheads[_rounded(peak.run)].append(peak.mib - exact_mib(layout, peak.run, on_gpu=on_gpu))
+        if not overheads:
+            raise InputError("a calibration needs at least one measured peak")
+        self._measured = {run: statistics.median(values) for run, values in overheads.items()}
+        settings = Counter((run.n_ubatch, run.kv_type) for run in self._measured)
+        (self._ubatch, self._kv_type), _ = settings.most_common(1)[0]
+        self._by_context: Curve = sorted(
+            (run.context, mib)
+            for run, mib in self._measured.items()
+            if (run.n_ubatch, run.kv_type) == (self._ubatch, self._kv_type)
+        )
+
+    def overhead(self, run: RunShape) -> Overhead:
+        notes = ["the sweep ran one sequence; several may need more scratch memory"] * (run.sequences > 1)
+        run = _rounded(run)
+        if run in self._measured:
+            return Overhead(self._measured[run], tuple(notes))
+        first, last = self._by_context[0][0], self._by_context[-1][0]
+        if not first <= run.context <= last:
+            notes.append(f"extrapolated: the sweep's contexts are from {first:,} to {last:,}")
+        if run.n_ubatch != self._ubatch or run.kv_type != self._kv_type:
+            notes.append("this mix of context, ubatch and KV type is put together from separate sweeps")
+        mib = self._at_ubatch(run, notes) + self._kv_type_change(run, notes)
+        return Overhead(mib, tuple(notes))
+
+    def _at_context(self, context: int) -> float:
+        last_context, last_mib = self._by_context[-1]
+        if context <= last_context:
+            return _interpolate(self._by_context, context)
+        return last_mib + (context - last_context) * self._final_slope()
+
+    def _final_slope(self) -> float:
+        """The last slope if the sweep has passed the knee, else the steepest that a mask can cause."""
+        slopes = [0.0, 0.0, *_slopes(self._by_context)]
+        mask_byte = self._ubatch / MIB if self.layout.caches else 0.0
+        rising = slopes[-1] >= _SAME_SLOPE * _SMALLEST_MASK_BYTES * mask_byte
+        if rising and slopes[-2] >= _SAME_SLOPE * slopes[-1]:
+            return slopes[-1]
+        return max(slopes[-1], _LARGEST_MASK_BYTES * mask_byte)
+
+    def _at_ubatch(self, run: RunShape, notes: list[str]) -> float:
+        if run.n_ubatch == self._ubatch:
+            return self._at_context(run.context)
+        swept = [r for r in self._measured if r.n_ubatch != self._ubatch and r.kv_type == self._kv_type]
+        if not swept:
+            notes.append(f"estimated: the sweep has only ubatch {self._ubatch}")
+            usual = estimated_compute_mib(self.layout, replace(run, n_ubatch=self._ubatch))
+            return self._at_context(run.context) + estimated_compute_mib(self.layout, run) - usual
+        context = statistics.mode(r.context for r in swept)
+        curve = [(r.n_ubatch, self._measured[r]) for r in swept if r.context == context]
+        curve = sorted([*curve, (self._ubatch, self._at_context(context))])
+        (smallest, _), (largest, largest_mib) = curve[0], curve[-1]
+        if not smallest <= run.n_ubatch <= largest:
+            notes.append(f"extrapolated: the sweep's ubatches are from {smallest:,} to {largest:,}")
+        mib = _interpolate(curve, run.n_ubatch)
+        if run.n_ubatch > largest:
+            mib = largest_mib + (run.n_ubatch - largest) * max(_slopes(curve)[-1], 0.0)
+        # What grows with the context is the mask, which has a row for each token of the ubatch.
+        growth = self._at_context(run.context) - self._at_context(context)
+        return mib + growth * run.n_ubatch / self._ubatch
+
+    def _kv_type_change(self, run: RunShape, notes: list[str]) -> float:
+        if run.kv_type == self._kv_type:
+            return 0.0
+        changes = sorted(
+            (r.context, mib - self._at_context(r.context))
+            for r, mib in self._measured.items()
+            if (r.n_ubatch, r.kv_type) == (self._ubatch, run.kv_type)
+        )
+        if not changes:
+            notes.append(f"estimated: the sweep has no KV type {run.kv_type}")
+            return 0.0
+        # Some backends convert one layer's quantized cache to f16, which takes more as the context grows.
+        context, change = changes[-1]
+        if run.context > context and len(changes) > 1:
+            return change + (run.context - context) * max(_slopes(changes)[-1], 0.0)
+        return _interpolate(changes, run.context)
+
+
+def _rounded(run: RunShape) -> RunShape:
+    return RunShape(RunShape(run.context).cells, run.n_ubatch, run.kv_type)
+
+
+def _slopes(curve: Sequence[tuple[int, float]]) -> list[float]:
+    return [(y1 - y0) / (x1 - x0) for (x0, y0), (x1, y1) in pairwise(curve)]
+
+
+def _interpolate(curve: Curve, x: int) -> float:
+    """Level beyond either end."""
+    index = bisect_left(curve, x, key=lambda point: point[0])
+    if index in (0, len(curve)):
+        return curve[-1 if index else 0][1]
+    (x0, y0), (x1, y1) = curve[index - 1], curve[index]
+    return y0 + (y1 - y0) * (x - x0) / (x1 - x0)

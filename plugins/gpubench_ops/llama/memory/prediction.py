@@ -1,0 +1,71 @@
+"""How much memory a llama.cpp run takes, and the largest context that fits a budget."""
+
+import math
+from bisect import bisect_right
+from dataclasses import dataclass, replace
+
+from gpubench_ops.errors import InputError
+from gpubench_ops.llama.memory import sizes as memory_sizes
+from gpubench_ops.llama.memory.calibration import Calibration, Overhead
+from gpubench_ops.llama.memory.layout import MemoryLayout
+from gpubench_ops.llama.memory.sizes import CONTEXT_STEP, LARGEST_CONTEXT, RunShape
+
+_UNCALIBRATED = (
+    "not calibrated: the compute buffer is an estimate, and the driver's own memory "
+    "(up to several hundred MiB) is left out"
+)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """`overhead_mib` is the compute buffer and, when calibrated, all else that the process holds."""
+
+    model_mib: float
+    kv_mib: float
+    recurrent_mib: float
+    overhead_mib: float
+    calibrated: bool
+    notes: tuple[str, ...]
+
+    @property
+    def total_mib(self) -> float:
+        return self.model_mib + self.kv_mib + self.recurrent_mib + self.overhead_mib
+
+
+def predict(layout: MemoryLayout, run: RunShape, calibration: Calibration | None = None) -> Prediction:
+    """With all layers on one GPU, or on the host if that is where the calibration was measured."""
+    estimate = Overhead(memory_sizes.estimated_compute_mib(layout, run), (_UNCALIBRATED,))
+    overhead = calibration.overhead(run) if calibration else estimate
+    notes = list(overhead.notes)
+    if layout.trained_context and run.context > layout.trained_context * run.sequences:
+        notes.append(f"the model was trained for a context of {layout.trained_context:,}")
+    return Prediction(
+        model_mib=memory_sizes.model_mib(layout, on_gpu=calibration.on_gpu if calibration else True),
+        kv_mib=memory_sizes.kv_mib(layout, run),
+        recurrent_mib=memory_sizes.recurrent_mib(layout, run),
+        overhead_mib=overhead.mib,
+        calibrated=calibration is not None,
+        notes=tuple(notes),
+    )
+
+
+def largest_context(
+    layout: MemoryLayout,
+    run: RunShape,
+    budget_mib: float,
+    calibration: Calibration | None = None,
+    *,
+    below: int | None = None,
+) -> int | None:
+    """For `run`'s other settings, and up to what the model was trained for. None if no context fits."""
+    if not (math.isfinite(budget_mib) and budget_mib > 0):
+        raise InputError(f"the budget must be a positive number of MiB, not {budget_mib}")
+    step = CONTEXT_STEP * run.sequences
+    limit = min((layout.trained_context or LARGEST_CONTEXT) * run.sequences, LARGEST_CONTEXT)
+    contexts = range(step, min(max(limit, step) + 1, below or LARGEST_CONTEXT + 1), step)
+
+    def total_mib(context: int) -> float:
+        return predict(layout, replace(run, context=context), calibration).total_mib
+
+    fitting = bisect_right(contexts, budget_mib, key=total_mib)
+    return contexts[fitting - 1] if fitting else None

@@ -1,7 +1,0 @@
-"""The one reader of users' text files and tables, as editors, Windows and spreadsheets save them."""
-
-from gpubench_ops.tables.header import MissingColumnsError, column_name
-from gpubench_ops.tables.table import Row, Table, read_table
-from gpubench_ops.tables.text import NotTextError, read_text
-
-__all__ = ["MissingColumnsError", "NotTextError", "Row", "Table", "column_name", "read_table", "read_text"]

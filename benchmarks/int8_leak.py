@@ -11,9 +11,9 @@ from pathlib import Path
 
 from torch_jobs import jobs_here, say, target
 
-from gpubench_ops.suites.measuring import measure
-from gpubench_ops.suites.quantization import QuantizationSettings
-from gpubench_ops.suites.quantization_runs import QuantizedWorkload
+from gpubench_ops.runner.measuring import measure
+from gpubench_ops.suites.quantization.runs import QuantizedWorkload
+from gpubench_ops.suites.quantization.suite import QuantizationSettings
 
 
 def main(out: Path) -> bool:

@@ -18,9 +18,9 @@ from gpubench_ops.llama.memory.prediction import predict
 from gpubench_ops.llama.memory.sizes import RunShape
 from gpubench_ops.llama.memory.sweep import read_sweep, run_shape, sweep_point
 from gpubench_ops.records import Backend, Environment, Job, Model, Purpose, Result, utc_now
-from gpubench_ops.suites.bench import memory_metric
-from gpubench_ops.suites.llama_memory import SUITE, LlamaMemorySettings
-from gpubench_ops.suites.measuring import measure
+from gpubench_ops.runner.bench import memory_metric
+from gpubench_ops.runner.measuring import measure
+from gpubench_ops.suites.llama_memory.suite import SUITE, LlamaMemorySettings
 
 TARGET_PCT = 2
 TARGET_BUFFER_MIB = 1

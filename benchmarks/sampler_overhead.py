@@ -21,7 +21,7 @@ from gpubench_ops.host.gpus import select_gpu
 from gpubench_ops.host.supervisor import Command, supervise
 from gpubench_ops.llama.logs.bench_output import parse_bench
 from gpubench_ops.records import Place
-from gpubench_ops.suites.measuring import measure
+from gpubench_ops.runner.measuring import measure
 from gpubench_ops.workflow.manual import Request, plan_request
 
 LIMIT_PCT = 1.0

@@ -10,7 +10,7 @@ from statistics import median
 from gpubench_ops.errors import InputError
 from gpubench_ops.llama.logs.bench_row import bench_test_sizes
 from gpubench_ops.records import KERNEL_US, TOKENS_PER_S, Job, Status
-from gpubench_ops.suites.gdn import GdnSettings
+from gpubench_ops.suites.gdn.suite import GdnSettings
 
 ENVIRONMENTS = ("rocm6_4_2", "rocm7_beta", "rocm7_rc", "vulkan_amdvlk", "vulkan_radv")
 MODELS = 15

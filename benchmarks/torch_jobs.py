@@ -4,8 +4,8 @@ import sys
 
 from gpubench_ops.host.gpus import find_gpus
 from gpubench_ops.records import Environment, Gpu, Job, Purpose, utc_now
-from gpubench_ops.suites import all_suites
-from gpubench_ops.suites.suite import SuiteSettings
+from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.runner.suite import SuiteSettings
 
 
 def jobs_here(suite_name: str, settings: SuiteSettings) -> list[Job]:

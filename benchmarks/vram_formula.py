@@ -20,17 +20,17 @@ from pathlib import Path
 
 from torch_jobs import jobs_here, say, target
 
-from gpubench_ops.analysis.vram_assessment import Assessment
-from gpubench_ops.analysis.vram_budget import Recommendation
-from gpubench_ops.analysis.vram_formula import Reading
 from gpubench_ops.host.gpus import select_gpu
 from gpubench_ops.host.supervisor import supervise
 from gpubench_ops.records import Job
-from gpubench_ops.suites.bench import Bench
-from gpubench_ops.suites.forked import Workload, forked
-from gpubench_ops.suites.measuring import measure
-from gpubench_ops.suites.vram_sweep import DEFAULT_BUDGET_MIB, SWEEP, VramSweepSettings
-from gpubench_ops.suites.vram_sweep_runs import mamba2_size
+from gpubench_ops.runner.bench import Bench
+from gpubench_ops.runner.forked import Workload, forked
+from gpubench_ops.runner.measuring import measure
+from gpubench_ops.suites.vram_sweep.assessment import Assessment
+from gpubench_ops.suites.vram_sweep.budget import Recommendation
+from gpubench_ops.suites.vram_sweep.formula import Reading
+from gpubench_ops.suites.vram_sweep.runs import mamba2_size
+from gpubench_ops.suites.vram_sweep.suite import DEFAULT_BUDGET_MIB, SWEEP, VramSweepSettings
 
 HELD_OUT = (47, 83, 115, 171, 209)
 POLL_S = 2

@@ -2,8 +2,8 @@
 
 from gpubench_ops.host.gpus.device import GpuDevice, Identity, Unreadable
 from gpubench_ops.records import Environment, Model, Place
-from gpubench_ops.suites import all_suites
-from gpubench_ops.suites.measuring import measure
+from gpubench_ops.runner.measuring import measure
+from gpubench_ops.runner.registry import all_suites
 from tests import made
 
 SMALL_GDN = {

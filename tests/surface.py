@@ -10,7 +10,7 @@ from gpubench_ops import airflow, analysis
 from gpubench_ops.airflow import names
 from gpubench_ops.cli.main import build_parser
 from gpubench_ops.config import Config
-from gpubench_ops.suites import all_suites
+from gpubench_ops.runner.registry import all_suites
 from gpubench_ops.web.app import create_app
 
 

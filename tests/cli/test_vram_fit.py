@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpubench_ops.analysis.vram_table import read_sweep
 from gpubench_ops.cli.main import main
 from gpubench_ops.errors import InputError
+from gpubench_ops.suites.vram_sweep.sweep_csv import read_sweep
 
 HEADER = "batch_size,peak_vram_mib,status\n"
 ROWS = "".join(f"{batch},{800 + 84 * batch},ok\n" for batch in (32, 64, 96, 128, 144))

@@ -15,8 +15,8 @@ from gpubench_ops.config.schema import (
     SourceConfig,
 )
 from gpubench_ops.errors import InputError
+from gpubench_ops.runner.suite import SuiteSettings
 from gpubench_ops.shipped import INCLUDE
-from gpubench_ops.suites.suite import SuiteSettings
 
 GOOD = """\
 sources:

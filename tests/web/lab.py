@@ -5,17 +5,17 @@ from datetime import timedelta
 from sqlalchemy import select
 
 from gpubench_ops.alerts.detection import analyse
-from gpubench_ops.analysis.vram_assessment import assess
-from gpubench_ops.analysis.vram_formula import Reading
 from gpubench_ops.config.alert_settings import AlertSettings
 from gpubench_ops.llama.gguf.metadata import read_metadata
 from gpubench_ops.llama.memory.layout import memory_layout
 from gpubench_ops.records import Purpose, Status
 from gpubench_ops.records.bisection import Bisection, BisectionStep
-from gpubench_ops.records.conv import ConvCollection, ConvShape, ConvUse, ConvVersion
 from gpubench_ops.records.result import Run, Telemetry, TracePoint
 from gpubench_ops.records.verdict import Change, Comparison, Failure, Side, Verdict
-from gpubench_ops.warehouse.conv import store_version
+from gpubench_ops.suites.conv.records import ConvCollection, ConvShape, ConvUse, ConvVersion
+from gpubench_ops.suites.conv.version_writing import store_version
+from gpubench_ops.suites.vram_sweep.assessment import assess
+from gpubench_ops.suites.vram_sweep.formula import Reading
 from gpubench_ops.warehouse.loading import load_plan, load_results
 from gpubench_ops.warehouse.tables.alerts import Alert, BisectionRow
 from gpubench_ops.warehouse.verdicts import store_verdict

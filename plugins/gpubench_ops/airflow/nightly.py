@@ -14,8 +14,8 @@ from gpubench_ops.airflow.names import BUILD_STAGE, NIGHTLY_DAG, backfill_stage,
 from gpubench_ops.airflow.wiring import PickOperator, ShowFailuresOperator
 from gpubench_ops.config import Config, load_config
 from gpubench_ops.records import NO_GPU
-from gpubench_ops.suites import all_suites
-from gpubench_ops.suites.suite import matches
+from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.runner.suite import matches
 
 _DESCRIPTION = (
     "Builds llama.cpp and runs every suite on every host. To judge a new driver, trigger a Backfill and"

@@ -7,7 +7,7 @@ from gpubench_ops.alerts.watched import Finding, Suspected, Watched
 from gpubench_ops.analysis.attribution import cause_of
 from gpubench_ops.config.alert_settings import Budget
 from gpubench_ops.records import Status
-from gpubench_ops.suites.suite import matches
+from gpubench_ops.runner.suite import matches
 from gpubench_ops.warehouse.history import Night
 
 TIMES_RUNNING = 3

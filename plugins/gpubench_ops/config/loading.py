@@ -11,8 +11,8 @@ from gpubench_ops.config.schema import Config, HostConfig
 from gpubench_ops.config.validation import anchored_path, suggestion, validated
 from gpubench_ops.errors import InputError
 from gpubench_ops.home import home
-from gpubench_ops.suites import all_suites
-from gpubench_ops.suites.suite import matches
+from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.runner.suite import matches
 
 CONFIG_NAME = "gpubench.yaml"
 DEFAULT_SUITES = ("load_time", "gdn")

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from gpubench_ops.alerts.wording import short
-from gpubench_ops.analysis.vram_assessment import Assessment
-from gpubench_ops.analysis.vram_formula import Formula
 from gpubench_ops.records.result import TracePoint
 from gpubench_ops.reports.markdown import number
 from gpubench_ops.reports.timeline import Moment
+from gpubench_ops.suites.vram_sweep.assessment import Assessment
+from gpubench_ops.suites.vram_sweep.formula import Formula
 from gpubench_ops.warehouse.history import Night
 from gpubench_ops.warehouse.tables.results import Series
 

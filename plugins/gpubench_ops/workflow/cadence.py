@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from gpubench_ops.llama.memory.sweep import SUITE_NAME as LLAMA_MEMORY
 from gpubench_ops.records import Point
-from gpubench_ops.suites.suite import Case
-from gpubench_ops.suites.vram_sweep import SWEEP, VramSweep
+from gpubench_ops.runner.suite import Case
+from gpubench_ops.suites.vram_sweep.suite import SWEEP, VramSweep
 
 NIGHTLY_POINT = "nightly point"
 WEEKLY = 7

@@ -11,8 +11,8 @@ from gpubench_ops.errors import InputError, JobFailed
 from gpubench_ops.llama.build.source import resolve
 from gpubench_ops.llama.gguf.model_files import find_models
 from gpubench_ops.records import Environment, Gpu, Job, Model, Purpose, Revision, Source
-from gpubench_ops.suites import all_suites
-from gpubench_ops.suites.suite import SuiteSettings, matches
+from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.runner.suite import SuiteSettings, matches
 from gpubench_ops.workflow.cadence import with_cadence
 
 

@@ -9,8 +9,8 @@ from gpubench_ops.llama.build.git_mirror import GitMirror
 from gpubench_ops.llama.build.source import SNAPSHOT_PREFIX
 from gpubench_ops.records import Job, Point, Purpose, content_id, utc_now
 from gpubench_ops.records.bisection import Bisection
-from gpubench_ops.suites import all_suites
-from gpubench_ops.suites.suite import matches
+from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.runner.suite import matches
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.comparison import ComparedSeries, Comparison, Narrowing
 from gpubench_ops.workflow.bisecting import Bisector, Symptom

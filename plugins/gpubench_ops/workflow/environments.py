@@ -12,10 +12,10 @@ from gpubench_ops.host.supervisor import Command, Supervisor, supervise
 from gpubench_ops.llama.build.builder import Builder
 from gpubench_ops.llama.install import LlamaInstall
 from gpubench_ops.records import Environment, Fingerprint, Job, Model, Place, Purpose, Result, Status, utc_now
-from gpubench_ops.suites import all_suites
-from gpubench_ops.suites.attempt import attempt
-from gpubench_ops.suites.suite import matches
-from gpubench_ops.suites.survey import survey
+from gpubench_ops.runner.attempt import attempt
+from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.runner.suite import matches
+from gpubench_ops.runner.survey import survey
 from gpubench_ops.workflow.cases import with_revisions
 
 log = logging.getLogger(__name__)

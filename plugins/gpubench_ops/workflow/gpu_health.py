@@ -14,7 +14,7 @@ from gpubench_ops.llama.build.builder import Builder
 from gpubench_ops.llama.install import LlamaInstall
 from gpubench_ops.llama.logs.devices import parse_device_list
 from gpubench_ops.records import Job, Status
-from gpubench_ops.suites import all_suites
+from gpubench_ops.runner.registry import all_suites
 
 log = logging.getLogger(__name__)
 

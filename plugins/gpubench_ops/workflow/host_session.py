@@ -12,7 +12,7 @@ from gpubench_ops.filelock import lock
 from gpubench_ops.home import state_folder
 from gpubench_ops.host.supervisor import cancelled
 from gpubench_ops.records import Environment, Job, Model, Purpose, Result, new_id, utc_now
-from gpubench_ops.suites.attempt import attempt
+from gpubench_ops.runner.attempt import attempt
 from gpubench_ops.workflow import gpu_health
 from gpubench_ops.workflow.environments import run_on_host
 from gpubench_ops.workflow.host_state import Holder, changing_host_state, read_host_state, update_host_state

@@ -15,8 +15,8 @@ from gpubench_ops.errors import InputError
 from gpubench_ops.host.gpus import find_gpus
 from gpubench_ops.llama.gguf.model_files import FoundModels, find_models
 from gpubench_ops.records import Purpose, utc_now
-from gpubench_ops.suites import all_suites
-from gpubench_ops.suites.suite import matches
+from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.runner.suite import matches
 from gpubench_ops.workflow.cases import Catalogue, Selection
 from gpubench_ops.workflow.inventory import backend_of_programs, gpu_for
 from gpubench_ops.workflow.planning import Plan, plan_all

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from datetime import date
 
 from gpubench_ops.records import NO_GPU, Job
-from gpubench_ops.suites import all_suites
+from gpubench_ops.runner.registry import all_suites
 from gpubench_ops.warehouse.cases import CasePast
 from gpubench_ops.workflow.cases import Candidate
 

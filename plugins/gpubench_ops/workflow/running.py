@@ -9,8 +9,8 @@ from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.gpus.device import GpuDevice
 from gpubench_ops.host.supervisor import cancelled
 from gpubench_ops.records import NO_GPU, Job, Purpose, Result, Status, utc_now
-from gpubench_ops.suites.attempt import attempt
-from gpubench_ops.suites.measuring import measure
+from gpubench_ops.runner.attempt import attempt
+from gpubench_ops.runner.measuring import measure
 from gpubench_ops.warehouse.cases import WINDOW_CLOSED
 from gpubench_ops.workflow import environments, gpu_health
 from gpubench_ops.workflow.host_state import read_host_state, update_host_state

@@ -15,11 +15,11 @@ from gpubench_ops.filelock import lock, try_lock
 from gpubench_ops.home import state_folder, write_atomically
 from gpubench_ops.quality import gate
 from gpubench_ops.records import Job, Record, Result, new_id
-from gpubench_ops.suites.attempt import RESULT_FILE, close_if_abandoned, without_secrets
+from gpubench_ops.reports.follow_ups import all_follow_ups
+from gpubench_ops.runner.attempt import RESULT_FILE, close_if_abandoned, without_secrets
 from gpubench_ops.warehouse import Warehouse, WarehouseUnavailable
 from gpubench_ops.warehouse.loading import load_plan, load_results, logs_in
 from gpubench_ops.warehouse.results import read_result
-from gpubench_ops.workflow.follow_ups import all_follow_ups
 
 log = logging.getLogger(__name__)
 

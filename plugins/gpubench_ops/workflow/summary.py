@@ -9,12 +9,12 @@ from sqlalchemy import and_, or_
 from gpubench_ops.home import state_folder, write_atomically
 from gpubench_ops.quality import gate
 from gpubench_ops.records import Job, Result, Status, utc_now
+from gpubench_ops.reports.follow_ups import all_follow_ups
 from gpubench_ops.reports.markdown import outcome, table, text
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.results import StoredResult, read_results
 from gpubench_ops.warehouse.tables.results import ResultRow
 from gpubench_ops.workflow.cadence import NIGHTLY_POINT
-from gpubench_ops.workflow.follow_ups import all_follow_ups
 from gpubench_ops.workflow.planning import Plan
 from gpubench_ops.workflow.running import HOST_STOPPED, final_results, reddens
 from gpubench_ops.workflow.spool import load_spool

@@ -6,10 +6,10 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from gpubench_ops.errors import InputError
-from gpubench_ops.records.conv import ConvShape
 from gpubench_ops.suites.conv.geometry import Call, UnusableError
 from gpubench_ops.suites.conv.logs import MAX_LINE_CHARS, read_lines, read_logs
 from gpubench_ops.suites.conv.miopen import PRECISIONS, export_commands
+from gpubench_ops.suites.conv.records import ConvShape
 
 PREFIX = "MIOpen(HIP): Command [LogCmdConvolution] ./bin/"
 FLAGS = "-n 8 -c 64 -H 56 -W 40 -k 128 -y 3 -x 5 -p 1 -q 2 -u 2 -v 1 -l 1 -j 3 -m conv -g 32 -F 1 -t 1"

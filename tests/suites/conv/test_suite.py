@@ -13,13 +13,13 @@ from sqlalchemy import select
 from gpubench_ops.host import gpus
 from gpubench_ops.host.gpus.device import Identity
 from gpubench_ops.records import Environment, Job, Place, Purpose, Status
+from gpubench_ops.runner.measuring import measure
 from gpubench_ops.suites.conv import SUITE
 from gpubench_ops.suites.conv.dataset import read_dataset
+from gpubench_ops.suites.conv.follow_up import step
 from gpubench_ops.suites.conv.suite import ConvSettings, collection_in
-from gpubench_ops.suites.measuring import measure
+from gpubench_ops.suites.conv.tables import ConvVersionRow
 from gpubench_ops.warehouse.results import read_results
-from gpubench_ops.warehouse.tables.conv import ConvVersionRow
-from gpubench_ops.workflow.follow_ups.conv import step
 from gpubench_ops.workflow.running import final_results, reddens
 from gpubench_ops.workflow.spool import load_spool, spool_folder
 

@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-from gpubench_ops.records.conv import ConvConfig
 from gpubench_ops.shipped import INCLUDE
 from gpubench_ops.suites.conv.configs import read_configs
 from gpubench_ops.suites.conv.dataset import render_dataset
@@ -14,7 +13,8 @@ from gpubench_ops.suites.conv.logs import read_lines
 from gpubench_ops.suites.conv.miopen import export_commands
 from gpubench_ops.suites.conv.modes import IMAGE_MODELS, VIDEO_MODELS
 from gpubench_ops.suites.conv.processes import WORKLOAD
-from gpubench_ops.suites.conv.reports import Gathering
+from gpubench_ops.suites.conv.records import ConvConfig
+from gpubench_ops.suites.conv.workload_output import Gathering
 from tests.suites.conv.ck_loader import load
 
 torch = pytest.importorskip("torch")

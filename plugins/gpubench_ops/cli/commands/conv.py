@@ -9,7 +9,7 @@ from pathlib import Path
 from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Command, Context
 from gpubench_ops.errors import InputError, JobFailed
 from gpubench_ops.records import Environment, Job, Model, Purpose, new_id, utc_now
-from gpubench_ops.records.conv import ConvCollection
+from gpubench_ops.suites.conv.records import ConvCollection
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, context: Context) -> int:
     from gpubench_ops.suites.conv.logs import read_logs
-    from gpubench_ops.workflow.conv_datasets import describe, left_out_lines, publish
+    from gpubench_ops.suites.conv.publishing import describe, left_out_lines, publish
 
     _check_usage(arguments)
     warehouse = context.warehouse
@@ -78,8 +78,8 @@ def _check_usage(arguments: argparse.Namespace) -> None:
 
 
 def _run_models(arguments: argparse.Namespace, context: Context) -> ConvCollection:
+    from gpubench_ops.runner.measuring import measure
     from gpubench_ops.suites.conv.suite import COLLECTED, ConvSettings, collection_in
-    from gpubench_ops.suites.measuring import measure
 
     settings = ConvSettings(
         mode=arguments.mode,

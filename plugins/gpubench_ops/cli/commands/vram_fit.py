@@ -38,14 +38,14 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:
-    from gpubench_ops.analysis.vram_assessment import Assessment, assess
-    from gpubench_ops.analysis.vram_formula import Formula
-    from gpubench_ops.analysis.vram_table import read_sweep
     from gpubench_ops.errors import InputError
     from gpubench_ops.home import write_atomically
     from gpubench_ops.reports.markdown import text
-    from gpubench_ops.reports.vram_sweep import sweep_report
-    from gpubench_ops.suites.vram_sweep import DEFAULT_BUDGET_MIB
+    from gpubench_ops.suites.vram_sweep.assessment import Assessment, assess
+    from gpubench_ops.suites.vram_sweep.formula import Formula
+    from gpubench_ops.suites.vram_sweep.formula_report import sweep_report
+    from gpubench_ops.suites.vram_sweep.suite import DEFAULT_BUDGET_MIB
+    from gpubench_ops.suites.vram_sweep.sweep_csv import read_sweep
 
     def fitted(path: Path, previous: Formula | None) -> tuple[Assessment, Formula]:
         budgets = arguments.budget_mib or [DEFAULT_BUDGET_MIB]

@@ -10,8 +10,8 @@ from typing import Literal
 
 from gpubench_ops.errors import InputError
 from gpubench_ops.host.files import Row, read_table
-from gpubench_ops.records.conv import INT32_MAX, ConvConfig
 from gpubench_ops.suites.conv.modes import config_name
+from gpubench_ops.suites.conv.records import INT32_MAX, ConvConfig
 
 CONFIG_FILES = {2: "model_configs_2d.csv", 3: "model_configs_3d.csv"}
 MAX_CONFIGS = 20_000

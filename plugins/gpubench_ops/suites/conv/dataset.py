@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from gpubench_ops.records.conv import INT32_MAX, ConvShape, ConvUse
+from gpubench_ops.suites.conv.records import INT32_MAX, ConvShape, ConvUse
 
 DATASET_FILES = {2: "conv_test_set_2d_dataset.csv", 3: "conv_test_set_3d_dataset.csv"}
 AXES = {2: "HW", 3: "DHW"}

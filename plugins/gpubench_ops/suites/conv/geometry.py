@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gpubench_ops.records.conv import INT32_MAX, ConvDirection, ConvShape, ConvUse, Sizes
+from gpubench_ops.suites.conv.records import INT32_MAX, ConvDirection, ConvShape, ConvUse, Sizes
 
 _MIRRORED: dict[ConvDirection, ConvDirection] = {
     "fwd": "bwd_data",

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from gpubench_ops.errors import InputError
 from gpubench_ops.host.files.text import open_text
-from gpubench_ops.records.conv import ConvCollection, ConvSource, ConvUse
 from gpubench_ops.suites.conv.geometry import UnusableError
 from gpubench_ops.suites.conv.miopen import PRECISIONS, parse_command
+from gpubench_ops.suites.conv.records import ConvCollection, ConvSource, ConvUse
 
 LOG_LIMIT_MIB = 16 * 1024
 MAX_LINE_CHARS = 1 << 20

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from gpubench_ops.records.conv import ConvDirection, ConvUse, Sizes
 from gpubench_ops.suites.conv.geometry import Call, UnusableError
+from gpubench_ops.suites.conv.records import ConvDirection, ConvUse, Sizes
 
 PRECISIONS = {
     "conv": "fp32",

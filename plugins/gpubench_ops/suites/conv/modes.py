@@ -3,7 +3,7 @@
 from itertools import product
 from typing import Literal, NamedTuple
 
-from gpubench_ops.records.conv import ConvConfig, Sizes
+from gpubench_ops.suites.conv.records import ConvConfig, Sizes
 
 Mode = Literal["small", "half", "full"]
 

@@ -12,13 +12,13 @@ from pathlib import Path
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.gpus.device import GpuDevice
 from gpubench_ops.records import Environment, Status
-from gpubench_ops.records.conv import ConvCollection, ConvConfig
-from gpubench_ops.suites.bench import Bench
-from gpubench_ops.suites.conv.reports import MARK, Gathering
+from gpubench_ops.runner.bench import Bench
+from gpubench_ops.suites.conv.records import ConvCollection, ConvConfig
+from gpubench_ops.suites.conv.workload_output import MARK, Gathering
 
 log = logging.getLogger(__name__)
 
-WORKLOAD = Path(__file__).parents[1] / "workloads" / "conv_shapes.py"
+WORKLOAD = Path(__file__).parents[2] / "runner" / "workloads" / "conv_shapes.py"
 _POLL_S = 0.05
 _PROGRESS_S = 15
 _IMPORT_LIMIT_S = 600

@@ -11,12 +11,12 @@ from gpubench_ops.home import write_atomically
 from gpubench_ops.host import gpus
 from gpubench_ops.host.gpus.device import GpuDevice
 from gpubench_ops.records import Environment, Job, Metric, Model, Status
-from gpubench_ops.records.conv import ConvCollection, ConvConfig
-from gpubench_ops.suites.bench import Bench
+from gpubench_ops.runner.bench import Bench
+from gpubench_ops.runner.suite import Case, Suite, SuiteSettings
 from gpubench_ops.suites.conv.configs import read_configs
 from gpubench_ops.suites.conv.modes import Mode, mode_configs
 from gpubench_ops.suites.conv.processes import run_models
-from gpubench_ops.suites.suite import Case, Suite, SuiteSettings
+from gpubench_ops.suites.conv.records import ConvCollection, ConvConfig
 
 SHAPES = Metric(name="shapes", unit="shapes", better="higher", watched=False)
 COLLECTED = SHAPES.at("collected")
@@ -113,3 +113,6 @@ def _chosen_gpus(settings: ConvSettings) -> list[GpuDevice]:
                 Status.ENVIRONMENT_ERROR, f"GPU {name} is not there; found: {', '.join(addresses)}"
             )
     return list(chosen.values())
+
+
+SUITE = Conv()

@@ -7,7 +7,7 @@ from alembic import command
 from alembic.config import Config
 from sqlalchemy import MetaData, create_engine
 
-from gpubench_ops.discovery import modules_of
+from gpubench_ops.discovery import modules_of, suite_modules
 from gpubench_ops.warehouse.connection import MIGRATIONS, known_revisions
 from gpubench_ops.warehouse.tables.base import Base, SafeText, UtcDateTime
 
@@ -16,6 +16,7 @@ VERSION_TABLE = "gpubench_version"  # apart from Airflow's, should the two share
 
 def all_tables() -> MetaData:
     modules_of("gpubench_ops.warehouse.tables")
+    suite_modules("tables")
     return Base.metadata
 
 

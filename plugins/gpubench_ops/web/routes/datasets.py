@@ -3,13 +3,13 @@
 from fastapi import APIRouter, Response
 from sqlalchemy.orm import Session
 
+from gpubench_ops.suites.conv import version_reading as conv_versions
 from gpubench_ops.suites.conv.dataset import DATASET_FILES, render_dataset
 from gpubench_ops.suites.conv.miopen import export_commands
-from gpubench_ops.warehouse import conv_versions
+from gpubench_ops.suites.conv.publishing import COMMANDS_FILE
+from gpubench_ops.suites.conv.tables import ConvVersionRow
 from gpubench_ops.warehouse.paging import page_of, read_page
-from gpubench_ops.warehouse.tables.conv import ConvVersionRow
 from gpubench_ops.web.visit import PageNumber, Visiting, download, found
-from gpubench_ops.workflow.conv_datasets import COMMANDS_FILE
 
 router = APIRouter()
 

@@ -16,8 +16,8 @@ from gpubench_ops.llama.dialect import UnsupportedFlag, bench_arguments, complet
 from gpubench_ops.llama.install import LlamaInstall
 from gpubench_ops.llama.placement import DEVICE_PREFIXES
 from gpubench_ops.records import Environment, Gpu, Job, Place, Recipe, Status
-from gpubench_ops.suites import all_suites
-from gpubench_ops.suites.survey import survey
+from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.runner.survey import survey
 from gpubench_ops.workflow.doctor.check import Check, fine, problem, warning
 
 _WAIT_S = 2

@@ -14,8 +14,8 @@ from gpubench_ops.llama.build.git_mirror import git, without_password
 from gpubench_ops.llama.gguf.metadata import read_metadata
 from gpubench_ops.llama.gguf.model_files import find_models
 from gpubench_ops.records import Job, Source
-from gpubench_ops.suites import all_suites
-from gpubench_ops.suites.suite import matches
+from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.runner.suite import matches
 from gpubench_ops.workflow.cases import Catalogue
 from gpubench_ops.workflow.doctor.check import Check, fine, problem, warning
 

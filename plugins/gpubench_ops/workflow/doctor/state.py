@@ -10,7 +10,7 @@ from gpubench_ops.host.gpus import select_gpu
 from gpubench_ops.host.gpus.device import if_readable
 from gpubench_ops.quality import gate
 from gpubench_ops.records import Environment, Gpu, Job, Model, Purpose, utc_now
-from gpubench_ops.suites.attempt import RESULT_FILE
+from gpubench_ops.runner.attempt import RESULT_FILE
 from gpubench_ops.warehouse import open_warehouse
 from gpubench_ops.workflow.doctor.check import Check, fine, problem, warning
 from gpubench_ops.workflow.gpu_health import obstacle

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 from gpubench_ops.config import Config
 from gpubench_ops.errors import InputError, JobFailed
 from gpubench_ops.records import Job, Purpose, Record, Result, Status
-from gpubench_ops.suites.attempt import without_secrets
+from gpubench_ops.runner.attempt import without_secrets
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.results import read_results
 from gpubench_ops.warehouse.tables.results import ResultRow

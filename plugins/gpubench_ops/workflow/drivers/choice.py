@@ -8,8 +8,8 @@ from gpubench_ops.config import Config
 from gpubench_ops.config.validation import suggestion
 from gpubench_ops.errors import InputError
 from gpubench_ops.records import Job, Purpose, Record
-from gpubench_ops.suites import all_suites
-from gpubench_ops.suites.suite import matches
+from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.runner.suite import matches
 from gpubench_ops.workflow.cases import Candidate, Catalogue, Selection, is_pinned
 
 

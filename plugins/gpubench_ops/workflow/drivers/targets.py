@@ -8,8 +8,8 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session, aliased
 
 from gpubench_ops.records import Job, Measurement, Purpose, Record, Result, Status
-from gpubench_ops.suites import all_suites
-from gpubench_ops.suites.attempt import RESULT_FILE
+from gpubench_ops.runner.attempt import RESULT_FILE
+from gpubench_ops.runner.registry import all_suites
 from gpubench_ops.warehouse.results import StoredResult, read_results
 from gpubench_ops.warehouse.tables.results import FingerprintRow, ResultRow
 from gpubench_ops.workflow.spool import spool_folder

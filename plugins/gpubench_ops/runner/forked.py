@@ -1,0 +1,131 @@
+"""Runs a torch workload's calls, each in a fresh process forked from one that has done the imports."""
+
+import json
+import logging
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from gpubench_ops.errors import JobFailed
+from gpubench_ops.home import write_atomically
+from gpubench_ops.records import NO_GPU, Environment, Status
+from gpubench_ops.runner.bench import Bench, Server
+from gpubench_ops.runner.outcome import Outcome
+from gpubench_ops.runner.suite import SuiteSettings
+from gpubench_ops.runner.user_commands import judge
+
+log = logging.getLogger(__name__)
+
+_WORKLOADS = Path(__file__).with_name("workloads")
+_POLL_S = 0.005
+_IMPORT_LIMIT_S = 600
+_KILL_LIMIT_S = 30
+_SET_UP_ERRORS = ("BadInputError", "ImportError", "ModuleNotFoundError", "NoGpuError")
+
+
+class Workload:
+    idle: Outcome  # a process that only starts the device
+
+    def __init__(self, bench: Bench, server: Server, mailbox: Path) -> None:
+        self._bench = bench
+        self._server = server
+        self._mailbox = mailbox
+        self._device = "cpu" if bench.job.environment.backend == NO_GPU else "cuda"
+        self._requests = 0
+        self._fork = True
+
+    def start(self) -> None:
+        if not self._wait_for("ready", _IMPORT_LIMIT_S):
+            cause = self._server.text().strip().rpartition("\n")[2] or "its imports did not finish"
+            raise JobFailed(
+                Status.ENVIRONMENT_ERROR, f"{python_of(self._bench)} cannot run torch jobs: {cause}"
+            )
+        self.idle = self.call("describe", "idle process", _IMPORT_LIMIT_S)
+        if not self.idle.ok:
+            log.info("The device does not start after a fork, so each process will do its own imports")
+            self._fork = False
+            self.idle = self.call("describe", "idle process, without a fork", _IMPORT_LIMIT_S)
+        if not self.idle.ok:
+            raise JobFailed(self.idle.status, self.idle.reason)
+        versions = self.idle.report["versions"]
+        self._bench.add_to_fingerprint(toolchain=", ".join(f"{name} {v}" for name, v in versions.items()))
+        self._bench.facts["forked"] = self._fork
+
+    def call(self, function: str, label: str, timeout_s: float | None = None, **arguments: object) -> Outcome:
+        self._requests += 1
+        number, timeout_s = self._requests, timeout_s or self._bench.job.timeout_s
+        request = {
+            "call": function,
+            "arguments": {"device": self._device, **arguments},
+            "label": label,
+            "timeout_s": timeout_s,
+            "fork": self._fork,
+        }
+        with self._server.window(label) as window:
+            write_atomically(self._mailbox / f"{number}.request", json.dumps(request))
+            done = self._wait_for(f"{number}.done", timeout_s + _KILL_LIMIT_S)
+            answer = self._read(f"{number}.answer")
+            window.status, window.detail = self._ending(number, answer, timeout_s) if done else self._lost()
+            report = answer.get("value") or {}
+            window.peak_ram_mib = report.get("peak_ram_mib")
+        if not done:
+            raise JobFailed(window.status, f"{label}: {window.detail}")
+        if window.status is not Status.OK:
+            return Outcome(window.index, window.status, window.detail or window.status.value)
+        telemetry = window.run.telemetry
+        mib = report["peak_ram_mib"] if self._device == "cpu" else telemetry.peak_vram_mib
+        return Outcome(window.index, Status.OK, telemetry.unknown.get("peak_vram_mib", ""), mib, report)
+
+    def _wait_for(self, name: str, limit_s: float) -> bool:
+        deadline = time.monotonic() + limit_s
+        while not (self._mailbox / name).exists():
+            if not self._server.alive() or time.monotonic() > deadline:
+                return False
+            time.sleep(_POLL_S)
+        return True
+
+    def _read(self, name: str) -> Any:
+        path = self._mailbox / name
+        return json.loads(path.read_bytes()) if path.exists() else {}
+
+    def _lost(self) -> tuple[Status, str]:
+        if self._server.alive():
+            return Status.DEVICE_LOST, "the process survived SIGKILL, so it is stuck in the kernel"
+        return Status.CRASHED, "the process that forks the workload has ended"
+
+    def _ending(self, number: int, answer: dict[str, Any], timeout_s: float) -> tuple[Status, str | None]:
+        ending = self._read(f"{number}.done")
+        if ending["timed_out"]:
+            return Status.TIMEOUT, f"still running after {timeout_s:.4g} s"
+        if "value" in answer:
+            return Status.OK, None
+        if answer.get("error") in _SET_UP_ERRORS:
+            return Status.ENVIRONMENT_ERROR, answer["message"]
+        text = f"{answer['error']}: {answer['message']}" if answer else ""
+        return judge(text, ending["exit_code"] or 1)
+
+
+def python_of(bench: Bench) -> str:
+    return bench.job.environment.python or "python3"
+
+
+@contextmanager
+def forked(bench: Bench, workload: str) -> Iterator[Workload]:
+    """`workload` names a module in `workloads/`."""
+    # A container need not see this installation, but it does see the scratch folder.
+    mailbox = Path(tempfile.mkdtemp(dir=bench.scratch))
+    scripts = shutil.copytree(_WORKLOADS, mailbox / "workloads", ignore=shutil.ignore_patterns("__pycache__"))
+    argv: list[str | Path] = [python_of(bench), scripts / "fork_server.py", mailbox, workload]
+    with bench.serve(argv, label=workload) as server:
+        started = Workload(bench, server, mailbox)
+        started.start()
+        yield started
+
+
+def runs_torch(environment: Environment, settings: SuiteSettings) -> bool:
+    """A pattern such as `*` also matches the llama.cpp toolboxes, which have no torch."""
+    return environment.python is not None or environment.name in settings.environments

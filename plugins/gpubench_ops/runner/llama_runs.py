@@ -1,0 +1,127 @@
+"""Runs llama.cpp's programs for a suite, and holds them to the job's GPU."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from gpubench_ops.errors import JobFailed
+from gpubench_ops.host.supervisor import Finished
+from gpubench_ops.llama.dialect import UnsupportedFlag, bench_arguments, completion_arguments
+from gpubench_ops.llama.install import Program
+from gpubench_ops.llama.logs.bench_output import parse_bench
+from gpubench_ops.llama.logs.facts import load_time_s, parse_build
+from gpubench_ops.llama.placement import Placement, judge_placement
+from gpubench_ops.records import Scalar, Status
+from gpubench_ops.runner.bench import Bench
+
+# llama-completion exits without flushing its log, so on a busy CPU one good run in ten lacks its last lines.
+_COMPLETION_TRIES = 8
+
+
+class LlamaRuns:
+    """A run on the wrong device raises JobFailed, so that no number of it is ever recorded."""
+
+    def __init__(self, bench: Bench) -> None:
+        assert bench.job.model.path, "a llama.cpp suite plans model files"
+        self._bench = bench
+        self._model = bench.inside(bench.job.model.path)
+        self._device = bench.llama.device()
+
+    def llama_bench(
+        self,
+        tests: Sequence[str],
+        params: Mapping[str, Scalar],
+        *,
+        repetitions: int,
+        label: str,
+        verbose: bool = False,
+        variables: Mapping[str, str] | None = None,
+    ) -> Finished:
+        arguments = partial(
+            bench_arguments, tests=tests, repetitions=repetitions, params=params, verbose=verbose
+        )
+        finished = self._run(self._bench.llama.bench, arguments, label, variables)
+        if rows := parse_bench(finished.stdout):
+            self._note_build(rows[0].build_commit)
+            finished = self._check_placement(finished)
+        if finished.ok and not set(tests) <= {row.test for row in rows}:
+            return self._bench.amend(finished, status=Status.NO_RESULT, detail="llama-bench printed no row")
+        return finished
+
+    def completion(
+        self,
+        *,
+        context: int,
+        label: str,
+        n_ubatch: int | None = None,
+        kv_type: str | None = None,
+        prompt: str = "Hello",
+        prepare: Callable[[], None] = lambda: None,
+    ) -> Finished:
+        """Loads the model and generates one token. It is `ok` only if llama.cpp reports having done so.
+
+        A run whose log is cut short is repeated, and `prepare` is called before every try.
+        """
+        arguments = partial(
+            completion_arguments, context=context, n_ubatch=n_ubatch, kv_type=kv_type, prompt=prompt
+        )
+        for _ in range(_COMPLETION_TRIES):
+            prepare()
+            finished = self._run(self._bench.llama.completion, arguments, label, None)
+            if not finished.ok:
+                return finished
+            if load_time_s(finished.text) is not None:
+                self._note_build(build.commit if (build := parse_build(finished.text)) else None)
+                return self._check_placement(finished)
+            self._bench.amend(finished, detail="not counted: its log ends before the load time")
+        detail = f"it exited without a load time, {_COMPLETION_TRIES} times in a row"
+        if self._bench.llama.completion.path.endswith("llama-cli"):
+            detail += "; a recent llama-cli prints none, so install llama-completion beside it"
+        return self._bench.amend(finished, status=Status.NO_RESULT, detail=detail)
+
+    def _run(
+        self,
+        program: Program,
+        arguments: Callable[..., list[str]],
+        label: str,
+        variables: Mapping[str, str] | None,
+    ) -> Finished:
+        on_gpu = self._bench.job.environment.backend != "cpu"
+        try:
+            flags = arguments(
+                self._bench.llama.help(program), model=self._model, gpu=on_gpu, device=self._device
+            )
+        except UnsupportedFlag as error:
+            raise JobFailed(Status.UNSUPPORTED, f"{program.path}: {error}") from error
+        finished = self._bench.run([program.path, *flags], label=label, variables=variables)
+        # A large model that fell back to the CPU is too slow to finish.
+        if finished.run.status is Status.TIMEOUT and self._placement(finished).status is Status.CPU_FALLBACK:
+            self._check_placement(finished)
+        return finished
+
+    def _note_build(self, commit: str | None) -> None:
+        """The run's own word comes before a cached `--version`, since a wrapper script hides an update."""
+        if self._bench.job.revision is None and commit != "unknown":
+            self._bench.add_to_fingerprint(build=commit or None)
+
+    def _placement(self, finished: Finished) -> Placement:
+        gpu = self._bench.supervisor.gpu
+        return judge_placement(
+            finished.text,
+            self._bench.job.environment,
+            address=gpu.identity.address if gpu else None,
+            vendor=gpu.identity.vendor if gpu else None,
+            device=self._device,
+        )
+
+    def _check_placement(self, finished: Finished) -> Finished:
+        bench, placement = self._bench, self._placement(finished)
+        finished = bench.amend(finished, backend=placement.backend)
+        if placement.status is not Status.OK:
+            bench.amend(finished, status=placement.status, detail=placement.reason)
+            raise JobFailed(placement.status, str(placement.reason))
+        if banner := placement.banner:
+            bench.add_to_fingerprint(
+                capabilities=placement.capabilities, gpu_name=bench.fingerprint.gpu_name or banner.name
+            )
+            bench.facts |= {"device": f"{banner.id}: {banner.name}", "coopmat": banner.coopmat}
+        return finished

@@ -1,0 +1,119 @@
+"""A Job in, a Result out. `python -m gpubench_ops.runner.measuring JOB.json FOLDER` needs nothing else."""
+
+import argparse
+import signal
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from gpubench_ops.errors import InputError, JobFailed
+from gpubench_ops.home import state_folder
+from gpubench_ops.host.gpus import find_gpus, select_gpu
+from gpubench_ops.host.gpus.device import GpuDevice
+from gpubench_ops.host.supervisor import Supervisor, cancelled, supervise
+from gpubench_ops.llama.build.builder import Builder
+from gpubench_ops.llama.build.cache import Build
+from gpubench_ops.llama.gguf.model_files import content_hash
+from gpubench_ops.llama.install import LlamaInstall
+from gpubench_ops.records import Job, Result, Status
+from gpubench_ops.runner.attempt import Attempt, attempt
+from gpubench_ops.runner.bench import Bench
+from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.runner.survey import survey
+
+
+def measure(
+    job: Job,
+    results: Path,
+    *,
+    ready: Callable[[GpuDevice | None], None] = lambda gpu: None,
+    check_in: Callable[[], None] = lambda: None,
+) -> Result:
+    """Writes `results/<id>/result.json` and the logs beside it, whatever happens.
+
+    `ready` is called once the locks are held, and `check_in` often. Both may raise JobFailed to end the job.
+    """
+    with attempt(job, results) as this:
+        _measure(job, this, ready, check_in)
+    return this.result
+
+
+def _measure(
+    job: Job, this: Attempt, ready: Callable[[GpuDevice | None], None], check_in: Callable[[], None]
+) -> None:
+    suite = all_suites().get(job.suite)
+    if suite is None or suite.version != job.suite_version:
+        raise InputError(f"this installation has no version {job.suite_version} of a suite {job.suite!r}")
+    settings = suite.settings_type.model_validate(job.settings)
+    environment = job.environment
+    gpu = select_gpu(job.gpu.device) if suite.needs_gpu and environment.backend != "cpu" else None
+    more_gpus = [found for address in suite.more_gpus(settings) if (found := select_gpu(address))]
+    if suite.needs_llama and job.source_error:
+        raise JobFailed(Status.BUILD_FAILED, job.source_error)
+    build = _build(job, this, check_in) if suite.needs_llama and job.revision else None
+    # Without a GPU to key the lock on, only having the whole host keeps other jobs away.
+    whole_host = suite.whole_host or gpu is None
+    with (
+        supervise(
+            environment.place, gpu, whole_host=whole_host, more_gpus=more_gpus, check_in=check_in
+        ) as supervisor,
+        tempfile.TemporaryDirectory(dir=state_folder("scratch"), ignore_cleanup_errors=True) as scratch,
+    ):
+        ready(gpu)
+        this.start_clock()
+        bench = this.bench = Bench(job, supervisor, this.folder, Path(scratch))
+        bench.fingerprint = this.fingerprint
+        bench.check_in()
+        bench.add_to_fingerprint(**survey(supervisor, environment))
+        if job.model.path:
+            bench.add_to_fingerprint(model_hash=content_hash(job.model.path, state_folder("cache", "models")))
+        if suite.needs_llama:
+            _find_llama(bench, supervisor, build)
+        suite.measure(job, settings, bench)
+
+
+def _build(job: Job, this: Attempt, check_in: Callable[[], None]) -> Build:
+    assert job.revision
+    builder = Builder(job.environment, job.revision, this.folder, check_in=check_in)
+    this.other_runs = builder.runs
+    return builder.ensure()
+
+
+def _find_llama(bench: Bench, supervisor: Supervisor, build: Build | None) -> None:
+    fingerprint = bench.fingerprint
+    gpus = [gpu.identity for gpu in (supervisor.gpu, *find_gpus()) if gpu]
+    circumstances = [fingerprint.image, fingerprint.driver, gpus]
+    built = build.bin_dir if build else None
+    bench.llama = LlamaInstall(supervisor, bench.job.environment, built, circumstances=circumstances)
+    bench.mounts += bench.llama.mounts
+    if build:
+        bench.add_to_fingerprint(build=build.commit, build_options=build.options, toolchain=build.toolchain)
+    else:
+        bench.add_to_fingerprint(build=bench.llama.commit())
+
+
+def _main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m gpubench_ops.runner.measuring")
+    parser.add_argument("job", type=Path, metavar="JOB.json")
+    parser.add_argument(
+        "folder", type=Path, metavar="FOLDER", help="gets a folder with the result and its logs"
+    )
+    arguments = parser.parse_args()
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: cancelled.set())
+    try:
+        result = measure(Job.model_validate_json(arguments.job.read_bytes()), arguments.folder.absolute())
+    except OSError as error:
+        parser.error(f"{error.filename}: {error.strerror}")
+    except ValidationError as error:
+        first = error.errors()[0]
+        parser.error(f"{arguments.job} is no job: {'.'.join(map(str, first['loc']))} {first['msg']}")
+    print(result.model_dump_json())
+    return int(result.status.is_failure)
+
+
+if __name__ == "__main__":
+    sys.exit(_main())

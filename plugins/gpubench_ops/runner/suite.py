@@ -1,0 +1,69 @@
+"""What a suite is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Generic, TypeVar
+
+from pydantic import Field
+
+from gpubench_ops.records import Environment, Job, Model, Point, Record
+from gpubench_ops.runner.bench import Bench
+
+
+def matches(patterns: Sequence[str], *names: str) -> bool:
+    """Shell-style patterns, in any letter case. One that starts with `!` leaves names out."""
+
+    def hit(pattern: str) -> bool:
+        return any(name == pattern or fnmatchcase(name.lower(), pattern.lower()) for name in names)
+
+    wanted = [pattern for pattern in patterns if not pattern.startswith("!")]
+    unwanted = [pattern[1:] for pattern in patterns if pattern.startswith("!")]
+    return (any(map(hit, wanted)) if wanted else bool(unwanted)) and not any(map(hit, unwanted))
+
+
+class SuiteSettings(Record):
+    """The keys that every suite has in gpubench.yaml. Names are chosen by shell-style patterns."""
+
+    hosts: tuple[str, ...] = ("*",)
+    environments: tuple[str, ...] = ("*",)
+    models: tuple[str, ...] = ("*",)
+    pinned: tuple[str, ...] = ()
+    every_days: int | None = Field(None, ge=1)
+    repeats: int = Field(3, ge=1, le=100)
+    timeout_s: float = Field(1800, gt=0)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One job's worth of points."""
+
+    model: Model
+    points: Sequence[Point]
+    part: str = ""
+    every_days: int = 1
+
+
+S = TypeVar("S", bound=SuiteSettings)
+
+
+class Suite(ABC, Generic[S]):
+    name: str
+    version: int = 1  # raise it when numbers stop being comparable: it starts new series
+    settings_type: type[S]
+    needs_llama: bool = False
+    needs_gpu: bool = True  # if false, it runs with no GPU lock or telemetry, and has the whole host
+    whole_host: bool = False
+
+    @abstractmethod
+    def plan(self, settings: S, environment: Environment, models: Sequence[Model]) -> list[Case]:
+        """`models` are the host's GGUF files that the settings select."""
+
+    @abstractmethod
+    def measure(self, job: Job, settings: S, bench: Bench) -> None:
+        """Records `job.points`, which may be fewer than were planned, in `job.repeats` processes each."""
+
+    def more_gpus(self, settings: S) -> Sequence[str]:
+        """The addresses of GPUs to lock besides the job's own."""
+        return ()

@@ -1,0 +1,64 @@
+"""Commands from a user's config, in any language."""
+
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+
+from gpubench_ops.errors import JobFailed
+from gpubench_ops.llama.logs.failures import classify
+from gpubench_ops.records import Status
+from gpubench_ops.runner.bench import Bench, memory_metric
+from gpubench_ops.runner.outcome import Outcome
+
+# Text runs in a shell. A list is a program and its arguments.
+UserCommand = str | tuple[str, ...]
+
+_OUT_OF_MEMORY = re.compile(
+    r"(?:CUDA|HIP|ROCm)(?: error:)? out of memory|OutOfMemoryError|RESOURCE_EXHAUSTED|ResourceExhaustedError"
+    r"|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|hipErrorOutOfMemory|CU(?:BLAS|DNN)_STATUS_ALLOC_FAILED"
+    r"|DefaultCPUAllocator: (?:can't allocate|not enough) memory"
+)
+_OUT_OF_MEMORY_IF_FAILED = re.compile(r"(?i:out of memory)|\bMemoryError\b|Cannot allocate memory")
+
+
+def judge(text: str, exit_code: int | None) -> tuple[Status, str | None]:
+    """Training scripts often catch an out-of-memory error and exit with 0. That is no success."""
+    for line in reversed(text.splitlines()):
+        if _OUT_OF_MEMORY.search(line) or (exit_code and _OUT_OF_MEMORY_IF_FAILED.search(line)):
+            return Status.OUT_OF_MEMORY, line.strip()[:300]
+    return classify(text, exit_code)
+
+
+def mentions(command: UserCommand, placeholder: str) -> bool:
+    return any(f"{{{placeholder}}}" in word for word in ([command] if isinstance(command, str) else command))
+
+
+def argv_of(command: UserCommand, values: Mapping[str, object]) -> list[str]:
+    """Fills in `{name}` for these names alone, so that other braces stay as they are."""
+
+    def filled(text: str, quoted: bool) -> str:
+        for name, value in values.items():
+            text = text.replace(f"{{{name}}}", shlex.quote(str(value)) if quoted else str(value))
+        return text
+
+    if isinstance(command, str):
+        return ["sh", "-c", filled(command, quoted=True)]
+    return [filled(word, quoted=False) for word in command]
+
+
+def set_up(bench: Bench, command: UserCommand | None, folder: Path | None) -> None:
+    if command:
+        done = bench.run(argv_of(command, {}), label="set-up", cwd=folder, sampled=False)
+        if not done.ok:
+            raise JobFailed(Status.ENVIRONMENT_ERROR, f"the set-up step failed: {done.reason}")
+
+
+def run_command(
+    bench: Bench, argv: list[str], label: str, folder: Path | None, observe_s: float | None = None
+) -> Outcome:
+    done = bench.run(argv, label=label, cwd=folder, stop_after_s=observe_s, judge=judge)
+    if not done.ok:
+        return Outcome(done.index, done.run.status, done.reason)
+    peak = bench.memory(memory_metric(bench.job.environment).at(label), [done.index])
+    return Outcome(done.index, Status.OK, peak.reason or "", peak.value)

@@ -1,0 +1,1 @@
+"""llama.cpp's peak memory by context, ubatch and KV type."""

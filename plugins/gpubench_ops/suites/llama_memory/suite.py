@@ -1,0 +1,156 @@
+"""llama.cpp's peak memory by context, ubatch and KV type, one axis at a time."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import psutil
+from pydantic import AfterValidator, Field, JsonValue
+
+from gpubench_ops.errors import InputError, JobFailed
+from gpubench_ops.host.supervisor import Finished
+from gpubench_ops.llama.gguf.metadata import read_metadata
+from gpubench_ops.llama.logs.facts import parse_buffers
+from gpubench_ops.llama.memory.layout import MemoryLayout, memory_layout
+from gpubench_ops.llama.memory.prediction import predict
+from gpubench_ops.llama.memory.sizes import KV_TYPES, LARGEST_CONTEXT, MIB, RunShape, can_cache_as
+from gpubench_ops.llama.memory.sweep import LAYOUT_FACT, SUITE_NAME, run_shape, sweep_point
+from gpubench_ops.records import Environment, Job, Measurement, Model, Point, Status
+from gpubench_ops.runner.bench import Bench, memory_metric
+from gpubench_ops.runner.llama_runs import LlamaRuns
+from gpubench_ops.runner.suite import Case, Suite, SuiteSettings
+
+_GPU_CONTEXTS, _CPU_CONTEXTS = (2048, 4096, 8192, 16384, 32768, 65536), (1024, 2048, 4096, 8192)
+_GPU_UBATCHES, _CPU_UBATCHES = (256, 1024, 2048), (128, 256)
+_SPARE_TOKENS = 16  # for the start token, the answer, and the margin that llama.cpp insists on
+_TRIES = 5  # llama-completion can exit before its logging thread has written the last lines
+
+
+def _known_kv_type(name: str) -> str:
+    if name not in KV_TYPES:
+        raise ValueError(f"choose from {', '.join(KV_TYPES)}")
+    return name
+
+
+Tokens = Annotated[int, Field(ge=32, le=LARGEST_CONTEXT)]
+Ubatch = Annotated[int, Field(ge=1, le=65536)]
+
+
+class LlamaMemorySettings(SuiteSettings):
+    """An axis left unset is smaller on a CPU than on a GPU."""
+
+    contexts: tuple[Tokens, ...] | None = Field(None, min_length=1)
+    ubatch: Ubatch = 512
+    sweep_ubatches: tuple[Ubatch, ...] | None = None
+    kv_types: tuple[Annotated[str, AfterValidator(_known_kv_type)], ...] = ("q8_0", "q4_0")
+    repeats: int = Field(1, ge=1, le=100)  # the same run allocates the same buffers
+
+
+def _layout(model: Model) -> MemoryLayout | None:
+    """An architecture that cannot be predicted can still be measured."""
+    try:
+        return memory_layout(read_metadata(str(model.path)))
+    except InputError:
+        return None
+
+
+def _runs(settings: LlamaMemorySettings, layout: MemoryLayout | None, *, on_gpu: bool) -> list[RunShape]:
+    longest = (layout and layout.trained_context) or LARGEST_CONTEXT
+    usual = {min(context, longest) for context in (_GPU_CONTEXTS if on_gpu else _CPU_CONTEXTS)}
+    contexts = sorted(settings.contexts or usual)
+    ubatches = settings.sweep_ubatches
+    if ubatches is None:
+        ubatches = _GPU_UBATCHES if on_gpu else _CPU_UBATCHES
+    roomy = next((context for context in contexts if context > max(ubatches, default=0)), contexts[-1])
+    kv_types = [t for t in settings.kv_types if not layout or (layout.caches and can_cache_as(layout, t))]
+    runs = [RunShape(context, settings.ubatch) for context in contexts]
+    runs += [RunShape(roomy, ubatch) for ubatch in sorted(ubatches) if ubatch <= roomy]
+    # At both ends, since a quantized cache can need scratch memory that grows with the context.
+    runs += [RunShape(c, settings.ubatch, t) for t in kv_types for c in (contexts[0], contexts[-1])]
+    return list(dict.fromkeys(runs))
+
+
+def _prefill(llama: LlamaRuns, run: RunShape, label: str) -> Finished:
+    """Computes a whole ubatch: only then does a backend take all its scratch memory."""
+    # Tokenizers part letters from digits, so each character is one token.
+    prompt = ("a1" * run.n_ubatch)[: max(min(run.n_ubatch, run.context - _SPARE_TOKENS), 1)]
+    for _ in range(_TRIES):
+        finished = llama.completion(
+            context=run.context, n_ubatch=run.n_ubatch, kv_type=run.kv_type, prompt=prompt, label=label
+        )
+        if finished.run.status is not Status.NO_RESULT:
+            break
+    return finished
+
+
+class _Sweeper:
+    def __init__(self, job: Job, bench: Bench) -> None:
+        self.job, self.bench, self.llama = job, bench, LlamaRuns(bench)
+        self.layout = _layout(job.model)
+        self.too_large: list[RunShape] = []
+        self.buffers: list[JsonValue] = []
+        bench.facts["buffers"] = self.buffers
+        if self.layout:
+            bench.facts[LAYOUT_FACT] = self.layout.model_dump(mode="json")
+
+    def measure(self, point: Point, *, must_fit: bool) -> Measurement:
+        run = run_shape(point.params)
+        if any(
+            r.kv_type == run.kv_type and r.context <= run.context and r.n_ubatch <= run.n_ubatch
+            for r in self.too_large
+        ):
+            return point.failed(
+                Status.OUT_OF_MEMORY, "not run: a smaller one ran out of memory", marks=["expected"]
+            )
+        if self.would_exhaust_host(run):
+            return point.unknown("not run: it would not fit in the host's free memory")
+        indexes = []
+        for _ in range(self.job.repeats):
+            finished = _prefill(self.llama, run, point.label)
+            indexes.append(finished.index)
+            if not finished.ok:
+                return self._failed(point, finished, must_fit=must_fit)
+        printed = {name: mib for name, mib in vars(parse_buffers(finished.text)).items() if mib is not None}
+        self.buffers.append({**point.params, **printed})
+        return self.bench.memory(point, indexes)
+
+    def would_exhaust_host(self, run: RunShape) -> bool:
+        """A GPU refuses an allocation, but the kernel kills a process, and not always ours."""
+        if self.job.environment.backend != "cpu" or self.layout is None:
+            return False
+        return bool(predict(self.layout, run).total_mib * MIB > psutil.virtual_memory().available)
+
+    def _failed(self, point: Point, finished: Finished, *, must_fit: bool) -> Measurement:
+        out_of_memory = finished.run.status is Status.OUT_OF_MEMORY
+        if out_of_memory:
+            self.too_large.append(run_shape(point.params))
+        marks = ["expected"] if out_of_memory and not must_fit else []
+        return point.failed(finished.run.status, finished.reason, marks=marks, runs=[finished.index])
+
+
+class LlamaMemory(Suite[LlamaMemorySettings]):
+    name = SUITE_NAME
+    settings_type = LlamaMemorySettings
+    needs_llama = True
+
+    def plan(
+        self, settings: LlamaMemorySettings, environment: Environment, models: Sequence[Model]
+    ) -> list[Case]:
+        metric, on_gpu = memory_metric(environment), environment.backend != "cpu"
+        return [
+            Case(model, [sweep_point(metric, run) for run in _runs(settings, _layout(model), on_gpu=on_gpu)])
+            for model in models
+        ]
+
+    def measure(self, job: Job, settings: LlamaMemorySettings, bench: Bench) -> None:
+        sweeper = _Sweeper(job, bench)
+        for index, point in enumerate(job.points):
+            run = run_shape(point.params)
+            # Compiling shaders takes memory too. A model that cannot run at all is not tried at every point.
+            if index == 0 and job.warm_up and not sweeper.would_exhaust_host(run):
+                warm_up = _prefill(sweeper.llama, run, "warm-up")
+                if not warm_up.ok:
+                    raise JobFailed(warm_up.run.status, warm_up.reason)
+            bench.record(sweeper.measure(point, must_fit=index == 0))
+
+
+SUITE = LlamaMemory()

@@ -1,0 +1,1 @@
+"""INT8 against F32."""

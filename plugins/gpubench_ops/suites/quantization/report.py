@@ -1,0 +1,81 @@
+"""The report on the INT8 check."""
+
+from typing import Any
+
+from gpubench_ops.records import NO_GPU, Measurement
+from gpubench_ops.reports.markdown import number, outcome, table, text
+from gpubench_ops.suites.quantization.suite import BOTH, F32, INT8
+from gpubench_ops.warehouse.results import StoredResult
+
+_NAMES = {
+    "weights_mib": "weights",
+    "allocated_mib": "inference peak, in tensors",
+    "peak_vram_mib": "whole process",
+    "net_vram_mib": "process less the CUDA context",
+    "peak_ram_mib": "whole process, host memory",
+    "net_ram_mib": "process less an idle one, host memory",
+    "latency_ms": "latency",
+    "vram_growth_mib": "growth",
+    "ram_growth_mib": "growth, host memory",
+    "weights_reduction": "reduction in weights",
+    "process_reduction": "reduction in the process's memory",
+    "output_error_pct": "output error",
+}
+_BUDGET_MARKS = {"over_budget", "budget_configured"}
+
+
+def quantization_report(stored: StoredResult) -> str:
+    result = stored.result
+    job = result.job
+    positions = {(m.test, m.metric): position for position, m in enumerate(result.measurements)}
+
+    def cell(test: str, metric: str) -> str:
+        if (position := positions.get((test, metric))) is None:
+            return "-"
+        found = result.measurements[position]
+        plain = found.model_copy(update={"marks": tuple(m for m in found.marks if m not in _BUDGET_MARKS)})
+        return outcome(plain, stored.held_back.get(position))
+
+    units = {m.metric: m.unit for m in result.measurements}
+    figures = [
+        [f"{name}, {units[metric]}", *(cell(test, metric) for test in (F32, INT8, BOTH))]
+        for metric, name in _NAMES.items()
+        if metric in units
+    ]
+    facts: dict[str, Any] = result.facts
+    budgets = [
+        _budget_row(result.measurements[position], budget["limit"], position in stored.held_back)
+        for budget in facts.get("budgets", [])
+        if (position := positions.get((budget["test"], budget["metric"]))) is not None
+    ]
+    parts = [
+        f"### {text(job.model.name)} in {text(job.environment.label)}",
+        f"**{result.status.value.replace('_', ' ')}:** {text(result.detail)}" if result.detail else "",
+        table(["figure", "F32", "INT8", "INT8 against F32"], figures),
+        table(["budget", "limit", "measured", "verdict"], budgets) if budgets else "",
+        _notes(facts, job.environment.backend == NO_GPU),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def _budget_row(measurement: Measurement, limit: float, held_back: bool) -> list[str]:
+    name = _NAMES[measurement.metric]
+    if inferences := measurement.params.get("inferences"):
+        name += f" over {inferences} inferences"
+    bound = f"{'at most' if measurement.better == 'lower' else 'at least'} {limit:g} {measurement.unit}"
+    if measurement.value is None or held_back:
+        return [name, bound, "-", f"not checked: {measurement.reason or 'quarantined'}"]
+    verdict = "UNMET" if "over_budget" in measurement.marks else "met"
+    default = "" if "budget_configured" in measurement.marks else " (a default budget)"
+    return [name, bound, f"{number(measurement.value)} {measurement.unit}", verdict + default]
+
+
+def _notes(facts: dict[str, Any], on_cpu: bool) -> str:
+    notes = ["With no GPU, these are CPU figures."] if on_cpu else []
+    if context_mib := facts.get("context_mib"):
+        notes.append(f"{'An idle process' if on_cpu else 'The CUDA context'} takes {context_mib:,.0f} MiB.")
+    if reference_mib := facts.get("reference_f32_mib"):
+        notes.append(f"The reference figure for F32 is {reference_mib:,.0f} MiB; it was not measured here.")
+    return " ".join(
+        [*notes, "8-bit weights cannot quite reach 4x, since their scales and biases stay in F32."]
+    )

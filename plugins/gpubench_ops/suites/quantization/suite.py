@@ -1,0 +1,201 @@
+"""What INT8 saves against F32, what it costs, and whether its memory holds steady."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from pydantic import Field
+
+from gpubench_ops.records import NO_GPU, Environment, Job, Measurement, Metric, Model, Point, Record, Status
+from gpubench_ops.runner.bench import Bench, memory_metric
+from gpubench_ops.runner.forked import runs_torch
+from gpubench_ops.runner.outcome import Outcome, marked, measurement_of, repeated
+from gpubench_ops.runner.spread import spread_marks
+from gpubench_ops.runner.suite import Case, Suite, SuiteSettings
+from gpubench_ops.suites.quantization.runs import Positive, QuantizedWorkload, Runner, inference_runner
+from gpubench_ops.suites.vram_sweep.suite import ALLOCATED_MIB
+
+F32, INT8, BOTH = "f32", "int8", "int8 against f32"
+
+WEIGHTS_MIB = Metric(name="weights_mib", unit="MiB", better="lower")
+LATENCY_MS = Metric(name="latency_ms", unit="ms", better="lower")
+WEIGHTS_RATIO = Metric(name="weights_reduction", unit="x", better="higher")
+PROCESS_RATIO = Metric(name="process_reduction", unit="x", better="higher", watched=False)
+OUTPUT_ERROR = Metric(name="output_error_pct", unit="%", better="lower")
+
+
+class Budgets(Record):
+    """A budget that is set alerts whenever it is missed. A default one alerts only once it has been met."""
+
+    int8_mib: Positive | None = None
+    reduction: Positive | None = None
+    steady_mib: Positive | None = None
+
+
+DEFAULT_BUDGETS = {"int8_mib": 800.0, "reduction": 4.0, "steady_mib": 50.0}
+
+
+class QuantizationSettings(SuiteSettings):
+    timeout_s: float = Field(600, gt=0)
+    workloads: dict[str, QuantizedWorkload] = {"tft": QuantizedWorkload()}
+    budgets: Budgets = Budgets()
+    inferences: int = Field(10, ge=2, le=100_000)
+    reference_f32_mib: Positive = 2952
+
+
+def _memory_metrics(environment: Environment) -> tuple[Metric, Metric, Metric]:
+    """The whole process, the same less an idle one, and its growth."""
+    kind = "ram" if environment.backend == NO_GPU else "vram"
+    # These two are small differences of large figures, so a percentage change in them means little.
+    net, growth = (
+        Metric(name=name, unit="MiB", better="lower", watched=False)
+        for name in (f"net_{kind}_mib", f"{kind}_growth_mib")
+    )
+    return memory_metric(environment), net, growth
+
+
+class Quantization(Suite[QuantizationSettings]):
+    name = "quantization"
+    settings_type = QuantizationSettings
+
+    def plan(
+        self, settings: QuantizationSettings, environment: Environment, models: Sequence[Model]
+    ) -> list[Case]:
+        peak, net, growth = _memory_metrics(environment)
+        cases = []
+        for name, workload in settings.workloads.items():
+            if workload.is_torch and not runs_torch(environment, settings):
+                continue
+            each = [WEIGHTS_MIB, peak, LATENCY_MS]
+            each += [net] if workload.is_torch else []
+            each += [] if environment.backend == NO_GPU else [ALLOCATED_MIB]
+            points = [metric.at(precision) for precision in (F32, INT8) for metric in each]
+            points.append(growth.at(INT8, inferences=settings.inferences))
+            points += [metric.at(BOTH) for metric in (WEIGHTS_RATIO, PROCESS_RATIO, OUTPUT_ERROR)]
+            cases.append(Case(Model(name=name), points))
+        return cases
+
+    def measure(self, job: Job, settings: QuantizationSettings, bench: Bench) -> None:
+        workload = settings.workloads[job.model.name]
+        with inference_runner(workload, bench) as runner:
+            f32, int8 = (
+                repeated(partial(runner.run, precision, settings.inferences), job.repeats)
+                for precision in (F32, INT8)
+            )
+            warmed_up = runner.run(INT8, 0) if int8[-1].ok and workload.counts_inferences else None
+        figures = _Figures(job.environment, runner, f32, int8, warmed_up)
+        budgeted = figures.budgeted()
+        limits = {**DEFAULT_BUDGETS, **settings.budgets.model_dump(exclude_none=True)}
+        bench.facts["context_mib"] = runner.context_mib
+        bench.facts["reference_f32_mib"] = settings.reference_f32_mib
+        bench.facts["budgets"] = [
+            {"test": test, "metric": metric, "limit": limits[name]}
+            for (test, metric), name in budgeted.items()
+        ]
+        for point in job.points:
+            measurement = figures.measurement(point)
+            if name := budgeted.get((point.test, point.metric)):
+                measurement = _judged(measurement, limits[name], getattr(settings.budgets, name) is not None)
+            bench.record(measurement)
+
+
+def _judged(measurement: Measurement, limit: float, configured: bool) -> Measurement:
+    if measurement.value is None:
+        return measurement
+    missed = measurement.value > limit if measurement.better == "lower" else measurement.value < limit
+    return marked(measurement, *["over_budget"] * missed, *["budget_configured"] * configured)
+
+
+class _Figures:
+    def __init__(
+        self,
+        environment: Environment,
+        runner: Runner,
+        f32: list[Outcome],
+        int8: list[Outcome],
+        warmed_up: Outcome | None,
+    ) -> None:
+        self._peak, self._net, self._growth = (metric.name for metric in _memory_metrics(environment))
+        self._context_mib = runner.context_mib
+        self._runs = {F32: f32, INT8: int8}
+        self._warmed_up = warmed_up
+
+    def budgeted(self) -> dict[tuple[str, str], str]:
+        """Which figure each budget applies to. A command need not tell its context or its weights."""
+        weighed = all("weights_mib" in runs[0].report for runs in self._runs.values())
+        return {
+            (INT8, self._peak if self._context_mib is None else self._net): "int8_mib",
+            (BOTH, WEIGHTS_RATIO.name if weighed else PROCESS_RATIO.name): "reduction",
+            (INT8, self._growth): "steady_mib",
+        }
+
+    def measurement(self, point: Point) -> Measurement:
+        if point.test == BOTH:
+            return self._comparison(point)
+        runs = self._runs[point.test]
+        if point.metric == self._growth:
+            extra = [self._warmed_up] if self._warmed_up else []
+            unknown = runs[-1].reason if extra else "the command has no {inferences} placeholder"
+            return measurement_of(point, runs + extra, [self._grown_mib(run) for run in runs], unknown)
+        values = [self._value(point.metric, run) for run in runs]
+        measurement = measurement_of(point, runs, values, self._why_unknown(point.metric, runs[-1]))
+        return marked(measurement, *spread_marks(measurement.samples)) if measurement.samples else measurement
+
+    def _why_unknown(self, metric: str, run: Outcome) -> str:
+        if metric in (self._peak, self._net, PROCESS_RATIO.name):
+            return run.reason or "the memory of one of the processes could not be read"
+        return "the workload does not report it"
+
+    def _value(self, metric: str, run: Outcome) -> float | list[float] | None:
+        if metric == self._peak:
+            return run.mib
+        if metric == self._net:
+            return (
+                None if run.mib is None or self._context_mib is None else max(0, run.mib - self._context_mib)
+            )
+        return run.report.get("latencies_ms" if metric == LATENCY_MS.name else metric)
+
+    def _grown_mib(self, run: Outcome) -> float | None:
+        """Torch counts its own tensors to the byte; the process's peak also shows what leaks outside them."""
+        rises = []
+        if levels := run.report.get("levels_mib"):
+            rises.append(max(levels) - levels[0])
+        if self._warmed_up and self._warmed_up.mib is not None and run.mib is not None:
+            rises.append(max(0, run.mib - self._warmed_up.mib))
+        return max(rises, default=None)
+
+    def _comparison(self, point: Point) -> Measurement:
+        runs = self._runs[F32] + self._runs[INT8]
+        pairs = list(zip(self._runs[F32], self._runs[INT8], strict=False))
+        values: list[float | None]
+        if point.metric == OUTPUT_ERROR.name:
+            try:
+                values = [
+                    _error_pct(f32.report.get("output"), int8.report.get("output")) for f32, int8 in pairs
+                ]
+            except ValueError as error:
+                return point.failed(Status.NO_RESULT, str(error), runs=[run.index for run in runs])
+        elif point.metric == WEIGHTS_RATIO.name:
+            values = [_ratio(*(run.report.get("weights_mib") for run in pair)) for pair in pairs]
+        else:
+            metric = self._peak if self._context_mib is None else self._net
+            values = [_ratio(*(self._value(metric, run) for run in pair)) for pair in pairs]
+        return measurement_of(point, runs, values, self._why_unknown(point.metric, runs[-1]))
+
+
+def _ratio(f32: object, int8: object) -> float | None:
+    return f32 / int8 if isinstance(f32, int | float) and isinstance(int8, int | float) and int8 else None
+
+
+def _error_pct(expected: list[float] | None, got: list[float] | None) -> float | None:
+    """The length of the difference, as a share of the length of the F32 output."""
+    if not expected or not got:
+        return None
+    if len(expected) != len(got):
+        raise ValueError(f"F32 gave {len(expected)} output values, and INT8 gave {len(got)}")
+    if not all(map(math.isfinite, expected + got)) or not any(expected):
+        raise ValueError("an output is not finite, or the F32 output is all zeros")
+    return 100 * math.dist(expected, got) / math.hypot(*expected)
+
+
+SUITE = Quantization()

@@ -1,0 +1,1 @@
+"""Peak memory by batch size, and the formula through it."""

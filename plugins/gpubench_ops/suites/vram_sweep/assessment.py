@@ -1,0 +1,47 @@
+"""All that is concluded from one batch sweep."""
+
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+from gpubench_ops.records import Record
+from gpubench_ops.suites.vram_sweep.budget import Recommendation, recommend
+from gpubench_ops.suites.vram_sweep.drift import Difference, against_declared, drift
+from gpubench_ops.suites.vram_sweep.fit import NoFormulaError, fit
+from gpubench_ops.suites.vram_sweep.formula import Formula, Reading
+
+
+class Assessment(Record):
+    """Has a formula, or else a refusal."""
+
+    readings: tuple[Reading, ...]
+    card_mib: float | None = None
+    formula: Formula | None = None
+    refusal: str | None = None
+    recommendations: tuple[Recommendation, ...] = ()
+    declared: tuple[Difference, ...] = ()
+    previous: str | None = None  # the text of the formula that `drift` compares with
+    drift: Difference | None = None
+
+    def compared_with(self, previous: Formula | None) -> Self:
+        if previous is None or self.formula is None:
+            return self
+        return self.model_copy(update={"previous": previous.text, "drift": drift(previous, self.formula)})
+
+
+def assess(
+    readings: Sequence[Reading],
+    budgets_mib: Sequence[float],
+    declared_mib: Mapping[int, float],
+    card_mib: float | None = None,
+) -> Assessment:
+    try:
+        formula = fit(readings)
+    except NoFormulaError as refusal:
+        return Assessment(readings=tuple(readings), card_mib=card_mib, refusal=str(refusal))
+    return Assessment(
+        readings=tuple(readings),
+        card_mib=card_mib,
+        formula=formula,
+        recommendations=tuple(recommend(formula, budget, card_mib) for budget in budgets_mib),
+        declared=tuple(against_declared(formula, batch, mib) for batch, mib in declared_mib.items()),
+    )

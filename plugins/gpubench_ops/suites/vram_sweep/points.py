@@ -1,0 +1,81 @@
+"""The numbers that follow from a sweep's formula. They are stored and watched like measured ones."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from gpubench_ops.records import NO_GPU, Environment, Measurement, Metric, Point, Status
+from gpubench_ops.runner.bench import memory_metric
+from gpubench_ops.runner.outcome import Outcome, marked, measurement_of
+
+if TYPE_CHECKING:
+    from gpubench_ops.suites.vram_sweep.assessment import Assessment
+    from gpubench_ops.suites.vram_sweep.budget import Recommendation
+    from gpubench_ops.suites.vram_sweep.formula import Formula
+
+FORMULA, BUDGET, VERIFICATION, DECLARED = "formula", "budget", "verification", "declared"
+
+# The coefficients are watched, and these would only repeat their alert.
+MAX_BATCH = Metric(name="max_batch", unit="samples", better="higher", watched=False)
+_VAGUE_SHARE = 0.25
+
+
+def derived_points(
+    environment: Environment, budgets_mib: Iterable[float], declared_batches: Iterable[int]
+) -> list[Point]:
+    kind = "ram" if environment.backend == NO_GPU else "vram"
+    peak = memory_metric(environment).model_copy(update={"watched": False})
+    predicted = Metric(name=f"predicted_{kind}_mib", unit="MiB", better="lower", watched=False)
+    points = [
+        Metric(name=f"base_{kind}_mib", unit="MiB", better="lower").at(FORMULA),
+        Metric(name=f"{kind}_mib_per_sample", unit="MiB/sample", better="lower").at(FORMULA),
+    ]
+    for budget in budgets_mib:
+        points += [MAX_BATCH.at(BUDGET, budget_mib=budget), peak.at(VERIFICATION, budget_mib=budget)]
+    return points + [predicted.at(DECLARED, batch_size=batch) for batch in declared_batches]
+
+
+def derived_measurement(
+    point: Point, assessment: "Assessment", runs: Sequence[int], checks: Sequence[Outcome], configured: bool
+) -> Measurement:
+    """`runs` are the sweep's, and `checks` the runs that verified this point's budget."""
+    formula = assessment.formula
+    if formula is None:
+        if any(reading.status is Status.OK and reading.mib is None for reading in assessment.readings):
+            return point.unknown(str(assessment.refusal), runs=runs)
+        return point.failed(Status.NO_RESULT, str(assessment.refusal), runs=runs)
+    if point.test == FORMULA:
+        return _coefficient(point, formula, runs)
+    if point.test == DECLARED:
+        declared = next(one for one in assessment.declared if one.batch_size == point.params["batch_size"])
+        over = ["over_budget"] * (declared.significant and declared.change_pct > 0)
+        return point.measured([[declared.predicted_mib]], marks=[*over, "budget_configured"], runs=runs)
+    advice = next(one for one in assessment.recommendations if one.budget_mib == point.params["budget_mib"])
+    if point.test == VERIFICATION:
+        return _verification(point, advice, checks)
+    marks = {
+        "extrapolated": advice.extrapolated,
+        "unverified": advice.verdict != "verified",
+        "over_budget": advice.max_batch is None or advice.verdict == "failed",
+        "budget_configured": configured,
+    }
+    return point.measured([[advice.max_batch or 0]], marks=filter(marks.get, marks), runs=runs)
+
+
+def _coefficient(point: Point, formula: "Formula", runs: Sequence[int]) -> Measurement:
+    """Of the line through the formula's two ends, so that a change of shape alone is no step."""
+    if point.unit != "MiB":
+        return point.measured([[formula.mean_slope]], runs=runs)
+    first = formula.span[0]
+    base = formula.predict(first) - formula.mean_slope * first
+    if formula.intercept.high - formula.intercept.value > _VAGUE_SHARE * base:
+        return point.unknown("the base is too small beside its interval to be watched", runs=runs)
+    return point.measured([[base]], runs=runs)
+
+
+def _verification(point: Point, advice: "Recommendation", checks: Sequence[Outcome]) -> Measurement:
+    if not checks:
+        reason = "the machine has too little memory" if advice.verdict == "card_too_small" else "not run"
+        return point.unknown(reason if advice.max_batch else "no batch is safe")
+    last = checks[-1]
+    measurement = measurement_of(point, [last], [last.mib], last.reason)
+    return marked(measurement, "expected") if last.status is Status.OUT_OF_MEMORY else measurement

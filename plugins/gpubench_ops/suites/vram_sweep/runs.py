@@ -1,0 +1,83 @@
+"""The processes of a batch sweep: the built-in Mamba-2 training step, or a user's command."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from gpubench_ops.records import Record, content_id
+from gpubench_ops.runner.bench import Bench
+from gpubench_ops.runner.forked import forked
+from gpubench_ops.runner.outcome import Outcome
+from gpubench_ops.runner.user_commands import UserCommand, argv_of, mentions, run_command, set_up
+
+BATCH_SIZES = (32, 64, 96, 128, 144, 160, 180, 200, 220)
+
+# The model's width for cards of at least so many MiB. It follows from the card alone: a size found by
+# trial would change with the libraries, and hide the very drift that the sweep is there to show.
+_HIDDEN_BY_CARD = ((19_000, 512), (9_000, 256), (0, 128))
+
+BatchSize = Annotated[int, Field(ge=1, le=10**9)]
+Mib = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class SweepWorkload(Record):
+    """With no `command`, the built-in Mamba-2 training step."""
+
+    command: UserCommand | None = None
+    folder: Path | None = None
+    setup: UserCommand | None = None
+    observe_s: float | None = Field(None, gt=0)
+    data: Path | None = None
+    batch_sizes: tuple[BatchSize, ...] = Field(BATCH_SIZES, max_length=200)
+    declared_mib: dict[BatchSize, Mib] = {}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(set(self.batch_sizes)) < 3:
+            raise ValueError("a formula needs at least 3 different batch_sizes")
+        if self.command is None:
+            if self.observe_s:
+                raise ValueError("observe_s needs a command")
+        elif not mentions(self.command, "batch_size"):
+            raise ValueError("the command has no {batch_size} placeholder")
+        elif self.data:
+            raise ValueError("data is for the built-in workload; a command reads its own")
+        return self
+
+
+def mamba2_size(card_mib: float | None) -> dict[str, int]:
+    if card_mib is None:
+        return {"hidden": 32, "layers": 2, "sequence": 16}
+    hidden = next(hidden for least, hidden in _HIDDEN_BY_CARD if card_mib >= least)
+    return {"hidden": hidden, "layers": 3, "sequence": 320}
+
+
+@contextmanager
+def batch_runner(workload: SweepWorkload, bench: Bench) -> Iterator[Callable[[int], Outcome]]:
+    """Gives a function that runs one batch size in a fresh process."""
+    set_up(bench, workload.setup, workload.folder)
+    if command := workload.command:
+        bench.add_to_fingerprint(model_hash=content_id(command, workload.observe_s))
+        yield lambda batch: run_command(
+            bench,
+            argv_of(command, {"batch_size": batch}),
+            f"batch {batch}",
+            workload.folder,
+            workload.observe_s,
+        )
+        return
+    data = bench.inside(workload.data) if workload.data else None
+    with forked(bench, "mamba2") as mamba2:
+        size = mamba2_size(mamba2.idle.report["card_mib"])
+        bench.facts["size"] = ", ".join(f"{name} {value}" for name, value in size.items())
+
+        def train(batch: int) -> Outcome:
+            outcome = mamba2.call("train", f"batch {batch}", batch_size=batch, data=data, **size)
+            if outcome.ok:  # New rows of data change nothing; new columns do.
+                bench.add_to_fingerprint(model_hash=content_id(size, outcome.report["features"]))
+            return outcome
+
+        yield train

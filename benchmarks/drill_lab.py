@@ -15,13 +15,13 @@ from torch_jobs import say
 
 from gpubench_ops.alerts.listing import Listing, list_alerts
 from gpubench_ops.config import load_config
+from gpubench_ops.experiments.investigation import follow_up_night
+from gpubench_ops.night.planning import plan_night
+from gpubench_ops.night.spool import load_spool, spool_folder
+from gpubench_ops.night.standalone import carry_out
 from gpubench_ops.records import Purpose, new_id, utc_now
 from gpubench_ops.warehouse import open_warehouse
 from gpubench_ops.warehouse.tables.results import ResultRow
-from gpubench_ops.workflow.investigation import follow_up_night
-from gpubench_ops.workflow.night import carry_out
-from gpubench_ops.workflow.planning import plan_night
-from gpubench_ops.workflow.spool import load_spool, spool_folder
 
 
 def _webhook(messages: list[dict[str, str]]) -> str:

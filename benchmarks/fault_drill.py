@@ -27,12 +27,12 @@ from gpubench_ops.filelock import try_lock
 from gpubench_ops.home import home
 from gpubench_ops.host.locks import lock_folder
 from gpubench_ops.llama.gguf.synthetic_model import write_gdn_model
+from gpubench_ops.night.manual import Request, plan_request
+from gpubench_ops.night.running import run_job
+from gpubench_ops.night.spool import load_spool, spool_folder
 from gpubench_ops.records import Job, Result, Status, new_id
 from gpubench_ops.warehouse import open_warehouse
 from gpubench_ops.warehouse.results import StoredResult, read_results
-from gpubench_ops.workflow.manual import Request, plan_request
-from gpubench_ops.workflow.running import run_job
-from gpubench_ops.workflow.spool import load_spool, spool_folder
 
 PHASES = ("measuring", "checking", "storing")
 _AIMS = ("measuring", "storing", "measuring", "checking")

@@ -14,9 +14,9 @@ from gpubench_ops.config import Config, HostConfig
 from gpubench_ops.config.schema import EnvironmentConfig, GpuConfig
 from gpubench_ops.host.gpus import find_gpus
 from gpubench_ops.host.machine import cpu_name
+from gpubench_ops.night.inventory import backend_of_programs
 from gpubench_ops.records import Result, Status
 from gpubench_ops.suites.gdn.suite import GdnSettings
-from gpubench_ops.workflow.inventory import backend_of_programs
 
 HOST = "here"
 

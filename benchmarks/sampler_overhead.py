@@ -20,9 +20,9 @@ from torch_jobs import say, target
 from gpubench_ops.host.gpus import select_gpu
 from gpubench_ops.host.supervisor import Command, supervise
 from gpubench_ops.llama.logs.bench_output import parse_bench
+from gpubench_ops.night.manual import Request, plan_request
 from gpubench_ops.records import Place
 from gpubench_ops.runner.measuring import measure
-from gpubench_ops.workflow.manual import Request, plan_request
 
 LIMIT_PCT = 1.0
 FEWEST_PAIRS = 3

@@ -30,13 +30,13 @@ from simulated_work import ENVIRONMENTS, Machine, read_machine
 from gpubench_ops.config import Config, load_config
 from gpubench_ops.errors import InputError, JobFailed
 from gpubench_ops.llama.gguf.synthetic_model import write_gdn_model
+from gpubench_ops.night.cases import Catalogue
+from gpubench_ops.night.planning import plan_night
+from gpubench_ops.night.running import final_results
+from gpubench_ops.night.standalone import carry_out
 from gpubench_ops.records import Fingerprint, Job, Measurement, Purpose, Result, Run, Status, new_id
 from gpubench_ops.warehouse import open_warehouse
 from gpubench_ops.warehouse.loading import load_results
-from gpubench_ops.workflow.cases import Catalogue
-from gpubench_ops.workflow.night import carry_out
-from gpubench_ops.workflow.planning import plan_night
-from gpubench_ops.workflow.running import final_results
 
 HOST = "halo"
 FIRST_START = datetime(2026, 3, 1, 1, tzinfo=UTC)
@@ -104,14 +104,14 @@ class Simulation:
         )
 
     def patches(self) -> Iterator[Any]:
-        workflow = "gpubench_ops.workflow"
+        night = "gpubench_ops.night"
         yield patch("gpubench_ops.records.base.datetime", SimpleNamespace(now=lambda zone: self.now))
-        yield patch(f"{workflow}.running.measure", self.measure)
-        yield patch(f"{workflow}.environments.build", self.build)
-        yield patch(f"{workflow}.gpu_health.probe", self.probe)
-        yield patch(f"{workflow}.environments.Surveys.of", lambda surveys, job: DRIVER)
-        yield patch(f"{workflow}.planning.with_revisions", lambda jobs, as_of: jobs)
-        yield patch(f"{workflow}.planning._size_mib", lambda job: 1024 * self.machine.gib(job.model.name))
+        yield patch(f"{night}.running.measure", self.measure)
+        yield patch(f"{night}.environments.build", self.build)
+        yield patch(f"{night}.gpu_health.probe", self.probe)
+        yield patch(f"{night}.environments.Surveys.of", lambda surveys, job: DRIVER)
+        yield patch(f"{night}.planning.with_revisions", lambda jobs, as_of: jobs)
+        yield patch(f"{night}.planning._size_mib", lambda job: 1024 * self.machine.gib(job.model.name))
 
 
 def write_config(folder: Path, machine: Machine, pinned: int) -> Config:

@@ -20,8 +20,8 @@ from gpubench_ops.airflow.host_operators import _window_opens
 from gpubench_ops.airflow.local import LocalAirflow
 from gpubench_ops.airflow.names import pools
 from gpubench_ops.errors import InputError
+from gpubench_ops.night.host_state import update_host_state
 from gpubench_ops.records import Purpose, utc_now
-from gpubench_ops.workflow.host_state import update_host_state
 from tests import made
 from tests.conftest import REPOSITORY
 from tests.fake_machine import HOST, stored_results

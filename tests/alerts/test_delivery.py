@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from gpubench_ops.alerts import outbox
 from gpubench_ops.cli.main import main
 from gpubench_ops.config.alert_settings import AlertSettings, Route
+from gpubench_ops.experiments.investigation import tell
 from gpubench_ops.records import Purpose, utc_now
-from gpubench_ops.workflow.investigation import tell
 from tests import made
 from tests.alerts.histories import add, checked, noisy, switching
 

@@ -10,6 +10,7 @@ from sqlalchemy import DateTime, MetaData, event, make_url, text, true
 from gpubench_ops.alerts.listing import list_alerts
 from gpubench_ops.cli.main import main
 from gpubench_ops.errors import InputError
+from gpubench_ops.night.spool import load_spool, spool_folder
 from gpubench_ops.records import Result
 from gpubench_ops.warehouse import open_warehouse
 from gpubench_ops.warehouse.backup import copy_rows
@@ -18,7 +19,6 @@ from gpubench_ops.warehouse.migrations.draft import VERSION_TABLE, all_tables
 from gpubench_ops.warehouse.results import read_log, read_results
 from gpubench_ops.warehouse.tables.base import UtcDateTime
 from gpubench_ops.warehouse.verdicts import read_verdicts
-from gpubench_ops.workflow.spool import load_spool, spool_folder
 from tests.releases import RELEASES, as_sqlite, every_row
 
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)

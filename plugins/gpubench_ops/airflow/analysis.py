@@ -23,8 +23,8 @@ class DetectOperator(GpubenchOperator):
 
     def work(self, config: Config, context: Context) -> dict[str, list[str]]:
         from gpubench_ops.alerts.detection import analyse
+        from gpubench_ops.experiments.investigation import places_with_work
         from gpubench_ops.warehouse import open_warehouse
-        from gpubench_ops.workflow.investigation import places_with_work
 
         warehouse = open_warehouse(config.warehouse_url)
         analyse(warehouse, config.alerts)
@@ -41,8 +41,8 @@ class InvestigateOperator(GpubenchOperator):
         self.gpu = gpu
 
     def work(self, config: Config, context: Context) -> None:
+        from gpubench_ops.experiments.investigation import investigate
         from gpubench_ops.warehouse import open_warehouse
-        from gpubench_ops.workflow.investigation import investigate
 
         investigate(config, open_warehouse(config.warehouse_url), (self.host, self.gpu))
 
@@ -51,8 +51,8 @@ class DeliverOperator(GpubenchOperator):
     """Queues what is new and sends what waits. It fails, and so is retried, while a route refuses."""
 
     def work(self, config: Config, context: Context) -> None:
+        from gpubench_ops.experiments.investigation import tell
         from gpubench_ops.warehouse import open_warehouse
-        from gpubench_ops.workflow.investigation import tell
 
         if undelivered := tell(open_warehouse(config.warehouse_url), config.alerts):
             raise TemporaryError("\n".join(map(str, undelivered)))

@@ -19,7 +19,7 @@ from gpubench_ops.config import Config
 from gpubench_ops.records import content_id
 
 if TYPE_CHECKING:
-    from gpubench_ops.workflow.planning import Plan
+    from gpubench_ops.night.planning import Plan
 
 _LISTS = ("hosts", "environments", "suites", "models")
 
@@ -42,18 +42,18 @@ def backfill_params() -> dict[str, Param]:
 
 
 def _wait_for_other_runs(host: str) -> None:
-    from gpubench_ops.workflow.host_state import read_host_state
+    from gpubench_ops.night.host_state import read_host_state
 
     if ahead := read_host_state(host).ahead_of_backfills:
         raise come_back_later(ahead.since)
 
 
 def plan_date(config: Config, host: str, context: Context, suites: Sequence[str]) -> "Plan":
+    from gpubench_ops.experiments.backfill.closing import open_date
+    from gpubench_ops.experiments.backfill.planning import WrongDriver, plan_backfill
+    from gpubench_ops.experiments.choice import Choice
     from gpubench_ops.home import state_folder
     from gpubench_ops.warehouse import open_warehouse
-    from gpubench_ops.workflow.drivers.backfill import WrongDriver, plan_backfill
-    from gpubench_ops.workflow.drivers.choice import Choice
-    from gpubench_ops.workflow.drivers.closing import open_date
 
     _wait_for_other_runs(host)
     warehouse, as_of = open_warehouse(config.warehouse_url), moment_of(context)
@@ -81,11 +81,11 @@ class BackfillOperator(JobOperator):
     suite = "backfill"
 
     def work(self, config: Config, context: Context) -> None:
+        from gpubench_ops.experiments.backfill.planning import gave_way, run_backfill_job
+        from gpubench_ops.night.host_session import host_held_for
+        from gpubench_ops.night.spool import spool_folder
+        from gpubench_ops.night.standalone import warehouse_if_up
         from gpubench_ops.records import utc_now
-        from gpubench_ops.workflow.drivers.backfill import gave_way, run_backfill_job
-        from gpubench_ops.workflow.host_session import host_held_for
-        from gpubench_ops.workflow.night import warehouse_if_up
-        from gpubench_ops.workflow.spool import spool_folder
 
         job = self.planned_job(context)
         _wait_for_other_runs(job.host)
@@ -100,10 +100,10 @@ class DriverVerdictOperator(GpubenchOperator):
     """Ends every run. The last run of a backfill writes its verdict; if that never ran, the next night does."""
 
     def work(self, config: Config, context: Context) -> str:
+        from gpubench_ops.experiments.backfill.closing import close_backfill, finish_date
+        from gpubench_ops.experiments.backfill.findings import report_path
         from gpubench_ops.reports.verdict import verdict_markdown
         from gpubench_ops.warehouse import open_warehouse
-        from gpubench_ops.workflow.drivers.closing import close_backfill, finish_date
-        from gpubench_ops.workflow.drivers.findings import report_path
 
         warehouse = open_warehouse(config.warehouse_url)
         waiting = finish_date(warehouse, run_name(context))

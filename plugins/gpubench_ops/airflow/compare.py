@@ -17,10 +17,10 @@ class CompareOperator(HostOperator):
     """Compares the run's parameters `old` and `new`, and returns the verdict's id."""
 
     def work(self, config: Config, context: Context) -> str:
+        from gpubench_ops.experiments.backfill.findings import report_path
+        from gpubench_ops.experiments.backfill.in_pairs import compare_environments
         from gpubench_ops.reports.verdict import verdict_markdown
         from gpubench_ops.warehouse import open_warehouse
-        from gpubench_ops.workflow.drivers.findings import report_path
-        from gpubench_ops.workflow.drivers.in_pairs import compare_environments
 
         host, params = local_host(config, self.host), context["params"]
         if params.get("host", host) != host:

@@ -15,9 +15,9 @@ from gpubench_ops.errors import InputError, TemporaryError
 from gpubench_ops.home import home, state_folder, write_atomically
 from gpubench_ops.host.gpus import find_gpus
 from gpubench_ops.llama.gguf.synthetic_model import write_gdn_model
+from gpubench_ops.night.inventory import backend_of_programs, buildable_backend
 from gpubench_ops.records import Backend
 from gpubench_ops.shipped import INCLUDE
-from gpubench_ops.workflow.inventory import backend_of_programs, buildable_backend
 
 log = logging.getLogger("gpubench_ops.demo")
 

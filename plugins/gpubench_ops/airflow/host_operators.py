@@ -15,8 +15,8 @@ from gpubench_ops.config import Config, local_host
 from gpubench_ops.records import Job, Purpose, utc_now
 
 if TYPE_CHECKING:
-    from gpubench_ops.workflow.host_session import HostSession
-    from gpubench_ops.workflow.planning import Plan
+    from gpubench_ops.night.host_session import HostSession
+    from gpubench_ops.night.planning import Plan
 
 
 def _stage_of(job: Job, context: Context) -> str:
@@ -36,8 +36,8 @@ class HostOperator(GpubenchOperator):
         self.host = host
 
     def session(self, config: Config, context: Context) -> "HostSession":
-        from gpubench_ops.workflow.host_session import HostSession
-        from gpubench_ops.workflow.spool import spool_folder
+        from gpubench_ops.night.host_session import HostSession
+        from gpubench_ops.night.spool import spool_folder
 
         purpose = Purpose.BACKFILL if is_backfill(context) else Purpose.NIGHTLY
         host, night = local_host(config, self.host), config.night_of(moment_of(context))
@@ -55,7 +55,7 @@ class PlanOperator(HostOperator):
         self.suites = suites
 
     def work(self, config: Config, context: Context) -> dict[str, Any]:
-        from gpubench_ops.workflow.saved_plans import save_plan, ticket
+        from gpubench_ops.night.saved_plans import save_plan, ticket
 
         host = local_host(config, self.host)
         if is_backfill(context):
@@ -76,8 +76,8 @@ class PlanOperator(HostOperator):
         return dict(stages)
 
     def _plan_night(self, config: Config, host: str, context: Context) -> "Plan":
-        from gpubench_ops.workflow.night import warehouse_if_up
-        from gpubench_ops.workflow.planning import plan_night
+        from gpubench_ops.night.planning import plan_night
+        from gpubench_ops.night.standalone import warehouse_if_up
 
         started = _window_opens(config, host, context)
         if utc_now() < started + timedelta(hours=config.hosts[host].window_hours):
@@ -97,7 +97,7 @@ class PlanOperator(HostOperator):
 
 def _window_opens(config: Config, host: str, context: Context) -> datetime:
     """A scheduled run that starts late still ends on time. A first night, and one that is asked for, start now."""
-    from gpubench_ops.workflow.host_state import read_host_state
+    from gpubench_ops.night.host_state import read_host_state
 
     run, state = context["dag_run"], read_host_state(host)
     if run.run_type != "scheduled" or run.clear_number or state.latest_night is None:
@@ -132,11 +132,11 @@ class QualityCheckOperator(GpubenchOperator):
         self.plan_id = plan_id
 
     def work(self, config: Config, context: Context) -> list[str]:
+        from gpubench_ops.night.retention import prune_after_night
+        from gpubench_ops.night.saved_plans import read_plan
+        from gpubench_ops.night.spool import load_spool
+        from gpubench_ops.night.summary import store_and_summarise
         from gpubench_ops.warehouse import open_warehouse
-        from gpubench_ops.workflow.retention import prune_after_night
-        from gpubench_ops.workflow.saved_plans import read_plan
-        from gpubench_ops.workflow.spool import load_spool
-        from gpubench_ops.workflow.summary import store_and_summarise
 
         warehouse = open_warehouse(config.warehouse_url)
         if not self.plan_id:

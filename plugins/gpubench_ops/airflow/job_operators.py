@@ -13,7 +13,7 @@ from gpubench_ops.host.supervisor import cancelled
 from gpubench_ops.records import Job, Purpose, Result, Status
 
 if TYPE_CHECKING:
-    from gpubench_ops.workflow.saved_plans import Ticket
+    from gpubench_ops.night.saved_plans import Ticket
 
 
 class JobOperator(GpubenchOperator):
@@ -53,9 +53,9 @@ class JobOperator(GpubenchOperator):
             super().render_template_fields(context, jinja_env)
 
     def work(self, config: Config, context: Context) -> None:
-        from gpubench_ops.workflow.host_session import host_held_for, host_taken
-        from gpubench_ops.workflow.running import run_job
-        from gpubench_ops.workflow.spool import spool_folder
+        from gpubench_ops.night.host_session import host_held_for, host_taken
+        from gpubench_ops.night.running import run_job
+        from gpubench_ops.night.spool import spool_folder
 
         jobs = [self.planned_job(context)] if self.job else self._manual_jobs(config)
         host = jobs[0].host if jobs else local_host(config, self.host)
@@ -70,7 +70,7 @@ class JobOperator(GpubenchOperator):
         finish_as(results, context)
 
     def planned_job(self, context: Context) -> Job:
-        from gpubench_ops.workflow.saved_plans import redeem
+        from gpubench_ops.night.saved_plans import redeem
 
         assert self.job
         context["job_label"] = self.job["label"]  # type: ignore[typeddict-unknown-key]
@@ -80,7 +80,7 @@ class JobOperator(GpubenchOperator):
         return job
 
     def _manual_jobs(self, config: Config) -> Sequence[Job]:
-        from gpubench_ops.workflow.manual import Request, plan_request
+        from gpubench_ops.night.manual import Request, plan_request
 
         return plan_request(
             config, local_host(config, self.host), Request([self.suite], self.models, self.environments)
@@ -88,7 +88,7 @@ class JobOperator(GpubenchOperator):
 
 
 def finish_as(results: Sequence[Result], context: Context) -> None:
-    from gpubench_ops.workflow.running import final_results, reddens
+    from gpubench_ops.night.running import final_results, reddens
 
     outcomes = final_results(results)
     if outcomes and not cancelled.is_set():  # Airflow takes no more from a task that it has ended
@@ -106,7 +106,7 @@ class BuildOperator(JobOperator):
     suite = "build"
 
     def _manual_jobs(self, config: Config) -> Sequence[Job]:
-        from gpubench_ops.workflow.environments import builds_now
+        from gpubench_ops.night.environments import builds_now
 
         return builds_now(config, local_host(config, self.host), self.environments or ("*",))
 

@@ -50,8 +50,8 @@ def _database_settings() -> dict[str, str]:
 
 def _give_hosts_back(config: Config) -> None:
     """A night that is cut off by Ctrl-C must not leave the owner's model server stopped."""
-    from gpubench_ops.workflow.host_session import give_back
-    from gpubench_ops.workflow.spool import spool_folder
+    from gpubench_ops.night.host_session import give_back
+    from gpubench_ops.night.spool import spool_folder
 
     for host in config.hosts:
         give_back(config, host, spool_folder())

@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import IO, Any
 
-from gpubench_ops.workflow.importing import FileReport, ImportReport, Outcome
+from gpubench_ops.importers.importing import FileReport, ImportReport, Outcome
 
 _RUNS_SHOWN = 5  # of each file
 _SERIES_SHOWN = 200

@@ -6,9 +6,9 @@ import pytest
 
 from gpubench_ops.cli.main import main
 from gpubench_ops.host.supervisor import supervise
+from gpubench_ops.night.host_state import update_host_state
+from gpubench_ops.night.spool import spool_folder
 from gpubench_ops.records import Place
-from gpubench_ops.workflow.host_state import update_host_state
-from gpubench_ops.workflow.spool import spool_folder
 from tests import fake_llama
 from tests.llama_jobs import IdleGpu, set_gpus
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from gpubench_ops.cli.main import main
-from gpubench_ops.workflow import inventory
+from gpubench_ops.night import inventory
 from tests.container_fixtures import busybox_image, debian_image, engine, toolbox  # noqa: F401
 from tests.llama_jobs import set_gpus
 

@@ -8,10 +8,10 @@ import pytest
 from sqlalchemy import text
 
 from gpubench_ops.cli.main import main
+from gpubench_ops.importers import importing
 from gpubench_ops.records import Purpose, Status
 from gpubench_ops.warehouse import open_warehouse
 from gpubench_ops.warehouse.results import read_log, read_result
-from gpubench_ops.workflow import importing
 from tests.made import job, result, store
 
 HISTORY = """date,environment,model,test,metric,value

@@ -12,6 +12,8 @@ from sqlalchemy import select
 
 from gpubench_ops.host import gpus
 from gpubench_ops.host.gpus.device import Identity
+from gpubench_ops.night.running import final_results, reddens
+from gpubench_ops.night.spool import load_spool, spool_folder
 from gpubench_ops.records import Environment, Job, Place, Purpose, Status
 from gpubench_ops.runner.measuring import measure
 from gpubench_ops.suites.conv import SUITE
@@ -20,8 +22,6 @@ from gpubench_ops.suites.conv.follow_up import step
 from gpubench_ops.suites.conv.suite import ConvSettings, collection_in
 from gpubench_ops.suites.conv.tables import ConvVersionRow
 from gpubench_ops.warehouse.results import read_results
-from gpubench_ops.workflow.running import final_results, reddens
-from gpubench_ops.workflow.spool import load_spool, spool_folder
 
 
 def made_up_gpu(number):

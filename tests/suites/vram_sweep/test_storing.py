@@ -7,6 +7,10 @@ from sqlalchemy import select
 
 from gpubench_ops.cli.main import main
 from gpubench_ops.config import load_config
+from gpubench_ops.experiments.investigation import follow_up_night
+from gpubench_ops.night.planning import plan_night
+from gpubench_ops.night.spool import load_spool, spool_folder
+from gpubench_ops.night.standalone import carry_out
 from gpubench_ops.records import Environment, Job, Model, Result, new_id, utc_now
 from gpubench_ops.suites.vram_sweep.assessment import assess
 from gpubench_ops.suites.vram_sweep.follow_up import report, step
@@ -14,10 +18,6 @@ from gpubench_ops.suites.vram_sweep.formula import Reading
 from gpubench_ops.suites.vram_sweep.tables import VramFormulaRow
 from gpubench_ops.warehouse.loading import load_results
 from gpubench_ops.warehouse.results import StoredResult
-from gpubench_ops.workflow.investigation import follow_up_night
-from gpubench_ops.workflow.night import carry_out
-from gpubench_ops.workflow.planning import plan_night
-from gpubench_ops.workflow.spool import load_spool, spool_folder
 from tests.alerts.histories import checked
 
 HOLD = "import sys, time; held = b'x' * (int(sys.argv[1]) << 20); time.sleep(0.2)"

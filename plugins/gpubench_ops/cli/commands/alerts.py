@@ -56,7 +56,7 @@ def _test(context: Context) -> int:
 
 
 def _deliver(context: Context) -> int:
-    from gpubench_ops.workflow.investigation import tell
+    from gpubench_ops.experiments.investigation import tell
 
     left = list(map(str, tell(context.warehouse, context.config.alerts)))
     context.show({"undelivered": left}, "\n".join(left) or "Nothing waits.")

@@ -28,8 +28,8 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:
-    from gpubench_ops.workflow.drivers.baseline import measure_baseline
-    from gpubench_ops.workflow.drivers.choice import Choice
+    from gpubench_ops.experiments.backfill.baseline import measure_baseline
+    from gpubench_ops.experiments.choice import Choice
 
     if not 1 <= arguments.nights <= _MOST_NIGHTS:
         raise InputError(f"--nights must be from 1 to {_MOST_NIGHTS}, not {arguments.nights}")

@@ -25,9 +25,9 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 def _of_alert(alert_id: int, context: Context) -> "Bisection":
     from gpubench_ops.alerts.triage import find_alert
     from gpubench_ops.alerts.view import read_bisection
+    from gpubench_ops.experiments.explaining import explain, members_to_explain
+    from gpubench_ops.experiments.rerunning import Rerunner
     from gpubench_ops.records import Purpose
-    from gpubench_ops.workflow.explaining import explain, members_to_explain
-    from gpubench_ops.workflow.rerunning import Rerunner
 
     with context.warehouse.reading() as session:
         alert = find_alert(session, alert_id)
@@ -46,10 +46,10 @@ def _of_alert(alert_id: int, context: Context) -> "Bisection":
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:
     from gpubench_ops.alerts.wording import bisection_line
+    from gpubench_ops.experiments.comparing_builds import bisect_between
+    from gpubench_ops.night.host_session import host_taken
+    from gpubench_ops.night.spool import spool_folder
     from gpubench_ops.records import Purpose
-    from gpubench_ops.workflow.comparing_builds import bisect_between
-    from gpubench_ops.workflow.host_session import host_taken
-    from gpubench_ops.workflow.spool import spool_folder
 
     ends = (arguments.good, arguments.bad)
     if any(ends) if arguments.alert is not None else not all(ends):

@@ -14,11 +14,11 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     from gpubench_ops.alerts.detection import analyse
     from gpubench_ops.alerts.lifecycle import ACKNOWLEDGED, OPEN
     from gpubench_ops.alerts.listing import list_alerts
-    from gpubench_ops.workflow.spool import load_spool
+    from gpubench_ops.night.spool import load_spool
 
     load_spool(context.warehouse)
     if arguments.confirm:
-        from gpubench_ops.workflow.investigation import follow_up_night
+        from gpubench_ops.experiments.investigation import follow_up_night
 
         follow_up_night(context.config, context.warehouse, context.host, within_window=False)
     else:

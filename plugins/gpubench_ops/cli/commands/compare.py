@@ -15,8 +15,8 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _measure_environments(arguments: argparse.Namespace, context: Context) -> int:
-    from gpubench_ops.workflow.drivers.findings import report_path
-    from gpubench_ops.workflow.drivers.in_pairs import compare_environments
+    from gpubench_ops.experiments.backfill.findings import report_path
+    from gpubench_ops.experiments.backfill.in_pairs import compare_environments
 
     if arguments.env or arguments.test:
         raise InputError("two environments are measured on all their tests: narrow them with --model alone")
@@ -38,9 +38,9 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     if arguments.measure and set(sides) <= {e.label for e in context.config.environments(context.host)}:
         return _measure_environments(arguments, context)
     if arguments.measure:
-        from gpubench_ops.workflow.comparing_builds import compare_builds
-        from gpubench_ops.workflow.host_session import host_taken
-        from gpubench_ops.workflow.spool import spool_folder
+        from gpubench_ops.experiments.comparing_builds import compare_builds
+        from gpubench_ops.night.host_session import host_taken
+        from gpubench_ops.night.spool import spool_folder
 
         with host_taken(context.config, context.host, Purpose.MANUAL, spool_folder()):
             comparison = compare_builds(context.config, context.warehouse, context.host, *sides, narrowing)

@@ -11,7 +11,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:
-    from gpubench_ops.workflow.doctor import examine
+    from gpubench_ops.night.doctor import examine
 
     checks = list(examine(context.config, context.host))
     lines = []

@@ -11,7 +11,7 @@ from gpubench_ops.cli.date_option import date_option
 from gpubench_ops.errors import InputError
 
 if TYPE_CHECKING:
-    from gpubench_ops.warehouse.importers import ImportOptions
+    from gpubench_ops.importers import ImportOptions
 
 
 def _column(text: str) -> tuple[str, str]:
@@ -40,8 +40,8 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _options(arguments: argparse.Namespace, context: Context) -> "ImportOptions":
-    from gpubench_ops.warehouse.importers import ImportOptions
-    from gpubench_ops.warehouse.importers.history_columns import COLUMNS
+    from gpubench_ops.importers import ImportOptions
+    from gpubench_ops.importers.history_columns import COLUMNS
     from gpubench_ops.warehouse.joining import UNKNOWN
 
     columns = dict(arguments.column or ())
@@ -72,7 +72,7 @@ def _options(arguments: argparse.Namespace, context: Context) -> "ImportOptions"
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:
     from gpubench_ops.cli.import_output import JsonOutput, TextOutput, problem_lines
-    from gpubench_ops.workflow.importing import import_paths
+    from gpubench_ops.importers.importing import import_paths
 
     options, dry_run = _options(arguments, context), arguments.dry_run
     with tempfile.TemporaryFile("w+", encoding="utf-8") as scratch:

@@ -42,8 +42,8 @@ def moment_from(typed: str, now: datetime) -> datetime:
 
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:
+    from gpubench_ops.night.host_state import read_host_state, update_host_state
     from gpubench_ops.records import utc_now
-    from gpubench_ops.workflow.host_state import read_host_state, update_host_state
 
     host, zone = context.host, ZoneInfo(context.config.timezone)
     until = None if arguments.resume else moment_from(arguments.until, utc_now().astimezone(zone))

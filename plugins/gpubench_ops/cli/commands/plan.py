@@ -9,8 +9,8 @@ from gpubench_ops.cli.command import FINE, Command, Context
 from gpubench_ops.cli.date_option import date_option
 
 if TYPE_CHECKING:
+    from gpubench_ops.night.planning import Plan
     from gpubench_ops.records import Job
-    from gpubench_ops.workflow.planning import Plan
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,10 +50,10 @@ def _text(plan: "Plan", window_hours: float) -> str:
 
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:
+    from gpubench_ops.night.host_state import read_host_state
+    from gpubench_ops.night.planning import plan_night
+    from gpubench_ops.night.standalone import warehouse_if_up
     from gpubench_ops.records import utc_now
-    from gpubench_ops.workflow.host_state import read_host_state
-    from gpubench_ops.workflow.night import warehouse_if_up
-    from gpubench_ops.workflow.planning import plan_night
 
     config, host = context.config, context.host
     today = config.night_of(utc_now())

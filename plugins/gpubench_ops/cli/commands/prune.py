@@ -11,7 +11,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:
     from gpubench_ops.config.schema import RetentionConfig
-    from gpubench_ops.workflow.retention import prune
+    from gpubench_ops.night.retention import prune
 
     settings = context.optional_config.retention if context.optional_config else RetentionConfig()
     pruned = prune(settings, context.warehouse, dry_run=arguments.dry_run)

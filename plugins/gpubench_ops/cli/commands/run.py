@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Command, Context
 
 if TYPE_CHECKING:
-    from gpubench_ops.workflow.summary import Summary
+    from gpubench_ops.night.summary import Summary
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,8 +47,8 @@ def summary_document(summary: "Summary") -> dict[str, object]:
 
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:
-    from gpubench_ops.workflow import night
-    from gpubench_ops.workflow.manual import Request, bare_config
+    from gpubench_ops.night import standalone as night
+    from gpubench_ops.night.manual import Request, bare_config
 
     request = Request(arguments.suites, arguments.model, arguments.env, arguments.ref, arguments.bin_dir)
     if request.bin_dir and not context.optional_config:
@@ -62,7 +62,7 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
 
 def _after_the_night(summary: "Summary", context: Context) -> int:
     from gpubench_ops.alerts.listing import list_alerts
-    from gpubench_ops.workflow.investigation import follow_up_night
+    from gpubench_ops.experiments.investigation import follow_up_night
 
     follow_up_night(context.config, context.warehouse, context.host)
     with context.warehouse.reading() as session:

@@ -1,0 +1,1 @@
+"""Two sides measured in pairs, and what that is used for: confirm, bisect, compare and backfill."""

@@ -1,0 +1,52 @@
+"""Keeps a backfill's dates until the last one is done, then writes its one verdict and sends its one message."""
+
+from sqlalchemy import delete, select, update
+
+from gpubench_ops.alerts import outbox
+from gpubench_ops.config import Config
+from gpubench_ops.experiments.backfill.by_commit import judge_backfill
+from gpubench_ops.experiments.backfill.findings import write_report
+from gpubench_ops.experiments.backfill.planning import BackfillDate
+from gpubench_ops.records.verdict import Verdict
+from gpubench_ops.reports.verdict import verdict_message
+from gpubench_ops.warehouse import Warehouse
+from gpubench_ops.warehouse.tables.verdicts import BackfillDateRow
+from gpubench_ops.warehouse.verdicts import store_verdict
+
+
+def open_date(warehouse: Warehouse, run: str, day: BackfillDate) -> None:
+    """Airflow reuses a date's run, so this replaces what an unfinished backfill left of it."""
+    row = BackfillDateRow(run=run, host=day.host, finished=False, document=day.model_dump(mode="json"))
+    with warehouse.writing() as session:
+        session.merge(row)
+
+
+def finish_date(warehouse: Warehouse, run: str) -> dict[str, bool]:
+    """Returns each run that waits for a verdict, and whether it is finished."""
+    row = BackfillDateRow
+    with warehouse.writing() as session:
+        session.execute(update(row).where(row.run == run).values(finished=True))
+        return {day.run: day.finished for day in session.execute(select(row.run, row.finished))}
+
+
+def close_backfill(config: Config, warehouse: Warehouse) -> Verdict | None:
+    """None if no date waits. A repeat that measured nothing new gives the same verdict, and no second message."""
+    with warehouse.reading() as session:
+        rows = session.scalars(select(BackfillDateRow)).all()
+        dates = [BackfillDate.model_validate(row.document) for row in rows]
+        if not dates:
+            return None
+        verdict = judge_backfill(session, dates, config.alerts.min_change)
+    with warehouse.writing() as session:
+        taken = delete(BackfillDateRow).where(BackfillDateRow.run.in_([row.run for row in rows]))
+        if (
+            not session.connection().execute(taken).rowcount
+        ):  # another run that ended at the same time has them
+            return None
+        if store_verdict(session, verdict):
+            body = f"{verdict_message(verdict)}\nReport: {write_report(verdict)}"
+            outbox.enqueue(
+                session, key=f"verdict {verdict.id}", severity="info", title=verdict.title, body=body
+            )
+    outbox.deliver(warehouse, config.alerts)
+    return verdict

@@ -1,0 +1,156 @@
+"""Plans and runs one date of a backfill: that date's llama.cpp, on today's driver."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import date, datetime
+
+from sqlalchemy.orm import Session
+
+from gpubench_ops.config import Config
+from gpubench_ops.errors import InputError, JobFailed
+from gpubench_ops.experiments.backfill.targets import Target, lacking, spooled_results
+from gpubench_ops.experiments.choice import Choice, choose, in_baseline
+from gpubench_ops.night.cases import with_revisions
+from gpubench_ops.night.environments import BUILD, Surveys
+from gpubench_ops.night.host_state import read_host_state
+from gpubench_ops.night.planning import Plan
+from gpubench_ops.night.running import refused, run_job
+from gpubench_ops.night.spool import spool_folder
+from gpubench_ops.records import Job, Purpose, Record, Result, Status
+from gpubench_ops.runner.attempt import without_secrets
+from gpubench_ops.warehouse import Warehouse
+from gpubench_ops.warehouse.results import read_results
+from gpubench_ops.warehouse.tables.results import ResultRow
+
+GAVE_WAY = "it gave way to another run on the host"
+
+
+class WrongDriver(InputError):
+    """The driver that was typed is not the one on the machine."""
+
+
+class BackfillDate(Record):
+    """What the verdict needs to know of one date on one host."""
+
+    host: str
+    night: date
+    targets: tuple[Target, ...]
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Backfill:
+    plan: Plan  # only what is lacking
+    date: BackfillDate
+
+    def noting(self, note: str) -> "Backfill":
+        return Backfill(
+            self.plan.model_copy(update={"notes": (note, *self.plan.notes)}),
+            self.date.model_copy(update={"notes": (note, *self.date.notes)}),
+        )
+
+
+def is_driver(typed: str, driver: str | None) -> bool:
+    """`595` and `595.1` both name 595.1.04; `59` does not."""
+    whole = rf"(?<![^\W_])(?<!\d\.){re.escape(' '.join(typed.split()))}(?![^\W_])"
+    return bool(driver and re.search(whole, driver, re.IGNORECASE))
+
+
+def _on_driver(jobs: Sequence[Job], typed: str, surveys: Surveys) -> list[Job]:
+    drivers = {job.environment.label: surveys.of(job).get("driver") for job in jobs}
+    chosen = [job for job in jobs if is_driver(typed, drivers[job.environment.label])]
+    if jobs and not chosen:
+        found = "; ".join(
+            f"{name} has {driver or 'none that can be read'}" for name, driver in drivers.items()
+        )
+        raise WrongDriver(f"the driver was typed as {typed!r}, but on {jobs[0].host} {found}")
+    return chosen
+
+
+def _at_the_date(session: Session, jobs: Sequence[Job], as_of: datetime) -> list[Job]:
+    """The very commit that the date's night built, if it ran: commit times alone may point at another."""
+    if not jobs:
+        return []
+    row = ResultRow
+    that_night = (row.night == jobs[0].night, row.host == jobs[0].host, row.purpose == Purpose.NIGHTLY.value)
+    revisions = (s.result.job.revision for s in read_results(session, row.suite == BUILD, *that_night))
+    built = {revision.source: revision for revision in revisions if revision}
+    known, unknown = [], []
+    for job in jobs:
+        recipe, shown = job.environment.recipe, without_secrets(job).environment.recipe
+        if job.environment.build and recipe and shown and shown.source in built:
+            revision = built[shown.source].model_copy(update={"source": recipe.source})
+            known.append(job.model_copy(update={"revision": revision}))
+        else:
+            unknown.append(job)
+    return known + with_revisions(unknown, as_of)
+
+
+def plan_backfill(
+    config: Config,
+    host: str,
+    warehouse: Warehouse,
+    *,
+    as_of: datetime,
+    choice: Choice,
+    repeats_factor: int = 1,
+) -> Backfill:
+    night, surveys = config.night_of(as_of), Surveys()
+    chosen = choose(config, host, night, Purpose.BACKFILL, choice, build_if_possible=True)
+    jobs = _on_driver(chosen.jobs, choice.driver, surveys) if choice.driver else chosen.jobs
+    jobs = [job.model_copy(update={"repeats": job.repeats * repeats_factor}) for job in jobs]
+    with warehouse.reading() as session:
+        jobs = _at_the_date(session, jobs, as_of)
+    targets = [Target.of(job, surveys.of(job), in_baseline(config, job)) for job in jobs]
+    spooled = spooled_results()
+    with warehouse.reading() as session:
+        left = [lacking(session, target, spooled, thorough=repeats_factor > 1) for target in targets]
+    once = dict.fromkeys(
+        job.environment.label for job in jobs if job.model.path and not job.environment.build
+    )
+    notes = (
+        *chosen.notes,
+        *(
+            f"{label} can only run its own llama.cpp, so it is measured once, not for each date."
+            for label in once
+        ),
+    )
+    plan = Plan(
+        host=host,
+        night=night,
+        purpose=Purpose.BACKFILL,
+        jobs=tuple(job for job in left if job),
+        problems=tuple(chosen.problems),
+        notes=(*notes, f"{left.count(None)} of {len(left)} cases were measured already."),
+    )
+    shown = tuple(
+        t.model_copy(
+            update={"job": without_secrets(t.job), "baseline": t.baseline and without_secrets(t.baseline)}
+        )
+        for t in targets
+    )
+    return Backfill(plan, BackfillDate(host=host, night=night, targets=shown, notes=notes))
+
+
+def run_backfill_job(config: Config, warehouse: Warehouse | None, job: Job) -> list[Result]:
+    """Measures what the job still lacks. It stops as soon as another run takes the host: see `gave_way`."""
+
+    def give_way() -> None:
+        if read_host_state(job.host).ahead_of_backfills:
+            raise JobFailed(Status.DEFERRED, GAVE_WAY)
+
+    left: Job | None = job
+    if warehouse and not read_host_state(job.host).refusal:
+        target, spooled = Target.of(job, Surveys().of(job)), spooled_results()
+        with warehouse.reading() as session:
+            left = lacking(session, target, spooled)
+    if left is None:
+        return [refused(job, spool_folder(), JobFailed(Status.DEFERRED, "it has been measured meanwhile"))]
+    idle_wait_s = 60 * config.hosts[job.host].idle_wait_minutes
+    return run_job(left, spool_folder(), idle_wait_s=idle_wait_s, give_way=give_way)
+
+
+def gave_way(results: Sequence[Result]) -> bool:
+    reasons = (m.reason for result in results for m in result.measurements if m.status is Status.DEFERRED)
+    return any((reason or "").startswith(GAVE_WAY) for reason in (*reasons, *(r.detail for r in results)))

@@ -1,0 +1,115 @@
+"""What a backfill wants measured, and how much of it has been."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from pydantic import ValidationError
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session, aliased
+
+from gpubench_ops.night.spool import spool_folder
+from gpubench_ops.records import Job, Measurement, Purpose, Record, Result, Status
+from gpubench_ops.runner.attempt import RESULT_FILE
+from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.warehouse.results import StoredResult, read_results
+from gpubench_ops.warehouse.tables.results import FingerprintRow, ResultRow
+
+STACK = ("driver", "image", "kernel")
+INTERRUPTED = (Status.DEFERRED, Status.CANCELLED)
+
+# Other runs may have used other programs, or a single process, under the environment's name.
+_COMPARABLE = [Purpose.NIGHTLY.value, Purpose.BACKFILL.value]
+_SAYS_NOTHING = (*INTERRUPTED, Status.BUILD_FAILED, Status.ENVIRONMENT_ERROR)
+_SHORT_COMMIT = 7
+_LATEST_RESULTS = 60
+
+
+class Target(Record):
+    """A case at one llama.cpp commit, on its environment's driver, image and kernel as they are now."""
+
+    job: Job
+    stack: dict[str, str]  # empty if the environment does not start
+    commit: str | None  # None where it is unknown, or the suite runs no llama.cpp
+    baseline: Job | None = None  # the same case in the environment's `baseline`
+
+    @classmethod
+    def of(cls, job: Job, surveyed: Mapping[str, str], baseline: Job | None = None) -> "Target":
+        own = surveyed.get("build") if all_suites()[job.suite].needs_llama else None
+        stack = {name: surveyed[name] for name in STACK if name in surveyed}
+        return cls(
+            job=job, stack=stack, commit=job.revision.commit if job.revision else own, baseline=baseline
+        )
+
+    def same_commit(self, result: Result) -> bool:
+        ours, theirs = self.commit, result.fingerprint.build
+        if not (ours and theirs):
+            return not ours and not self.job.source_error
+        return is_same_commit(ours, theirs)
+
+    def same_stack(self, result: Result) -> bool:
+        return bool(self.stack) and stack_of(result) == self.stack
+
+    def is_met_by(self, result: Result) -> bool:
+        job = result.job
+        same_case = (job.case, job.suite_version) == (self.job.case, self.job.suite_version)
+        return (
+            same_case and job.purpose in _COMPARABLE and self.same_commit(result) and self.same_stack(result)
+        )
+
+
+def is_same_commit(one: str, other: str) -> bool:
+    """llama.cpp's programs report a short one."""
+    return one.startswith(other) or other.startswith(one)
+
+
+def stack_of(result: Result) -> dict[str, str]:
+    return {name: value for name, value in result.fingerprint.flat().items() if name in STACK}
+
+
+def results_of(session: Session, job: Job, commit: str | None) -> list[StoredResult]:
+    """The case's latest nightly and backfill results, at this commit if one is given. Oldest first."""
+    row, fingerprint = aliased(ResultRow), aliased(FingerprintRow)
+    ids = select(row.id).where(row.case == job.case, row.purpose.in_(_COMPARABLE))
+    if commit:
+        ids = ids.join(fingerprint, fingerprint.id == row.fingerprint_id).where(
+            func.substr(fingerprint.build, 1, _SHORT_COMMIT) == commit[:_SHORT_COMMIT]
+        )
+    latest = session.scalars(ids.order_by(row.started_at.desc()).limit(_LATEST_RESULTS)).all()
+    found = read_results(session, ResultRow.id.in_(latest)) if latest else []
+    return [stored for stored in found if stored.result.job.suite_version == job.suite_version]
+
+
+def spooled_results() -> list[StoredResult]:
+    """Read these before the warehouse: a result moves from here to there."""
+    found = []
+    for path in spool_folder().glob(f"*/{RESULT_FILE}"):
+        with suppress(OSError, ValidationError):
+            found.append(StoredResult(Result.model_validate_json(path.read_bytes()), {}))
+    return found
+
+
+def _settles(measurement: Measurement, result: Result) -> bool:
+    """A failure settles a point too: it is an answer, and a repeat must cost nothing."""
+    if measurement.value is not None and result.status in INTERRUPTED:
+        return len(measurement.samples) >= result.job.repeats
+    return measurement.status not in _SAYS_NOTHING
+
+
+def lacking(
+    session: Session, target: Target, spooled: Sequence[StoredResult], *, thorough: bool = False
+) -> Job | None:
+    """The target's job, cut down to what has no answer yet. If `thorough`, one with fewer repeats is none."""
+    job = target.job
+    settled = {
+        measurement.point
+        for stored in (*spooled, *results_of(session, job, target.commit))
+        if target.is_met_by(stored.result) and not (thorough and stored.result.job.repeats < job.repeats)
+        for position, measurement in enumerate(stored.result.measurements)
+        if position not in stored.held_back and _settles(measurement, stored.result)
+    }
+    wanted = [point for point in job.points if point.watched] or job.points
+    if settled.issuperset(wanted):
+        return None
+    if not job.model.path:  # a suite that derives numbers from a whole sweep needs all of it
+        return job
+    return job.model_copy(update={"points": tuple(point for point in job.points if point not in settled)})

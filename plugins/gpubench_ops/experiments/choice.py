@@ -1,0 +1,110 @@
+"""Which cases a backfill, a baseline or a comparison measures."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import date
+
+from gpubench_ops.config import Config
+from gpubench_ops.config.validation import suggestion
+from gpubench_ops.errors import InputError
+from gpubench_ops.night.cases import Candidate, Catalogue, Selection, is_pinned
+from gpubench_ops.records import Job, Purpose, Record
+from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.runner.suite import matches
+
+
+class Choice(Record):
+    """With nothing given, the pinned cases. All but `suites` and `driver` are patterns."""
+
+    hosts: tuple[str, ...] = ()
+    environments: tuple[str, ...] = ()
+    suites: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()  # instead of the pinned ones
+    driver: str | None = None
+
+    def __str__(self) -> str:
+        given = self.model_dump(exclude_defaults=True)
+        return "; ".join(f"{k}: {v if isinstance(v, str) else ', '.join(v)}" for k, v in given.items())
+
+
+@dataclass(frozen=True)
+class Chosen:
+    jobs: list[Job]
+    notes: list[str]
+    problems: list[str]
+
+
+def _check_patterns(kind: str, patterns: Sequence[str], known: set[str]) -> None:
+    for pattern in patterns:
+        if not pattern.startswith("!") and not any(matches([pattern], name) for name in known):
+            raise InputError(f"no {kind} matches {pattern!r}; {suggestion(pattern, known)}")
+
+
+def in_baseline(config: Config, job: Job) -> Job | None:
+    """The same case in the environment that the job's own names as its `baseline`."""
+    host = config.hosts[job.host]
+    name = host.environments[job.environment.name].baseline
+    variants = {e.variant: e for e in config.environments(job.host) if e.name == name}
+    if not name:
+        return None
+    gpu = host.gpu_of(name) if all_suites()[job.suite].needs_gpu else job.gpu
+    return job.model_copy(
+        update={"environment": variants.get(job.environment.variant, variants[""]), "gpu": gpu}
+    )
+
+
+def _counts_as_pinned(config: Config, candidate: Candidate) -> bool:
+    """A new toolbox takes over the pins of its baseline."""
+    job, settings = candidate.job, config.suites.get(candidate.job.suite)
+    if job.pinned or not settings or candidate.every_days > 1:
+        return job.pinned
+    baseline = in_baseline(config, job)
+    return baseline is not None and is_pinned(settings, baseline.environment.label, job.model)
+
+
+def _is_nightly_llama(candidate: Candidate) -> bool:
+    return candidate.every_days == 1 and all_suites()[candidate.job.suite].needs_llama
+
+
+def _building(job: Job) -> Job:
+    builds = job.environment.recipe is not None and all_suites()[job.suite].needs_llama
+    return job.model_copy(update={"environment": job.environment.model_copy(update={"build": builds})})
+
+
+def choose(
+    config: Config,
+    host: str,
+    night: date,
+    purpose: Purpose,
+    choice: Choice,
+    *,
+    build_if_possible: bool = False,
+) -> Chosen:
+    """With `build_if_possible`, an environment that has a source builds from it even with `build: false`."""
+    _check_patterns("host", choice.hosts, set(config.hosts))
+    everywhere = [environment for name in config.hosts for environment in config.environments(name)]
+    _check_patterns("environment", choice.environments, {n for e in everywhere for n in (e.name, e.label)})
+    if choice.hosts and not matches(choice.hosts, host):
+        return Chosen([], [], [])
+    selection = Selection(choice.suites, choice.environments or ("*",))
+    catalogue = Catalogue(config, host, night, Purpose.NIGHTLY, selection)
+    candidates = [
+        replace(c, job=c.job.model_copy(update={"purpose": purpose})) for c in catalogue.candidates()
+    ]
+    notes = [f"Chosen by {choice}."] if str(choice) else []
+    if choice.models:
+        if candidates and len(config.hosts) == 1:  # else the model may be on another host
+            _check_patterns("model", choice.models, {candidate.job.model.name for candidate in candidates})
+        wanted = [c for c in candidates if choice.suites or _is_nightly_llama(c) or c.job.pinned]
+        jobs = [c.job for c in wanted if matches(choice.models, c.job.model.name)]
+    elif not (jobs := [c.job for c in candidates if _counts_as_pinned(config, c)]):
+        jobs = [c.job for c in candidates if choice.suites or _is_nightly_llama(c)]
+        which = "case of these suites" if choice.suites else "nightly llama.cpp case"
+        notes += [f"None of these cases is pinned on {host}, so every {which} is used."] if jobs else []
+    used = {job.environment.name for job in jobs}
+    notes += [
+        f"{name} names a baseline, but no suite has a pinned case for it: see the suites' `environments`."
+        for name, settings in config.hosts[host].environments.items()
+        if settings.baseline and name not in used and not str(choice)
+    ]
+    return Chosen([_building(job) for job in jobs] if build_if_possible else jobs, notes, catalogue.problems)

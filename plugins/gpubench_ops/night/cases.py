@@ -1,0 +1,124 @@
+"""Every job that a config asks of a host, before the night's time is shared out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import date, datetime
+from functools import cached_property
+
+from gpubench_ops.config import Config
+from gpubench_ops.config.validation import suggestion
+from gpubench_ops.errors import InputError, JobFailed
+from gpubench_ops.llama.build.source import resolve
+from gpubench_ops.llama.gguf.model_files import find_models
+from gpubench_ops.night.cadence import with_cadence
+from gpubench_ops.records import Environment, Gpu, Job, Model, Purpose, Revision, Source
+from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.runner.suite import SuiteSettings, matches
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Narrows what the config asks for. Environments and models are patterns."""
+
+    suites: Sequence[str] = ()
+    environments: Sequence[str] = ("*",)
+    models: Sequence[str] = ("*",)
+    model_files: Sequence[Model] = ()  # instead of the host's, whatever patterns a suite has
+
+
+@dataclass(frozen=True)
+class Candidate:
+    job: Job
+    every_days: int = 1
+
+
+def is_pinned(settings: SuiteSettings, environment: str, model: Model) -> bool:
+    return matches(settings.pinned, model.name, f"{environment}/{model.name}")
+
+
+@dataclass
+class Catalogue:
+    config: Config
+    host: str
+    night: date
+    purpose: Purpose
+    selection: Selection = field(default_factory=Selection)
+    problems: list[str] = field(default_factory=list)
+
+    @cached_property
+    def models(self) -> Sequence[Model]:
+        if self.selection.model_files:
+            return self.selection.model_files
+        found = find_models(self.config.hosts[self.host].models)
+        self.problems += found.problems
+        if not (found.models or found.problems):
+            self.problems.append(f"{self.host} has no GGUF model: list its folders under `models`")
+        return found.models
+
+    def candidates(self) -> list[Candidate]:
+        found = []
+        for name in self.selection.suites or self.config.suites:
+            if name not in all_suites():
+                raise InputError(f"there is no suite {name!r}; {suggestion(name, all_suites())}")
+            settings = self.config.suites.get(name) or all_suites()[name].settings_type()
+            if not matches(settings.hosts, self.host):
+                continue
+            for environment in self.config.environments(self.host):
+                names = (environment.name, environment.label)
+                if matches(settings.environments, *names) and matches(self.selection.environments, *names):
+                    found += self._candidates(name, settings, environment)
+        # A model's jobs follow one another, so that it is read from disk less often.
+        return sorted(found, key=lambda candidate: candidate.job.model.name)
+
+    def _candidates(self, name: str, settings: SuiteSettings, environment: Environment) -> list[Candidate]:
+        suite = all_suites()[name]
+        models = self.models if suite.needs_llama else ()
+        if not self.selection.model_files:
+            models = [model for model in models if matches(settings.models, model.name)]
+        cases = []
+        # Model by model, so that one that cannot be planned takes no other with it.
+        for group in ([model] for model in models) if suite.needs_llama else [[]]:
+            try:
+                cases += suite.plan(settings, environment, group)
+            except InputError as error:
+                self.problems.append(f"{name} in {environment.label}: {error}")
+        if self.purpose is not Purpose.MANUAL:
+            cases = with_cadence(name, cases, settings.every_days)
+        candidates = []
+        for case in (case for case in cases if matches(self.selection.models, case.model.name)):
+            job = Job(
+                suite=name,
+                suite_version=suite.version,
+                purpose=self.purpose,
+                night=self.night,
+                host=self.host,
+                gpu=self.config.hosts[self.host].gpu_of(environment.name) if suite.needs_gpu else Gpu(),
+                environment=environment,
+                model=case.model,
+                part=case.part,
+                points=tuple(case.points),
+                settings=settings.model_dump(mode="json", exclude_unset=True),
+                repeats=settings.repeats,
+                timeout_s=settings.timeout_s,
+                pinned=is_pinned(settings, environment.label, case.model) and case.every_days == 1,
+            )
+            candidates.append(Candidate(job, case.every_days))
+        return candidates
+
+
+def with_revisions(jobs: Sequence[Job], as_of: datetime | None) -> list[Job]:
+    """Each source is resolved once, so that all of a night's environments measure the same commit."""
+    resolved: dict[Source, dict[str, Revision | str]] = {}
+    updated = []
+    for job in jobs:
+        recipe = job.environment.recipe
+        if not (recipe and job.environment.build and all_suites()[job.suite].needs_llama):
+            updated.append(job)
+            continue
+        if recipe.source not in resolved:
+            try:
+                resolved[recipe.source] = {"revision": resolve(recipe.source, as_of)}
+            except JobFailed as failure:
+                resolved[recipe.source] = {"source_error": failure.reason}
+        updated.append(job.model_copy(update=resolved[recipe.source]))
+    return updated

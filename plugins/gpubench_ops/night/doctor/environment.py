@@ -1,0 +1,189 @@
+"""Checks one environment from inside: that it starts, and has what its jobs need."""
+
+import re
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from gpubench_ops.errors import JobFailed
+from gpubench_ops.host.gpus import select_gpu
+from gpubench_ops.host.gpus.device import GpuDevice
+from gpubench_ops.host.supervisor import Command, Supervisor, supervise
+from gpubench_ops.llama.build.toolchain import build_place, find_toolchain
+from gpubench_ops.llama.dialect import UnsupportedFlag, bench_arguments, completion_arguments
+from gpubench_ops.llama.install import LlamaInstall
+from gpubench_ops.llama.placement import DEVICE_PREFIXES
+from gpubench_ops.night.doctor.check import Check, fine, problem, warning
+from gpubench_ops.records import Environment, Gpu, Job, Place, Recipe, Status
+from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.runner.survey import survey
+
+_WAIT_S = 2
+_ASK_TIMEOUT_S = 120
+_DEVICE_FIXES = {
+    "vulkan": "install a Vulkan driver there; a container needs --device /dev/dri and the video and render groups",
+    "cuda": "use a CUDA build; a container needs --device nvidia.com/gpu=all (podman) or --gpus all (docker)",
+    "hip": "use a HIP build; a container needs --device /dev/kfd --device /dev/dri and the video and render groups",
+}
+_UNREADABLE = 'for file in "$@"; do [ -r "$file" ] || echo "unreadable: $file"; done'
+_TORCH = "import torch; print('torch', torch.__version__, 'sees', torch.cuda.device_count(), 'GPU')"
+
+
+@contextmanager
+def _entered(place: Place, gpu: GpuDevice | None) -> Iterator[Supervisor]:
+    """Under the locks, so as not to disturb a measurement, but without waiting for one to end."""
+    give_up_at: float | None = time.monotonic() + _WAIT_S
+
+    def impatiently() -> None:
+        if give_up_at and time.monotonic() > give_up_at:
+            raise JobFailed(Status.DEFERRED, "not checked, since a job is running")
+
+    with supervise(place, gpu, whole_host=False, check_in=impatiently) as supervisor:
+        give_up_at = None
+        yield supervisor
+
+
+def check_environment(environment: Environment, gpu: Gpu, jobs: Sequence[Job]) -> Iterator[Check]:
+    subject, device = f"environment {environment.label}", None
+    with suppress(JobFailed):  # the GPU's own check reports it
+        device = None if environment.backend == "cpu" else select_gpu(gpu.device)
+    runs_llama = any(all_suites()[job.suite].needs_llama for job in jobs)
+    runs_torch = any(not all_suites()[job.suite].needs_llama for job in jobs)
+    try:
+        with _entered(environment.place, device) as supervisor:
+            yield from _check_start(subject, supervisor, environment)
+            yield from _check_model_access(subject, supervisor, jobs)
+            # With no models yet it has no jobs, though it is plainly meant for llama.cpp.
+            if not environment.build and (runs_llama or not (jobs or environment.python)):
+                yield _check_llama(f"llama.cpp in {environment.label}", supervisor, environment)
+            if runs_torch or environment.python:
+                yield _check_python(f"Python in {environment.label}", supervisor, environment, jobs)
+        if environment.build and environment.recipe:
+            yield from _check_toolchain(f"toolchain of {environment.label}", environment, environment.recipe)
+    except JobFailed as failure:
+        if failure.status is Status.DEFERRED:
+            yield warning(subject, failure.reason, "run `gpubench doctor` again when it has ended")
+        else:
+            yield problem(subject, failure.reason, _how_to_start(environment.place))
+
+
+def _how_to_start(place: Place) -> str:
+    if place.image:
+        return f"install {place.kind}, and run `{place.kind} pull {place.image}`: gpubench never pulls"
+    if place.container:
+        return f"install {place.kind} and create the container {place.container} as this user, or correct its name"
+    return (
+        "see that the `prefix` runs `true` without asking anything"
+        if place.prefix
+        else "check its `variables`"
+    )
+
+
+def _check_start(subject: str, supervisor: Supervisor, environment: Environment) -> Iterator[Check]:
+    fields = survey(supervisor, environment)
+    known = [fields.get("os"), fields.get("driver") and f"driver {fields['driver']}"]
+    yield fine(subject, ", ".join(["starts", *filter(None, known)]))
+    if environment.backend != "cpu" and not fields.get("driver"):
+        fix = (
+            "install vulkaninfo there"
+            if environment.backend == "vulkan"
+            else "install the GPU's driver tools there"
+        )
+        yield warning(subject, "its driver's version is unknown, so an alert cannot name an upgrade", fix)
+
+
+def _check_model_access(subject: str, supervisor: Supervisor, jobs: Sequence[Job]) -> Iterator[Check]:
+    files: list[Path] = list(dict.fromkeys(job.model.path for job in jobs if job.model.path))
+    if not files:
+        return
+    argv: list[str | Path] = ["sh", "-c", _UNREADABLE, "sh", *files]
+    asked = supervisor.run(Command(argv, "models", _ASK_TIMEOUT_S, sampled=False))
+    if hidden := re.findall(r"^unreadable: (.*)", asked.stdout, re.MULTILINE):
+        finding = f"cannot read {len(hidden)} of {len(files)} models, such as {hidden[0]}"
+        yield problem(subject, finding, "mount the model folder in the container, at the same path")
+
+
+def _check_llama(subject: str, supervisor: Supervisor, environment: Environment) -> Check:
+    on_gpu = environment.backend != "cpu"
+    try:
+        llama = LlamaInstall(supervisor, environment, None, circumstances=None)
+        bench_help, completion_help = llama.help(llama.bench), llama.help(llama.completion)
+    except JobFailed as failure:
+        return problem(
+            subject, failure.reason, "set `bin_dir` to the programs' folder, or a `source` to build from"
+        )
+    try:
+        listed, device = (llama.devices(), llama.device()) if on_gpu else (None, None)
+        bench_arguments(
+            bench_help,
+            model="m",
+            tests=["pp512"],
+            repetitions=1,
+            params={"flash_attn": 1},
+            gpu=on_gpu,
+            device=device,
+        )
+        completion_arguments(completion_help, model="m", gpu=on_gpu, device=device, context=512)
+    except JobFailed as failure:
+        return problem(subject, failure.reason, "`llama-bench --list-devices` shows the names for `device`")
+    except UnsupportedFlag as error:
+        return problem(subject, str(error), "install a newer llama.cpp")
+    finding = f"{Path(llama.bench.path).parent}, build {llama.commit() or 'unknown'}"
+    if listed is None:
+        return fine(subject, finding)
+    prefix = DEVICE_PREFIXES[environment.backend]
+    usable = [
+        d for d in listed if d.id.startswith(prefix) and (environment.device or "llvmpipe" not in d.name)
+    ]
+    if not usable:
+        return problem(
+            subject, f"it sees no {prefix} GPU, and would run on the CPU", _DEVICE_FIXES[environment.backend]
+        )
+    chosen = next((d for d in usable if device in (None, d.id)), None)
+    if chosen is None:
+        return problem(
+            subject, f"it has no {device}", f"set `device` to one of: {', '.join(d.id for d in usable)}"
+        )
+    return fine(subject, f"{finding}, on {chosen.id} ({chosen.name})")
+
+
+def _check_python(
+    subject: str, supervisor: Supervisor, environment: Environment, jobs: Sequence[Job]
+) -> Check:
+    torch_jobs = [job for job in jobs if not all_suites()[job.suite].needs_llama]
+    only_tracing = bool(torch_jobs) and not any(all_suites()[job.suite].needs_gpu for job in torch_jobs)
+    # A suite that needs no GPU runs on the host in gpubench's own Python.
+    python = environment.python or (
+        sys.executable if only_tracing and environment.place.kind == "host" else "python3"
+    )
+    asked = supervisor.run(Command([python, "-c", _TORCH], "torch", _ASK_TIMEOUT_S, sampled=False))
+    seen = re.search(r"^torch \S+ sees (\d+) GPU", asked.stdout, re.MULTILINE)
+    if not seen:
+        return problem(
+            subject, f"{python}: {asked.reason}", "install torch for it, or set `python` to one that has it"
+        )
+    if environment.backend != "cpu" and seen[1] == "0" and not only_tracing:
+        return problem(
+            subject, seen[0], "install torch's CUDA or ROCm build, and give the environment the GPU"
+        )
+    return fine(subject, seen[0])
+
+
+def _check_toolchain(subject: str, environment: Environment, recipe: Recipe) -> Iterator[Check]:
+    place = build_place(environment, recipe)
+    try:
+        with _entered(place, None) as supervisor:
+            toolchain = find_toolchain(supervisor, environment.backend, recipe)
+    except JobFailed as failure:
+        if failure.status is Status.DEFERRED:
+            raise
+        finding, _, fix = failure.reason.partition(". ")  # the message on missing tools ends with its advice
+        yield problem(subject, finding, fix or _how_to_start(place))
+        return
+    yield fine(subject, toolchain.description)
+    if "ccache" not in toolchain.helpers:
+        yield warning(
+            subject, "has no ccache, so going back to an old commit compiles it anew", "install ccache"
+        )

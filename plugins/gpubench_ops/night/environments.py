@@ -1,0 +1,116 @@
+"""Gets environments ready: refreshes them, builds their llama.cpp, and looks at what they are now."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from gpubench_ops.config import Config
+from gpubench_ops.errors import JobFailed
+from gpubench_ops.host.gpus import select_gpu
+from gpubench_ops.host.supervisor import Command, Supervisor, supervise
+from gpubench_ops.llama.build.builder import Builder
+from gpubench_ops.llama.install import LlamaInstall
+from gpubench_ops.night.cases import with_revisions
+from gpubench_ops.records import Environment, Fingerprint, Job, Model, Place, Purpose, Result, Status, utc_now
+from gpubench_ops.runner.attempt import attempt
+from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.runner.suite import matches
+from gpubench_ops.runner.survey import survey
+
+log = logging.getLogger(__name__)
+
+BUILD = "build"
+_COMMAND_TIMEOUT_S = 3600
+
+
+def chore(job: Job, name: str, subject: str) -> Job:
+    """A job with no points, so that work around the measuring is stored like it, failures and logs included."""
+    kept = {"purpose", "night", "host", "gpu", "environment", "revision", "source_error"}
+    return Job(suite=name, model=Model(name=subject), **{field: getattr(job, field) for field in kept})
+
+
+def build_jobs(jobs: Sequence[Job]) -> list[Job]:
+    """One for each environment and commit that these jobs need built."""
+    building = {
+        (job.environment.label, job.revision and job.revision.commit): job
+        for job in jobs
+        if job.environment.build and all_suites()[job.suite].needs_llama
+    }
+    return [chore(job, BUILD, "llama.cpp") for job in building.values()]
+
+
+def build(job: Job, results: Path, check_in: Callable[[], None]) -> Result:
+    with attempt(job, results) as this:
+        if job.revision is None:
+            raise JobFailed(Status.BUILD_FAILED, job.source_error or "the environment has no source")
+        builder = Builder(job.environment, job.revision, this.folder, check_in=check_in)
+        this.other_runs = builder.runs
+        built = builder.ensure(retry=True)
+        this.fingerprint = Fingerprint(
+            build=built.commit, build_options=built.options, toolchain=built.toolchain
+        )
+        if not builder.runs:
+            log.info("Reusing the build of %s for %s", built.commit[:17], job.environment.label)
+    return this.result
+
+
+def run_on_host(job: Job, command: Sequence[str], results: Path) -> Result:
+    """Runs a user's `refresh`, `before` or `after` command. What it leaves running, such as a server, stays."""
+    with attempt(job, results) as this, supervise(Place(), None, whole_host=True) as supervisor:
+        log_path = this.folder / f"{job.suite}.log"
+        finished = supervisor.run_leaving_daemons(
+            Command(command, job.suite, _COMMAND_TIMEOUT_S, log_path=log_path)
+        )
+        this.other_runs = [finished.run]
+        if not finished.ok:
+            raise JobFailed(Status.ENVIRONMENT_ERROR, f"the `{job.suite}` command failed: {finished.reason}")
+    return this.result
+
+
+def _own_commit(supervisor: Supervisor, environment: Environment) -> str | None:
+    with suppress(JobFailed):  # measuring will report it
+        return LlamaInstall(supervisor, environment, None, circumstances=None).commit()
+    return None
+
+
+class Surveys:
+    """What each environment's driver, image, kernel and own llama.cpp are now. Empty if it does not start."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[str, str], dict[str, str]] = {}
+        self.failures: dict[str, str] = {}  # by environment label
+
+    def of(self, job: Job) -> dict[str, str]:
+        key = (job.environment.label, job.gpu.name)
+        if key not in self._known:
+            try:
+                gpu = select_gpu(job.gpu.device) if job.gpu.name != "cpu" else None
+                with supervise(job.environment.place, gpu, whole_host=False) as supervisor:
+                    fields = survey(supervisor, job.environment)
+                    if not job.environment.build:
+                        fields["build"] = _own_commit(supervisor, job.environment)
+            except JobFailed as failure:
+                self.failures[job.environment.label] = failure.reason
+                log.warning("%s: %s", job.environment.label, failure.reason)
+                fields = {}
+            self._known[key] = {name: value for name, value in fields.items() if value}
+        return self._known[key]
+
+
+def builds_now(config: Config, host: str, patterns: Sequence[str]) -> list[Job]:
+    """Build jobs for the environments' sources as they stand, apart from any night."""
+    jobs = [
+        Job(
+            suite="gdn",
+            purpose=Purpose.MANUAL,
+            night=config.night_of(utc_now()),
+            host=host,
+            gpu=config.hosts[host].gpu_of(environment.name),
+            environment=environment,
+            model=Model(name=""),
+        )
+        for environment in config.environments(host)
+        if matches(patterns, environment.name, environment.label)
+    ]
+    return build_jobs(with_revisions(jobs, None))

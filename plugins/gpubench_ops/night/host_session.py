@@ -1,0 +1,145 @@
+"""Takes a host for benchmarking and gives it back: `before`, `refresh`, and `after`."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import date, timedelta
+from pathlib import Path
+
+from gpubench_ops.config import Config
+from gpubench_ops.filelock import lock
+from gpubench_ops.home import state_folder
+from gpubench_ops.host.supervisor import cancelled
+from gpubench_ops.night import gpu_health
+from gpubench_ops.night.environments import run_on_host
+from gpubench_ops.night.host_state import Holder, changing_host_state, read_host_state, update_host_state
+from gpubench_ops.night.running import host_chore
+from gpubench_ops.records import Environment, Job, Model, Purpose, Result, new_id, utc_now
+from gpubench_ops.runner.attempt import attempt
+
+log = logging.getLogger(__name__)
+
+_GRACE = timedelta(hours=1)
+
+
+class HostSession:
+    """Runs may overlap, as a backfill and the night do: the first runs `before`, and the last `after`.
+
+    A run of several processes makes a session with the same `user` in each. A run of one gives its `pid`.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        host: str,
+        user: str,
+        night: date,
+        purpose: Purpose,
+        results: Path,
+        *,
+        pid: int | None = None,
+    ) -> None:
+        self._config = config
+        self._settings = config.hosts[host]
+        self._host = host
+        self._user = user
+        self._night = night
+        self._purpose = purpose
+        self._folder = results
+        self._pid = pid
+        self.results: list[Result] = []
+
+    def open(self) -> None:
+        self._resume_if_alive()
+        if read_host_state(self._host).refusal and self._purpose is not Purpose.MANUAL:
+            return
+        now = utc_now()
+        until = now + timedelta(hours=self._settings.window_hours) + _GRACE
+        with self._handing_over():
+            with changing_host_state(self._host) as (state, changes):
+                holders = {user: holder for user, holder in state.holders.items() if holder.alive}
+                ours = Holder(purpose=self._purpose, since=now, until=until, pid=self._pid)
+                changes["holders"] = {**holders, self._user: ours}
+            if not holders:
+                self._run("before", self._settings.before)
+
+    def begin_night(self) -> None:
+        with changing_host_state(self._host) as (state, changes):
+            changes["latest_night"] = max(self._night, state.latest_night or self._night)
+        if state.refusal or state.is_old_night(self._night):
+            return
+        for environment in self._config.environments(self._host):
+            if not environment.variant:
+                self._run("refresh", environment.refresh, environment)
+
+    def close(self) -> None:
+        with self._handing_over():
+            with changing_host_state(self._host) as (state, changes):
+                others = {
+                    u: holder for u, holder in state.holders.items() if u != self._user and holder.alive
+                }
+                changes["holders"] = others
+            if state.holders and not others:
+                was_cancelled = cancelled.is_set()
+                cancelled.clear()  # `after` runs even then
+                self._run("after", self._settings.after)
+                if was_cancelled:
+                    cancelled.set()
+
+    def _handing_over(self) -> AbstractContextManager[None]:
+        """One run's `after` must not follow the next one's `before`."""
+        return lock(state_folder("hosts") / f"{self._host}.hand-over")
+
+    def _resume_if_alive(self) -> None:
+        job = read_host_state(self._host).stopped_by
+        if job and gpu_health.probe(job) is None:
+            log.info("GPU %s answers again", job.gpu.name)
+            update_host_state(self._host, stopped=None, stopped_by=None)
+            with attempt(host_chore(job, self._night), self._folder) as this:
+                pass
+            self.results.append(this.result)
+
+    def _run(self, name: str, command: tuple[str, ...], environment: Environment | None = None) -> None:
+        if not command:
+            return
+        log.info("Running the `%s` command%s", name, f" of {environment.name}" if environment else "")
+        is_rerun = self._purpose is Purpose.NIGHTLY and read_host_state(self._host).is_old_night(self._night)
+        job = Job(
+            suite=name,
+            purpose=Purpose.BACKFILL if is_rerun else self._purpose,
+            night=self._night,
+            host=self._host,
+            environment=environment or Environment(name="host"),
+            model=Model(name=""),
+        )
+        self.results.append(run_on_host(job, command, self._folder))
+        if detail := self.results[-1].detail:
+            log.warning("  %s", detail)
+
+
+@contextmanager
+def host_taken(config: Config, host: str, purpose: Purpose, results: Path) -> Iterator[HostSession]:
+    night = config.night_of(utc_now())
+    session = HostSession(config, host, new_id(), night, purpose, results, pid=os.getpid())
+    try:
+        session.open()
+        yield session
+    finally:
+        session.close()
+
+
+def host_held_for(config: Config, job: Job, user: str, results: Path) -> AbstractContextManager[object]:
+    """Takes the host for one job whose run no longer holds it, as when a finished task is run again."""
+    holder = read_host_state(job.host).holders.get(user)
+    is_too_late = job.deadline and job.deadline <= utc_now()
+    if is_too_late or (holder and holder.alive):
+        return nullcontext()
+    return host_taken(config, job.host, job.purpose, results)
+
+
+def give_back(config: Config, host: str, results: Path) -> None:
+    """For when Airflow stops: its runs, which are not one process, cannot give the host back themselves."""
+    for user, holder in read_host_state(host).holders.items():
+        if holder.pid is None or not holder.alive:
+            HostSession(config, host, user, config.night_of(holder.since), holder.purpose, results).close()

@@ -1,0 +1,161 @@
+"""A run that somebody asks for: chosen models, environments, a ref or a folder of programs."""
+
+import logging
+import re
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpubench_ops.config import Config, HostConfig
+from gpubench_ops.config.loading import DEFAULT_SUITES
+from gpubench_ops.config.schema import EnvironmentConfig, GpuConfig, SourceConfig
+from gpubench_ops.config.validation import suggestion
+from gpubench_ops.errors import InputError
+from gpubench_ops.host.gpus import find_gpus
+from gpubench_ops.llama.gguf.model_files import FoundModels, find_models
+from gpubench_ops.night.cases import Catalogue, Selection
+from gpubench_ops.night.inventory import backend_of_programs, gpu_for
+from gpubench_ops.night.planning import Plan, plan_all
+from gpubench_ops.records import Purpose, utc_now
+from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.runner.suite import matches
+
+log = logging.getLogger(__name__)
+
+LOCAL = "local"
+
+
+@dataclass(frozen=True)
+class Request:
+    suites: Sequence[str] = ()
+    models: Sequence[str] = ()  # files, folders or name patterns
+    environments: Sequence[str] = ()
+    ref: str | None = None
+    bin_dir: Path | None = None
+
+    @property
+    def is_manual(self) -> bool:
+        return bool(self.models or self.environments or self.ref or self.bin_dir)
+
+
+def host_name() -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]", "-", socket.gethostname().partition(".")[0]).strip(".-")[:63] or "host"
+
+
+def bare_config() -> Config:
+    """For a run on a machine with no config file, where --bin-dir and --model say it all."""
+    suites = {name: all_suites()[name].settings_type() for name in DEFAULT_SUITES}
+    return Config(hosts={host_name(): HostConfig(environments={LOCAL: EnvironmentConfig()})}, suites=suites)
+
+
+def _on_the_host(settings: HostConfig, folder: Path) -> dict[str, object]:
+    backend, present = backend_of_programs(folder), find_gpus()
+    if backend == "cpu":
+        if present:
+            log.warning("The llama.cpp in %s sees no GPU, so these will be CPU numbers", folder)
+        return {"environments": {LOCAL: EnvironmentConfig(bin_dir=str(folder))}}
+    fitting = gpu_for(backend, present)
+    gpus = settings.gpus or {"gpu0": GpuConfig(device=fitting.identity.address if fitting else None)}
+    names = (fitting.identity.address, fitting.identity.uuid) if fitting else ()
+    gpu = next((name for name, configured in gpus.items() if configured.device in names), None)
+    local = EnvironmentConfig(bin_dir=str(folder), backend=backend, gpu=gpu)
+    return {"environments": {LOCAL: local}, "gpus": gpus}
+
+
+def _with_programs(config: Config, host: str, request: Request) -> Config:
+    """With --env, the folder replaces those environments' llama.cpp; without, it runs on the host itself."""
+    settings, folder = config.hosts[host], Path(str(request.bin_dir)).absolute()
+    own = {"bin_dir": str(folder), "build": False}
+    changes: dict[str, object]
+    if request.environments:
+        changes = {
+            "environments": {name: e.model_copy(update=own) for name, e in settings.environments.items()}
+        }
+    else:
+        if not any((folder / name).exists() for name in ("llama-bench", "llama-completion", "llama-cli")):
+            raise InputError.at(folder, None, "holds no llama-bench, llama-completion or llama-cli")
+        changes = _on_the_host(settings, folder)
+        suites = {name: s.model_copy(update={"environments": ("*",)}) for name, s in config.suites.items()}
+        config = config.model_copy(update={"suites": suites})
+    return config.model_copy(update={"hosts": {**config.hosts, host: settings.model_copy(update=changes)}})
+
+
+def at_ref(config: Config, host: str, ref: str) -> Config:
+    """Every environment with a git source builds this ref; the others are left out."""
+    try:
+        sources = {
+            name: SourceConfig(**dict(source) | {"ref": ref})
+            for name, source in config.sources.items()
+            if not source.archive
+        }
+    except ValueError:
+        raise InputError(f"{ref!r} is not a branch, tag, commit or pr/NUMBER") from None
+    settings = config.hosts[host]
+    building = {
+        n: e.model_copy(update={"build": True})
+        for n, e in settings.environments.items()
+        if e.source in sources
+    }
+    if not building:
+        raise InputError(f"a ref needs an environment with a git `source`, and {host} has none")
+    hosts = {**config.hosts, host: settings.model_copy(update={"environments": building})}
+    return config.model_copy(update={"sources": {**config.sources, **sources}, "hosts": hosts})
+
+
+def _check_environments(config: Config, host: str, request: Request, lacking: str = "") -> None:
+    labels = [environment.label for environment in config.environments(host)]
+    for pattern in request.environments:
+        if not any(matches([pattern], label) for label in labels):
+            raise InputError(f"{host} has no environment {pattern!r}{lacking}; {suggestion(pattern, labels)}")
+
+
+def _model_paths(request: Request) -> list[str]:
+    """The rest are name patterns."""
+    return [
+        name
+        for name in request.models
+        if name.startswith(("/", "./", "../", "~")) or name.lower().endswith(".gguf") or Path(name).exists()
+    ]
+
+
+def _models_at(paths: Sequence[str]) -> FoundModels:
+    """Each path must give a model. A bad file in a folder is reported, and the others are measured."""
+    for path in paths:
+        if not (found := find_models([path])).models:
+            raise InputError("\n".join(found.problems) or f"{path}: holds no GGUF language model")
+    return find_models(paths)
+
+
+def selection_for(config: Config, host: str, request: Request) -> Selection:
+    _check_environments(config, host, request)
+    paths = _model_paths(request)
+    models = _models_at(paths).models
+    patterns = [*(name for name in request.models if name not in paths), *(model.name for model in models)]
+    if models and len(paths) < len(request.models):
+        taken = {model.name for model in models}
+        models += [m for m in find_models(config.hosts[host].models).models if m.name not in taken]
+    suites = request.suites
+    if not suites and (request.ref or request.bin_dir):
+        suites = [name for name in config.suites if all_suites()[name].needs_llama]
+    return Selection(suites, request.environments or ("*",), patterns if request.models else ("*",), models)
+
+
+def plan_request(config: Config, host: str, request: Request) -> Plan:
+    if request.bin_dir:
+        config = _with_programs(config, host, request)
+    if request.ref:
+        _check_environments(config, host, request)
+        config = at_ref(config, host, request.ref)
+        _check_environments(config, host, request, " with a git `source`")
+    catalogue = Catalogue(
+        config, host, config.night_of(utc_now()), Purpose.MANUAL, selection_for(config, host, request)
+    )
+    jobs = [candidate.job for candidate in catalogue.candidates()]
+    catalogue.problems += _models_at(_model_paths(request)).problems
+    if not jobs:
+        names = [model.name for model in catalogue.models]
+        hint = suggestion(request.models[0], names) if request.models and names else "see `gpubench doctor`"
+        hint = hint if names else "no model was found: give --model, or list the host's `models`"
+        raise InputError("\n".join([*catalogue.problems, f"no suite has a job for this choice; {hint}"]))
+    return plan_all(catalogue, jobs)

@@ -1,0 +1,86 @@
+"""Carries out a plan without Airflow."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from gpubench_ops.config import Config
+from gpubench_ops.host.supervisor import cancelled
+from gpubench_ops.night.host_session import host_taken
+from gpubench_ops.night.manual import Request, plan_request
+from gpubench_ops.night.planning import Plan, plan_night
+from gpubench_ops.night.retention import prune_after_night
+from gpubench_ops.night.running import run_job
+from gpubench_ops.night.spool import spool_folder
+from gpubench_ops.night.summary import Summary, store_and_summarise, summarise_files
+from gpubench_ops.records import Job, Purpose, Result, utc_now
+from gpubench_ops.warehouse import Warehouse, WarehouseUnavailable, open_warehouse
+
+log = logging.getLogger(__name__)
+
+
+def warehouse_if_up(config: Config) -> Warehouse | None:
+    """A night is measured even while the warehouse is down."""
+    try:
+        return open_warehouse(config.warehouse_url)
+    except WarehouseUnavailable as outage:
+        log.warning("%s; results will wait in the spool", outage)
+        return None
+
+
+def carry_out(config: Config, plan: Plan, folder: Path) -> list[Result]:
+    """The builds, then each GPU's jobs, the GPUs side by side."""
+    idle_wait_s = 60 * config.hosts[plan.host].idle_wait_minutes
+
+    def run_all(jobs: Sequence[Job]) -> list[Result]:
+        return [
+            result
+            for job in jobs
+            if not cancelled.is_set()
+            for result in run_job(job, folder, idle_wait_s=idle_wait_s)
+        ]
+
+    for problem in plan.problems:
+        log.warning("%s", problem)
+    results = run_all(plan.builds)
+    queues: dict[str, list[Job]] = defaultdict(list)
+    for job in plan.jobs:
+        queues[job.gpu.name].append(job)
+    if len(queues) <= 1:
+        return results + run_all(plan.jobs)
+    with ThreadPoolExecutor(len(queues)) as pool:
+        try:
+            return results + [
+                result for finished in pool.map(run_all, queues.values()) for result in finished
+            ]
+        except BaseException:
+            cancelled.set()  # Ctrl-C reaches only this thread
+            raise
+
+
+def run_night(config: Config, host: str, suites: Sequence[str] = ()) -> Summary:
+    started = utc_now()
+    with host_taken(config, host, Purpose.NIGHTLY, spool_folder()) as session:
+        session.begin_night()
+        plan = plan_night(
+            config, host, warehouse_if_up(config), as_of=started, started=started, suites=suites
+        )
+        plan.announce()
+        carry_out(config, plan, spool_folder())
+    warehouse = open_warehouse(config.warehouse_url)
+    summary = store_and_summarise(plan, warehouse, session.results)
+    prune_after_night(config, warehouse)
+    return summary
+
+
+def run_request(config: Config, host: str, request: Request, *, out: Path | None = None) -> Summary:
+    """With `out`, the result files and the report go there, and no warehouse is opened."""
+    plan = plan_request(config, host, request)
+    folder = out.absolute() if out else spool_folder()
+    with host_taken(config, host, Purpose.MANUAL, folder) as session:
+        results = carry_out(config, plan, folder)
+    if out:
+        return summarise_files(plan, [*session.results, *results], folder)
+    return store_and_summarise(plan, open_warehouse(config.warehouse_url), session.results)

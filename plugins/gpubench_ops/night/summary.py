@@ -1,0 +1,130 @@
+"""What came of a plan, and its Markdown report."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from sqlalchemy import and_, or_
+
+from gpubench_ops.home import state_folder, write_atomically
+from gpubench_ops.night.cadence import NIGHTLY_POINT
+from gpubench_ops.night.planning import Plan
+from gpubench_ops.night.running import HOST_STOPPED, final_results, reddens
+from gpubench_ops.night.spool import load_spool
+from gpubench_ops.quality import gate
+from gpubench_ops.records import Job, Result, Status, utc_now
+from gpubench_ops.reports.follow_ups import all_follow_ups
+from gpubench_ops.reports.markdown import outcome, table, text
+from gpubench_ops.warehouse import Warehouse
+from gpubench_ops.warehouse.results import StoredResult, read_results
+from gpubench_ops.warehouse.tables.results import ResultRow
+
+HOST_COMMANDS = ("before", "refresh", "after")
+
+
+@dataclass(frozen=True)
+class Summary:
+    plan: Plan
+    results: list[StoredResult]
+    missing: list[Job]
+    report: Path
+
+    @property
+    def failures(self) -> list[Result]:
+        return [
+            result for result in final_results([stored.result for stored in self.results]) if reddens(result)
+        ]
+
+    @property
+    def red(self) -> bool:
+        return bool(self.failures or self.missing)
+
+
+def store_and_summarise(plan: Plan, warehouse: Warehouse, chores: Sequence[Result] = ()) -> Summary:
+    load_spool(warehouse)
+    row = ResultRow
+    planned = row.job_id.in_([job.id for job in (*plan.builds, *plan.jobs)])
+    # Another process may have loaded them, so the run's own commands are told by their time.
+    commands = and_(row.suite.in_(HOST_COMMANDS), row.night == plan.night, row.purpose == plan.purpose.value)
+    meanwhile = and_(
+        row.host == plan.host, row.started_at >= plan.started, or_(commands, row.suite == HOST_STOPPED)
+    )
+    with warehouse.reading() as session:
+        results = read_results(session, or_(planned, meanwhile, row.id.in_([chore.id for chore in chores])))
+    folder = state_folder("reports", f"{plan.night}-{plan.host}-{utc_now():%H%M%S}")
+    return _summarise(plan, results, warehouse, folder)
+
+
+def summarise_files(plan: Plan, results: Sequence[Result], folder: Path) -> Summary:
+    """For a run with no warehouse. The gate still has its say in the report."""
+    held_back = gate.quarantine(results)
+    stored = [
+        StoredResult(
+            result, {position: why for (id_, position), why in held_back.items() if id_ == result.id}
+        )
+        for result in results
+    ]
+    return _summarise(plan, stored, None, folder)
+
+
+def _summarise(plan: Plan, results: list[StoredResult], warehouse: Warehouse | None, folder: Path) -> Summary:
+    missing = gate.missing(plan.jobs, [stored.result for stored in results])
+    parts = [f"# {text(plan.host)}, {plan.night}"]
+    if plan.jobs and all(job.environment.backend == "cpu" for job in plan.jobs):
+        parts.append("No GPU was used: these are CPU numbers.")
+    for suite, follow_up in all_follow_ups().items():
+        # A job that gave no number at all is listed once, among the problems.
+        own = [
+            s
+            for s in results
+            if s.result.job.suite == suite and (s.result.status is Status.OK or _has_values(s))
+            if s.result.job.part != NIGHTLY_POINT
+        ]
+        if own and follow_up.report:
+            parts.append(follow_up.report(own, warehouse, folder))
+    if points := _nightly_points(results):
+        parts += ["## Memory between sweeps", table(["job", "point", "MiB"], points)]
+    parts += map(text, plan.notes)
+    if problems := _problems(plan, results, missing):
+        parts += ["## Failed, missing, quarantined or deferred", table(["job", "what", "why"], problems)]
+    write_atomically(folder / "report.md", "\n\n".join(parts) + "\n")
+    return Summary(plan, results, missing, folder / "report.md")
+
+
+def _nightly_points(results: Sequence[StoredResult]) -> list[tuple[str, str, str]]:
+    return [
+        (stored.result.job.label, f"{m.point.label} {m.metric}", outcome(m, stored.held_back.get(position)))
+        for stored in results
+        if stored.result.job.part == NIGHTLY_POINT
+        for position, m in enumerate(stored.result.measurements)
+    ]
+
+
+def _has_values(stored: StoredResult) -> bool:
+    return any(measurement.value is not None for measurement in stored.result.measurements)
+
+
+def _problems(
+    plan: Plan, results: Sequence[StoredResult], missing: Sequence[Job]
+) -> list[tuple[str, str, str]]:
+    rows = [("", "set-up", problem) for problem in plan.problems]
+    for stored in results:
+        result = stored.result
+        if result.status is not Status.OK:
+            known = " (known)" if result.status.is_failure and not reddens(result) else ""
+            rows.append((result.job.label, result.status.value + known, result.detail or ""))
+        rows += [
+            (result.job.label, "quarantined", reason) for reason in dict.fromkeys(stored.held_back.values())
+        ]
+        unknown = (
+            f"{m.test} {m.metric}: {m.reason}"
+            for m in result.measurements
+            if m.value is None and m.status is Status.OK
+        )
+        rows += [
+            (result.job.label, "unknown", reason)
+            for reason in dict.fromkeys(unknown)
+            if result.status is Status.OK
+        ]
+    rows += [(job.label, "missing", "planned, but no result arrived") for job in missing]
+    return rows + [(deferral.job.label, "deferred", deferral.reason) for deferral in plan.deferred]

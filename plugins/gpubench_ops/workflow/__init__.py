@@ -1,1 +1,0 @@
-"""The night as resumable steps."""

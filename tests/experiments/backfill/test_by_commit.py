@@ -1,0 +1,73 @@
+"""The statistics of a backfill's verdict, on made-up results."""
+
+import random
+from datetime import timedelta
+
+from gpubench_ops.experiments.backfill.by_commit import judge_backfill
+from gpubench_ops.experiments.backfill.planning import BackfillDate
+from gpubench_ops.experiments.backfill.targets import Target
+from gpubench_ops.records import PEAK_VRAM_MIB, Purpose, Revision, Source, Status
+from gpubench_ops.reports.verdict import verdict_markdown, verdict_message
+from gpubench_ops.warehouse import open_warehouse
+from gpubench_ops.warehouse.loading import load_results
+from tests import made
+
+VRAM = PEAK_VRAM_MIB.at("pp512")
+NIGHTS, BACKFILLED = 20, range(12, 20)
+
+
+def commit(number):
+    return f"{number:02}" * 20
+
+
+def judged(old, new, *, model="qwen", points=(made.PP512,), held_back=False):
+    """`old(n)` gives night n's values. `new(n)` gives those of its backfill, all measured on one later night."""
+    nightly, backfilled, dates = [], [], []
+    for number in range(NIGHTS):
+        job = made.job(number, model=model, points=points)
+        nightly.append(made.result(job, old(number), fingerprint={"build": commit(number), "driver": "old"}))
+        if number in BACKFILLED:
+            revision = Revision(source=Source(git="x"), commit=commit(number))
+            job = job.model_copy(update={"purpose": Purpose.BACKFILL, "revision": revision})
+            minute = timedelta(days=NIGHTS - number) / timedelta(minutes=1) + number
+            fingerprint = {"build": commit(number), "driver": "new"}
+            backfilled.append(made.result(job, new(number), fingerprint=fingerprint, minute=minute))
+            dates.append(
+                BackfillDate(host="box", night=job.night, targets=[Target.of(job, {"driver": "new"})])
+            )
+    with open_warehouse().writing() as session:
+        quarantine = {(result.id, 0): "not alone on the GPU" for result in backfilled if held_back}
+        load_results(session, nightly + backfilled, quarantine)
+        return judge_backfill(session, dates, lambda metric: 1.0)
+
+
+def test_a_backfill_on_one_unlucky_night_is_not_taken_for_a_worse_driver():
+    rng = random.Random(1)
+    nights = [1000 * rng.lognormvariate(0, 0.02) for _ in range(NIGHTS)]
+    level = sum(nights) / NIGHTS
+    (unlucky,) = judged(lambda n: [nights[n]], lambda n: [0.975 * level]).comparisons[0].changes
+    (slower,) = judged(lambda n: [nights[n]], lambda n: [0.9 * level], model="other").comparisons[0].changes
+    assert (unlucky.outcome, slower.outcome) == ("undecided", "worse")
+    assert 1 < slower.night_noise_pct < 3 and slower.low_pct < -10 < slower.high_pct
+
+
+def test_a_change_of_code_within_the_range_cancels_out():
+    def speed(number):
+        return [1000 if number < 16 else 1500]
+
+    (change,) = judged(speed, speed).comparisons[0].changes
+    assert (change.outcome, change.pairs) == ("same", 8)
+
+
+def test_memory_and_mended_failures_have_their_sections_and_names_stay_text():
+    verdict = judged(
+        lambda n: [Status.DEVICE_LOST, 4000], lambda n: [900, 4400], model="<b>|x", points=(made.PP512, VRAM)
+    )
+    speed, memory = verdict_markdown(verdict).split("### Memory")
+    assert "### Speed" not in speed and "+10.0%" in memory and "Failed before, works now" in memory
+    assert "&lt;b>\\|x" in memory and "<b>|x pp512 peak_vram_mib: +10.0%" in verdict_message(verdict)
+
+
+def test_quarantined_numbers_are_never_judged():
+    verdict = judged(lambda n: [1000], lambda n: [500], held_back=True)
+    assert verdict.comparisons == () and "not alone on the GPU" in verdict.notes[0]

@@ -1,0 +1,233 @@
+"""Whole nights, with real git, CMake and processes. The fake llama.cpp only lets a commit set its speed."""
+
+import json
+import os
+import subprocess
+from datetime import timedelta
+
+import pytest
+from sqlalchemy import func, select
+
+from gpubench_ops.alerts.listing import list_alerts
+from gpubench_ops.cli.main import main
+from gpubench_ops.config import load_config
+from gpubench_ops.experiments import rerunning
+from gpubench_ops.experiments.investigation import follow_up_night
+from gpubench_ops.night.planning import plan_night
+from gpubench_ops.night.spool import load_spool, spool_folder
+from gpubench_ops.night.standalone import carry_out
+from gpubench_ops.records import utc_now
+from gpubench_ops.warehouse import open_warehouse
+from gpubench_ops.warehouse.tables.results import ResultRow
+from tests import fake_llama
+
+CMAKE_LISTS = """cmake_minimum_required(VERSION 3.14)
+project(llama.cpp NONE)
+add_custom_target(llama-completion)
+add_custom_target(llama-bench ${CMAKE_COMMAND} -E copy_directory ${CMAKE_SOURCE_DIR}/programs bin)
+"""
+
+
+class Lab:
+    def __init__(self, folder, model, webhook):
+        self.repository, self.config_path = folder / "llama", folder / "gpubench.yaml"
+        (self.repository / "tools/completion").mkdir(parents=True)
+        (self.repository / "tools/completion/main.cpp").touch()
+        self.git("init", "--quiet")
+        self.environment = {"source": "ours"}
+        self.alerts = {"routes": {"hook": {"url": f"json://{webhook.address}"}}}
+        self.model, self.nights, self.warehouse = model, 0, open_warehouse()
+
+    def git(self, *arguments):
+        who = {
+            f"GIT_{r}_{k}": "test@example.invalid" for r in ("AUTHOR", "COMMITTER") for k in ("NAME", "EMAIL")
+        }
+        variables = {**os.environ, **who, "GIT_CONFIG_GLOBAL": os.devnull}
+        return subprocess.check_output(
+            ["git", *arguments], cwd=self.repository, env=variables, text=True
+        ).strip()
+
+    def commit(self, subject, *, builds=True, **speeds):
+        (self.repository / "CMakeLists.txt").write_text(
+            CMAKE_LISTS if builds else "message(FATAL_ERROR broken)"
+        )
+        fake_llama.install(self.repository / "programs", devices="", **speeds)
+        self.git("add", "--all")
+        self.git("commit", "--quiet", "--allow-empty", "--message", subject)
+        return self.git("rev-parse", "HEAD")
+
+    def config(self):
+        config = {
+            "sources": {"ours": {"git": str(self.repository)}},
+            "hosts": {"box": {"models": [str(self.model)], "environments": {"local": self.environment}}},
+            "suites": {"gdn": {"prompts": [512], "sweep_ubatches": [], "repeats": 1}},
+            "alerts": self.alerts,
+        }
+        self.config_path.write_text(json.dumps(config))
+        return load_config(self.config_path)
+
+    def night(self):
+        config = self.config()
+        plan = plan_night(
+            config, "box", self.warehouse, as_of=utc_now() + timedelta(days=self.nights, seconds=5)
+        )
+        self.nights += 1
+        plan.announce()
+        results = carry_out(config, plan, spool_folder())
+        assert "build_failed" not in [result.status for result in results]
+        load_spool(self.warehouse)
+        follow_up_night(config, self.warehouse, "box")
+        with self.warehouse.reading() as session:
+            return list_alerts(session)
+
+    def good_nights(self, count=3):
+        for number in range(count):
+            self.commit(f"Tidy up {number}")
+            assert self.night().alerts == ()
+
+    def count(self, purpose):
+        with self.warehouse.reading() as session:
+            return session.scalar(select(func.count()).where(ResultRow.purpose == purpose))
+
+
+@pytest.fixture
+def lab(tmp_path, gdn_model, webhook):
+    return Lab(tmp_path, gdn_model, webhook)
+
+
+def test_a_slow_commit_is_named_in_one_message_and_its_revert_resolves_it(lab, webhook):
+    lab.good_nights()
+    assert lab.count("confirmation") == 0
+    lab.commit("Rename a flag")
+    lab.commit("Break the build", builds=False)
+    parent = lab.commit("Mend the build")
+    culprit = lab.commit("Add a bounds check", pp=900)
+    lab.commit("Update the docs", pp=900)
+    (alert,) = lab.night().alerts
+    assert (alert.cause, alert.changed["build"]) == ("code", (parent, culprit))
+    assert [(series.test, round(series.change_pct)) for series in alert.series] == [("pp512", -10)]
+    assert "skip" in [step.verdict for step in alert.bisection.steps]
+    lab.commit("Still slow", pp=900)
+    assert [later.id for later in lab.night().alerts] == [alert.id]
+    (message,) = webhook.received
+    assert f"{culprit[:12]} (Add a bounds check)" in message["title"]
+    assert f"gpubench compare {parent[:12]} {culprit[:12]} --measure" in message["message"]
+
+    lab.commit("Revert the bounds check")
+    assert lab.night().alerts == ()
+    assert "Resolved" in webhook.received[1]["title"]
+
+
+def test_a_changed_environment_is_not_blamed_on_the_code(lab, webhook):
+    lab.good_nights()
+    lab.commit("An innocent change")
+    lab.environment["variables"] = fake_llama.variables(pp=900)
+    (alert,) = lab.night().alerts
+    assert (alert.cause, alert.bisection, lab.count("bisection")) == ("environment", None, 0)
+    assert "no faster" in alert.series[0].evidence
+    assert "variables" in webhook.received[0]["title"]
+
+
+def test_a_bad_night_is_suspected_and_never_told(lab, webhook, monkeypatch):
+    lab.good_nights()
+    lab.commit("An innocent change")
+    with monkeypatch.context() as weather:
+        weather.setenv("FAKE_LLAMA_PP", "400")
+        listing = lab.night()
+    assert (listing.alerts, len(listing.suspected)) == ((), 1)
+    lab.good_nights(2)
+    assert webhook.received == []
+
+
+def test_two_commits_of_one_night_each_get_their_own_series(lab):
+    lab.good_nights()
+    first = lab.commit("Slow the prompt", pp=800)
+    second = lab.commit("Slow generation", pp=800, tg=40)
+    blamed = {
+        series.test: alert.bisection.culprit.commit for alert in lab.night().alerts for series in alert.series
+    }
+    assert blamed == {"pp512": first, "tg128": second}
+
+
+def test_out_of_time_goes_on_next_night(lab, webhook, monkeypatch):
+    lab.good_nights()
+    lab.commit("Harmless")
+    culprit = lab.commit("Slow", pp=900)
+    lab.alerts["confirm_minutes"] = 0
+    listing = lab.night()
+    assert (listing.alerts, len(listing.suspected)) == ((), 1)
+
+    del lab.alerts["confirm_minutes"]
+    run = rerunning.Rerunner.run
+
+    def run_until_bisecting(self, *arguments):
+        if lab.count("bisection") >= 3:
+            raise rerunning.OutOfTime("the window closed")
+        return run(self, *arguments)
+
+    with monkeypatch.context() as short_night:
+        short_night.setattr(rerunning.Rerunner, "run", run_until_bisecting)
+        (alert,) = lab.night().alerts
+    assert (alert.cause, alert.bisection.done, len(alert.bisection.steps[0].pairs)) == ("code", False, 1)
+    assert "goes on next night" in webhook.received[0]["message"]
+    assert lab.night().alerts[0].bisection.culprit.commit == culprit
+    assert ["Update" in message["title"] for message in webhook.received] == [False, True]
+
+
+def test_a_commit_that_crashes_is_found(lab):
+    lab.good_nights(2)
+    culprit = lab.commit("Read past the end", fault="crash", fault_when="tg128")
+    lab.commit("Harmless", fault="crash", fault_when="tg128")
+    (alert,) = lab.night().alerts
+    assert (alert.kind, alert.cause, alert.bisection.culprit.commit) == ("failure", "code", culprit)
+
+
+def test_a_failure_that_the_old_build_shares_is_not_the_codes(lab, monkeypatch):
+    lab.good_nights(2)
+    lab.commit("An innocent change")
+    monkeypatch.setenv("FAKE_LLAMA_FAULT", "out_of_memory")
+    (alert,) = lab.night().alerts
+    assert (alert.kind, alert.cause, alert.bisection.culprit) == ("failure", "unknown", None)
+
+
+def test_an_images_own_llama_is_measured_again_against_its_history(lab, tmp_path):
+    lab.environment = {"bin_dir": str(fake_llama.install(tmp_path / "bin", devices=""))}
+    lab.good_nights(4)
+    lab.environment = {
+        "bin_dir": str(fake_llama.install(tmp_path / "bin2", devices="", pp=700, build="def5678"))
+    }
+    (alert,) = lab.night().alerts
+    assert "no older build could be run" in alert.series[0].evidence
+    assert alert.changed == {"build": ("abc1234", "def5678")}
+
+
+def test_two_images_commits_are_bisected_where_there_is_a_source(lab, tmp_path):
+    def image(commit, **speeds):
+        folder = fake_llama.install(tmp_path / commit, devices="", build=commit[:7], **speeds)
+        lab.environment = {"source": "ours", "bin_dir": str(folder)}
+
+    image(lab.commit("First"))
+    for _ in range(3):
+        lab.night()
+    culprit = lab.commit("Slow", pp=850)
+    image(lab.commit("Later", pp=850), pp=850)
+    assert lab.night().alerts[0].bisection.culprit.commit == culprit
+
+
+def test_compare_and_bisect_by_hand(lab, capsys):
+    good = lab.commit("First")
+    culprit = lab.commit("Slow", pp=900)
+    bad = lab.commit("Later", pp=900)
+    lab.config()
+
+    def gpubench(*arguments):
+        code = main([*arguments, "--json", "--config", str(lab.config_path)])
+        return code, json.loads(capsys.readouterr().out)
+
+    for extra in (["--measure"], []):  # the second finds the first one's results stored
+        code, comparison = gpubench("compare", good[:9], bad[:9], *extra)
+        changes = {series["test"].split()[0]: round(series["change_pct"]) for series in comparison["series"]}
+        assert (code, changes) == (1, {"pp512": -10, "tg128": 0})
+    code, bisection = gpubench("bisect", "--good", good, "--bad", bad)
+    assert (code, bisection["culprit"]) == (0, culprit)
+    assert gpubench("bisect", "--good", "nonesuch", "--bad", bad)[0] == 2

@@ -1,0 +1,1 @@
+from tests.fake_machine import machine as machine

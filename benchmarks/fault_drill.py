@@ -84,7 +84,7 @@ class Drill:
         """What a task does. Its job is a new one, so two good results of one job would be a double."""
         with closing(open_warehouse()) as warehouse:
             enter("measuring")
-            results = run_job(self._job.model_copy(update={"id": new_id()}), spool_folder())
+            results = run_job(self._job.replace(id=new_id()), spool_folder())
             with self._ledger.open("a") as ledger:
                 ledger.write("".join(f"{result.id}\n" for result in results))
             enter("checking")

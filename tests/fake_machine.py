@@ -146,7 +146,7 @@ def stored_results(suite="gdn"):
     with warehouse.reading() as session:
         found = [stored.result for stored in read_results(session, true())]
     warehouse.close()
-    return [result for result in found if result.job.suite == suite]
+    return [result for result in found if result.job.name == suite]
 
 
 @pytest.fixture

@@ -85,7 +85,7 @@ def test_host_memory_is_never_taken_for_vram(predict, layout):
 
 
 def test_a_sweep_of_another_file_is_not_used(predict, layout):
-    store(simulated_sweep(layout.model_copy(update={"weight_bytes": 1}), 100))
+    store(simulated_sweep(layout.replace(weight_bytes=1), 100))
     assert predict()["calibrated_by"] is None
 
 

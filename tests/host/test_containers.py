@@ -63,7 +63,7 @@ def running_containers():
 def test_arguments_variables_and_exit_code_arrive_unchanged(place):
     value = " ".join(AWKWARD)
     script = 'cat; printf "[%s]" "$OWN" "$SHARED" "$@"; exit 3'
-    place = place.model_copy(update={"variables": {"SHARED": value, "OWN": "overridden"}})
+    place = place.replace(variables={"SHARED": value, "OWN": "overridden"})
     finished = run(["sh", "-c", script, "sh", *AWKWARD], place=place, variables={"OWN": value})
     assert finished.stdout == "".join(f"[{word}]" for word in [value, value, *AWKWARD])
     assert finished.run.exit_code == 3

@@ -59,7 +59,7 @@ def test_a_failed_refresh_is_red_even_if_another_process_loaded_it(machine, monk
     summarise = night.store_and_summarise
     monkeypatch.setattr(night, "store_and_summarise", lambda plan, warehouse, _: summarise(plan, warehouse))
     summary = night.run_night(machine.config, HOST)
-    assert [result.job.suite for result in summary.failures] == ["refresh"]
+    assert [result.job.name for result in summary.failures] == ["refresh"]
 
 
 def test_a_paused_host_runs_nothing_and_is_not_red(machine):

@@ -72,9 +72,9 @@ def test_the_window_ends_a_running_job_and_refuses_one_that_cannot_finish(machin
     machine.set_driver("radv", "Mesa 25.1", fault="hang")
     soon = {"deadline": utc_now() + timedelta(seconds=3)}
     (job,) = planned(machine).jobs
-    (refused,) = run_job(job.model_copy(update=soon | {"expected_s": 600}), spool_folder())
+    (refused,) = run_job(job.replace(**soon | {"expected_s": 600}), spool_folder())
     assert (refused.status, machine.calls) == (Status.DEFERRED, []) and "takes 10 minutes" in refused.detail
-    (cut,) = run_job(job.model_copy(update=soon | {"pinned": True}), spool_folder())
+    (cut,) = run_job(job.replace(**soon | {"pinned": True}), spool_folder())
     assert (cut.status, cut.detail) == (Status.DEFERRED, "the host's time window closed")
 
 

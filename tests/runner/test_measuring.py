@@ -48,7 +48,7 @@ def test_a_file_that_is_no_job_is_bad_usage(tmp_path):
         [sys.executable, *MODULE, tmp_path / "job.json", tmp_path], capture_output=True, text=True
     )
     assert done.returncode == 2
-    assert "job.json is no job: suite" in done.stderr
+    assert "job.json is no job: purpose" in done.stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])

@@ -12,7 +12,7 @@ from gpubench_ops.airflow.backfill import plan_date
 from gpubench_ops.airflow.base import GpubenchOperator, come_back_later, is_backfill, moment_of, run_name
 from gpubench_ops.airflow.names import BUILD_STAGE, backfill_stage, suite_stage
 from gpubench_ops.config import Config, local_host
-from gpubench_ops.records import Job, Purpose, utc_now
+from gpubench_ops.records import Job, Purpose, Task, utc_now
 
 if TYPE_CHECKING:
     from gpubench_ops.night.host_session import HostSession
@@ -23,9 +23,7 @@ def _stage_of(job: Job, context: Context) -> str:
     """Which of a host's mapped tasks runs the job."""
     if is_backfill(context):
         return backfill_stage(job.gpu.name)
-    return (
-        BUILD_STAGE if job.suite == BUILD_STAGE else suite_stage(job.gpu.name, job.suite, pinned=job.pinned)
-    )
+    return BUILD_STAGE if job.task is Task.BUILD else suite_stage(job.gpu.name, job.suite, pinned=job.pinned)
 
 
 class HostOperator(GpubenchOperator):

@@ -88,13 +88,13 @@ class JobOperator(GpubenchOperator):
 
 
 def finish_as(results: Sequence[Result], context: Context) -> None:
-    from gpubench_ops.night.running import final_results, reddens
+    from gpubench_ops.night.running import fails_the_run, final_results
 
     outcomes = final_results(results)
     if outcomes and not cancelled.is_set():  # Airflow takes no more from a task that it has ended
         context["ti"].xcom_push("result_id", outcomes[-1].id)
     lines = [f"{r.job.label}: {r.status.value}: {r.detail}" for r in outcomes if r.status is not Status.OK]
-    if any(map(reddens, outcomes)):
+    if any(map(fails_the_run, outcomes)):
         raise AirflowFailException("\n".join(lines))
     if len(lines) == len(outcomes):  # deferred, or a known failure
         raise AirflowSkipException("\n".join(lines))

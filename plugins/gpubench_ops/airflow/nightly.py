@@ -14,8 +14,8 @@ from gpubench_ops.airflow.names import BUILD_STAGE, NIGHTLY_DAG, backfill_stage,
 from gpubench_ops.airflow.wiring import PickOperator, ShowFailuresOperator
 from gpubench_ops.config import Config, load_config
 from gpubench_ops.records import NO_GPU
+from gpubench_ops.records.patterns import matches
 from gpubench_ops.runner.registry import all_suites
-from gpubench_ops.runner.suite import matches
 
 _DESCRIPTION = (
     "Builds llama.cpp and runs every suite on every host. To judge a new driver, trigger a Backfill and"
@@ -56,7 +56,7 @@ def _gpus_of(config: Config, host: str, suite: str) -> list[str]:
     if not (chosen and matches(settings.hosts, host)):
         return []
     gpus = [config.hosts[host].gpu_of(environment.name).name for environment in chosen]
-    return list(dict.fromkeys(gpus)) if all_suites()[suite].needs_gpu else [NO_GPU]
+    return list(dict.fromkeys(gpus)) if all_suites()[suite].needs.gpu else [NO_GPU]
 
 
 def _host_tasks(config: Config, host: str, shared: dict[str, Any]) -> QualityCheckOperator:

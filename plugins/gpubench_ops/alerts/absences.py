@@ -10,13 +10,14 @@ from sqlalchemy.orm import Session
 
 from gpubench_ops.alerts.lifecycle import Lifecycle, resolve
 from gpubench_ops.alerts.troubles import TIMES_RUNNING
-from gpubench_ops.records import Job, Purpose, Status, content_id
+from gpubench_ops.records import Job, Purpose, Status, Task, content_id
+from gpubench_ops.records.job import HOST_COMMANDS
 from gpubench_ops.warehouse.tables.alerts import AlertMember
 from gpubench_ops.warehouse.tables.results import PlannedJob, ResultRow
 
 LOOK_BACK = timedelta(days=60)
 # A failed build is not among them: every job that needed it fails, and that is the alert.
-_CHORES = ("host", "refresh", "before", "after")
+_ALERTING_TASKS = (Task.GPU_CHECK, *HOST_COMMANDS)
 _LONGEST_NIGHT = timedelta(hours=24)
 _NIGHTLY = Purpose.NIGHTLY.value
 
@@ -32,7 +33,7 @@ def _member(
 
 
 def check_absences(session: Session, lifecycle: Lifecycle, now: datetime) -> None:
-    found = [*_missing_jobs(session, now), *_silent_hosts(session, now), *_failed_chores(session, now)]
+    found = [*_missing_jobs(session, now), *_silent_hosts(session, now), *_failed_tasks(session, now)]
     query = select(AlertMember).where(AlertMember.series_id.is_(None), AlertMember.resolved_date.is_(None))
     told = {member.case: member for member in session.scalars(query)}
     for kind, member in found:
@@ -96,8 +97,10 @@ def _silent_hosts(session: Session, now: datetime) -> list[tuple[str, AlertMembe
     return found
 
 
-def _failed_chores(session: Session, now: datetime) -> list[tuple[str, AlertMember]]:
-    query = select(ResultRow).where(ResultRow.suite.in_(_CHORES), ResultRow.night > now.date() - LOOK_BACK)
+def _failed_tasks(session: Session, now: datetime) -> list[tuple[str, AlertMember]]:
+    query = select(ResultRow).where(
+        ResultRow.suite.in_(_ALERTING_TASKS), ResultRow.night > now.date() - LOOK_BACK
+    )
     query = query.where(
         ResultRow.purpose != Purpose.IMPORTED.value, ResultRow.status != Status.CANCELLED.value
     )

@@ -11,7 +11,7 @@ from gpubench_ops.alerts import troubles
 from gpubench_ops.alerts.absences import check_absences
 from gpubench_ops.alerts.lifecycle import ACCEPTED, MUTED, OPEN, Lifecycle, resolve
 from gpubench_ops.alerts.regressions import Regressions
-from gpubench_ops.alerts.watched import Finding, Kind, Lookups, Suspected, Watched
+from gpubench_ops.alerts.watched import Finding, Kind, Lookups, Suspect, Watched
 from gpubench_ops.analysis.paired import night_alpha
 from gpubench_ops.config.alert_settings import AlertSettings
 from gpubench_ops.records import WATCHED_PURPOSES, utc_now
@@ -126,7 +126,7 @@ def examine(session: Session, series_ids: Sequence[int], settings: AlertSettings
         _remember(watch, suspected)
 
 
-def _remember(watch: Watch, suspected: Suspected | None) -> None:
+def _remember(watch: Watch, suspected: Suspect | None) -> None:
     watch.stale = False
     watch.next_step = suspected.next_step if suspected else None
     watch.first_bad_date = suspected.first_bad.night if suspected else None
@@ -135,7 +135,7 @@ def _remember(watch: Watch, suspected: Suspected | None) -> None:
     watch.good_result_id = suspected.good.result_id if suspected and suspected.good else None
 
 
-def _judge(watched: Watched, lifecycle: Lifecycle) -> Suspected | None:
+def _judge(watched: Watched, lifecycle: Lifecycle) -> Suspect | None:
     tonight = watched.nights[-1]
 
     def keep_up(kind: Kind, finding: Finding | None, *, is_over: bool) -> None:
@@ -152,11 +152,11 @@ def _judge(watched: Watched, lifecycle: Lifecycle) -> Suspected | None:
     keep_up("budget", budget, is_over=budget is None)
     suspected = _judge_level(watched, lifecycle) if watched.series.watched else None
     if not tonight.valid:  # an older point cannot be measured again as "tonight's"
-        return failure if isinstance(failure, Suspected) else None
+        return failure if isinstance(failure, Suspect) else None
     return suspected
 
 
-def _judge_level(watched: Watched, lifecycle: Lifecycle) -> Suspected | None:
+def _judge_level(watched: Watched, lifecycle: Lifecycle) -> Suspect | None:
     levels, tonight = Regressions(watched), watched.nights[-1].night
     regression, suspected = levels.regression()
     for member in watched.members_of("regression", standing=True):

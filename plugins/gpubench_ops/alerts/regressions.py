@@ -4,7 +4,7 @@ import statistics
 from dataclasses import replace
 from functools import cached_property
 
-from gpubench_ops.alerts.watched import Changes, Finding, Suspected, Watched
+from gpubench_ops.alerts.watched import Changes, Finding, Suspect, Watched
 from gpubench_ops.analysis.attribution import Cause, cause_of
 from gpubench_ops.analysis.history import HistoryVerdict, Shift, judge_history, recovered
 from gpubench_ops.analysis.paired import PairedVerdict, compare_groups
@@ -56,12 +56,12 @@ class Regressions:
             min_change_pct=self._watched.min_change_pct,
         )
 
-    def regression(self) -> tuple[Finding | None, Suspected | None]:
+    def regression(self) -> tuple[Finding | None, Suspect | None]:
         """A provisional finding comes with the suspicion that will settle it."""
         if self._tonight < 1:
             return None, None
         move = self._move()
-        outcome: Finding | Suspected | None = None
+        outcome: Finding | Suspect | None = None
         if move.first_index is not None and move.action != "quiet":
             good = move.first_index - 1 if move.good_index is None else move.good_index
             # Pairs that nobody has had time for must not keep a lasting drop quiet.
@@ -150,14 +150,14 @@ class Regressions:
             level_since=self._points[first].night,
         )
 
-    def _suspected(self, step: str, first: int, good: int | None = None) -> Suspected:
+    def _suspected(self, step: str, first: int, good: int | None = None) -> Suspect:
         change = percent_change(
             statistics.median(self._before(first)), statistics.median(self._values[first:])
         )
         old = None if good is None else self._points[good]
-        return Suspected(step, self._points[first], self._points[-1], old, change)  # type: ignore[arg-type]
+        return Suspect(step, self._points[first], self._points[-1], old, change)  # type: ignore[arg-type]
 
-    def _from_pairs(self, move: Move, first: int, good: int) -> Finding | Suspected:
+    def _from_pairs(self, move: Move, first: int, good: int) -> Finding | Suspect:
         if move.action == "alert_code" and move.paired:
             evidence = f"{move.paired.pairs} pairs of runs, the last good build against the new one, on today's machine"
             # It is tonight's build that the pairs found slow.
@@ -194,7 +194,7 @@ class Regressions:
             rerun.new for rerun in self._watched.reruns if rerun.new_result_id == self._points[-1].result_id
         ]
 
-    def _without_old_build(self, first: int) -> Finding | Suspected:
+    def _without_old_build(self, first: int) -> Finding | Suspect:
         watched, shift = self._watched, self._history.shift
         if shift and shift.worse and shift.level_index > self._alerted_index and self._is_borne_out(shift):
             return self._from_history(

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from itertools import takewhile
 
-from gpubench_ops.alerts.watched import Finding, Suspected, Watched
+from gpubench_ops.alerts.watched import Finding, Suspect, Watched
 from gpubench_ops.analysis.attribution import cause_of
 from gpubench_ops.config.alert_settings import Budget
 from gpubench_ops.records import Status
-from gpubench_ops.runner.suite import matches
+from gpubench_ops.records.patterns import matches
 from gpubench_ops.warehouse.history import Night
 
 TIMES_RUNNING = 3
@@ -21,7 +21,7 @@ def _streak(nights: Sequence[Night], holds: Callable[[Night], bool]) -> list[Nig
     return list(takewhile(holds, reversed(nights)))[::-1]
 
 
-def failure(watched: Watched) -> Finding | Suspected | None:
+def failure(watched: Watched) -> Finding | Suspect | None:
     """A case that used to run, and now does not."""
     failed = _streak(watched.nights, lambda night: night.failed)
     good = next((night for night in reversed(watched.nights) if night.value is not None), None)
@@ -42,7 +42,7 @@ def failure(watched: Watched) -> Finding | Suspected | None:
             len(failed) + len(retries) if all(value is None for value in retries) else 1 + len(tonights)
         )
         if failures <= _RETRIES:
-            return Suspected("retry" if watched.is_live else "wait", failed[0], tonight)
+            return Suspect("retry" if watched.is_live else "wait", failed[0], tonight)
     changed = watched.changes(good, failed[0])
     rerunnable = watched.can_rerun(good, failed[0])
     # Where the build changes every night, only running the old one can blame the code.

@@ -11,7 +11,7 @@ from gpubench_ops.alerts.lifecycle import standing
 from gpubench_ops.analysis.attribution import slowed_kernels
 from gpubench_ops.analysis.scale import percent_change
 from gpubench_ops.config.alert_settings import Severity
-from gpubench_ops.records import Record
+from gpubench_ops.records import Record, Task
 from gpubench_ops.records.bisection import Bisection
 from gpubench_ops.warehouse.history import read_histories
 from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember, BisectionRow, Watch
@@ -75,7 +75,7 @@ def severity_of(alert: Alert) -> Severity:
     if alert.kind == "improvement":
         return "low"
     large = any(abs(m.change_pct or 0) >= _CRITICAL_PCT and not m.provisional for m in alert.members)
-    host_stopped = any(member.test == "host" and member.series_id is None for member in alert.members)
+    host_stopped = any(member.test == Task.GPU_CHECK and member.series_id is None for member in alert.members)
     return "critical" if host_stopped or (large and alert.kind == "regression") else "warning"
 
 

@@ -13,8 +13,8 @@ from sqlalchemy.orm import Session
 from gpubench_ops.analysis.attribution import Cause, changed_fields
 from gpubench_ops.analysis.scale import Better
 from gpubench_ops.config.alert_settings import AlertSettings
-from gpubench_ops.llama.build.source import SNAPSHOT_PREFIX
 from gpubench_ops.records import Job, Purpose
+from gpubench_ops.records.commits import SNAPSHOT_PREFIX
 from gpubench_ops.warehouse.history import Night, read_fingerprint
 from gpubench_ops.warehouse.tables.alerts import AlertMember, Rerun
 from gpubench_ops.warehouse.tables.results import ResultRow, Series
@@ -49,7 +49,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Suspected:
+class Suspect:
     """Not to be told to anyone yet.
 
     - pair: run the last good build beside the new one.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gpubench_ops.analysis.scale import percent_change
+from gpubench_ops.records.commits import same_commit
 
 Cause = Literal["code", "driver", "environment", "host", "unknown"]
 
@@ -45,10 +46,7 @@ def changed_fields(
 
 
 def _same(name: str, old: str, new: str) -> bool:
-    shorter, longer = sorted((old, new), key=len)
-    # Git abbreviates one commit to different lengths.
-    abbreviated = name == "build" and len(shorter) >= 7 and longer.startswith(shorter)
-    return old == new or (abbreviated and set(longer) <= set("0123456789abcdef"))
+    return same_commit(old, new) if name == "build" else old == new
 
 
 def cause_of(changed: Iterable[str], *, code_cleared: bool = False) -> Cause:

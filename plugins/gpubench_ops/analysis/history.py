@@ -24,9 +24,9 @@ from gpubench_ops.analysis.scale import (
 )
 from gpubench_ops.analysis.step_evidence import MEMORY, WANDER
 from gpubench_ops.analysis.steps import find_steps, residuals_of
-from gpubench_ops.analysis.suspicion import PRIOR_NOISE, Suspicion, weigh_latest
+from gpubench_ops.analysis.suspicion import PRIOR_NOISE, StepOdds, weigh_latest
 
-__all__ = ["HistoryVerdict", "Shift", "Suspect", "judge_history", "noise_band", "recovered"]
+__all__ = ["HistoryVerdict", "Shift", "WorseTail", "judge_history", "noise_band", "recovered"]
 
 # A baseline is fixed by its first points, so that nothing later can drag it along.
 _BASELINE_POINTS = 60
@@ -51,7 +51,7 @@ class Shift:
 
 
 @dataclass(frozen=True)
-class Suspect:
+class WorseTail:
     """The latest points look worse than the level before them. A reason to measure, not a finding."""
 
     first_index: int
@@ -63,10 +63,10 @@ class Suspect:
 @dataclass(frozen=True)
 class HistoryVerdict:
     shift: Shift | None
-    suspect: Suspect | None
+    suspect: WorseTail | None
     noise_pct: float
     level_starts: tuple[int, ...] = (0,)
-    suspicion: Suspicion | None = field(default=None, repr=False, compare=False)
+    suspicion: StepOdds | None = field(default=None, repr=False, compare=False)
 
 
 def judge_history(
@@ -167,14 +167,14 @@ class _Series:
                 return index
         return None
 
-    def suspect(self, suspicion: Suspicion) -> Suspect | None:
+    def suspect(self, suspicion: StepOdds) -> WorseTail | None:
         score, first = suspicion.score(), suspicion.likeliest_onset
         baseline, level = self.scale.back(self.sign * suspicion.level), median(self.raw[first:])
         still_worse = self.sign * self.scaled[-1] > suspicion.level + RESOLUTION
         if score <= 0 or not still_worse or self.sign * (level - baseline) <= 0:
             return None
         change = percent_change(baseline, level)
-        return Suspect(first, baseline, change, score) if abs(change) >= self.min_change_pct else None
+        return WorseTail(first, baseline, change, score) if abs(change) >= self.min_change_pct else None
 
     def _between(self, baseline: slice, level: slice) -> Shift | None:
         old, new = self.raw[baseline][:_BASELINE_POINTS], self.raw[level][-_LEVEL_POINTS:]

@@ -10,7 +10,7 @@ import numpy as np
 from gpubench_ops.analysis.history import HistoryVerdict
 from gpubench_ops.analysis.paired import MAX_PAIRS_PER_NIGHT, PairedVerdict, paired_verdict
 from gpubench_ops.analysis.scale import Better, Scale, median, percent_change, worse_sign
-from gpubench_ops.analysis.suspicion import Suspicion, step_log_odds
+from gpubench_ops.analysis.suspicion import StepOdds, step_log_odds
 
 Action = Literal["quiet", "measure", "wait", "alert_code", "alert_machine"]
 
@@ -188,7 +188,7 @@ class _Case:
         rise_is_worse = (self.better == "lower") == (pairs[0].old >= 0)
         return (verdict.high_pct if rise_is_worse else -verdict.low_pct) < 0.6 * step_pct
 
-    def _score(self, suspicion: Suspicion, pairs: list[Pair]) -> float:
+    def _score(self, suspicion: StepOdds, pairs: list[Pair]) -> float:
         """The suspicion's score once each pair has had its say on the onsets that it spans."""
         both = np.array([(pair.old, pair.new) for pair in pairs])
         scaled = Scale.of(np.concatenate([self.values, both.ravel()])).forward(both)

@@ -23,7 +23,7 @@ _MOST_FROM_ONE_POINT = 3.8
 
 
 @dataclass(frozen=True)
-class Suspicion:
+class StepOdds:
     """Explanations of the latest points: `log_odds[i, j]` is for a step of `sizes[i]` at `onsets[j]`.
 
     Measuring is worth its time while the odds add up to more than 1.
@@ -40,7 +40,7 @@ class Suspicion:
         return float(np.logaddexp.reduce((self.log_odds + evidence).ravel()))
 
 
-def weigh_latest(badness: Floats, starts: list[int], min_change: float, thorough: bool) -> Suspicion | None:
+def weigh_latest(badness: Floats, starts: list[int], min_change: float, thorough: bool) -> StepOdds | None:
     """`badness` is a series on its `Scale`, signed so that up is worse; `starts` begin its levels."""
     current = badness[starts[-1] :]
     weights = _THOROUGH_LOG_WEIGHTS if thorough else _LOG_WEIGHTS
@@ -62,7 +62,7 @@ def weigh_latest(badness: Floats, starts: list[int], min_change: float, thorough
     # A large fall began with the points that are as bad, not with a slight one before them.
     fit = by_point if scores[0] < 3 * _CLEAR_STEP else np.where(scores > scores[0] / 3, 1.0, -longest)[None]
     likeliest = onsets[int(fit.cumsum(axis=1).max(axis=0).argmax())]
-    return Suspicion(level, noise, sizes * noise, onsets, log_odds, likeliest)
+    return StepOdds(level, noise, sizes * noise, onsets, log_odds, likeliest)
 
 
 def step_log_odds(scores: Floats, sizes: Floats) -> Floats:

@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import IO, Any
 
-from gpubench_ops.importers.importing import FileReport, ImportReport, Outcome
+from gpubench_ops.importers.importing import FileReport, ImportReport, RunReport
 
 _RUNS_SHOWN = 5  # of each file
 _SERIES_SHOWN = 200
@@ -23,7 +23,7 @@ class JsonOutput:
         self._scratch = scratch
         self._separator = "\n"
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: RunReport) -> None:
         self._scratch.write(self._separator + json.dumps(_run_document(outcome), allow_nan=False))
         self._separator = ",\n"
 
@@ -42,7 +42,7 @@ class JsonOutput:
         out.write("\n]," + json.dumps(rest, indent=2, default=str).removeprefix("{") + "\n")
 
 
-def _run_document(outcome: Outcome) -> dict[str, Any]:
+def _run_document(outcome: RunReport) -> dict[str, Any]:
     result, job = outcome.run.result, outcome.run.result.job
     shown = {"test", "metric", "value", "unit", "params", "status", "reason"}
     measurements = [
@@ -69,9 +69,9 @@ def _run_document(outcome: Outcome) -> dict[str, Any]:
 
 class TextOutput:
     def __init__(self) -> None:
-        self._shown: dict[Path, list[Outcome]] = defaultdict(list)
+        self._shown: dict[Path, list[RunReport]] = defaultdict(list)
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: RunReport) -> None:
         if len(self._shown[outcome.path]) < _RUNS_SHOWN:
             # Without its log, which can be large.
             self._shown[outcome.path].append(replace(outcome, run=replace(outcome.run, logs={})))
@@ -113,7 +113,7 @@ def _file_line(file: FileReport) -> str:
     return f"{file.path}: {file.format}, {_counted(file.runs, 'run')} ({some}), {dated}"
 
 
-def _run_lines(outcome: Outcome) -> list[str]:
+def _run_lines(outcome: RunReport) -> list[str]:
     result = outcome.run.result
     night = f"{result.job.night} " if outcome.run.date_from else ""
     lines = [f"  {night}{result.job.label}: {result.status}{f' ({result.detail})' if result.detail else ''}"]

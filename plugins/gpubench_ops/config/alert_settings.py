@@ -5,12 +5,11 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, SecretStr, model_validator
 
-from gpubench_ops.records import Record
+from gpubench_ops.records import Metric, Point, Record
+from gpubench_ops.records.metric import DEFAULT_MIN_CHANGE_PCT
+from gpubench_ops.runner.registry import metric_of
 
 Severity = Literal["critical", "warning", "info", "low"]
-
-# Load times and host memory move by a few percent with the disk and the allocator.
-_MIN_CHANGE_PCT = {"default": 1.0, "load_s": 5.0, "wall_s": 5.0, "peak_ram_mib": 5.0}
 
 
 def revealed(url: SecretStr) -> str:
@@ -48,8 +47,14 @@ class AlertSettings(Record):
     digest: bool = False
     base_url: str | None = None
 
+    def metric(self, point: Point) -> Metric:
+        """Returns the point's metric, with the smallest change that matters as these settings have it."""
+        metric = metric_of(point)
+        usual = metric.min_change_pct
+        if usual == DEFAULT_MIN_CHANGE_PCT:
+            usual = self.min_change_pct.get("default", usual)
+        chosen = self.min_change_pct.get(metric.name, usual)
+        return metric if chosen == metric.min_change_pct else metric.replace(min_change_pct=chosen)
+
     def min_change(self, metric: str) -> float:
-        chosen = self.min_change_pct
-        return chosen.get(
-            metric, _MIN_CHANGE_PCT.get(metric, chosen.get("default", _MIN_CHANGE_PCT["default"]))
-        )
+        return self.metric(Point(test="", metric=metric, unit="", better="lower")).min_change_pct

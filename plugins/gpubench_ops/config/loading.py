@@ -11,8 +11,8 @@ from gpubench_ops.config.schema import Config, HostConfig
 from gpubench_ops.config.validation import anchored_path, suggestion, validated
 from gpubench_ops.errors import InputError
 from gpubench_ops.home import home
+from gpubench_ops.records.patterns import matches
 from gpubench_ops.runner.registry import all_suites
-from gpubench_ops.runner.suite import matches
 
 CONFIG_NAME = "gpubench.yaml"
 DEFAULT_SUITES = ("load_time", "gdn")
@@ -42,7 +42,7 @@ def load_config(path: Path | str | None = None) -> Config:
     suites = {
         name: _suite_settings(document, name, settings, config) for name, settings in config.suites.items()
     }
-    return config.model_copy(update={"suites": suites})
+    return config.replace(suites=suites)
 
 
 def local_host(config: Config, name: str | None = None) -> str:

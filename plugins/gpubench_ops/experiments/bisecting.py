@@ -10,9 +10,9 @@ from gpubench_ops.analysis.paired import paired_verdict
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.experiments.rerunning import Reading, Rerunner
 from gpubench_ops.llama.build.git_mirror import GitMirror
-from gpubench_ops.llama.build.source import SNAPSHOT_PREFIX
 from gpubench_ops.records import Job, Point, Status
 from gpubench_ops.records.bisection import Bisection, BisectionStep
+from gpubench_ops.records.commits import SNAPSHOT_PREFIX
 from gpubench_ops.warehouse.tables.alerts import BisectionRow
 
 log = logging.getLogger(__name__)
@@ -48,12 +48,12 @@ def trial(
         if symptom.status:
             step = _judge_failure(step, symptom, old, new)
         elif values[0] is not None and values[1] is not None:
-            step = _judge_pairs(step.model_copy(update={"pairs": (*step.pairs, values)}), symptom, alpha)
+            step = _judge_pairs(step.replace(pairs=(*step.pairs, values)), symptom, alpha)
         else:
             broken += 1
             lacking = old if values[0] is None else new
             if broken >= _MOST_BROKEN_PAIRS or lacking.status is Status.BUILD_FAILED:
-                step = step.model_copy(update={"verdict": "skip", "reason": _why(lacking)})
+                step = step.replace(verdict="skip", reason=_why(lacking))
         yield step
 
 
@@ -71,26 +71,24 @@ def _judge_pairs(step: BisectionStep, symptom: Symptom, alpha: float) -> Bisecti
         verdict = "good" if worst < half else None
     sizes = {"change_pct": found.change_pct, "low_pct": found.low_pct, "high_pct": found.high_pct}
     if verdict is None and len(step.pairs) >= _MOST_PAIRS:
-        return step.model_copy(update={**sizes, "verdict": "skip", "reason": "too noisy to tell"})
-    return step.model_copy(update={**sizes, "verdict": verdict})
+        return step.replace(**sizes, verdict="skip", reason="too noisy to tell")
+    return step.replace(**sizes, verdict=verdict)
 
 
 def _judge_failure(step: BisectionStep, symptom: Symptom, old: Reading, new: Reading) -> BisectionStep:
     """Runs also fail by chance, so a commit is bad once it has failed three times beside a good run."""
     old_ran, new_ran = symptom.point in old.values, symptom.point in new.values
     if new_ran:
-        return step.model_copy(update={"verdict": "good"})
+        return step.replace(verdict="good")
     if new.status is not symptom.status:
-        return step.model_copy(update={"verdict": "skip", "reason": _why(new)})
+        return step.replace(verdict="skip", reason=_why(new))
     pairs = (*step.pairs, (float(old_ran), 0.0))
     good_runs = sum(ran for ran, _ in pairs)
     if good_runs >= _MOST_BROKEN_PAIRS:
-        return step.model_copy(update={"pairs": pairs, "verdict": "bad"})
+        return step.replace(pairs=pairs, verdict="bad")
     if len(pairs) - good_runs >= 2:
-        return step.model_copy(
-            update={"pairs": pairs, "verdict": "skip", "reason": f"the older build fails too ({_why(old)})"}
-        )
-    return step.model_copy(update={"pairs": pairs})
+        return step.replace(pairs=pairs, verdict="skip", reason=f"the older build fails too ({_why(old)})")
+    return step.replace(pairs=pairs)
 
 
 class Bisector:
@@ -107,7 +105,7 @@ class Bisector:
         self.save()
 
     def save(self, **changes: object) -> None:
-        self.state = self.state.model_copy(update=changes)
+        self.state = self.state.replace(**changes)
         with self._rerunner.warehouse.writing() as session:
             session.merge(BisectionRow(id=self._id, document=self.state.model_dump(mode="json")))
 

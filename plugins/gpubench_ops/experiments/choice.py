@@ -9,8 +9,8 @@ from gpubench_ops.config.validation import suggestion
 from gpubench_ops.errors import InputError
 from gpubench_ops.night.cases import Candidate, Catalogue, Selection, is_pinned
 from gpubench_ops.records import Job, Purpose, Record
+from gpubench_ops.records.patterns import matches
 from gpubench_ops.runner.registry import all_suites
-from gpubench_ops.runner.suite import matches
 
 
 class Choice(Record):
@@ -47,10 +47,8 @@ def in_baseline(config: Config, job: Job) -> Job | None:
     variants = {e.variant: e for e in config.environments(job.host) if e.name == name}
     if not name:
         return None
-    gpu = host.gpu_of(name) if all_suites()[job.suite].needs_gpu else job.gpu
-    return job.model_copy(
-        update={"environment": variants.get(job.environment.variant, variants[""]), "gpu": gpu}
-    )
+    gpu = host.gpu_of(name) if all_suites()[job.suite].needs.gpu else job.gpu
+    return job.replace(environment=variants.get(job.environment.variant, variants[""]), gpu=gpu)
 
 
 def _counts_as_pinned(config: Config, candidate: Candidate) -> bool:
@@ -63,12 +61,12 @@ def _counts_as_pinned(config: Config, candidate: Candidate) -> bool:
 
 
 def _is_nightly_llama(candidate: Candidate) -> bool:
-    return candidate.every_days == 1 and all_suites()[candidate.job.suite].needs_llama
+    return candidate.every_days == 1 and bool(all_suites()[candidate.job.suite].needs.programs)
 
 
 def _building(job: Job) -> Job:
-    builds = job.environment.recipe is not None and all_suites()[job.suite].needs_llama
-    return job.model_copy(update={"environment": job.environment.model_copy(update={"build": builds})})
+    builds = job.environment.recipe is not None and bool(all_suites()[job.suite].needs.programs)
+    return job.replace(environment=job.environment.replace(build=builds))
 
 
 def choose(
@@ -88,9 +86,7 @@ def choose(
         return Chosen([], [], [])
     selection = Selection(choice.suites, choice.environments or ("*",))
     catalogue = Catalogue(config, host, night, Purpose.NIGHTLY, selection)
-    candidates = [
-        replace(c, job=c.job.model_copy(update={"purpose": purpose})) for c in catalogue.candidates()
-    ]
+    candidates = [replace(c, job=c.job.replace(purpose=purpose)) for c in catalogue.candidates()]
     notes = [f"Chosen by {choice}."] if str(choice) else []
     if choice.models:
         if candidates and len(config.hosts) == 1:  # else the model may be on another host

@@ -8,12 +8,12 @@ from gpubench_ops.errors import InputError, JobFailed
 from gpubench_ops.experiments.bisecting import Bisector, Symptom
 from gpubench_ops.experiments.rerunning import Rerunner
 from gpubench_ops.llama.build.git_mirror import GitMirror
-from gpubench_ops.llama.build.source import SNAPSHOT_PREFIX
 from gpubench_ops.night.cases import Catalogue, Selection
 from gpubench_ops.records import Job, Point, Purpose, content_id, utc_now
 from gpubench_ops.records.bisection import Bisection
+from gpubench_ops.records.commits import SNAPSHOT_PREFIX
+from gpubench_ops.records.patterns import matches
 from gpubench_ops.runner.registry import all_suites
-from gpubench_ops.runner.suite import matches
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.comparison import ComparedSeries, Comparison, Narrowing
 
@@ -30,8 +30,8 @@ def _jobs(config: Config, host: str, narrowing: Narrowing) -> list[Job]:
         points = tuple(
             point for point in job.points if point.watched and matches(narrowing.tests, point.test)
         )
-        if points and job.environment.recipe and all_suites()[job.suite].needs_llama:
-            jobs.append(job.model_copy(update={"points": points}))
+        if points and job.environment.recipe and all_suites()[job.suite].needs.programs:
+            jobs.append(job.replace(points=points))
     if not jobs:
         raise InputError("no chosen model and test runs in an environment with a `source` to build from")
     return jobs

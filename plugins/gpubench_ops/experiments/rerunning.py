@@ -8,10 +8,10 @@ from datetime import datetime
 from gpubench_ops.config import Config
 from gpubench_ops.errors import JobFailed, TemporaryError
 from gpubench_ops.llama.build.git_mirror import GitMirror
-from gpubench_ops.llama.build.source import SNAPSHOT_PREFIX
 from gpubench_ops.night.running import run_job
 from gpubench_ops.night.spool import load_spool, spool_folder
 from gpubench_ops.records import Job, Point, Purpose, Revision, Status, new_id, utc_now
+from gpubench_ops.records.commits import SNAPSHOT_PREFIX
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.results import read_result
 
@@ -49,10 +49,8 @@ class Rerunner:
             raise JobFailed(Status.ENVIRONMENT_ERROR, f"the config no longer has {job.environment.label}")
         revision = job.revision
         if revision and environment.recipe:
-            revision = revision.model_copy(update={"source": environment.recipe.source})
-        return job.model_copy(
-            update={"environment": environment, "revision": revision}
-        ), stored.result.fingerprint.build
+            revision = revision.replace(source=environment.recipe.source)
+        return job.replace(environment=environment, revision=revision), stored.result.fingerprint.build
 
     def run(self, job: Job, points: Sequence[Point], commit: str | None = None) -> Reading:
         """One process for each point. With a commit, that is built and run in place of the job's llama.cpp."""
@@ -76,7 +74,7 @@ class Rerunner:
             "known_failures": tuple(points),  # a failure here is an answer, so it is not retried
         }
         idle_wait_s = 60 * self.config.hosts[job.host].idle_wait_minutes
-        result = run_job(job.model_copy(update=again), spool_folder(), idle_wait_s=idle_wait_s)[0]
+        result = run_job(job.replace(**again), spool_folder(), idle_wait_s=idle_wait_s)[0]
         load_spool(self.warehouse)
         if result.status in (Status.DEFERRED, Status.CANCELLED):
             raise OutOfTime(result.detail)

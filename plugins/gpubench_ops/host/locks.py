@@ -71,7 +71,7 @@ def hold(
             note.write_text(holder.model_dump_json())
             # Apart from the note, which all can read: a container's options may hold a secret.
             with open(note.with_suffix(".place"), "x", opener=partial(os.open, mode=0o600)) as file:
-                file.write(place.model_copy(update={"variables": {}}).model_dump_json())
+                file.write(place.replace(variables={}).model_dump_json())
         yield marker
 
 

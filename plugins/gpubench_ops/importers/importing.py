@@ -49,7 +49,7 @@ class FileReport:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RunReport:
     """What became of one run. `joins` and `quarantine` go by each measurement's position."""
 
     path: Path
@@ -72,7 +72,7 @@ def import_paths(
     warehouse: Warehouse,
     *,
     dry_run: bool = False,
-    on_run: Callable[[Outcome], None] | None = None,
+    on_run: Callable[[RunReport], None] | None = None,
 ) -> ImportReport:
     """A file that cannot be read is reported, and the rest load. Running it again finishes one cut short."""
     importing = _Import(warehouse, dry_run, on_run)
@@ -99,7 +99,9 @@ def _collecting_only_between_batches() -> Iterator[None]:
 
 
 class _Import:
-    def __init__(self, warehouse: Warehouse, dry_run: bool, on_run: Callable[[Outcome], None] | None) -> None:
+    def __init__(
+        self, warehouse: Warehouse, dry_run: bool, on_run: Callable[[RunReport], None] | None
+    ) -> None:
         self.report = ImportReport()
         self._warehouse = warehouse
         self._dry_run = dry_run
@@ -156,7 +158,7 @@ class _Import:
                 held_back.get((result.id, n)) if new else None for n in range(len(result.measurements))
             ]
             joins = [self._join(result.job, measurement) for measurement in result.measurements]
-            outcome = Outcome(path, run, new, reasons, joins)
+            outcome = RunReport(path, run, new, reasons, joins)
             _count(file, outcome)
             self._note_collisions(file, outcome)
             if self._on_run:
@@ -175,7 +177,7 @@ class _Import:
             self._joins[handle] = matches[0] if len(matches) == 1 else None
         return self._joins[handle]
 
-    def _note_collisions(self, file: FileReport, outcome: Outcome) -> None:
+    def _note_collisions(self, file: FileReport, outcome: RunReport) -> None:
         """Between logs. A history table finds its own, without holding every row in memory."""
         result = outcome.run.result
         is_log = outcome.run.logs and result.job.purpose is Purpose.IMPORTED
@@ -195,7 +197,7 @@ def _tomorrow() -> date:
     return utc_now().date() + timedelta(days=1)
 
 
-def _count(file: FileReport, outcome: Outcome) -> None:
+def _count(file: FileReport, outcome: RunReport) -> None:
     result, night = outcome.run.result, outcome.run.result.job.night
     file.runs += 1
     file.new_runs += outcome.new

@@ -11,9 +11,10 @@ from gpubench_ops.errors import InputError, JobFailed
 from gpubench_ops.llama.build.source import resolve
 from gpubench_ops.llama.gguf.model_files import find_models
 from gpubench_ops.night.cadence import with_cadence
-from gpubench_ops.records import Environment, Gpu, Job, Model, Purpose, Revision, Source
+from gpubench_ops.records import Environment, Gpu, Job, Model, Purpose, Revision, Source, Task
+from gpubench_ops.records.patterns import matches
 from gpubench_ops.runner.registry import all_suites
-from gpubench_ops.runner.suite import SuiteSettings, matches
+from gpubench_ops.runner.suite import SuiteSettings
 
 
 @dataclass(frozen=True)
@@ -72,12 +73,12 @@ class Catalogue:
 
     def _candidates(self, name: str, settings: SuiteSettings, environment: Environment) -> list[Candidate]:
         suite = all_suites()[name]
-        models = self.models if suite.needs_llama else ()
+        models = self.models if suite.needs.programs else ()
         if not self.selection.model_files:
             models = [model for model in models if matches(settings.models, model.name)]
         cases = []
         # Model by model, so that one that cannot be planned takes no other with it.
-        for group in ([model] for model in models) if suite.needs_llama else [[]]:
+        for group in ([model] for model in models) if suite.needs.programs else [[]]:
             try:
                 cases += suite.plan(settings, environment, group)
             except InputError as error:
@@ -92,7 +93,7 @@ class Catalogue:
                 purpose=self.purpose,
                 night=self.night,
                 host=self.host,
-                gpu=self.config.hosts[self.host].gpu_of(environment.name) if suite.needs_gpu else Gpu(),
+                gpu=self.config.hosts[self.host].gpu_of(environment.name) if suite.needs.gpu else Gpu(),
                 environment=environment,
                 model=case.model,
                 part=case.part,
@@ -112,7 +113,8 @@ def with_revisions(jobs: Sequence[Job], as_of: datetime | None) -> list[Job]:
     updated = []
     for job in jobs:
         recipe = job.environment.recipe
-        if not (recipe and job.environment.build and all_suites()[job.suite].needs_llama):
+        runs_a_build = job.task is Task.BUILD or all_suites()[job.suite].needs.programs
+        if not (recipe and job.environment.build and runs_a_build):
             updated.append(job)
             continue
         if recipe.source not in resolved:
@@ -120,5 +122,5 @@ def with_revisions(jobs: Sequence[Job], as_of: datetime | None) -> list[Job]:
                 resolved[recipe.source] = {"revision": resolve(recipe.source, as_of)}
             except JobFailed as failure:
                 resolved[recipe.source] = {"source_error": failure.reason}
-        updated.append(job.model_copy(update=resolved[recipe.source]))
+        updated.append(job.replace(**resolved[recipe.source]))
     return updated

@@ -12,22 +12,41 @@ from gpubench_ops.host.supervisor import Command, Supervisor, supervise
 from gpubench_ops.llama.build.builder import Builder
 from gpubench_ops.llama.install import LlamaInstall
 from gpubench_ops.night.cases import with_revisions
-from gpubench_ops.records import Environment, Fingerprint, Job, Model, Place, Purpose, Result, Status, utc_now
+from gpubench_ops.records import (
+    Environment,
+    Fingerprint,
+    Job,
+    Model,
+    Place,
+    Purpose,
+    Result,
+    Status,
+    Task,
+    utc_now,
+)
+from gpubench_ops.records.patterns import matches
 from gpubench_ops.runner.attempt import attempt
 from gpubench_ops.runner.registry import all_suites
-from gpubench_ops.runner.suite import matches
 from gpubench_ops.runner.survey import survey
 
 log = logging.getLogger(__name__)
 
-BUILD = "build"
 _COMMAND_TIMEOUT_S = 3600
 
 
-def chore(job: Job, name: str, subject: str) -> Job:
-    """A job with no points, so that work around the measuring is stored like it, failures and logs included."""
-    kept = {"purpose", "night", "host", "gpu", "environment", "revision", "source_error"}
-    return Job(suite=name, model=Model(name=subject), **{field: getattr(job, field) for field in kept})
+def beside(job: Job, task: Task, subject: str) -> Job:
+    """Returns a job for some work around this one, on the same night and in the same environment."""
+    return Job(
+        task=task,
+        purpose=job.purpose,
+        night=job.night,
+        host=job.host,
+        gpu=job.gpu,
+        environment=job.environment,
+        model=Model(name=subject),
+        revision=job.revision,
+        source_error=job.source_error,
+    )
 
 
 def build_jobs(jobs: Sequence[Job]) -> list[Job]:
@@ -35,9 +54,9 @@ def build_jobs(jobs: Sequence[Job]) -> list[Job]:
     building = {
         (job.environment.label, job.revision and job.revision.commit): job
         for job in jobs
-        if job.environment.build and all_suites()[job.suite].needs_llama
+        if job.environment.build and all_suites()[job.suite].needs.programs
     }
-    return [chore(job, BUILD, "llama.cpp") for job in building.values()]
+    return [beside(job, Task.BUILD, "llama.cpp") for job in building.values()]
 
 
 def build(job: Job, results: Path, check_in: Callable[[], None]) -> Result:
@@ -58,13 +77,13 @@ def build(job: Job, results: Path, check_in: Callable[[], None]) -> Result:
 def run_on_host(job: Job, command: Sequence[str], results: Path) -> Result:
     """Runs a user's `refresh`, `before` or `after` command. What it leaves running, such as a server, stays."""
     with attempt(job, results) as this, supervise(Place(), None, whole_host=True) as supervisor:
-        log_path = this.folder / f"{job.suite}.log"
+        log_path = this.folder / f"{job.name}.log"
         finished = supervisor.run_leaving_daemons(
-            Command(command, job.suite, _COMMAND_TIMEOUT_S, log_path=log_path)
+            Command(command, job.name, _COMMAND_TIMEOUT_S, log_path=log_path)
         )
         this.other_runs = [finished.run]
         if not finished.ok:
-            raise JobFailed(Status.ENVIRONMENT_ERROR, f"the `{job.suite}` command failed: {finished.reason}")
+            raise JobFailed(Status.ENVIRONMENT_ERROR, f"the `{job.name}` command failed: {finished.reason}")
     return this.result
 
 
@@ -102,15 +121,15 @@ def builds_now(config: Config, host: str, patterns: Sequence[str]) -> list[Job]:
     """Build jobs for the environments' sources as they stand, apart from any night."""
     jobs = [
         Job(
-            suite="gdn",
+            task=Task.BUILD,
             purpose=Purpose.MANUAL,
             night=config.night_of(utc_now()),
             host=host,
             gpu=config.hosts[host].gpu_of(environment.name),
             environment=environment,
-            model=Model(name=""),
+            model=Model(name="llama.cpp"),
         )
         for environment in config.environments(host)
-        if matches(patterns, environment.name, environment.label)
+        if matches(patterns, environment.name, environment.label) and environment.build
     ]
-    return build_jobs(with_revisions(jobs, None))
+    return with_revisions(jobs, None)

@@ -60,7 +60,7 @@ def _fault(job: Job) -> str | None:
         gpu = select_gpu(job.gpu.device)
         if gpu and (lost := _lost(gpu)):
             return lost
-        if not all_suites()[job.suite].needs_llama:
+        if not all_suites()[job.suite].needs.programs:
             return None if gpu else "the driver lists no GPU"
         build = (
             Builder(job.environment, job.revision, state_folder("scratch")).ensure() if job.revision else None

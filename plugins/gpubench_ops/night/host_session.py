@@ -14,8 +14,8 @@ from gpubench_ops.host.supervisor import cancelled
 from gpubench_ops.night import gpu_health
 from gpubench_ops.night.environments import run_on_host
 from gpubench_ops.night.host_state import Holder, changing_host_state, read_host_state, update_host_state
-from gpubench_ops.night.running import host_chore
-from gpubench_ops.records import Environment, Job, Model, Purpose, Result, new_id, utc_now
+from gpubench_ops.night.running import gpu_check_job
+from gpubench_ops.records import Environment, Job, Purpose, Result, Task, new_id, utc_now
 from gpubench_ops.runner.attempt import attempt
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class HostSession:
                 ours = Holder(purpose=self._purpose, since=now, until=until, pid=self._pid)
                 changes["holders"] = {**holders, self._user: ours}
             if not holders:
-                self._run("before", self._settings.before)
+                self._run(Task.BEFORE, self._settings.before)
 
     def begin_night(self) -> None:
         with changing_host_state(self._host) as (state, changes):
@@ -71,7 +71,7 @@ class HostSession:
             return
         for environment in self._config.environments(self._host):
             if not environment.variant:
-                self._run("refresh", environment.refresh, environment)
+                self._run(Task.REFRESH, environment.refresh, environment)
 
     def close(self) -> None:
         with self._handing_over():
@@ -83,7 +83,7 @@ class HostSession:
             if state.holders and not others:
                 was_cancelled = cancelled.is_set()
                 cancelled.clear()  # `after` runs even then
-                self._run("after", self._settings.after)
+                self._run(Task.AFTER, self._settings.after)
                 if was_cancelled:
                     cancelled.set()
 
@@ -96,22 +96,21 @@ class HostSession:
         if job and gpu_health.probe(job) is None:
             log.info("GPU %s answers again", job.gpu.name)
             update_host_state(self._host, stopped=None, stopped_by=None)
-            with attempt(host_chore(job, self._night), self._folder) as this:
+            with attempt(gpu_check_job(job, self._night), self._folder) as this:
                 pass
             self.results.append(this.result)
 
-    def _run(self, name: str, command: tuple[str, ...], environment: Environment | None = None) -> None:
+    def _run(self, task: Task, command: tuple[str, ...], environment: Environment | None = None) -> None:
         if not command:
             return
-        log.info("Running the `%s` command%s", name, f" of {environment.name}" if environment else "")
+        log.info("Running the `%s` command%s", task, f" of {environment.name}" if environment else "")
         is_rerun = self._purpose is Purpose.NIGHTLY and read_host_state(self._host).is_old_night(self._night)
         job = Job(
-            suite=name,
+            task=task,
             purpose=Purpose.BACKFILL if is_rerun else self._purpose,
             night=self._night,
             host=self._host,
             environment=environment or Environment(name="host"),
-            model=Model(name=""),
         )
         self.results.append(run_on_host(job, command, self._folder))
         if detail := self.results[-1].detail:

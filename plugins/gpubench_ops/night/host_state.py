@@ -78,7 +78,7 @@ def changing_host_state(host: str) -> Iterator[tuple[HostState, dict[str, object
         state = read_host_state(host)
         changes: dict[str, object] = {}
         yield state, changes
-        write_atomically(_path(host), state.model_copy(update=changes).model_dump_json(), mode=0o600)
+        write_atomically(_path(host), state.replace(**changes).model_dump_json(), mode=0o600)
 
 
 def update_host_state(host: str, **fields: object) -> None:

@@ -61,4 +61,4 @@ def rest_known_failures(session: Session, job: Job, fingerprint_now: Callable[[]
         if resting
         else None
     )
-    return Rested(job.model_copy(update={"points": points, "known_failures": tuple(known)}), reason)
+    return Rested(job.replace(points=points, known_failures=tuple(known)), reason)

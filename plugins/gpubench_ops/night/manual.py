@@ -18,8 +18,8 @@ from gpubench_ops.night.cases import Catalogue, Selection
 from gpubench_ops.night.inventory import backend_of_programs, gpu_for
 from gpubench_ops.night.planning import Plan, plan_all
 from gpubench_ops.records import Purpose, utc_now
+from gpubench_ops.records.patterns import matches
 from gpubench_ops.runner.registry import all_suites
-from gpubench_ops.runner.suite import matches
 
 log = logging.getLogger(__name__)
 
@@ -69,16 +69,14 @@ def _with_programs(config: Config, host: str, request: Request) -> Config:
     own = {"bin_dir": str(folder), "build": False}
     changes: dict[str, object]
     if request.environments:
-        changes = {
-            "environments": {name: e.model_copy(update=own) for name, e in settings.environments.items()}
-        }
+        changes = {"environments": {name: e.replace(**own) for name, e in settings.environments.items()}}
     else:
         if not any((folder / name).exists() for name in ("llama-bench", "llama-completion", "llama-cli")):
             raise InputError.at(folder, None, "holds no llama-bench, llama-completion or llama-cli")
         changes = _on_the_host(settings, folder)
-        suites = {name: s.model_copy(update={"environments": ("*",)}) for name, s in config.suites.items()}
-        config = config.model_copy(update={"suites": suites})
-    return config.model_copy(update={"hosts": {**config.hosts, host: settings.model_copy(update=changes)}})
+        suites = {name: s.replace(environments=("*",)) for name, s in config.suites.items()}
+        config = config.replace(suites=suites)
+    return config.replace(hosts={**config.hosts, host: settings.replace(**changes)})
 
 
 def at_ref(config: Config, host: str, ref: str) -> Config:
@@ -92,15 +90,11 @@ def at_ref(config: Config, host: str, ref: str) -> Config:
     except ValueError:
         raise InputError(f"{ref!r} is not a branch, tag, commit or pr/NUMBER") from None
     settings = config.hosts[host]
-    building = {
-        n: e.model_copy(update={"build": True})
-        for n, e in settings.environments.items()
-        if e.source in sources
-    }
+    building = {n: e.replace(build=True) for n, e in settings.environments.items() if e.source in sources}
     if not building:
         raise InputError(f"a ref needs an environment with a git `source`, and {host} has none")
-    hosts = {**config.hosts, host: settings.model_copy(update={"environments": building})}
-    return config.model_copy(update={"sources": {**config.sources, **sources}, "hosts": hosts})
+    hosts = {**config.hosts, host: settings.replace(environments=building)}
+    return config.replace(sources={**config.sources, **sources}, hosts=hosts)
 
 
 def _check_environments(config: Config, host: str, request: Request, lacking: str = "") -> None:
@@ -137,7 +131,7 @@ def selection_for(config: Config, host: str, request: Request) -> Selection:
         models += [m for m in find_models(config.hosts[host].models).models if m.name not in taken]
     suites = request.suites
     if not suites and (request.ref or request.bin_dir):
-        suites = [name for name in config.suites if all_suites()[name].needs_llama]
+        suites = [name for name in config.suites if all_suites()[name].needs.programs]
     return Selection(suites, request.environments or ("*",), patterns if request.models else ("*",), models)
 
 

@@ -100,12 +100,11 @@ def plan_night(
         due = [*rotation.tonight, *(job for job, _ in rotation.deferred)]
         rotation = Rotation([], [(job, refusal) for job in due], [])
     jobs = [
-        job.model_copy(update={"deadline": started + window * (1 if job.pinned else MEASURING_SHARE)})
+        job.replace(deadline=started + window * (1 if job.pinned else MEASURING_SHARE))
         for job in (with_revisions(rotation.tonight, as_of) if resolve else rotation.tonight)
     ]
     builds = [
-        job.model_copy(update={"expected_s": builds_s[job.case], "deadline": started + window})
-        for job in build_jobs(jobs)
+        job.replace(expected_s=builds_s[job.case], deadline=started + window) for job in build_jobs(jobs)
     ]
     return Plan(
         host=host,
@@ -171,5 +170,5 @@ def _with_expectations(candidates: Sequence[Candidate], pasts: Mapping[str, Case
             "expected_s": expected_s(job, past, size_mib / 1024, anywhere_s[work(job)]),
             "expected_mib": (past and past.peak_vram_mib) or size_mib or None,
         }
-        expecting.append(Candidate(job.model_copy(update=expectations), candidate.every_days))
+        expecting.append(Candidate(job.replace(**expectations), candidate.every_days))
     return expecting

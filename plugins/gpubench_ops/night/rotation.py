@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from datetime import date
 
 from gpubench_ops.night.cases import Candidate
-from gpubench_ops.records import NO_GPU, Job
+from gpubench_ops.records import NO_GPU, Job, Task
 from gpubench_ops.runner.registry import all_suites
 from gpubench_ops.warehouse.cases import CasePast
 
@@ -54,8 +54,7 @@ class Load:
 
 
 def _runs_alone(job: Job) -> bool:
-    suite = all_suites().get(job.suite)  # a build has none
-    return suite is None or suite.whole_host or job.gpu.name == NO_GPU
+    return job.task is not Task.MEASURE or all_suites()[job.suite].needs.whole_host or job.gpu.name == NO_GPU
 
 
 def expected_s(job: Job, past: CasePast | None, size_gib: float, elsewhere_s: Sequence[float] = ()) -> float:
@@ -90,6 +89,6 @@ def rotate(
         if most_s <= 0 or granted_s > load.room(job, budget_s):
             rotation.deferred.append((job, f"its {seconds / 60:.0f} minutes do not fit in tonight's window"))
             continue
-        rotation.tonight.append(job.model_copy(update={"expected_s": granted_s}))
+        rotation.tonight.append(job.replace(expected_s=granted_s))
         load.add(rotation.tonight[-1])
     return rotation

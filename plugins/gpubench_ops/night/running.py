@@ -10,18 +10,18 @@ from gpubench_ops.host.gpus.device import GpuDevice
 from gpubench_ops.host.supervisor import cancelled
 from gpubench_ops.night import environments, gpu_health
 from gpubench_ops.night.host_state import read_host_state, update_host_state
-from gpubench_ops.records import NO_GPU, Job, Purpose, Result, Status, utc_now
+from gpubench_ops.records import NO_GPU, Job, Purpose, Result, Status, Task, utc_now
 from gpubench_ops.runner.attempt import attempt
 from gpubench_ops.runner.measuring import measure
+from gpubench_ops.runner.registry import all_suites
 from gpubench_ops.warehouse.cases import WINDOW_CLOSED
 
 log = logging.getLogger(__name__)
 
-HOST_STOPPED = "host"
 _NEEDS_TO_START = 0.8  # of its expected duration; with less time left, a shorter job can use it better
 
 
-def reddens(result: Result) -> bool:
+def fails_the_run(result: Result) -> bool:
     """Whether the run should show as failed. A known failure has been reported already."""
     failures = [measurement.point for measurement in result.measurements if measurement.is_failure]
     if failures and result.status not in (Status.BUILD_FAILED, Status.CANCELLED):
@@ -68,7 +68,7 @@ def _attempt(job: Job, results: Path, idle_wait_s: float, give_way: Callable[[],
         check_in()
     except JobFailed as refusal:
         return refused(job, results, refusal)
-    if job.suite == environments.BUILD:
+    if job.task is Task.BUILD:
         return environments.build(job, results, check_in)
     return measure(job, results, ready=ready, check_in=check_in)
 
@@ -84,34 +84,37 @@ def run_job(
 ) -> list[Result]:
     """Every attempt is a result; `final_results` picks the outcome. `give_way` may raise JobFailed to end it."""
     if job.purpose is Purpose.NIGHTLY and read_host_state(job.host).is_old_night(job.night):
-        job = job.model_copy(update={"purpose": Purpose.BACKFILL})  # later nights' history is not rewritten
+        job = job.replace(purpose=Purpose.BACKFILL)  # later nights' history is not rewritten
     log.info("%s", job.label)
     attempts = [_attempt(job, results, idle_wait_s, give_way)]
     first = attempts[0]
-    if first.status is Status.CRASHED and reddens(first):
+    if job.task is Task.MEASURE and first.status is Status.CRASHED and fails_the_run(first):
         log.warning("  crashed (%s); trying once more", first.detail)
         attempts.append(_attempt(_unfinished(job, first), results, idle_wait_s, give_way))
     last = attempts[-1]
     if last.status is not Status.OK:
         log.warning("  %s: %s", last.status.value, last.detail)
     hung = any(run.status in (Status.DEVICE_LOST, Status.TIMEOUT) for r in attempts for run in r.runs)
-    if hung and job.gpu.name != NO_GPU and job.suite != environments.BUILD:
+    if hung and job.gpu.name != NO_GPU and job.task is Task.MEASURE:
         attempts += _stop_host_if_dead(job, results)
     return attempts
 
 
 def _unfinished(job: Job, first: Result) -> Job:
     again = {measurement.point for measurement in first.measurements if measurement.value is None}
-    # A suite that derives numbers from a whole sweep needs all of it again.
-    points = tuple(point for point in job.points if point in again) if job.model.path else ()
-    return job.model_copy(update={"points": points or job.points, "expected_s": None})
+    points = (
+        tuple(point for point in job.points if point in again)
+        if all_suites()[job.suite].independent_points
+        else ()
+    )
+    return job.replace(points=points or job.points, expected_s=None)
 
 
-def host_chore(job: Job, night: date) -> Job:
+def gpu_check_job(job: Job, night: date) -> Job:
     """That a GPU died or came back is tonight's news, whichever run or date found it."""
     latest = read_host_state(job.host).latest_night or night
-    tonight = job.model_copy(update={"purpose": Purpose.NIGHTLY, "night": max(night, latest)})
-    return environments.chore(tonight, HOST_STOPPED, job.gpu.name)
+    tonight = job.replace(purpose=Purpose.NIGHTLY, night=max(night, latest))
+    return environments.beside(tonight, Task.GPU_CHECK, job.gpu.name)
 
 
 def _stop_host_if_dead(job: Job, results: Path) -> list[Result]:
@@ -121,4 +124,4 @@ def _stop_host_if_dead(job: Job, results: Path) -> list[Result]:
     reason = f"GPU {job.gpu.name} did not recover after {job.label}: {fault}"
     log.error("Stopping this host. %s", reason)
     update_host_state(job.host, stopped=reason, stopped_by=job)
-    return [refused(host_chore(job, job.night), results, JobFailed(Status.DEVICE_LOST, reason))]
+    return [refused(gpu_check_job(job, job.night), results, JobFailed(Status.DEVICE_LOST, reason))]

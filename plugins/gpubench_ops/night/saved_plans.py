@@ -52,4 +52,4 @@ def redeem(given: Ticket) -> Job:
     redeemed = state_folder("plans") / f"{job.id}.redeemed"
     again = redeemed.exists()
     redeemed.touch()
-    return job.model_copy(update={"deadline": None}) if again else job
+    return job.replace(deadline=None) if again else job

@@ -105,7 +105,7 @@ def _waiting(problems: list[str]) -> list[Entry]:
             if close_if_abandoned(folder):
                 found.append((folder, Result.model_validate_json((folder / RESULT_FILE).read_bytes())))
             else:
-                _remove_if_stillborn(folder)
+                _remove_if_never_started(folder)
         except ValidationError as error:
             problems.append(_set_aside(folder, f"holds no result file: {error.errors()[0]['msg']}"))
         except OSError as error:
@@ -113,7 +113,7 @@ def _waiting(problems: list[str]) -> list[Entry]:
     return sorted(found, key=lambda entry: entry[1].started_at)
 
 
-def _remove_if_stillborn(folder: Path) -> None:
+def _remove_if_never_started(folder: Path) -> None:
     """An attempt that was killed, or found the disk full, before it had named its job."""
     if time.time() - folder.stat().st_mtime > _NAMED_WITHIN_S:
         with try_lock(folder) as abandoned:

@@ -9,17 +9,16 @@ from sqlalchemy import and_, or_
 from gpubench_ops.home import state_folder, write_atomically
 from gpubench_ops.night.cadence import NIGHTLY_POINT
 from gpubench_ops.night.planning import Plan
-from gpubench_ops.night.running import HOST_STOPPED, final_results, reddens
+from gpubench_ops.night.running import fails_the_run, final_results
 from gpubench_ops.night.spool import load_spool
 from gpubench_ops.quality import gate
-from gpubench_ops.records import Job, Result, Status, utc_now
+from gpubench_ops.records import Job, Result, Status, Task, utc_now
+from gpubench_ops.records.job import HOST_COMMANDS
 from gpubench_ops.reports.follow_ups import all_follow_ups
 from gpubench_ops.reports.markdown import outcome, table, text
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.results import StoredResult, read_results
 from gpubench_ops.warehouse.tables.results import ResultRow
-
-HOST_COMMANDS = ("before", "refresh", "after")
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,9 @@ class Summary:
     @property
     def failures(self) -> list[Result]:
         return [
-            result for result in final_results([stored.result for stored in self.results]) if reddens(result)
+            result
+            for result in final_results([stored.result for stored in self.results])
+            if fails_the_run(result)
         ]
 
     @property
@@ -40,17 +41,19 @@ class Summary:
         return bool(self.failures or self.missing)
 
 
-def store_and_summarise(plan: Plan, warehouse: Warehouse, chores: Sequence[Result] = ()) -> Summary:
+def store_and_summarise(plan: Plan, warehouse: Warehouse, commands_run: Sequence[Result] = ()) -> Summary:
     load_spool(warehouse)
     row = ResultRow
     planned = row.job_id.in_([job.id for job in (*plan.builds, *plan.jobs)])
     # Another process may have loaded them, so the run's own commands are told by their time.
     commands = and_(row.suite.in_(HOST_COMMANDS), row.night == plan.night, row.purpose == plan.purpose.value)
     meanwhile = and_(
-        row.host == plan.host, row.started_at >= plan.started, or_(commands, row.suite == HOST_STOPPED)
+        row.host == plan.host, row.started_at >= plan.started, or_(commands, row.suite == Task.GPU_CHECK)
     )
     with warehouse.reading() as session:
-        results = read_results(session, or_(planned, meanwhile, row.id.in_([chore.id for chore in chores])))
+        results = read_results(
+            session, or_(planned, meanwhile, row.id.in_([result.id for result in commands_run]))
+        )
     folder = state_folder("reports", f"{plan.night}-{plan.host}-{utc_now():%H%M%S}")
     return _summarise(plan, results, warehouse, folder)
 
@@ -111,7 +114,7 @@ def _problems(
     for stored in results:
         result = stored.result
         if result.status is not Status.OK:
-            known = " (known)" if result.status.is_failure and not reddens(result) else ""
+            known = " (known)" if result.status.is_failure and not fails_the_run(result) else ""
             rows.append((result.job.label, result.status.value + known, result.detail or ""))
         rows += [
             (result.job.label, "quarantined", reason) for reason in dict.fromkeys(stored.held_back.values())

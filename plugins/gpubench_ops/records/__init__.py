@@ -2,18 +2,16 @@
 
 from gpubench_ops.records.base import Record, Scalar, content_id, new_id, utc_now
 from gpubench_ops.records.environment import Backend, Environment, Place, Recipe, Revision, Source
-from gpubench_ops.records.job import NO_GPU, Gpu, Job, Model
-from gpubench_ops.records.measurement import (
+from gpubench_ops.records.job import NO_GPU, Gpu, Job, Model, Task
+from gpubench_ops.records.measurement import Direction, Measurement, Point
+from gpubench_ops.records.metric import (
     KERNEL_US,
     LOAD_S,
     PEAK_RAM_MIB,
     PEAK_VRAM_MIB,
     TOKENS_PER_S,
     WALL_S,
-    Direction,
-    Measurement,
     Metric,
-    Point,
 )
 from gpubench_ops.records.result import Fingerprint, Result, Run, Telemetry, TracePoint
 from gpubench_ops.records.status import WATCHED_PURPOSES, Purpose, Status
@@ -47,6 +45,7 @@ __all__ = [
     "Scalar",
     "Source",
     "Status",
+    "Task",
     "Telemetry",
     "TracePoint",
     "content_id",

@@ -4,6 +4,7 @@ import hashlib
 import json
 import uuid
 from datetime import UTC, datetime
+from typing import Self
 
 from pydantic import BaseModel, ConfigDict
 
@@ -14,6 +15,16 @@ class Record(BaseModel):
     """Frozen and strict about keys. A NaN survives JSON, so that the quality gate can see it."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="strings")
+
+    def replace(self, **fields: object) -> Self:
+        """Returns a copy with these fields changed. It is validated, so a wrong name or type raises at once."""
+        kept = {name: getattr(self, name) for name in self.model_fields_set | self._generated_fields()}
+        return self.model_validate(kept | fields)
+
+    @classmethod
+    def _generated_fields(cls) -> set[str]:
+        """Returns the fields, such as an id, whose default would come out differently in a copy."""
+        return {name for name, field in cls.model_fields.items() if field.default_factory}
 
 
 def new_id() -> str:

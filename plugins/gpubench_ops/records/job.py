@@ -1,9 +1,11 @@
-"""A unit of measuring: one suite on one model in one environment."""
+"""A unit of work: one suite on one model in one environment, or a build or command around that."""
 
 from datetime import date
+from enum import StrEnum
 from pathlib import Path
+from typing import Any, Literal
 
-from pydantic import AwareDatetime, Field, JsonValue
+from pydantic import AwareDatetime, Field, JsonValue, model_validator
 
 from gpubench_ops.records.base import Record, content_id, new_id
 from gpubench_ops.records.environment import Environment, Revision
@@ -29,18 +31,42 @@ class Model(Record):
     path: Path | None = None
 
 
+class Task(StrEnum):
+    """What a job does. All but the first are work around the measuring, stored for its failures and logs."""
+
+    MEASURE = "measure"
+    BUILD = "build"
+    BEFORE = "before"
+    REFRESH = "refresh"
+    AFTER = "after"
+    GPU_CHECK = "host"  # whether a GPU that hung answers again
+
+
+HOST_COMMANDS = (Task.BEFORE, Task.REFRESH, Task.AFTER)
+SideName = Literal["old", "new"]
+
+
+class PairPosition(Record):
+    """Where a job stands in an experiment."""
+
+    experiment: str
+    pair: int
+    side: SideName
+
+
 class Job(Record):
     """Holds all that measuring needs, so it runs on a machine with no config file or warehouse."""
 
     id: str = Field(default_factory=new_id)
-    suite: str
+    task: Task = Task.MEASURE
+    suite: str = ""  # only a job that measures has one
     suite_version: int = 1
     purpose: Purpose
     night: date
     host: str
     gpu: Gpu = Gpu()
     environment: Environment
-    model: Model
+    model: Model = Model(name="")
     part: str = ""  # tells apart one suite's jobs on the same model
     revision: Revision | None = None
     source_error: str | None = None  # why there is no revision, though the environment builds
@@ -54,10 +80,24 @@ class Job(Record):
     expected_s: float | None = None
     expected_mib: float | None = None
     deadline: AwareDatetime | None = None  # the end of the host's window
+    position: PairPosition | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _task_from_suite(cls, fields: Any) -> Any:
+        """Reads the jobs of release 0.1.0, which named a build or a host's command as their suite."""
+        if isinstance(fields, dict) and "task" not in fields and fields.get("suite") in list(Task):
+            return {**fields, "task": fields["suite"], "suite": ""}
+        return fields
+
+    @property
+    def name(self) -> str:
+        """The suite, or else the task."""
+        return self.suite or self.task.value
 
     @property
     def label(self) -> str:
-        names = (self.suite, self.environment.label, self.model.name, self.part)
+        names = (self.name, self.environment.label, self.model.name, self.part)
         return " / ".join(name for name in names if name)
 
     @property

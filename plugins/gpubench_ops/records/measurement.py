@@ -1,4 +1,4 @@
-"""Metrics, the points that a job plans, and what was measured at them."""
+"""The points that a job plans, and what was measured at them."""
 
 import statistics
 from collections.abc import Iterable, Sequence
@@ -71,28 +71,3 @@ class Point(Record):
     def unknown(self, reason: str, *, runs: Iterable[int] = ()) -> Measurement:
         """Nothing went wrong, but this machine cannot give the number."""
         return self.failed(Status.OK, reason, runs=runs)
-
-
-class Metric(Record):
-    name: str
-    unit: str
-    better: Direction
-    watched: bool = True
-
-    def at(self, test: str, **params: Scalar) -> Point:
-        return Point(
-            test=test,
-            metric=self.name,
-            unit=self.unit,
-            better=self.better,
-            params=params,
-            watched=self.watched,
-        )
-
-
-TOKENS_PER_S = Metric(name="tokens_per_s", unit="tokens/s", better="higher")
-LOAD_S = Metric(name="load_s", unit="s", better="lower")
-WALL_S = Metric(name="wall_s", unit="s", better="lower")
-KERNEL_US = Metric(name="kernel_us", unit="us", better="lower")
-PEAK_VRAM_MIB = Metric(name="peak_vram_mib", unit="MiB", better="lower")
-PEAK_RAM_MIB = Metric(name="peak_ram_mib", unit="MiB", better="lower")

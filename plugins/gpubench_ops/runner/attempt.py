@@ -15,6 +15,7 @@ from gpubench_ops.filelock import lock, try_lock
 from gpubench_ops.home import write_atomically
 from gpubench_ops.llama.build.git_mirror import without_password
 from gpubench_ops.records import Fingerprint, Job, Measurement, Result, Run, Status, new_id, utc_now
+from gpubench_ops.records.job import HOST_COMMANDS
 from gpubench_ops.runner.bench import Bench
 from gpubench_ops.runner.survey import hide_secrets
 
@@ -104,9 +105,7 @@ def attempt(job: Job, results: Path) -> Iterator[Attempt]:
     this = Attempt(job, results / new_id())
     this.folder.mkdir(parents=True)
     with lock(this.folder):
-        if (
-            job.model.name
-        ):  # a host's `after` command has none, and must run even on a disk that is nearly full
+        if job.task not in HOST_COMMANDS:  # `after` must run even on a disk that is nearly full
             _reserve_room(this.folder)
         write_atomically(this.folder / _JOB_FILE, without_secrets(job).model_dump_json())
         try:

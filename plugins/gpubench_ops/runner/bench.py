@@ -61,7 +61,7 @@ class Bench:
 
     def record(self, measurement: Measurement) -> None:
         if any(self.runs[index].telemetry.throttled for index in measurement.runs):
-            measurement = measurement.model_copy(update={"marks": (*measurement.marks, "throttled")})
+            measurement = measurement.replace(marks=(*measurement.marks, "throttled"))
         self.measurements.append(measurement)
 
     def memory(self, point: Point, runs: Sequence[int]) -> Measurement:
@@ -101,7 +101,7 @@ class Bench:
 
     def amend(self, finished: Finished, **fields: object) -> Finished:
         """Changes a run's record, when its output shows more than its exit did."""
-        self.runs[finished.index] = finished.run.model_copy(update=fields)
+        self.runs[finished.index] = finished.run.replace(**fields)
         return dataclasses.replace(finished, run=self.runs[finished.index])
 
     def check_in(self) -> None:
@@ -132,7 +132,7 @@ class Bench:
             process.stop()
             status, detail = classify(process.log.text(), process.exit_code) if exited else (Status.OK, None)
             outcome = {"status": status, "detail": detail, "wall_s": wall_s, "command": tuple(map(str, argv))}
-            self.runs[index] = self.runs[index].model_copy(update=outcome)
+            self.runs[index] = self.runs[index].replace(**outcome)
 
     def _reserve(self, label: str) -> int:
         """The run is on record, with its log, even if an exception ends it."""
@@ -191,6 +191,6 @@ class Server:
         unknown = dict(telemetry.unknown)
         if window.peak_ram_mib is None:
             unknown["peak_ram_mib"] = "the process did not report it"
-        telemetry = telemetry.model_copy(update={"peak_ram_mib": window.peak_ram_mib, "unknown": unknown})
+        telemetry = telemetry.replace(peak_ram_mib=window.peak_ram_mib, unknown=unknown)
         outcome = {"status": window.status, "detail": window.detail, "wall_s": wall_s, "telemetry": telemetry}
-        window.run = runs[window.index] = window.run.model_copy(update=outcome)
+        window.run = runs[window.index] = window.run.replace(**outcome)

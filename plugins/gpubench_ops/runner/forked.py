@@ -14,7 +14,7 @@ from gpubench_ops.errors import JobFailed
 from gpubench_ops.home import write_atomically
 from gpubench_ops.records import NO_GPU, Environment, Status
 from gpubench_ops.runner.bench import Bench, Server
-from gpubench_ops.runner.outcome import Outcome
+from gpubench_ops.runner.process_reading import ProcessReading
 from gpubench_ops.runner.suite import SuiteSettings
 from gpubench_ops.runner.user_commands import judge
 
@@ -28,7 +28,7 @@ _SET_UP_ERRORS = ("BadInputError", "ImportError", "ModuleNotFoundError", "NoGpuE
 
 
 class Workload:
-    idle: Outcome  # a process that only starts the device
+    idle: ProcessReading  # a process that only starts the device
 
     def __init__(self, bench: Bench, server: Server, mailbox: Path) -> None:
         self._bench = bench
@@ -55,7 +55,9 @@ class Workload:
         self._bench.add_to_fingerprint(toolchain=", ".join(f"{name} {v}" for name, v in versions.items()))
         self._bench.facts["forked"] = self._fork
 
-    def call(self, function: str, label: str, timeout_s: float | None = None, **arguments: object) -> Outcome:
+    def call(
+        self, function: str, label: str, timeout_s: float | None = None, **arguments: object
+    ) -> ProcessReading:
         self._requests += 1
         number, timeout_s = self._requests, timeout_s or self._bench.job.timeout_s
         request = {
@@ -75,10 +77,12 @@ class Workload:
         if not done:
             raise JobFailed(window.status, f"{label}: {window.detail}")
         if window.status is not Status.OK:
-            return Outcome(window.index, window.status, window.detail or window.status.value)
+            return ProcessReading(window.index, window.status, window.detail or window.status.value)
         telemetry = window.run.telemetry
         mib = report["peak_ram_mib"] if self._device == "cpu" else telemetry.peak_vram_mib
-        return Outcome(window.index, Status.OK, telemetry.unknown.get("peak_vram_mib", ""), mib, report)
+        return ProcessReading(
+            window.index, Status.OK, telemetry.unknown.get("peak_vram_mib", ""), mib, report
+        )
 
     def _wait_for(self, name: str, limit_s: float) -> bool:
         deadline = time.monotonic() + limit_s

@@ -49,13 +49,13 @@ def _measure(
         raise InputError(f"this installation has no version {job.suite_version} of a suite {job.suite!r}")
     settings = suite.settings_type.model_validate(job.settings)
     environment = job.environment
-    gpu = select_gpu(job.gpu.device) if suite.needs_gpu and environment.backend != "cpu" else None
+    gpu = select_gpu(job.gpu.device) if suite.needs.gpu and environment.backend != "cpu" else None
     more_gpus = [found for address in suite.more_gpus(settings) if (found := select_gpu(address))]
-    if suite.needs_llama and job.source_error:
+    if suite.needs.programs and job.source_error:
         raise JobFailed(Status.BUILD_FAILED, job.source_error)
-    build = _build(job, this, check_in) if suite.needs_llama and job.revision else None
+    build = _build(job, this, check_in) if suite.needs.programs and job.revision else None
     # Without a GPU to key the lock on, only having the whole host keeps other jobs away.
-    whole_host = suite.whole_host or gpu is None
+    whole_host = suite.needs.whole_host or gpu is None
     with (
         supervise(
             environment.place, gpu, whole_host=whole_host, more_gpus=more_gpus, check_in=check_in
@@ -70,7 +70,7 @@ def _measure(
         bench.add_to_fingerprint(**survey(supervisor, environment))
         if job.model.path:
             bench.add_to_fingerprint(model_hash=content_hash(job.model.path, state_folder("cache", "models")))
-        if suite.needs_llama:
+        if suite.needs.programs:
             _find_llama(bench, supervisor, build)
         suite.measure(job, settings, bench)
 

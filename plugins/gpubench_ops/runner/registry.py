@@ -1,9 +1,11 @@
-"""Finds the suites. Each is a folder of `gpubench_ops/suites/` whose `suite.py` sets `SUITE`."""
+"""Finds the suites and their metrics. A suite is a folder of `gpubench_ops/suites/` whose `suite.py` sets `SUITE`."""
 
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from gpubench_ops.discovery import suite_modules
+from gpubench_ops.records import Metric, Point
+from gpubench_ops.records.metric import SHARED_METRICS
 
 if TYPE_CHECKING:
     from gpubench_ops.runner.suite import Suite
@@ -12,3 +14,16 @@ if TYPE_CHECKING:
 @cache
 def all_suites() -> "dict[str, Suite[Any]]":
     return {name: module.SUITE for name, module in suite_modules("suite").items()}
+
+
+@cache
+def all_metrics() -> dict[str, Metric]:
+    """Returns the shared metrics and every suite's own, by name."""
+    own = [metric for suite in all_suites().values() for metric in suite.metrics]
+    return {metric.name: metric for metric in (*own, *SHARED_METRICS)}
+
+
+def metric_of(point: Point) -> Metric:
+    """Returns a point's metric. One that no suite declares, as an import may have, is as the point says."""
+    stated = Metric(name=point.metric, unit=point.unit, better=point.better, watched=point.watched)
+    return all_metrics().get(point.metric, stated)

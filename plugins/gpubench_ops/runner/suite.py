@@ -3,24 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Generic, TypeVar
 
 from pydantic import Field
 
-from gpubench_ops.records import Environment, Job, Model, Point, Record
+from gpubench_ops.records import Environment, Job, Metric, Model, Point, Record
 from gpubench_ops.runner.bench import Bench
-
-
-def matches(patterns: Sequence[str], *names: str) -> bool:
-    """Shell-style patterns, in any letter case. One that starts with `!` leaves names out."""
-
-    def hit(pattern: str) -> bool:
-        return any(name == pattern or fnmatchcase(name.lower(), pattern.lower()) for name in names)
-
-    wanted = [pattern for pattern in patterns if not pattern.startswith("!")]
-    unwanted = [pattern[1:] for pattern in patterns if pattern.startswith("!")]
-    return (any(map(hit, wanted)) if wanted else bool(unwanted)) and not any(map(hit, unwanted))
 
 
 class SuiteSettings(Record):
@@ -45,6 +33,16 @@ class Case:
     every_days: int = 1
 
 
+@dataclass(frozen=True)
+class Needs:
+    """What a suite's jobs cannot run without."""
+
+    programs: tuple[str, ...] = ()  # llama.cpp's; with any, a job runs a build
+    model: bool = False  # a GGUF file
+    gpu: bool = True  # if false, it runs with no GPU lock or telemetry, and has the whole host
+    whole_host: bool = False
+
+
 S = TypeVar("S", bound=SuiteSettings)
 
 
@@ -52,9 +50,9 @@ class Suite(ABC, Generic[S]):
     name: str
     version: int = 1  # raise it when numbers stop being comparable: it starts new series
     settings_type: type[S]
-    needs_llama: bool = False
-    needs_gpu: bool = True  # if false, it runs with no GPU lock or telemetry, and has the whole host
-    whole_host: bool = False
+    needs: Needs = Needs()
+    metrics: tuple[Metric, ...]  # all that its points use
+    independent_points: bool = False  # whether some of a case's points can be measured without the rest
 
     @abstractmethod
     def plan(self, settings: S, environment: Environment, models: Sequence[Model]) -> list[Case]:

@@ -9,7 +9,7 @@ from gpubench_ops.errors import JobFailed
 from gpubench_ops.llama.logs.failures import classify
 from gpubench_ops.records import Status
 from gpubench_ops.runner.bench import Bench, memory_metric
-from gpubench_ops.runner.outcome import Outcome
+from gpubench_ops.runner.process_reading import ProcessReading
 
 # Text runs in a shell. A list is a program and its arguments.
 UserCommand = str | tuple[str, ...]
@@ -56,9 +56,9 @@ def set_up(bench: Bench, command: UserCommand | None, folder: Path | None) -> No
 
 def run_command(
     bench: Bench, argv: list[str], label: str, folder: Path | None, observe_s: float | None = None
-) -> Outcome:
+) -> ProcessReading:
     done = bench.run(argv, label=label, cwd=folder, stop_after_s=observe_s, judge=judge)
     if not done.ok:
-        return Outcome(done.index, done.run.status, done.reason)
+        return ProcessReading(done.index, done.run.status, done.reason)
     peak = bench.memory(memory_metric(bench.job.environment).at(label), [done.index])
-    return Outcome(done.index, Status.OK, peak.reason or "", peak.value)
+    return ProcessReading(done.index, Status.OK, peak.reason or "", peak.value)

@@ -15,7 +15,7 @@ from gpubench_ops.analysis.history import judge_history
 from gpubench_ops.analysis.paired import PairedVerdict, compare_groups
 from gpubench_ops.errors import InputError
 from gpubench_ops.records import Purpose, Record
-from gpubench_ops.runner.suite import matches
+from gpubench_ops.records.patterns import matches
 from gpubench_ops.warehouse.history import HISTORY_ID, read_histories
 from gpubench_ops.warehouse.tables.results import FingerprintRow, MeasurementRow, ResultRow, Series
 

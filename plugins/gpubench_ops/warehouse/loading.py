@@ -214,7 +214,7 @@ def _result_row(result: Result, fingerprint_id: str) -> dict[str, Any]:
         "gpu": job.gpu.name,
         "environment": job.environment.name,
         "variant": job.environment.variant,
-        "suite": job.suite,
+        "suite": job.name,  # the released views show a build or a command in this column
         "model": job.model.name,
         "status": result.status.value,
         "detail": result.detail,

@@ -28,7 +28,7 @@ def judged(old, new, *, model="qwen", points=(made.PP512,), held_back=False):
         nightly.append(made.result(job, old(number), fingerprint={"build": commit(number), "driver": "old"}))
         if number in BACKFILLED:
             revision = Revision(source=Source(git="x"), commit=commit(number))
-            job = job.model_copy(update={"purpose": Purpose.BACKFILL, "revision": revision})
+            job = job.replace(purpose=Purpose.BACKFILL, revision=revision)
             minute = timedelta(days=NIGHTS - number) / timedelta(minutes=1) + number
             fingerprint = {"build": commit(number), "driver": "new"}
             backfilled.append(made.result(job, new(number), fingerprint=fingerprint, minute=minute))

@@ -12,14 +12,13 @@ from sqlalchemy import select
 
 from gpubench_ops.host import gpus
 from gpubench_ops.host.gpus.device import Identity
-from gpubench_ops.night.running import final_results, reddens
+from gpubench_ops.night.running import fails_the_run, final_results
 from gpubench_ops.night.spool import load_spool, spool_folder
 from gpubench_ops.records import Environment, Job, Place, Purpose, Status
 from gpubench_ops.runner.measuring import measure
-from gpubench_ops.suites.conv import SUITE
 from gpubench_ops.suites.conv.dataset import read_dataset
 from gpubench_ops.suites.conv.follow_up import step
-from gpubench_ops.suites.conv.suite import ConvSettings, collection_in
+from gpubench_ops.suites.conv.suite import SUITE, ConvSettings, collection_in
 from gpubench_ops.suites.conv.tables import ConvVersionRow
 from gpubench_ops.warehouse.results import read_results
 
@@ -121,7 +120,7 @@ def test_bad_nights_are_flagged_once_and_leave_the_last_good_dataset(capture, wa
     assert "from 3 to 1 rows" in shrunk.detail and "Memory access fault" in crashed.detail
     assert results[-1].result.job.case == shrunk.job.case
     nights = final_results([one.result for one in results])
-    assert [reddens(result) for result in nights] == [False, True, True, False]
+    assert [fails_the_run(result) for result in nights] == [False, True, True, False]
 
 
 def test_the_step_is_safe_to_repeat(capture, warehouse, home):

@@ -133,7 +133,7 @@ def test_repeats_are_separate_processes_and_neither_warm_up_nor_profile_counts(f
 def test_a_job_with_fewer_points_runs_only_those(fake_job, tmp_path):
     job = fake_job()
     points = tuple(point for point in job.points if point.test == "tg4")
-    result = measure(job.model_copy(update={"points": points, "warm_up": False}), tmp_path)
+    result = measure(job.replace(points=points, warm_up=False), tmp_path)
     assert outcomes(result, "tokens_per_s") == {("tg4", 512): 50}
     assert len(result.runs) == 1
 
@@ -148,7 +148,7 @@ def test_a_job_with_fewer_points_runs_only_those(fake_job, tmp_path):
 )
 def test_one_failed_test_keeps_those_that_share_its_process(fault, test, status, fake_job, tmp_path):
     job = fake_job({"kernel_prompt": None}, fault=fault, fault_when=test)
-    result = measure(job.model_copy(update={"timeout_s": 2 if fault == "hang" else 60}), tmp_path)
+    result = measure(job.replace(timeout_s=2 if fault == "hang" else 60), tmp_path)
     good = {point: 50 if point[0] == "tg4" else 1000 for point in SMALL_POINTS}
     assert outcomes(result, "tokens_per_s") == good | {(test, 512): status}
     assert result.status is status

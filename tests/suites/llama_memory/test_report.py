@@ -9,7 +9,7 @@ from tests.llama.simulated_sweeps import simulated_sweep
 
 
 def report(model, held_back=None, changes=None, **sweep):
-    result = simulated_sweep(memory_layout(read_metadata(model)), 100, **sweep).model_copy(update=changes)
+    result = simulated_sweep(memory_layout(read_metadata(model)), 100, **sweep).replace(**changes)
     return re.sub(" +", " ", sweep_report(StoredResult(result, held_back or {})))
 
 

@@ -66,7 +66,7 @@ def _supervised(words: list[str], arguments: argparse.Namespace) -> Run:
     with supervisor.supervise(Place(), gpu, whole_host=gpu is None) as held:
         run = held.run(command).run
     if run.status is Status.CPU_FALLBACK and run.telemetry.peak_vram_mib:  # another backend found the GPU
-        return run.model_copy(update={"status": Status.OK, "detail": None})
+        return run.replace(status=Status.OK, detail=None)
     return run
 
 

@@ -20,7 +20,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _job_document(job: "Job") -> dict[str, object]:
     return {
-        "suite": job.suite,
+        "suite": job.name,
         "environment": job.environment.label,
         "model": job.model.name,
         "part": job.part,

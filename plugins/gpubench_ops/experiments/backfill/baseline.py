@@ -44,7 +44,7 @@ def plan_baseline(config: Config, host: str, warehouse: Warehouse, choice: Choic
         f" {len(jobs)} jobs were lacking, at {REPEATS_FACTOR} times the usual repeats."
     )
     notes = (extent, *backfills[0].date.notes)
-    return backfills[0].plan.model_copy(update={"jobs": tuple(jobs.values()), "notes": notes})
+    return backfills[0].plan.replace(jobs=tuple(jobs.values()), notes=notes)
 
 
 def measure_baseline(config: Config, host: str, warehouse: Warehouse, choice: Choice, nights: int) -> Summary:

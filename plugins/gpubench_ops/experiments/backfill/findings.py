@@ -52,7 +52,7 @@ def merged(failures: Iterable[Failure]) -> tuple[Failure, ...]:
     for failure in failures:
         key = failure.suite, failure.model, failure.test
         builds = (*by_test.get(key, failure).builds, *failure.builds)
-        by_test[key] = failure.model_copy(update={"builds": tuple(dict.fromkeys(builds))})
+        by_test[key] = failure.replace(builds=tuple(dict.fromkeys(builds)))
     return tuple(by_test.values())
 
 

@@ -44,7 +44,7 @@ class _Duel:
         once = {"repeats": 1, "warm_up": not self.results, "points": tuple(self.open_points)}
         attempts: dict[int, list[Result]] = {}
         for side in random.sample(range(2), 2):
-            job = sides[side].model_copy(update={**once, "id": new_id()})
+            job = sides[side].replace(**once, id=new_id())
             made = run_job(job, spool_folder(), idle_wait_s=idle_wait_s)
             attempts[side] = [result for result in made if result.job.id == job.id]
             if cancelled.is_set():
@@ -94,18 +94,16 @@ def _duels(config: Config, host: str, old: str, new: str, choice: Choice) -> tup
     if old == new:
         raise InputError(f"choose two different environments, not {old!r} twice")
     # Any two: also one that the suites' patterns leave out of the night.
-    suites = {name: s.model_copy(update={"environments": ("*",)}) for name, s in config.suites.items()}
-    config, night = config.model_copy(update={"suites": suites}), config.night_of(utc_now())
-    both = choice.model_copy(update={"environments": (old, new)})
+    suites = {name: s.replace(environments=("*",)) for name, s in config.suites.items()}
+    config, night = config.replace(suites=suites), config.night_of(utc_now())
+    both = choice.replace(environments=(old, new))
     chosen = choose(config, host, night, Purpose.MANUAL, both)
     # A case that is pinned on one side only is run on both.
     names = {
         (job.suite, job.model.name, job.part) for job in chosen.jobs if job.environment.label in (old, new)
     }
     widest = {"models": ("*",), "suites": tuple(dict.fromkeys(suite for suite, _, _ in names))}
-    everything = (
-        choose(config, host, night, Purpose.MANUAL, both.model_copy(update=widest)).jobs if names else []
-    )
+    everything = choose(config, host, night, Purpose.MANUAL, both.replace(**widest)).jobs if names else []
     jobs = {
         (job.environment.label, job.suite, job.model.name, job.part): job
         for job in with_revisions([j for j in everything if (j.suite, j.model.name, j.part) in names], None)

@@ -12,12 +12,12 @@ from gpubench_ops.errors import InputError, JobFailed
 from gpubench_ops.experiments.backfill.targets import Target, lacking, spooled_results
 from gpubench_ops.experiments.choice import Choice, choose, in_baseline
 from gpubench_ops.night.cases import with_revisions
-from gpubench_ops.night.environments import BUILD, Surveys
+from gpubench_ops.night.environments import Surveys
 from gpubench_ops.night.host_state import read_host_state
 from gpubench_ops.night.planning import Plan
 from gpubench_ops.night.running import refused, run_job
 from gpubench_ops.night.spool import spool_folder
-from gpubench_ops.records import Job, Purpose, Record, Result, Status
+from gpubench_ops.records import Job, Purpose, Record, Result, Status, Task
 from gpubench_ops.runner.attempt import without_secrets
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.results import read_results
@@ -46,8 +46,8 @@ class Backfill:
 
     def noting(self, note: str) -> "Backfill":
         return Backfill(
-            self.plan.model_copy(update={"notes": (note, *self.plan.notes)}),
-            self.date.model_copy(update={"notes": (note, *self.date.notes)}),
+            self.plan.replace(notes=(note, *self.plan.notes)),
+            self.date.replace(notes=(note, *self.date.notes)),
         )
 
 
@@ -74,14 +74,14 @@ def _at_the_date(session: Session, jobs: Sequence[Job], as_of: datetime) -> list
         return []
     row = ResultRow
     that_night = (row.night == jobs[0].night, row.host == jobs[0].host, row.purpose == Purpose.NIGHTLY.value)
-    revisions = (s.result.job.revision for s in read_results(session, row.suite == BUILD, *that_night))
+    revisions = (s.result.job.revision for s in read_results(session, row.suite == Task.BUILD, *that_night))
     built = {revision.source: revision for revision in revisions if revision}
     known, unknown = [], []
     for job in jobs:
         recipe, shown = job.environment.recipe, without_secrets(job).environment.recipe
         if job.environment.build and recipe and shown and shown.source in built:
-            revision = built[shown.source].model_copy(update={"source": recipe.source})
-            known.append(job.model_copy(update={"revision": revision}))
+            revision = built[shown.source].replace(source=recipe.source)
+            known.append(job.replace(revision=revision))
         else:
             unknown.append(job)
     return known + with_revisions(unknown, as_of)
@@ -99,7 +99,7 @@ def plan_backfill(
     night, surveys = config.night_of(as_of), Surveys()
     chosen = choose(config, host, night, Purpose.BACKFILL, choice, build_if_possible=True)
     jobs = _on_driver(chosen.jobs, choice.driver, surveys) if choice.driver else chosen.jobs
-    jobs = [job.model_copy(update={"repeats": job.repeats * repeats_factor}) for job in jobs]
+    jobs = [job.replace(repeats=job.repeats * repeats_factor) for job in jobs]
     with warehouse.reading() as session:
         jobs = _at_the_date(session, jobs, as_of)
     targets = [Target.of(job, surveys.of(job), in_baseline(config, job)) for job in jobs]
@@ -125,9 +125,7 @@ def plan_backfill(
         notes=(*notes, f"{left.count(None)} of {len(left)} cases were measured already."),
     )
     shown = tuple(
-        t.model_copy(
-            update={"job": without_secrets(t.job), "baseline": t.baseline and without_secrets(t.baseline)}
-        )
+        t.replace(job=without_secrets(t.job), baseline=t.baseline and without_secrets(t.baseline))
         for t in targets
     )
     return Backfill(plan, BackfillDate(host=host, night=night, targets=shown, notes=notes))

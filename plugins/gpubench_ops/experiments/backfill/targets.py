@@ -34,7 +34,7 @@ class Target(Record):
 
     @classmethod
     def of(cls, job: Job, surveyed: Mapping[str, str], baseline: Job | None = None) -> "Target":
-        own = surveyed.get("build") if all_suites()[job.suite].needs_llama else None
+        own = surveyed.get("build") if all_suites()[job.suite].needs.programs else None
         stack = {name: surveyed[name] for name in STACK if name in surveyed}
         return cls(
             job=job, stack=stack, commit=job.revision.commit if job.revision else own, baseline=baseline
@@ -112,4 +112,4 @@ def lacking(
         return None
     if not job.model.path:  # a suite that derives numbers from a whole sweep needs all of it
         return job
-    return job.model_copy(update={"points": tuple(point for point in job.points if point not in settled)})
+    return job.replace(points=tuple(point for point in job.points if point not in settled))

@@ -42,7 +42,7 @@ def find(key: str) -> Build | None:
     if build is None or not (folder / "bin" / "llama-bench").exists():
         return None
     os.utime(folder)  # the least recently used goes first
-    return build.model_copy(update={"bin_dir": folder / "bin"})
+    return build.replace(bin_dir=folder / "bin")
 
 
 def _read(entry: Path) -> Build | None:
@@ -64,7 +64,7 @@ def store(key: str, build: Build) -> Build:
     shutil.rmtree(entry_folder(key), ignore_errors=True)
     draft.rename(entry_folder(key))
     (state_folder("builds", "failed") / key).unlink(missing_ok=True)
-    return build.model_copy(update={"bin_dir": entry_folder(key) / "bin"})
+    return build.replace(bin_dir=entry_folder(key) / "bin")
 
 
 def store_failure(key: str, reason: str, text: str) -> None:

@@ -25,10 +25,9 @@ from gpubench_ops.llama.build.source_files import (
     sync,
 )
 from gpubench_ops.records import Revision, Source, Status, content_id
+from gpubench_ops.records.commits import SNAPSHOT_PREFIX
 
 log = logging.getLogger(__name__)
-
-SNAPSHOT_PREFIX = "tree-"
 
 
 def resolve(source: Source, as_of: datetime | None = None) -> Revision:

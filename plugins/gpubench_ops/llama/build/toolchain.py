@@ -52,7 +52,7 @@ def build_place(environment: Environment, recipe: Recipe) -> Place:
     beside = str(Path(sys.executable).parent)
     path = place.variables.get("PATH", os.environ.get("PATH", os.defpath)).split(os.pathsep)
     path = [*path, beside] if "PATH" in place.variables or beside in path else [beside, *path]
-    return place.model_copy(update={"variables": {**place.variables, "PATH": os.pathsep.join(path)}})
+    return place.replace(variables={**place.variables, "PATH": os.pathsep.join(path)})
 
 
 def find_toolchain(supervisor: Supervisor, backend: Backend, recipe: Recipe) -> Toolchain:

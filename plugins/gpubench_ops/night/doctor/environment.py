@@ -49,8 +49,8 @@ def check_environment(environment: Environment, gpu: Gpu, jobs: Sequence[Job]) -
     subject, device = f"environment {environment.label}", None
     with suppress(JobFailed):  # the GPU's own check reports it
         device = None if environment.backend == "cpu" else select_gpu(gpu.device)
-    runs_llama = any(all_suites()[job.suite].needs_llama for job in jobs)
-    runs_torch = any(not all_suites()[job.suite].needs_llama for job in jobs)
+    runs_llama = any(all_suites()[job.suite].needs.programs for job in jobs)
+    runs_torch = any(not all_suites()[job.suite].needs.programs for job in jobs)
     try:
         with _entered(environment.place, device) as supervisor:
             yield from _check_start(subject, supervisor, environment)
@@ -152,8 +152,8 @@ def _check_llama(subject: str, supervisor: Supervisor, environment: Environment)
 def _check_python(
     subject: str, supervisor: Supervisor, environment: Environment, jobs: Sequence[Job]
 ) -> Check:
-    torch_jobs = [job for job in jobs if not all_suites()[job.suite].needs_llama]
-    only_tracing = bool(torch_jobs) and not any(all_suites()[job.suite].needs_gpu for job in torch_jobs)
+    torch_jobs = [job for job in jobs if not all_suites()[job.suite].needs.programs]
+    only_tracing = bool(torch_jobs) and not any(all_suites()[job.suite].needs.gpu for job in torch_jobs)
     # A suite that needs no GPU runs on the host in gpubench's own Python.
     python = environment.python or (
         sys.executable if only_tracing and environment.place.kind == "host" else "python3"

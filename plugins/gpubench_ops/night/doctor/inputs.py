@@ -16,8 +16,8 @@ from gpubench_ops.llama.gguf.model_files import find_models
 from gpubench_ops.night.cases import Catalogue
 from gpubench_ops.night.doctor.check import Check, fine, problem, warning
 from gpubench_ops.records import Job, Source
+from gpubench_ops.records.patterns import matches
 from gpubench_ops.runner.registry import all_suites
-from gpubench_ops.runner.suite import matches
 
 
 def check_models(folder: Path) -> Iterator[Check]:
@@ -90,7 +90,7 @@ def check_suites(config: Config, catalogue: Catalogue, jobs: Sequence[Job]) -> I
                     subject, fault, "mend the file that it names, or leave the model out with `!NAME`"
                 )
         if matches(settings.hosts, catalogue.host) and not any(job.suite == name for job in jobs):
-            if all_suites()[name].needs_llama:
+            if all_suites()[name].needs.programs:
                 fix = "list the host's `models`, and see that the suite's `models` and `environments` match some"
             else:
                 fix = "set `python` in an environment that has torch"

@@ -55,7 +55,7 @@ def _publishing_result(collected: Result, shapes: int | None, outcome: str) -> R
     measurement = PUBLISHED.measured([[shapes]]) if shapes else PUBLISHED.failed(Status.NO_RESULT, outcome)
     return Result(
         id=content_id(collected.id, "publish"),
-        job=collected.job.model_copy(update=job),
+        job=collected.job.replace(**job),
         status=measurement.status,
         detail=outcome,
         started_at=moment,

@@ -113,7 +113,7 @@ class _Worker:
         runs = self._bench.runs
         if hung:
             detail = f"no progress for {self._bench.job.timeout_s:.4g} s"
-            runs[self._run] = runs[self._run].model_copy(update={"status": Status.TIMEOUT, "detail": detail})
+            runs[self._run] = runs[self._run].replace(status=Status.TIMEOUT, detail=detail)
         ending = runs[self._run].detail or "the process ended early"
         with self._report.open(encoding="utf-8", errors="replace") as lines:
             self._gathering.read(lines, ending)

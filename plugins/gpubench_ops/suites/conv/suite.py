@@ -12,7 +12,7 @@ from gpubench_ops.host import gpus
 from gpubench_ops.host.gpus.device import GpuDevice
 from gpubench_ops.records import Environment, Job, Metric, Model, Status
 from gpubench_ops.runner.bench import Bench
-from gpubench_ops.runner.suite import Case, Suite, SuiteSettings
+from gpubench_ops.runner.suite import Case, Needs, Suite, SuiteSettings
 from gpubench_ops.suites.conv.configs import read_configs
 from gpubench_ops.suites.conv.modes import Mode, mode_configs
 from gpubench_ops.suites.conv.processes import run_models
@@ -55,7 +55,8 @@ class ConvSettings(SuiteSettings):
 class Conv(Suite[ConvSettings]):
     name = "conv"
     settings_type = ConvSettings
-    needs_gpu = False
+    needs = Needs(gpu=False)
+    metrics = (SHAPES,)
 
     def plan(self, settings: ConvSettings, environment: Environment, models: Sequence[Model]) -> list[Case]:
         # A llama.cpp container seldom has torch, and a variant would only repeat its environment's shapes.

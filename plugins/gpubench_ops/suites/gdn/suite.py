@@ -16,10 +16,12 @@ from gpubench_ops.llama.logs.facts import gdn_mode
 from gpubench_ops.llama.logs.vulkan_timings import kernel_times, op_time
 from gpubench_ops.records import (
     KERNEL_US,
+    PEAK_RAM_MIB,
+    PEAK_VRAM_MIB,
     TOKENS_PER_S,
+    WALL_S,
     Environment,
     Job,
-    Metric,
     Model,
     Point,
     Scalar,
@@ -28,11 +30,11 @@ from gpubench_ops.records import (
 from gpubench_ops.runner.bench import Bench, memory_metric
 from gpubench_ops.runner.llama_runs import LlamaRuns
 from gpubench_ops.runner.spread import spread_marks
-from gpubench_ops.runner.suite import Case, Suite, SuiteSettings
+from gpubench_ops.runner.suite import Case, Needs, Suite, SuiteSettings
 
 KERNEL = "GATED_DELTA_NET"
 # It jumps whenever a new build compiles its shaders, so it is kept but not watched.
-_WARM_UP = Metric(name="wall_s", unit="s", better="lower", watched=False).at("warm-up")
+_WARM_UP = WALL_S.replace(watched=False).at("warm-up")
 _KERNELS_KEPT = 40
 _LOADED = re.compile("llama_context:|sched_reserve:|failed to create context")
 
@@ -93,7 +95,9 @@ def _processes(points: Sequence[Point]) -> list[list[_Trial]]:
 class Gdn(Suite[GdnSettings]):
     name = "gdn"
     settings_type = GdnSettings
-    needs_llama = True
+    needs = Needs(programs=("llama-bench",), model=True)
+    metrics = (TOKENS_PER_S, WALL_S, KERNEL_US, PEAK_VRAM_MIB, PEAK_RAM_MIB)
+    independent_points = True
 
     def plan(self, settings: GdnSettings, environment: Environment, models: Sequence[Model]) -> list[Case]:
         return [Case(model, self._points(settings, environment, model)) for model in models]

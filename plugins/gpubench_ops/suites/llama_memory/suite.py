@@ -14,10 +14,19 @@ from gpubench_ops.llama.memory.layout import MemoryLayout, memory_layout
 from gpubench_ops.llama.memory.prediction import predict
 from gpubench_ops.llama.memory.sizes import KV_TYPES, LARGEST_CONTEXT, MIB, RunShape, can_cache_as
 from gpubench_ops.llama.memory.sweep import LAYOUT_FACT, SUITE_NAME, run_shape, sweep_point
-from gpubench_ops.records import Environment, Job, Measurement, Model, Point, Status
+from gpubench_ops.records import (
+    PEAK_RAM_MIB,
+    PEAK_VRAM_MIB,
+    Environment,
+    Job,
+    Measurement,
+    Model,
+    Point,
+    Status,
+)
 from gpubench_ops.runner.bench import Bench, memory_metric
 from gpubench_ops.runner.llama_runs import LlamaRuns
-from gpubench_ops.runner.suite import Case, Suite, SuiteSettings
+from gpubench_ops.runner.suite import Case, Needs, Suite, SuiteSettings
 
 _GPU_CONTEXTS, _CPU_CONTEXTS = (2048, 4096, 8192, 16384, 32768, 65536), (1024, 2048, 4096, 8192)
 _GPU_UBATCHES, _CPU_UBATCHES = (256, 1024, 2048), (128, 256)
@@ -130,7 +139,9 @@ class _Sweeper:
 class LlamaMemory(Suite[LlamaMemorySettings]):
     name = SUITE_NAME
     settings_type = LlamaMemorySettings
-    needs_llama = True
+    needs = Needs(programs=("llama-completion",), model=True)
+    metrics = (PEAK_VRAM_MIB, PEAK_RAM_MIB)
+    independent_points = True
 
     def plan(
         self, settings: LlamaMemorySettings, environment: Environment, models: Sequence[Model]

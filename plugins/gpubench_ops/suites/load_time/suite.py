@@ -13,11 +13,21 @@ from gpubench_ops.host import page_cache
 from gpubench_ops.host.supervisor import Finished
 from gpubench_ops.llama.gguf.model_files import shards
 from gpubench_ops.llama.logs.facts import load_time_s
-from gpubench_ops.records import LOAD_S, WALL_S, Environment, Job, Measurement, Model, Point
+from gpubench_ops.records import (
+    LOAD_S,
+    PEAK_RAM_MIB,
+    PEAK_VRAM_MIB,
+    WALL_S,
+    Environment,
+    Job,
+    Measurement,
+    Model,
+    Point,
+)
 from gpubench_ops.runner.bench import Bench, memory_metric
 from gpubench_ops.runner.llama_runs import LlamaRuns
 from gpubench_ops.runner.spread import spread_marks
-from gpubench_ops.runner.suite import Case, Suite, SuiteSettings
+from gpubench_ops.runner.suite import Case, Needs, Suite, SuiteSettings
 
 _COLD_AT_MOST = 0.05
 _WARM_AT_LEAST = 0.95
@@ -64,8 +74,10 @@ def _check_warm(files: Sequence[Path]) -> None:
 class LoadTime(Suite[LoadTimeSettings]):
     name = "load_time"
     settings_type = LoadTimeSettings
-    needs_llama = True
-    whole_host = True  # any other job would compete for the disk and the cache
+    # Any other job would compete for the disk and the cache.
+    needs = Needs(programs=("llama-completion",), model=True, whole_host=True)
+    metrics = (WALL_S, LOAD_S, PEAK_VRAM_MIB, PEAK_RAM_MIB)
+    independent_points = True
 
     def plan(
         self, settings: LoadTimeSettings, environment: Environment, models: Sequence[Model]

@@ -33,7 +33,7 @@ def quantization_report(stored: StoredResult) -> str:
         if (position := positions.get((test, metric))) is None:
             return "-"
         found = result.measurements[position]
-        plain = found.model_copy(update={"marks": tuple(m for m in found.marks if m not in _BUDGET_MARKS)})
+        plain = found.replace(marks=tuple(m for m in found.marks if m not in _BUDGET_MARKS))
         return outcome(plain, stored.held_back.get(position))
 
     units = {m.metric: m.unit for m in result.measurements}

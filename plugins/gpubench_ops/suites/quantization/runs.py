@@ -11,7 +11,7 @@ from pydantic import Field, FiniteFloat, ValidationError, model_validator
 from gpubench_ops.records import NO_GPU, Record, Status, content_id, new_id
 from gpubench_ops.runner.bench import Bench
 from gpubench_ops.runner.forked import forked
-from gpubench_ops.runner.outcome import Outcome
+from gpubench_ops.runner.process_reading import ProcessReading
 from gpubench_ops.runner.user_commands import UserCommand, argv_of, mentions, run_command, set_up
 
 _TFT_BATCH = 32
@@ -58,7 +58,7 @@ class _CommandReport(Record):
 
 @dataclasses.dataclass(frozen=True)
 class Runner:
-    run: Callable[[str, int], Outcome]  # takes a precision, and how many inferences follow the warm-up
+    run: Callable[[str, int], ProcessReading]  # takes a precision, and how many inferences follow the warm-up
     context_mib: float | None = None
 
 
@@ -78,14 +78,16 @@ def inference_runner(workload: QuantizedWorkload, bench: Bench) -> Iterator[Runn
     }
     with forked(bench, "inference") as torch:
 
-        def infer(precision: str, inferences: int) -> Outcome:
+        def infer(precision: str, inferences: int) -> ProcessReading:
             label = f"{precision}, {inferences} inferences"
             return torch.call("infer", label, None, precision=precision, inferences=inferences, **model)
 
         yield Runner(infer, torch.idle.mib)
 
 
-def _run_command(workload: QuantizedWorkload, bench: Bench, precision: str, inferences: int) -> Outcome:
+def _run_command(
+    workload: QuantizedWorkload, bench: Bench, precision: str, inferences: int
+) -> ProcessReading:
     command = workload.int8_command if precision == "int8" else workload.f32_command
     assert command
     path = bench.scratch / f"{new_id()}.json"
@@ -105,4 +107,6 @@ def _run_command(workload: QuantizedWorkload, bench: Bench, precision: str, infe
         cause = ": ".join([*map(str, first["loc"]), first["msg"]])
     else:
         return dataclasses.replace(outcome, report=report.model_dump(exclude_none=True))
-    return Outcome(outcome.index, Status.NO_RESULT, f"the {precision} command's {{report}} file: {cause}")
+    return ProcessReading(
+        outcome.index, Status.NO_RESULT, f"the {precision} command's {{report}} file: {cause}"
+    )

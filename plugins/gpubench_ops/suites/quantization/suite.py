@@ -6,10 +6,22 @@ from functools import partial
 
 from pydantic import Field
 
-from gpubench_ops.records import NO_GPU, Environment, Job, Measurement, Metric, Model, Point, Record, Status
+from gpubench_ops.records import (
+    NO_GPU,
+    PEAK_RAM_MIB,
+    PEAK_VRAM_MIB,
+    Environment,
+    Job,
+    Measurement,
+    Metric,
+    Model,
+    Point,
+    Record,
+    Status,
+)
 from gpubench_ops.runner.bench import Bench, memory_metric
 from gpubench_ops.runner.forked import runs_torch
-from gpubench_ops.runner.outcome import Outcome, marked, measurement_of, repeated
+from gpubench_ops.runner.process_reading import ProcessReading, marked, measurement_of, repeated
 from gpubench_ops.runner.spread import spread_marks
 from gpubench_ops.runner.suite import Case, Suite, SuiteSettings
 from gpubench_ops.suites.quantization.runs import Positive, QuantizedWorkload, Runner, inference_runner
@@ -57,6 +69,16 @@ def _memory_metrics(environment: Environment) -> tuple[Metric, Metric, Metric]:
 class Quantization(Suite[QuantizationSettings]):
     name = "quantization"
     settings_type = QuantizationSettings
+    metrics = (
+        PEAK_VRAM_MIB,
+        PEAK_RAM_MIB,
+        ALLOCATED_MIB,
+        WEIGHTS_MIB,
+        LATENCY_MS,
+        WEIGHTS_RATIO,
+        PROCESS_RATIO,
+        OUTPUT_ERROR,
+    )
 
     def plan(
         self, settings: QuantizationSettings, environment: Environment, models: Sequence[Model]
@@ -111,9 +133,9 @@ class _Figures:
         self,
         environment: Environment,
         runner: Runner,
-        f32: list[Outcome],
-        int8: list[Outcome],
-        warmed_up: Outcome | None,
+        f32: list[ProcessReading],
+        int8: list[ProcessReading],
+        warmed_up: ProcessReading | None,
     ) -> None:
         self._peak, self._net, self._growth = (metric.name for metric in _memory_metrics(environment))
         self._context_mib = runner.context_mib
@@ -141,12 +163,12 @@ class _Figures:
         measurement = measurement_of(point, runs, values, self._why_unknown(point.metric, runs[-1]))
         return marked(measurement, *spread_marks(measurement.samples)) if measurement.samples else measurement
 
-    def _why_unknown(self, metric: str, run: Outcome) -> str:
+    def _why_unknown(self, metric: str, run: ProcessReading) -> str:
         if metric in (self._peak, self._net, PROCESS_RATIO.name):
             return run.reason or "the memory of one of the processes could not be read"
         return "the workload does not report it"
 
-    def _value(self, metric: str, run: Outcome) -> float | list[float] | None:
+    def _value(self, metric: str, run: ProcessReading) -> float | list[float] | None:
         if metric == self._peak:
             return run.mib
         if metric == self._net:
@@ -155,7 +177,7 @@ class _Figures:
             )
         return run.report.get("latencies_ms" if metric == LATENCY_MS.name else metric)
 
-    def _grown_mib(self, run: Outcome) -> float | None:
+    def _grown_mib(self, run: ProcessReading) -> float | None:
         """Torch counts its own tensors to the byte; the process's peak also shows what leaks outside them."""
         rises = []
         if levels := run.report.get("levels_mib"):

@@ -25,7 +25,7 @@ class Assessment(Record):
     def compared_with(self, previous: Formula | None) -> Self:
         if previous is None or self.formula is None:
             return self
-        return self.model_copy(update={"previous": previous.text, "drift": drift(previous, self.formula)})
+        return self.replace(previous=previous.text, drift=drift(previous, self.formula))
 
 
 def assess(

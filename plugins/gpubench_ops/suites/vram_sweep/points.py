@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from gpubench_ops.records import NO_GPU, Environment, Measurement, Metric, Point, Status
 from gpubench_ops.runner.bench import memory_metric
-from gpubench_ops.runner.outcome import Outcome, marked, measurement_of
+from gpubench_ops.runner.process_reading import ProcessReading, marked, measurement_of
 
 if TYPE_CHECKING:
     from gpubench_ops.suites.vram_sweep.assessment import Assessment
@@ -23,7 +23,7 @@ def derived_points(
     environment: Environment, budgets_mib: Iterable[float], declared_batches: Iterable[int]
 ) -> list[Point]:
     kind = "ram" if environment.backend == NO_GPU else "vram"
-    peak = memory_metric(environment).model_copy(update={"watched": False})
+    peak = memory_metric(environment).replace(watched=False)
     predicted = Metric(name=f"predicted_{kind}_mib", unit="MiB", better="lower", watched=False)
     points = [
         Metric(name=f"base_{kind}_mib", unit="MiB", better="lower").at(FORMULA),
@@ -35,7 +35,11 @@ def derived_points(
 
 
 def derived_measurement(
-    point: Point, assessment: "Assessment", runs: Sequence[int], checks: Sequence[Outcome], configured: bool
+    point: Point,
+    assessment: "Assessment",
+    runs: Sequence[int],
+    checks: Sequence[ProcessReading],
+    configured: bool,
 ) -> Measurement:
     """`runs` are the sweep's, and `checks` the runs that verified this point's budget."""
     formula = assessment.formula
@@ -72,7 +76,7 @@ def _coefficient(point: Point, formula: "Formula", runs: Sequence[int]) -> Measu
     return point.measured([[base]], runs=runs)
 
 
-def _verification(point: Point, advice: "Recommendation", checks: Sequence[Outcome]) -> Measurement:
+def _verification(point: Point, advice: "Recommendation", checks: Sequence[ProcessReading]) -> Measurement:
     if not checks:
         reason = "the machine has too little memory" if advice.verdict == "card_too_small" else "not run"
         return point.unknown(reason if advice.max_batch else "no batch is safe")

@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from gpubench_ops.records import Record, content_id
 from gpubench_ops.runner.bench import Bench
 from gpubench_ops.runner.forked import forked
-from gpubench_ops.runner.outcome import Outcome
+from gpubench_ops.runner.process_reading import ProcessReading
 from gpubench_ops.runner.user_commands import UserCommand, argv_of, mentions, run_command, set_up
 
 BATCH_SIZES = (32, 64, 96, 128, 144, 160, 180, 200, 220)
@@ -56,7 +56,7 @@ def mamba2_size(card_mib: float | None) -> dict[str, int]:
 
 
 @contextmanager
-def batch_runner(workload: SweepWorkload, bench: Bench) -> Iterator[Callable[[int], Outcome]]:
+def batch_runner(workload: SweepWorkload, bench: Bench) -> Iterator[Callable[[int], ProcessReading]]:
     """Gives a function that runs one batch size in a fresh process."""
     set_up(bench, workload.setup, workload.folder)
     if command := workload.command:
@@ -74,7 +74,7 @@ def batch_runner(workload: SweepWorkload, bench: Bench) -> Iterator[Callable[[in
         size = mamba2_size(mamba2.idle.report["card_mib"])
         bench.facts["size"] = ", ".join(f"{name} {value}" for name, value in size.items())
 
-        def train(batch: int) -> Outcome:
+        def train(batch: int) -> ProcessReading:
             outcome = mamba2.call("train", f"batch {batch}", batch_size=batch, data=data, **size)
             if outcome.ok:  # New rows of data change nothing; new columns do.
                 bench.add_to_fingerprint(model_hash=content_id(size, outcome.report["features"]))

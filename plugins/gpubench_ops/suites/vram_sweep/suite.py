@@ -8,10 +8,20 @@ import psutil
 from pydantic import Field, model_validator
 
 from gpubench_ops.host.gpus.device import MIB, if_readable
-from gpubench_ops.records import NO_GPU, Environment, Job, Metric, Model, Point, Status
+from gpubench_ops.records import (
+    NO_GPU,
+    PEAK_RAM_MIB,
+    PEAK_VRAM_MIB,
+    Environment,
+    Job,
+    Metric,
+    Model,
+    Point,
+    Status,
+)
 from gpubench_ops.runner.bench import Bench, memory_metric
 from gpubench_ops.runner.forked import runs_torch
-from gpubench_ops.runner.outcome import Outcome, marked, measurement_of, repeated
+from gpubench_ops.runner.process_reading import ProcessReading, marked, measurement_of, repeated
 from gpubench_ops.runner.suite import Case, Suite, SuiteSettings
 from gpubench_ops.suites.vram_sweep.points import VERIFICATION, derived_measurement, derived_points
 from gpubench_ops.suites.vram_sweep.runs import Mib, SweepWorkload, batch_runner
@@ -44,6 +54,7 @@ class VramSweepSettings(SuiteSettings):
 class VramSweep(Suite[VramSweepSettings]):
     name = "vram_sweep"
     settings_type = VramSweepSettings
+    metrics = (PEAK_VRAM_MIB, PEAK_RAM_MIB, ALLOCATED_MIB, RESERVED_MIB)
 
     def plan(
         self, settings: VramSweepSettings, environment: Environment, models: Sequence[Model]
@@ -68,7 +79,7 @@ class VramSweep(Suite[VramSweepSettings]):
         swept = [point for point in job.points if point.test == SWEEP]
         derived = [point for point in job.points if point.test != SWEEP]
         batches = workload.batch_sizes if derived else [int(point.params["batch_size"]) for point in swept]
-        outcomes: dict[int, list[Outcome]] = {}
+        outcomes: dict[int, list[ProcessReading]] = {}
         with batch_runner(workload, bench) as run:
             for batch in sorted(set(batches)):
                 outcomes[batch] = repeated(partial(run, batch), job.repeats)
@@ -81,7 +92,7 @@ class VramSweep(Suite[VramSweepSettings]):
                 _conclude(derived, outcomes, run, settings, bench)
 
 
-def _record(point: Point, outcomes: Sequence[Outcome], limit_expected: bool, bench: Bench) -> None:
+def _record(point: Point, outcomes: Sequence[ProcessReading], limit_expected: bool, bench: Bench) -> None:
     is_peak = point.metric == memory_metric(bench.job.environment).name
     values = [outcome.mib if is_peak else outcome.report.get(point.metric) for outcome in outcomes]
     measurement = measurement_of(point, outcomes, values, outcomes[-1].reason)
@@ -97,8 +108,8 @@ def _card_mib(bench: Bench) -> float | None:
 
 def _conclude(
     points: Sequence[Point],
-    outcomes: dict[int, list[Outcome]],
-    run: Callable[[int], Outcome],
+    outcomes: dict[int, list[ProcessReading]],
+    run: Callable[[int], ProcessReading],
     settings: VramSweepSettings,
     bench: Bench,
 ) -> None:
@@ -114,7 +125,7 @@ def _conclude(
     declared = settings.workloads[bench.job.model.name].declared_mib
     assessment = assess(readings, settings.budgets, declared, _card_mib(bench))
     configured = bool(settings.budgets_mib)
-    checks: dict[object, list[Outcome]] = {point.params.get("budget_mib"): [] for point in points}
+    checks: dict[object, list[ProcessReading]] = {point.params.get("budget_mib"): [] for point in points}
 
     def check(budget_mib: float, batch: int) -> Reading:
         checks[budget_mib].append(outcome := run(batch))
@@ -129,9 +140,7 @@ def _conclude(
             assessment.formula, advice.budget_mib, assessment.card_mib, partial(check, advice.budget_mib)
         )
 
-    assessment = assessment.model_copy(
-        update={"recommendations": tuple(map(verified, assessment.recommendations))}
-    )
+    assessment = assessment.replace(recommendations=tuple(map(verified, assessment.recommendations)))
     bench.facts["assessment"] = assessment.model_dump(mode="json")
     runs = [one.index for batch in outcomes.values() for one in batch]
     for point in points:

@@ -8,7 +8,7 @@ from gpubench_ops.records import Measurement, Point, Status
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ProcessReading:
     """One process. `mib` is its peak: VRAM by the driver's count, or host memory with no GPU."""
 
     index: int
@@ -22,7 +22,7 @@ class Outcome:
         return self.status is Status.OK
 
 
-def repeated(run: Callable[[], Outcome], repeats: int) -> list[Outcome]:
+def repeated(run: Callable[[], ProcessReading], repeats: int) -> list[ProcessReading]:
     """Stops at the first failure."""
     outcomes = [run()]
     while outcomes[-1].ok and len(outcomes) < repeats:
@@ -31,7 +31,10 @@ def repeated(run: Callable[[], Outcome], repeats: int) -> list[Outcome]:
 
 
 def measurement_of(
-    point: Point, outcomes: Sequence[Outcome], values: Sequence[float | list[float] | None], unknown: str
+    point: Point,
+    outcomes: Sequence[ProcessReading],
+    values: Sequence[float | list[float] | None],
+    unknown: str,
 ) -> Measurement:
     """`values` has each process's figure or samples. `unknown` is the reason to give if none has any."""
     runs = [outcome.index for outcome in outcomes]
@@ -42,4 +45,4 @@ def measurement_of(
 
 
 def marked(measurement: Measurement, *marks: str) -> Measurement:
-    return measurement.model_copy(update={"marks": (*measurement.marks, *marks)})
+    return measurement.replace(marks=(*measurement.marks, *marks))

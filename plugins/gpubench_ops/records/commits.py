@@ -1,0 +1,16 @@
+"""How builds are named: by a git commit, or by a hash of a tree that is not committed."""
+
+import re
+
+SNAPSHOT_PREFIX = "tree-"
+SHORTEST_COMMIT = 7  # git's own shortest abbreviation
+_ABBREVIATED = re.compile(rf"[0-9a-f]{{{SHORTEST_COMMIT},}}")
+
+
+def same_commit(one: str, other: str) -> bool:
+    """Tells whether two names are one build. Git and llama.cpp abbreviate a commit to different lengths."""
+    shorter, longer = sorted((one.lower(), other.lower()), key=len)
+    abbreviates = (
+        _ABBREVIATED.fullmatch(shorter) and _ABBREVIATED.fullmatch(longer) and longer.startswith(shorter)
+    )
+    return one == other or bool(abbreviates)

@@ -1,0 +1,53 @@
+"""What kind of number a measurement is, and the metrics that several suites share."""
+
+from typing import Literal
+
+from gpubench_ops.records.base import Record, Scalar
+from gpubench_ops.records.measurement import Direction, Point
+
+# The nightly points of a quiet GPU wander by about this much (docs/figures.md), so less cannot be acted on.
+DEFAULT_MIN_CHANGE_PCT = 1.0
+# Load times and host memory move by a few percent with the disk and the allocator.
+_NOISY_MIN_CHANGE_PCT = 5.0
+
+
+class Metric(Record):
+    """A change matters only if it reaches both `min_change_pct` and `min_change`, which is in `unit`."""
+
+    name: str
+    unit: str
+    better: Direction
+    quantity: Literal["speed", "memory", "other"] = "other"
+    watched: bool = True  # false for a number that is kept, but never alerts
+    min_change_pct: float = DEFAULT_MIN_CHANGE_PCT
+    min_change: float = 0.0
+    repeats_exactly: bool = False  # the same build on the same machine gives the same value
+    non_finite_fails: bool = False  # NaN or infinity is the program's failure, not a faulty reading
+
+    def at(self, test: str, **params: Scalar) -> Point:
+        """Returns the point that measures this metric on a test."""
+        return Point(
+            test=test,
+            metric=self.name,
+            unit=self.unit,
+            better=self.better,
+            params=params,
+            watched=self.watched,
+        )
+
+
+TOKENS_PER_S = Metric(name="tokens_per_s", unit="tokens/s", better="higher", quantity="speed")
+LOAD_S = Metric(
+    name="load_s", unit="s", better="lower", quantity="speed", min_change_pct=_NOISY_MIN_CHANGE_PCT
+)
+WALL_S = Metric(
+    name="wall_s", unit="s", better="lower", quantity="speed", min_change_pct=_NOISY_MIN_CHANGE_PCT
+)
+KERNEL_US = Metric(name="kernel_us", unit="us", better="lower", quantity="speed")
+PEAK_VRAM_MIB = Metric(
+    name="peak_vram_mib", unit="MiB", better="lower", quantity="memory", repeats_exactly=True
+)
+PEAK_RAM_MIB = Metric(
+    name="peak_ram_mib", unit="MiB", better="lower", quantity="memory", min_change_pct=_NOISY_MIN_CHANGE_PCT
+)
+SHARED_METRICS = (TOKENS_PER_S, LOAD_S, WALL_S, KERNEL_US, PEAK_VRAM_MIB, PEAK_RAM_MIB)

@@ -1,3 +1,4 @@
+import ast
 import json
 import shutil
 from contextlib import closing
@@ -14,11 +15,19 @@ from gpubench_ops.night.spool import load_spool, spool_folder
 from gpubench_ops.records import Result
 from gpubench_ops.warehouse import open_warehouse
 from gpubench_ops.warehouse.backup import copy_rows
-from gpubench_ops.warehouse.connection import connect, known_revisions, migrate, revision_of, sqlite_url
+from gpubench_ops.warehouse.connection import (
+    MIGRATIONS,
+    connect,
+    known_revisions,
+    migrate,
+    revision_of,
+    sqlite_url,
+)
 from gpubench_ops.warehouse.migrations.draft import VERSION_TABLE, all_tables
 from gpubench_ops.warehouse.results import read_log, read_results
 from gpubench_ops.warehouse.tables.base import UtcDateTime
 from gpubench_ops.warehouse.verdicts import read_verdicts
+from tests import made
 from tests.releases import RELEASES, as_sqlite, every_row
 
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
@@ -96,3 +105,35 @@ def test_a_newer_releases_warehouse_is_refused(warehouse):
         session.execute(text(f"UPDATE {VERSION_TABLE} SET version_num = '9999'"))
     with pytest.raises(InputError, match="newer gpubench"):
         open_warehouse()
+
+
+@pytest.mark.parametrize("path", sorted(MIGRATIONS.glob("versions/*.py")), ids=lambda path: path.stem)
+def test_a_migration_uses_no_code_or_file_that_can_change(path):
+    nodes = list(ast.walk(ast.parse(path.read_text())))
+    modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    modules += [name.name for node in nodes if isinstance(node, ast.Import) for name in node.names]
+    assert {module.partition(".")[0] for module in modules} <= {"alembic", "sqlalchemy"}
+    assert not {node.id for node in nodes if isinstance(node, ast.Name)} & {"open", "__file__", "__import__"}
+
+
+@each_release
+def test_the_migrations_up_to_a_release_still_make_its_views(release, tmp_path):
+    def views(warehouse):
+        with warehouse.reading() as session:
+            return dict(
+                session.execute(text("SELECT name, sql FROM sqlite_master WHERE type = 'view'")).all()
+            )
+
+    with (
+        closing(connect(sqlite_url(as_sqlite(release, tmp_path / "old.db")))) as old,
+        closing(connect(sqlite_url(tmp_path / "new.db"))) as new,
+    ):
+        migrate(new, revision_of(old))
+        assert views(new) == views(old) != {}
+
+
+@pytest.mark.parametrize("view", ["all_measurements", "all_results", "nightly_history"])
+def test_a_fresh_install_has_working_views(warehouse, view):
+    made.store(warehouse, [made.result(made.job(), [100])])
+    with warehouse.reading() as session:
+        assert session.execute(text(f"SELECT host, model FROM {view}")).all() == [("box", "qwen")]

@@ -22,5 +22,19 @@ class JobFailed(Exception):
         self.reason = reason
 
 
+class GpuMissing(JobFailed):
+    """The driver does not list the GPU that the config names."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(Status.ENVIRONMENT_ERROR, reason)
+
+
+class ProcessesWillNotEnd(JobFailed):
+    """An earlier job's processes survive being killed, as those that wait on a hung GPU do."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(Status.ENVIRONMENT_ERROR, reason)
+
+
 class TemporaryError(Exception):
     """Something outside is out of order. Nothing is lost, and the same call may work later."""

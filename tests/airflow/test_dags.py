@@ -20,7 +20,7 @@ from gpubench_ops.airflow.host_operators import _window_opens
 from gpubench_ops.airflow.local import LocalAirflow
 from gpubench_ops.airflow.names import pools
 from gpubench_ops.errors import InputError
-from gpubench_ops.night.host_state import update_host_state
+from gpubench_ops.night.host_state import changing_host_state
 from gpubench_ops.records import Purpose, utc_now
 from tests import made
 from tests.conftest import REPOSITORY
@@ -152,9 +152,12 @@ def test_a_late_scheduled_run_keeps_its_window_and_waits_out_a_short_pause(machi
         return _window_opens(machine.config, HOST, {"dag_run": run})
 
     assert opens() > tick  # the host's first night
-    update_host_state(HOST, latest_night=made.night(0), paused_until=tick + timedelta(hours=9))
+    with changing_host_state(HOST) as state:
+        state.latest_night = made.night(0)
+        state.paused_until = tick + timedelta(hours=9)
     assert opens() == tick < min(opens("manual"), opens(clear_number=1))
-    update_host_state(HOST, paused_until=tick + timedelta(hours=4))
+    with changing_host_state(HOST) as state:
+        state.paused_until = tick + timedelta(hours=4)
     with pytest.raises(AirflowRescheduleException):
         opens()
 

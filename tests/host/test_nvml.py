@@ -3,14 +3,17 @@
 import ctypes
 import sys
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pynvml
 import pytest
 
-from gpubench_ops.errors import JobFailed
+from gpubench_ops.errors import GpuMissing, JobFailed, ProcessesWillNotEnd
 from gpubench_ops.host.gpus import nvml, select_gpu
 from gpubench_ops.host.supervisor import Command, supervise
-from gpubench_ops.records import Place
+from gpubench_ops.night import gpu_health
+from gpubench_ops.records import Place, Status
+from tests import made
 
 MIB = 2**20
 NOT_AVAILABLE = 2**64 - 1
@@ -158,3 +161,31 @@ def test_unreadable_memory_is_null_with_a_reason_and_the_run_is_kept(library, co
     assert (seen.peak_vram_mib, seen.total_vram_mib, seen.mean_power_w) == (None, None, 350)
     assert words in seen.unknown["peak_vram_mib"]
     assert words in seen.unknown["total_vram_mib"]
+
+
+@pytest.mark.parametrize(
+    ("code", "is_dead"),
+    [
+        (pynvml.NVML_ERROR_GPU_IS_LOST, True),
+        (pynvml.NVML_ERROR_RESET_REQUIRED, True),
+        (pynvml.NVML_ERROR_NO_PERMISSION, False),
+    ],
+)
+def test_the_drivers_code_tells_a_dead_gpu_from_an_unreadable_one(library, monkeypatch, code, is_dead):
+    monkeypatch.setattr(gpu_health, "RESET_WAIT_S", 0)
+    library.nvmlDeviceGetMemoryInfo_v2 = lambda handle, memory: code
+    assert bool(gpu_health.probe(made.job(suite="vram_sweep"))) == is_dead
+
+
+@pytest.mark.parametrize(
+    ("failure", "fault"),
+    [
+        (GpuMissing("in any words"), "in any words"),
+        (ProcessesWillNotEnd("in any words"), "in any words"),
+        (JobFailed(Status.ENVIRONMENT_ERROR, "the container is not there"), None),
+    ],
+)
+def test_the_kind_of_a_failure_and_not_its_wording_says_that_a_gpu_is_dead(monkeypatch, failure, fault):
+    monkeypatch.setattr(gpu_health, "RESET_WAIT_S", 0)
+    monkeypatch.setattr(gpu_health, "select_gpu", Mock(side_effect=failure))
+    assert gpu_health.probe(made.job()) == fault

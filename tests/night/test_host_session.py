@@ -10,7 +10,7 @@ from gpubench_ops.host.supervisor import cancelled
 from gpubench_ops.night import running
 from gpubench_ops.night import standalone as night
 from gpubench_ops.night.host_session import HostSession, give_back, host_held_for, host_taken
-from gpubench_ops.night.host_state import read_host_state, update_host_state
+from gpubench_ops.night.host_state import changing_host_state, read_host_state
 from gpubench_ops.night.spool import load_spool, spool_folder
 from gpubench_ops.records import Purpose, utc_now
 from gpubench_ops.warehouse import open_warehouse
@@ -63,7 +63,8 @@ def test_a_failed_refresh_is_red_even_if_another_process_loaded_it(machine, monk
 
 
 def test_a_paused_host_runs_nothing_and_is_not_red(machine):
-    update_host_state(HOST, paused_until=utc_now() + timedelta(hours=1))
+    with changing_host_state(HOST) as state:
+        state.paused_until = utc_now() + timedelta(hours=1)
     summary = night.run_night(machine.config, HOST)
     assert not summary.red and "paused" in summary.plan.deferred[0].reason
     assert machine.events == machine.calls == []

@@ -1,11 +1,14 @@
+from datetime import timedelta
+
 from hypothesis import given
 from hypothesis import strategies as st
 
 from gpubench_ops.night.cases import Candidate
 from gpubench_ops.night.rotation import Load, expected_s, rotate
-from gpubench_ops.records import Gpu, Status
-from gpubench_ops.warehouse.cases import WINDOW_CLOSED, CasePast, read_case_pasts
+from gpubench_ops.records import Gpu, Run, Status
+from gpubench_ops.warehouse.cases import CasePast, read_case_pasts
 from tests import made
+from tests.fake_machine import at_one
 
 TONIGHT = made.night(30)
 
@@ -93,9 +96,22 @@ def test_durations_are_learnt_with_retries_and_without_deferrals(warehouse):
     assert expected_s(nights[0], past, 50) == 230
 
 
+def deferred(number, *, window_s, runs):
+    """A result that was deferred after 4,000 seconds."""
+    job = made.job(number, deadline=at_one(made.night(number)) + timedelta(seconds=window_s))
+    return made.result(job, [Status.DEFERRED], seconds=4000, detail="in any words", runs=runs)
+
+
+def test_a_pause_or_a_wait_until_the_window_closed_says_nothing_of_a_cases_length(warehouse):
+    paused = deferred(0, window_s=9000, runs=[Run(label="pp512", status=Status.DEFERRED)])
+    made.store(warehouse, [paused, deferred(1, window_s=4000, runs=[])])
+    with warehouse.reading() as session:
+        assert read_case_pasts(session, "box", TONIGHT) == {}
+
+
 def test_a_case_that_the_window_cut_short_gets_longer_and_after_two_cuts_goes_to_the_back(warehouse):
     def after_a_cut(number):
-        cut = made.result(made.job(number), [Status.DEFERRED], seconds=4000, detail=WINDOW_CLOSED)
+        cut = deferred(number, window_s=4000, runs=[Run(label="pp512", status=Status.DEFERRED)])
         made.store(warehouse, [cut])
         with warehouse.reading() as session:
             return read_case_pasts(session, "box", TONIGHT)[cut.job.case]

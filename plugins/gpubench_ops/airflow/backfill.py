@@ -81,7 +81,7 @@ class BackfillOperator(JobOperator):
     suite = "backfill"
 
     def work(self, config: Config, context: Context) -> None:
-        from gpubench_ops.experiments.backfill.planning import gave_way, run_backfill_job
+        from gpubench_ops.experiments.backfill.planning import GaveWay, run_backfill_job
         from gpubench_ops.night.host_session import host_held_for
         from gpubench_ops.night.spool import spool_folder
         from gpubench_ops.night.standalone import warehouse_if_up
@@ -89,10 +89,11 @@ class BackfillOperator(JobOperator):
 
         job = self.planned_job(context)
         _wait_for_other_runs(job.host)
-        with host_held_for(config, job, run_name(context), spool_folder()):
-            results = run_backfill_job(config, warehouse_if_up(config), job)
-        if gave_way(results):
-            raise come_back_later(utc_now())
+        try:
+            with host_held_for(config, job, run_name(context), spool_folder()):
+                results = run_backfill_job(config, warehouse_if_up(config), job)
+        except GaveWay:
+            raise come_back_later(utc_now()) from None
         finish_as(results, context)
 
 

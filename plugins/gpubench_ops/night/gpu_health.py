@@ -4,11 +4,11 @@ import logging
 import time
 from collections.abc import Callable
 
-from gpubench_ops.errors import JobFailed
+from gpubench_ops.errors import GpuMissing, JobFailed, ProcessesWillNotEnd
 from gpubench_ops.home import state_folder
 from gpubench_ops.host.family import describe
 from gpubench_ops.host.gpus import select_gpu
-from gpubench_ops.host.gpus.device import GpuDevice, Unreadable, if_readable
+from gpubench_ops.host.gpus.device import GpuDevice, GpuLost, Unreadable, if_readable
 from gpubench_ops.host.supervisor import Command, cancelled, supervise
 from gpubench_ops.llama.build.builder import Builder
 from gpubench_ops.llama.install import LlamaInstall
@@ -58,8 +58,8 @@ def wait_until_idle(gpu: GpuDevice, job: Job, wait_s: float, check_in: Callable[
 def _fault(job: Job) -> str | None:
     try:
         gpu = select_gpu(job.gpu.device)
-        if gpu and (lost := _lost(gpu)):
-            return lost
+        if gpu:
+            _raise_if_lost(gpu)
         if not all_suites()[job.suite].needs.programs:
             return None if gpu else "the driver lists no GPU"
         build = (
@@ -71,22 +71,22 @@ def _fault(job: Job) -> str | None:
             )
             argv = [llama.completion.path, "--list-devices"]
             listing = supervisor.run(Command(argv, "probe", 60, mounts=llama.mounts, sampled=False))
-    except JobFailed as failure:
-        # An environment that does not start says nothing about the GPU.
-        return (
-            failure.reason if "is not there" in failure.reason or "will not end" in failure.reason else None
-        )
+    except (GpuMissing, GpuLost, ProcessesWillNotEnd) as failure:
+        return str(failure)
+    except JobFailed:  # an environment that does not start says nothing about the GPU
+        return None
     if listing.run.status in (Status.TIMEOUT, Status.DEVICE_LOST):
         return f"listing the devices hangs: {listing.reason}"
     return "llama.cpp lists no device" if listing.ok and not parse_device_list(listing.text) else None
 
 
-def _lost(gpu: GpuDevice) -> str | None:
+def _raise_if_lost(gpu: GpuDevice) -> None:
     try:
         gpu.used_mib()
-    except Unreadable as error:
-        return str(error) if "lost" in str(error).lower() or "reset" in str(error).lower() else None
-    return None
+    except GpuLost:
+        raise
+    except Unreadable:  # a working GPU may keep the figure from this user
+        return
 
 
 def probe(job: Job) -> str | None:

@@ -13,7 +13,7 @@ from gpubench_ops.home import state_folder
 from gpubench_ops.host.supervisor import cancelled
 from gpubench_ops.night import gpu_health
 from gpubench_ops.night.environments import run_on_host
-from gpubench_ops.night.host_state import Holder, changing_host_state, read_host_state, update_host_state
+from gpubench_ops.night.host_state import Holder, changing_host_state, read_host_state
 from gpubench_ops.night.running import gpu_check_job
 from gpubench_ops.records import Environment, Job, Purpose, Result, Task, new_id, utc_now
 from gpubench_ops.runner.attempt import attempt
@@ -57,16 +57,16 @@ class HostSession:
         now = utc_now()
         until = now + timedelta(hours=self._settings.window_hours) + _GRACE
         with self._handing_over():
-            with changing_host_state(self._host) as (state, changes):
-                holders = {user: holder for user, holder in state.holders.items() if holder.alive}
+            with changing_host_state(self._host) as state:
+                holders = state.live_holders
                 ours = Holder(purpose=self._purpose, since=now, until=until, pid=self._pid)
-                changes["holders"] = {**holders, self._user: ours}
+                state.holders = {**holders, self._user: ours}
             if not holders:
                 self._run(Task.BEFORE, self._settings.before)
 
     def begin_night(self) -> None:
-        with changing_host_state(self._host) as (state, changes):
-            changes["latest_night"] = max(self._night, state.latest_night or self._night)
+        with changing_host_state(self._host) as state:
+            state.latest_night = max(self._night, state.latest_night or self._night)
         if state.refusal or state.is_old_night(self._night):
             return
         for environment in self._config.environments(self._host):
@@ -75,12 +75,10 @@ class HostSession:
 
     def close(self) -> None:
         with self._handing_over():
-            with changing_host_state(self._host) as (state, changes):
-                others = {
-                    u: holder for u, holder in state.holders.items() if u != self._user and holder.alive
-                }
-                changes["holders"] = others
-            if state.holders and not others:
+            with changing_host_state(self._host) as state:
+                was_held = bool(state.holders)
+                state.holders = {user: h for user, h in state.live_holders.items() if user != self._user}
+            if was_held and not state.holders:
                 was_cancelled = cancelled.is_set()
                 cancelled.clear()  # `after` runs even then
                 self._run(Task.AFTER, self._settings.after)
@@ -95,7 +93,8 @@ class HostSession:
         job = read_host_state(self._host).stopped_by
         if job and gpu_health.probe(job) is None:
             log.info("GPU %s answers again", job.gpu.name)
-            update_host_state(self._host, stopped=None, stopped_by=None)
+            with changing_host_state(self._host) as state:
+                state.stopped = state.stopped_by = None
             with attempt(gpu_check_job(job, self._night), self._folder) as this:
                 pass
             self.results.append(this.result)
@@ -130,9 +129,8 @@ def host_taken(config: Config, host: str, purpose: Purpose, results: Path) -> It
 
 def host_held_for(config: Config, job: Job, user: str, results: Path) -> AbstractContextManager[object]:
     """Takes the host for one job whose run no longer holds it, as when a finished task is run again."""
-    holder = read_host_state(job.host).holders.get(user)
     is_too_late = job.deadline and job.deadline <= utc_now()
-    if is_too_late or (holder and holder.alive):
+    if is_too_late or user in read_host_state(job.host).live_holders:
         return nullcontext()
     return host_taken(config, job.host, job.purpose, results)
 

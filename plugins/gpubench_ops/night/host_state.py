@@ -7,7 +7,7 @@ from datetime import date, datetime
 from pathlib import Path
 
 import psutil
-from pydantic import ValidationError
+from pydantic import ConfigDict, ValidationError
 
 from gpubench_ops.filelock import lock
 from gpubench_ops.home import state_folder, write_atomically
@@ -33,6 +33,8 @@ class Holder(Record):
 
 
 class HostState(Record):
+    model_config = ConfigDict(frozen=False, validate_assignment=True)
+
     paused_until: datetime | None = None
     stopped: str | None = None  # why no job runs
     stopped_by: Job | None = None
@@ -50,9 +52,13 @@ class HostState(Record):
         return self.stopped and f"the host is stopped: {self.stopped}"
 
     @property
+    def live_holders(self) -> dict[str, Holder]:
+        return {user: holder for user, holder in self.holders.items() if holder.alive}
+
+    @property
     def ahead_of_backfills(self) -> Holder | None:
         """Any other run goes first: the night, its confirmations, and whatever somebody waits for."""
-        return next((h for h in self.holders.values() if h.purpose is not Purpose.BACKFILL and h.alive), None)
+        return next((h for h in self.live_holders.values() if h.purpose is not Purpose.BACKFILL), None)
 
     def is_old_night(self, night: date) -> bool:
         return self.latest_night is not None and night < self.latest_night
@@ -72,15 +78,9 @@ def read_host_state(host: str) -> HostState:
 
 
 @contextmanager
-def changing_host_state(host: str) -> Iterator[tuple[HostState, dict[str, object]]]:
-    """Yields the state, and a dict to put the changed fields in."""
+def changing_host_state(host: str) -> Iterator[HostState]:
+    """Yields the host's state under a lock, and saves what the block assigns to it."""
     with lock(_path(host).with_suffix(".lock")):
         state = read_host_state(host)
-        changes: dict[str, object] = {}
-        yield state, changes
-        write_atomically(_path(host), state.replace(**changes).model_dump_json(), mode=0o600)
-
-
-def update_host_state(host: str, **fields: object) -> None:
-    with changing_host_state(host) as (_, changes):
-        changes |= fields
+        yield state
+        write_atomically(_path(host), state.model_dump_json(), mode=0o600)

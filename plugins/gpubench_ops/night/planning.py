@@ -17,10 +17,11 @@ from gpubench_ops.night.environments import Surveys, build_jobs
 from gpubench_ops.night.host_state import read_host_state
 from gpubench_ops.night.known_failures import rest_known_failures
 from gpubench_ops.night.rotation import MEASURING_SHARE, Load, Rotation, expected_s, rotate
+from gpubench_ops.night.running import WINDOW_CLOSED
 from gpubench_ops.night.spool import spool_plan
 from gpubench_ops.records import Job, Purpose, Record, utc_now
 from gpubench_ops.warehouse import Warehouse
-from gpubench_ops.warehouse.cases import WINDOW_CLOSED, CasePast, read_case_pasts
+from gpubench_ops.warehouse.cases import CasePast, read_case_pasts
 
 _FIRST_BUILD_S = 600
 
@@ -166,9 +167,9 @@ def _with_expectations(candidates: Sequence[Candidate], pasts: Mapping[str, Case
     expecting = []
     for candidate in candidates:
         job, past, size_mib = candidate.job, pasts.get(candidate.job.case), _size_mib(candidate.job)
-        expectations = {
-            "expected_s": expected_s(job, past, size_mib / 1024, anywhere_s[work(job)]),
-            "expected_mib": (past and past.peak_vram_mib) or size_mib or None,
-        }
-        expecting.append(Candidate(job.replace(**expectations), candidate.every_days))
+        job = job.replace(
+            expected_s=expected_s(job, past, size_mib / 1024, anywhere_s[work(job)]),
+            expected_mib=(past and past.peak_vram_mib) or size_mib or None,
+        )
+        expecting.append(Candidate(job, candidate.every_days))
     return expecting

@@ -9,15 +9,15 @@ from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.gpus.device import GpuDevice
 from gpubench_ops.host.supervisor import cancelled
 from gpubench_ops.night import environments, gpu_health
-from gpubench_ops.night.host_state import read_host_state, update_host_state
+from gpubench_ops.night.host_state import changing_host_state, read_host_state
 from gpubench_ops.records import NO_GPU, Job, Purpose, Result, Status, Task, utc_now
 from gpubench_ops.runner.attempt import attempt
 from gpubench_ops.runner.measuring import measure
 from gpubench_ops.runner.registry import all_suites
-from gpubench_ops.warehouse.cases import WINDOW_CLOSED
 
 log = logging.getLogger(__name__)
 
+WINDOW_CLOSED = "the host's time window closed"
 _NEEDS_TO_START = 0.8  # of its expected duration; with less time left, a shorter job can use it better
 
 
@@ -123,5 +123,6 @@ def _stop_host_if_dead(job: Job, results: Path) -> list[Result]:
         return []
     reason = f"GPU {job.gpu.name} did not recover after {job.label}: {fault}"
     log.error("Stopping this host. %s", reason)
-    update_host_state(job.host, stopped=reason, stopped_by=job)
+    with changing_host_state(job.host) as state:
+        state.stopped, state.stopped_by = reason, job
     return [refused(gpu_check_job(job, job.night), results, JobFailed(Status.DEVICE_LOST, reason))]

@@ -98,3 +98,11 @@ class Result(Record):
     measurements: tuple[Measurement, ...] = ()
     runs: tuple[Run, ...] = ()
     facts: dict[str, JsonValue] = {}  # what a suite learnt besides numbers, such as the GDN mode
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether the job had begun to run its processes when the host's window closed."""
+        deadline = self.job.deadline
+        return self.status is Status.DEFERRED and bool(
+            self.runs and deadline and self.finished_at >= deadline
+        )

@@ -10,8 +10,6 @@ from sqlalchemy.orm import Session
 from gpubench_ops.records import PEAK_VRAM_MIB, Purpose, Status
 from gpubench_ops.warehouse.tables.results import MeasurementRow, ResultRow, Series
 
-WINDOW_CLOSED = "the host's time window closed"
-
 _NIGHTS_REMEMBERED = 5
 # These say nothing about how long a case takes, or whether it works.
 _NEVER_RAN = [status.value for status in (Status.DEFERRED, Status.CANCELLED, Status.BUILD_FAILED)]
@@ -32,7 +30,7 @@ def read_case_pasts(session: Session, host: str, before: date) -> dict[str, Case
         select(row.id, row.case.label("case"), row.night, row.status, row.started_at, row.finished_at)
         .add_columns(func.dense_rank().over(partition_by=row.case, order_by=row.night.desc()).label("age"))
         .where(row.host == host, row.purpose == Purpose.NIGHTLY.value, row.night < before)
-        .where(or_(row.status.not_in(_NEVER_RAN), row.detail == WINDOW_CLOSED))
+        .where(or_(row.status.not_in(_NEVER_RAN), row.cut_short))
         .subquery()
     )
     attempts: dict[str, dict[date, list[tuple[str, float]]]] = defaultdict(lambda: defaultdict(list))

@@ -218,6 +218,7 @@ def _result_row(result: Result, fingerprint_id: str) -> dict[str, Any]:
         "model": job.model.name,
         "status": result.status.value,
         "detail": result.detail,
+        "cut_short": result.cut_short,
         "started_at": result.started_at,
         "finished_at": result.finished_at,
         "fingerprint_id": fingerprint_id,

@@ -6,7 +6,7 @@ import pytest
 
 from gpubench_ops.cli.main import main
 from gpubench_ops.host.supervisor import supervise
-from gpubench_ops.night.host_state import update_host_state
+from gpubench_ops.night.host_state import changing_host_state
 from gpubench_ops.night.spool import spool_folder
 from gpubench_ops.records import Place
 from tests import fake_llama
@@ -159,7 +159,8 @@ def test_what_gpubench_keeps(doctor, home, tmp_path):
     (spool_folder() / "one/result.json").touch()
     (home / "expectations").mkdir()
     (home / "expectations/plan.yaml").write_text("expectation: []")
-    update_host_state("box", stopped="GPU gpu0 did not recover")
+    with changing_host_state("box") as state:
+        state.stopped = "GPU gpu0 did not recover"
     found = doctor(warehouse=f"sqlite:///{tmp_path}/gone/warehouse.db")
     for expected in (
         "problem warehouse",

@@ -10,7 +10,7 @@ from gpubench_ops.cli.main import main
 from gpubench_ops.errors import InputError
 from gpubench_ops.experiments.backfill import planning as backfilling
 from gpubench_ops.experiments.backfill.closing import close_backfill, open_date
-from gpubench_ops.experiments.backfill.planning import gave_way, is_driver, plan_backfill, run_backfill_job
+from gpubench_ops.experiments.backfill.planning import GaveWay, is_driver, plan_backfill, run_backfill_job
 from gpubench_ops.experiments.choice import Choice
 from gpubench_ops.night.host_session import host_taken
 from gpubench_ops.night.spool import load_spool, spool_folder
@@ -133,9 +133,11 @@ def test_a_job_that_another_date_has_measured_meanwhile_is_not_run(machine):
 def test_a_backfill_gives_way_to_the_night_and_then_resumes(machine):
     (job,) = plan_date(machine, 0).plan.jobs
     with host_taken(machine.config, HOST, Purpose.NIGHTLY, spool_folder()):
-        assert gave_way(run_backfill_job(machine.config, open_warehouse(), job)) and machine.calls == []
+        with pytest.raises(GaveWay):
+            run_backfill_job(machine.config, open_warehouse(), job)
+        assert machine.calls == []
     results = run_backfill_job(machine.config, open_warehouse(), job)
-    assert not gave_way(results) and results[0].status is Status.OK
+    assert results[0].status is Status.OK
 
 
 def test_only_the_points_that_lack_are_measured_again(machine):

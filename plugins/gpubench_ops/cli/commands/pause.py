@@ -42,18 +42,18 @@ def moment_from(typed: str, now: datetime) -> datetime:
 
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:
-    from gpubench_ops.night.host_state import read_host_state, update_host_state
+    from gpubench_ops.night.host_state import changing_host_state
     from gpubench_ops.records import utc_now
 
     host, zone = context.host, ZoneInfo(context.config.timezone)
     until = None if arguments.resume else moment_from(arguments.until, utc_now().astimezone(zone))
     if until and until <= utc_now():
         raise InputError(f"--until: {until:%Y-%m-%d %H:%M %Z} has passed")
-    update_host_state(host, paused_until=until)
-    state = read_host_state(host)
+    with changing_host_state(host) as state:
+        state.paused_until = until
     if until:
         text = f"{host} is paused until {until:%Y-%m-%d %H:%M %Z}. `gpubench pause --resume` ends the pause."
-        if any(holder.alive for holder in state.holders.values()):
+        if state.live_holders:
             text += "\nIts jobs stop within seconds, and then its `after` command runs."
     else:
         text = f"{host} is not paused" + (f", but {state.refusal}" if state.refusal else ".")

@@ -8,7 +8,7 @@ from datetime import date, datetime
 from sqlalchemy.orm import Session
 
 from gpubench_ops.config import Config
-from gpubench_ops.errors import InputError, JobFailed
+from gpubench_ops.errors import InputError, JobFailed, TemporaryError
 from gpubench_ops.experiments.backfill.targets import Target, lacking, spooled_results
 from gpubench_ops.experiments.choice import Choice, choose, in_baseline
 from gpubench_ops.night.cases import with_revisions
@@ -19,11 +19,14 @@ from gpubench_ops.night.running import refused, run_job
 from gpubench_ops.night.spool import spool_folder
 from gpubench_ops.records import Job, Purpose, Record, Result, Status, Task
 from gpubench_ops.runner.attempt import without_secrets
+from gpubench_ops.runner.registry import all_suites
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.results import read_results
 from gpubench_ops.warehouse.tables.results import ResultRow
 
-GAVE_WAY = "it gave way to another run on the host"
+
+class GaveWay(TemporaryError):
+    """A backfill's job stopped for another run. What it had measured is in the spool."""
 
 
 class WrongDriver(InputError):
@@ -107,7 +110,9 @@ def plan_backfill(
     with warehouse.reading() as session:
         left = [lacking(session, target, spooled, thorough=repeats_factor > 1) for target in targets]
     once = dict.fromkeys(
-        job.environment.label for job in jobs if job.model.path and not job.environment.build
+        job.environment.label
+        for job in jobs
+        if all_suites()[job.suite].needs.programs and not job.environment.build
     )
     notes = (
         *chosen.notes,
@@ -132,11 +137,14 @@ def plan_backfill(
 
 
 def run_backfill_job(config: Config, warehouse: Warehouse | None, job: Job) -> list[Result]:
-    """Measures what the job still lacks. It stops as soon as another run takes the host: see `gave_way`."""
+    """Measures what the job still lacks. If another run takes the host, it stops and raises GaveWay."""
+    gave_way = False
 
     def give_way() -> None:
+        nonlocal gave_way
         if read_host_state(job.host).ahead_of_backfills:
-            raise JobFailed(Status.DEFERRED, GAVE_WAY)
+            gave_way = True
+            raise JobFailed(Status.DEFERRED, "it gave way to another run on the host")
 
     left: Job | None = job
     if warehouse and not read_host_state(job.host).refusal:
@@ -146,9 +154,7 @@ def run_backfill_job(config: Config, warehouse: Warehouse | None, job: Job) -> l
     if left is None:
         return [refused(job, spool_folder(), JobFailed(Status.DEFERRED, "it has been measured meanwhile"))]
     idle_wait_s = 60 * config.hosts[job.host].idle_wait_minutes
-    return run_job(left, spool_folder(), idle_wait_s=idle_wait_s, give_way=give_way)
-
-
-def gave_way(results: Sequence[Result]) -> bool:
-    reasons = (m.reason for result in results for m in result.measurements if m.status is Status.DEFERRED)
-    return any((reason or "").startswith(GAVE_WAY) for reason in (*reasons, *(r.detail for r in results)))
+    results = run_job(left, spool_folder(), idle_wait_s=idle_wait_s, give_way=give_way)
+    if gave_way:
+        raise GaveWay(f"{job.label} gave way to another run on {job.host}")
+    return results

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from gpubench_ops.errors import JobFailed
+from gpubench_ops.errors import GpuMissing, JobFailed
 from gpubench_ops.host.gpus import amdgpu, nvml
 from gpubench_ops.host.gpus.device import GpuDevice
 from gpubench_ops.records import Status
@@ -24,5 +24,8 @@ def select_gpu(device: str | None) -> GpuDevice | None:
         if device and device.lower() in (name.lower() for name in names):
             return gpu
     listing = ", ".join(f"{gpu.identity.address} ({gpu.identity.name})" for gpu in present) or "none"
-    problem = f"GPU {device} is not there" if device else "there are several GPUs, so name one by its address"
-    raise JobFailed(Status.ENVIRONMENT_ERROR, f"{problem}; found: {listing}")
+    if device:
+        raise GpuMissing(f"GPU {device} is not there; found: {listing}")
+    raise JobFailed(
+        Status.ENVIRONMENT_ERROR, f"there are several GPUs, so name one by its address; found: {listing}"
+    )

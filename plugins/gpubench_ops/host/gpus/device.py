@@ -13,6 +13,10 @@ class Unreadable(Exception):
     """This GPU, driver or user cannot give the value. The message says why."""
 
 
+class GpuLost(Unreadable):
+    """The driver says that the GPU has fallen off the bus, or needs a reset."""
+
+
 def if_readable(read: Callable[[], T]) -> T | None:
     try:
         return read()

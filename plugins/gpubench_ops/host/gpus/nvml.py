@@ -7,11 +7,12 @@ from typing import Any
 
 import pynvml
 
-from gpubench_ops.host.gpus.device import MIB, GpuDevice, Identity, Unreadable, if_readable
+from gpubench_ops.host.gpus.device import MIB, GpuDevice, GpuLost, Identity, Unreadable, if_readable
 
 log = logging.getLogger(__name__)
 
 _NO_NVIDIA_HERE = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+_GPU_LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 _THROTTLE_REASONS = {
     0x04: "power cap",
     0x08: "hardware slowdown",
@@ -25,7 +26,8 @@ def _call(function: Callable[..., Any], *arguments: object, **keywords: object) 
     try:
         return function(*arguments, **keywords)
     except pynvml.NVMLError as error:
-        raise Unreadable(f"NVML: {error}") from error
+        kind = GpuLost if error.value in _GPU_LOST else Unreadable
+        raise kind(f"NVML: {error}") from error
 
 
 class NvmlDevice(GpuDevice):

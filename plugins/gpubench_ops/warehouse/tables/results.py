@@ -74,6 +74,7 @@ class ResultRow(Base):
     fingerprint_id: Mapped[str] = mapped_column(ForeignKey("fingerprints.id"))
     # The rest of the Result: its job, runs and facts.
     document: Mapped[dict[str, Any]] = mapped_column(deferred=True)
+    cut_short: Mapped[bool] = mapped_column(server_default=false())  # see Result.cut_short
     analysed: Mapped[bool] = mapped_column(server_default=false(), index=True)
 
     __table_args__ = (Index(None, "case_key", "night"),)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpubench_ops.analysis.scale import RESOLUTION, Floats, as_normal, autocorrelation, median, spread
+from gpubench_ops.analysis.scale import RESOLUTION, Floats, autocorrelation, median, normal_score, spread
 from gpubench_ops.analysis.steps import residuals_of
 
 _FEWEST_POINTS = 8
@@ -45,7 +45,7 @@ def find_ramp(series: Floats, steps: list[int]) -> Ramp | None:
     noise = max(math.sqrt(misfit / (count - 4)), RESOLUTION)
     rho = autocorrelation(residuals, noise)
     error = noise * math.sqrt((1 + rho) / (1 - rho) / powers[best])
-    if as_normal(rise / error, count - 4) < _MIN_SCORE or ends[best] - begins[best] < _FEWEST_POINTS - 1:
+    if normal_score(rise / error, count - 4) < _MIN_SCORE or ends[best] - begins[best] < _FEWEST_POINTS - 1:
         return None
     if steps:
         stepped = residuals_of(cleaned, [0, *steps])

@@ -19,6 +19,7 @@ from gpubench_ops.analysis.scale import (
     median,
     percent_change,
     spread,
+    t_quantile,
     without_gaps,
     worse_sign,
 )
@@ -194,13 +195,15 @@ class _Series:
         shift = self._shift(start + ramp.first_index, old, new, ramp.error, len(self.raw) - start - 4)
         return replace(shift, creep=True) if shift else None
 
-    def _shift(self, first: int, old: float, new: float, error: float, freedom: int) -> Shift | None:
+    def _shift(
+        self, first: int, old: float, new: float, error: float, degrees_of_freedom: int
+    ) -> Shift | None:
         change = percent_change(old, new)
         before, after = map(float, self.scale.forward(np.array([old, new])))
         step = after - before
         if abs(change) < self.min_change_pct or abs(step) <= max(_MIN_SHIFT_SCORE * error, RESOLUTION):
             return None
-        margin = (1.96 + 2.4 / freedom + 4.5 / freedom**2) * error  # Student's 97.5% point, within 2%
+        margin = t_quantile(0.975, degrees_of_freedom) * error
         low, high = self.scale.interval(before, step - margin, step + margin)
         worse = self.sign * step > 0
         return Shift(first, old, new, change, min(low, change), max(high, change), worse, False, first)

@@ -112,6 +112,15 @@ def mean_variance(count: int, rho: float) -> float:
     return ((1 + rho) / (1 - rho) - 2 * rho * (1 - rho**count) / (count * (1 - rho) ** 2)) / count
 
 
-def as_normal(t: float, freedom: float) -> float:
-    """The normal score about as rare as Student's `t` (Wallace's approximation)."""
-    return (8 * freedom + 1) / (8 * freedom + 3) * math.sqrt(freedom * math.log1p(t * t / freedom))
+def normal_score(t: float, degrees_of_freedom: float) -> float:
+    """Returns the z-score whose tail probability is that of Student's `t`, without its sign."""
+    from scipy.special import ndtri, stdtr  # slow to import, and most commands never get here
+
+    return -float(ndtri(stdtr(degrees_of_freedom, -abs(t))))
+
+
+def t_quantile(probability: float, degrees_of_freedom: float) -> float:
+    """Returns the value that Student's t stays below with this probability."""
+    from scipy.special import stdtrit
+
+    return float(stdtrit(degrees_of_freedom, probability))

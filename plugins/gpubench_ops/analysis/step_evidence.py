@@ -7,11 +7,11 @@ import numpy as np
 from gpubench_ops.analysis.scale import (
     RESOLUTION,
     Floats,
-    as_normal,
     autocorrelation,
     centre,
     mean_variance,
     median,
+    normal_score,
     spread,
 )
 
@@ -50,7 +50,7 @@ def is_step(before: Floats, run: Floats, earlier_residuals: Floats, smallest: fl
     points = len(residuals) + len(run)
     pooled = math.sqrt((noise**2 * len(residuals) + run_noise**2 * len(run)) / points)
     score = _score((before - level) / pooled, (run - level) / pooled, step / pooled, rho)
-    if as_normal(score, points - 2) < _MIN_SCORE:
+    if normal_score(score, points - 2) < _MIN_SCORE:
         return False
 
     width = max(noise, _STEP_BLUR * abs(step))

@@ -1,6 +1,5 @@
-"""Text in whatever encoding and line ending it was saved with."""
+"""Reads a user's text file, in whatever encoding and line ending it was saved with."""
 
-import codecs
 import io
 import stat
 from collections.abc import Iterator
@@ -11,53 +10,21 @@ from typing import TextIO
 from gpubench_ops.errors import InputError
 
 TEXT_LIMIT_MIB = 64
-_WINDOWS_FALLBACK = "gpubench-cp1252"
-# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive or a workbook; unpack it, or save the sheet as CSV",
-    b"\xd0\xcf\x11\xe0": "a workbook; save the sheet as CSV",
-    b"\x1f\x8b": "compressed with gzip; unpack it first",
-}
+# A longer file is streamed, in the encoding of its start.
+_EXAMINED_BYTES = TEXT_LIMIT_MIB * 2**20
+# Given every code page to choose from, chardet guesses wrong on short files.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
 class NotTextError(InputError):
     """The file is an archive, an image, a model or some other binary."""
 
 
-def _decode_as_windows(error: UnicodeError) -> tuple[str, int]:
-    # Byte by byte, so that one character cut short in a UTF-8 log does not garble the rest.
-    if not isinstance(error, UnicodeDecodeError):
-        raise error
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error(_WINDOWS_FALLBACK, _decode_as_windows)
-
-
-def _encoding(path: Path, head: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    for magic, what in _NOT_TEXT.items():
-        if head.startswith(magic):
-            raise NotTextError.at(path, None, f"not a text file: it is {what}")
-    if 0 not in head[:64]:
-        return "utf-8-sig"
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > 0.4 * len(head) and min(even, odd) <= 0.01 * len(head):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    raise NotTextError.at(path, None, "not a text file")
-
-
 @contextmanager
 def open_text(path: Path | str, *, limit_mib: float = TEXT_LIMIT_MIB) -> Iterator[TextIO]:
-    """A stream whose lines all end in a bare newline."""
+    """Opens a file as a text stream whose lines all end in a bare newline."""
+    import chardet  # measuring without a config file reads no text, and should not need it
+
     path = Path(path)
     try:
         facts = path.stat()
@@ -71,14 +38,21 @@ def open_text(path: Path | str, *, limit_mib: float = TEXT_LIMIT_MIB) -> Iterato
     except OSError as error:
         raise InputError.at(path, None, f"cannot read it: {error.strerror}") from None
     with raw:
-        encoding = _encoding(path, raw.read(512))
+        found = chardet.detect(
+            raw.read(_EXAMINED_BYTES), max_bytes=_EXAMINED_BYTES, include_encodings=_ENCODINGS
+        )
         raw.seek(0)
-        errors = _WINDOWS_FALLBACK if encoding == "utf-8-sig" else "replace"
-        with io.TextIOWrapper(raw, encoding=encoding, errors=errors, newline=None) as stream:
+        # chardet names no encoding for a log full of colour codes, so only a NUL shows a file to be binary.
+        with io.TextIOWrapper(raw, encoding=found["encoding"] or "utf-8", errors="replace") as stream:
+            if "\0" in stream.read(64):
+                raise NotTextError.at(
+                    path, None, "not a text file; unpack an archive, or save a sheet as CSV"
+                )
+            stream.seek(0)
             yield stream
 
 
 def read_text(path: Path | str, *, limit_mib: float = TEXT_LIMIT_MIB) -> str:
-    """The whole file. Reads UTF-8, UTF-16, UTF-32 and Windows-1252."""
+    """Returns the whole text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252."""
     with open_text(path, limit_mib=limit_mib) as stream:
         return stream.read().replace("\ufeff", "")

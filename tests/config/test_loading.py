@@ -99,6 +99,8 @@ def test_a_file_saved_on_windows_reads_the_same(load, encoding):
         ),
         ("    gpus:\n      gpu0: {device: 0000:01:00.0}\n", "", 7, "list the host's `gpus`"),
         ("suites:", "timezone: Rome\nsuites:", 17, "not a time zone"),
+        ("suites:", "schedule: 61 25 * * *\nsuites:", 17, "not a cron expression"),
+        ("suites:", "schedule: at one in the night\nsuites:", 17, "not a cron expression"),
     ],
 )
 def test_an_error_names_the_key_the_line_and_the_near_miss(load, tmp_path, old, new, line, message):

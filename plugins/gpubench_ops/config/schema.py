@@ -104,7 +104,7 @@ class EnvironmentConfig(PlaceConfig):
 
     @property
     def builds(self) -> bool:
-        """With a source and `build: false` it runs its own llama.cpp, but old commits can still be built."""
+        """Whether nights run a llama.cpp that gpubench builds. If not, a source still serves for old commits."""
         return self.build if self.build is not None else self.source is not None and self.bin_dir is None
 
     @model_validator(mode="after")
@@ -168,7 +168,9 @@ class Config(Record):
     @field_validator("schedule")
     @classmethod
     def _cron(cls, schedule: str) -> str:
-        if not re.fullmatch(r"@(daily|weekly)|([\w*/,#-]+ +){4}[\w*/,#-]+", schedule.strip()):
+        from croniter import croniter  # Airflow's own parser; a config with no schedule does not need it
+
+        if not croniter.is_valid(schedule):
             raise ValueError('not a cron expression, such as "0 1 * * *"')
         return schedule
 
@@ -180,7 +182,7 @@ class Config(Record):
         return moment.astimezone(ZoneInfo(self.timezone)).date()
 
     def environments(self, host: str) -> list[Environment]:
-        """Each environment, followed by its variants."""
+        """Returns a host's environments, each followed by its variants."""
         return [
             self._environment(name, settings, variant, changes)
             for name, settings in self.hosts[host].environments.items()

@@ -1,4 +1,4 @@
-"""Measures the present driver thoroughly, while it is still there."""
+"""Measures the present driver on recent nights' commits, so that a later backfill has results to pair with."""
 
 from datetime import date, datetime, time, timedelta
 from zoneinfo import ZoneInfo
@@ -19,17 +19,22 @@ from gpubench_ops.warehouse import Warehouse
 REPEATS_FACTOR = 3
 
 
-def _scheduled_at(config: Config, night: date) -> datetime:
-    """The moment that a backfill of this night will take its commit from, if the night did not run."""
-    minute, hour, *_ = (*config.schedule.split(), "")
-    start = time(int(hour), int(minute)) if minute.isdigit() and hour.isdigit() else time()
-    return datetime.combine(night, start, ZoneInfo(config.timezone))
+def scheduled_at(config: Config, night: date) -> datetime:
+    """Returns the schedule's first time of day on this date.
+
+    A backfill of a night that never ran takes its commit as of that moment.
+    """
+    from croniter import croniter
+
+    minute, hour = (0 if "*" in values else min(values) for values in croniter(config.schedule).expanded[:2])
+    return datetime.combine(night, time(hour, minute), ZoneInfo(config.timezone))
 
 
 def plan_baseline(config: Config, host: str, warehouse: Warehouse, choice: Choice, nights: int) -> Plan:
+    """Plans the jobs that the last `nights` nights lack on the present driver."""
     today = config.night_of(utc_now())
-    last = today if _scheduled_at(config, today) <= utc_now() else today - timedelta(days=1)
-    moments = [_scheduled_at(config, last - timedelta(days=back)) for back in range(nights)]
+    last = today if scheduled_at(config, today) <= utc_now() else today - timedelta(days=1)
+    moments = [scheduled_at(config, last - timedelta(days=back)) for back in range(nights)]
     backfills = [
         plan_backfill(config, host, warehouse, as_of=moment, choice=choice, repeats_factor=REPEATS_FACTOR)
         for moment in moments
@@ -48,6 +53,7 @@ def plan_baseline(config: Config, host: str, warehouse: Warehouse, choice: Choic
 
 
 def measure_baseline(config: Config, host: str, warehouse: Warehouse, choice: Choice, nights: int) -> Summary:
+    """Runs and stores the jobs of `plan_baseline`."""
     if refusal := read_host_state(host).refusal:
         raise InputError(f"nothing can be measured while {refusal}")
     plan = plan_baseline(config, host, warehouse, choice, nights)

@@ -8,12 +8,12 @@ from gpubench_ops.analysis.bisection import Culprit, Probe, Range, next_step
 
 
 def bisect(count, first_bad, broken=()):
-    commits, verdicts = [str(index) for index in range(count)], {}
-    while isinstance(step := next_step(commits, verdicts), Probe):
-        assert step.commit not in verdicts
+    commits, marks = [str(index) for index in range(count)], {}
+    while isinstance(step := next_step(commits, marks), Probe):
+        assert step.commit not in marks
         index = int(step.commit)
-        verdicts[step.commit] = "skip" if index in broken else "bad" if index >= first_bad else "good"
-    return step, len(verdicts)
+        marks[step.commit] = "skip" if index in broken else "bad" if index >= first_bad else "good"
+    return step, len(marks)
 
 
 @given(st.integers(2, 300), st.data())
@@ -43,7 +43,7 @@ def test_a_slowdown_that_was_mended_is_passed_over():
     assert next_step("abcde", {"b": "bad", "c": "good", "d": "bad", "z": "good"}) == Culprit("d", "c")
 
 
-@pytest.mark.parametrize(("commits", "verdicts"), [("a", {}), ("aba", {}), ("abc", {"b": "slow"})])
-def test_bad_arguments_are_refused(commits, verdicts):
-    with pytest.raises(ValueError, match=r"bisection needs|verdict is"):
-        next_step(commits, verdicts)
+@pytest.mark.parametrize(("commits", "marks"), [("a", {}), ("aba", {}), ("abc", {"b": "slow"})])
+def test_bad_arguments_are_refused(commits, marks):
+    with pytest.raises(ValueError, match=r"bisection needs|is marked"):
+        next_step(commits, marks)

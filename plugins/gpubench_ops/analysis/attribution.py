@@ -1,4 +1,4 @@
-"""From what differs between two fingerprints to the cause of a change."""
+"""Names the cause of a change, from the fingerprint fields and the kernel times that differ."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -29,13 +29,13 @@ _FIELDS: dict[Cause, tuple[str, ...]] = {
 }
 _CAUSE_OF_FIELD = {name: cause for cause, names in _FIELDS.items() for name in names}
 # When the key changed, changes in these fields are its effects and not rival causes.
-_BRINGS = {"driver": {"gpu_name", "capabilities"}, "image": {"build"}}
+_SIDE_EFFECTS = {"driver": {"gpu_name", "capabilities"}, "image": {"build"}}
 
 
 def changed_fields(
     old: Mapping[str, str | None], new: Mapping[str, str | None]
 ) -> dict[str, tuple[str, str]]:
-    """Each field that differs, with its old and new value. Unknown on either side is no change."""
+    """Returns each field that differs, with its old and new value. Unknown on either side is no change."""
     return {
         name: (before, after)
         for name in sorted(old)
@@ -50,14 +50,14 @@ def _same(name: str, old: str, new: str) -> bool:
 
 
 def cause_of(changed: Iterable[str], *, code_cleared: bool = False) -> Cause:
-    """The one cause that the changed fields point to, or "unknown" if they point to none or several.
+    """Returns the one cause that the changed fields point to, or "unknown" for none or several.
 
     `code_cleared` says that the old build, run again today, is as slow as the new one. A user's own field
     belongs to no cause, so it is a rival to all of them.
     """
     fields = set(changed)
-    for name in fields & _BRINGS.keys():
-        fields -= _BRINGS[name]
+    for name in fields & _SIDE_EFFECTS.keys():
+        fields -= _SIDE_EFFECTS[name]
     if code_cleared:
         fields.discard("build")
     causes = {_CAUSE_OF_FIELD.get(name, "unknown") for name in fields}
@@ -76,10 +76,11 @@ class SlowedKernel:
 def slowed_kernels(
     old: Mapping[str, float], new: Mapping[str, float], *, min_change_pct: float = 5.0
 ) -> list[SlowedKernel]:
-    """The kernels whose total time rose, most added time first.
+    """Returns the kernels whose total time rose, most added time first.
 
-    Those that added under 0.5% of the old profile's time are left out: tiny kernels are noisy and explain
-    nothing. Without an old profile there is nothing to compare.
+    Those that added under 0.5% of the old profile's time are left out, since tiny kernels are noisy and
+    explain nothing. That limit and the default `min_change_pct` are round numbers that only shorten the list.
+    Without an old profile there is nothing to compare.
     """
     total = sum(time for time in old.values() if math.isfinite(time))
     gains = {name: time - old.get(name, 0.0) for name, time in new.items()}

@@ -1,11 +1,11 @@
-"""The next step of a bisection, from the verdicts so far. It keeps no state, so it resumes on any night."""
+"""Chooses the next step of a bisection. It keeps no state, so a search can resume on any night."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
-CommitVerdict = Literal["good", "bad", "skip"]
+CommitMark = Literal["good", "bad", "skip"]
 
 
 @dataclass(frozen=True)
@@ -31,24 +31,25 @@ class Range:
     commits: tuple[str, ...]
 
 
-def next_step(commits: Sequence[str], verdicts: Mapping[str, CommitVerdict]) -> Probe | Culprit | Range:
-    """`commits` run from the known good one to the known bad one, both included.
+def next_step(commits: Sequence[str], marks: Mapping[str, CommitMark]) -> Probe | Culprit | Range:
+    """Returns the commit to measure next, or the culprit, or the range that cannot be narrowed further.
 
-    A good commit after a bad one means that the earlier slowdown was mended or mismeasured, so the search
-    follows the one that lasts to the end.
+    `commits` run from the known good one to the known bad one, both included, and `marks` are as in `git
+    bisect`. A good commit after a bad one means that the earlier slowdown was mended or mismeasured, so the
+    search follows the slowdown that lasts to the end.
     """
     if len(commits) < 2 or len(set(commits)) != len(commits):
         raise ValueError("a bisection needs two or more different commits, from the good one to the bad one")
-    if wrong := set(verdicts.values()) - {"good", "bad", "skip"}:
-        raise ValueError(f"a verdict is 'good', 'bad' or 'skip', not {wrong.pop()!r}")
+    if wrong := set(marks.values()) - {"good", "bad", "skip"}:
+        raise ValueError(f"a commit is marked 'good', 'bad' or 'skip', not {wrong.pop()!r}")
     last = len(commits) - 1
-    good = max((i for i in range(1, last) if verdicts.get(commits[i]) == "good"), default=0)
-    bad = min((i for i in range(good + 1, last) if verdicts.get(commits[i]) == "bad"), default=last)
+    good = max((i for i in range(1, last) if marks.get(commits[i]) == "good"), default=0)
+    bad = min((i for i in range(good + 1, last) if marks.get(commits[i]) == "bad"), default=last)
     if bad == good + 1:
         return Culprit(commits[bad], commits[good])
-    if all(commit in verdicts for commit in commits[good + 1 : bad]):
+    if all(commit in marks for commit in commits[good + 1 : bad]):
         return Range(commits[good], commits[bad], tuple(commits[good + 1 : bad + 1]))
     # Commits that do not build come in runs, so halve the widest untried stretch instead of trying next door.
-    tried = [good, *(i for i in range(good + 1, bad) if commits[i] in verdicts), bad]
+    tried = [good, *(i for i in range(good + 1, bad) if commits[i] in marks), bad]
     after, before = max(pairwise(tried), key=lambda gap: gap[1] - gap[0])
     return Probe(commits[(after + before) // 2], bad - good)

@@ -1,4 +1,4 @@
-"""Slow creep: a drift that hides from step detection because it inflates the noise that steps are held to."""
+"""Finds slow creep, which step detection misses because a drift inflates its estimate of the noise."""
 
 import math
 from dataclasses import dataclass
@@ -8,9 +8,11 @@ import numpy as np
 from gpubench_ops.analysis.scale import RESOLUTION, Floats, autocorrelation, median, normal_score, spread
 from gpubench_ops.analysis.steps import residuals_of
 
+# Tuned. tests/analysis/test_history.py holds the creep that is found, and
+# benchmarks/detection_confirmed.py the false alerts.
 _FEWEST_POINTS = 8
-_MIN_SCORE = 5.0
-_KNOTS = 12
+_MIN_Z_SCORE = 5.0
+_KNOTS = 12  # evenly spaced places where a ramp may begin or end
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Ramp:
 
 
 def find_ramp(series: Floats, steps: list[int]) -> Ramp | None:
-    """The ramp that the series follows, if it is beyond doubt and fits better than `steps` do."""
+    """Fits a ramp by least squares. Returns it if its rise is significant and it fits better than `steps`."""
     count = len(series)
     if count < _FEWEST_POINTS:
         return None
@@ -41,23 +43,23 @@ def find_ramp(series: Floats, steps: list[int]) -> Ramp | None:
     rise = float(products[best] / powers[best])
 
     residuals = deviations - rise * shapes[best]
-    misfit = float(residuals @ residuals)
-    noise = max(math.sqrt(misfit / (count - 4)), RESOLUTION)
+    squared_error = float(residuals @ residuals)
+    noise = max(math.sqrt(squared_error / (count - 4)), RESOLUTION)
     rho = autocorrelation(residuals, noise)
     error = noise * math.sqrt((1 + rho) / (1 - rho) / powers[best])
-    if normal_score(rise / error, count - 4) < _MIN_SCORE or ends[best] - begins[best] < _FEWEST_POINTS - 1:
+    if normal_score(rise / error, count - 4) < _MIN_Z_SCORE or ends[best] - begins[best] < _FEWEST_POINTS - 1:
         return None
     if steps:
         stepped = residuals_of(cleaned, [0, *steps])
-        # A ramp has as many parameters as one and a half steps.
-        if stepped @ stepped + (2 * len(steps) - 3) * math.log(count) * noise**2 <= misfit:
+        # Schwarz's criterion (BIC), where a ramp has as many parameters as one and a half steps.
+        if stepped @ stepped + (2 * len(steps) - 3) * math.log(count) * noise**2 <= squared_error:
             return None
     old = float(cleaned.mean() - rise * means[best])
     return Ramp(int(begins[best]) + 1, old, old + rise, error, noise)
 
 
 def _without_outliers(series: Floats) -> Floats:
-    """Replaces each point that is far from the median of the five around it."""
+    """Replaces each point that is far from the median of the five around it with that median."""
     windows = np.lib.stride_tricks.sliding_window_view(series, 5)
     local = np.pad(np.sort(windows, axis=1)[:, 2], 2, mode="edge")
     moves = np.diff(series)

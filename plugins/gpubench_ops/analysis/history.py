@@ -1,4 +1,4 @@
-"""What one series' history says: the change that stands, and whether tonight deserves a second look."""
+"""Reads one series' history: the lasting change that stands, and whether tonight is worth measuring again."""
 
 import math
 from collections.abc import Sequence
@@ -27,13 +27,13 @@ from gpubench_ops.analysis.step_evidence import MEMORY, WANDER
 from gpubench_ops.analysis.steps import find_steps, residuals_of
 from gpubench_ops.analysis.suspicion import PRIOR_NOISE, StepOdds, weigh_latest
 
-__all__ = ["HistoryVerdict", "Shift", "WorseTail", "judge_history", "noise_band", "recovered"]
+__all__ = ["HistoryVerdict", "Shift", "Suspect", "judge_history", "noise_band", "recovered"]
 
-# A baseline is fixed by its first points, so that nothing later can drag it along.
-_BASELINE_POINTS = 60
-_LEVEL_POINTS = 30
-_MIN_SHIFT_SCORE = 3.0
-_CREEP_LEVEL_POINTS = 16
+# Tuned, and held by benchmarks/detection_confirmed.py and tests/analysis/test_history.py.
+_BASELINE_POINTS = 60  # a baseline is fixed by its first points, so that nothing later can drag it along
+_LEVEL_POINTS = 30  # the current level is the median of its latest points
+_MIN_SHIFT_STANDARD_ERRORS = 3.0
+_CREEP_LEVEL_POINTS = 16  # during creep, only this many latest points count as the current level
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Shift:
 
 
 @dataclass(frozen=True)
-class WorseTail:
+class Suspect:
     """The latest points look worse than the level before them. A reason to measure, not a finding."""
 
     first_index: int
@@ -63,21 +63,24 @@ class WorseTail:
 
 @dataclass(frozen=True)
 class HistoryVerdict:
+    """What a series' points show by themselves, before anything is measured again."""
+
     shift: Shift | None
-    suspect: WorseTail | None
+    suspect: Suspect | None
     noise_pct: float
     level_starts: tuple[int, ...] = (0,)
-    suspicion: StepOdds | None = field(default=None, repr=False, compare=False)
+    odds: StepOdds | None = field(default=None, repr=False, compare=False)
 
 
 def judge_history(
     values: Sequence[float], *, better: Better, min_change_pct: float, thorough: bool = False
 ) -> HistoryVerdict:
-    """Judges a series' valid points since its last accepted baseline, oldest first.
+    """Finds the standing shift and the suspect in a series' valid points since its last accepted baseline.
 
-    A regression stands until the series recovers. An improvement stands while it is the latest level, and is
-    the baseline for whatever follows. A suspect is judged against the current level, good or bad. `thorough`
-    raises suspects more readily: it finds small steps about a night sooner, for three times the re-runs.
+    `values` are oldest first. A regression stands until the series recovers. An improvement stands while it
+    is the latest level, and is the baseline for whatever follows. A suspect is judged against the current
+    level, good or bad. `thorough` raises suspects more readily: it finds small steps about a night sooner,
+    for three times the re-runs.
     """
     sign = worse_sign(better)
     raw, _ = without_gaps(values)
@@ -103,27 +106,27 @@ def _judge(raw: Floats, sign: int, min_change_pct: float, thorough: bool) -> His
         return _with_gap(_judge(rest, sign, min_change_pct, thorough), shift.first_index, back)
     if shift and shift.creep and starts[-1] < len(raw) - 2 * _CREEP_LEVEL_POINTS:
         starts.append(len(raw) - _CREEP_LEVEL_POINTS)
-    suspicion = weigh_latest(sign * scaled, starts, min_change_pct / 100, thorough)
-    suspect = series.suspect(suspicion) if suspicion else None
-    return HistoryVerdict(shift, suspect, 100 * noise, tuple(starts), suspicion)
+    odds = weigh_latest(sign * scaled, starts, min_change_pct / 100, thorough)
+    suspect = series.suspect(odds) if odds else None
+    return HistoryVerdict(shift, suspect, 100 * noise, tuple(starts), odds)
 
 
-def _with_gap(verdict: HistoryVerdict, start: int, end: int) -> HistoryVerdict:
-    """Corrects the indexes of a verdict that was reached without the points from `start` up to `end`."""
+def _with_gap(history: HistoryVerdict, start: int, end: int) -> HistoryVerdict:
+    """Corrects the indexes of a history that was judged without the points from `start` up to `end`."""
 
     def moved(index: int) -> int:
         return index + (end - start if index >= start else 0)
 
-    shift, suspect, suspicion = verdict.shift, verdict.suspect, verdict.suspicion
+    shift, suspect, odds = history.shift, history.suspect, history.odds
     if shift:
         shift = replace(shift, first_index=moved(shift.first_index), level_index=moved(shift.level_index))
     if suspect:
         suspect = replace(suspect, first_index=moved(suspect.first_index))
-    if suspicion:
-        onsets = tuple(map(moved, suspicion.onsets))
-        suspicion = replace(suspicion, onsets=onsets, likeliest_onset=moved(suspicion.likeliest_onset))
-    starts = tuple(sorted({end, *map(moved, verdict.level_starts)}))
-    return HistoryVerdict(shift, suspect, verdict.noise_pct, starts, suspicion)
+    if odds:
+        onsets = tuple(map(moved, odds.onsets))
+        odds = replace(odds, onsets=onsets, likeliest_onset=moved(odds.likeliest_onset))
+    starts = tuple(sorted({end, *map(moved, history.level_starts)}))
+    return HistoryVerdict(shift, suspect, history.noise_pct, starts, odds)
 
 
 @dataclass(frozen=True)
@@ -137,6 +140,7 @@ class _Series:
     rho: float
 
     def standing_shift(self, starts: list[int]) -> Shift | None:
+        """Returns the latest level's change against the baseline, by steps or by creep, if there is one."""
         levels = [slice(start, end) for start, end in pairwise([*starts, len(self.raw)])]
         baseline, shift = levels[0], None
         for level in levels[1:]:
@@ -153,7 +157,7 @@ class _Series:
         return shift
 
     def last_recovery(self, shift: Shift) -> int | None:
-        """The latest point at which `recovered` held, even if the series has been bad again since."""
+        """Returns the latest point at which `recovered` held, even if the series has been bad again since."""
         earliest = len(self.raw) - 1 if shift.creep else shift.level_index + 2
         nearer_good = self.sign * (self.raw - (shift.baseline / 2 + shift.level / 2)) < 0
         for index in reversed(range(earliest, len(self.raw))):
@@ -168,14 +172,14 @@ class _Series:
                 return index
         return None
 
-    def suspect(self, suspicion: StepOdds) -> WorseTail | None:
-        score, first = suspicion.score(), suspicion.likeliest_onset
-        baseline, level = self.scale.back(self.sign * suspicion.level), median(self.raw[first:])
-        still_worse = self.sign * self.scaled[-1] > suspicion.level + RESOLUTION
+    def suspect(self, odds: StepOdds) -> Suspect | None:
+        score, first = odds.score(), odds.likeliest_onset
+        baseline, level = self.scale.back(self.sign * odds.level), median(self.raw[first:])
+        still_worse = self.sign * self.scaled[-1] > odds.level + RESOLUTION
         if score <= 0 or not still_worse or self.sign * (level - baseline) <= 0:
             return None
         change = percent_change(baseline, level)
-        return WorseTail(first, baseline, change, score) if abs(change) >= self.min_change_pct else None
+        return Suspect(first, baseline, change, score) if abs(change) >= self.min_change_pct else None
 
     def _between(self, baseline: slice, level: slice) -> Shift | None:
         old, new = self.raw[baseline][:_BASELINE_POINTS], self.raw[level][-_LEVEL_POINTS:]
@@ -183,7 +187,7 @@ class _Series:
         for points in map(self.scale.forward, (old, new)):
             noise = max(self.noise, spread(points - median(points))) if len(points) > 2 else self.noise
             variance += noise**2 * mean_variance(len(points), self.rho)
-        # A median is a quarter less precise than a mean.
+        # For normal noise, a median's standard error is sqrt(pi / 2) = 1.25 times a mean's.
         error = 1.25 * math.sqrt(variance)
         return self._shift(level.start, median(old), median(new), error, len(old) + len(new) - 2)
 
@@ -198,10 +202,13 @@ class _Series:
     def _shift(
         self, first: int, old: float, new: float, error: float, degrees_of_freedom: int
     ) -> Shift | None:
+        """Returns the change from `old` to `new`, unless it is too small to matter or to tell from noise."""
         change = percent_change(old, new)
         before, after = map(float, self.scale.forward(np.array([old, new])))
         step = after - before
-        if abs(change) < self.min_change_pct or abs(step) <= max(_MIN_SHIFT_SCORE * error, RESOLUTION):
+        if abs(change) < self.min_change_pct or abs(step) <= max(
+            _MIN_SHIFT_STANDARD_ERRORS * error, RESOLUTION
+        ):
             return None
         margin = t_quantile(0.975, degrees_of_freedom) * error
         low, high = self.scale.interval(before, step - margin, step + margin)
@@ -210,7 +217,7 @@ class _Series:
 
 
 def noise_band(values: Sequence[float | None]) -> list[tuple[float, float, float]]:
-    """(level, low, high) at each point: its level's median, and two standard deviations either side.
+    """Returns (level, low, high) at each point: its level's median, and two standard deviations either side.
 
     A gap takes the band of the level that it falls in. With no valid point there is no band.
     """

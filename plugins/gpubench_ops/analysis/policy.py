@@ -1,4 +1,4 @@
-"""What to do about one series tonight. The nightly workflow and the benchmark both run on `next_move`."""
+"""Decides what to do about one series tonight. The product and its benchmark both call `next_move`."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -14,10 +14,11 @@ from gpubench_ops.analysis.suspicion import StepOdds, step_log_odds
 
 Action = Literal["quiet", "measure", "wait", "alert_code", "alert_machine"]
 
-# Points after the code was cleared that must bear a shift out before the machine is blamed.
+# All of these are tuned, on benchmarks/detection_confirmed.py.
+# Once the code is cleared, this many more points must stay bad before the machine is blamed.
 LATER_NIGHTS = 3
-# A step of this many noise widths plainly begins where it seems to.
-_PLAIN_STEP = 6.0
+# A step of this many standard deviations leaves no doubt about where it began.
+_OBVIOUS_STEP = 6.0
 # A smaller one may begin this many points off, and an old build from after it would clear the code wrongly.
 _ONSET_MARGIN = 4
 # A pair's noise, in units of the nightly points' noise.
@@ -64,25 +65,28 @@ def next_move(
     upgrades: Collection[int] = (),
     max_pairs: int = MAX_PAIRS_PER_NIGHT,
 ) -> Move:
-    """`history` is `judge_history(values)`, and `pairs` are all that were run for these points, in order.
+    """Decides whether to measure another pair, wait, alert or do nothing.
 
+    `history` is `judge_history(values)`, and `pairs` are all that were run for these points, in order.
     `alerted_index` is the point on whose night this series last alerted: what began by then is not raised
     again. `upgrades` are the points whose fingerprint changed in more than the build: a step there need not
     wait for later nights. `max_pairs` is tonight's limit; pass 0 once the GPU time is spent.
     """
     fresh = [pair for pair in pairs if pair.new_index > alerted_index]
-    case = _Case(values, history, fresh, better, min_change_pct, alpha, alerted_index, upgrades)
-    step = case.unalerted_shift() or case.step_at_upgrade()
-    move = case.explain(*step) if step else Move("quiet")
-    if move.action in ("quiet", "wait") and (newer := case.pursue_suspicion()).action != "quiet":
+    evidence = _Evidence(values, history, fresh, better, min_change_pct, alpha, alerted_index, upgrades)
+    step = evidence.unalerted_shift() or evidence.step_at_upgrade()
+    move = evidence.explain(*step) if step else Move("quiet")
+    if move.action in ("quiet", "wait") and (newer := evidence.pursue_suspect()).action != "quiet":
         move = newer
-    if move.action == "measure" and sum(pair.new_index == case.tonight for pair in pairs) >= max_pairs:
+    if move.action == "measure" and sum(pair.new_index == evidence.tonight for pair in pairs) >= max_pairs:
         return replace(move, action="wait")
     return move
 
 
 @dataclass(frozen=True)
-class _Case:
+class _Evidence:
+    """One series' history, and the pairs that were run since its last alert."""
+
     values: Sequence[float]
     history: HistoryVerdict
     pairs: list[Pair]
@@ -97,7 +101,7 @@ class _Case:
         return len(self.values) - 1
 
     def unalerted_shift(self) -> tuple[int, float, float] | None:
-        """The first index, old level and new level of a lasting step that has had no alert."""
+        """Returns the first index, old level and new level of a lasting step that has had no alert."""
         shift, alerted = self.history.shift, self.alerted_index
         if shift is None or not shift.worse or shift.level_index <= alerted:
             return None
@@ -106,7 +110,7 @@ class _Case:
             same_step = alerted >= 0 and shift.first_index <= alerted + 2 * _ONSET_MARGIN
             halfway = shift.baseline / 2 + shift.level / 2
             stayed_bad = all(self._is_worse(v, halfway) for v in self.values[alerted : shift.first_index])
-            if same_step and (stayed_bad or not self._is_plain(shift.baseline, shift.level)):
+            if same_step and (stayed_bad or not self._is_obvious(shift.baseline, shift.level)):
                 return None
             return shift.first_index, shift.baseline, shift.level
         old = median(np.array(self.values[shift.first_index : shift.level_index][-10:]))
@@ -116,18 +120,19 @@ class _Case:
         return None
 
     def step_at_upgrade(self) -> tuple[int, float, float] | None:
+        """Returns the same for an obvious suspect that began on the night of an upgrade."""
         suspect = self.history.suspect
         if suspect and suspect.first_index in self.upgrades and suspect.first_index > self.alerted_index:
             level = median(np.array(self.values[suspect.first_index :]))
-            if self._is_plain(suspect.baseline, level):
+            if self._is_obvious(suspect.baseline, level):
                 return suspect.first_index, suspect.baseline, level
         return None
 
     def explain(self, first: int, old: float, new: float) -> Move:
         """Measures until the code is blamed or cleared, then waits for proof that the machine is slower."""
-        plain, step_pct = self._is_plain(old, new), abs(percent_change(old, new))
+        obvious, step_pct = self._is_obvious(old, new), abs(percent_change(old, new))
         pairs = self._spanning(first)
-        move = self._measure(first, pairs, plain)
+        move = self._measure(first, pairs, obvious)
         nights = sorted({pair.new_index for pair in pairs})
         rounds = ([pair for pair in pairs if pair.new_index <= night] for night in nights)
         clearing = next((so_far for so_far in rounds if self._clears_code(so_far, step_pct)), None)
@@ -142,68 +147,68 @@ class _Case:
             return replace(move, action="wait")
         # The first pairs may have cleared a bad night that a real code step then followed.
         again = [pair for pair in pairs if pair.new_index >= due]
-        move = self._measure(first, again, plain)
+        move = self._measure(first, again, obvious)
         cleared = move.action == "measure" and self._clears_code(again, step_pct)
         return replace(move, action="alert_machine") if cleared else move
 
-    def pursue_suspicion(self) -> Move:
-        """Measures only while a code step stays likely. Giving up does not clear the code."""
-        suspicion, suspect = self.history.suspicion, self.history.suspect
-        if suspicion is None:
+    def pursue_suspect(self) -> Move:
+        """Asks for pairs while a step in the code stays likely. Giving up does not clear the code."""
+        odds, suspect = self.history.odds, self.history.suspect
+        if odds is None:
             return Move("quiet")
-        recent = [pair for pair in self.pairs if pair.new_index >= suspicion.onsets[-1]]
-        if not (suspect or recent) or (recent and self._score(suspicion, recent) <= 0):
+        recent = [pair for pair in self.pairs if pair.new_index >= odds.onsets[-1]]
+        if not (suspect or recent) or (recent and self._score(odds, recent) <= 0):
             return Move("quiet")
         # With no suspect tonight, it is an earlier night's pairs that keep the question open.
-        first = suspect.first_index if suspect else min(suspicion.likeliest_onset, recent[-1].new_index)
+        first = suspect.first_index if suspect else min(odds.likeliest_onset, recent[-1].new_index)
         if first <= self.alerted_index:
             return Move("quiet")
-        plain = self._is_plain(suspect.baseline, self.values[-1]) if suspect else False
-        move = self._measure(first, self._spanning(first), plain)
+        obvious = self._is_obvious(suspect.baseline, self.values[-1]) if suspect else False
+        move = self._measure(first, self._spanning(first), obvious)
         return Move("quiet") if move.paired and move.paired.outcome in ("same", "better") else move
 
     def _spanning(self, first: int) -> list[Pair]:
         return [pair for pair in self.pairs if pair.old_index < first <= pair.new_index]
 
-    def _measure(self, first: int, pairs: list[Pair], plain: bool) -> Move:
+    def _measure(self, first: int, pairs: list[Pair], obvious: bool) -> Move:
         """Judges the pairs that span a step at `first`. Only a night with pairs of its own blames code."""
-        verdict = self._judge(pairs, self.min_change_pct, self.alpha) if len(pairs) >= _FEWEST_PAIRS else None
+        paired = self._judge(pairs, self.min_change_pct, self.alpha) if len(pairs) >= _FEWEST_PAIRS else None
         if pairs and pairs[-1].new_index == self.tonight:
-            if verdict and verdict.outcome == "worse":
-                return Move("alert_code", first, min(pair.old_index for pair in pairs), verdict)
-            return Move("measure", first, pairs[-1].old_index, verdict)
+            if paired and paired.outcome == "worse":
+                return Move("alert_code", first, min(pair.old_index for pair in pairs), paired)
+            return Move("measure", first, pairs[-1].old_index, paired)
         earliest = max((start for start in self.history.level_starts if start < first), default=0)
-        good = max(first - 1 - (0 if plain else _ONSET_MARGIN), earliest, self.alerted_index)
-        return Move("measure", first, good, verdict)
+        good = max(first - 1 - (0 if obvious else _ONSET_MARGIN), earliest, self.alerted_index)
+        return Move("measure", first, good, paired)
 
     def _judge(self, pairs: list[Pair], min_change_pct: float, alpha: float) -> PairedVerdict:
         values = [(pair.old, pair.new) for pair in pairs]
         return paired_verdict(values, better=self.better, min_change_pct=min_change_pct, alpha=alpha)
 
     def _clears_code(self, pairs: list[Pair], step_pct: float) -> bool:
-        """Whether the pairs rule out that the build brought even 60% of the step."""
-        verdict = self._judge(pairs, math.inf, 0.05)
-        if verdict.low_pct is None or verdict.high_pct is None or len(pairs) < _FEWEST_PAIRS:
+        """Tests whether the pairs rule out that the build brought even 60% of the step."""
+        paired = self._judge(pairs, math.inf, 0.05)
+        if paired.low_pct is None or paired.high_pct is None or len(pairs) < _FEWEST_PAIRS:
             return False
         rise_is_worse = (self.better == "lower") == (pairs[0].old >= 0)
-        return (verdict.high_pct if rise_is_worse else -verdict.low_pct) < 0.6 * step_pct
+        return (paired.high_pct if rise_is_worse else -paired.low_pct) < 0.6 * step_pct
 
-    def _score(self, suspicion: StepOdds, pairs: list[Pair]) -> float:
-        """The suspicion's score once each pair has had its say on the onsets that it spans."""
+    def _score(self, odds: StepOdds, pairs: list[Pair]) -> float:
+        """Returns the log odds of a step, updated with each pair for the onsets that it spans."""
         both = np.array([(pair.old, pair.new) for pair in pairs])
         scaled = Scale.of(np.concatenate([self.values, both.ravel()])).forward(both)
-        noises = np.maximum(_PAIR_NOISE * suspicion.noise, suspicion.sizes / 3)[:, None]
+        noises = np.maximum(_PAIR_NOISE * odds.noise, odds.sizes / 3)[:, None]
         scores = worse_sign(self.better) * (scaled[:, 1] - scaled[:, 0]) / noises
-        spans = np.array([[p.old_index < onset <= p.new_index for onset in suspicion.onsets] for p in pairs])
-        evidence = step_log_odds(scores, suspicion.sizes[:, None] / noises) @ spans
+        spans = np.array([[p.old_index < onset <= p.new_index for onset in odds.onsets] for p in pairs])
+        from_pairs = step_log_odds(scores, odds.sizes[:, None] / noises) @ spans
         if pairs[-1].new_index == self.tonight:
             # More of tonight's pairs can say nothing about an onset that they do not span.
-            evidence[:, ~spans[-1]] = -np.inf
-        return suspicion.score(evidence)
+            from_pairs[:, ~spans[-1]] = -np.inf
+        return odds.score(from_pairs)
 
-    def _is_plain(self, old: float, new: float) -> bool:
-        noise_pct = 100 * self.history.suspicion.noise if self.history.suspicion else self.history.noise_pct
-        return abs(percent_change(old, new)) > _PLAIN_STEP * noise_pct
+    def _is_obvious(self, old: float, new: float) -> bool:
+        noise_pct = 100 * self.history.odds.noise if self.history.odds else self.history.noise_pct
+        return abs(percent_change(old, new)) > _OBVIOUS_STEP * noise_pct
 
     def _is_worse(self, value: float, than: float) -> bool:
         return worse_sign(self.better) * (value - than) > 0

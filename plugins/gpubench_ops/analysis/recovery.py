@@ -1,4 +1,4 @@
-"""Whether a series that was bad has come back."""
+"""Tests whether a series that was bad has come back."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ import numpy as np
 
 from gpubench_ops.analysis.scale import RESOLUTION, Better, Scale, median, without_gaps, worse_sign
 
+# Tuned, so that a clear revert needs one point and a noisy one several; tests/analysis/test_history.py holds them.
 _LONGEST_RUN = 30
 _MIN_LOG_ODDS = 8.0
 
@@ -20,7 +21,10 @@ def recovered(
     better: Better,
     min_change_pct: float,
 ) -> bool:
-    """Whether the latest points are back at the baseline, and too good to be luck at the bad level."""
+    """Tests whether the latest points are back at the baseline.
+
+    They must lie near it, and a normal likelihood ratio must show them too good to be luck at the bad level.
+    """
     sign = worse_sign(better)
     values, _ = without_gaps(values_since_first_bad)
     everything = np.concatenate([[baseline, bad_level], values[-_LONGEST_RUN:]])

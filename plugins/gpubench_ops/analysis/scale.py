@@ -13,26 +13,26 @@ Better = Literal["higher", "lower"]
 
 # Differences below this are rounding, not measurement.
 RESOLUTION = 1e-9
-_MAD_TO_SD = 1.4826
-_LARGEST_LOG = 700.0
+_MAD_TO_SD = 1.4826  # for normal noise, the standard deviation over the median absolute deviation
+_LARGEST_LOG = 700.0  # exp() overflows a float at 709.8
 
 
 def percent_change(old: float, new: float) -> float:
-    """100 x (new / old - 1). No ratio leads away from zero, so that counts as 100% up or down."""
+    """Returns 100 x (new / old - 1). A change away from zero has no ratio, and counts as 100% up or down."""
     if old == 0:
         return math.copysign(100.0, new) if new else 0.0
     return 100 * (new / old - 1)
 
 
 def worse_sign(better: Better) -> int:
-    """+1 where a rise is worse, -1 where a fall is."""
+    """Returns +1 where a rise is worse, and -1 where a fall is."""
     if better not in ("higher", "lower"):
         raise ValueError(f"better must be 'higher' or 'lower', not {better!r}")
     return 1 if better == "lower" else -1
 
 
 def without_gaps(values: Iterable[float | None]) -> tuple[Floats, NDArray[np.intp]]:
-    """The finite values, and where each stood."""
+    """Returns the finite values, and the index that each one had."""
     array = np.array(list(values), dtype=np.float64)
     if array.ndim != 1:
         raise ValueError("a series is a flat sequence of numbers")
@@ -42,9 +42,9 @@ def without_gaps(values: Iterable[float | None]) -> tuple[Floats, NDArray[np.int
 
 @dataclass(frozen=True)
 class Scale:
-    """Logarithms for a positive series, otherwise multiples of its typical size.
+    """Transforms a series so that a difference of 0.01 is about 1%.
 
-    Either way a difference of 0.01 is about 1%.
+    A positive series becomes its logarithms. Any other is divided by `unit`, its typical size.
     """
 
     unit: float | None = None
@@ -64,25 +64,26 @@ class Scale:
         return math.exp(min(level, _LARGEST_LOG)) if self.unit is None else level * self.unit
 
     def percent(self, level: float, difference: float) -> float:
-        """The change from `level` to `level + difference`."""
+        """Returns the change in percent from `level` to `level + difference`, both on this scale."""
         if self.unit is None:
             return 100 * math.expm1(min(difference, _LARGEST_LOG))
         return percent_change(level, level + difference)
 
     def interval(self, level: float, low: float, high: float) -> tuple[float, float]:
+        """Returns the changes in percent for the differences `low` and `high`, the smaller first."""
         ends = self.percent(level, low), self.percent(level, high)
         return min(ends), max(ends)
 
 
 def median(values: Floats) -> float:
-    """Several times faster than numpy's on the short arrays used here."""
+    """Returns the median, several times faster than NumPy does on the short arrays used here."""
     ordered = np.sort(values)
     low, high = float(ordered[(len(ordered) - 1) // 2]), float(ordered[len(ordered) // 2])
     return low if low == high else low / 2 + high / 2
 
 
 def spread(residuals: Floats) -> float:
-    """The standard deviation of the residuals that are not outliers."""
+    """Returns the residuals' standard deviation, without those beyond 3.5 MAD-based standard deviations."""
     sizes = np.sort(np.abs(residuals))
     limit = 3.5 * _MAD_TO_SD * sizes[len(sizes) // 2]
     core = sizes[: sizes.searchsorted(limit, side="right")]
@@ -90,14 +91,21 @@ def spread(residuals: Floats) -> float:
 
 
 def centre(values: Floats, noise: float) -> float:
-    """The mean of the values near the median: as robust as a median, and nearly as precise as a mean."""
+    """Returns the mean of the values within three times `noise` of the median.
+
+    That resists outliers as a median does, and is nearly as precise as a mean.
+    """
     middle = median(values)
     near = values[np.abs(values - middle) <= 3 * noise]
     return middle + float((near - middle).sum()) / len(near) if len(near) else middle
 
 
 def autocorrelation(residuals: Floats, noise: float) -> float:
-    """Lag-1 autocorrelation with outliers clipped, corrected for its bias and kept within 0 to 0.9."""
+    """Returns the lag-1 autocorrelation, with outliers clipped, kept within 0 to 0.9.
+
+    A short series underestimates it by about (1 + 3 rho) / n, which is added back (Kendall, "Note on bias in
+    the estimation of autocorrelation", Biometrika, 1954).
+    """
     if len(residuals) < 10 or noise <= RESOLUTION:
         return 0.0
     clipped = np.minimum(np.maximum(residuals, -2.5 * noise), 2.5 * noise)
@@ -108,7 +116,7 @@ def autocorrelation(residuals: Floats, noise: float) -> float:
 
 
 def mean_variance(count: int, rho: float) -> float:
-    """The variance of the mean of `count` neighbouring AR(1) points of variance 1."""
+    """Returns the variance of the mean of `count` neighbouring points of an AR(1) process of variance 1."""
     return ((1 + rho) / (1 - rho) - 2 * rho * (1 - rho**count) / (count * (1 - rho) ** 2)) / count
 
 

@@ -1,4 +1,9 @@
-"""A t-test that may be looked at after every observation, and the interval that inverts it."""
+"""A t-test that may be looked at after every observation, and the interval that inverts it.
+
+It is the scale-invariant Gaussian mixture of Wang and Ramdas, "Anytime-valid t-tests and confidence sequences
+for Gaussian means with unknown variance" (arXiv:2310.03722). The clipping of outliers is our addition, and
+rests on simulation.
+"""
 
 import math
 
@@ -6,19 +11,21 @@ import numpy as np
 
 from gpubench_ops.analysis.scale import RESOLUTION, Floats, median
 
-# The squared effect sizes that the test bets on, from one noise width to exact repeats, and the stakes.
-_EFFECTS = np.array([1.0, 30.0, 1e3, 1e8])
-_STAKES = np.array([0.6, 0.25, 0.1, 0.05])
-_CLIP_MEDIANS = 2.5
+# The prior on the effect size is a mixture of normals, from one standard deviation up to exact repeats.
+# These three are tuned, on benchmarks/detection_confirmed.py.
+_PRIOR_VARIANCES = np.array([1.0, 30.0, 1e3, 1e8])
+_PRIOR_WEIGHTS = np.array([0.6, 0.25, 0.1, 0.05])
+_CLIP_MEDIANS = 2.5  # a difference counts for at most this many times the median size
+# The grids on which an end of the interval is looked for: in standard deviations, then within one cell.
 _COARSE = np.concatenate([[0.0], np.geomspace(1e-2, 1e6, 25)])
 _FINE = np.linspace(0, 1, 25)
 
 
 def log_evidence(differences: Floats, centres: Floats) -> Floats:
-    """The log e-value against each of `centres` being the true difference.
+    """Returns the log e-value against each of `centres` being the true difference.
 
-    It is the Bayes factor of a scale-free t-test, so at the true centre it ever reaches 1 / alpha with a
-    chance of at most alpha. Outliers are clipped by size alone, which leaves their signs fair.
+    At the true centre, the chance that the e-value ever reaches 1 / alpha is at most alpha. Outliers are
+    clipped by size alone, which leaves their signs fair.
     """
     count = len(differences)
     offsets = differences - centres[:, None]
@@ -26,21 +33,21 @@ def log_evidence(differences: Floats, centres: Floats) -> Floats:
     offsets = np.minimum(np.maximum(offsets, -limit), limit)
     power = np.einsum("ij,ij->i", offsets, offsets)
     agreement = np.minimum(offsets.sum(axis=1) ** 2 / (count * (power + RESOLUTION**2)), 1.0)
-    reach = count * _EFFECTS
+    reach = count * _PRIOR_VARIANCES
     each = -0.5 * np.log1p(reach) - count / 2 * np.log1p(-agreement[:, None] * reach / (1 + reach))
-    evidence: Floats = np.logaddexp.reduce(each + np.log(_STAKES), axis=1)
+    evidence: Floats = np.logaddexp.reduce(each + np.log(_PRIOR_WEIGHTS), axis=1)
     return evidence
 
 
 def estimate(differences: Floats) -> float:
-    """The mean with outliers pulled in."""
+    """Returns the mean, with outliers clipped to a band around the median."""
     middle = median(differences)
     limit = _CLIP_MEDIANS * median(np.abs(differences - middle))
     return middle + float(np.clip(differences - middle, -limit, limit).mean())
 
 
 def interval(differences: Floats, alpha: float) -> tuple[float, float] | None:
-    """The centres that the evidence has not ruled out, or None while it rules out none."""
+    """Returns the range of centres that the evidence has not ruled out, or None while it is unbounded."""
     middle, needed = estimate(differences), -math.log(alpha)
     width = max(float(differences.std()), RESOLUTION)
     ends = []

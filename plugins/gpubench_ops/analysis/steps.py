@@ -9,20 +9,22 @@ from numpy.lib.stride_tricks import sliding_window_view
 from gpubench_ops.analysis.scale import RESOLUTION, Floats, Scale, median, without_gaps
 from gpubench_ops.analysis.step_evidence import MEMORY, WANDER, is_step, still_differ
 
-_SHORTEST_LEVEL = 2
-_LONGEST_RUN = 32
-# An excursion this short that returns to the old level was a dip, not two steps.
-_LONGEST_DIP = 3
+_IQR_IN_SD = 1.349  # the interquartile range of normal noise
+_SHORTEST_LEVEL = 2  # one point cannot be told from an outlier
+# The rest are tuned, on benchmarks/detection_history.py.
+_LONGEST_RUN = 32  # the most points that are tested as a new level at once
+_LONGEST_DIP = 3  # an excursion this short that returns to the old level is not two steps
+# The screen saves time. It scores each point against a window before it, and passes runs over a threshold.
 _SCREEN_WINDOW = 64
 _SCREEN_SCORE = 3.2
-_SCREEN_BLOCK = 256
-_SHORT_RUNS = 2
+_SCREEN_BLOCK = 256  # points that are screened in one NumPy call
+_SHORT_RUNS = 2  # the best of this many shortest runs is always tried too
 _TOO_SHORT_TO_SCREEN = 10
 _RUN_LENGTHS = np.arange(_SHORTEST_LEVEL, _LONGEST_RUN + 1)
 
 
 def change_points(values: Iterable[float | None]) -> list[int]:
-    """The index of the first point after each lasting change, up or down.
+    """Returns the index of the first point after each lasting change, up or down.
 
     None, NaN and infinities are gaps: they are skipped, and indexes refer to `values` as given.
     A level needs at least two points, so one point alone is never a change.
@@ -32,7 +34,7 @@ def change_points(values: Iterable[float | None]) -> list[int]:
 
 
 def find_steps(series: Floats, smallest: float = WANDER) -> list[int]:
-    """`change_points` for a series that has no gaps and is already on its `Scale`."""
+    """Returns the change points of a series that has no gaps and is already on its `Scale`."""
     starts, read = [0], 0
     while found := _next_step(series, starts, read, smallest):
         split, read = found
@@ -40,17 +42,17 @@ def find_steps(series: Floats, smallest: float = WANDER) -> list[int]:
             starts.pop()
         else:
             starts.append(split)
-    return _that_held(series, starts)
+    return _lasting_steps(series, starts)
 
 
 def residuals_of(series: Floats, starts: list[int]) -> Floats:
-    """Each point less the median of its level, for the levels that begin at `starts`."""
+    """Returns each point less the median of its level, for the levels that begin at `starts`."""
     levels = [series[start:end] for start, end in pairwise([*starts, len(series)])]
     return np.concatenate([np.empty(0), *(level - median(level) for level in levels if len(level))])
 
 
 def _next_step(series: Floats, starts: list[int], read: int, smallest: float) -> tuple[int, int] | None:
-    """The first step that shows after `read` points, and how many points it took to show."""
+    """Finds the first step that shows after `read` points. Returns it, and the points read by then."""
     start = starts[-1]
     earlier = residuals_of(series[:start], starts[-MEMORY // _SHORTEST_LEVEL : -1])[-MEMORY:]
     level = series[start:]
@@ -63,7 +65,7 @@ def _next_step(series: Floats, starts: list[int], read: int, smallest: float) ->
 
 
 def _candidates(level: Floats, read: int) -> Iterator[tuple[int, int]]:
-    """A cheap screen: the (split, end) of each run that is worth the full test, by its end."""
+    """Yields the (split, end) of each run that passes a cheap screen, in the order of their ends."""
     first = max(read + 1, 2 * _SHORTEST_LEVEL)
     for end in range(first, min(_TOO_SHORT_TO_SCREEN, len(level)) + 1):
         # The screen's running median soon follows a step this early, so try the largest jump.
@@ -85,19 +87,19 @@ def _candidates(level: Floats, read: int) -> Iterator[tuple[int, int]]:
 
 
 def _running_scores(level: Floats) -> Floats:
-    """Each point's clipped distance from the median of the points before it, in their noise."""
+    """Returns each point's clipped z-score against the median and quartiles of the points before it."""
     padded = np.concatenate([np.full(_SCREEN_WINDOW, np.inf), level])
     windows = np.sort(sliding_window_view(padded, _SCREEN_WINDOW)[1:-1], axis=1)
     rows = np.arange(len(windows))
     last = np.minimum(rows, _SCREEN_WINDOW - 1)
     middle = windows[rows, last // 2]
-    noise = (windows[rows, last - last // 4] - windows[rows, last // 4]) / 1.349
+    noise = (windows[rows, last - last // 4] - windows[rows, last // 4]) / _IQR_IN_SD
     scores = np.clip((level[1:] - middle) / np.maximum(noise, RESOLUTION), -3.5, 3.5)
     return np.concatenate([[0.0], scores])
 
 
 def _locate(level: Floats, guess: int, end: int) -> int:
-    """The split after which points lie nearer to the run's level than to the old one."""
+    """Returns the split after which points lie nearer to the run's level than to the old one."""
     old, new = median(level[:guess][-MEMORY:]), median(level[guess:end])
     first = max(end - _LONGEST_RUN, _SHORTEST_LEVEL)
     window = level[first:end]
@@ -107,6 +109,7 @@ def _locate(level: Floats, guess: int, end: int) -> int:
 
 
 def _ends_a_dip(series: Floats, starts: list[int], split: int, end: int) -> bool:
+    """Tests whether the step at `split` only undoes a step that came just before it."""
     if len(starts) < 2 or split - starts[-1] > _LONGEST_DIP:
         return False
     old = median(series[starts[-2] : starts[-1]][-MEMORY:])
@@ -114,8 +117,8 @@ def _ends_a_dip(series: Floats, starts: list[int], split: int, end: int) -> bool
     return abs(new - old) < abs(dip - old) / 3
 
 
-def _that_held(series: Floats, starts: list[int]) -> list[int]:
-    """Drops the steps that later points have explained away."""
+def _lasting_steps(series: Floats, starts: list[int]) -> list[int]:
+    """Returns the steps that later points have not explained away."""
     held = [0]
     for split, end in pairwise([*starts[1:], len(series)]):
         if still_differ(series[held[-1] : split][-MEMORY:], series[split:end][:MEMORY]):

@@ -1,4 +1,4 @@
-"""Output of bounded size: the start, which names the build and device, and the end, which names the fault."""
+"""Keeps a command's output within a size: the start names the build and device, and the end the fault."""
 
 from pathlib import Path
 

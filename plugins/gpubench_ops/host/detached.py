@@ -1,4 +1,4 @@
-"""A command whose daemons may outlive it. They inherit its output, so that is a file and not a pipe."""
+"""Runs a command whose daemons may outlive it. They inherit its output, so that is a file and not a pipe."""
 
 import os
 import subprocess

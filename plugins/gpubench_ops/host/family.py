@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 # Airflow sends SIGKILL a few seconds after SIGTERM, and the job must be gone by then.
 _GRACE_S = 1.5
-_KILL_WAIT_S = 30
+_KILL_WAIT_S = 30  # a generous guess at how long a driver may take to let a killed process go
 
 
 def all_pids() -> set[int]:
@@ -28,7 +28,7 @@ def all_pids() -> set[int]:
 
 
 def read_proc(pid: int, name: str) -> bytes:
-    """Empty if the process is gone or is another user's."""
+    """Reads /proc/PID/NAME. The result is empty if the process is gone or is another user's."""
     try:
         return Path(f"/proc/{pid}/{name}").read_bytes()
     except OSError:
@@ -54,6 +54,8 @@ def _stat(pid: int) -> _Stat | None:
 
 
 class Family:
+    """All the processes that one command has started."""
+
     def __init__(self, marker: str, launcher: Launcher, *, older: frozenset[int] = frozenset()) -> None:
         """`older` are the processes that ran before the command did; skipping them keeps a scan cheap."""
         self.marker = marker
@@ -66,10 +68,11 @@ class Family:
         return self.marker.encode() in read_proc(pid, "environ")
 
     def is_launcher(self, pid: int) -> bool:
-        """Such as `podman exec`, which only names the marker: it ends with the job, but is not measured."""
+        """Tests for a process such as `podman exec`, which is ended with the job but is not measured."""
         return self.marker.encode() in read_proc(pid, "cmdline")
 
     def members(self) -> set[int]:
+        """Returns the command's live processes: those that are marked, and their descendants."""
         running = all_pids() - {os.getpid()}
         self._older = self._older & running  # a pid that is free again may be ours next
         stats = {pid: stat for pid in running - self._older if (stat := _stat(pid))}
@@ -82,23 +85,26 @@ class Family:
             or self.is_launcher(pid)
             or is_tagged(read_proc(pid, "limits"), self.marker)
         }
-        while kin := {pid for pid, stat in stats.items() if {stat.parent, stat.session} & found} - found:
-            found |= kin
+        while (
+            descendants := {pid for pid, stat in stats.items() if {stat.parent, stat.session} & found} - found
+        ):
+            found |= descendants
         self._seen.update([(pid, stats[pid].started) for pid in found])
         return found
 
     def workers(self) -> set[int]:
-        """The members that do the job's work."""
+        """Returns the members that do the job's work, which leaves out launchers."""
         on_host = self._launcher.place.kind == "host"
         return {
             pid
             for pid in self.members()
-            if self.carries_marker(pid) or (on_host and self._left_us(pid) and not self.is_launcher(pid))
+            if self.carries_marker(pid)
+            or (on_host and self._has_started_its_program(pid) and not self.is_launcher(pid))
         }
 
     @staticmethod
-    def _left_us(pid: int) -> bool:
-        """Until it starts its program, a new child shows the memory of gpubench itself."""
+    def _has_started_its_program(pid: int) -> bool:
+        """Tests whether a child has called exec. Until then it shows the memory of gpubench itself."""
         return read_proc(pid, "cmdline") not in (b"", read_proc(os.getpid(), "cmdline"))
 
     def owns(self, pid: int) -> bool:
@@ -112,7 +118,7 @@ class Family:
         return bool(container) and hidden and str(container).encode() in read_proc(pid, "cgroup")
 
     def end(self, *, inside: bool) -> bool:
-        """SIGTERM, then SIGKILL. False if something is left, such as a process stuck in the driver."""
+        """Sends SIGTERM, then SIGKILL. Returns False if a process is left, such as one stuck in the driver."""
         left = self._signal(self.members(), signal.SIGTERM)
         deadline = time.monotonic() + _GRACE_S
         try:

@@ -22,7 +22,7 @@ _KILL_MARKED = (
 
 
 def ask_engine(*command: str, timeout_s: float = _ENGINE_TIMEOUT_S) -> str:
-    """The output of a short container command; its failure is the environment's."""
+    """Runs a short container command and returns its output. A failure is an `environment_error`."""
     try:
         done = subprocess.run(
             command,
@@ -55,10 +55,11 @@ class Launcher:
         return None
 
     def inside(self, path: Path) -> str:
-        """The name that a host path has in the place."""
+        """Returns the name that a host path has in the place."""
         return str(path.absolute())
 
     def entry(self, marker: str, mounts: Sequence[Path]) -> list[str]:
+        """Returns the words that go before a command to run it in the place."""
         return tagging(marker)
 
     def command(
@@ -70,7 +71,10 @@ class Launcher:
         cwd: Path | None = None,
         mounts: Sequence[Path] = (),
     ) -> list[str]:
-        """`marker` becomes a variable inside only: a container that the launcher starts is not the job's."""
+        """Returns the whole command line that runs `argv` in the place.
+
+        `marker` is set only inside, so that a container which the launcher starts is not taken for the job's.
+        """
         paths = [word.absolute() for word in [*mounts, *argv, cwd] if isinstance(word, Path)]
         words = [self.inside(word) if isinstance(word, Path) else word for word in argv]
         if cwd:
@@ -85,6 +89,8 @@ class Launcher:
 
 
 class Prefix(Launcher):
+    """Runs commands behind words of the user's, such as `taskset -c 0-7`."""
+
     needs: tuple[str, ...] = ("prefix",)
 
     def entry(self, marker: str, mounts: Sequence[Path]) -> list[str]:
@@ -95,7 +101,7 @@ class Prefix(Launcher):
 
 
 def _folders_to_mount(paths: Sequence[Path]) -> list[Path]:
-    """A file's whole folder, for a model's other shards and a program's libraries, and where links lead."""
+    """Returns the folders that hold the paths and their link targets, for the shards and libraries there."""
     linked = [path.resolve() for path in paths if path.is_symlink() and not path.is_dir()]
     folders = {path if path.is_dir() else path.parent for path in [*paths, *linked]}
     return sorted(folder for folder in folders if folder.is_dir() and folder != folder.parent)
@@ -108,7 +114,7 @@ def _bind(folder: Path) -> list[str]:
 
 
 class Podman(Prefix):
-    """A running container, or a fresh one from an image for each command."""
+    """Runs commands in an existing container, or in a fresh one from an image."""
 
     needs: tuple[str, ...] = ("container", "image")
     engine = "podman"
@@ -146,9 +152,9 @@ class Podman(Prefix):
         elif left := ask_engine(
             self.engine, "ps", "--all", "--quiet", "--filter", f"name={marker.lower()}"
         ).split():
-            ask_engine(self.engine, "rm", "--force", *self.at_once(), *left)
+            ask_engine(self.engine, "rm", "--force", *self.no_grace_options(), *left)
 
-    def at_once(self) -> list[str]:
+    def no_grace_options(self) -> list[str]:
         return ["--time", "0"]
 
 
@@ -159,7 +165,7 @@ class Docker(Podman):
         # Otherwise builds belong to root, and the job's processes cannot be read from the host.
         return [*super().run_options(), "--user", f"{os.getuid()}:{os.getgid()}"]
 
-    def at_once(self) -> list[str]:
+    def no_grace_options(self) -> list[str]:
         return []
 
 

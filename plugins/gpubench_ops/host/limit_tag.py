@@ -1,4 +1,4 @@
-"""A second marker, for a process that both leaves its session and clears its environment.
+"""Marks a command's processes a second way, to find one that leaves its session and clears its environment.
 
 The limit on file locks is inherited, readable by all, and ignored by Linux, so it can carry a number.
 """
@@ -13,7 +13,7 @@ _MARKER = re.compile(r"GPUBENCH_RUN_([0-9a-f]{9})[0-9a-f]*(?:_(\d+)_)?")
 
 
 def _digits(marker: str) -> str:
-    """A holder's digits are the start of those of its commands, as with the markers themselves."""
+    """Turns a marker into a number. A lock holder's number is a prefix of its commands', as its marker is."""
     parts = _MARKER.fullmatch(marker)
     assert parts, marker
     return f"1{int(parts[1], 16):011}" + (f"{int(parts[2]) % 10**6:06}" if parts[2] else "")
@@ -24,7 +24,7 @@ def _prefix(prlimit: str, marker: str) -> list[str]:
 
 
 def is_tagged(limits: bytes, marker: str) -> bool:
-    """`limits` is the text of /proc/PID/limits."""
+    """Tests whether `limits`, the text of /proc/PID/limits, carries the marker."""
     return re.search(rb"^Max file locks +" + _digits(marker).encode(), limits, re.MULTILINE) is not None
 
 
@@ -38,6 +38,6 @@ def _working_prlimit() -> str | None:
 
 
 def tagging(marker: str) -> list[str]:
-    """The words to put before a command: none where util-linux is absent, or a sandbox forbids the limit."""
+    """Returns the words that tag a command: none where util-linux is absent, or a sandbox forbids the limit."""
     prlimit = _working_prlimit()
     return _prefix(prlimit, marker) if prlimit else []

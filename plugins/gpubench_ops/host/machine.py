@@ -1,4 +1,4 @@
-"""The host's own part of a fingerprint."""
+"""Reads facts about the host: its part of a fingerprint, and how many compilers it can run."""
 
 import os
 import platform
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-_BYTES_PER_COMPILER = 1536 * 2**20
+_BYTES_PER_COMPILER = 1536 * 2**20  # a rule of thumb, not a measurement; `build_jobs` overrides it
 # The rest of the kernel's command line names disks, and changes without meaning.
 _KERNEL_OPTION = re.compile(
     r"(amd|intel)_(iommu|pstate)|iommu|(amd)?ttm\.|amdgpu\.|nvidia|mitigations|transparent_hugepage"
@@ -27,7 +27,7 @@ def cpu_name() -> str:
 
 
 def compile_jobs() -> int:
-    """As many compilers as the CPUs and the memory allow, within a container's limits too."""
+    """Returns how many compilers the CPUs and the memory allow, within a container's limits too."""
     cpus, memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().total
     if quota := re.fullmatch(r"(\d+) (\d+)", _text("/sys/fs/cgroup/cpu.max")):
         cpus = min(cpus, -(-int(quota[1]) // int(quota[2])))

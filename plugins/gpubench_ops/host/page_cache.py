@@ -21,7 +21,7 @@ _libc.mmap.argtypes = [
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p]
 _MAP_FAILED = ctypes.c_void_p(-1).value
-_PROBES = 256
+_PROBES = 256  # a round number: it tells cold from warm, and reads at most about 1 MiB
 
 
 def evict(files: Sequence[Path]) -> None:
@@ -41,7 +41,7 @@ def preload(files: Sequence[Path]) -> None:
 
 
 def cached_share(files: Sequence[Path]) -> float:
-    """From 0, all on disk, to 1, all in memory."""
+    """Returns the share of the files' bytes that are in the page cache, from 0 to 1."""
     sizes = {path: size for path in files if (size := path.stat().st_size)}
     cached = sum(_share(path, size) * size for path, size in sizes.items())
     return cached / sum(sizes.values()) if sizes else 0
@@ -69,7 +69,7 @@ def _share_by_mincore(descriptor: int, size: int) -> float:
 
 
 def _share_by_probing(descriptor: int, size: int) -> float:
-    """Touches a sample of the pages. One that is not cached costs a major fault, and is evicted again."""
+    """Estimates the cached share from a sample of pages: one that is not cached costs a major fault."""
     offsets = range(0, size, max(size // _PROBES // mmap.PAGESIZE, 1) * mmap.PAGESIZE)
     missed = []
     with mmap.mmap(descriptor, size, prot=mmap.PROT_READ) as mapped:

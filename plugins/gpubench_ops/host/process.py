@@ -1,4 +1,4 @@
-"""One running command: closed stdin, capped output, and an end that leaves nothing behind."""
+"""Runs one command with its stdin closed and its output capped, and ends all that it leaves behind."""
 
 import os
 import selectors
@@ -63,7 +63,7 @@ class Process:
         return self._exited.wait(seconds)
 
     def stop(self) -> bool:
-        """Ends whatever still runs, also after a clean exit. False if something would not die."""
+        """Ends whatever still runs, also after a clean exit. Returns False if something would not die."""
         try:
             return self.family.end(inside=not self._exited.is_set() or self.exit_code != 0)
         finally:

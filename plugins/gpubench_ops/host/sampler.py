@@ -15,6 +15,8 @@ from gpubench_ops.records import Telemetry, TracePoint
 
 T = TypeVar("T")
 
+# Short enough to catch an allocation of 5 ms (benchmarks/short_allocations.py). The other intervals are round
+# numbers; benchmarks/sampler_overhead.py measures what they all cost.
 _VRAM_INTERVAL_S = 0.001
 _RAM_INTERVAL_S = 0.02
 _ROUNDS_PER_SENSOR_READING = 5
@@ -23,7 +25,7 @@ _TRACE_POINTS = 400
 
 
 class Sampler:
-    """Make it before the process starts, since it takes a baseline; then `start` and `finish` it."""
+    """Collects one process's telemetry. Make it before the process starts, since it takes a baseline."""
 
     def __init__(self, gpu: GpuDevice | None, family: Family) -> None:
         self._gpu = gpu
@@ -40,7 +42,7 @@ class Sampler:
         self._done = threading.Event()
         self._first_energy = self._read("energy_j", gpu.energy_j) if gpu else None
         self._started = time.perf_counter()
-        self._threads = [threading.Thread(target=self._follow_rest, daemon=True)]
+        self._threads = [threading.Thread(target=self._follow_ram_and_sensors, daemon=True)]
         if self._vram:  # its own thread, so that a slow sensor never makes it miss a peak
             self._threads.append(threading.Thread(target=self._follow_vram, args=[self._vram], daemon=True))
 
@@ -75,7 +77,7 @@ class Sampler:
             self._unknown["peak_vram_mib"] = vram.reason
         powers = [point.power_w for point in self._trace if point.power_w is not None]
         clocks = [point.clock_mhz for point in self._trace if point.clock_mhz is not None]
-        heat = [point.temperature_c for point in self._trace if point.temperature_c is not None]
+        temperatures = [point.temperature_c for point in self._trace if point.temperature_c is not None]
         mean_power = statistics.fmean(powers) if powers else None
         last_energy = self._read("energy_j", gpu.energy_j)
         energy = None if mean_power is None else mean_power * elapsed_s
@@ -90,7 +92,7 @@ class Sampler:
             peak_ram_mib=self._peak_ram_mib or None,
             mean_power_w=mean_power,
             energy_j=energy,
-            max_temperature_c=max(heat, default=None),
+            max_temperature_c=max(temperatures, default=None),
             median_clock_mhz=statistics.median(clocks) if clocks else None,
             throttled=tuple(sorted(self._throttled)),
             other_processes=vram.others,
@@ -118,7 +120,7 @@ class Sampler:
             time.sleep(max(0.0002, due - time.perf_counter()))
         self._followed_to_the_end = True
 
-    def _follow_rest(self) -> None:
+    def _follow_ram_and_sensors(self) -> None:
         rounds = 0
         members: set[int] = set()
         while not self._done.is_set():
@@ -156,7 +158,7 @@ class Sampler:
 
 
 def _thinned(trace: list[TracePoint]) -> tuple[TracePoint, ...]:
-    """Keeps each stretch's point of highest memory, so that the peak stays in the trace."""
+    """Shortens a trace, keeping each stretch's point of highest memory so that the peak stays in it."""
     step = -(-len(trace) // _TRACE_POINTS)
     stretches = (trace[start : start + step] for start in range(0, len(trace), step))
     return tuple(max(stretch, key=lambda point: point.vram_mib or 0) for stretch in stretches)

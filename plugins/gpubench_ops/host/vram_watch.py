@@ -9,7 +9,8 @@ from gpubench_ops.host.family import describe
 from gpubench_ops.host.gpus.device import GpuDevice, Unreadable, if_readable
 from gpubench_ops.records.job import IDLE_MIB
 
-_STEADY_MIB = 8
+# These four are chosen by judgement, not fitted; tests/host/test_vram_watch.py holds the cases they serve.
+_STEADY_MIB = 8  # a total that moves less than this stands still
 _SETTLE_LIMIT_S = 15
 _STEADY_FOR_S = 1.0
 _TOLERATED_SHARE = 0.02  # of the job's figure, for what else moved in the device's total
@@ -24,7 +25,7 @@ def sees_host_pids() -> bool:
 
 
 def settled_baseline(gpu: GpuDevice) -> float:
-    """The memory in use once it has stopped moving: the last job's may take seconds to be released."""
+    """Waits until the GPU's memory in use stands still, and returns it: the last job's may linger."""
     started = since = time.monotonic()
     level = gpu.used_mib()
     while (now := time.monotonic()) - since < (0.02 if level < IDLE_MIB else _STEADY_FOR_S):
@@ -98,7 +99,7 @@ class VramWatch:
         # NVML lists the host's pids also in a container, where a lone newcomer must be the job itself.
         if len(newcomers) == 1 and not self._own_peak and self._lists_foreign_pids():
             del others[newcomers.pop()]
-        peak, source, reason = self._figure([others[pid] for pid in newcomers])
+        peak, source, reason = self._choose_peak([others[pid] for pid in newcomers])
         # Other users' processes may be hidden, but their memory is in the baseline.
         unlisted = None if self._baseline is None else max(0, self._baseline - self._own_at_start)
         return VramOutcome(
@@ -114,8 +115,8 @@ class VramWatch:
     def _lists_foreign_pids(self) -> bool:
         return self._gpu.lists_host_pids and not any(self._is_ours.values()) and not sees_host_pids()
 
-    def _figure(self, newcomers_mib: list[float]) -> tuple[float | None, str | None, str | None]:
-        """The peak and its source, or else the reason for having none."""
+    def _choose_peak(self, newcomers_mib: list[float]) -> tuple[float | None, str | None, str | None]:
+        """Returns the peak and its source, or else the reason for having none."""
         others_moved = self._others_moved + sum(newcomers_mib)
         # A figure far under the device's rise lacks what the driver does not account to processes.
         partial = self._gpu.may_list_too_little and self._own_peak < (self._rise_peak - others_moved) / 2
@@ -123,13 +124,13 @@ class VramWatch:
             return self._own_peak, "the job's processes", None
         tolerated = max(_STEADY_MIB, _TOLERATED_SHARE * self._rise_peak)
         if self._baseline is None:
-            doubt = self._no_baseline
+            reason = self._no_baseline
         elif others_moved > tolerated or 0 in newcomers_mib:
-            doubt = "other processes changed the device's total"
+            reason = "other processes changed the device's total"
         elif self._deepest_fall > tolerated:
-            doubt = f"the baseline held {self._deepest_fall:.0f} MiB that were released later"
+            reason = f"the baseline held {self._deepest_fall:.0f} MiB that were released later"
         elif self._rise_peak <= _STEADY_MIB:
             return None, None, "the job was not seen on the GPU"
         else:
             return self._rise_peak, "device total over a settled baseline", None
-        return None, None, f"no figure for the job's processes, and {doubt}"
+        return None, None, f"no figure for the job's processes, and {reason}"

@@ -1,4 +1,4 @@
-"""A job's processes end at once even if gpubench itself is killed."""
+"""Ends a job's processes at once if gpubench itself is killed."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""The one reader of users' text files and tables, as editors, Windows and spreadsheets save them."""
+"""Reads users' text and CSV files, as editors, Windows and spreadsheets save them."""
 
 from gpubench_ops.host.files.csv_header import MissingColumnsError, column_name
 from gpubench_ops.host.files.csv_table import Row, Table, read_table

@@ -1,4 +1,4 @@
-"""Finds a table's header row and its delimiter."""
+"""Finds a CSV file's header row and its delimiter."""
 
 import csv
 import re
@@ -22,7 +22,7 @@ class MissingColumnsError(InputError):
 
 
 @dataclass(frozen=True)
-class Header:
+class CsvHeader:
     line: int
     delimiter: str
     cells: tuple[str, ...]
@@ -30,7 +30,7 @@ class Header:
 
 
 def column_name(heading: str) -> str:
-    """'Peak VRAM (MiB)' becomes peak_vram_mib."""
+    """Turns a heading into a column name: 'Peak VRAM (MiB)' becomes peak_vram_mib."""
     return re.sub(r"[\W_]+", "_", heading.casefold()).strip("_")
 
 
@@ -39,7 +39,7 @@ def _letters(heading: str) -> str:
 
 
 def _names(cells: Sequence[str], wanted: Mapping[str, Sequence[str]]) -> list[str]:
-    """Each cell's column name. Of a wanted column's spellings, the first that is present wins."""
+    """Returns each cell's column name. Of a wanted column's spellings, the first that is present wins."""
     letters = [_letters(cell) for cell in cells]
     # pandas heads its index column with nothing, or with "Unnamed: 0".
     names = ["" if re.fullmatch(r"unnamed_\d+", name) else name for name in map(column_name, cells)]
@@ -69,7 +69,8 @@ def _candidates(stream: TextIO) -> Iterator[tuple[int, str, list[str]]]:
 
 def find_header(
     path: Path, stream: TextIO, required: Sequence[str], wanted: Mapping[str, Sequence[str]]
-) -> Header:
+) -> CsvHeader:
+    """Returns the first row that, split by one of the delimiters, holds all the `required` names."""
     closest: list[str] = []
     for number, delimiter, cells in _candidates(stream):
         names = _names(cells, wanted)
@@ -78,7 +79,7 @@ def find_header(
             if twice := sorted({name for name in present if present.count(name) > 1}):
                 raise InputError.at(path, number, f"the column {twice[0]} appears twice; rename one")
             positions = {name: position for position, name in enumerate(names) if name}
-            return Header(number, delimiter, tuple(cell.strip() for cell in cells), positions)
+            return CsvHeader(number, delimiter, tuple(cell.strip() for cell in cells), positions)
         if present:
             closest = max(closest, present, key=lambda row: len(set(row) & set(required)))
     missing = [name for name in required if name not in closest]

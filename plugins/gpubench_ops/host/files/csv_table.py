@@ -1,4 +1,4 @@
-"""A table read row by row, with the spelling of numbers and dates decided for each column."""
+"""Reads a CSV file row by row, and decides for each column how its numbers and dates are spelt."""
 
 import csv
 import datetime as dt
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gpubench_ops.errors import InputError
 from gpubench_ops.host.files import dates, numbers
-from gpubench_ops.host.files.csv_header import Header, find_header
+from gpubench_ops.host.files.csv_header import CsvHeader, find_header
 from gpubench_ops.host.files.text import open_text
 
 TABLE_LIMIT_MIB = 2048
@@ -23,7 +23,7 @@ def read_table(
     aliases: Mapping[str, Sequence[str]] | None = None,
     limit_mib: float = TABLE_LIMIT_MIB,
 ) -> "Table":
-    """Opens the table whose header holds the `required` names, in any letter case and spacing.
+    """Opens a CSV file whose header holds the `required` names, in any letter case and spacing.
 
     `aliases` gives a column's other names: {"batch_size": ["batch", "bs"]}. They are tried in order after
     the column's own name, unless that is listed among them.
@@ -37,9 +37,9 @@ def read_table(
 
 
 class Table:
-    """Each iteration reads the file again, so memory does not grow with its length."""
+    """The rows of a CSV file. Each iteration reads the file again, so memory does not grow with its length."""
 
-    def __init__(self, path: Path, header: Header, limit_mib: float) -> None:
+    def __init__(self, path: Path, header: CsvHeader, limit_mib: float) -> None:
         self.path = path
         self.header = header
         self.columns = tuple(header.positions)
@@ -76,7 +76,7 @@ class Table:
         return (cells[position] for _, cells in self._rows())
 
     def decimal_marks(self, column: str | None) -> set[str]:
-        """The decimal marks proven in a column, or for None in the table's first rows."""
+        """Returns the decimal marks that a column proves to be in use, or for None the file's first rows."""
         if column not in self._marks:
             self._marks[column] = numbers.decimal_marks(self._cells(column))
         return self._marks[column]
@@ -109,7 +109,7 @@ def _is_comment(cells: list[str], width: int) -> bool:
 
 
 class Row:
-    """Every getter gives None for an empty cell or an absent column."""
+    """One row of a CSV file. Every getter gives None for an empty cell or an absent column."""
 
     __slots__ = ("cells", "line", "table")
 
@@ -129,7 +129,7 @@ class Row:
         return (cell if cell.isascii() else unicodedata.normalize("NFC", cell).replace("\xa0", " ")) or None
 
     def number(self, column: str) -> float | None:
-        """A finite number. NA, N/A, NaN, null and a dash count as empty."""
+        """Reads a cell as a finite number. NA, N/A, NaN, null and a dash count as empty."""
         return self._number(column, whole=False)
 
     def integer(self, column: str) -> int | None:
@@ -139,7 +139,7 @@ class Row:
         return None if value is None else int(value)
 
     def moment(self, column: str) -> dt.datetime | None:
-        """Midnight where no time is given, and UTC where no zone is."""
+        """Reads a cell as a date and time: midnight where no time is given, and UTC where no zone is."""
         text = self.text(column)
         return None if text is None else self.table.moment(column, text, self.line)
 

@@ -1,4 +1,4 @@
-"""Dates as people and spreadsheets spell them."""
+"""Parses dates as people and spreadsheets spell them."""
 
 import re
 from collections.abc import Iterable
@@ -61,7 +61,7 @@ def _at_time(day: tuple[int, int, int], time: re.Match[str] | None) -> datetime:
 
 
 def parse_moment(text: str, order: Order) -> datetime | None:
-    """The moment that `text` spells (in UTC, unless it says otherwise), or None."""
+    """Returns the moment that `text` spells (in UTC, unless it says otherwise), or None."""
     if len(text) > 60:
         return None
     if re.fullmatch(r"[3-6]\d{4}(?:[.,]\d+)?", text):
@@ -77,7 +77,7 @@ def parse_moment(text: str, order: Order) -> datetime | None:
 
 
 def orders(cells: Iterable[str]) -> set[Order]:
-    """Which of day and month these cells prove to come first. Dots alone mean the day."""
+    """Returns which of day and month these cells prove to come first. Dots alone mean the day."""
     proven: set[Order] = set()
     separators = set()
     for cell in set(cells):

@@ -1,4 +1,4 @@
-"""Numbers with either decimal mark and any thousands separator."""
+"""Parses numbers with either decimal mark and any thousands separator."""
 
 import math
 import re
@@ -30,13 +30,13 @@ _SPELLINGS = {".": _spelling(".", ","), ",": _spelling(",", ".")}
 
 
 def ambiguous_mark(text: str) -> str | None:
-    """The mark in a number such as 1,234, which alone could be decimal or a thousands separator."""
+    """Returns the mark in a number such as 1,234, which could be a decimal mark or a thousands separator."""
     match = _EITHER.fullmatch(text)
     return match[1] if match else None
 
 
 def decimal_marks(cells: Iterable[str]) -> set[str]:
-    """The decimal marks that these cells prove to be in use."""
+    """Returns the decimal marks that these cells prove to be in use."""
     marks = set()
     for shape in {cell.translate(_SHAPE) for cell in cells if len(cell) < 40}:
         fitting = [mark for mark, spelling in _SPELLINGS.items() if spelling.fullmatch(shape.strip())]
@@ -46,7 +46,7 @@ def decimal_marks(cells: Iterable[str]) -> set[str]:
 
 
 def parse_number(text: str, marks: str = ".,") -> float | None:
-    """The finite number that `text` spells with the first decimal mark that fits, or None."""
+    """Returns the finite number that `text` spells with the first decimal mark that fits, or None."""
     for mark in marks:
         if _SPELLINGS[mark].fullmatch(text):
             bare = text.replace("," if mark == "." else ".", "").replace(",", ".")

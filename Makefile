@@ -4,7 +4,7 @@ SHELL := bash
 # Without cached bytecode, every Airflow process compiles Airflow again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-tools lint requirements
+.PHONY: setup demo test test-all test-tools lint requirements
 
 setup: .venv/.installed
 
@@ -26,8 +26,15 @@ demo: setup
 test-tools: setup
 	$(BIN)/python -m tests.tools
 
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The quick tests: a few minutes on two cores.
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
+	$(PYTEST) -m "not slow" $(PYTEST_ARGS)
+
+# Adds Airflow, the browser, containers, real llama.cpp builds, PostgreSQL and whole PyTorch models.
+test-all: setup
+	$(PYTEST) $(PYTEST_ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -11,6 +11,21 @@ pytest_plugins = ["tests.warehouse_fixtures", "tests.listeners", "tests.airflow_
 REPOSITORY = Path(__file__).resolve().parents[1]
 SHARED_DATA = REPOSITORY.parent / "shared" / "data"
 
+# `make test` leaves out the tests that have one of these markers, and `make test-all` adds them.
+REAL_PARTS = ("airflow", "containers", "llama", "postgresql")
+# The fixtures and parameters that give a test a marker.
+MARKERS_BY_USE = {
+    "containers": {"busybox_image"},
+    "llama": {"llama_builds"},
+    "postgresql": {"postgres", "postgresql"},
+}
+# These run whole PyTorch models, for 20 to 40 CPU seconds each.
+SLOW_TESTS = {
+    "test_mamba2_trains_on_the_numeric_columns_of_a_parquet_file",
+    "test_small_mode_and_then_a_failure",
+    "test_the_built_in_model_is_steady_and_falls_just_short_of_4x",
+}
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -50,3 +65,15 @@ def gdn_model(tmp_path_factory):
     path = tmp_path_factory.mktemp("models") / "gdn-tiny.gguf"
     write_gdn_model("tiny", path)
     return path
+
+
+def pytest_itemcollected(item):
+    """Marks a test by the real parts that it uses, and as `slow` if `make test` should leave it out."""
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    # A fixture that runs on each database in turn asks for its server only once the test has started.
+    used = {*item.fixturenames, *(value for value in parameters if isinstance(value, str))}
+    for marker, names in MARKERS_BY_USE.items():
+        if used & names:
+            item.add_marker(marker)
+    if item.originalname in SLOW_TESTS or any(map(item.get_closest_marker, REAL_PARTS)):
+        item.add_marker("slow")

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from gpubench_ops.runner.workloads import tft
+from gpubench_ops.suites.quantization.workloads import tft
 
 LEAK_MIB = 10
 _kept: list[Tensor] = []

@@ -29,7 +29,7 @@ from gpubench_ops.runner.measuring import measure
 from gpubench_ops.suites.vram_sweep.assessment import Assessment
 from gpubench_ops.suites.vram_sweep.budget import Recommendation
 from gpubench_ops.suites.vram_sweep.formula import Reading
-from gpubench_ops.suites.vram_sweep.runs import mamba2_size
+from gpubench_ops.suites.vram_sweep.runs import MAMBA2, mamba2_size
 from gpubench_ops.suites.vram_sweep.suite import DEFAULT_BUDGET_MIB, SWEEP, VramSweepSettings
 
 HELD_OUT = (47, 83, 115, 171, 209)
@@ -119,7 +119,7 @@ def main(budget_mib: float, out: Path, scratch: Path) -> bool:
     gpu = select_gpu(job.gpu.device)
     with (
         supervise(job.environment.place, gpu, whole_host=False) as supervisor,
-        forked(Bench(job, supervisor, out, scratch), "mamba2") as mamba2,
+        forked(Bench(job, supervisor, out, scratch), MAMBA2) as mamba2,
     ):
         run = cache(partial(train, mamba2))
         safe = check_recommendation(assessment.recommendations[0], run)

@@ -1,7 +1,6 @@
 import sys
 from contextlib import contextmanager
 from datetime import date
-from pathlib import Path
 
 import pytest
 
@@ -45,13 +44,10 @@ def end_server(device):
 
 
 @pytest.fixture
-def faulty(tmp_path, monkeypatch):
+def faulty(tmp_path):
     scripts = tmp_path / "scripts"
     scripts.mkdir()
-    for name in ("__init__.py", "fork_server.py"):
-        (scripts / name).write_bytes((Path(module.__file__).with_name("workloads") / name).read_bytes())
     (scripts / "faulty.py").write_text(FAULTY)
-    monkeypatch.setattr(module, "_WORKLOADS", scripts)
     environment = Environment(name="here", python=sys.executable)
     job = Job(
         suite="any",
@@ -66,7 +62,7 @@ def faulty(tmp_path, monkeypatch):
     def start():
         with (
             supervise(environment.place, None, whole_host=True) as supervisor,
-            module.forked(Bench(job, supervisor, tmp_path, tmp_path), "faulty") as workload,
+            module.forked(Bench(job, supervisor, tmp_path, tmp_path), scripts / "faulty.py") as workload,
         ):
             yield workload
 

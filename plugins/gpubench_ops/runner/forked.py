@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,6 @@ from gpubench_ops.runner.user_commands import judge
 
 log = logging.getLogger(__name__)
 
-_WORKLOADS = Path(__file__).with_name("workloads")
 _POLL_S = 0.005
 _IMPORT_LIMIT_S = 600
 _KILL_LIMIT_S = 30
@@ -118,13 +118,17 @@ def python_of(bench: Bench) -> str:
 
 
 @contextmanager
-def forked(bench: Bench, workload: str) -> Iterator[Workload]:
-    """`workload` names a module in `workloads/`."""
-    # A container need not see this installation, but it does see the scratch folder.
+def forked(bench: Bench, script: Path) -> Iterator[Workload]:
+    """Starts a fork server for a script in a suite's `workloads/` folder."""
+    # A container need not see this installation, but it does see the scratch folder. The copies keep
+    # their depth in the package, so that their relative imports work.
     mailbox = Path(tempfile.mkdtemp(dir=bench.scratch))
-    scripts = shutil.copytree(_WORKLOADS, mailbox / "workloads", ignore=shutil.ignore_patterns("__pycache__"))
-    argv: list[str | Path] = [python_of(bench), scripts / "fork_server.py", mailbox, workload]
-    with bench.serve(argv, label=workload) as server:
+    copy = partial(shutil.copytree, ignore=shutil.ignore_patterns("__pycache__"))
+    shared = copy(Path(__file__).with_name("workloads"), mailbox / "package/runner/workloads")
+    copy(script.parent, mailbox / "package/suites/current/workloads")
+    module = f"suites.current.workloads.{script.stem}"
+    argv: list[str | Path] = [python_of(bench), shared / "fork_server.py", mailbox, module]
+    with bench.serve(argv, label=script.stem) as server:
         started = Workload(bench, server, mailbox)
         started.start()
         yield started

@@ -8,8 +8,8 @@ torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
 
-from gpubench_ops.runner.workloads import tft  # noqa: E402
-from gpubench_ops.runner.workloads.int8 import quantize, quantize_tensor, stored_bytes  # noqa: E402
+from gpubench_ops.suites.quantization.workloads import tft  # noqa: E402
+from gpubench_ops.suites.quantization.workloads.int8 import quantize, quantize_tensor, stored_bytes  # noqa: E402
 
 SMALL = {"input": 16, "hidden": 32, "layers": 2, "batch": 4}
 

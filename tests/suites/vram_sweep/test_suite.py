@@ -143,7 +143,7 @@ def test_mamba2_trains_on_the_numeric_columns_of_a_parquet_file(tmp_path):
     [({"name": ["a"] * 50}, "no numeric column among name"), ({"x": [1, 2]}, "2 rows"), (None, "as Parquet")],
 )
 def test_unusable_data_is_refused_by_name(tmp_path, columns, cause):
-    mamba2 = pytest.importorskip("gpubench_ops.runner.workloads.mamba2")
+    mamba2 = pytest.importorskip("gpubench_ops.suites.vram_sweep.workloads.mamba2")
     path = tmp_path / "data.parquet"
     pyarrow.parquet.write_table(pyarrow.table(columns), path) if columns else path.write_text("a,b\n")
     with pytest.raises(mamba2.BadInputError, match=f"data.parquet: .*{cause}"):

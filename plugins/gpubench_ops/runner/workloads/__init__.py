@@ -1,1 +1,1 @@
-"""Scripts that run in the measured environment's own Python, so they import nothing else from gpubench."""
+"""What the suites' workloads share. It runs in the measured environment's Python, which need not have gpubench."""

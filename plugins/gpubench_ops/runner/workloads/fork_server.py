@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import importlib.machinery
 import importlib.util
 import json
 import os
@@ -28,11 +29,11 @@ NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 def load(workload: str) -> ModuleType:
-    """Import a sibling under a package name of our own, so that it cannot shadow a user's `tft.py`."""
+    """Imports a workload under a package name of our own, so that it cannot shadow a user's `tft.py`."""
     here = Path(__file__).resolve().parent
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
-    spec = importlib.util.spec_from_file_location(PACKAGE, here / "__init__.py")
-    assert spec is not None
+    spec = importlib.machinery.ModuleSpec(PACKAGE, None)
+    spec.submodule_search_locations = [str(here.parents[1])]
     sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
     return importlib.import_module(f"{PACKAGE}.{workload}")
 

@@ -18,7 +18,7 @@ from gpubench_ops.suites.conv.workload_output import MARK, Gathering
 
 log = logging.getLogger(__name__)
 
-WORKLOAD = Path(__file__).parents[2] / "runner" / "workloads" / "conv_shapes.py"
+WORKLOAD = Path(__file__).parent / "workloads" / "conv_shapes.py"
 _POLL_S = 0.05
 _PROGRESS_S = 15
 _IMPORT_LIMIT_S = 600

@@ -14,6 +14,7 @@ from gpubench_ops.runner.forked import forked
 from gpubench_ops.runner.process_reading import ProcessReading
 from gpubench_ops.runner.user_commands import UserCommand, argv_of, mentions, run_command, set_up
 
+_INFERENCE = Path(__file__).parent / "workloads" / "inference.py"
 _TFT_BATCH = 32
 _TFT_BATCH_ON_CPU = 2
 _REPORT_LIMIT_MIB = 64
@@ -76,7 +77,7 @@ def inference_runner(workload: QuantizedWorkload, bench: Bench) -> Iterator[Runn
         "folder": bench.inside(workload.folder) if workload.folder else None,
         "batch_size": _TFT_BATCH_ON_CPU if bench.job.environment.backend == NO_GPU else _TFT_BATCH,
     }
-    with forked(bench, "inference") as torch:
+    with forked(bench, _INFERENCE) as torch:
 
         def infer(precision: str, inferences: int) -> ProcessReading:
             label = f"{precision}, {inferences} inferences"

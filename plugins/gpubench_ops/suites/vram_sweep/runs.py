@@ -13,6 +13,7 @@ from gpubench_ops.runner.forked import forked
 from gpubench_ops.runner.process_reading import ProcessReading
 from gpubench_ops.runner.user_commands import UserCommand, argv_of, mentions, run_command, set_up
 
+MAMBA2 = Path(__file__).parent / "workloads" / "mamba2.py"
 BATCH_SIZES = (32, 64, 96, 128, 144, 160, 180, 200, 220)
 
 # The model's width for cards of at least so many MiB. It follows from the card alone: a size found by
@@ -70,7 +71,7 @@ def batch_runner(workload: SweepWorkload, bench: Bench) -> Iterator[Callable[[in
         )
         return
     data = bench.inside(workload.data) if workload.data else None
-    with forked(bench, "mamba2") as mamba2:
+    with forked(bench, MAMBA2) as mamba2:
         size = mamba2_size(mamba2.idle.report["card_mib"])
         bench.facts["size"] = ", ".join(f"{name} {value}" for name, value in size.items())
 

@@ -12,9 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ....runner.workloads.torch_memory import (
+    MIB,
+    describe,
+    forget_host_peak,
+    in_use_mib,
+    peaks,
+    start,
+    synchronize,
+)
 from . import tft
 from .int8 import quantize, stored_bytes
-from .torch_memory import MIB, describe, forget_host_peak, in_use_mib, peaks, start, synchronize
 
 __all__ = ["describe", "infer"]
 

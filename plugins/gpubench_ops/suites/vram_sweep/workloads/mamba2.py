@@ -12,7 +12,7 @@ import torch._dynamo  # The optimizer would import it in every forked process, a
 from torch import nn
 from transformers import Mamba2Config, Mamba2Model
 
-from .torch_memory import describe, peaks, start
+from ....runner.workloads.torch_memory import describe, peaks, start
 
 with contextlib.suppress(ImportError):
     import pyarrow.parquet  # noqa: F401  (Loaded before the fork, for `read_series`.)

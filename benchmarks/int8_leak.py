@@ -13,7 +13,7 @@ from torch_jobs import jobs_here, say, target
 
 from gpubench_ops.runner.measuring import measure
 from gpubench_ops.suites.quantization.runs import QuantizedWorkload
-from gpubench_ops.suites.quantization.suite import QuantizationSettings
+from gpubench_ops.suites.quantization.suite import QuantizationFacts, QuantizationSettings
 
 
 def main(out: Path) -> bool:
@@ -27,7 +27,7 @@ def main(out: Path) -> bool:
         result = measure(job, out)
         say(f"\n{job.model.name} on {job.gpu.name}: {result.status} in {time.perf_counter() - started:.0f} s")
         say(f"{result.detail or result.fingerprint.toolchain}")
-        say(f"  idle process: {result.facts.get('context_mib')} MiB")
+        say(f"  idle process: {QuantizationFacts.of(result).context_mib} MiB")
         for one in result.measurements:
             value = one.reason if one.value is None else f"{one.value:,.2f} {one.unit}"
             say(f"  {one.test:17} {one.metric:18} {value} {' '.join(one.marks)}")

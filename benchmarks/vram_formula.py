@@ -24,11 +24,11 @@ from gpubench_ops.host.gpus import select_gpu
 from gpubench_ops.host.supervisor import supervise
 from gpubench_ops.records import Job
 from gpubench_ops.runner.bench import Bench
-from gpubench_ops.runner.forked import Workload, forked
+from gpubench_ops.runner.forked import ForkFacts, Workload, forked
 from gpubench_ops.runner.measuring import measure
-from gpubench_ops.suites.vram_sweep.assessment import Assessment
+from gpubench_ops.suites.vram_sweep.assessment import Assessment, SweepFacts
 from gpubench_ops.suites.vram_sweep.budget import Recommendation
-from gpubench_ops.suites.vram_sweep.formula import Reading
+from gpubench_ops.suites.vram_sweep.formula import BatchRun
 from gpubench_ops.suites.vram_sweep.runs import MAMBA2, mamba2_size
 from gpubench_ops.suites.vram_sweep.suite import DEFAULT_BUDGET_MIB, SWEEP, VramSweepSettings
 
@@ -36,7 +36,7 @@ HELD_OUT = (47, 83, 115, 171, 209)
 POLL_S = 2
 MAX_SEARCH_STEPS = 6
 
-Run = Callable[[int], Reading]
+Run = Callable[[int], BatchRun]
 
 
 def sweep(job: Job, out: Path) -> tuple[Assessment, bool]:
@@ -44,7 +44,8 @@ def sweep(job: Job, out: Path) -> tuple[Assessment, bool]:
     result = measure(job, out)
     wall_s = time.perf_counter() - started
     say(f"{job.gpu.name}; {result.detail or result.fingerprint.toolchain}")
-    say(f"{result.facts.get('size')}; forked: {result.facts.get('forked')}")
+    facts = SweepFacts.of(result)
+    say(f"{facts.size}; forked: {ForkFacts.of(result).forked}")
     swept = [one for one in result.measurements if one.test == SWEEP]
     for label, same in groupby(swept, key=lambda one: one.point.label):
         say(f"  {label}: " + ", ".join(one.reason or f"{one.metric} {one.value:,.0f}" for one in same))
@@ -52,14 +53,15 @@ def sweep(job: Job, out: Path) -> tuple[Assessment, bool]:
     quick = target(
         f"the sweep takes {wall_s:.0f} s, imports and verification included (at most 90)", wall_s <= 90
     )
-    return Assessment.model_validate(result.facts["assessment"]), quick
+    assert facts.assessment, result.detail
+    return facts.assessment, quick
 
 
-def train(mamba2: Workload, batch: int, least_s: float = 0) -> Reading:
+def train(mamba2: Workload, batch: int, least_s: float = 0) -> BatchRun:
     size = mamba2_size(mamba2.idle.report["card_mib"])
     outcome = mamba2.call("train", f"batch {batch}", None, batch_size=batch, least_s=least_s, **size)
     say(f"  batch {batch}: {outcome.reason if outcome.mib is None else f'{outcome.mib:,.0f} MiB'}")
-    return Reading(batch_size=batch, mib=outcome.mib, status=outcome.status)
+    return BatchRun(batch_size=batch, mib=outcome.mib, status=outcome.status)
 
 
 def check_recommendation(advice: Recommendation, run: Run) -> bool:
@@ -94,14 +96,14 @@ def polled_mib(mamba2: Workload, address: str, batch: int) -> float:
     return max(polls)
 
 
-def worst_error_pct(name: str, predict: Callable[[float], float], held_out: list[Reading]) -> float:
+def worst_error_pct(name: str, predict: Callable[[float], float], held_out: list[BatchRun]) -> float:
     errors = {one.batch_size: 100 * (predict(one.batch_size) / one.mib - 1) for one in held_out if one.mib}
     say(f"{name}: " + ", ".join(f"{error:+.2f}% at {batch}" for batch, error in errors.items()))
     return max(map(abs, errors.values()))
 
 
 def compare_with_polling(
-    mamba2: Workload, address: str, span: tuple[int, int], held_out: list[Reading]
+    mamba2: Workload, address: str, span: tuple[int, int], held_out: list[BatchRun]
 ) -> None:
     first, last = span
     low, high = (polled_mib(mamba2, address, batch) for batch in span)

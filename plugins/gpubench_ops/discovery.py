@@ -5,17 +5,23 @@ import pkgutil
 from importlib.util import find_spec
 from types import ModuleType
 
+_SUITES = "gpubench_ops.suites"
+
+
+def _names_in(package: str) -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(importlib.import_module(package).__path__)]
+
 
 def modules_of(package: str) -> list[ModuleType]:
-    found = pkgutil.iter_modules(importlib.import_module(package).__path__)
-    return [importlib.import_module(f"{package}.{module.name}") for module in found]
+    return [importlib.import_module(f"{package}.{name}") for name in _names_in(package)]
+
+
+def suite_module(suite: str, name: str) -> ModuleType | None:
+    """Imports a module of a suite's folder. Returns None if there is no such suite or module."""
+    path = f"{_SUITES}.{suite}.{name}"
+    return importlib.import_module(path) if suite in _names_in(_SUITES) and find_spec(path) else None
 
 
 def suite_modules(name: str) -> dict[str, ModuleType]:
-    """Imports the module of this name from each suite's folder that has one. The keys are the folders' names."""
-    package = importlib.import_module("gpubench_ops.suites")
-    wanted = {
-        folder.name: f"{package.__name__}.{folder.name}.{name}"
-        for folder in pkgutil.iter_modules(package.__path__)
-    }
-    return {suite: importlib.import_module(path) for suite, path in wanted.items() if find_spec(path)}
+    """Imports the module of this name from each suite that has one. The keys are the suites' names."""
+    return {suite: module for suite in _names_in(_SUITES) if (module := suite_module(suite, name))}

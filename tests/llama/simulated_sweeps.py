@@ -3,7 +3,7 @@
 from datetime import date
 
 from gpubench_ops.llama.memory.sizes import RunShape, exact_mib
-from gpubench_ops.llama.memory.sweep import LAYOUT_FACT, SUITE_NAME, sweep_point
+from gpubench_ops.llama.memory.sweep import SUITE_NAME, sweep_point
 from gpubench_ops.records import Environment, Job, Model, Purpose, Result, Status, new_id, utc_now
 from gpubench_ops.runner.bench import memory_metric
 
@@ -36,5 +36,5 @@ def simulated_sweep(
         started_at=utc_now(),
         finished_at=utc_now(),
         measurements=measurements,
-        facts={LAYOUT_FACT: layout.model_dump(mode="json")},
+        facts={"memory_layout": layout.model_dump(mode="json")},
     )

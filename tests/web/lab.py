@@ -15,7 +15,7 @@ from gpubench_ops.records.verdict import Change, Comparison, Failure, Side, Verd
 from gpubench_ops.suites.conv.records import ConvCollection, ConvShape, ConvUse, ConvVersion
 from gpubench_ops.suites.conv.version_writing import store_version
 from gpubench_ops.suites.vram_sweep.assessment import assess
-from gpubench_ops.suites.vram_sweep.formula import Reading
+from gpubench_ops.suites.vram_sweep.formula import BatchRun
 from gpubench_ops.warehouse.loading import load_plan, load_results
 from gpubench_ops.warehouse.tables.alerts import Alert, BisectionRow
 from gpubench_ops.warehouse.verdicts import store_verdict
@@ -79,7 +79,7 @@ def _troubles(session):
 
 
 def _memory(session, gguf):
-    readings = [Reading(batch_size=batch, mib=800 + 150 * batch) for batch in (32, 64, 128, 220)]
+    readings = [BatchRun(batch_size=batch, mib=800 + 150 * batch) for batch in (32, 64, 128, 220)]
     job = made.job(3, suite="vram_sweep", model=SCRIPT, points=(), purpose=Purpose.MANUAL)
     fitted = made.result(
         job, [], facts={"assessment": assess(readings, [14_400], {}).model_dump(mode="json")}

@@ -33,10 +33,17 @@ class Program:
 
 class LlamaInstall:
     def __init__(
-        self, supervisor: Supervisor, environment: Environment, built: Path | None, *, circumstances: object
+        self,
+        supervisor: Supervisor,
+        environment: Environment,
+        built: Path | None,
+        *,
+        circumstances: object,
+        programs: Sequence[str] = (),
     ) -> None:
-        """Answers are cached on disk until the programs or the `circumstances`, such as the driver, change.
+        """Looks for llama-bench, llama-completion and any further `programs`.
 
+        Answers are cached on disk until the programs or the `circumstances`, such as the driver, change.
         With None for them, the programs are asked every time.
         """
         self._supervisor = supervisor
@@ -44,7 +51,7 @@ class LlamaInstall:
         self._circumstances = circumstances
         self.mounts = [built] if built else []
         self._folder = supervisor.launcher.inside(built) if built else environment.bin_dir
-        names = ["llama-bench", *COMPLETION_PROGRAMS]
+        names = dict.fromkeys(["llama-bench", *COMPLETION_PROGRAMS, *programs])
         found = self._run(
             ["sh", "-c", _FIND_PROGRAMS, "sh", f"{self._folder}/" if self._folder else "", *names]
         )
@@ -55,11 +62,11 @@ class LlamaInstall:
 
     @property
     def bench(self) -> Program:
-        return self._first(["llama-bench"])
+        return self.program("llama-bench")
 
     @property
     def completion(self) -> Program:
-        return self._first(COMPLETION_PROGRAMS)
+        return self.program("llama-completion")
 
     def help(self, program: Program) -> str:
         return self._ask(program, "--help", expected=r"--model")
@@ -93,7 +100,9 @@ class LlamaInstall:
             raise JobFailed(Status.ENVIRONMENT_ERROR, f"set the environment's `device` to one of: {choices}")
         return ours[0].id
 
-    def _first(self, names: Sequence[str]) -> Program:
+    def program(self, wanted: str) -> Program:
+        """Returns a program, or raises JobFailed. In older builds, llama-cli stands in for llama-completion."""
+        names = COMPLETION_PROGRAMS if wanted == "llama-completion" else (wanted,)
         for name in names:
             if name in self._programs:
                 return self._programs[name]

@@ -34,7 +34,7 @@ def _on_cpu(reason: str) -> Placement:
     return Placement("cpu", Status.CPU_FALLBACK, reason)
 
 
-def judge_placement(
+def find_placement(
     text: str, environment: Environment, *, address: str | None, device: str | None, vendor: str | None = None
 ) -> Placement:
     """For a run that loaded its model. A verbose log names the device; a quiet one only has banners and rows."""

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import date, datetime
-from functools import cached_property
+from functools import cache, cached_property
 
 from gpubench_ops.config import Config
 from gpubench_ops.config.validation import suggestion
 from gpubench_ops.errors import InputError, JobFailed
 from gpubench_ops.llama.build.source import resolve
 from gpubench_ops.llama.gguf.model_files import find_models
-from gpubench_ops.night.cadence import with_cadence
 from gpubench_ops.records import Environment, Gpu, Job, Model, Purpose, Revision, Source, Task
 from gpubench_ops.records.patterns import matches
 from gpubench_ops.runner.registry import all_suites
@@ -45,6 +44,9 @@ class Catalogue:
     purpose: Purpose
     selection: Selection = field(default_factory=Selection)
     problems: list[str] = field(default_factory=list)
+    unplanned: list[tuple[str, str]] = field(
+        default_factory=list
+    )  # those that stopped a case, with its suite
 
     @cached_property
     def models(self) -> Sequence[Model]:
@@ -73,18 +75,19 @@ class Catalogue:
 
     def _candidates(self, name: str, settings: SuiteSettings, environment: Environment) -> list[Candidate]:
         suite = all_suites()[name]
-        models = self.models if suite.needs.programs else ()
+        models = self.models if suite.needs.model else ()
         if not self.selection.model_files:
             models = [model for model in models if matches(settings.models, model.name)]
         cases = []
         # Model by model, so that one that cannot be planned takes no other with it.
-        for group in ([model] for model in models) if suite.needs.programs else [[]]:
+        for group in ([model] for model in models) if suite.needs.model else [[]]:
             try:
                 cases += suite.plan(settings, environment, group)
             except InputError as error:
                 self.problems.append(f"{name} in {environment.label}: {error}")
+                self.unplanned.append((name, self.problems[-1]))
         if self.purpose is not Purpose.MANUAL:
-            cases = with_cadence(name, cases, settings.every_days)
+            cases = suite.scheduled(settings, cases)
         candidates = []
         for case in (case for case in cases if matches(self.selection.models, case.model.name)):
             job = Job(
@@ -98,7 +101,7 @@ class Catalogue:
                 model=case.model,
                 part=case.part,
                 points=tuple(case.points),
-                settings=settings.model_dump(mode="json", exclude_unset=True),
+                settings=settings.model_dump(mode="json"),
                 repeats=settings.repeats,
                 timeout_s=settings.timeout_s,
                 pinned=is_pinned(settings, environment.label, case.model) and case.every_days == 1,
@@ -109,18 +112,20 @@ class Catalogue:
 
 def with_revisions(jobs: Sequence[Job], as_of: datetime | None) -> list[Job]:
     """Each source is resolved once, so that all of a night's environments measure the same commit."""
-    resolved: dict[Source, dict[str, Revision | str]] = {}
-    updated = []
-    for job in jobs:
+
+    @cache
+    def resolved(source: Source) -> tuple[Revision | None, str | None]:
+        try:
+            return resolve(source, as_of), None
+        except JobFailed as failure:
+            return None, failure.reason
+
+    def with_revision(job: Job) -> Job:
         recipe = job.environment.recipe
         runs_a_build = job.task is Task.BUILD or all_suites()[job.suite].needs.programs
         if not (recipe and job.environment.build and runs_a_build):
-            updated.append(job)
-            continue
-        if recipe.source not in resolved:
-            try:
-                resolved[recipe.source] = {"revision": resolve(recipe.source, as_of)}
-            except JobFailed as failure:
-                resolved[recipe.source] = {"source_error": failure.reason}
-        updated.append(job.replace(**resolved[recipe.source]))
-    return updated
+            return job
+        revision, error = resolved(recipe.source)
+        return job.replace(revision=revision, source_error=error)
+
+    return list(map(with_revision, jobs))

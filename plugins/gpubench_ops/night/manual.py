@@ -49,34 +49,34 @@ def bare_config() -> Config:
     return Config(hosts={host_name(): HostConfig(environments={LOCAL: EnvironmentConfig()})}, suites=suites)
 
 
-def _on_the_host(settings: HostConfig, folder: Path) -> dict[str, object]:
+def _on_the_host(settings: HostConfig, folder: Path) -> HostConfig:
+    """Returns the host with one environment, which runs the folder's programs on the GPU that they see."""
     backend, present = backend_of_programs(folder), find_gpus()
     if backend == "cpu":
         if present:
             log.warning("The llama.cpp in %s sees no GPU, so these will be CPU numbers", folder)
-        return {"environments": {LOCAL: EnvironmentConfig(bin_dir=str(folder))}}
+        return settings.replace(environments={LOCAL: EnvironmentConfig(bin_dir=str(folder))})
     fitting = gpu_for(backend, present)
     gpus = settings.gpus or {"gpu0": GpuConfig(device=fitting.identity.address if fitting else None)}
     names = (fitting.identity.address, fitting.identity.uuid) if fitting else ()
     gpu = next((name for name, configured in gpus.items() if configured.device in names), None)
     local = EnvironmentConfig(bin_dir=str(folder), backend=backend, gpu=gpu)
-    return {"environments": {LOCAL: local}, "gpus": gpus}
+    return settings.replace(environments={LOCAL: local}, gpus=gpus)
 
 
 def _with_programs(config: Config, host: str, request: Request) -> Config:
     """With --env, the folder replaces those environments' llama.cpp; without, it runs on the host itself."""
     settings, folder = config.hosts[host], Path(str(request.bin_dir)).absolute()
-    own = {"bin_dir": str(folder), "build": False}
-    changes: dict[str, object]
     if request.environments:
-        changes = {"environments": {name: e.replace(**own) for name, e in settings.environments.items()}}
+        own = {name: e.replace(bin_dir=str(folder), build=False) for name, e in settings.environments.items()}
+        settings = settings.replace(environments=own)
     else:
         if not any((folder / name).exists() for name in ("llama-bench", "llama-completion", "llama-cli")):
             raise InputError.at(folder, None, "holds no llama-bench, llama-completion or llama-cli")
-        changes = _on_the_host(settings, folder)
+        settings = _on_the_host(settings, folder)
         suites = {name: s.replace(environments=("*",)) for name, s in config.suites.items()}
         config = config.replace(suites=suites)
-    return config.replace(hosts={**config.hosts, host: settings.replace(**changes)})
+    return config.replace(hosts={**config.hosts, host: settings})
 
 
 def at_ref(config: Config, host: str, ref: str) -> Config:

@@ -1,21 +1,21 @@
 """What came of a plan, and its Markdown report."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from sqlalchemy import and_, or_
 
+from gpubench_ops.discovery import suite_module
 from gpubench_ops.home import state_folder, write_atomically
-from gpubench_ops.night.cadence import NIGHTLY_POINT
 from gpubench_ops.night.planning import Plan
 from gpubench_ops.night.running import fails_the_run, final_results
 from gpubench_ops.night.spool import load_spool
 from gpubench_ops.quality import gate
 from gpubench_ops.records import Job, Result, Status, Task, utc_now
 from gpubench_ops.records.job import HOST_COMMANDS
-from gpubench_ops.reports.follow_ups import all_follow_ups
-from gpubench_ops.reports.markdown import outcome, table, text
+from gpubench_ops.reports.markdown import points_table, table, text
+from gpubench_ops.runner.suite import NIGHTLY_POINT
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.results import StoredResult, read_results
 from gpubench_ops.warehouse.tables.results import ResultRow
@@ -75,18 +75,7 @@ def _summarise(plan: Plan, results: list[StoredResult], warehouse: Warehouse | N
     parts = [f"# {text(plan.host)}, {plan.night}"]
     if plan.jobs and all(job.environment.backend == "cpu" for job in plan.jobs):
         parts.append("No GPU was used: these are CPU numbers.")
-    for suite, follow_up in all_follow_ups().items():
-        # A job that gave no number at all is listed once, among the problems.
-        own = [
-            s
-            for s in results
-            if s.result.job.suite == suite and (s.result.status is Status.OK or _has_values(s))
-            if s.result.job.part != NIGHTLY_POINT
-        ]
-        if own and follow_up.report:
-            parts.append(follow_up.report(own, warehouse, folder))
-    if points := _nightly_points(results):
-        parts += ["## Memory between sweeps", table(["job", "point", "MiB"], points)]
+    parts += _sections(results, warehouse, folder)
     parts += map(text, plan.notes)
     if problems := _problems(plan, results, missing):
         parts += ["## Failed, missing, quarantined or deferred", table(["job", "what", "why"], problems)]
@@ -94,13 +83,17 @@ def _summarise(plan: Plan, results: list[StoredResult], warehouse: Warehouse | N
     return Summary(plan, results, missing, folder / "report.md")
 
 
-def _nightly_points(results: Sequence[StoredResult]) -> list[tuple[str, str, str]]:
-    return [
-        (stored.result.job.label, f"{m.point.label} {m.metric}", outcome(m, stored.held_back.get(position)))
-        for stored in results
-        if stored.result.job.part == NIGHTLY_POINT
-        for position, m in enumerate(stored.result.measurements)
-    ]
+def _sections(results: Sequence[StoredResult], warehouse: Warehouse | None, folder: Path) -> Iterator[str]:
+    """Yields each suite's part of the report, and then the nightly points."""
+    # A job that gave no number at all is listed once, among the problems.
+    measured = [s for s in results if s.result.job.suite and (s.result.status is Status.OK or _has_values(s))]
+    whole = [stored for stored in measured if stored.result.job.part != NIGHTLY_POINT]
+    for suite in sorted({stored.result.job.suite for stored in whole}):
+        own = [stored for stored in whole if stored.result.job.suite == suite]
+        module = suite_module(suite, "report")
+        yield module.report(own, warehouse, folder) if module else f"## {text(suite)}\n\n{points_table(own)}"
+    if nightly := [stored for stored in measured if stored.result.job.part == NIGHTLY_POINT]:
+        yield f"## Nightly points between full runs\n\n{points_table(nightly)}"
 
 
 def _has_values(stored: StoredResult) -> bool:

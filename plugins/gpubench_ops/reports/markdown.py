@@ -1,9 +1,10 @@
 """Markdown in which users' names stay text."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
-from gpubench_ops.records import Measurement
+from gpubench_ops.records import Point, Status
+from gpubench_ops.warehouse.results import StoredResult
 
 
 def text(value: object) -> str:
@@ -22,17 +23,38 @@ def number(value: float) -> str:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Padded, so that it reads in a terminal too."""
-    cells = [[text(cell) for cell in row] for row in (header, *rows)]
+    cells = [[text(value) for value in row] for row in (header, *rows)]
     widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
 
 
-def outcome(measurement: Measurement | None, held_back: str | None = None) -> str:
-    """A measurement as a table cell. A number that must not be trusted says so."""
-    if measurement is None:
-        return "-"
-    if measurement.value is None:
-        return "unknown" if measurement.status == "ok" else measurement.status.value.replace("_", " ")
-    notes = [*measurement.marks, *(["quarantined"] if held_back else [])]
-    return number(measurement.value) + (f" ({', '.join(notes)})" if notes else "")
+def cell(stored: StoredResult, point: Point | None, hidden_marks: Container[str] = ()) -> str:
+    """Returns a point's outcome as a table cell: its value with any reason to distrust it, or its status."""
+    outcomes = []
+    # A point that failed in a later repeat has its value first, and then the failure.
+    for position, found in enumerate(stored.result.measurements):
+        if found.point != point:
+            continue
+        if found.value is None:
+            outcomes.append("unknown" if found.status is Status.OK else found.status.value.replace("_", " "))
+            continue
+        notes = [mark for mark in found.marks if mark not in hidden_marks]
+        notes += ["quarantined"] if position in stored.held_back else []
+        outcomes.append(number(found.value) + (f" ({', '.join(notes)})" if notes else ""))
+    return ", then ".join(outcomes) or "-"
+
+
+def points_of(stored: StoredResult) -> list[Point]:
+    """Returns the points that a result has outcomes for, once each and in order."""
+    return list(dict.fromkeys(measurement.point for measurement in stored.result.measurements))
+
+
+def points_table(results: Sequence[StoredResult]) -> str:
+    """Returns a table of every point of these results. It is the report of a suite that has no `report.py`."""
+    rows = [
+        (stored.result.job.label, point.label, point.metric, cell(stored, point), point.unit)
+        for stored in results
+        for point in points_of(stored)
+    ]
+    return table(["job", "test", "metric", "value", "unit"], rows)

@@ -14,7 +14,7 @@ from gpubench_ops.host.process import Process
 from gpubench_ops.host.sampler import Sampler
 from gpubench_ops.host.supervisor import Command, Finished, Judge, Supervisor, cancelled
 from gpubench_ops.llama.install import LlamaInstall
-from gpubench_ops.llama.logs.failures import classify
+from gpubench_ops.llama.logs.failures import classify_any_program
 from gpubench_ops.records import (
     NO_GPU,
     PEAK_RAM_MIB,
@@ -28,6 +28,7 @@ from gpubench_ops.records import (
     Run,
     Status,
 )
+from gpubench_ops.records.facts import Facts
 
 
 def memory_metric(environment: Environment) -> Metric:
@@ -59,6 +60,10 @@ class Bench:
         known = {name: value for name, value in fields.items() if value is not None}
         self.fingerprint = Fingerprint.from_flat({**self.fingerprint.flat(), **known})
 
+    def note(self, facts: Facts) -> None:
+        """Keeps the fields that were given with the result. Facts noted earlier stay."""
+        self.facts |= facts.model_dump(mode="json", include=facts.model_fields_set)
+
     def record(self, measurement: Measurement) -> None:
         if any(self.runs[index].telemetry.throttled for index in measurement.runs):
             measurement = measurement.replace(marks=(*measurement.marks, "throttled"))
@@ -66,11 +71,11 @@ class Bench:
 
     def memory(self, point: Point, runs: Sequence[int]) -> Measurement:
         """The peak of each of these processes, for a point of `memory_metric`."""
-        readings = [self.runs[index].telemetry for index in runs]
-        peaks = [[peak] for reading in readings if (peak := getattr(reading, point.metric)) is not None]
+        sampled = [self.runs[index].telemetry for index in runs]
+        peaks = [[peak] for telemetry in sampled if (peak := getattr(telemetry, point.metric)) is not None]
         if peaks:
             return point.measured(peaks, runs=runs)
-        return point.unknown(readings[-1].unknown.get(point.metric, "not sampled"), runs=runs)
+        return point.unknown(sampled[-1].unknown.get(point.metric, "not sampled"), runs=runs)
 
     def run(
         self,
@@ -81,7 +86,7 @@ class Bench:
         cwd: Path | None = None,
         timeout_s: float | None = None,
         stop_after_s: float | None = None,
-        judge: Judge = classify,
+        classifier: Judge = classify_any_program,
         sampled: bool = True,
     ) -> Finished:
         """Raises JobFailed only if the whole job must end: it was cancelled, or the host is wanted back."""
@@ -91,7 +96,7 @@ class Bench:
             self._command(index, argv, variables, cwd),
             timeout_s=timeout_s or self.job.timeout_s,
             stop_after_s=stop_after_s,
-            judge=judge,
+            judge=classifier,
             sampled=sampled,
         )
         finished = dataclasses.replace(self.supervisor.run(command), index=index)
@@ -99,9 +104,9 @@ class Bench:
         finished.raise_if_interrupted()
         return finished
 
-    def amend(self, finished: Finished, **fields: object) -> Finished:
-        """Changes a run's record, when its output shows more than its exit did."""
-        self.runs[finished.index] = finished.run.replace(**fields)
+    def set_status(self, finished: Finished, status: Status, detail: str | None) -> Finished:
+        """Corrects a run's status, when its output shows more than its exit did."""
+        self.runs[finished.index] = self.runs[finished.index].replace(status=status, detail=detail)
         return dataclasses.replace(finished, run=self.runs[finished.index])
 
     def check_in(self) -> None:
@@ -130,9 +135,12 @@ class Bench:
             exited = process.wait(0)
             wall_s = process.elapsed_s()
             process.stop()
-            status, detail = classify(process.log.text(), process.exit_code) if exited else (Status.OK, None)
-            outcome = {"status": status, "detail": detail, "wall_s": wall_s, "command": tuple(map(str, argv))}
-            self.runs[index] = self.runs[index].replace(**outcome)
+            status, detail = Status.OK, None
+            if exited:
+                status, detail = classify_any_program(process.log.text(), process.exit_code)
+            self.runs[index] = self.runs[index].replace(
+                status=status, detail=detail, wall_s=wall_s, command=tuple(map(str, argv))
+            )
 
     def _reserve(self, label: str) -> int:
         """The run is on record, with its log, even if an exception ends it."""
@@ -192,5 +200,6 @@ class Server:
         if window.peak_ram_mib is None:
             unknown["peak_ram_mib"] = "the process did not report it"
         telemetry = telemetry.replace(peak_ram_mib=window.peak_ram_mib, unknown=unknown)
-        outcome = {"status": window.status, "detail": window.detail, "wall_s": wall_s, "telemetry": telemetry}
-        window.run = runs[window.index] = window.run.replace(**outcome)
+        window.run = runs[window.index] = window.run.replace(
+            status=window.status, detail=window.detail, wall_s=wall_s, telemetry=telemetry
+        )

@@ -13,22 +13,33 @@ from typing import Any
 
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.home import write_atomically
-from gpubench_ops.records import NO_GPU, Environment, Status
+from gpubench_ops.records import NO_GPU, PEAK_VRAM_MIB, Environment, Status
+from gpubench_ops.records.facts import Facts
 from gpubench_ops.runner.bench import Bench, Server
-from gpubench_ops.runner.process_reading import ProcessReading
-from gpubench_ops.runner.suite import SuiteSettings
-from gpubench_ops.runner.user_commands import judge
+from gpubench_ops.runner.measured_process import MeasuredProcess
+from gpubench_ops.runner.suite import SuiteSettings, python_of
+from gpubench_ops.runner.user_commands import classify_command
 
 log = logging.getLogger(__name__)
 
+# Torch's own count. It is not watched, since it would only repeat the alert on the whole process's peak.
+ALLOCATED_MIB = PEAK_VRAM_MIB.replace(name="allocated_mib", watched=False)
+
 _POLL_S = 0.005
+# Both limits are generous, and not measured: they only keep a hung process from holding the host.
 _IMPORT_LIMIT_S = 600
 _KILL_LIMIT_S = 30
 _SET_UP_ERRORS = ("BadInputError", "ImportError", "ModuleNotFoundError", "NoGpuError")
 
 
+class ForkFacts(Facts):
+    forked: bool | None = None  # false if each process had to do its own imports
+
+
 class Workload:
-    idle: ProcessReading  # a process that only starts the device
+    """The client of a fork server."""
+
+    idle: MeasuredProcess  # a process that only starts the device
 
     def __init__(self, bench: Bench, server: Server, mailbox: Path) -> None:
         self._bench = bench
@@ -41,9 +52,8 @@ class Workload:
     def start(self) -> None:
         if not self._wait_for("ready", _IMPORT_LIMIT_S):
             cause = self._server.text().strip().rpartition("\n")[2] or "its imports did not finish"
-            raise JobFailed(
-                Status.ENVIRONMENT_ERROR, f"{python_of(self._bench)} cannot run torch jobs: {cause}"
-            )
+            python = python_of(self._bench.job.environment)
+            raise JobFailed(Status.ENVIRONMENT_ERROR, f"{python} cannot run torch jobs: {cause}")
         self.idle = self.call("describe", "idle process", _IMPORT_LIMIT_S)
         if not self.idle.ok:
             log.info("The device does not start after a fork, so each process will do its own imports")
@@ -53,11 +63,11 @@ class Workload:
             raise JobFailed(self.idle.status, self.idle.reason)
         versions = self.idle.report["versions"]
         self._bench.add_to_fingerprint(toolchain=", ".join(f"{name} {v}" for name, v in versions.items()))
-        self._bench.facts["forked"] = self._fork
+        self._bench.note(ForkFacts(forked=self._fork))
 
     def call(
         self, function: str, label: str, timeout_s: float | None = None, **arguments: object
-    ) -> ProcessReading:
+    ) -> MeasuredProcess:
         self._requests += 1
         number, timeout_s = self._requests, timeout_s or self._bench.job.timeout_s
         request = {
@@ -77,10 +87,10 @@ class Workload:
         if not done:
             raise JobFailed(window.status, f"{label}: {window.detail}")
         if window.status is not Status.OK:
-            return ProcessReading(window.index, window.status, window.detail or window.status.value)
+            return MeasuredProcess(window.index, window.status, window.detail or window.status.value)
         telemetry = window.run.telemetry
         mib = report["peak_ram_mib"] if self._device == "cpu" else telemetry.peak_vram_mib
-        return ProcessReading(
+        return MeasuredProcess(
             window.index, Status.OK, telemetry.unknown.get("peak_vram_mib", ""), mib, report
         )
 
@@ -110,11 +120,7 @@ class Workload:
         if answer.get("error") in _SET_UP_ERRORS:
             return Status.ENVIRONMENT_ERROR, answer["message"]
         text = f"{answer['error']}: {answer['message']}" if answer else ""
-        return judge(text, ending["exit_code"] or 1)
-
-
-def python_of(bench: Bench) -> str:
-    return bench.job.environment.python or "python3"
+        return classify_command(text, ending["exit_code"] or 1)
 
 
 @contextmanager
@@ -127,7 +133,7 @@ def forked(bench: Bench, script: Path) -> Iterator[Workload]:
     shared = copy(Path(__file__).with_name("workloads"), mailbox / "package/runner/workloads")
     copy(script.parent, mailbox / "package/suites/current/workloads")
     module = f"suites.current.workloads.{script.stem}"
-    argv: list[str | Path] = [python_of(bench), shared / "fork_server.py", mailbox, module]
+    argv: list[str | Path] = [python_of(bench.job.environment), shared / "fork_server.py", mailbox, module]
     with bench.serve(argv, label=script.stem) as server:
         started = Workload(bench, server, mailbox)
         started.start()

@@ -9,12 +9,20 @@ from gpubench_ops.llama.dialect import UnsupportedFlag, bench_arguments, complet
 from gpubench_ops.llama.install import Program
 from gpubench_ops.llama.logs.bench_output import parse_bench
 from gpubench_ops.llama.logs.facts import load_time_s, parse_build
-from gpubench_ops.llama.placement import Placement, judge_placement
+from gpubench_ops.llama.logs.failures import classify
+from gpubench_ops.llama.placement import Placement, find_placement
 from gpubench_ops.records import Scalar, Status
+from gpubench_ops.records.facts import Facts
 from gpubench_ops.runner.bench import Bench
 
 # llama-completion exits without flushing its log, so on a busy CPU one good run in ten lacks its last lines.
+# At that rate, eight tries all fail once in 10^8 loads.
 _COMPLETION_TRIES = 8
+
+
+class DeviceFacts(Facts):
+    device: str | None = None  # as llama.cpp names it
+    coopmat: str | None = None
 
 
 class LlamaRuns:
@@ -42,9 +50,9 @@ class LlamaRuns:
         finished = self._run(self._bench.llama.bench, arguments, label, variables)
         if rows := parse_bench(finished.stdout):
             self._note_build(rows[0].build_commit)
-            finished = self._check_placement(finished)
+            self._check_placement(finished)
         if finished.ok and not set(tests) <= {row.test for row in rows}:
-            return self._bench.amend(finished, status=Status.NO_RESULT, detail="llama-bench printed no row")
+            return self._bench.set_status(finished, Status.NO_RESULT, "llama-bench printed no row")
         return finished
 
     def completion(
@@ -71,12 +79,13 @@ class LlamaRuns:
                 return finished
             if load_time_s(finished.text) is not None:
                 self._note_build(build.commit if (build := parse_build(finished.text)) else None)
-                return self._check_placement(finished)
-            self._bench.amend(finished, detail="not counted: its log ends before the load time")
+                self._check_placement(finished)
+                return finished
+            self._bench.set_status(finished, Status.OK, "not counted: its log ends before the load time")
         detail = f"it exited without a load time, {_COMPLETION_TRIES} times in a row"
         if self._bench.llama.completion.path.endswith("llama-cli"):
             detail += "; a recent llama-cli prints none, so install llama-completion beside it"
-        return self._bench.amend(finished, status=Status.NO_RESULT, detail=detail)
+        return self._bench.set_status(finished, Status.NO_RESULT, detail)
 
     def _run(
         self,
@@ -92,7 +101,9 @@ class LlamaRuns:
             )
         except UnsupportedFlag as error:
             raise JobFailed(Status.UNSUPPORTED, f"{program.path}: {error}") from error
-        finished = self._bench.run([program.path, *flags], label=label, variables=variables)
+        finished = self._bench.run(
+            [program.path, *flags], label=label, variables=variables, classifier=classify
+        )
         # A large model that fell back to the CPU is too slow to finish.
         if finished.run.status is Status.TIMEOUT and self._placement(finished).status is Status.CPU_FALLBACK:
             self._check_placement(finished)
@@ -105,7 +116,7 @@ class LlamaRuns:
 
     def _placement(self, finished: Finished) -> Placement:
         gpu = self._bench.supervisor.gpu
-        return judge_placement(
+        return find_placement(
             finished.text,
             self._bench.job.environment,
             address=gpu.identity.address if gpu else None,
@@ -113,15 +124,14 @@ class LlamaRuns:
             device=self._device,
         )
 
-    def _check_placement(self, finished: Finished) -> Finished:
+    def _check_placement(self, finished: Finished) -> None:
         bench, placement = self._bench, self._placement(finished)
-        finished = bench.amend(finished, backend=placement.backend)
+        bench.runs[finished.index] = finished.run.replace(backend=placement.backend)
         if placement.status is not Status.OK:
-            bench.amend(finished, status=placement.status, detail=placement.reason)
+            bench.set_status(finished, placement.status, placement.reason)
             raise JobFailed(placement.status, str(placement.reason))
         if banner := placement.banner:
             bench.add_to_fingerprint(
                 capabilities=placement.capabilities, gpu_name=bench.fingerprint.gpu_name or banner.name
             )
-            bench.facts |= {"device": f"{banner.id}: {banner.name}", "coopmat": banner.coopmat}
-        return finished
+            bench.note(DeviceFacts(device=f"{banner.id}: {banner.name}", coopmat=banner.coopmat))

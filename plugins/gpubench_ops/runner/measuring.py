@@ -4,7 +4,7 @@ import argparse
 import signal
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -13,7 +13,7 @@ from gpubench_ops.errors import InputError, JobFailed
 from gpubench_ops.home import state_folder
 from gpubench_ops.host.gpus import find_gpus, select_gpu
 from gpubench_ops.host.gpus.device import GpuDevice
-from gpubench_ops.host.supervisor import Supervisor, cancelled, supervise
+from gpubench_ops.host.supervisor import cancelled, supervise
 from gpubench_ops.llama.build.builder import Builder
 from gpubench_ops.llama.build.cache import Build
 from gpubench_ops.llama.gguf.model_files import content_hash
@@ -48,14 +48,14 @@ def _measure(
     if suite is None or suite.version != job.suite_version:
         raise InputError(f"this installation has no version {job.suite_version} of a suite {job.suite!r}")
     settings = suite.settings_type.model_validate(job.settings)
-    environment = job.environment
-    gpu = select_gpu(job.gpu.device) if suite.needs.gpu and environment.backend != "cpu" else None
+    environment, needs = job.environment, suite.needs_for(settings, job.model)
+    gpu = select_gpu(job.gpu.device) if needs.gpu and environment.backend != "cpu" else None
     more_gpus = [found for address in suite.more_gpus(settings) if (found := select_gpu(address))]
-    if suite.needs.programs and job.source_error:
+    if needs.programs and job.source_error:
         raise JobFailed(Status.BUILD_FAILED, job.source_error)
-    build = _build(job, this, check_in) if suite.needs.programs and job.revision else None
+    build = _build(job, this, check_in) if needs.programs and job.revision else None
     # Without a GPU to key the lock on, only having the whole host keeps other jobs away.
-    whole_host = suite.needs.whole_host or gpu is None
+    whole_host = needs.whole_host or gpu is None
     with (
         supervise(
             environment.place, gpu, whole_host=whole_host, more_gpus=more_gpus, check_in=check_in
@@ -68,10 +68,11 @@ def _measure(
         bench.fingerprint = this.fingerprint
         bench.check_in()
         bench.add_to_fingerprint(**survey(supervisor, environment))
-        if job.model.path:
-            bench.add_to_fingerprint(model_hash=content_hash(job.model.path, state_folder("cache", "models")))
-        if suite.needs.programs:
-            _find_llama(bench, supervisor, build)
+        if needs.model:
+            model_hash = content_hash(str(job.model.path), state_folder("cache", "models"))
+            bench.add_to_fingerprint(model_hash=model_hash)
+        if needs.programs:
+            _find_llama(bench, needs.programs, build)
         suite.measure(job, settings, bench)
 
 
@@ -82,12 +83,14 @@ def _build(job: Job, this: Attempt, check_in: Callable[[], None]) -> Build:
     return builder.ensure()
 
 
-def _find_llama(bench: Bench, supervisor: Supervisor, build: Build | None) -> None:
-    fingerprint = bench.fingerprint
+def _find_llama(bench: Bench, programs: Sequence[str], build: Build | None) -> None:
+    fingerprint, supervisor = bench.fingerprint, bench.supervisor
     gpus = [gpu.identity for gpu in (supervisor.gpu, *find_gpus()) if gpu]
     circumstances = [fingerprint.image, fingerprint.driver, gpus]
     built = build.bin_dir if build else None
-    bench.llama = LlamaInstall(supervisor, bench.job.environment, built, circumstances=circumstances)
+    bench.llama = LlamaInstall(
+        supervisor, bench.job.environment, built, circumstances=circumstances, programs=programs
+    )
     bench.mounts += bench.llama.mounts
     if build:
         bench.add_to_fingerprint(build=build.commit, build_options=build.options, toolchain=build.toolchain)

@@ -4,16 +4,22 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from gpubench_ops.discovery import suite_modules
-from gpubench_ops.records import Metric, Point
+from gpubench_ops.records import Job, Metric, Point
 from gpubench_ops.records.metric import SHARED_METRICS
 
 if TYPE_CHECKING:
-    from gpubench_ops.runner.suite import Suite
+    from gpubench_ops.runner.suite import Needs, Suite
 
 
 @cache
 def all_suites() -> "dict[str, Suite[Any]]":
     return {name: module.SUITE for name, module in suite_modules("suite").items()}
+
+
+def needs_of(job: Job) -> "Needs":
+    """Returns what a job that measures cannot run without."""
+    suite = all_suites()[job.suite]
+    return suite.needs_for(suite.settings_type.model_validate(job.settings), job.model)
 
 
 @cache

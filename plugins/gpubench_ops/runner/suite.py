@@ -1,14 +1,16 @@
-"""What a suite is."""
+"""What a suite states about itself: its settings, needs, metrics and cadence, and how it measures."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from pydantic import Field
 
 from gpubench_ops.records import Environment, Job, Metric, Model, Point, Record
 from gpubench_ops.runner.bench import Bench
+
+NIGHTLY_POINT = "nightly point"  # the `part` of the small case that runs between a rare suite's full ones
 
 
 class SuiteSettings(Record):
@@ -30,7 +32,7 @@ class Case:
     model: Model
     points: Sequence[Point]
     part: str = ""
-    every_days: int = 1
+    every_days: int = 1  # set by `Suite.scheduled`
 
 
 @dataclass(frozen=True)
@@ -39,29 +41,61 @@ class Needs:
 
     programs: tuple[str, ...] = ()  # llama.cpp's; with any, a job runs a build
     model: bool = False  # a GGUF file
+    torch: bool = False  # in the environment's Python
     gpu: bool = True  # if false, it runs with no GPU lock or telemetry, and has the whole host
-    whole_host: bool = False
+    whole_host: bool = False  # no other job may run on the host meanwhile
+
+
+def python_of(environment: Environment) -> str:
+    return environment.python or "python3"
 
 
 S = TypeVar("S", bound=SuiteSettings)
 
 
 class Suite(ABC, Generic[S]):
-    name: str
     version: int = 1  # raise it when numbers stop being comparable: it starts new series
     settings_type: type[S]
-    needs: Needs = Needs()
+    needs: Needs = Needs()  # the most that any of its cases needs
     metrics: tuple[Metric, ...]  # all that its points use
     independent_points: bool = False  # whether some of a case's points can be measured without the rest
+    every_days: int = 1  # how often a case runs, unless the settings say
+
+    @property
+    def name(self) -> str:
+        """The name of the suite's folder."""
+        return type(self).__module__.split(".")[-2]
 
     @abstractmethod
     def plan(self, settings: S, environment: Environment, models: Sequence[Model]) -> list[Case]:
-        """`models` are the host's GGUF files that the settings select."""
+        """Returns the cases to run in an environment. `models` are GGUF files, for a suite that needs one."""
 
     @abstractmethod
     def measure(self, job: Job, settings: S, bench: Bench) -> None:
         """Records `job.points`, which may be fewer than were planned, in `job.repeats` processes each."""
 
+    def needs_for(self, settings: S, model: Model) -> Needs:
+        """Returns what the case of one model or workload needs."""
+        return self.needs
+
+    def python(self, environment: Environment) -> str:
+        """Returns the Python that runs the suite's torch code."""
+        return python_of(environment)
+
     def more_gpus(self, settings: S) -> Sequence[str]:
-        """The addresses of GPUs to lock besides the job's own."""
+        """Returns the addresses of GPUs to lock besides the job's own."""
         return ()
+
+    def nightly_point(self, points: Sequence[Point]) -> Point | None:
+        """Returns the one point of a case to measure every night, if the whole case runs less often."""
+        return None
+
+    def scheduled(self, settings: S, cases: Sequence[Case]) -> list[Case]:
+        """Returns the cases with their cadence, after a nightly case for each that has a nightly point."""
+        every_days = settings.every_days or self.every_days
+        nightly = [
+            Case(case.model, [point], NIGHTLY_POINT)
+            for case in cases
+            if every_days > 1 and (point := self.nightly_point(case.points))
+        ]
+        return [*nightly, *(replace(case, every_days=every_days) for case in cases)]

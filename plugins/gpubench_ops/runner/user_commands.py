@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from gpubench_ops.errors import JobFailed
-from gpubench_ops.llama.logs.failures import classify
+from gpubench_ops.llama.logs.failures import classify_any_program
 from gpubench_ops.records import Status
 from gpubench_ops.runner.bench import Bench, memory_metric
-from gpubench_ops.runner.process_reading import ProcessReading
+from gpubench_ops.runner.measured_process import MeasuredProcess
 
 # Text runs in a shell. A list is a program and its arguments.
 UserCommand = str | tuple[str, ...]
@@ -22,12 +22,12 @@ _OUT_OF_MEMORY = re.compile(
 _OUT_OF_MEMORY_IF_FAILED = re.compile(r"(?i:out of memory)|\bMemoryError\b|Cannot allocate memory")
 
 
-def judge(text: str, exit_code: int | None) -> tuple[Status, str | None]:
+def classify_command(text: str, exit_code: int | None) -> tuple[Status, str | None]:
     """Training scripts often catch an out-of-memory error and exit with 0. That is no success."""
     for line in reversed(text.splitlines()):
         if _OUT_OF_MEMORY.search(line) or (exit_code and _OUT_OF_MEMORY_IF_FAILED.search(line)):
             return Status.OUT_OF_MEMORY, line.strip()[:300]
-    return classify(text, exit_code)
+    return classify_any_program(text, exit_code)
 
 
 def mentions(command: UserCommand, placeholder: str) -> bool:
@@ -56,9 +56,9 @@ def set_up(bench: Bench, command: UserCommand | None, folder: Path | None) -> No
 
 def run_command(
     bench: Bench, argv: list[str], label: str, folder: Path | None, observe_s: float | None = None
-) -> ProcessReading:
-    done = bench.run(argv, label=label, cwd=folder, stop_after_s=observe_s, judge=judge)
+) -> MeasuredProcess:
+    done = bench.run(argv, label=label, cwd=folder, stop_after_s=observe_s, classifier=classify_command)
     if not done.ok:
-        return ProcessReading(done.index, done.run.status, done.reason)
+        return MeasuredProcess(done.index, done.run.status, done.reason)
     peak = bench.memory(memory_metric(bench.job.environment).at(label), [done.index])
-    return ProcessReading(done.index, Status.OK, peak.reason or "", peak.value)
+    return MeasuredProcess(done.index, Status.OK, peak.reason or "", peak.value)

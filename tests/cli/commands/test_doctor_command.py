@@ -97,9 +97,31 @@ def test_a_model_that_the_environment_cannot_see(doctor, tmp_path):
 
 def test_torch_must_see_the_gpu(doctor, tmp_path):
     python = script(tmp_path / "python", "echo torch 2.9+cpu sees 0 GPU")
-    assert "install torch's CUDA or ROCm build" in doctor({"python": python})
-    assert doctor({"python": python, "backend": "cpu"}) == ""
+    assert "install torch's CUDA or ROCm build" in doctor({"python": python}, suites={"vram_sweep": {}})
+    assert doctor({"python": python, "backend": "cpu"}, suites={"vram_sweep": {}}) == ""
+    assert doctor({"python": python}, suites={"conv": {}}) == ""  # tracing uses no GPU
     assert "set `python` in an environment" in doctor(suites={"gdn": {}, "vram_sweep": {}})
+
+
+@pytest.mark.parametrize("names_python", [False, True])
+def test_torch_is_demanded_only_for_a_workload_that_uses_it(doctor, tmp_path, monkeypatch, names_python):
+    python = script(tmp_path / "tools/python3", '[ "$1" = -V ] || { echo No module named torch; exit 1; }')
+    monkeypatch.setenv("PATH", str(tmp_path / "tools"), prepend=":")
+    environment = {"python": python} if names_python else {}
+    commands = {
+        "vram_sweep": {"workloads": {"mine": {"command": "train {batch_size}"}}},
+        "quantization": {"workloads": {"mine": {"f32_command": "true", "int8_command": "true"}}},
+    }
+    assert doctor(environment, suites=commands) == ""
+    for suite, settings in commands.items():
+        mixed = {"environments": ["e"], "workloads": settings["workloads"] | {"built-in": {}}}
+        assert "No module named torch; install torch" in doctor(environment, suites={suite: mixed})
+
+
+def test_only_the_programs_that_the_suites_run_are_demanded(doctor, tmp_path):
+    (tmp_path / "bin/llama-completion").unlink()
+    assert doctor(suites={"gdn": {}}) == ""
+    assert "no llama-completion or llama-cli" in doctor(suites={"gdn": {}, "load_time": {}})
 
 
 def test_gpus_that_are_absent_busy_or_silent(doctor, monkeypatch):

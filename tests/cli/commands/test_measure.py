@@ -85,3 +85,9 @@ def test_sigterm_ends_the_command_too():
         gpubench.send_signal(signal.SIGTERM)
     assert gpubench.returncode == 130
     assert not sleep.running()
+
+
+@pytest.mark.parametrize(("exit_code", "status"), [(0, "ok"), (139, "crashed")])
+def test_printing_of_a_crash_is_no_crash(capfd, exit_code, status):
+    code, document, _ = measure(capfd, "sh", "-c", f"echo Segmentation fault; exit {exit_code}")
+    assert (code, document["status"]) == (bool(exit_code), status)

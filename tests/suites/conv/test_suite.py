@@ -17,7 +17,7 @@ from gpubench_ops.night.spool import load_spool, spool_folder
 from gpubench_ops.records import Environment, Job, Place, Purpose, Status
 from gpubench_ops.runner.measuring import measure
 from gpubench_ops.suites.conv.dataset import read_dataset
-from gpubench_ops.suites.conv.follow_up import step
+from gpubench_ops.suites.conv.storing import store
 from gpubench_ops.suites.conv.suite import SUITE, ConvSettings, collection_in
 from gpubench_ops.suites.conv.tables import ConvVersionRow
 from gpubench_ops.warehouse.results import read_results
@@ -126,7 +126,7 @@ def test_bad_nights_are_flagged_once_and_leave_the_last_good_dataset(capture, wa
 def test_the_step_is_safe_to_repeat(capture, warehouse, home):
     result, _ = capture("a")
     load_spool(warehouse)
-    step(warehouse, stored(warehouse)[0][0], home / "results" / result.id)
+    store(warehouse, stored(warehouse)[0][0], home / "results" / result.id)
     assert [len(rows) for rows in stored(warehouse)] == [2, 1]
 
 

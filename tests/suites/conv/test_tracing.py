@@ -14,7 +14,7 @@ from gpubench_ops.suites.conv.miopen import export_commands
 from gpubench_ops.suites.conv.modes import IMAGE_MODELS, VIDEO_MODELS
 from gpubench_ops.suites.conv.processes import WORKLOAD
 from gpubench_ops.suites.conv.records import ConvConfig
-from gpubench_ops.suites.conv.workload_output import Gathering
+from gpubench_ops.suites.conv.workload_output import ShapeCollector
 from tests.suites.conv.ck_loader import load
 
 torch = pytest.importorskip("torch")
@@ -71,9 +71,9 @@ def traced(tmp_path_factory):
     ]
     (folder / "configs.json").write_text(json.dumps([config.model_dump(mode="json") for config in configs]))
     subprocess.run([sys.executable, WORKLOAD, folder / "configs.json", folder / "report", "meta"], check=True)
-    gathering = Gathering(configs, "trace")
-    gathering.read((folder / "report").read_text().splitlines(), "ended")
-    return gathering.collection()
+    collector = ShapeCollector(configs, "trace")
+    collector.read((folder / "report").read_text().splitlines(), "ended")
+    return collector.collection()
 
 
 def source(collection, name):

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpubench_ops.records import KERNEL_US, LOAD_S, PEAK_VRAM_MIB, TOKENS_PER_S, WALL_S, Environment, Status
+from gpubench_ops.records import KERNEL_US, PEAK_VRAM_MIB, TOKENS_PER_S, Environment, Status
 from gpubench_ops.reports.markdown import number, table, text
-from gpubench_ops.suites.gdn.report import gdn_report, load_time_report
+from gpubench_ops.suites.gdn.report import gdn_report
 from gpubench_ops.warehouse.results import StoredResult
 from tests import made
 
@@ -82,25 +82,10 @@ def test_depths_are_in_order_and_cpu_numbers_say_so():
     assert ["GDN mode", "not a GDN model"] in rows(report)
 
 
-def test_a_failure_in_a_later_repeat_shows_beside_the_number():
-    measurements = [
-        WALL_S.at("cold").measured([[12.5]]),
-        LOAD_S.at("cold").measured([[11]]),
-        PEAK_VRAM_MIB.at("cold").measured([[2048]]),
-        WALL_S.at("cold").failed(Status.TIMEOUT, "hung"),
-        WALL_S.at("warm").unknown("too large"),
-    ]
-    assert rows(load_time_report([stored(measurements)]))[1:] == [
-        ["qwen", "radv", "cold", "12.50, then timeout", "11.00", "2,048 VRAM"],
-        ["qwen", "radv", "warm", "unknown", "-", "-"],
-    ]
-
-
 def test_users_names_stay_text():
     escaped = r"a\|b &lt;img src=x> \[c\](d) \*e\* \`f\` \_g\_ \$h\$ ?\[2J Q4_K_M"
     failed = stored([at("pp512").failed(Status.CRASHED, HOSTILE)], facts={"device": HOSTILE}, model=HOSTILE)
     assert gdn_report(failed).count(escaped) == 4
-    assert rows(load_time_report([failed]))[1][:2] == [escaped, "radv"]
 
 
 @given(st.text(st.sampled_from("a_ |\\*`[]<>&;~$\n")))

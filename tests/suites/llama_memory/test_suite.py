@@ -11,6 +11,7 @@ from gpubench_ops.llama.memory.sweep import read_sweep, run_shape
 from gpubench_ops.records import Environment, Job, Model, Purpose, Status
 from gpubench_ops.runner.measuring import measure
 from gpubench_ops.suites.llama_memory.suite import SUITE, LlamaMemorySettings
+from tests import fake_llama
 from tests.llama.gguf_models import write_gguf, write_model
 
 SMALL = {"contexts": [256, 1024, 4096], "ubatch": 32, "sweep_ubatches": [64], "kv_types": ["q8_0"]}
@@ -123,3 +124,10 @@ def test_a_run_that_loses_its_log_is_repeated(llama_builds, gdn_model, tmp_path)
     once = f'mkdir "{tmp_path}/lost" 2>/dev/null && exit 0'
     result = sweep(gdn_model, faulty_build(llama_builds["current"], tmp_path, 1024, once), tmp_path)
     assert (result.status, (tmp_path / "lost").exists()) == (Status.OK, True)
+
+
+def test_a_log_with_no_load_time_costs_as_many_loads_as_the_message_says(gdn_model, tmp_path):
+    programs = fake_llama.install(tmp_path / "bin", devices="", fault="cut_log", calls=tmp_path / "calls")
+    result = sweep(gdn_model, programs, tmp_path)
+    assert result.status is Status.NO_RESULT and "8 times in a row" in result.detail
+    assert len(fake_llama.calls(tmp_path / "calls")) == 8

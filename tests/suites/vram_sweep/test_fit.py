@@ -7,7 +7,7 @@ from gpubench_ops.records import Status
 from gpubench_ops.suites.vram_sweep.budget import recommend, verify
 from gpubench_ops.suites.vram_sweep.drift import against_declared, drift
 from gpubench_ops.suites.vram_sweep.fit import NoFormulaError, fit
-from gpubench_ops.suites.vram_sweep.formula import Formula, Reading
+from gpubench_ops.suites.vram_sweep.formula import BatchRun, Formula
 
 BATCHES = (32, 64, 96, 128, 144, 160, 180, 200, 220)
 TRUTHS = {
@@ -21,13 +21,13 @@ line = TRUTHS["line"]
 def sweep(truth=line, noise=0.0, seed=0, batches=BATCHES, wild=None):
     random = np.random.default_rng(seed)
     return [
-        Reading(batch_size=batch, mib=(wild or {}).get(batch, truth(batch) + noise * random.normal()))
+        BatchRun(batch_size=batch, mib=(wild or {}).get(batch, truth(batch) + noise * random.normal()))
         for batch in batches
     ]
 
 
 def out_of_memory(batch):
-    return Reading(batch_size=batch, status=Status.OUT_OF_MEMORY)
+    return BatchRun(batch_size=batch, status=Status.OUT_OF_MEMORY)
 
 
 @given(st.integers(100, 20_000), st.floats(0.5, 500), st.sets(st.integers(1, 4096), min_size=3, max_size=30))
@@ -78,10 +78,10 @@ def test_the_intervals_hold_the_truth_about_95_times_in_100():
 
 def test_failed_and_unreadable_runs_are_not_points():
     extra = [
-        Reading(batch_size=240, mib=3000, status=Status.OUT_OF_MEMORY),
-        Reading(batch_size=50, mib=10, status=Status.TIMEOUT),
-        Reading(batch_size=70),
-        Reading(batch_size=80, mib=0),
+        BatchRun(batch_size=240, mib=3000, status=Status.OUT_OF_MEMORY),
+        BatchRun(batch_size=50, mib=10, status=Status.TIMEOUT),
+        BatchRun(batch_size=70),
+        BatchRun(batch_size=80, mib=0),
     ]
     formula = fit(sweep() + extra)
     assert tuple(point.batch_size for point in formula.points) == BATCHES
@@ -137,11 +137,11 @@ def test_verification_confirms_or_lowers_the_batch():
     formula = fit(sweep())
     first = recommend(formula, 14_400)
     assert (first.max_batch, first.verdict) == (161, "not_run")
-    assert recommend(formula, 14_400, checks=(Reading(batch_size=161, mib=14_330),)).verdict == "verified"
-    over = Reading(batch_size=161, mib=14_700)
+    assert recommend(formula, 14_400, checks=(BatchRun(batch_size=161, mib=14_330),)).verdict == "verified"
+    over = BatchRun(batch_size=161, mib=14_700)
     second = recommend(formula, 14_400, checks=(over,))
     assert (second.max_batch, second.verdict) == (157, "failed")
-    third = recommend(formula, 14_400, checks=(over, Reading(batch_size=157, mib=14_380)))
+    third = recommend(formula, 14_400, checks=(over, BatchRun(batch_size=157, mib=14_380)))
     assert (third.max_batch, third.verdict) == (157, "verified")
 
 
@@ -151,7 +151,7 @@ def test_running_out_of_memory_in_verification_goes_halfway_back():
 
 def test_the_last_try_is_a_batch_that_has_run():
     def run(batch):
-        return out_of_memory(batch) if batch > 220 else Reading(batch_size=batch, mib=line(batch))
+        return out_of_memory(batch) if batch > 220 else BatchRun(batch_size=batch, mib=line(batch))
 
     advice = verify(fit(sweep()), 26_000, None, run)
     assert [check.batch_size for check in advice.checks] == [299, 259, 220]

@@ -13,8 +13,9 @@ from gpubench_ops.night.spool import load_spool, spool_folder
 from gpubench_ops.night.standalone import carry_out
 from gpubench_ops.records import Environment, Job, Model, Result, new_id, utc_now
 from gpubench_ops.suites.vram_sweep.assessment import assess
-from gpubench_ops.suites.vram_sweep.follow_up import report, step
-from gpubench_ops.suites.vram_sweep.formula import Reading
+from gpubench_ops.suites.vram_sweep.formula import BatchRun
+from gpubench_ops.suites.vram_sweep.report import report
+from gpubench_ops.suites.vram_sweep.storing import store
 from gpubench_ops.suites.vram_sweep.tables import VramFormulaRow
 from gpubench_ops.warehouse.loading import load_results
 from gpubench_ops.warehouse.results import StoredResult
@@ -24,7 +25,7 @@ HOLD = "import sys, time; held = b'x' * (int(sys.argv[1]) << 20); time.sleep(0.2
 
 
 def night(warehouse, day, slope, purpose="nightly", held_back=None):
-    readings = [Reading(batch_size=batch, mib=800 + slope * batch) for batch in (32, 64, 128, 220)]
+    readings = [BatchRun(batch_size=batch, mib=800 + slope * batch) for batch in (32, 64, 128, 220)]
     job = Job(
         suite="vram_sweep",
         purpose=purpose,
@@ -40,7 +41,7 @@ def night(warehouse, day, slope, purpose="nightly", held_back=None):
         load_results(session, [result], {})
     stored = StoredResult(result, held_back or {})
     for _ in range(2):  # a crash makes a step run again
-        step(warehouse, stored, Path())
+        store(warehouse, stored, Path())
     return stored
 
 

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from gpubench_ops.records import Environment, Job, Status
 from gpubench_ops.runner.measuring import measure
-from gpubench_ops.runner.user_commands import argv_of, judge
+from gpubench_ops.runner.user_commands import argv_of, classify_command
 from gpubench_ops.suites.vram_sweep.runs import mamba2_size
 from gpubench_ops.suites.vram_sweep.suite import SUITE, VramSweepSettings
 
@@ -192,5 +192,12 @@ def test_only_placeholders_are_filled_in_and_values_stay_text():
 
 
 def test_talk_of_memory_in_a_good_run_is_no_failure():
-    assert judge("tip: lower the batch if you run out of memory", 0)[0] is Status.OK
-    assert judge("fatal: out of memory", 1)[0] is Status.OUT_OF_MEMORY
+    assert classify_command("tip: lower the batch if you run out of memory", 0)[0] is Status.OK
+    assert classify_command("fatal: out of memory", 1)[0] is Status.OUT_OF_MEMORY
+
+
+def test_a_command_that_only_prints_of_a_crash_has_not_crashed(tmp_path):
+    says = "echo Segmentation fault in a child, which was restarted"
+    workload = {"setup": says, "command": f"{says}; [ {{batch_size}} != 3 ]", "batch_sizes": [1, 2, 3]}
+    result = swept(tmp_path, workload, only=lambda point: point.test == "sweep")
+    assert [m.status for m in result.measurements] == [Status.OK, Status.OK, Status.CRASHED]

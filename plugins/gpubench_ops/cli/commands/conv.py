@@ -35,6 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, context: Context) -> int:
+    from gpubench_ops.suites.conv.dataset import read_dataset
+    from gpubench_ops.suites.conv.gate import shrinkage
     from gpubench_ops.suites.conv.logs import read_logs
     from gpubench_ops.suites.conv.publishing import describe, left_out_lines, publish
 
@@ -45,9 +47,10 @@ def run(arguments: argparse.Namespace, context: Context) -> int:
         warehouse, collection, arguments.out, version_id=new_id(), allow_shrink=arguments.allow_shrink
     )
     lines = [_tally(collection), *left_out_lines(collection), describe(version)]
-    if any(" shrink " in refusal for refusal in version.refusals) and not any(
-        s.error for s in collection.sources
-    ):
+    could_allow = not (
+        version.published or arguments.allow_shrink or any(s.error for s in collection.sources)
+    )
+    if could_allow and shrinkage(collection.shapes, read_dataset(arguments.out)):
         lines.append("If a smaller dataset is what you want, add --allow-shrink.")
     for name, rows in (("2D", version.rows_2d), ("3D", version.rows_3d)):
         if version.published and not rows:
@@ -118,8 +121,7 @@ def _environment(name: str | None, context: Context) -> Environment:
 
 
 def _tally(collection: ConvCollection) -> str:
-    sources = collection.sources
-    left_out = sum(len(source.left_out) for source in sources)
+    sources, left_out = collection.sources, collection.left_out
     if collection.method == "log":
         commands, others = sum(s.commands for s in sources), sum(s.other_operators for s in sources)
         return f"Convolution commands: {commands} read, {left_out} unusable. Other operators: {others}."

@@ -58,7 +58,7 @@ def _supervised(words: list[str], arguments: argparse.Namespace) -> Run:
         words[0],
         arguments.timeout,
         variables={name: os.environ[name] for name in selecting if name in os.environ},
-        judge=_judge,
+        judge=_classify,
         on_output=_copy_to(sys.stderr),
         on_stdout=_copy_to(sys.stderr if arguments.json else sys.stdout),
     )
@@ -70,15 +70,14 @@ def _supervised(words: list[str], arguments: argparse.Namespace) -> Run:
     return run
 
 
-def _judge(text: str, exit_code: int | None) -> tuple[Status, str | None]:
-    from gpubench_ops.llama.logs.failures import classify, no_gpu_line
+def _classify(text: str, exit_code: int | None) -> tuple[Status, str | None]:
+    """Classifies the command. One that succeeded after finding no GPU fell back to the CPU."""
+    from gpubench_ops.llama.logs.failures import classify_any_program, no_gpu_line
 
-    status, detail = classify(text, exit_code)
+    status, detail = classify_any_program(text, exit_code)
     if status is Status.OK and (line := no_gpu_line(text)):
         return Status.CPU_FALLBACK, line
-    # Any program may report a fault and carry on, so with exit code 0 only the GPU's own count.
-    excused = exit_code == 0 and status not in (Status.DEVICE_LOST, Status.OUT_OF_MEMORY)
-    return (Status.OK, None) if excused else (status, detail)
+    return status, detail
 
 
 def _summary(run: Run) -> str:

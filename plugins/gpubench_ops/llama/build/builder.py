@@ -61,7 +61,7 @@ class _Progress:
             log.info("  compiling: %s", steps[-1].decode())
 
 
-def _judge(text: str, exit_code: int | None) -> tuple[Status, str | None]:
+def _classify(text: str, exit_code: int | None) -> tuple[Status, str | None]:
     if exit_code == 0:
         return Status.OK, None
     cause = next((found for pattern in _CAUSES if (found := re.search(pattern, text, re.MULTILINE))), None)
@@ -201,7 +201,7 @@ class Builder:
             variables=variables,
             mounts=[work, ccache],
             log_path=self._log_folder / f"{label}.log",
-            judge=_judge,
+            judge=_classify,
             on_output=_Progress(),
             sampled=False,
         )

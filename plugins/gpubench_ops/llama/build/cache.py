@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from gpubench_ops.errors import InputError
 from gpubench_ops.home import state_folder, write_atomically
 from gpubench_ops.records import Record
+from gpubench_ops.records.commits import same_commit
 
 CCACHE_SHARE = 0.25
 _TONIGHT_S = 12 * 3600
@@ -113,7 +114,8 @@ def trim(*, keep: tuple[Path, ...] = ()) -> None:
             return
         # A snapshot that is planned but not built yet cannot be made again.
         needed_tonight = entry.parent.name in ("snapshots", "failed") and ages[entry] < _TONIGHT_S
-        if entry in keep or needed_tonight or commit_of(entry) in protected:
+        commit = commit_of(entry)
+        if entry in keep or needed_tonight or any(same_commit(commit, other) for other in protected):
             continue
         if entry.is_dir():
             shutil.rmtree(entry, ignore_errors=True)  # a container's root may own some of it

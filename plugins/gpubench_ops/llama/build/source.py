@@ -25,7 +25,7 @@ from gpubench_ops.llama.build.source_files import (
     sync,
 )
 from gpubench_ops.records import Revision, Source, Status, content_id
-from gpubench_ops.records.commits import SNAPSHOT_PREFIX
+from gpubench_ops.records.commits import SNAPSHOT_PREFIX, same_commit
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def check_out(revision: Revision, folder: Path) -> None:
             sync(files_in_archive(Path(scratch, "tree.tar")), folder)
         return
     snapshot = _snapshot_path(revision.commit)
-    if not snapshot.exists() and resolve(revision.source).commit != revision.commit:
+    if not snapshot.exists() and not same_commit(resolve(revision.source).commit, revision.commit):
         raise JobFailed(Status.BUILD_FAILED, f"the source no longer has the contents of {revision.commit}")
     snapshot.touch()
     sync(files_in_archive(snapshot), folder)

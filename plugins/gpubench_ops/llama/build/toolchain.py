@@ -44,6 +44,14 @@ class Toolchain:
     settings: tuple[str, ...] = ()  # such as CXXFLAGS, from the config or inherited
 
 
+class MissingTools(JobFailed):
+    """A place cannot build llama.cpp until `fix` is done."""
+
+    def __init__(self, finding: str, fix: str) -> None:
+        super().__init__(Status.ENVIRONMENT_ERROR, f"{finding}. {fix}")
+        self.finding, self.fix = finding, fix
+
+
 def build_place(environment: Environment, recipe: Recipe) -> Place:
     place = recipe.build_in or environment.place
     if place.kind != "host":
@@ -85,12 +93,10 @@ def _check_tools(place: Place, backend: Backend, found: set[str], settings: list
     }
     where = place.container or place.image or " ".join(place.prefix[:1]) or "this host"
     if lacking := [name for name, present in needed.items() if not present]:
-        raise JobFailed(
-            Status.ENVIRONMENT_ERROR,
-            f"llama.cpp cannot be built: {where} has no {', no '.join(lacking)}. Install what is missing,"
-            " name a container that has it under `build_in`, or give a prebuilt llama.cpp as `bin_dir`",
+        raise MissingTools(
+            f"llama.cpp cannot be built: {where} has no {', no '.join(lacking)}",
+            "Install what is missing, name a container that has it under `build_in`,"
+            " or give a prebuilt llama.cpp as `bin_dir`",
         )
     if "folder" not in found:
-        raise JobFailed(
-            Status.ENVIRONMENT_ERROR, f"{where} does not see {state_folder('builds')}: mount it at that path"
-        )
+        raise MissingTools(f"{where} does not see {state_folder('builds')}", "Mount it at that path")

@@ -117,6 +117,16 @@ def classify(text: str, exit_code: int | None) -> tuple[Status, str | None]:
     return _from_exit_code(exit_code, lines) if exit_code else (Status.OK, None)
 
 
+def classify_any_program(text: str, exit_code: int | None) -> tuple[Status, str | None]:
+    """Classifies a process that need not be llama.cpp.
+
+    Any program may report a fault and carry on, so with exit code 0 only the GPU's own faults count.
+    """
+    status, detail = classify(text, exit_code)
+    excused = exit_code == 0 and status not in (Status.DEVICE_LOST, Status.OUT_OF_MEMORY)
+    return (Status.OK, None) if excused else (status, detail)
+
+
 def no_gpu_line(text: str) -> str | None:
     """The line in which a backend says that it found no GPU. Another backend may have found one."""
     return next((line for line in _lines(text) if _NO_GPU.search(line)), None)

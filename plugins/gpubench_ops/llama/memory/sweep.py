@@ -4,15 +4,20 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from datetime import date
 
-from pydantic import JsonValue
-
 from gpubench_ops.llama.memory.calibration import Calibration, Peak
 from gpubench_ops.llama.memory.layout import MemoryLayout
 from gpubench_ops.llama.memory.sizes import RunShape
 from gpubench_ops.records import PEAK_VRAM_MIB, Metric, Point, Result, Scalar, Status
+from gpubench_ops.records.facts import Facts
 
 SUITE_NAME = "llama_memory"
-LAYOUT_FACT = "memory_layout"
+
+
+class SweepFacts(Facts):
+    memory_layout: MemoryLayout | None = None  # None for an architecture that cannot be predicted
+    buffers: tuple[
+        dict[str, Scalar], ...
+    ] = ()  # each point's parameters, and the sizes that llama.cpp printed
 
 
 def sweep_point(metric: Metric, run: RunShape) -> Point:
@@ -21,10 +26,6 @@ def sweep_point(metric: Metric, run: RunShape) -> Point:
 
 def run_shape(params: Mapping[str, Scalar]) -> RunShape:
     return RunShape(int(params["context"]), int(params["n_ubatch"]), str(params["kv_type"]))
-
-
-def stored_layout(facts: Mapping[str, JsonValue]) -> MemoryLayout | None:
-    return MemoryLayout.model_validate(facts[LAYOUT_FACT]) if LAYOUT_FACT in facts else None
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def read_sweep(result: Result, left_out: Container[int] = ()) -> Sweep | None:
     """Without the measurements at some positions. None if it has no peak, or an unknown architecture."""
     kept = [m for position, m in enumerate(result.measurements) if position not in left_out]
     peaks = [Peak(run_shape(m.params), m.value) for m in kept if m.value is not None]
-    layout, job = stored_layout(result.facts), result.job
+    layout, job = SweepFacts.of(result).memory_layout, result.job
     if layout is None or not peaks:
         return None
     return Sweep(

@@ -1,23 +1,23 @@
 """Checks one environment from inside: that it starts, and has what its jobs need."""
 
 import re
-import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.gpus import select_gpu
 from gpubench_ops.host.gpus.device import GpuDevice
 from gpubench_ops.host.supervisor import Command, Supervisor, supervise
-from gpubench_ops.llama.build.toolchain import build_place, find_toolchain
+from gpubench_ops.llama.build.toolchain import MissingTools, build_place, find_toolchain
 from gpubench_ops.llama.dialect import UnsupportedFlag, bench_arguments, completion_arguments
 from gpubench_ops.llama.install import LlamaInstall
 from gpubench_ops.llama.placement import DEVICE_PREFIXES
 from gpubench_ops.night.doctor.check import Check, fine, problem, warning
 from gpubench_ops.records import Environment, Gpu, Job, Place, Recipe, Status
-from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.runner.registry import all_suites, needs_of
 from gpubench_ops.runner.survey import survey
 
 _WAIT_S = 2
@@ -27,20 +27,25 @@ _DEVICE_FIXES = {
     "cuda": "use a CUDA build; a container needs --device nvidia.com/gpu=all (podman) or --gpus all (docker)",
     "hip": "use a HIP build; a container needs --device /dev/kfd --device /dev/dri and the video and render groups",
 }
+# Each raises UnsupportedFlag if the program's --help lacks a flag that measuring will pass.
+_USUAL_ARGUMENTS = {
+    "llama-bench": partial(bench_arguments, tests=["pp512"], repetitions=1, params={"flash_attn": 1}),
+    "llama-completion": partial(completion_arguments, context=512),
+}
 _UNREADABLE = 'for file in "$@"; do [ -r "$file" ] || echo "unreadable: $file"; done'
 _TORCH = "import torch; print('torch', torch.__version__, 'sees', torch.cuda.device_count(), 'GPU')"
 
 
 @contextmanager
-def _entered(place: Place, gpu: GpuDevice | None) -> Iterator[Supervisor]:
+def _supervisor_if_free(place: Place, gpu: GpuDevice | None) -> Iterator[Supervisor]:
     """Under the locks, so as not to disturb a measurement, but without waiting for one to end."""
     give_up_at: float | None = time.monotonic() + _WAIT_S
 
-    def impatiently() -> None:
+    def give_up_if_late() -> None:
         if give_up_at and time.monotonic() > give_up_at:
             raise JobFailed(Status.DEFERRED, "not checked, since a job is running")
 
-    with supervise(place, gpu, whole_host=False, check_in=impatiently) as supervisor:
+    with supervise(place, gpu, whole_host=False, check_in=give_up_if_late) as supervisor:
         give_up_at = None
         yield supervisor
 
@@ -49,17 +54,16 @@ def check_environment(environment: Environment, gpu: Gpu, jobs: Sequence[Job]) -
     subject, device = f"environment {environment.label}", None
     with suppress(JobFailed):  # the GPU's own check reports it
         device = None if environment.backend == "cpu" else select_gpu(gpu.device)
-    runs_llama = any(all_suites()[job.suite].needs.programs for job in jobs)
-    runs_torch = any(not all_suites()[job.suite].needs.programs for job in jobs)
+    programs = {program for job in jobs for program in needs_of(job).programs}
+    if not (jobs or environment.python):  # it has no models yet, but is plainly meant for llama.cpp
+        programs = {"llama-bench", "llama-completion"}
     try:
-        with _entered(environment.place, device) as supervisor:
+        with _supervisor_if_free(environment.place, device) as supervisor:
             yield from _check_start(subject, supervisor, environment)
             yield from _check_model_access(subject, supervisor, jobs)
-            # With no models yet it has no jobs, though it is plainly meant for llama.cpp.
-            if not environment.build and (runs_llama or not (jobs or environment.python)):
-                yield _check_llama(f"llama.cpp in {environment.label}", supervisor, environment)
-            if runs_torch or environment.python:
-                yield _check_python(f"Python in {environment.label}", supervisor, environment, jobs)
+            if programs and not environment.build:
+                yield _check_llama(f"llama.cpp in {environment.label}", supervisor, environment, programs)
+            yield from _check_pythons(f"Python in {environment.label}", supervisor, environment, jobs)
         if environment.build and environment.recipe:
             yield from _check_toolchain(f"toolchain of {environment.label}", environment, environment.recipe)
     except JobFailed as failure:
@@ -95,7 +99,7 @@ def _check_start(subject: str, supervisor: Supervisor, environment: Environment)
 
 
 def _check_model_access(subject: str, supervisor: Supervisor, jobs: Sequence[Job]) -> Iterator[Check]:
-    files: list[Path] = list(dict.fromkeys(job.model.path for job in jobs if job.model.path))
+    files = list(dict.fromkeys(Path(str(job.model.path)) for job in jobs if needs_of(job).model))
     if not files:
         return
     argv: list[str | Path] = ["sh", "-c", _UNREADABLE, "sh", *files]
@@ -105,32 +109,26 @@ def _check_model_access(subject: str, supervisor: Supervisor, jobs: Sequence[Job
         yield problem(subject, finding, "mount the model folder in the container, at the same path")
 
 
-def _check_llama(subject: str, supervisor: Supervisor, environment: Environment) -> Check:
+def _check_llama(
+    subject: str, supervisor: Supervisor, environment: Environment, programs: Collection[str]
+) -> Check:
     on_gpu = environment.backend != "cpu"
     try:
-        llama = LlamaInstall(supervisor, environment, None, circumstances=None)
-        bench_help, completion_help = llama.help(llama.bench), llama.help(llama.completion)
+        llama = LlamaInstall(supervisor, environment, None, circumstances=None, programs=sorted(programs))
+        helps = {name: llama.help(llama.program(name)) for name in sorted(programs)}
     except JobFailed as failure:
         return problem(
             subject, failure.reason, "set `bin_dir` to the programs' folder, or a `source` to build from"
         )
     try:
         listed, device = (llama.devices(), llama.device()) if on_gpu else (None, None)
-        bench_arguments(
-            bench_help,
-            model="m",
-            tests=["pp512"],
-            repetitions=1,
-            params={"flash_attn": 1},
-            gpu=on_gpu,
-            device=device,
-        )
-        completion_arguments(completion_help, model="m", gpu=on_gpu, device=device, context=512)
+        for name in helps.keys() & _USUAL_ARGUMENTS:
+            _USUAL_ARGUMENTS[name](helps[name], model="m", gpu=on_gpu, device=device)
     except JobFailed as failure:
         return problem(subject, failure.reason, "`llama-bench --list-devices` shows the names for `device`")
     except UnsupportedFlag as error:
         return problem(subject, str(error), "install a newer llama.cpp")
-    finding = f"{Path(llama.bench.path).parent}, build {llama.commit() or 'unknown'}"
+    finding = f"{Path(llama.program(min(programs)).path).parent}, build {llama.commit() or 'unknown'}"
     if listed is None:
         return fine(subject, finding)
     prefix = DEVICE_PREFIXES[environment.backend]
@@ -149,22 +147,33 @@ def _check_llama(subject: str, supervisor: Supervisor, environment: Environment)
     return fine(subject, f"{finding}, on {chosen.id} ({chosen.name})")
 
 
-def _check_python(
+def _check_pythons(
     subject: str, supervisor: Supervisor, environment: Environment, jobs: Sequence[Job]
-) -> Check:
-    torch_jobs = [job for job in jobs if not all_suites()[job.suite].needs.programs]
-    only_tracing = bool(torch_jobs) and not any(all_suites()[job.suite].needs.gpu for job in torch_jobs)
-    # A suite that needs no GPU runs on the host in gpubench's own Python.
-    python = environment.python or (
-        sys.executable if only_tracing and environment.place.kind == "host" else "python3"
-    )
+) -> Iterator[Check]:
+    """Checks torch in each Python that a job needs it in. Any other that the config names need only start."""
+    on_gpu: dict[str, bool] = {}
+    for job in jobs:
+        if (needs := needs_of(job)).torch:
+            python = all_suites()[job.suite].python(environment)
+            on_gpu[python] = on_gpu.get(python, False) or (needs.gpu and environment.backend != "cpu")
+    for python in on_gpu:
+        yield _check_torch(subject, supervisor, python, on_gpu=on_gpu[python])
+    if environment.python and not on_gpu:
+        asked = supervisor.run(Command([environment.python, "-V"], "python", _ASK_TIMEOUT_S, sampled=False))
+        if asked.ok:
+            yield fine(subject, asked.text.strip())
+        else:
+            yield problem(subject, f"{environment.python}: {asked.reason}", "correct `python`")
+
+
+def _check_torch(subject: str, supervisor: Supervisor, python: str, *, on_gpu: bool) -> Check:
     asked = supervisor.run(Command([python, "-c", _TORCH], "torch", _ASK_TIMEOUT_S, sampled=False))
     seen = re.search(r"^torch \S+ sees (\d+) GPU", asked.stdout, re.MULTILINE)
     if not seen:
         return problem(
             subject, f"{python}: {asked.reason}", "install torch for it, or set `python` to one that has it"
         )
-    if environment.backend != "cpu" and seen[1] == "0" and not only_tracing:
+    if on_gpu and seen[1] == "0":
         return problem(
             subject, seen[0], "install torch's CUDA or ROCm build, and give the environment the GPU"
         )
@@ -174,13 +183,15 @@ def _check_python(
 def _check_toolchain(subject: str, environment: Environment, recipe: Recipe) -> Iterator[Check]:
     place = build_place(environment, recipe)
     try:
-        with _entered(place, None) as supervisor:
+        with _supervisor_if_free(place, None) as supervisor:
             toolchain = find_toolchain(supervisor, environment.backend, recipe)
+    except MissingTools as missing:
+        yield problem(subject, missing.finding, missing.fix)
+        return
     except JobFailed as failure:
         if failure.status is Status.DEFERRED:
             raise
-        finding, _, fix = failure.reason.partition(". ")  # the message on missing tools ends with its advice
-        yield problem(subject, finding, fix or _how_to_start(place))
+        yield problem(subject, failure.reason, _how_to_start(place))
         return
     yield fine(subject, toolchain.description)
     if "ccache" not in toolchain.helpers:

@@ -84,14 +84,18 @@ def _check_git(subject: str, url: str, ref: str) -> Check:
 def check_suites(config: Config, catalogue: Catalogue, jobs: Sequence[Job]) -> Iterator[Check]:
     for name, settings in config.suites.items():
         subject = f"suite {name}"
-        for fault in catalogue.problems:
-            if fault.startswith(f"{name} in "):
+        for suite, fault in catalogue.unplanned:
+            if suite == name:
                 yield problem(
                     subject, fault, "mend the file that it names, or leave the model out with `!NAME`"
                 )
         if matches(settings.hosts, catalogue.host) and not any(job.suite == name for job in jobs):
-            if all_suites()[name].needs.programs:
+            needs, fix = (
+                all_suites()[name].needs,
+                "see that the suite's settings give it something to measure",
+            )
+            if needs.model:
                 fix = "list the host's `models`, and see that the suite's `models` and `environments` match some"
-            else:
+            elif needs.torch:
                 fix = "set `python` in an environment that has torch"
             yield warning(subject, "has no job on this host", fix)

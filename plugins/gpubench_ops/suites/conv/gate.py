@@ -18,7 +18,7 @@ def refusals(collection: ConvCollection, before: Collection[ConvShape], *, allow
     """Empty if it may be published."""
     shapes = sorted(collection.shapes)
     reasons = [*_coverage(collection), *(_rows(shapes) if shapes else ())]
-    return reasons if allow_shrink else [*reasons, *_size(shapes, before)]
+    return reasons if allow_shrink else [*reasons, *shrinkage(shapes, before)]
 
 
 def _check(suite: str, frame: "pd.DataFrame", labels: Sequence[str]) -> list[str]:
@@ -70,7 +70,8 @@ def _rows(shapes: Sequence[ConvShape]) -> list[str]:
     return _check("conv_rows", frame.assign(**derived), [row_text(shape) for shape in shapes])
 
 
-def _size(shapes: Collection[ConvShape], before: Collection[ConvShape]) -> list[str]:
+def shrinkage(shapes: Collection[ConvShape], before: Collection[ConvShape]) -> list[str]:
+    """Returns the refusals that `allow_shrink` would lift."""
     import pandas as pd
 
     rows, labels = [], []

@@ -25,7 +25,7 @@ _QUOTING = str.maketrans("", "", "'\"\\")
 
 
 @dataclass
-class LogReading:
+class FoundConvolutions:
     uses: set[ConvUse] = field(default_factory=set)
     commands: int = 0  # usable ones, repeats included
     other_operators: int = 0  # such as batch norm
@@ -48,10 +48,10 @@ def read_logs(paths: Sequence[Path]) -> ConvCollection:
     uses: set[ConvUse] = set()
     sources = []
     for path in dict.fromkeys(paths):
-        reading = read_lines(_file_lines(path), path.stem, str(path))
-        uses |= reading.uses
-        sources.append(reading.source(str(path)))
-        if not reading.uses and not reading.left_out:
+        found = read_lines(_file_lines(path), path.stem, str(path))
+        uses |= found.uses
+        sources.append(found.source(str(path)))
+        if not found.uses and not found.left_out:
             cause = "holds no MIOpenDriver convolution command; record one with MIOPEN_ENABLE_LOGGING_CMD=1"
             raise InputError.at(path, None, cause)
     if not uses:
@@ -60,8 +60,8 @@ def read_logs(paths: Sequence[Path]) -> ConvCollection:
     return ConvCollection(method="log", sources=tuple(sources), uses=tuple(sorted(uses)))
 
 
-def read_lines(lines: Iterable[str], model: str, place: str) -> LogReading:
-    reading = LogReading()
+def read_lines(lines: Iterable[str], model: str, place: str) -> FoundConvolutions:
+    found = FoundConvolutions()
     for number, line in _joined(lines):
         for before, text in _commands(line):
             try:
@@ -69,12 +69,12 @@ def read_lines(lines: Iterable[str], model: str, place: str) -> LogReading:
                 if uses and before.lstrip().startswith("#"):
                     raise UnusableError("it is commented out")
             except UnusableError as error:
-                reading.left_out.append(f"{place}:{number}: {error}")
+                found.left_out.append(f"{place}:{number}: {error}")
                 continue
-            reading.uses.update(uses)
-            reading.commands += bool(uses)
-            reading.other_operators += not uses
-    return reading
+            found.uses.update(uses)
+            found.commands += bool(uses)
+            found.other_operators += not uses
+    return found
 
 
 def _commands(line: str) -> Iterator[tuple[str, str]]:

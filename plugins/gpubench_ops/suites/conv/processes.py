@@ -3,7 +3,6 @@
 import json
 import logging
 import shutil
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -11,10 +10,10 @@ from pathlib import Path
 
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.gpus.device import GpuDevice
-from gpubench_ops.records import Environment, Status
+from gpubench_ops.records import Status
 from gpubench_ops.runner.bench import Bench
 from gpubench_ops.suites.conv.records import ConvCollection, ConvConfig
-from gpubench_ops.suites.conv.workload_output import MARK, Gathering
+from gpubench_ops.suites.conv.workload_output import MARK, ShapeCollector
 
 log = logging.getLogger(__name__)
 
@@ -26,15 +25,15 @@ _MOST_DEATHS = 3  # of one job's processes; a GPU that is gone would otherwise c
 
 
 def run_models(
-    bench: Bench, configs: Sequence[ConvConfig], gpus: Sequence[GpuDevice], jobs: int
+    bench: Bench, python: str, configs: Sequence[ConvConfig], gpus: Sequence[GpuDevice], jobs: int
 ) -> ConvCollection:
     """Traces, or with `gpus` captures MIOpen's log. Configurations and GPUs are dealt to the jobs in turn."""
-    gathering = Gathering(configs, "miopen" if gpus else "trace")
+    collector = ShapeCollector(configs, "miopen" if gpus else "trace")
     # A container need not see this installation, but it does see the scratch folder.
     shutil.copy(WORKLOAD, bench.scratch)
     jobs = min(jobs, len(configs))
     workers = [
-        _Worker(bench, gathering, configs[number::jobs], gpus[number % len(gpus)] if gpus else None)
+        _Worker(bench, python, collector, configs[number::jobs], gpus[number % len(gpus)] if gpus else None)
         for number in range(jobs)
     ]
     with ExitStack() as running:
@@ -42,29 +41,31 @@ def run_models(
             running.callback(worker.stop)
             worker.start()
         announce_at = time.monotonic() + _PROGRESS_S
-        while [worker for worker in workers if worker.tend()]:
+        while [worker for worker in workers if worker.poll()]:
             time.sleep(_POLL_S)
             if time.monotonic() > announce_at:
                 log.info(
                     "  %d of %d configurations", sum(worker.finished for worker in workers), len(configs)
                 )
                 announce_at += _PROGRESS_S
-    return gathering.collection()
-
-
-def _python(environment: Environment) -> str:
-    return environment.python or (sys.executable if environment.place.kind == "host" else "python3")
+    return collector.collection()
 
 
 class _Worker:
     """One job's share. After a crash or a hang, a new process goes on with the next configuration."""
 
     def __init__(
-        self, bench: Bench, gathering: Gathering, configs: Sequence[ConvConfig], gpu: GpuDevice | None
+        self,
+        bench: Bench,
+        python: str,
+        collector: ShapeCollector,
+        configs: Sequence[ConvConfig],
+        gpu: GpuDevice | None,
     ) -> None:
         self.finished = 0
         self._bench = bench
-        self._gathering = gathering
+        self._python = python
+        self._collector = collector
         self._waiting = list(configs)
         self._gpu = gpu
         self._deaths = 0
@@ -87,13 +88,13 @@ class _Worker:
             variables = {"MIOPEN_ENABLE_LOGGING_CMD": "1", **self._gpu.selecting_variables()}
             device, label = "cuda", f"MIOpen on {self._gpu.identity.address}"
         script = bench.scratch / WORKLOAD.name
-        argv: list[str | Path] = [_python(bench.job.environment), script, listing, self._report, device]
+        argv: list[str | Path] = [self._python, script, listing, self._report, device]
         self._server = self._process.enter_context(bench.serve(argv, label=label, variables=variables))
 
     def stop(self) -> None:
         self._process.close()
 
-    def tend(self) -> bool:
+    def poll(self) -> bool:
         """False once this job has nothing left to do."""
         if not self._waiting:
             return False
@@ -104,29 +105,28 @@ class _Worker:
         if alive and time.monotonic() < self._give_up_at:
             return True
         self.stop()
-        self._take_stock(hung=alive)
+        self._read_report(hung=alive)
         if self._waiting:
             self.start()
         return bool(self._waiting)
 
-    def _take_stock(self, *, hung: bool) -> None:
+    def _read_report(self, *, hung: bool) -> None:
         runs = self._bench.runs
         if hung:
             detail = f"no progress for {self._bench.job.timeout_s:.4g} s"
             runs[self._run] = runs[self._run].replace(status=Status.TIMEOUT, detail=detail)
         ending = runs[self._run].detail or "the process ended early"
         with self._report.open(encoding="utf-8", errors="replace") as lines:
-            self._gathering.read(lines, ending)
-        before, self._waiting = self._waiting, self._gathering.pending(self._waiting)
+            self._collector.read(lines, ending)
+        before, self._waiting = self._waiting, self._collector.pending(self._waiting)
         if self._waiting == before:
             cause = self._server.text().strip().rpartition("\n")[2] or ending
             hint = (
                 "; install gpubench-ops with its `torch` extra" if "No module named 'torch" in cause else ""
             )
-            python = _python(self._bench.job.environment)
-            raise JobFailed(Status.ENVIRONMENT_ERROR, f"{python} cannot run the models: {cause}{hint}")
+            raise JobFailed(Status.ENVIRONMENT_ERROR, f"{self._python} cannot run the models: {cause}{hint}")
         self._deaths += 1
         if self._deaths >= _MOST_DEATHS:
             for config in self._waiting:
-                self._gathering.fail(config.name, f"not run, as {self._deaths} processes had died before it")
+                self._collector.fail(config.name, f"not run, as {self._deaths} processes had died before it")
             self._waiting = []

@@ -77,6 +77,10 @@ class ConvCollection(Record):
     def shapes(self) -> frozenset[ConvShape]:
         return frozenset(use.shape for use in self.uses)
 
+    @property
+    def left_out(self) -> int:
+        return sum(len(source.left_out) for source in self.sources)
+
 
 class ConvVersion(Record):
     """The gate's decision on a collection. Changes are counted from what the folder held before."""

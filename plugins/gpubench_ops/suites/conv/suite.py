@@ -1,5 +1,6 @@
-"""The suite collects a candidate. The gate and publishing follow once its result is in the warehouse."""
+"""Collects the convolution shapes that models use. `storing.py` then gates and publishes them."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
@@ -11,6 +12,7 @@ from gpubench_ops.home import write_atomically
 from gpubench_ops.host import gpus
 from gpubench_ops.host.gpus.device import GpuDevice
 from gpubench_ops.records import Environment, Job, Metric, Model, Status
+from gpubench_ops.records.facts import Facts
 from gpubench_ops.runner.bench import Bench
 from gpubench_ops.runner.suite import Case, Needs, Suite, SuiteSettings
 from gpubench_ops.suites.conv.configs import read_configs
@@ -18,8 +20,8 @@ from gpubench_ops.suites.conv.modes import Mode, mode_configs
 from gpubench_ops.suites.conv.processes import run_models
 from gpubench_ops.suites.conv.records import ConvCollection, ConvConfig
 
-SHAPES = Metric(name="shapes", unit="shapes", better="higher", watched=False)
-COLLECTED = SHAPES.at("collected")
+SHAPES = Metric(name="shapes", unit="shapes", better="higher", watched=False, repeats_exactly=True)
+COLLECTED, PUBLISHED = SHAPES.at("collected"), SHAPES.at("published")
 MAX_JOBS = 64
 _COLLECTION_FILE = "conv.json"
 
@@ -52,10 +54,13 @@ class ConvSettings(SuiteSettings):
         return read_configs(self.model_configs, mode_configs(self.chosen_mode) if self.chosen_mode else ())
 
 
+class ConvFacts(Facts):
+    left_out: int = 0  # convolutions that no dataset row can describe
+
+
 class Conv(Suite[ConvSettings]):
-    name = "conv"
     settings_type = ConvSettings
-    needs = Needs(gpu=False)
+    needs = Needs(torch=True, gpu=False)
     metrics = (SHAPES,)
 
     def plan(self, settings: ConvSettings, environment: Environment, models: Sequence[Model]) -> list[Case]:
@@ -70,15 +75,21 @@ class Conv(Suite[ConvSettings]):
             return [Case(Model(name=settings.dataset), [COLLECTED])]
         return []
 
+    def python(self, environment: Environment) -> str:
+        """Returns gpubench's own Python on the host, so that tracing needs no set-up."""
+        own = environment.place.kind == "host" and not environment.python
+        return sys.executable if own else super().python(environment)
+
     def more_gpus(self, settings: ConvSettings) -> Sequence[str]:
         return [gpu.identity.address for gpu in _chosen_gpus(settings)]
 
     def measure(self, job: Job, settings: ConvSettings, bench: Bench) -> None:
         devices = _chosen_gpus(settings)
-        collection = run_models(bench, settings.configs(), devices, settings.jobs or len(devices) or 1)
+        jobs = settings.jobs or len(devices) or 1
+        collection = run_models(bench, self.python(job.environment), settings.configs(), devices, jobs)
         write_atomically(bench.folder / _COLLECTION_FILE, collection.model_dump_json())
         bench.add_to_fingerprint(toolchain=f"torch {collection.torch}, torchvision {collection.torchvision}")
-        bench.facts["left_out"] = sum(len(source.left_out) for source in collection.sources)
+        bench.note(ConvFacts(left_out=collection.left_out))
         runs = range(len(bench.runs))
         if failed := [source for source in collection.sources if source.error]:
             status = next((run.status for run in bench.runs if run.status.is_failure), Status.NO_RESULT)

@@ -26,7 +26,7 @@ def store_version(
         rows_3d=version.rows_3d,
         added=len(version.added),
         removed=len(version.removed),
-        left_out=sum(len(source.left_out) for source in collection.sources),
+        left_out=collection.left_out,
         published=version.published,
         refusals=list(version.refusals),
         uses_id=content_id(collection.uses) if version.published else None,

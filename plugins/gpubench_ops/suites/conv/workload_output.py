@@ -5,14 +5,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from gpubench_ops.suites.conv.geometry import Call, UnusableError
-from gpubench_ops.suites.conv.logs import LogReading, read_lines
+from gpubench_ops.suites.conv.logs import FoundConvolutions, read_lines
 from gpubench_ops.suites.conv.miopen import PRECISIONS
 from gpubench_ops.suites.conv.records import ConvCollection, ConvConfig, ConvSource, ConvUse
 
 MARK = "gpubench-conv: "  # the workload cannot import this package, and has its own copy
 
 
-class Gathering:
+class ShapeCollector:
     """The shapes of a set of configurations, from as many processes as they take."""
 
     def __init__(self, configs: Sequence[ConvConfig], method: Literal["trace", "miopen"]) -> None:
@@ -62,14 +62,14 @@ class Gathering:
             self.fail(config.name, report["error"])
             return
         if self._method == "miopen":
-            reading = read_lines(log, config.model, config.name)
+            found = read_lines(log, config.model, config.name)
             silent = "MIOpen logged no convolution"
         else:
-            reading = _traced(config, report["calls"])
+            found = _traced(config, report["calls"])
             silent = "the model ran no convolution that a dataset can hold"
-        reading.left_out += [f"{config.name}: {name} has no dataset row" for name in report["exotic"]]
-        self._sources[config.name] = reading.source(config.name, None if reading.uses else silent)
-        self._uses |= reading.uses
+        found.left_out += [f"{config.name}: {name} has no dataset row" for name in report["exotic"]]
+        self._sources[config.name] = found.source(config.name, None if found.uses else silent)
+        self._uses |= found.uses
 
 
 def _report(line: str) -> dict[str, Any] | None:
@@ -82,15 +82,15 @@ def _report(line: str) -> dict[str, Any] | None:
     return report
 
 
-def _traced(config: ConvConfig, calls: list[dict[str, Any]]) -> LogReading:
-    reading = LogReading()
+def _traced(config: ConvConfig, calls: list[dict[str, Any]]) -> FoundConvolutions:
+    found = FoundConvolutions()
     for fields in calls:
         precision = fields.pop("precision")
         stated: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
         try:
             if precision not in PRECISIONS.values():
                 raise UnusableError(f"MIOpen has no convolution in {precision}")
-            reading.uses.add(Call(**stated).use(config.model, precision, "fwd"))
+            found.uses.add(Call(**stated).use(config.model, precision, "fwd"))
         except UnusableError as error:
-            reading.left_out.append(f"{config.name}: {error}")
-    return reading
+            found.left_out.append(f"{config.name}: {error}")
+    return found

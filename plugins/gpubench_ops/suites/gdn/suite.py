@@ -12,7 +12,7 @@ from gpubench_ops.host.supervisor import Finished
 from gpubench_ops.llama.gguf.metadata import read_metadata
 from gpubench_ops.llama.logs.bench_output import parse_bench
 from gpubench_ops.llama.logs.bench_row import bench_test_name, bench_test_sizes
-from gpubench_ops.llama.logs.facts import gdn_mode
+from gpubench_ops.llama.logs.facts import GdnMode, gdn_mode
 from gpubench_ops.llama.logs.vulkan_timings import kernel_times, op_time
 from gpubench_ops.records import (
     KERNEL_US,
@@ -28,14 +28,14 @@ from gpubench_ops.records import (
     Status,
 )
 from gpubench_ops.runner.bench import Bench, memory_metric
-from gpubench_ops.runner.llama_runs import LlamaRuns
+from gpubench_ops.runner.llama_runs import DeviceFacts, LlamaRuns
 from gpubench_ops.runner.spread import spread_marks
 from gpubench_ops.runner.suite import Case, Needs, Suite, SuiteSettings
 
 KERNEL = "GATED_DELTA_NET"
 # It jumps whenever a new build compiles its shaders, so it is kept but not watched.
 _WARM_UP = WALL_S.replace(watched=False).at("warm-up")
-_KERNELS_KEPT = 40
+_KERNELS_KEPT = 40  # a round number that keeps a result small
 _LOADED = re.compile("llama_context:|sched_reserve:|failed to create context")
 
 
@@ -54,6 +54,11 @@ class GdnSettings(SuiteSettings):
     def params(self, ubatch: int | None = None) -> dict[str, Scalar]:
         threads = {"n_threads": self.threads} if self.threads else {}
         return {"n_ubatch": ubatch or self.ubatch, "flash_attn": 1, **threads}
+
+
+class GdnFacts(DeviceFacts):
+    gdn_mode: GdnMode | None = "unknown"  # None for a model without such layers
+    kernels_us: dict[str, float] = {}  # the slowest kernels' total times, from the profiled run
 
 
 @dataclass
@@ -93,7 +98,6 @@ def _processes(points: Sequence[Point]) -> list[list[_Trial]]:
 
 
 class Gdn(Suite[GdnSettings]):
-    name = "gdn"
     settings_type = GdnSettings
     needs = Needs(programs=("llama-bench",), model=True)
     metrics = (TOKENS_PER_S, WALL_S, KERNEL_US, PEAK_VRAM_MIB, PEAK_RAM_MIB)
@@ -120,7 +124,7 @@ class Gdn(Suite[GdnSettings]):
 
     def measure(self, job: Job, settings: GdnSettings, bench: Bench) -> None:
         processes = _processes([point for point in job.points if point != _WARM_UP])
-        runner = _Runner(bench, settings.samples)
+        runner = _TrialRunner(bench, settings.samples)
         if job.warm_up and processes:
             runner.warm_up(processes[0])
         try:
@@ -133,7 +137,7 @@ class Gdn(Suite[GdnSettings]):
                 _record(trial, bench)
 
 
-class _Runner:
+class _TrialRunner:
     def __init__(self, bench: Bench, samples: int) -> None:
         self._bench = bench
         self._llama = LlamaRuns(bench)
@@ -146,7 +150,7 @@ class _Runner:
             tests, process[0].params, repetitions=1, label="warm-up", verbose=True
         )
         # llama.cpp reports on the fused op for any model, whether it has such layers or not.
-        self._bench.facts["gdn_mode"] = gdn_mode(first.text) if _has_gdn(self._bench.job.model) else None
+        self._bench.note(GdnFacts(gdn_mode=gdn_mode(first.text) if _has_gdn(self._bench.job.model) else None))
         # Once the model has loaded, a smaller test may still work. A hang is not worth waiting for at each.
         loaded = _LOADED.search(first.text) and first.run.status is not Status.TIMEOUT
         if not (first.ok or loaded or parse_bench(first.stdout)):
@@ -194,7 +198,7 @@ class _Runner:
     def _kernel_time(self, finished: Finished) -> list[float]:
         kernels = kernel_times(finished.text)
         slowest = sorted(kernels.items(), key=lambda entry: -entry[1].total_us)[:_KERNELS_KEPT]
-        self._bench.facts["kernels_us"] = {name: round(time.total_us, 1) for name, time in slowest}
+        self._bench.note(GdnFacts(kernels_us={name: round(time.total_us, 1) for name, time in slowest}))
         time = op_time(kernels, KERNEL)
         return [time.mean_us] if time else []
 
@@ -202,7 +206,7 @@ class _Runner:
 def _record(trial: _Trial, bench: Bench) -> None:
     samples = [process for process in trial.samples if process]
     for point in trial.points:
-        if trial.runs and point.unit == "MiB":
+        if trial.runs and point.metric == memory_metric(bench.job.environment).name:
             bench.record(bench.memory(point, trial.runs))
         elif samples:
             bench.record(point.measured(samples, marks=spread_marks(samples), runs=trial.runs))

@@ -1,11 +1,19 @@
 """A llama.cpp memory sweep in Markdown."""
 
+from collections.abc import Sequence
+from pathlib import Path
+
 from gpubench_ops.llama.memory.fit import will_it_fit
 from gpubench_ops.llama.memory.sizes import RunShape, exact_mib
 from gpubench_ops.llama.memory.sweep import Sweep, read_sweep, run_shape
 from gpubench_ops.records import PEAK_VRAM_MIB, Measurement
-from gpubench_ops.reports.markdown import number, outcome, table, text
+from gpubench_ops.reports.markdown import cell, number, table, text
+from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.results import StoredResult
+
+
+def report(results: Sequence[StoredResult], warehouse: Warehouse | None, folder: Path) -> str:
+    return "\n\n".join(["## llama.cpp memory", *map(sweep_report, results)])
 
 
 def sweep_report(stored: StoredResult) -> str:
@@ -17,10 +25,10 @@ def sweep_report(stored: StoredResult) -> str:
     rows = [
         [
             *(m.params["context"], m.params["n_ubatch"], m.params["kv_type"]),
-            outcome(m, stored.held_back.get(position)),
+            cell(stored, m.point),
             *_parts(m, sweep),
         ]
-        for position, m in enumerate(result.measurements)
+        for m in result.measurements
     ]
     paragraphs = [
         f"### {text(job.model.name)} in {text(job.environment.label)} on {text(job.host)}",

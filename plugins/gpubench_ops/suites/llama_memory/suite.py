@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Annotated
 
 import psutil
-from pydantic import AfterValidator, Field, JsonValue
+from pydantic import AfterValidator, Field
 
 from gpubench_ops.errors import InputError, JobFailed
 from gpubench_ops.host.supervisor import Finished
@@ -13,7 +13,7 @@ from gpubench_ops.llama.logs.facts import parse_buffers
 from gpubench_ops.llama.memory.layout import MemoryLayout, memory_layout
 from gpubench_ops.llama.memory.prediction import predict
 from gpubench_ops.llama.memory.sizes import KV_TYPES, LARGEST_CONTEXT, MIB, RunShape, can_cache_as
-from gpubench_ops.llama.memory.sweep import LAYOUT_FACT, SUITE_NAME, run_shape, sweep_point
+from gpubench_ops.llama.memory.sweep import SweepFacts, run_shape, sweep_point
 from gpubench_ops.records import (
     PEAK_RAM_MIB,
     PEAK_VRAM_MIB,
@@ -22,6 +22,7 @@ from gpubench_ops.records import (
     Measurement,
     Model,
     Point,
+    Scalar,
     Status,
 )
 from gpubench_ops.runner.bench import Bench, memory_metric
@@ -31,7 +32,6 @@ from gpubench_ops.runner.suite import Case, Needs, Suite, SuiteSettings
 _GPU_CONTEXTS, _CPU_CONTEXTS = (2048, 4096, 8192, 16384, 32768, 65536), (1024, 2048, 4096, 8192)
 _GPU_UBATCHES, _CPU_UBATCHES = (256, 1024, 2048), (128, 256)
 _SPARE_TOKENS = 16  # for the start token, the answer, and the margin that llama.cpp insists on
-_TRIES = 5  # llama-completion can exit before its logging thread has written the last lines
 
 
 def _known_kv_type(name: str) -> str:
@@ -82,24 +82,18 @@ def _prefill(llama: LlamaRuns, run: RunShape, label: str) -> Finished:
     """Computes a whole ubatch: only then does a backend take all its scratch memory."""
     # Tokenizers part letters from digits, so each character is one token.
     prompt = ("a1" * run.n_ubatch)[: max(min(run.n_ubatch, run.context - _SPARE_TOKENS), 1)]
-    for _ in range(_TRIES):
-        finished = llama.completion(
-            context=run.context, n_ubatch=run.n_ubatch, kv_type=run.kv_type, prompt=prompt, label=label
-        )
-        if finished.run.status is not Status.NO_RESULT:
-            break
-    return finished
+    return llama.completion(
+        context=run.context, n_ubatch=run.n_ubatch, kv_type=run.kv_type, prompt=prompt, label=label
+    )
 
 
-class _Sweeper:
+class _SweepRunner:
     def __init__(self, job: Job, bench: Bench) -> None:
         self.job, self.bench, self.llama = job, bench, LlamaRuns(bench)
         self.layout = _layout(job.model)
         self.too_large: list[RunShape] = []
-        self.buffers: list[JsonValue] = []
-        bench.facts["buffers"] = self.buffers
-        if self.layout:
-            bench.facts[LAYOUT_FACT] = self.layout.model_dump(mode="json")
+        self.buffers: list[dict[str, Scalar]] = []
+        bench.note(SweepFacts(memory_layout=self.layout))
 
     def measure(self, point: Point, *, must_fit: bool) -> Measurement:
         run = run_shape(point.params)
@@ -120,6 +114,7 @@ class _Sweeper:
                 return self._failed(point, finished, must_fit=must_fit)
         printed = {name: mib for name, mib in vars(parse_buffers(finished.text)).items() if mib is not None}
         self.buffers.append({**point.params, **printed})
+        self.bench.note(SweepFacts(buffers=tuple(self.buffers)))
         return self.bench.memory(point, indexes)
 
     def would_exhaust_host(self, run: RunShape) -> bool:
@@ -137,11 +132,14 @@ class _Sweeper:
 
 
 class LlamaMemory(Suite[LlamaMemorySettings]):
-    name = SUITE_NAME
     settings_type = LlamaMemorySettings
     needs = Needs(programs=("llama-completion",), model=True)
     metrics = (PEAK_VRAM_MIB, PEAK_RAM_MIB)
     independent_points = True
+    every_days = 7  # a sweep takes long, and its result seldom changes
+
+    def nightly_point(self, points: Sequence[Point]) -> Point:
+        return points[0]  # the one that must fit
 
     def plan(
         self, settings: LlamaMemorySettings, environment: Environment, models: Sequence[Model]
@@ -153,15 +151,15 @@ class LlamaMemory(Suite[LlamaMemorySettings]):
         ]
 
     def measure(self, job: Job, settings: LlamaMemorySettings, bench: Bench) -> None:
-        sweeper = _Sweeper(job, bench)
+        runner = _SweepRunner(job, bench)
         for index, point in enumerate(job.points):
             run = run_shape(point.params)
             # Compiling shaders takes memory too. A model that cannot run at all is not tried at every point.
-            if index == 0 and job.warm_up and not sweeper.would_exhaust_host(run):
-                warm_up = _prefill(sweeper.llama, run, "warm-up")
+            if index == 0 and job.warm_up and not runner.would_exhaust_host(run):
+                warm_up = _prefill(runner.llama, run, "warm-up")
                 if not warm_up.ok:
                     raise JobFailed(warm_up.run.status, warm_up.reason)
-            bench.record(sweeper.measure(point, must_fit=index == 0))
+            bench.record(runner.measure(point, must_fit=index == 0))
 
 
 SUITE = LlamaMemory()

@@ -24,11 +24,13 @@ from gpubench_ops.records import (
     Model,
     Point,
 )
+from gpubench_ops.records.facts import Facts
 from gpubench_ops.runner.bench import Bench, memory_metric
 from gpubench_ops.runner.llama_runs import LlamaRuns
 from gpubench_ops.runner.spread import spread_marks
 from gpubench_ops.runner.suite import Case, Needs, Suite, SuiteSettings
 
+# Shares of the model in the page cache. Round numbers, which allow for a header that is read and for read-ahead.
 _COLD_AT_MOST = 0.05
 _WARM_AT_LEAST = 0.95
 
@@ -36,6 +38,10 @@ _WARM_AT_LEAST = 0.95
 class LoadTimeSettings(SuiteSettings):
     context: int = Field(4096, ge=16)
     states: tuple[Literal["cold", "warm"], ...] = Field(("cold", "warm"), min_length=1)
+
+
+class LoadTimeFacts(Facts):
+    warm_up_s: float | None = None
 
 
 class _WrongCacheState(Exception):
@@ -72,7 +78,6 @@ def _check_warm(files: Sequence[Path]) -> None:
 
 
 class LoadTime(Suite[LoadTimeSettings]):
-    name = "load_time"
     settings_type = LoadTimeSettings
     # Any other job would compete for the disk and the cache.
     needs = Needs(programs=("llama-completion",), model=True, whole_host=True)
@@ -93,7 +98,7 @@ class LoadTime(Suite[LoadTimeSettings]):
             first = llama.completion(context=settings.context, label="warm-up")
             if not first.ok:
                 raise JobFailed(first.run.status, first.reason)
-            bench.facts["warm_up_s"] = first.run.wall_s
+            bench.note(LoadTimeFacts(warm_up_s=first.run.wall_s))
         for state in dict.fromkeys(point.test for point in job.points):
             self._measure_state(state, job, settings, bench, llama)
 
@@ -129,7 +134,7 @@ class LoadTime(Suite[LoadTimeSettings]):
 
 def _measurement(point: Point, loads: Sequence[Finished], bench: Bench) -> Measurement:
     runs = [load.index for load in loads]
-    if point.unit == "MiB":
+    if point.metric == memory_metric(bench.job.environment).name:
         return bench.memory(point, runs)
     seconds = [load.run.wall_s if point.metric == WALL_S.name else load_time_s(load.text) for load in loads]
     samples = [[value] for value in seconds if value is not None]

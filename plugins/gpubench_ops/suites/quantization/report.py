@@ -1,10 +1,12 @@
 """The report on the INT8 check."""
 
-from typing import Any
+from collections.abc import Sequence
+from pathlib import Path
 
 from gpubench_ops.records import NO_GPU, Measurement
-from gpubench_ops.reports.markdown import number, outcome, table, text
-from gpubench_ops.suites.quantization.suite import BOTH, F32, INT8
+from gpubench_ops.reports.markdown import cell, number, points_of, table, text
+from gpubench_ops.suites.quantization.suite import BOTH, F32, INT8, QuantizationFacts
+from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.results import StoredResult
 
 _NAMES = {
@@ -24,29 +26,29 @@ _NAMES = {
 _BUDGET_MARKS = {"over_budget", "budget_configured"}
 
 
+def report(results: Sequence[StoredResult], warehouse: Warehouse | None, folder: Path) -> str:
+    return "\n\n".join(["## INT8 check", *map(quantization_report, results)])
+
+
 def quantization_report(stored: StoredResult) -> str:
     result = stored.result
     job = result.job
     positions = {(m.test, m.metric): position for position, m in enumerate(result.measurements)}
-
-    def cell(test: str, metric: str) -> str:
-        if (position := positions.get((test, metric))) is None:
-            return "-"
-        found = result.measurements[position]
-        plain = found.replace(marks=tuple(m for m in found.marks if m not in _BUDGET_MARKS))
-        return outcome(plain, stored.held_back.get(position))
-
+    points = {(point.test, point.metric): point for point in points_of(stored)}
     units = {m.metric: m.unit for m in result.measurements}
     figures = [
-        [f"{name}, {units[metric]}", *(cell(test, metric) for test in (F32, INT8, BOTH))]
+        [
+            f"{name}, {units[metric]}",
+            *(cell(stored, points.get((test, metric)), _BUDGET_MARKS) for test in (F32, INT8, BOTH)),
+        ]
         for metric, name in _NAMES.items()
         if metric in units
     ]
-    facts: dict[str, Any] = result.facts
+    facts = QuantizationFacts.of(result)
     budgets = [
-        _budget_row(result.measurements[position], budget["limit"], position in stored.held_back)
-        for budget in facts.get("budgets", [])
-        if (position := positions.get((budget["test"], budget["metric"]))) is not None
+        _budget_row(result.measurements[position], budget.limit, position in stored.held_back)
+        for budget in facts.budgets
+        if (position := positions.get((budget.test, budget.metric))) is not None
     ]
     parts = [
         f"### {text(job.model.name)} in {text(job.environment.label)}",
@@ -70,11 +72,11 @@ def _budget_row(measurement: Measurement, limit: float, held_back: bool) -> list
     return [name, bound, f"{number(measurement.value)} {measurement.unit}", verdict + default]
 
 
-def _notes(facts: dict[str, Any], on_cpu: bool) -> str:
+def _notes(facts: QuantizationFacts, on_cpu: bool) -> str:
     notes = ["With no GPU, these are CPU figures."] if on_cpu else []
-    if context_mib := facts.get("context_mib"):
+    if context_mib := facts.context_mib:
         notes.append(f"{'An idle process' if on_cpu else 'The CUDA context'} takes {context_mib:,.0f} MiB.")
-    if reference_mib := facts.get("reference_f32_mib"):
+    if reference_mib := facts.reference_f32_mib:
         notes.append(f"The reference figure for F32 is {reference_mib:,.0f} MiB; it was not measured here.")
     return " ".join(
         [*notes, "8-bit weights cannot quite reach 4x, since their scales and biases stay in F32."]

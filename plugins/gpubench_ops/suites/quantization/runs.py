@@ -11,7 +11,7 @@ from pydantic import Field, FiniteFloat, ValidationError, model_validator
 from gpubench_ops.records import NO_GPU, Record, Status, content_id, new_id
 from gpubench_ops.runner.bench import Bench
 from gpubench_ops.runner.forked import forked
-from gpubench_ops.runner.process_reading import ProcessReading
+from gpubench_ops.runner.measured_process import MeasuredProcess
 from gpubench_ops.runner.user_commands import UserCommand, argv_of, mentions, run_command, set_up
 
 _INFERENCE = Path(__file__).parent / "workloads" / "inference.py"
@@ -58,19 +58,21 @@ class _CommandReport(Record):
 
 
 @dataclasses.dataclass(frozen=True)
-class Runner:
-    run: Callable[[str, int], ProcessReading]  # takes a precision, and how many inferences follow the warm-up
+class Inference:
+    run: Callable[
+        [str, int], MeasuredProcess
+    ]  # takes a precision, and how many inferences follow the warm-up
     context_mib: float | None = None
 
 
 @contextmanager
-def inference_runner(workload: QuantizedWorkload, bench: Bench) -> Iterator[Runner]:
+def inference_runner(workload: QuantizedWorkload, bench: Bench) -> Iterator[Inference]:
     set_up(bench, workload.setup, workload.folder)
     bench.add_to_fingerprint(
         model_hash=content_id(workload.model, workload.f32_command, workload.int8_command)
     )
     if not workload.is_torch:
-        yield Runner(lambda precision, inferences: _run_command(workload, bench, precision, inferences))
+        yield Inference(lambda precision, inferences: _run_command(workload, bench, precision, inferences))
         return
     model = {
         "factory": workload.model,
@@ -79,16 +81,16 @@ def inference_runner(workload: QuantizedWorkload, bench: Bench) -> Iterator[Runn
     }
     with forked(bench, _INFERENCE) as torch:
 
-        def infer(precision: str, inferences: int) -> ProcessReading:
+        def infer(precision: str, inferences: int) -> MeasuredProcess:
             label = f"{precision}, {inferences} inferences"
             return torch.call("infer", label, None, precision=precision, inferences=inferences, **model)
 
-        yield Runner(infer, torch.idle.mib)
+        yield Inference(infer, torch.idle.mib)
 
 
 def _run_command(
     workload: QuantizedWorkload, bench: Bench, precision: str, inferences: int
-) -> ProcessReading:
+) -> MeasuredProcess:
     command = workload.int8_command if precision == "int8" else workload.f32_command
     assert command
     path = bench.scratch / f"{new_id()}.json"
@@ -108,6 +110,6 @@ def _run_command(
         cause = ": ".join([*map(str, first["loc"]), first["msg"]])
     else:
         return dataclasses.replace(outcome, report=report.model_dump(exclude_none=True))
-    return ProcessReading(
+    return MeasuredProcess(
         outcome.index, Status.NO_RESULT, f"the {precision} command's {{report}} file: {cause}"
     )

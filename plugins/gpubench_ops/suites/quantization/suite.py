@@ -19,21 +19,28 @@ from gpubench_ops.records import (
     Record,
     Status,
 )
+from gpubench_ops.records.facts import Facts
 from gpubench_ops.runner.bench import Bench, memory_metric
-from gpubench_ops.runner.forked import runs_torch
-from gpubench_ops.runner.process_reading import ProcessReading, marked, measurement_of, repeated
+from gpubench_ops.runner.forked import ALLOCATED_MIB, runs_torch
+from gpubench_ops.runner.measured_process import MeasuredProcess, marked, measurement_of, repeated
 from gpubench_ops.runner.spread import spread_marks
-from gpubench_ops.runner.suite import Case, Suite, SuiteSettings
-from gpubench_ops.suites.quantization.runs import Positive, QuantizedWorkload, Runner, inference_runner
-from gpubench_ops.suites.vram_sweep.suite import ALLOCATED_MIB
+from gpubench_ops.runner.suite import Case, Needs, Suite, SuiteSettings
+from gpubench_ops.suites.quantization.runs import Inference, Positive, QuantizedWorkload, inference_runner
 
 F32, INT8, BOTH = "f32", "int8", "int8 against f32"
 
-WEIGHTS_MIB = Metric(name="weights_mib", unit="MiB", better="lower")
-LATENCY_MS = Metric(name="latency_ms", unit="ms", better="lower")
-WEIGHTS_RATIO = Metric(name="weights_reduction", unit="x", better="higher")
+WEIGHTS_MIB = Metric(name="weights_mib", unit="MiB", better="lower", quantity="memory", repeats_exactly=True)
+LATENCY_MS = Metric(name="latency_ms", unit="ms", better="lower", quantity="speed")
+WEIGHTS_RATIO = Metric(name="weights_reduction", unit="x", better="higher", repeats_exactly=True)
 PROCESS_RATIO = Metric(name="process_reduction", unit="x", better="higher", watched=False)
-OUTPUT_ERROR = Metric(name="output_error_pct", unit="%", better="lower")
+# The floor is a judgement: below a hundredth of a percentage point, a change in the error is rounding.
+OUTPUT_ERROR = Metric(name="output_error_pct", unit="%", better="lower", min_change=0.01)
+# For each kind of peak: the same less an idle process's, and its growth over the inferences. They are small
+# differences of large figures, so a percentage change in them means little.
+_NET_AND_GROWTH = {
+    peak: [peak.replace(name=name, watched=False) for name in (f"net_{kind}_mib", f"{kind}_growth_mib")]
+    for kind, peak in (("vram", PEAK_VRAM_MIB), ("ram", PEAK_RAM_MIB))
+}
 
 
 class Budgets(Record):
@@ -44,6 +51,7 @@ class Budgets(Record):
     steady_mib: Positive | None = None
 
 
+# Targets for the built-in model, not measurements.
 DEFAULT_BUDGETS = {"int8_mib": 800.0, "reduction": 4.0, "steady_mib": 50.0}
 
 
@@ -55,23 +63,29 @@ class QuantizationSettings(SuiteSettings):
     reference_f32_mib: Positive = 2952
 
 
-def _memory_metrics(environment: Environment) -> tuple[Metric, Metric, Metric]:
-    """The whole process, the same less an idle one, and its growth."""
-    kind = "ram" if environment.backend == NO_GPU else "vram"
-    # These two are small differences of large figures, so a percentage change in them means little.
-    net, growth = (
-        Metric(name=name, unit="MiB", better="lower", watched=False)
-        for name in (f"net_{kind}_mib", f"{kind}_growth_mib")
-    )
-    return memory_metric(environment), net, growth
+class AppliedBudget(Record):
+    test: str
+    metric: str
+    limit: float
+
+
+class QuantizationFacts(Facts):
+    context_mib: float | None = None  # the peak of an idle process
+    reference_f32_mib: float | None = None
+    budgets: tuple[AppliedBudget, ...] = ()
+
+
+def _memory_metrics(environment: Environment) -> list[Metric]:
+    """Returns the metrics of the whole process's peak, of the same less an idle one's, and of its growth."""
+    peak = memory_metric(environment)
+    return [peak, *_NET_AND_GROWTH[peak]]
 
 
 class Quantization(Suite[QuantizationSettings]):
-    name = "quantization"
     settings_type = QuantizationSettings
+    needs = Needs(torch=True)
     metrics = (
-        PEAK_VRAM_MIB,
-        PEAK_RAM_MIB,
+        *(metric for peak, derived in _NET_AND_GROWTH.items() for metric in (peak, *derived)),
         ALLOCATED_MIB,
         WEIGHTS_MIB,
         LATENCY_MS,
@@ -79,6 +93,9 @@ class Quantization(Suite[QuantizationSettings]):
         PROCESS_RATIO,
         OUTPUT_ERROR,
     )
+
+    def needs_for(self, settings: QuantizationSettings, model: Model) -> Needs:
+        return Needs(torch=settings.workloads[model.name].is_torch)
 
     def plan(
         self, settings: QuantizationSettings, environment: Environment, models: Sequence[Model]
@@ -108,20 +125,25 @@ class Quantization(Suite[QuantizationSettings]):
         figures = _Figures(job.environment, runner, f32, int8, warmed_up)
         budgeted = figures.budgeted()
         limits = {**DEFAULT_BUDGETS, **settings.budgets.model_dump(exclude_none=True)}
-        bench.facts["context_mib"] = runner.context_mib
-        bench.facts["reference_f32_mib"] = settings.reference_f32_mib
-        bench.facts["budgets"] = [
-            {"test": test, "metric": metric, "limit": limits[name]}
+        budgets = tuple(
+            AppliedBudget(test=test, metric=metric, limit=limits[name])
             for (test, metric), name in budgeted.items()
-        ]
+        )
+        bench.note(
+            QuantizationFacts(
+                context_mib=runner.context_mib, reference_f32_mib=settings.reference_f32_mib, budgets=budgets
+            )
+        )
         for point in job.points:
             measurement = figures.measurement(point)
             if name := budgeted.get((point.test, point.metric)):
-                measurement = _judged(measurement, limits[name], getattr(settings.budgets, name) is not None)
+                measurement = _with_budget_marks(
+                    measurement, limits[name], getattr(settings.budgets, name) is not None
+                )
             bench.record(measurement)
 
 
-def _judged(measurement: Measurement, limit: float, configured: bool) -> Measurement:
+def _with_budget_marks(measurement: Measurement, limit: float, configured: bool) -> Measurement:
     if measurement.value is None:
         return measurement
     missed = measurement.value > limit if measurement.better == "lower" else measurement.value < limit
@@ -132,10 +154,10 @@ class _Figures:
     def __init__(
         self,
         environment: Environment,
-        runner: Runner,
-        f32: list[ProcessReading],
-        int8: list[ProcessReading],
-        warmed_up: ProcessReading | None,
+        runner: Inference,
+        f32: list[MeasuredProcess],
+        int8: list[MeasuredProcess],
+        warmed_up: MeasuredProcess | None,
     ) -> None:
         self._peak, self._net, self._growth = (metric.name for metric in _memory_metrics(environment))
         self._context_mib = runner.context_mib
@@ -163,12 +185,12 @@ class _Figures:
         measurement = measurement_of(point, runs, values, self._why_unknown(point.metric, runs[-1]))
         return marked(measurement, *spread_marks(measurement.samples)) if measurement.samples else measurement
 
-    def _why_unknown(self, metric: str, run: ProcessReading) -> str:
+    def _why_unknown(self, metric: str, run: MeasuredProcess) -> str:
         if metric in (self._peak, self._net, PROCESS_RATIO.name):
             return run.reason or "the memory of one of the processes could not be read"
         return "the workload does not report it"
 
-    def _value(self, metric: str, run: ProcessReading) -> float | list[float] | None:
+    def _value(self, metric: str, run: MeasuredProcess) -> float | list[float] | None:
         if metric == self._peak:
             return run.mib
         if metric == self._net:
@@ -177,7 +199,7 @@ class _Figures:
             )
         return run.report.get("latencies_ms" if metric == LATENCY_MS.name else metric)
 
-    def _grown_mib(self, run: ProcessReading) -> float | None:
+    def _grown_mib(self, run: MeasuredProcess) -> float | None:
         """Torch counts its own tensors to the byte; the process's peak also shows what leaks outside them."""
         rises = []
         if levels := run.report.get("levels_mib"):

@@ -7,13 +7,14 @@ from gpubench_ops.records import Record
 from gpubench_ops.suites.vram_sweep.budget import Recommendation, recommend
 from gpubench_ops.suites.vram_sweep.drift import Difference, against_declared, drift
 from gpubench_ops.suites.vram_sweep.fit import NoFormulaError, fit
-from gpubench_ops.suites.vram_sweep.formula import Formula, Reading
+from gpubench_ops.suites.vram_sweep.formula import BatchRun, Formula
+from gpubench_ops.suites.vram_sweep.runs import Mamba2Facts
 
 
 class Assessment(Record):
     """Has a formula, or else a refusal."""
 
-    readings: tuple[Reading, ...]
+    readings: tuple[BatchRun, ...]
     card_mib: float | None = None
     formula: Formula | None = None
     refusal: str | None = None
@@ -28,8 +29,12 @@ class Assessment(Record):
         return self.replace(previous=previous.text, drift=drift(previous, self.formula))
 
 
+class SweepFacts(Mamba2Facts):
+    assessment: Assessment | None = None  # None if the sweep did not finish
+
+
 def assess(
-    readings: Sequence[Reading],
+    readings: Sequence[BatchRun],
     budgets_mib: Sequence[float],
     declared_mib: Mapping[int, float],
     card_mib: float | None = None,

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Literal
 
 from gpubench_ops.records import Record, Status
-from gpubench_ops.suites.vram_sweep.formula import Formula, Reading
+from gpubench_ops.suites.vram_sweep.formula import BatchRun, Formula
 
 LARGEST_BATCH = 10**9
 MAX_CHECKS = 3
 
 Limit = Literal["budget", "out_of_memory", "measured_over_budget"]
-Verdict = Literal["not_run", "verified", "failed", "card_too_small"]
+Verification = Literal["not_run", "verified", "failed", "card_too_small"]
 
 
 class Recommendation(Record):
@@ -21,8 +21,8 @@ class Recommendation(Record):
     predicted_mib: float | None = None
     upper_mib: float | None = None
     extrapolated: bool = False
-    verdict: Verdict = "not_run"
-    checks: tuple[Reading, ...] = ()  # the runs that tried to verify it, in order
+    verdict: Verification = "not_run"
+    checks: tuple[BatchRun, ...] = ()  # the runs that tried to verify it, in order
 
     @property
     def batch_to_check(self) -> int | None:
@@ -32,7 +32,7 @@ class Recommendation(Record):
 
 
 def recommend(
-    formula: Formula, budget_mib: float, card_mib: float | None = None, checks: tuple[Reading, ...] = ()
+    formula: Formula, budget_mib: float, card_mib: float | None = None, checks: tuple[BatchRun, ...] = ()
 ) -> Recommendation:
     """`checks` are runs at batches recommended earlier. Each one that did not fit lowers the answer."""
     allowance, ceiling, limit = _ceiling(formula, budget_mib, checks)
@@ -56,13 +56,13 @@ def recommend(
         predicted_mib=formula.predict(batch),
         upper_mib=formula.upper(batch),
         extrapolated=not first <= batch <= last,
-        verdict=_verdict(batch, budget_mib, card_mib, formula.upper(batch), checks),
+        verdict=_verification(batch, budget_mib, card_mib, formula.upper(batch), checks),
         checks=checks,
     )
 
 
 def verify(
-    formula: Formula, budget_mib: float, card_mib: float | None, run: Callable[[int], Reading]
+    formula: Formula, budget_mib: float, card_mib: float | None, run: Callable[[int], BatchRun]
 ) -> Recommendation:
     """Run the recommended batch. If it does not fit, lower it and try again."""
     advice = recommend(formula, budget_mib, card_mib)
@@ -71,7 +71,7 @@ def verify(
     return advice
 
 
-def _ceiling(formula: Formula, budget_mib: float, checks: tuple[Reading, ...]) -> tuple[float, int, Limit]:
+def _ceiling(formula: Formula, budget_mib: float, checks: tuple[BatchRun, ...]) -> tuple[float, int, Limit]:
     """What the upper bound may reach, and the largest batch that no run has ruled out."""
     allowance = budget_mib
     ceilings: list[tuple[int, Limit]] = [(LARGEST_BATCH, "budget")]
@@ -92,9 +92,9 @@ def _ceiling(formula: Formula, budget_mib: float, checks: tuple[Reading, ...]) -
     return allowance, *min(ceilings)
 
 
-def _verdict(
-    batch: int, budget_mib: float, card_mib: float | None, upper_mib: float, checks: tuple[Reading, ...]
-) -> Verdict:
+def _verification(
+    batch: int, budget_mib: float, card_mib: float | None, upper_mib: float, checks: tuple[BatchRun, ...]
+) -> Verification:
     for check in checks:
         if check.batch_size == batch and check.mib is not None and check.mib <= budget_mib:
             return "verified"

@@ -10,8 +10,8 @@ import numpy as np
 from scipy import special
 
 from gpubench_ops.records import Status
-from gpubench_ops.suites.vram_sweep.formula import Estimate, FittedPoint, Formula, Reading, Shape
-from gpubench_ops.suites.vram_sweep.least_squares import PARAMETERS, Mask, Solution, Sweep
+from gpubench_ops.suites.vram_sweep.formula import BatchRun, Estimate, FittedPoint, Formula, Shape
+from gpubench_ops.suites.vram_sweep.least_squares import PARAMETERS, Mask, Peaks, Solution
 
 MIN_BATCH_SIZES = 3
 MAX_BATCH_SIZES = 2000
@@ -31,13 +31,13 @@ class _Candidate:
     held_out_pct: float
 
     @classmethod
-    def of(cls, sweep: Sweep, shape: Shape, kept: Mask) -> "_Candidate":
+    def of(cls, peaks: Peaks, shape: Shape, kept: Mask) -> "_Candidate":
         return cls(
-            kept, sweep.solve(shape, kept), float(np.abs(sweep.held_out_pct(shape, kept)[kept]).mean())
+            kept, peaks.solve(shape, kept), float(np.abs(peaks.held_out_pct(shape, kept)[kept]).mean())
         )
 
 
-def fit(readings: Iterable[Reading]) -> Formula:
+def fit(readings: Iterable[BatchRun]) -> Formula:
     readings = list(readings)
     runs: dict[int, list[float]] = defaultdict(list)
     for reading in sorted(readings, key=lambda reading: reading.batch_size):
@@ -46,17 +46,17 @@ def fit(readings: Iterable[Reading]) -> Formula:
     _check_count(len(runs), len(readings) - sum(map(len, runs.values())))
 
     # Repeats are not independent evidence for the shape: allocators give the same answer every time.
-    sweep = Sweep(
+    peaks = Peaks(
         np.array(list(runs), dtype=float), np.array([statistics.median(mib) for mib in runs.values()])
     )
-    chosen = _choose(sweep)
+    chosen = _choose(peaks)
     kept, solution = chosen.kept, chosen.solution
-    _check_rise(sweep, chosen)
+    _check_rise(peaks, chosen)
 
     estimates = _estimates(solution)
     repeats = [statistics.stdev(mib) for mib in runs.values() if len(mib) > 1]
     between_runs = statistics.median(repeats) if 2 * len(repeats) > len(runs) else 0.0
-    errors = sweep.held_out_pct(solution.shape, kept)
+    errors = peaks.held_out_pct(solution.shape, kept)
     return Formula(
         shape=solution.shape,
         intercept=estimates[0],
@@ -65,12 +65,12 @@ def fit(readings: Iterable[Reading]) -> Formula:
         knee=solution.knee,
         points=tuple(
             FittedPoint(batch_size=batch, mib=mib, held_out_pct=error, outlier=not inlier)
-            for batch, mib, error, inlier in zip(runs, sweep.y, errors, kept, strict=True)
+            for batch, mib, error, inlier in zip(runs, peaks.y, errors, kept, strict=True)
         ),
         out_of_memory_at=min(
             (r.batch_size for r in readings if r.status is Status.OUT_OF_MEMORY), default=None
         ),
-        line_held_out_pct=_Candidate.of(sweep, "line", kept).held_out_pct,
+        line_held_out_pct=_Candidate.of(peaks, "line", kept).held_out_pct,
         scatter_mib=math.hypot(solution.scatter, between_runs),
         degrees_of_freedom=solution.degrees_of_freedom,
         covariance=(solution.scatter**2 * solution.unit_covariance).tolist(),
@@ -88,41 +88,41 @@ def _check_count(good: int, unusable: int) -> None:
         )
 
 
-def _choose(sweep: Sweep) -> _Candidate:
-    line = _Candidate.of(sweep, "line", sweep.inliers("line"))
+def _choose(peaks: Peaks) -> _Candidate:
+    line = _Candidate.of(peaks, "line", peaks.inliers("line"))
     if line.kept.all() and line.held_out_pct <= GOOD_ENOUGH_PCT:
         return line
     shapes: tuple[Shape, ...] = ("curve", "bend")
     # Trimming can cut off a short arm whole, so each shape also gets a try on every point.
     rivals = [
-        _Candidate.of(sweep, shape, kept)
+        _Candidate.of(peaks, shape, kept)
         for shape in shapes
-        if len(sweep.x) >= PARAMETERS[shape] + 2
-        for kept in (np.ones_like(line.kept), sweep.inliers(shape))
+        if len(peaks.x) >= PARAMETERS[shape] + 2
+        for kept in (np.ones_like(line.kept), peaks.inliers(shape))
     ]
-    demanded = [rival for rival in rivals if _beats(sweep, rival, line)]
+    demanded = [rival for rival in rivals if _beats(peaks, rival, line)]
     # A shape pays for each point that it sets aside, or a bend could trim itself into a curve's place.
     return min(demanded, key=lambda rival: rival.solution.scatter * 3 ** (~rival.kept).sum(), default=line)
 
 
-def _beats(sweep: Sweep, rival: _Candidate, robust_line: _Candidate) -> bool:
+def _beats(peaks: Peaks, rival: _Candidate, robust_line: _Candidate) -> bool:
     """On the rival's own points: a third off the held-out error, and by more than luck."""
     if rival.solution.scatter > 4 * robust_line.solution.scatter:
         return False  # It only leans towards the line's outliers.
-    line = _Candidate.of(sweep, "line", rival.kept)
+    line = _Candidate.of(peaks, "line", rival.kept)
     if line.held_out_pct <= GOOD_ENOUGH_PCT or rival.held_out_pct > line.held_out_pct * 2 / 3:
         return False
     added = PARAMETERS[rival.solution.shape] - PARAMETERS["line"]
     ratio = (line.solution.squared_error - rival.solution.squared_error) / added / rival.solution.scatter**2
     p_value = special.fdtrc(added, rival.solution.degrees_of_freedom, max(ratio, 0))
     # It could have set aside any of the points, so each such choice is one more try.
-    return bool(p_value * math.comb(len(sweep.x), min(3, int((~rival.kept).sum()))) < SHAPE_P)
+    return bool(p_value * math.comb(len(peaks.x), min(3, int((~rival.kept).sum()))) < SHAPE_P)
 
 
-def _check_rise(sweep: Sweep, chosen: _Candidate) -> None:
-    ends = sweep.x[chosen.kept][[0, -1]]
+def _check_rise(peaks: Peaks, chosen: _Candidate) -> None:
+    ends = peaks.x[chosen.kept][[0, -1]]
     first, last = chosen.solution.predict(ends)
-    slope = _estimates(sweep.solve("line", chosen.kept))[1]
+    slope = _estimates(peaks.solve("line", chosen.kept))[1]
     span = f"{first:,.0f} MiB at batch {ends[0]:.0f}, {last:,.0f} MiB at batch {ends[1]:.0f}"
     if last - first <= -MIN_RISE_MIB and slope.high < 0:
         raise NoFormulaError(f"memory falls as the batch grows ({span}); check what was measured")

@@ -14,7 +14,7 @@ Floats = NDArray[np.float64]
 UPPER_BOUND_CONFIDENCE = 0.99
 
 
-class Reading(Record):
+class BatchRun(Record):
     """One run of a sweep. It has no `mib` if it failed, or if the machine could not say."""
 
     batch_size: int

@@ -9,7 +9,7 @@ from gpubench_ops.reports.markdown import table, text
 from gpubench_ops.suites.vram_sweep.assessment import Assessment
 from gpubench_ops.suites.vram_sweep.budget import Recommendation
 from gpubench_ops.suites.vram_sweep.drift import Difference
-from gpubench_ops.suites.vram_sweep.formula import Estimate, Formula, Reading
+from gpubench_ops.suites.vram_sweep.formula import BatchRun, Estimate, Formula
 
 Columns = Mapping[str, Mapping[int, float]]
 
@@ -45,7 +45,7 @@ def sweep_report(
     return "\n\n".join(filter(None, parts))
 
 
-def _outcome(reading: Reading) -> str:
+def _outcome(reading: BatchRun) -> str:
     if reading.mib is not None:
         return f"{reading.mib:,.0f} MiB"
     return "no memory reading" if reading.status is Status.OK else reading.status.value.replace("_", " ")

@@ -41,7 +41,7 @@ class Solution:
         return np.asarray(np.abs(y - self.predict(x)) / (self.scatter * np.sqrt(1 + leverage)))
 
 
-class Sweep:
+class Peaks:
     """Memory at distinct, ascending batch sizes. A mask picks the points that a fit may see."""
 
     def __init__(self, x: Floats, y: Floats) -> None:

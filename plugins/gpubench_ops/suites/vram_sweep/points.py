@@ -1,11 +1,11 @@
 """The numbers that follow from a sweep's formula. They are stored and watched like measured ones."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from gpubench_ops.records import NO_GPU, Environment, Measurement, Metric, Point, Status
+from gpubench_ops.records import PEAK_RAM_MIB, PEAK_VRAM_MIB, Environment, Measurement, Metric, Point, Status
 from gpubench_ops.runner.bench import memory_metric
-from gpubench_ops.runner.process_reading import ProcessReading, marked, measurement_of
+from gpubench_ops.runner.measured_process import MeasuredProcess, marked, measurement_of
 
 if TYPE_CHECKING:
     from gpubench_ops.suites.vram_sweep.assessment import Assessment
@@ -14,21 +14,38 @@ if TYPE_CHECKING:
 
 FORMULA, BUDGET, VERIFICATION, DECLARED = "formula", "budget", "verification", "declared"
 
-# The coefficients are watched, and these would only repeat their alert.
-MAX_BATCH = Metric(name="max_batch", unit="samples", better="higher", watched=False)
+# The coefficients are watched, and the safe batch would only repeat their alert.
+MAX_BATCH = Metric(name="max_batch", unit="samples", better="higher", watched=False, min_change=1)
+# A base whose interval is wider than this share of it is not watched. The share is a judgement.
 _VAGUE_SHARE = 0.25
+# The base is extrapolated from peaks that NVIDIA's driver grants in 2 MiB pages, so less is rounding.
+_BASE_MIN_CHANGE_MIB = 2
+
+
+class _FormulaMetrics(NamedTuple):
+    base: Metric
+    per_sample: Metric
+    predicted: Metric
+
+
+# Each follows from one kind of peak, and is as noisy or as exact as that is.
+_FORMULA_METRICS = {
+    peak: _FormulaMetrics(
+        base=peak.replace(name=f"base_{kind}_mib", min_change=_BASE_MIN_CHANGE_MIB),
+        per_sample=peak.replace(name=f"{kind}_mib_per_sample", unit="MiB/sample", min_change=0),
+        predicted=peak.replace(name=f"predicted_{kind}_mib", watched=False),
+    )
+    for kind, peak in (("vram", PEAK_VRAM_MIB), ("ram", PEAK_RAM_MIB))
+}
+DERIVED_METRICS = (MAX_BATCH, *(metric for metrics in _FORMULA_METRICS.values() for metric in metrics))
 
 
 def derived_points(
     environment: Environment, budgets_mib: Iterable[float], declared_batches: Iterable[int]
 ) -> list[Point]:
-    kind = "ram" if environment.backend == NO_GPU else "vram"
+    base, per_sample, predicted = _FORMULA_METRICS[memory_metric(environment)]
     peak = memory_metric(environment).replace(watched=False)
-    predicted = Metric(name=f"predicted_{kind}_mib", unit="MiB", better="lower", watched=False)
-    points = [
-        Metric(name=f"base_{kind}_mib", unit="MiB", better="lower").at(FORMULA),
-        Metric(name=f"{kind}_mib_per_sample", unit="MiB/sample", better="lower").at(FORMULA),
-    ]
+    points = [base.at(FORMULA), per_sample.at(FORMULA)]
     for budget in budgets_mib:
         points += [MAX_BATCH.at(BUDGET, budget_mib=budget), peak.at(VERIFICATION, budget_mib=budget)]
     return points + [predicted.at(DECLARED, batch_size=batch) for batch in declared_batches]
@@ -38,7 +55,7 @@ def derived_measurement(
     point: Point,
     assessment: "Assessment",
     runs: Sequence[int],
-    checks: Sequence[ProcessReading],
+    checks: Sequence[MeasuredProcess],
     configured: bool,
 ) -> Measurement:
     """`runs` are the sweep's, and `checks` the runs that verified this point's budget."""
@@ -67,7 +84,7 @@ def derived_measurement(
 
 def _coefficient(point: Point, formula: "Formula", runs: Sequence[int]) -> Measurement:
     """Of the line through the formula's two ends, so that a change of shape alone is no step."""
-    if point.unit != "MiB":
+    if point.metric in (metrics.per_sample.name for metrics in _FORMULA_METRICS.values()):
         return point.measured([[formula.mean_slope]], runs=runs)
     first = formula.span[0]
     base = formula.predict(first) - formula.mean_slope * first
@@ -76,7 +93,7 @@ def _coefficient(point: Point, formula: "Formula", runs: Sequence[int]) -> Measu
     return point.measured([[base]], runs=runs)
 
 
-def _verification(point: Point, advice: "Recommendation", checks: Sequence[ProcessReading]) -> Measurement:
+def _verification(point: Point, advice: "Recommendation", checks: Sequence[MeasuredProcess]) -> Measurement:
     if not checks:
         reason = "the machine has too little memory" if advice.verdict == "card_too_small" else "not run"
         return point.unknown(reason if advice.max_batch else "no batch is safe")

@@ -8,9 +8,10 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from gpubench_ops.records import Record, content_id
+from gpubench_ops.records.facts import Facts
 from gpubench_ops.runner.bench import Bench
 from gpubench_ops.runner.forked import forked
-from gpubench_ops.runner.process_reading import ProcessReading
+from gpubench_ops.runner.measured_process import MeasuredProcess
 from gpubench_ops.runner.user_commands import UserCommand, argv_of, mentions, run_command, set_up
 
 MAMBA2 = Path(__file__).parent / "workloads" / "mamba2.py"
@@ -49,6 +50,10 @@ class SweepWorkload(Record):
         return self
 
 
+class Mamba2Facts(Facts):
+    size: str | None = None  # of the built-in model, in words
+
+
 def mamba2_size(card_mib: float | None) -> dict[str, int]:
     if card_mib is None:
         return {"hidden": 32, "layers": 2, "sequence": 16}
@@ -57,7 +62,7 @@ def mamba2_size(card_mib: float | None) -> dict[str, int]:
 
 
 @contextmanager
-def batch_runner(workload: SweepWorkload, bench: Bench) -> Iterator[Callable[[int], ProcessReading]]:
+def batch_runner(workload: SweepWorkload, bench: Bench) -> Iterator[Callable[[int], MeasuredProcess]]:
     """Gives a function that runs one batch size in a fresh process."""
     set_up(bench, workload.setup, workload.folder)
     if command := workload.command:
@@ -73,9 +78,9 @@ def batch_runner(workload: SweepWorkload, bench: Bench) -> Iterator[Callable[[in
     data = bench.inside(workload.data) if workload.data else None
     with forked(bench, MAMBA2) as mamba2:
         size = mamba2_size(mamba2.idle.report["card_mib"])
-        bench.facts["size"] = ", ".join(f"{name} {value}" for name, value in size.items())
+        bench.note(Mamba2Facts(size=", ".join(f"{name} {value}" for name, value in size.items())))
 
-        def train(batch: int) -> ProcessReading:
+        def train(batch: int) -> MeasuredProcess:
             outcome = mamba2.call("train", f"batch {batch}", batch_size=batch, data=data, **size)
             if outcome.ok:  # New rows of data change nothing; new columns do.
                 bench.add_to_fingerprint(model_hash=content_id(size, outcome.report["features"]))

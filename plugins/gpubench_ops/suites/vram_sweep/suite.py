@@ -14,23 +14,26 @@ from gpubench_ops.records import (
     PEAK_VRAM_MIB,
     Environment,
     Job,
-    Metric,
     Model,
     Point,
     Status,
 )
 from gpubench_ops.runner.bench import Bench, memory_metric
-from gpubench_ops.runner.forked import runs_torch
-from gpubench_ops.runner.process_reading import ProcessReading, marked, measurement_of, repeated
-from gpubench_ops.runner.suite import Case, Suite, SuiteSettings
-from gpubench_ops.suites.vram_sweep.points import VERIFICATION, derived_measurement, derived_points
+from gpubench_ops.runner.forked import ALLOCATED_MIB, runs_torch
+from gpubench_ops.runner.measured_process import MeasuredProcess, marked, measurement_of, repeated
+from gpubench_ops.runner.suite import Case, Needs, Suite, SuiteSettings
+from gpubench_ops.suites.vram_sweep.points import (
+    DERIVED_METRICS,
+    VERIFICATION,
+    derived_measurement,
+    derived_points,
+)
 from gpubench_ops.suites.vram_sweep.runs import Mib, SweepWorkload, batch_runner
 
 DEFAULT_BUDGET_MIB = 14_400.0  # a 16 GB card, less 10%
 SWEEP = "sweep"
 
-ALLOCATED_MIB = Metric(name="allocated_mib", unit="MiB", better="lower", watched=False)
-RESERVED_MIB = Metric(name="reserved_mib", unit="MiB", better="lower", watched=False)
+RESERVED_MIB = ALLOCATED_MIB.replace(name="reserved_mib")
 
 
 class VramSweepSettings(SuiteSettings):
@@ -52,9 +55,18 @@ class VramSweepSettings(SuiteSettings):
 
 
 class VramSweep(Suite[VramSweepSettings]):
-    name = "vram_sweep"
     settings_type = VramSweepSettings
-    metrics = (PEAK_VRAM_MIB, PEAK_RAM_MIB, ALLOCATED_MIB, RESERVED_MIB)
+    needs = Needs(torch=True)
+    metrics = (PEAK_VRAM_MIB, PEAK_RAM_MIB, ALLOCATED_MIB, RESERVED_MIB, *DERIVED_METRICS)
+    every_days = 7  # a sweep takes long, and its result seldom changes
+
+    def needs_for(self, settings: VramSweepSettings, model: Model) -> Needs:
+        return Needs(torch=settings.workloads[model.name].command is None)
+
+    def nightly_point(self, points: Sequence[Point]) -> Point:
+        """Returns the middle batch: the largest may not fit, and the smallest says little per sample."""
+        peaks = [point for point in points if point.test == SWEEP and point.watched]
+        return peaks[(len(peaks) - 1) // 2]
 
     def plan(
         self, settings: VramSweepSettings, environment: Environment, models: Sequence[Model]
@@ -79,7 +91,7 @@ class VramSweep(Suite[VramSweepSettings]):
         swept = [point for point in job.points if point.test == SWEEP]
         derived = [point for point in job.points if point.test != SWEEP]
         batches = workload.batch_sizes if derived else [int(point.params["batch_size"]) for point in swept]
-        outcomes: dict[int, list[ProcessReading]] = {}
+        outcomes: dict[int, list[MeasuredProcess]] = {}
         with batch_runner(workload, bench) as run:
             for batch in sorted(set(batches)):
                 outcomes[batch] = repeated(partial(run, batch), job.repeats)
@@ -92,7 +104,7 @@ class VramSweep(Suite[VramSweepSettings]):
                 _conclude(derived, outcomes, run, settings, bench)
 
 
-def _record(point: Point, outcomes: Sequence[ProcessReading], limit_expected: bool, bench: Bench) -> None:
+def _record(point: Point, outcomes: Sequence[MeasuredProcess], limit_expected: bool, bench: Bench) -> None:
     is_peak = point.metric == memory_metric(bench.job.environment).name
     values = [outcome.mib if is_peak else outcome.report.get(point.metric) for outcome in outcomes]
     measurement = measurement_of(point, outcomes, values, outcomes[-1].reason)
@@ -108,28 +120,28 @@ def _card_mib(bench: Bench) -> float | None:
 
 def _conclude(
     points: Sequence[Point],
-    outcomes: dict[int, list[ProcessReading]],
-    run: Callable[[int], ProcessReading],
+    outcomes: dict[int, list[MeasuredProcess]],
+    run: Callable[[int], MeasuredProcess],
     settings: VramSweepSettings,
     bench: Bench,
 ) -> None:
     """Fits and verifies here, while the job holds the GPU and the workload's imports are paid for."""
     # Every command loads the suites, and SciPy is slow to import.
-    from gpubench_ops.suites.vram_sweep.assessment import assess
+    from gpubench_ops.suites.vram_sweep.assessment import SweepFacts, assess
     from gpubench_ops.suites.vram_sweep.budget import Recommendation, verify
-    from gpubench_ops.suites.vram_sweep.formula import Reading
+    from gpubench_ops.suites.vram_sweep.formula import BatchRun
 
     readings = [
-        Reading(batch_size=b, mib=one.mib, status=one.status) for b in outcomes for one in outcomes[b]
+        BatchRun(batch_size=b, mib=one.mib, status=one.status) for b in outcomes for one in outcomes[b]
     ]
     declared = settings.workloads[bench.job.model.name].declared_mib
     assessment = assess(readings, settings.budgets, declared, _card_mib(bench))
     configured = bool(settings.budgets_mib)
-    checks: dict[object, list[ProcessReading]] = {point.params.get("budget_mib"): [] for point in points}
+    checks: dict[object, list[MeasuredProcess]] = {point.params.get("budget_mib"): [] for point in points}
 
-    def check(budget_mib: float, batch: int) -> Reading:
+    def check(budget_mib: float, batch: int) -> BatchRun:
         checks[budget_mib].append(outcome := run(batch))
-        return Reading(batch_size=batch, mib=outcome.mib, status=outcome.status)
+        return BatchRun(batch_size=batch, mib=outcome.mib, status=outcome.status)
 
     def verified(advice: Recommendation) -> Recommendation:
         # The default budget is a card's. Nobody asked us to fill that much of the host's own memory.
@@ -141,7 +153,7 @@ def _conclude(
         )
 
     assessment = assessment.replace(recommendations=tuple(map(verified, assessment.recommendations)))
-    bench.facts["assessment"] = assessment.model_dump(mode="json")
+    bench.note(SweepFacts(assessment=assessment))
     runs = [one.index for batch in outcomes.values() for one in batch]
     for point in points:
         bench.record(

@@ -7,7 +7,7 @@ from gpubench_ops.errors import InputError
 from gpubench_ops.host.files import Row, read_table
 from gpubench_ops.records import Status
 from gpubench_ops.suites.vram_sweep.budget import LARGEST_BATCH
-from gpubench_ops.suites.vram_sweep.formula import Reading
+from gpubench_ops.suites.vram_sweep.formula import BatchRun
 
 MAX_ROWS = 100_000
 MAX_MIB = 10**8
@@ -22,7 +22,7 @@ _STATUSES = {
 }
 
 
-def read_sweep(path: Path) -> list[Reading]:
+def read_sweep(path: Path) -> list[BatchRun]:
     table = read_table(
         path,
         required=["batch_size", "peak_vram_mib"],
@@ -42,7 +42,7 @@ def _status(text: str) -> Status | None:
     return _STATUSES.get(re.sub(r"[\s_-]", "", text.lower()))
 
 
-def _reading(row: Row) -> Reading:
+def _reading(row: Row) -> BatchRun:
     batch = row.integer("batch_size")
     if batch is None or not 1 <= batch <= LARGEST_BATCH:
         raise row.error(f"batch_size {row.text('batch_size') or ''!r} must be from 1 to {LARGEST_BATCH:,}")
@@ -54,8 +54,8 @@ def _reading(row: Row) -> Reading:
         status = Status.OUT_OF_MEMORY
     # nvidia-smi puts its reason in brackets: [N/A], [Insufficient Permissions].
     if status is not Status.OK or re.fullmatch(r"\[\D*\]", cell):
-        return Reading(batch_size=batch, status=status)
+        return BatchRun(batch_size=batch, status=status)
     mib = row.number("peak_vram_mib")
     if mib is not None and not 0 <= mib <= MAX_MIB:
         raise row.error(f"peak_vram_mib {cell!r} must be from 0 to {MAX_MIB:,}; is it in MiB?")
-    return Reading(batch_size=batch, mib=mib or None)  # No process runs in 0 MiB: the poll missed it.
+    return BatchRun(batch_size=batch, mib=mib or None)  # No process runs in 0 MiB: the poll missed it.

@@ -1,31 +1,26 @@
-"""After the conv suite: the gate, publishing, and a result that says how they went."""
+"""Gates and publishes a stored collection of shapes, and stores a result that says how that went."""
 
 import logging
-from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 
 from gpubench_ops.errors import InputError
 from gpubench_ops.home import home
 from gpubench_ops.records import Job, Model, Purpose, Result, Status, content_id
-from gpubench_ops.reports.follow_ups import FollowUp
-from gpubench_ops.reports.markdown import table
 from gpubench_ops.suites.conv.publishing import describe, left_out_lines, publish
-from gpubench_ops.suites.conv.suite import SHAPES, ConvSettings, collection_in
+from gpubench_ops.suites.conv.suite import PUBLISHED, ConvSettings, collection_in
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.loading import load_results
 from gpubench_ops.warehouse.results import StoredResult
 
 log = logging.getLogger(__name__)
 
-PUBLISHED = SHAPES.at("published")
-
 
 def dataset_folder(job: Job, settings: ConvSettings) -> Path:
     return settings.out or home() / "datasets" / job.host / job.environment.label / settings.dataset
 
 
-def step(warehouse: Warehouse, stored: StoredResult, folder: Path) -> None:
+def store(warehouse: Warehouse, stored: StoredResult, folder: Path) -> None:
     result = stored.result
     collection = collection_in(folder)
     if collection is None or result.job.purpose not in (Purpose.NIGHTLY, Purpose.MANUAL):
@@ -51,11 +46,11 @@ def _publishing_result(collected: Result, shapes: int | None, outcome: str) -> R
     """Stored results never change, so this one follows the suite's, as the same job's last word."""
     moment = collected.finished_at + timedelta(milliseconds=1)
     # One series whatever the mode, so that a refusal after a change of settings has a good night before it.
-    job = {"model": Model(name="datasets"), "part": "publish", "points": (PUBLISHED,)}
+    job = collected.job.replace(model=Model(name="datasets"), part="publish", points=(PUBLISHED,))
     measurement = PUBLISHED.measured([[shapes]]) if shapes else PUBLISHED.failed(Status.NO_RESULT, outcome)
     return Result(
         id=content_id(collected.id, "publish"),
-        job=collected.job.replace(**job),
+        job=job,
         status=measurement.status,
         detail=outcome,
         started_at=moment,
@@ -63,17 +58,3 @@ def _publishing_result(collected: Result, shapes: int | None, outcome: str) -> R
         fingerprint=collected.fingerprint,
         measurements=(measurement,),
     )
-
-
-def report(results: Sequence[StoredResult], warehouse: Warehouse | None, folder: Path) -> str:
-    rows = []
-    for result in (stored.result for stored in results):
-        if PUBLISHED in result.job.points:
-            rows.append((result.job.label, result.detail or ""))
-        elif result.measurements:
-            shapes = f"Collected {result.measurements[0].value:.0f} shapes"
-            rows.append((result.job.label, f"{shapes}; convolutions left out: {result.facts['left_out']}"))
-    return f"## Convolution datasets\n\n{table(['job', 'outcome'], rows)}"
-
-
-FOLLOW_UP = FollowUp("conv", step, report)

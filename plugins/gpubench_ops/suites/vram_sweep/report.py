@@ -1,44 +1,27 @@
-"""After a batch sweep: its formula gets a version, and its part of the report."""
+"""The batch sweeps' part of the night's report."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpubench_ops.records import NO_GPU, Purpose
-from gpubench_ops.reports.follow_ups import FollowUp
+from gpubench_ops.records import NO_GPU
 from gpubench_ops.reports.markdown import text
-from gpubench_ops.suites.vram_sweep.assessment import Assessment
+from gpubench_ops.runner.forked import ALLOCATED_MIB
+from gpubench_ops.suites.vram_sweep.assessment import SweepFacts
 from gpubench_ops.suites.vram_sweep.formula_report import sweep_report
-from gpubench_ops.suites.vram_sweep.formula_versions import Versioned, store_formula, versioned
-from gpubench_ops.suites.vram_sweep.suite import ALLOCATED_MIB, RESERVED_MIB
+from gpubench_ops.suites.vram_sweep.formula_versions import Versioned, versioned
+from gpubench_ops.suites.vram_sweep.suite import RESERVED_MIB
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.results import StoredResult
 
 _TORCH_COLUMNS = {ALLOCATED_MIB.name: "torch allocated", RESERVED_MIB.name: "torch reserved"}
 
 
-def _assessment(stored: StoredResult) -> Assessment | None:
-    found = stored.result.facts.get("assessment")
-    return Assessment.model_validate(found) if found else None
-
-
-def _doubts(stored: StoredResult) -> list[str]:
-    """Why the gate held back the formula or anything measured for it."""
-    return list(dict.fromkeys(stored.held_back.values()))
-
-
-def step(warehouse: Warehouse, stored: StoredResult, folder: Path) -> None:
-    assessment = _assessment(stored)
-    if assessment and stored.result.job.purpose is Purpose.NIGHTLY and not _doubts(stored):
-        with warehouse.writing() as session:
-            store_formula(session, stored.result, assessment)
-
-
 def _section(stored: StoredResult, warehouse: Warehouse | None, folder: Path) -> str:
     result = stored.result
     heading = f"### {text(result.job.model.name)} in {text(result.job.environment.label)}"
-    assessment = _assessment(stored)
-    if assessment is None:
+    facts = SweepFacts.of(result)
+    if (assessment := facts.assessment) is None:
         return f"{heading}\n\nThe sweep did not finish: {text(result.detail)}"
     known = Versioned(assessment, None)
     if warehouse:
@@ -48,14 +31,11 @@ def _section(stored: StoredResult, warehouse: Warehouse | None, folder: Path) ->
     for one in stored.valid:
         if one.metric in _TORCH_COLUMNS and one.value is not None:
             columns[_TORCH_COLUMNS[one.metric]][int(one.params["batch_size"])] = one.value
-    about = [
-        known.version and f"Formula version {known.version}",
-        result.facts.get("size"),
-        result.fingerprint.toolchain,
-    ]
+    about = [known.version and f"Formula version {known.version}", facts.size, result.fingerprint.toolchain]
+    quarantined = dict.fromkeys(stored.held_back.values())
     parts = [
         heading,
-        *(f"**Quarantined, so do not rely on this:** {text(doubt)}." for doubt in _doubts(stored)),
+        *(f"**Quarantined, so do not rely on this:** {text(reason)}." for reason in quarantined),
         text("; ".join(str(fact) for fact in about if fact)),
         sweep_report(
             known.assessment,
@@ -69,6 +49,3 @@ def _section(stored: StoredResult, warehouse: Warehouse | None, folder: Path) ->
 
 def report(results: Sequence[StoredResult], warehouse: Warehouse | None, folder: Path) -> str:
     return "\n\n".join(["## Batch sweep", *(_section(stored, warehouse, folder) for stored in results)])
-
-
-FOLLOW_UP = FollowUp("vram_sweep", step, report)

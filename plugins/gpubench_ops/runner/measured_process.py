@@ -8,7 +8,7 @@ from gpubench_ops.records import Measurement, Point, Status
 
 
 @dataclass(frozen=True)
-class ProcessReading:
+class MeasuredProcess:
     """One process. `mib` is its peak: VRAM by the driver's count, or host memory with no GPU."""
 
     index: int
@@ -22,7 +22,7 @@ class ProcessReading:
         return self.status is Status.OK
 
 
-def repeated(run: Callable[[], ProcessReading], repeats: int) -> list[ProcessReading]:
+def repeated(run: Callable[[], MeasuredProcess], repeats: int) -> list[MeasuredProcess]:
     """Stops at the first failure."""
     outcomes = [run()]
     while outcomes[-1].ok and len(outcomes) < repeats:
@@ -32,7 +32,7 @@ def repeated(run: Callable[[], ProcessReading], repeats: int) -> list[ProcessRea
 
 def measurement_of(
     point: Point,
-    outcomes: Sequence[ProcessReading],
+    outcomes: Sequence[MeasuredProcess],
     values: Sequence[float | list[float] | None],
     unknown: str,
 ) -> Measurement:

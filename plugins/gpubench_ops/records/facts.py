@@ -1,0 +1,18 @@
+"""What a suite learns besides numbers."""
+
+from typing import Self
+
+from pydantic import ConfigDict
+
+from gpubench_ops.records.base import Record
+from gpubench_ops.records.result import Result
+
+
+class Facts(Record):
+    """A typed view of some keys of `Result.facts`. Give each field a default: a job may end before it is known."""
+
+    model_config = ConfigDict(extra="ignore")  # the other keys are other writers'
+
+    @classmethod
+    def of(cls, result: Result) -> Self:
+        return cls.model_validate(result.facts)

@@ -88,6 +88,7 @@ class JobOperator(GpubenchOperator):
 
 
 def finish_as(results: Sequence[Result], context: Context) -> None:
+    """Ends the task as its results went: failed, skipped if none was measured, or else successful."""
     from gpubench_ops.night.running import fails_the_run, final_results
 
     outcomes = final_results(results)
@@ -136,7 +137,7 @@ class ConvDatasetOperator(JobOperator):
 
 
 def operator_for(suite: str) -> type[JobOperator]:
-    """A suite with no operator of its own runs under the general one."""
+    """Returns a suite's own operator, or else the general one."""
     return next(
         (operator for operator in JobOperator.__subclasses__() if operator.suite == suite), JobOperator
     )

@@ -33,7 +33,7 @@ The last date's `driver_verdict` task compares new with old, and sends one messa
 
 
 def nightly_dag(config_path: str | Path | None = None, **dag_arguments: Any) -> DAG:
-    """The DAG of gpubench.yaml's night. Further arguments, such as `dag_id`, go to Airflow's DAG."""
+    """Returns the DAG of gpubench.yaml's night. Further arguments, such as `dag_id`, go to Airflow's DAG."""
     config = load_config(config_path)
     usual: dict[str, Any] = {
         "dag_id": NIGHTLY_DAG,

@@ -68,7 +68,7 @@ def bench_arguments(
     device: str | None = None,
     verbose: bool = False,
 ) -> list[str]:
-    """llama-bench's arguments for exactly these tests, which share one depth, as JSON Lines."""
+    """Returns llama-bench's arguments for exactly these tests, which must share one depth."""
     options = _Help(help_text)
     if "," in model:
         raise UnsupportedFlag(f"llama-bench takes a comma in a path for a list of models: rename {model}")

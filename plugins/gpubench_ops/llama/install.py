@@ -72,19 +72,19 @@ class LlamaInstall:
         return self._ask(program, "--help", expected=r"--model")
 
     def commit(self) -> str | None:
-        """What the programs say of themselves."""
+        """Returns the commit that the programs report."""
         if not self._programs.keys() & COMPLETION_PROGRAMS:
             return None
         build = parse_build(self._ask(self.completion, "--version"))
         return build.commit if build else None
 
     def devices(self) -> list[ListedDevice] | None:
-        """The GPUs that llama.cpp sees. None if this build cannot list them."""
+        """Returns the GPUs that llama.cpp sees, or None if this build cannot list them."""
         lister = next((p for p in self._programs.values() if "--list-devices" in self.help(p)), None)
         return parse_device_list(self._ask(lister, "--list-devices")) if lister else None
 
     def device(self) -> str | None:
-        """llama.cpp's name for the job's GPU, where there is a choice. Its first device may be an iGPU."""
+        """Returns llama.cpp's name for the job's GPU, where there is a choice. Its first device may be an iGPU."""
         environment, gpu = self._environment, self._supervisor.gpu
         if environment.device or environment.backend == "cpu":
             return environment.device

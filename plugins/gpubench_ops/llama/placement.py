@@ -37,7 +37,9 @@ def _on_cpu(reason: str) -> Placement:
 def find_placement(
     text: str, environment: Environment, *, address: str | None, device: str | None, vendor: str | None = None
 ) -> Placement:
-    """For a run that loaded its model. A verbose log names the device; a quiet one only has banners and rows."""
+    """Works out where a run loaded its model. A verbose log names the device; a quiet one has only banners and
+    rows.
+    """
     used = used_devices(text)
     backends = {
         backend for backend, prefix in DEVICE_PREFIXES.items() for d in used if d.id.startswith(prefix)

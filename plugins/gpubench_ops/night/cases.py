@@ -38,6 +38,8 @@ def is_pinned(settings: SuiteSettings, environment: str, model: Model) -> bool:
 
 @dataclass
 class Catalogue:
+    """Lists the jobs that a config asks of one host, and the problems met in planning them."""
+
     config: Config
     host: str
     night: date
@@ -111,7 +113,10 @@ class Catalogue:
 
 
 def with_revisions(jobs: Sequence[Job], as_of: datetime | None) -> list[Job]:
-    """Each source is resolved once, so that all of a night's environments measure the same commit."""
+    """Returns the jobs with the revision that each must build.
+
+    Each source is resolved once, so that all of a night's environments measure the same commit.
+    """
 
     @cache
     def resolved(source: Source) -> tuple[Revision | None, str | None]:

@@ -50,7 +50,7 @@ def beside(job: Job, task: Task, subject: str) -> Job:
 
 
 def build_jobs(jobs: Sequence[Job]) -> list[Job]:
-    """One for each environment and commit that these jobs need built."""
+    """Returns a build job for each environment and commit that these jobs need."""
     building = {
         (job.environment.label, job.revision and job.revision.commit): job
         for job in jobs
@@ -94,7 +94,7 @@ def _own_commit(supervisor: Supervisor, environment: Environment) -> str | None:
 
 
 class Surveys:
-    """What each environment's driver, image, kernel and own llama.cpp are now. Empty if it does not start."""
+    """Finds each environment's driver, image, kernel and own llama.cpp, once. One that does not start has none."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[str, str], dict[str, str]] = {}
@@ -118,7 +118,7 @@ class Surveys:
 
 
 def builds_now(config: Config, host: str, patterns: Sequence[str]) -> list[Job]:
-    """Build jobs for the environments' sources as they stand, apart from any night."""
+    """Returns build jobs for the environments' sources as they stand now."""
     jobs = [
         Job(
             task=Task.BUILD,

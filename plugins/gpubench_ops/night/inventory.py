@@ -60,7 +60,7 @@ def find_model_folders() -> list[Path]:
 
 
 def backend_of_programs(folder: Path) -> Backend:
-    """The first GPU backend that finds a device."""
+    """Returns the first GPU backend for which these programs find a device, or else `cpu`."""
     for name in ("llama-completion", "llama-cli", "llama-bench"):
         if (folder / name).exists():
             with supervise(Place(), None, whole_host=False) as supervisor:
@@ -73,14 +73,14 @@ def backend_of_programs(folder: Path) -> Backend:
 
 
 def gpu_for(backend: Backend, gpus: Sequence[GpuDevice]) -> GpuDevice | None:
-    """Of those that the backend can drive, the one with the most memory, which is seldom an iGPU."""
+    """Returns the GPU with the most memory of those that the backend can drive. That is seldom an iGPU."""
     vendors = {"cuda": ["nvidia"], "hip": ["amd"], "vulkan": ["nvidia", "amd"], "cpu": []}[backend]
     fitting = [gpu for gpu in gpus if gpu.identity.vendor in vendors]
     return max(fitting, key=lambda gpu: if_readable(gpu.total_mib) or 0, default=None)
 
 
 def buildable_backend(gpu: GpuDevice) -> Backend | None:
-    """The GPU's backend whose compiler is installed here."""
+    """Returns a backend for this GPU whose compiler is installed here."""
     path = os.pathsep.join([os.environ.get("PATH", ""), "/usr/local/cuda/bin", "/opt/rocm/bin"])
     if gpu.identity.vendor == "nvidia" and shutil.which("nvcc", path=path):
         return "cuda"

@@ -44,7 +44,7 @@ def host_name() -> str:
 
 
 def bare_config() -> Config:
-    """For a run on a machine with no config file, where --bin-dir and --model say it all."""
+    """Returns the config of a machine that has no config file, where --bin-dir and --model say it all."""
     suites = {name: all_suites()[name].settings_type() for name in DEFAULT_SUITES}
     return Config(hosts={host_name(): HostConfig(environments={LOCAL: EnvironmentConfig()})}, suites=suites)
 
@@ -65,7 +65,7 @@ def _on_the_host(settings: HostConfig, folder: Path) -> HostConfig:
 
 
 def _with_programs(config: Config, host: str, request: Request) -> Config:
-    """With --env, the folder replaces those environments' llama.cpp; without, it runs on the host itself."""
+    """Returns the config with --bin-dir's programs: in the environments of --env, or else on the host itself."""
     settings, folder = config.hosts[host], Path(str(request.bin_dir)).absolute()
     if request.environments:
         own = {name: e.replace(bin_dir=str(folder), build=False) for name, e in settings.environments.items()}
@@ -80,7 +80,7 @@ def _with_programs(config: Config, host: str, request: Request) -> Config:
 
 
 def at_ref(config: Config, host: str, ref: str) -> Config:
-    """Every environment with a git source builds this ref; the others are left out."""
+    """Returns the config with only the environments that have a git source, each set to build this ref."""
     try:
         sources = {
             name: SourceConfig(**dict(source) | {"ref": ref})
@@ -105,7 +105,7 @@ def _check_environments(config: Config, host: str, request: Request, lacking: st
 
 
 def _model_paths(request: Request) -> list[str]:
-    """The rest are name patterns."""
+    """Returns the requested models that are paths. The rest are name patterns."""
     return [
         name
         for name in request.models
@@ -114,7 +114,7 @@ def _model_paths(request: Request) -> list[str]:
 
 
 def _models_at(paths: Sequence[str]) -> FoundModels:
-    """Each path must give a model. A bad file in a folder is reported, and the others are measured."""
+    """Returns the models at these paths, each of which must give one. A bad file in a folder is only reported."""
     for path in paths:
         if not (found := find_models([path])).models:
             raise InputError("\n".join(found.problems) or f"{path}: holds no GGUF language model")

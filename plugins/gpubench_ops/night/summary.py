@@ -42,6 +42,7 @@ class Summary:
 
 
 def store_and_summarise(plan: Plan, warehouse: Warehouse, commands_run: Sequence[Result] = ()) -> Summary:
+    """Loads the spool, and writes the report of a plan's results."""
     load_spool(warehouse)
     row = ResultRow
     planned = row.job_id.in_([job.id for job in (*plan.builds, *plan.jobs)])
@@ -59,7 +60,7 @@ def store_and_summarise(plan: Plan, warehouse: Warehouse, commands_run: Sequence
 
 
 def summarise_files(plan: Plan, results: Sequence[Result], folder: Path) -> Summary:
-    """For a run with no warehouse. The gate still has its say in the report."""
+    """Writes the report of a run that has no warehouse. It still shows what the gate would quarantine."""
     held_back = gate.quarantine(results)
     stored = [
         StoredResult(

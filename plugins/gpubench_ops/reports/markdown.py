@@ -22,7 +22,7 @@ def number(value: float) -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Padded, so that it reads in a terminal too."""
+    """Returns a Markdown table, padded so that it reads in a terminal too."""
     cells = [[text(value) for value in row] for row in (header, *rows)]
     widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])

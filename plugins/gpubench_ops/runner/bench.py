@@ -32,11 +32,13 @@ from gpubench_ops.records.facts import Facts
 
 
 def memory_metric(environment: Environment) -> Metric:
-    """Host memory goes by its own name, so that nobody takes it for VRAM."""
+    """Returns the metric of a process's peak: VRAM, or host memory in an environment with no GPU."""
     return PEAK_RAM_MIB if environment.backend == NO_GPU else PEAK_VRAM_MIB
 
 
 class Bench:
+    """One job's means of running processes, and all that it has recorded so far."""
+
     llama: LlamaInstall  # set for a suite that needs llama.cpp
 
     def __init__(self, job: Job, supervisor: Supervisor, folder: Path, scratch: Path) -> None:
@@ -51,7 +53,7 @@ class Bench:
         self.fingerprint = Fingerprint()
 
     def inside(self, path: Path) -> str:
-        """A host path as the environment sees it. A Path in a command's argv is renamed without asking."""
+        """Returns a host path as the environment sees it, and mounts it. A Path in an argv needs no such call."""
         if path not in self.mounts and not path.is_relative_to(self.scratch):
             self.mounts.append(path)
         return self.supervisor.launcher.inside(path)
@@ -65,12 +67,13 @@ class Bench:
         self.facts |= facts.model_dump(mode="json", include=facts.model_fields_set)
 
     def record(self, measurement: Measurement) -> None:
+        """Keeps a measurement, marked `throttled` if any of its runs was."""
         if any(self.runs[index].telemetry.throttled for index in measurement.runs):
             measurement = measurement.replace(marks=(*measurement.marks, "throttled"))
         self.measurements.append(measurement)
 
     def memory(self, point: Point, runs: Sequence[int]) -> Measurement:
-        """The peak of each of these processes, for a point of `memory_metric`."""
+        """Returns the measurement of these processes' peaks, for a point of `memory_metric`."""
         sampled = [self.runs[index].telemetry for index in runs]
         peaks = [[peak] for telemetry in sampled if (peak := getattr(telemetry, point.metric)) is not None]
         if peaks:
@@ -89,7 +92,10 @@ class Bench:
         classifier: Judge = classify_any_program,
         sampled: bool = True,
     ) -> Finished:
-        """Raises JobFailed only if the whole job must end: it was cancelled, or the host is wanted back."""
+        """Runs a process to its end, and keeps its log and telemetry.
+
+        Raises JobFailed only if the whole job must end: it was cancelled, or the host is wanted back.
+        """
         self.check_in()
         index = self._reserve(label)
         command = dataclasses.replace(
@@ -110,7 +116,7 @@ class Bench:
         return dataclasses.replace(finished, run=self.runs[finished.index])
 
     def check_in(self) -> None:
-        """For a suite that waits by itself: raises JobFailed if the job must end."""
+        """Raises JobFailed if the job must end. A suite that waits by itself calls this often."""
         if cancelled.is_set():
             raise JobFailed(Status.CANCELLED, "stopped from outside")
         self.supervisor.check_in()
@@ -143,7 +149,7 @@ class Bench:
             )
 
     def _reserve(self, label: str) -> int:
-        """The run is on record, with its log, even if an exception ends it."""
+        """Puts a run on record before it starts, so that its log is kept even after an exception."""
         log_name = f"{len(self.runs):03}-{re.sub(r'[^A-Za-z0-9.]+', '-', label)[:80]}.log"
         self.runs.append(Run(label=label, status=Status.CANCELLED, log=log_name))
         return len(self.runs) - 1

@@ -50,6 +50,7 @@ class Workload:
         self._fork = True
 
     def start(self) -> None:
+        """Waits for the imports, then measures an idle process, which also shows whether forking works."""
         if not self._wait_for("ready", _IMPORT_LIMIT_S):
             cause = self._server.text().strip().rpartition("\n")[2] or "its imports did not finish"
             python = python_of(self._bench.job.environment)
@@ -68,6 +69,7 @@ class Workload:
     def call(
         self, function: str, label: str, timeout_s: float | None = None, **arguments: object
     ) -> MeasuredProcess:
+        """Runs one function of the workload in a fresh process."""
         self._requests += 1
         number, timeout_s = self._requests, timeout_s or self._bench.job.timeout_s
         request = {
@@ -141,5 +143,8 @@ def forked(bench: Bench, script: Path) -> Iterator[Workload]:
 
 
 def runs_torch(environment: Environment, settings: SuiteSettings) -> bool:
-    """A pattern such as `*` also matches the llama.cpp toolboxes, which have no torch."""
+    """Tells whether to plan torch work here: the environment sets `python`, or the settings name it in full.
+
+    A pattern such as `*` is not enough, since it also matches llama.cpp's containers, which have no torch.
+    """
     return environment.python is not None or environment.name in settings.environments

@@ -26,7 +26,7 @@ class DeviceFacts(Facts):
 
 
 class LlamaRuns:
-    """A run on the wrong device raises JobFailed, so that no number of it is ever recorded."""
+    """Runs llama.cpp on a job's model. A run on the wrong device raises JobFailed, so no number of it is kept."""
 
     def __init__(self, bench: Bench) -> None:
         assert bench.job.model.path, "a llama.cpp suite plans model files"
@@ -44,6 +44,7 @@ class LlamaRuns:
         verbose: bool = False,
         variables: Mapping[str, str] | None = None,
     ) -> Finished:
+        """Runs these tests in one process. It is `ok` only if each of them printed a row."""
         arguments = partial(
             bench_arguments, tests=tests, repetitions=repetitions, params=params, verbose=verbose
         )
@@ -110,7 +111,7 @@ class LlamaRuns:
         return finished
 
     def _note_build(self, commit: str | None) -> None:
-        """The run's own word comes before a cached `--version`, since a wrapper script hides an update."""
+        """Records the commit that a run printed. A cached `--version` can be stale behind a wrapper script."""
         if self._bench.job.revision is None and commit != "unknown":
             self._bench.add_to_fingerprint(build=commit or None)
 
@@ -125,6 +126,7 @@ class LlamaRuns:
         )
 
     def _check_placement(self, finished: Finished) -> None:
+        """Records the device that a run used, and raises JobFailed if it is not the job's."""
         bench, placement = self._bench, self._placement(finished)
         bench.runs[finished.index] = finished.run.replace(backend=placement.backend)
         if placement.status is not Status.OK:

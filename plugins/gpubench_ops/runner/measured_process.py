@@ -23,7 +23,7 @@ class MeasuredProcess:
 
 
 def repeated(run: Callable[[], MeasuredProcess], repeats: int) -> list[MeasuredProcess]:
-    """Stops at the first failure."""
+    """Runs a process `repeats` times, or until it fails."""
     outcomes = [run()]
     while outcomes[-1].ok and len(outcomes) < repeats:
         outcomes.append(run())
@@ -36,7 +36,10 @@ def measurement_of(
     values: Sequence[float | list[float] | None],
     unknown: str,
 ) -> Measurement:
-    """`values` has each process's figure or samples. `unknown` is the reason to give if none has any."""
+    """Returns a point's measurement from these processes, or the first of their failures.
+
+    `values` has each process's figure or samples. `unknown` is the reason to give if none has any.
+    """
     runs = [outcome.index for outcome in outcomes]
     if failure := next((outcome for outcome in outcomes if not outcome.ok), None):
         return point.failed(failure.status, failure.reason, runs=runs)

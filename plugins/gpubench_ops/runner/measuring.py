@@ -32,7 +32,7 @@ def measure(
     ready: Callable[[GpuDevice | None], None] = lambda gpu: None,
     check_in: Callable[[], None] = lambda: None,
 ) -> Result:
-    """Writes `results/<id>/result.json` and the logs beside it, whatever happens.
+    """Runs a job, and writes `results/<id>/result.json` and its logs however it ends.
 
     `ready` is called once the locks are held, and `check_in` often. Both may raise JobFailed to end the job.
     """

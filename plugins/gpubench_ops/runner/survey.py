@@ -24,7 +24,7 @@ def hide_secrets(variables: dict[str, str]) -> dict[str, str]:
 
 
 def vulkan_driver(summary: str, vendor: str | None) -> str | None:
-    """From `vulkaninfo --summary`, whose first device may be another GPU, or Mesa's software one."""
+    """Returns the GPU's driver from `vulkaninfo --summary`, which may list other GPUs and a software one first."""
     devices = [
         dict(re.findall(r"^\s+(\w+) *= *(.*\S)", block, re.MULTILINE))
         for block in re.split(r"^GPU\d+:", summary, flags=re.MULTILINE)[1:]
@@ -36,6 +36,7 @@ def vulkan_driver(summary: str, vendor: str | None) -> str | None:
 
 
 def survey(supervisor: Supervisor, environment: Environment) -> dict[str, str | None]:
+    """Returns the fingerprint's fields for the machine, the GPU and the environment."""
     gpu = supervisor.gpu
     variables = sorted(hide_secrets(environment.place.variables).items())
     fields = {

@@ -23,7 +23,10 @@ _OUT_OF_MEMORY_IF_FAILED = re.compile(r"(?i:out of memory)|\bMemoryError\b|Canno
 
 
 def classify_command(text: str, exit_code: int | None) -> tuple[Status, str | None]:
-    """Training scripts often catch an out-of-memory error and exit with 0. That is no success."""
+    """Classifies a user's command. Running out of memory counts even with exit code 0.
+
+    Training scripts often catch that error and go on.
+    """
     for line in reversed(text.splitlines()):
         if _OUT_OF_MEMORY.search(line) or (exit_code and _OUT_OF_MEMORY_IF_FAILED.search(line)):
             return Status.OUT_OF_MEMORY, line.strip()[:300]
@@ -35,7 +38,7 @@ def mentions(command: UserCommand, placeholder: str) -> bool:
 
 
 def argv_of(command: UserCommand, values: Mapping[str, object]) -> list[str]:
-    """Fills in `{name}` for these names alone, so that other braces stay as they are."""
+    """Returns a command's argv with these `{name}` placeholders filled in. Other braces stay as they are."""
 
     def filled(text: str, quoted: bool) -> str:
         for name, value in values.items():
@@ -57,6 +60,7 @@ def set_up(bench: Bench, command: UserCommand | None, folder: Path | None) -> No
 def run_command(
     bench: Bench, argv: list[str], label: str, folder: Path | None, observe_s: float | None = None
 ) -> MeasuredProcess:
+    """Runs a user's command, and reads its peak memory. With `observe_s`, stopping it then is a success."""
     done = bench.run(argv, label=label, cwd=folder, stop_after_s=observe_s, classifier=classify_command)
     if not done.ok:
         return MeasuredProcess(done.index, done.run.status, done.reason)

@@ -12,11 +12,11 @@ from gpubench_ops.warehouse.tables.results import ResultRow
 
 # The other purposes measure a few points, or an older build.
 _PURPOSES = (Purpose.NIGHTLY.value, Purpose.MANUAL.value)
-_ATTEMPTS_CONSIDERED = 7
+_ATTEMPTS_CONSIDERED = 7  # bounds the query; a sweep that failed this often in a row calibrates nothing
 
 
 def latest_sweeps(session: Session) -> list[Sweep]:
-    """For each model, environment and GPU, the newest whole sweep of recent attempts, else part of one."""
+    """Returns the newest whole sweep of each model, environment and GPU, or else the newest partial one."""
     newest_first = (ResultRow.night.desc(), ResultRow.started_at.desc())
     age = func.row_number().over(partition_by=ResultRow.case, order_by=newest_first).label("age")
     attempts = (

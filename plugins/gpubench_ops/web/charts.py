@@ -24,7 +24,7 @@ _SENSORS = {"vram_mib": "VRAM, MiB", "clock_mhz": "Clock, MHz", "power_w": "Powe
 
 
 def _text(*lines: str) -> str:
-    """Plotly reads some HTML in its labels, links included."""
+    """Escapes a label, since Plotly reads some HTML in them, links included."""
     return "<br>".join(escape(line, quote=False) for line in lines)
 
 

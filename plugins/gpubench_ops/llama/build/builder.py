@@ -69,7 +69,7 @@ def _classify(text: str, exit_code: int | None) -> tuple[Status, str | None]:
 
 
 def _hardware(backend: Backend) -> list[str]:
-    """llama.cpp compiles for the very CPU that builds it, and with CUDA and HIP for the GPUs that it finds."""
+    """Returns the CPU, and for CUDA and HIP the GPUs, since llama.cpp compiles for the hardware that it finds."""
     if backend not in ("cuda", "hip"):
         return [cpu_name()]
     # GPUs are remembered, so that one that has dropped out starts no build without it.
@@ -110,7 +110,10 @@ class Builder:
         self._log_folder = log_folder
 
     def ensure(self, *, retry: bool = False) -> Build:
-        """A build that just failed fails again at once, with its log, unless `retry` is set."""
+        """Returns the build, and compiles it if it is not cached.
+
+        A build that just failed fails again at once, with its log, unless `retry` is set.
+        """
         with supervise(self._place, None, whole_host=False, check_in=self._check_in) as supervisor:
             toolchain = find_toolchain(supervisor, self._backend, self._recipe)
         flags = {name: value for name, value in self._place.variables.items() if name.endswith("FLAGS")}

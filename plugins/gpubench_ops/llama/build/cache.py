@@ -13,7 +13,7 @@ from gpubench_ops.home import state_folder, write_atomically
 from gpubench_ops.records import Record
 from gpubench_ops.records.commits import same_commit
 
-CCACHE_SHARE = 0.25
+CCACHE_SHARE = 0.25  # of the size limit; a round number, not measured
 _TONIGHT_S = 12 * 3600
 
 
@@ -100,7 +100,10 @@ def commit_of(entry: Path) -> str:
 
 
 def trim(*, keep: tuple[Path, ...] = ()) -> None:
-    """Call it with the whole host held, so that no job is running from what goes."""
+    """Deletes the least recently used entries until the cache fits its limit.
+
+    Call it with the whole host held, so that no job is running from what goes.
+    """
     listed = state_folder("builds") / "protected"
     protected = set(listed.read_text().split()) if listed.exists() else set()
     ages, sizes = {}, {}

@@ -62,7 +62,7 @@ class GitMirror:
                 git(self._folder, "config", "gc.auto", "0")  # a force-pushed commit may be a last good build
 
     def _fetch(self, *refs: str) -> str:
-        """Returns git's description of what came."""
+        """Fetches refs, and returns git's description of what came."""
         options = ("--quiet", "--force", "--no-tags", "--update-shallow")
         with lock(self._folder / "gpubench.lock"):
             git(self._folder, "fetch", *options, "--", self._url, *refs)
@@ -75,7 +75,7 @@ class GitMirror:
             return False
 
     def tip(self, ref: str, as_of: datetime | None = None) -> Revision:
-        """A branch or pull request as it stood at `as_of`. A tag or a commit is the same on every date."""
+        """Returns a branch or pull request as it stood at `as_of`. A tag or a commit is the same on every date."""
         if self.has(ref):
             return self.revision(ref)
         local = f"refs/gpubench/{content_id(ref)}"
@@ -105,7 +105,9 @@ class GitMirror:
         return self._log("-1", commit)[0]
 
     def between(self, good: str, bad: str) -> list[Revision]:
-        """From `good` to `bad` along the branch itself; just those two if one did not grow from the other."""
+        """Returns the first-parent commits from `good` to `bad`, or just those two if `bad` does not descend from
+        `good`.
+        """
         first, last = self.revision(good), self.revision(bad)
         path = self._log("--first-parent", "--ancestry-path", "--reverse", f"{first.commit}..{last.commit}")
         return [first, *(path or [last])]

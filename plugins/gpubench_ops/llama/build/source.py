@@ -31,7 +31,9 @@ log = logging.getLogger(__name__)
 
 
 def resolve(source: Source, as_of: datetime | None = None) -> Revision:
-    """Only a git URL has a past: a local tree or an archive is taken as it is now."""
+    """Returns a source's revision at a time. Only a git URL has a past: a tree or an archive is taken as it is
+    now.
+    """
     if source.git:
         return GitMirror(source).tip(source.ref, as_of)
     if source.path is None:
@@ -78,7 +80,7 @@ def _snapshot_path(commit: str) -> Path:
 
 
 def _snapshot(files: Iterable[SourceFile]) -> str:
-    """Keeps the contents, since the tree may change before they are built, or be needed as last good."""
+    """Saves a tree's files, and returns their name. The tree may change before it is built, or built again."""
     ordered = sorted(files, key=lambda file: file.name)
     digest = hashlib.sha256()
     for file in ordered:
@@ -121,7 +123,7 @@ def _sha256(path: Path) -> str:
 
 
 def _download(url: str, sha256: str | None) -> Path:
-    """With a checksum the file is fetched once; without one it may have changed, so each time."""
+    """Downloads an archive. With a checksum it is fetched once; without one it may have changed, so each time."""
     path = state_folder("sources") / f"{content_id(url)}.archive"
     if sha256 and path.exists() and _sha256(path) == sha256.lower():
         return path
@@ -142,7 +144,7 @@ def _download(url: str, sha256: str | None) -> Path:
 
 
 def _request(url: str) -> urllib.request.Request:
-    """urllib would take a user and password for part of the host's name."""
+    """Returns a request with the URL's login in a header, since urllib would take it for part of the host's name."""
     parts = urllib.parse.urlsplit(url)
     login, _, server = parts.netloc.rpartition("@")
     request = urllib.request.Request(parts._replace(netloc=server).geturl())

@@ -76,7 +76,7 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 
 def files_in_folder(folder: Path, names: Iterable[str] | None = None) -> Iterator[SourceFile]:
-    """The named files, or else all but builds and hidden folders."""
+    """Yields the named files, or else all files outside builds and hidden folders."""
     if not (folder / "CMakeLists.txt").is_file():
         problem = (
             "holds no CMakeLists.txt, so it is not llama.cpp's source" if folder.is_dir() else "is no folder"
@@ -115,7 +115,7 @@ def _files_in_tar(path: Path) -> Iterator[SourceFile]:
 
 
 def _check_ending(archive: tarfile.TarFile) -> None:
-    """tarfile takes a cut or damaged header for the end, and stops short of the compressed stream's checksum."""
+    """Raises if an archive is cut short or damaged, which tarfile would take for its end."""
     assert archive.fileobj
     rest = archive.fileobj.read(2**24)
     if rest.strip(b"\0") or archive.fileobj.tell() < archive.offset + tarfile.BLOCKSIZE:

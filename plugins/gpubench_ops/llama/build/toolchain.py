@@ -64,7 +64,7 @@ def build_place(environment: Environment, recipe: Recipe) -> Place:
 
 
 def find_toolchain(supervisor: Supervisor, backend: Backend, recipe: Recipe) -> Toolchain:
-    """Raises JobFailed, naming what to install, if the place cannot build."""
+    """Returns the place's compilers and build tools. Raises MissingTools if it cannot build."""
     image = supervisor.launcher.prepare()
     chosen = {name: value for name, value in sorted(recipe.cmake.items()) if name.endswith("_COMPILER")}
     cxx = chosen.pop("CMAKE_CXX_COMPILER", "")

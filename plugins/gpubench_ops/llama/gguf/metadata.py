@@ -13,7 +13,9 @@ GDN_ARCHITECTURES = frozenset({"qwen3next", "qwen35", "qwen35moe"})
 
 @dataclass(frozen=True)
 class GgufFacts:
-    """`tensors` covers all shards. Keys given to the methods leave out the architecture's prefix."""
+    """A model's metadata, and the tensors of all its shards. The methods' keys leave out the architecture's
+    prefix.
+    """
 
     path: Path
     architecture: str
@@ -22,7 +24,7 @@ class GgufFacts:
 
     @property
     def has_gdn(self) -> bool:
-        """By name, or for an architecture newer than the list by the gates that only a delta net has."""
+        """Whether the model has Gated Delta Net layers: by its architecture, or by gates that only those have."""
         gates = (".ssm_beta.weight", ".ssm_ba.weight")
         return self.architecture in GDN_ARCHITECTURES or any(t.name.endswith(gates) for t in self.tensors)
 

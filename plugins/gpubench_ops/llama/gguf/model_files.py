@@ -96,7 +96,7 @@ def _gguf_files(top: Path, problems: list[str]) -> Iterator[Path]:
 
 
 def _is_language_model(path: Path) -> bool:
-    """Projectors, adapters, importance matrices and bare vocabularies are GGUF files too."""
+    """Tells a model from the projectors, adapters, importance matrices and vocabularies that are GGUF files too."""
     headers = [read_header(file) for file in shards(path)]
     metadata = headers[0].metadata
     return (
@@ -107,7 +107,7 @@ def _is_language_model(path: Path) -> bool:
 
 
 def _named_apart(name: str, files: list[Path]) -> list[Model]:
-    """Namesakes get as many of their folders as it takes, so that no history mixes two models."""
+    """Names models that share a file name by as many of their folders as it takes to tell them apart."""
     if len(files) == 1:
         return [Model(name=name, path=files[0])]
     for depth in range(1, max(len(file.parts) for file in files)):

@@ -82,7 +82,7 @@ def _decode(text: str) -> dict[str, object]:
 
 
 def _without_log_lines(text: str) -> str:
-    """In merged streams, a log line can land between an object's members."""
+    """Returns a JSON object without the log lines that merged streams put between its members."""
     if not re.match(r"\{ *\n", text):
         return ""
     return "\n".join(line for line in text.split("\n", 400)[:400] if _MEMBER.match(line))
@@ -117,7 +117,10 @@ def _unformatted(name: str, cell: str) -> str:
 
 
 def _realigned(names: list[str], cells: list[str]) -> dict[str, str]:
-    """Both ends of a row under another build's header, if they check out. Columns come and go between."""
+    """Reads a row that stands under another build's header, by matching columns from both ends.
+
+    Returns nothing unless the row's speed agrees with its time.
+    """
     try:
         head = dict(zip(names[: names.index("flash_attn") + 1], cells, strict=False))
         tail = dict(zip(reversed(names[names.index("n_prompt") :]), reversed(cells), strict=False))

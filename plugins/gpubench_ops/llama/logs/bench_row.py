@@ -38,7 +38,7 @@ _SWITCHES = {"true": 1, "false": 0, "on": 1, "off": 0, "enabled": 1, "disabled":
 
 @dataclass(frozen=True)
 class BenchRow:
-    """Speeds are in tokens a second. `params` holds only what the row states; switches are 0 or 1."""
+    """One test's result, in tokens a second. `params` holds only what the row states; switches are 0 or 1."""
 
     test: str
     mean: float
@@ -112,7 +112,7 @@ def _test(fields: Mapping[str, object]) -> str | None:
 
 
 def _number(value: object) -> float | None:
-    """Also as a spreadsheet groups its digits, unless a lone comma could be either mark."""
+    """Reads a number, with or without grouped digits. Returns None if a lone comma could be either mark."""
     text = "".join(str(value).split())
     if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
         return None

@@ -18,7 +18,7 @@ class BufferLine:
 
 @dataclass(frozen=True)
 class Buffers:
-    """Summed over GPUs, with the host's apart. None where the log has no such line."""
+    """Buffer sizes, summed over GPUs and with the host's apart. A size is None where the log has no such line."""
 
     model_mib: float | None = None
     kv_mib: float | None = None
@@ -62,7 +62,10 @@ def buffer_lines(text: str) -> list[BufferLine]:
 
 
 def _still_allocated(earlier: list[BufferLine], new: BufferLine) -> list[BufferLine]:
-    """A load prints its weights and then its context; the compute buffers can be reserved again."""
+    """Returns the earlier buffers that a new one does not replace.
+
+    A load prints its weights and then its context; the compute buffers can be reserved again.
+    """
     if new.kind == "model":
         return earlier if all(old.kind == "model" for old in earlier) else []
     if new.kind == "compute":

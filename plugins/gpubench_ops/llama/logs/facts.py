@@ -51,7 +51,7 @@ _GDN = re.compile(r"fused Gated Delta Net (?:\((chunked|autoregressive)\) )?(ena
 
 @dataclass(frozen=True)
 class BuildLine:
-    """A build without git history has no commit, or the number 0 or 1: do not order by it."""
+    """A build's commit and number. Without git history it has no commit, or the number 0 or 1: do not order by it."""
 
     commit: str | None
     number: int

@@ -102,10 +102,10 @@ _LINES_OF_ONE_ALLOCATION = 8
 
 
 def classify(text: str, exit_code: int | None) -> tuple[Status, str | None]:
-    """The status, and the line that shows it or else what the exit code means.
+    """Returns a llama.cpp process's status, and the line that shows it or else what the exit code means.
 
-    An exit code of None is unknown, and a negative one is a signal. `ok` says only that nothing failed:
-    whether there is a result, and whether the GPU gave it, is for the caller to judge.
+    An exit code of None is unknown, and a negative one is a signal. `ok` says only that nothing failed: whether
+    there is a result, and whether the GPU gave it, is for the caller to judge.
     """
     lines = _lines(text)
     if exit_code == 0 and not any(p.search(line) for p in (_DEVICE_LOST, _FAULT, _GAVE_UP) for line in lines):
@@ -133,7 +133,9 @@ def no_gpu_line(text: str) -> str | None:
 
 
 def _lines(text: str) -> list[str]:
-    """Without the model's own text, and without failed allocations that llama.cpp recovered from."""
+    """Returns a log's lines, without the model's own text and the failed allocations that llama.cpp recovered
+    from.
+    """
     lines: list[str] = []
     for raw in plain_lines(text):
         line = raw.strip()[:_LONGEST_LINE]

@@ -16,5 +16,7 @@ def plain_lines(text: str) -> list[str]:
 
 
 def decimal(text: str) -> float:
-    """llama.cpp prints numbers in the user's locale and never groups digits, so a comma is a point."""
+    """Reads a number in llama.cpp's log. It follows the user's locale and never groups digits, so a comma is a
+    point.
+    """
     return float(text.replace(",", "."))

@@ -19,7 +19,7 @@ Curve = list[tuple[int, float]]
 
 # For each pair of a ubatch token and a cache cell, builds keep an f16 mask, an f32 one, or both.
 _SMALLEST_MASK_BYTES, _LARGEST_MASK_BYTES = 2, 6
-_SAME_SLOPE = 0.8
+_SAME_SLOPE = 0.8  # a slope of this share of another counts as the same; a judgement, not fitted
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Peak:
 
 @dataclass(frozen=True)
 class Overhead:
-    """`notes` say where the value goes beyond what was measured."""
+    """Memory beyond the weights and caches. `notes` say where it goes beyond what was measured."""
 
     mib: float
     notes: tuple[str, ...]
@@ -75,7 +75,9 @@ class Calibration:
         return last_mib + (context - last_context) * self._final_slope()
 
     def _final_slope(self) -> float:
-        """The last slope if the sweep has passed the knee, else the steepest that a mask can cause."""
+        """Returns the slope past the last context: the last one if it has settled, else the steepest a mask can
+        cause.
+        """
         slopes = [0.0, 0.0, *_slopes(self._by_context)]
         mask_byte = self._ubatch / MIB if self.layout.caches else 0.0
         rising = slopes[-1] >= _SAME_SLOPE * _SMALLEST_MASK_BYTES * mask_byte
@@ -131,7 +133,7 @@ def _slopes(curve: Sequence[tuple[int, float]]) -> list[float]:
 
 
 def _interpolate(curve: Curve, x: int) -> float:
-    """Level beyond either end."""
+    """Interpolates linearly, and stays level beyond either end."""
     index = bisect_left(curve, x, key=lambda point: point[0])
     if index in (0, len(curve)):
         return curve[-1 if index else 0][1]

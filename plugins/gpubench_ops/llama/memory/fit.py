@@ -12,7 +12,7 @@ from gpubench_ops.records import Record
 
 
 class Fit(Record):
-    """The total is the sum of the four parts. `fits` and `max_context` are None without a budget."""
+    """A prediction, as the sum of four parts. `fits` and `max_context` are None without a budget."""
 
     total_mib: float
     model_mib: float
@@ -36,7 +36,10 @@ def will_it_fit(
     environment: str | None = None,
     host: str | None = None,
 ) -> Fit:
-    """Of several sweeps of this model, the one that predicts the most is used. CPU ones must be named."""
+    """Predicts a run's memory, and whether it fits a budget.
+
+    Of several sweeps of the model, the one that predicts the most is used. A CPU sweep is used only if named.
+    """
     own = [sweep for sweep in sweeps if sweep.calibration.layout.is_same_model(layout)]
     chosen = [s for s in own if environment in (None, s.environment) and host in (None, s.host)]
     if not chosen and (environment or host):

@@ -27,7 +27,7 @@ class CacheShape(Record):
 
 
 class MemoryLayout(Record):
-    """Small enough to store with a sweep, so that predictions need no model file."""
+    """What a model needs memory for. It is stored with a sweep, so that predictions need no model file."""
 
     architecture: str
     trained_context: int | None
@@ -38,7 +38,7 @@ class MemoryLayout(Record):
     activation_bytes: int  # for each token of a ubatch; the only estimate here
 
     def is_same_model(self, other: "MemoryLayout") -> bool:
-        """As far as memory goes: a renamed copy is, and another quantization under the same name is not."""
+        """Tells whether two layouts take the same memory. A renamed copy does, and another quantization does not."""
         exact = ("architecture", "weight_bytes", "caches", "state_bytes")
         return all(getattr(self, name) == getattr(other, name) for name in exact)
 
@@ -66,7 +66,10 @@ def memory_layout(facts: GgufFacts) -> MemoryLayout:
 
 
 def _weight_bytes(facts: GgufFacts, layers: int) -> tuple[int, int]:
-    """Input embeddings stay on the host, but the GPU gets a copy if they are also the output layer."""
+    """Returns the bytes of all weights, and of those on the GPU.
+
+    Input embeddings stay on the host, but the GPU gets a copy if they are also the output layer.
+    """
     sizes = {
         tensor.name: tensor.size_bytes
         for tensor in facts.tensors

@@ -18,7 +18,7 @@ _UNCALIBRATED = (
 
 @dataclass(frozen=True)
 class Prediction:
-    """`overhead_mib` is the compute buffer and, when calibrated, all else that the process holds."""
+    """A run's memory. `overhead_mib` is the compute buffer and, when calibrated, all else that the process holds."""
 
     model_mib: float
     kv_mib: float
@@ -33,7 +33,7 @@ class Prediction:
 
 
 def predict(layout: MemoryLayout, run: RunShape, calibration: Calibration | None = None) -> Prediction:
-    """With all layers on one GPU, or on the host if that is where the calibration was measured."""
+    """Predicts a run's memory with all layers on one GPU, or on the host if the calibration was measured there."""
     estimate = Overhead(memory_sizes.estimated_compute_mib(layout, run), (_UNCALIBRATED,))
     overhead = calibration.overhead(run) if calibration else estimate
     notes = list(overhead.notes)
@@ -57,7 +57,7 @@ def largest_context(
     *,
     below: int | None = None,
 ) -> int | None:
-    """For `run`'s other settings, and up to what the model was trained for. None if no context fits."""
+    """Returns the largest context that fits a budget, up to the trained one, or None if none fits."""
     if not (math.isfinite(budget_mib) and budget_mib > 0):
         raise InputError(f"the budget must be a positive number of MiB, not {budget_mib}")
     step = CONTEXT_STEP * run.sequences

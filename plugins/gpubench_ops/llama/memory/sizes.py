@@ -81,11 +81,11 @@ def recurrent_mib(layout: MemoryLayout, run: RunShape) -> float:
 
 
 def exact_mib(layout: MemoryLayout, run: RunShape, *, on_gpu: bool = True) -> float:
-    """All that metadata gives exactly."""
+    """Returns the weights, KV cache and recurrent state, which the metadata gives exactly."""
     return model_mib(layout, on_gpu=on_gpu) + kv_mib(layout, run) + recurrent_mib(layout, run)
 
 
 def estimated_compute_mib(layout: MemoryLayout, run: RunShape) -> float:
-    """Activations and the attention mask. The true size depends on the backend and the build."""
+    """Estimates the activations and the attention mask. The true size depends on the backend and the build."""
     mask_bytes = 4 * run.cells if layout.caches else 0
     return run.tokens_at_once * (layout.activation_bytes + mask_bytes) / MIB

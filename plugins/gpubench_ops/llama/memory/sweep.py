@@ -51,7 +51,10 @@ class Sweep:
 
 
 def read_sweep(result: Result, left_out: Container[int] = ()) -> Sweep | None:
-    """Without the measurements at some positions. None if it has no peak, or an unknown architecture."""
+    """Reads a result as a sweep, without the measurements at the `left_out` positions.
+
+    Returns None if it has no peak, or an unknown architecture.
+    """
     kept = [m for position, m in enumerate(result.measurements) if position not in left_out]
     peaks = [Peak(run_shape(m.params), m.value) for m in kept if m.value is not None]
     layout, job = SweepFacts.of(result).memory_layout, result.job

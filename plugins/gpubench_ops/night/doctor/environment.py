@@ -38,7 +38,7 @@ _TORCH = "import torch; print('torch', torch.__version__, 'sees', torch.cuda.dev
 
 @contextmanager
 def _supervisor_if_free(place: Place, gpu: GpuDevice | None) -> Iterator[Supervisor]:
-    """Under the locks, so as not to disturb a measurement, but without waiting for one to end."""
+    """Takes the locks, so as not to disturb a measurement, but gives up if one is running."""
     give_up_at: float | None = time.monotonic() + _WAIT_S
 
     def give_up_if_late() -> None:
@@ -115,20 +115,21 @@ def _check_llama(
     on_gpu = environment.backend != "cpu"
     try:
         llama = LlamaInstall(supervisor, environment, None, circumstances=None, programs=sorted(programs))
-        helps = {name: llama.help(llama.program(name)) for name in sorted(programs)}
+        found = {name: llama.program(name) for name in sorted(programs)}
+        helps = {name: llama.help(found[name]) for name in found if name in _USUAL_ARGUMENTS}
     except JobFailed as failure:
         return problem(
             subject, failure.reason, "set `bin_dir` to the programs' folder, or a `source` to build from"
         )
     try:
         listed, device = (llama.devices(), llama.device()) if on_gpu else (None, None)
-        for name in helps.keys() & _USUAL_ARGUMENTS:
-            _USUAL_ARGUMENTS[name](helps[name], model="m", gpu=on_gpu, device=device)
+        for name, help_text in helps.items():
+            _USUAL_ARGUMENTS[name](help_text, model="m", gpu=on_gpu, device=device)
     except JobFailed as failure:
         return problem(subject, failure.reason, "`llama-bench --list-devices` shows the names for `device`")
     except UnsupportedFlag as error:
         return problem(subject, str(error), "install a newer llama.cpp")
-    finding = f"{Path(llama.program(min(programs)).path).parent}, build {llama.commit() or 'unknown'}"
+    finding = f"{Path(found[min(programs)].path).parent}, build {llama.commit() or 'unknown'}"
     if listed is None:
         return fine(subject, finding)
     prefix = DEVICE_PREFIXES[environment.backend]

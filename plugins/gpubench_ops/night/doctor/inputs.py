@@ -46,7 +46,7 @@ def check_models(folder: Path) -> Iterator[Check]:
 
 
 def check_source(name: str, source: Source) -> Check:
-    """Asks only whether it is there: the first clone or download is left to the night."""
+    """Checks that a source can be reached. The first clone or download is left to the night."""
     subject = f"source {name}"
     if source.git or (source.path and source.ref != "HEAD"):
         return _check_git(subject, source.git or str(source.path), source.ref)

@@ -67,7 +67,7 @@ def peaks(device: torch.device) -> dict[str, Any]:
 
 
 def describe(device: str) -> dict[str, Any]:
-    """Start the device and do nothing else, so that this process's peak is the bare context."""
+    """Starts the device and reports versions. It does nothing else, so its peak is that of the bare context."""
     started = start(device)
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for library in LIBRARIES:

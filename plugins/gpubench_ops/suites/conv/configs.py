@@ -67,7 +67,7 @@ def render_configs(configs: Iterable[ConvConfig], ndim: int) -> bytes:
 
 
 def _is_misspelt(column: str, present: Sequence[str]) -> bool:
-    """Other columns, such as notes, are fine, but a near miss would silently give the default."""
+    """Tells whether a column is a near miss of a known one, which would silently give the default."""
     absent = [name for name in ("channels", "temporal_size", "precision") if name not in present]
     return bool(get_close_matches(column, absent, cutoff=0.75))
 
@@ -99,7 +99,7 @@ def _config(row: Row) -> ConvConfig:
 
 
 def _text(row: Row, column: str) -> str:
-    """Without the apostrophe that keeps a spreadsheet from running it."""
+    """Returns a cell without the apostrophe that keeps a spreadsheet from running it."""
     text = row.text(column) or ""
     return text.removeprefix("'") if _FORMULA.match(text) else text
 

@@ -18,7 +18,7 @@ def number_columns(ndim: int) -> list[str]:
 
 
 def cells(shape: ConvShape) -> tuple[int, ...]:
-    """A row's numbers. The loader takes channels per group."""
+    """Returns a row's numbers, with channels per group as the loader takes them."""
     channels = (shape.out_channels // shape.groups, shape.in_channels // shape.groups)
     sizes = shape.kernel + shape.input + shape.output + shape.stride + shape.dilation
     return (shape.ndim, shape.groups, shape.batch, *channels, *sizes, *shape.padding, *shape.padding)
@@ -37,7 +37,7 @@ def _rows(uses: Iterable[ConvUse], ndim: int) -> dict[ConvShape, str]:
 
 
 def render_dataset(uses: Iterable[ConvUse], ndim: int) -> bytes:
-    """Holds no date or version, so the same shapes give the same bytes."""
+    """Returns a dataset file. It holds no date or version, so the same shapes give the same bytes."""
     lines = [
         f"# {ndim}D Convolution Test Cases",
         "# Combined from multiple models",

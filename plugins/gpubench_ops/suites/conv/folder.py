@@ -25,7 +25,7 @@ class DatasetFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Hold this from reading the old dataset until the new one is in place."""
+        """Locks the folder. Hold it from reading the old dataset until the new one is in place."""
         try:
             self._store.mkdir(parents=True, exist_ok=True)
             with lock(self._store / "lock"):

@@ -15,14 +15,14 @@ _EXAMPLES = 3
 
 
 def refusals(collection: ConvCollection, before: Collection[ConvShape], *, allow_shrink: bool) -> list[str]:
-    """Empty if it may be published."""
+    """Returns the reasons not to publish a collection, if any."""
     shapes = sorted(collection.shapes)
     reasons = [*_coverage(collection), *(_rows(shapes) if shapes else ())]
     return reasons if allow_shrink else [*reasons, *shrinkage(shapes, before)]
 
 
 def _check(suite: str, frame: "pd.DataFrame", labels: Sequence[str]) -> list[str]:
-    """One reason per failed expectation, with its first few rows."""
+    """Runs an expectation suite. Returns one reason for each failed expectation, with its first few rows."""
     failures = validate(suite, frame)
     culprits = defaultdict(list)
     for index, descriptions in sorted(failures.rows.items()):

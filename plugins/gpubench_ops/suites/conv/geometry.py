@@ -32,7 +32,10 @@ class Call(NamedTuple):
     output: Sizes | None = None
 
     def use(self, model: str, precision: str, direction: ConvDirection) -> ConvUse:
-        """A transposed convolution is the backward-data pass of the convolution with its ends swapped."""
+        """Returns this call as the use of a forward shape.
+
+        A transposed convolution is the backward-data pass of the convolution with its ends swapped.
+        """
         self._check()
         output = self.output or self._computed_output()
         if min(output) < 1:

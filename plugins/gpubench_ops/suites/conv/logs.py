@@ -44,7 +44,7 @@ class FoundConvolutions:
 
 
 def read_logs(paths: Sequence[Path]) -> ConvCollection:
-    """Each file stands for one model, named after it."""
+    """Collects the convolutions in log files. Each file stands for one model, named after it."""
     uses: set[ConvUse] = set()
     sources = []
     for path in dict.fromkeys(paths):
@@ -78,7 +78,7 @@ def read_lines(lines: Iterable[str], model: str, place: str) -> FoundConvolution
 
 
 def _commands(line: str) -> Iterator[tuple[str, str]]:
-    """Each command in a line, with what stands before it."""
+    """Yields each command in a line, with the text before it."""
     if "miopen" not in line.lower():
         return
     for message in _MESSAGE.split(_COLOUR.sub("", line)):
@@ -91,7 +91,7 @@ def _commands(line: str) -> Iterator[tuple[str, str]]:
 
 @lru_cache(maxsize=4096)  # a training log repeats the same few hundred commands
 def _read_command(text: str, model: str, logged: bool) -> tuple[ConvUse, ...]:
-    """Empty for an operator that is no convolution."""
+    """Returns a command's convolutions, which are none for any other operator."""
     words = text.translate(_QUOTING).split()
     if not words or (logged and len(words) == 1 and words[0] not in PRECISIONS):
         if logged:
@@ -105,7 +105,7 @@ def _read_command(text: str, model: str, logged: bool) -> tuple[ConvUse, ...]:
 
 
 def _joined(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """Numbered lines, with a command that a script continues by backslashes as one."""
+    """Yields numbered lines, and joins a command that a script continues with backslashes."""
     first, parts = 0, list[str]()
     for number, line in enumerate(lines, 1):
         line = line.rstrip()

@@ -110,7 +110,7 @@ def _logged_order(ndim: int) -> list[str]:
 
 
 def _is_cut_off(given: dict[str, str]) -> bool:
-    """The logger prints every size in one order and then goes on, so defaults must not fill a torn line."""
+    """Tells whether a logged line ends early. The logger prints every size, so defaults must not fill one in."""
     names = [name for name in given if not name.endswith("_layout")]
     return names == _logged_order(3 if "in_d" in given else 2)[: len(names)]
 
@@ -153,7 +153,10 @@ def _call(flags: dict[str, str]) -> Call:
 
 
 def _padding(call: Call, pad_mode: str) -> Sizes:
-    """The driver ignores the pad mode of transposed and dilated convolutions, and rounds `same` down."""
+    """Returns the padding that the driver would use.
+
+    The driver ignores the pad mode of transposed and dilated convolutions, and rounds `same` down.
+    """
     dilated = set(call.dilation) != {1} and set(call.kernel) != {1}
     if pad_mode == "default" or call.transposed or dilated or min(call.stride) < 1:
         return call.padding

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 WORKLOAD = Path(__file__).parent / "workloads" / "conv_shapes.py"
 _POLL_S = 0.05
 _PROGRESS_S = 15
-_IMPORT_LIMIT_S = 600
+_IMPORT_LIMIT_S = 600  # generous, and not measured: it only ends a process that hangs
 _MOST_DEATHS = 3  # of one job's processes; a GPU that is gone would otherwise cost one per configuration
 
 
@@ -52,7 +52,7 @@ def run_models(
 
 
 class _Worker:
-    """One job's share. After a crash or a hang, a new process goes on with the next configuration."""
+    """Runs a share of the configurations. After a crash or a hang, a new process goes on with the next one."""
 
     def __init__(
         self,
@@ -95,7 +95,7 @@ class _Worker:
         self._process.close()
 
     def poll(self) -> bool:
-        """False once this job has nothing left to do."""
+        """Checks on the process, and replaces it if it died or hung. Returns whether any work is left."""
         if not self._waiting:
             return False
         alive, news = self._server.alive(), self._new_lines.read()
@@ -111,6 +111,7 @@ class _Worker:
         return bool(self._waiting)
 
     def _read_report(self, *, hung: bool) -> None:
+        """Takes in what a process reported, and works out which configurations still wait."""
         runs = self._bench.runs
         if hung:
             detail = f"no progress for {self._bench.job.timeout_s:.4g} s"

@@ -25,7 +25,7 @@ def publish(
     version_id: str,
     allow_shrink: bool = False,
 ) -> ConvVersionRow:
-    """A second call with the same id changes nothing."""
+    """Gates a collection, publishes it if it passes, and stores the version. A repeated id changes nothing."""
     folder = DatasetFolder(out.absolute())
     with folder.locked():
         with warehouse.reading() as session:

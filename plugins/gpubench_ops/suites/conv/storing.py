@@ -43,7 +43,7 @@ def store(warehouse: Warehouse, stored: StoredResult, folder: Path) -> None:
 
 
 def _publishing_result(collected: Result, shapes: int | None, outcome: str) -> Result:
-    """Stored results never change, so this one follows the suite's, as the same job's last word."""
+    """Returns a second result of the same job, which says how publishing went. Stored results never change."""
     moment = collected.finished_at + timedelta(milliseconds=1)
     # One series whatever the mode, so that a refusal after a change of settings has a good night before it.
     job = collected.job.replace(model=Model(name="datasets"), part="publish", points=(PUBLISHED,))

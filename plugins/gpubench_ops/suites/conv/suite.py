@@ -105,7 +105,7 @@ def collection_in(result_folder: Path) -> ConvCollection | None:
 
 
 def _chosen_gpus(settings: ConvSettings) -> list[GpuDevice]:
-    """By PCI address, or by position among the AMD GPUs in the order of their addresses."""
+    """Returns the AMD GPUs that the settings name, by PCI address or by position in the order of addresses."""
     if not settings.miopen:
         return []
     present = {gpu.identity.address: gpu for gpu in gpus.find_gpus() if gpu.identity.vendor == "amd"}

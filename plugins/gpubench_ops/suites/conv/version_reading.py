@@ -12,7 +12,7 @@ Change = tuple[str, ConvShapeRow]  # added or removed
 
 
 def current_versions(session: Session) -> list[ConvVersionRow]:
-    """Each folder's latest published one."""
+    """Returns each folder's latest published version."""
     row = ConvVersionRow
     age = func.row_number().over(partition_by=row.folder, order_by=row.created_at.desc()).label("age")
     ranked = select(row.id, age).where(row.published).subquery()
@@ -27,7 +27,7 @@ def find_versions(*, unchanged_too: bool) -> Select[Any]:
 
 
 def stored_changes(session: Session, version: ConvVersionRow) -> list[Change]:
-    """Against what its folder held before."""
+    """Returns the shapes that a version added to its folder or removed from it."""
     query = select(ConvChangeRow.change, ConvShapeRow).join(ConvShapeRow)
     query = query.where(ConvChangeRow.version_id == version.id).order_by(
         ConvChangeRow.change.desc(), ConvShapeRow.id

@@ -13,7 +13,7 @@ MARK = "gpubench-conv: "  # the workload cannot import this package, and has its
 
 
 class ShapeCollector:
-    """The shapes of a set of configurations, from as many processes as they take."""
+    """Collects the shapes of a set of configurations, from as many processes as they take."""
 
     def __init__(self, configs: Sequence[ConvConfig], method: Literal["trace", "miopen"]) -> None:
         self._configs = {config.name: config for config in configs}

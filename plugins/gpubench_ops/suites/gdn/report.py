@@ -31,7 +31,7 @@ def _speed_rows(stored: StoredResult, wanted: Sequence[Measurement]) -> list[lis
     return [[m.test, cell(stored, m.point), _spread(m)] for m in wanted]
 
 
-def _setting(stored: StoredResult) -> str:
+def _setting_table(stored: StoredResult) -> str:
     result = stored.result
     job, fingerprint, facts = result.job, result.fingerprint, GdnFacts.of(result)
     on_cpu = job.environment.backend == "cpu"
@@ -69,7 +69,10 @@ def gdn_report(stored: StoredResult) -> str:
         (m for m in speeds if m.point.label in with_memory), key=lambda m: int(m.params["n_ubatch"])
     )
     plain = sorted((m for m in speeds if m.params["n_ubatch"] == usual), key=_in_order)
-    parts = [f"### {text(result.job.model.name)} in {text(result.job.environment.label)}", _setting(stored)]
+    parts = [
+        f"### {text(result.job.model.name)} in {text(result.job.environment.label)}",
+        _setting_table(stored),
+    ]
     if plain:
         parts += [
             "**Throughput**",

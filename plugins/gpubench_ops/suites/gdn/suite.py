@@ -75,7 +75,7 @@ class _Trial:
 
 
 def _has_gdn(model: Model) -> bool:
-    """A model that cannot be read still gets a job, which stores llama.cpp's reason for refusing it."""
+    """Tells whether a model has GDN layers. One that cannot be read still gets a job, to store llama.cpp's reason."""
     try:
         return read_metadata(str(model.path)).has_gdn
     except InputError:
@@ -83,7 +83,7 @@ def _has_gdn(model: Model) -> bool:
 
 
 def _processes(points: Sequence[Point]) -> list[list[_Trial]]:
-    """Tests share a process, to load the model less often, unless the process's own peak is wanted."""
+    """Groups points into processes. Tests share one, to load the model less often, unless its peak is measured."""
     trials: dict[tuple[str, bool], _Trial] = {}
     for point in points:
         profiled = point.metric == KERNEL_US.name
@@ -144,7 +144,7 @@ class _TrialRunner:
         self._samples = samples
 
     def warm_up(self, process: Sequence[_Trial]) -> None:
-        """Compiles shaders, and is verbose, so it also serves as the probe."""
+        """Runs one verbose process, which compiles shaders and shows the GDN mode."""
         tests = [trial.test for trial in process]
         first = self._llama.llama_bench(
             tests, process[0].params, repetitions=1, label="warm-up", verbose=True
@@ -160,6 +160,7 @@ class _TrialRunner:
             self._bench.record(whole if first.ok else _WARM_UP.unknown(first.reason, runs=[first.index]))
 
     def repeat(self, process: Sequence[_Trial], number: int) -> None:
+        """Runs a process's tests once. After a failure, a new process goes on with the tests that are left."""
         waiting = [trial for trial in process if trial.failure is None]
         while waiting:
             finished = self._run(waiting, f"{number}")
@@ -175,7 +176,7 @@ class _TrialRunner:
                 return
             unfinished = [trial for trial in waiting if trial.test not in rows]
             culprit, *waiting = unfinished or done[-1:]  # with every row printed, it crashed on the way out
-            culprit.failure = self._with_cause(culprit, finished)
+            culprit.failure = self._diagnosed(culprit, finished)
 
     def _run(self, trials: Sequence[_Trial], suffix: str, *, verbose: bool = False) -> Finished:
         tests, first = [trial.test for trial in trials], trials[0]
@@ -188,8 +189,8 @@ class _TrialRunner:
             variables={"GGML_VK_PERF_LOGGER": "1"} if first.profiled else None,
         )
 
-    def _with_cause(self, trial: _Trial, failed: Finished) -> Finished:
-        """Only a verbose llama-bench says that it was memory that ran out."""
+    def _diagnosed(self, trial: _Trial, failed: Finished) -> Finished:
+        """Runs a failed test again verbosely, since only then does llama-bench say that memory ran out."""
         if failed.run.status is Status.CRASHED and "failed to" in failed.reason:
             again = self._run([trial], "diagnosis", verbose=True)
             return failed if again.ok else again

@@ -45,7 +45,7 @@ Ubatch = Annotated[int, Field(ge=1, le=65536)]
 
 
 class LlamaMemorySettings(SuiteSettings):
-    """An axis left unset is smaller on a CPU than on a GPU."""
+    """The axes of the sweep. The default axes are shorter on a CPU than on a GPU."""
 
     contexts: tuple[Tokens, ...] | None = Field(None, min_length=1)
     ubatch: Ubatch = 512
@@ -55,7 +55,7 @@ class LlamaMemorySettings(SuiteSettings):
 
 
 def _layout(model: Model) -> MemoryLayout | None:
-    """An architecture that cannot be predicted can still be measured."""
+    """Returns a model's memory layout, or None for an unknown architecture, which can still be measured."""
     try:
         return memory_layout(read_metadata(str(model.path)))
     except InputError:
@@ -63,6 +63,7 @@ def _layout(model: Model) -> MemoryLayout | None:
 
 
 def _runs(settings: LlamaMemorySettings, layout: MemoryLayout | None, *, on_gpu: bool) -> list[RunShape]:
+    """Returns the runs of a sweep, which varies one axis at a time."""
     longest = (layout and layout.trained_context) or LARGEST_CONTEXT
     usual = {min(context, longest) for context in (_GPU_CONTEXTS if on_gpu else _CPU_CONTEXTS)}
     contexts = sorted(settings.contexts or usual)
@@ -79,7 +80,7 @@ def _runs(settings: LlamaMemorySettings, layout: MemoryLayout | None, *, on_gpu:
 
 
 def _prefill(llama: LlamaRuns, run: RunShape, label: str) -> Finished:
-    """Computes a whole ubatch: only then does a backend take all its scratch memory."""
+    """Runs a prompt of one whole ubatch, since only then does a backend take all its scratch memory."""
     # Tokenizers part letters from digits, so each character is one token.
     prompt = ("a1" * run.n_ubatch)[: max(min(run.n_ubatch, run.context - _SPARE_TOKENS), 1)]
     return llama.completion(
@@ -118,7 +119,7 @@ class _SweepRunner:
         return self.bench.memory(point, indexes)
 
     def would_exhaust_host(self, run: RunShape) -> bool:
-        """A GPU refuses an allocation, but the kernel kills a process, and not always ours."""
+        """Tells whether a CPU run would not fit in free memory. The kernel would kill a process, perhaps not ours."""
         if self.job.environment.backend != "cpu" or self.layout is None:
             return False
         return bool(predict(self.layout, run).total_mib * MIB > psutil.virtual_memory().available)

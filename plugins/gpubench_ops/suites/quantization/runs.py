@@ -23,7 +23,7 @@ Positive = Annotated[FiniteFloat, Field(gt=0)]
 
 
 class QuantizedWorkload(Record):
-    """With neither `model` nor commands, the built-in Temporal Fusion Transformer."""
+    """What to quantize. With neither `model` nor commands, it is the built-in Temporal Fusion Transformer."""
 
     model: str | None = Field(None, pattern=r"^[\w.]+:\w+$")
     f32_command: UserCommand | None = None
@@ -67,6 +67,7 @@ class Inference:
 
 @contextmanager
 def inference_runner(workload: QuantizedWorkload, bench: Bench) -> Iterator[Inference]:
+    """Sets a workload up, and gives the means to run it in a fresh process."""
     set_up(bench, workload.setup, workload.folder)
     bench.add_to_fingerprint(
         model_hash=content_id(workload.model, workload.f32_command, workload.int8_command)

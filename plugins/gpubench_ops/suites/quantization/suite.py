@@ -44,7 +44,7 @@ _NET_AND_GROWTH = {
 
 
 class Budgets(Record):
-    """A budget that is set alerts whenever it is missed. A default one alerts only once it has been met."""
+    """Limits on INT8's figures. One that is set alerts whenever it is missed; a default one only after it was met."""
 
     int8_mib: Positive | None = None
     reduction: Positive | None = None
@@ -151,6 +151,8 @@ def _with_budget_marks(measurement: Measurement, limit: float, configured: bool)
 
 
 class _Figures:
+    """Works out each point's measurement from the F32 and INT8 processes."""
+
     def __init__(
         self,
         environment: Environment,
@@ -165,7 +167,10 @@ class _Figures:
         self._warmed_up = warmed_up
 
     def budgeted(self) -> dict[tuple[str, str], str]:
-        """Which figure each budget applies to. A command need not tell its context or its weights."""
+        """Returns each budget's name, by the test and metric that it applies to.
+
+        A command need not report its context or its weights, so the whole process stands in for them.
+        """
         weighed = all("weights_mib" in runs[0].report for runs in self._runs.values())
         return {
             (INT8, self._peak if self._context_mib is None else self._net): "int8_mib",
@@ -200,7 +205,7 @@ class _Figures:
         return run.report.get("latencies_ms" if metric == LATENCY_MS.name else metric)
 
     def _grown_mib(self, run: MeasuredProcess) -> float | None:
-        """Torch counts its own tensors to the byte; the process's peak also shows what leaks outside them."""
+        """Returns how far memory rose over the inferences: in torch's tensors or in the process's peak, if more."""
         rises = []
         if levels := run.report.get("levels_mib"):
             rises.append(max(levels) - levels[0])
@@ -232,7 +237,7 @@ def _ratio(f32: object, int8: object) -> float | None:
 
 
 def _error_pct(expected: list[float] | None, got: list[float] | None) -> float | None:
-    """The length of the difference, as a share of the length of the F32 output."""
+    """Returns the relative L2 error of the INT8 output, in percent."""
     if not expected or not got:
         return None
     if len(expected) != len(got):

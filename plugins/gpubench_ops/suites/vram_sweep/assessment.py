@@ -12,7 +12,7 @@ from gpubench_ops.suites.vram_sweep.runs import Mamba2Facts
 
 
 class Assessment(Record):
-    """Has a formula, or else a refusal."""
+    """A sweep's formula and what follows from it, or else the reason why there is no formula."""
 
     readings: tuple[BatchRun, ...]
     card_mib: float | None = None
@@ -39,6 +39,7 @@ def assess(
     declared_mib: Mapping[int, float],
     card_mib: float | None = None,
 ) -> Assessment:
+    """Fits a formula, and recommends a batch for each budget."""
     try:
         formula = fit(readings)
     except NoFormulaError as refusal:

@@ -8,7 +8,7 @@ from gpubench_ops.records import Record, Status
 from gpubench_ops.suites.vram_sweep.formula import BatchRun, Formula
 
 LARGEST_BATCH = 10**9
-MAX_CHECKS = 3
+MAX_CHECKS = 3  # the recommended batch, halfway back, and then one that is known to run
 
 Limit = Literal["budget", "out_of_memory", "measured_over_budget"]
 Verification = Literal["not_run", "verified", "failed", "card_too_small"]
@@ -34,7 +34,10 @@ class Recommendation(Record):
 def recommend(
     formula: Formula, budget_mib: float, card_mib: float | None = None, checks: tuple[BatchRun, ...] = ()
 ) -> Recommendation:
-    """`checks` are runs at batches recommended earlier. Each one that did not fit lowers the answer."""
+    """Returns the largest batch whose upper prediction bound is within the budget.
+
+    `checks` are runs at batches recommended earlier. Each one that did not fit lowers the answer.
+    """
     allowance, ceiling, limit = _ceiling(formula, budget_mib, checks)
     # Below the sweep the bound widens again, so search upwards from a batch that is known to fit.
     starts = [
@@ -64,7 +67,7 @@ def recommend(
 def verify(
     formula: Formula, budget_mib: float, card_mib: float | None, run: Callable[[int], BatchRun]
 ) -> Recommendation:
-    """Run the recommended batch. If it does not fit, lower it and try again."""
+    """Runs the recommended batch. If it does not fit, lowers it and tries again."""
     advice = recommend(formula, budget_mib, card_mib)
     while (batch := advice.batch_to_check) is not None:
         advice = recommend(formula, budget_mib, card_mib, (*advice.checks, run(batch)))
@@ -72,7 +75,7 @@ def verify(
 
 
 def _ceiling(formula: Formula, budget_mib: float, checks: tuple[BatchRun, ...]) -> tuple[float, int, Limit]:
-    """What the upper bound may reach, and the largest batch that no run has ruled out."""
+    """Returns what the upper bound may reach, the largest batch that no run rules out, and what limits it."""
     allowance = budget_mib
     ceilings: list[tuple[int, Limit]] = [(LARGEST_BATCH, "budget")]
     if formula.out_of_memory_at is not None:

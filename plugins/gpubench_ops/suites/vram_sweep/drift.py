@@ -5,6 +5,7 @@ import math
 from gpubench_ops.records import Record
 from gpubench_ops.suites.vram_sweep.formula import Formula
 
+# Both floors are judgements of what is worth telling, and were not fitted to data.
 DRIFT_PCT = 2.0
 DECLARED_PCT = 5.0  # Declared figures are round numbers, often from another card.
 
@@ -18,7 +19,7 @@ class Difference(Record):
 
 
 def drift(previous: Formula, current: Formula) -> Difference:
-    """The largest change over the batch sizes that both measured; one that is significant, if any is."""
+    """Returns the largest change over the batch sizes that both measured, preferring a significant one."""
     first = max(previous.span[0], current.span[0])
     last = min(previous.span[1], current.span[1])
     batches = sorted({point.batch_size for point in (*previous.fitted, *current.fitted)})
@@ -34,10 +35,14 @@ def against_declared(formula: Formula, batch_size: int, declared_mib: float) -> 
     return _difference(formula, batch_size, declared_mib, 0, DECLARED_PCT)
 
 
-def _difference(formula: Formula, batch: int, expected: float, doubt: float, floor_pct: float) -> Difference:
+def _difference(formula: Formula, batch: int, expected: float, margin: float, floor_pct: float) -> Difference:
+    """Compares a prediction with an expected figure.
+
+    The difference is significant if it passes the floor, and the two margins added in quadrature.
+    """
     predicted = formula.predict(batch)
     change_pct = 100 * (predicted / max(expected, 1) - 1)
-    beyond_noise = abs(predicted - expected) > math.hypot(doubt, formula.margin(batch))
+    beyond_noise = abs(predicted - expected) > math.hypot(margin, formula.margin(batch))
     return Difference(
         batch_size=batch,
         expected_mib=expected,

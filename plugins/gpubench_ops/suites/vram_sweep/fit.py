@@ -13,10 +13,12 @@ from gpubench_ops.records import Status
 from gpubench_ops.suites.vram_sweep.formula import BatchRun, Estimate, FittedPoint, Formula, Shape
 from gpubench_ops.suites.vram_sweep.least_squares import PARAMETERS, Mask, Peaks, Solution
 
-MIN_BATCH_SIZES = 3
-MAX_BATCH_SIZES = 2000
+MIN_BATCH_SIZES = 3  # a line, and one degree of freedom for its error
+MAX_BATCH_SIZES = 2000  # the repeated median takes memory in the square of this
+# The thresholds here and in `_beats` are judgements, not derived. tests/suites/vram_sweep/test_fit.py holds
+# them to made-up lines, bends and curves.
 MIN_RISE_MIB = 10
-GOOD_ENOUGH_PCT = 0.25  # A line with this mean held-out error is left alone.
+GOOD_ENOUGH_PCT = 0.25  # a line with this mean held-out error is left alone
 SHAPE_P = 0.005
 
 
@@ -38,6 +40,7 @@ class _Candidate:
 
 
 def fit(readings: Iterable[BatchRun]) -> Formula:
+    """Fits a formula to a sweep's runs, or raises NoFormulaError."""
     readings = list(readings)
     runs: dict[int, list[float]] = defaultdict(list)
     for reading in sorted(readings, key=lambda reading: reading.batch_size):
@@ -89,6 +92,7 @@ def _check_count(good: int, unusable: int) -> None:
 
 
 def _choose(peaks: Peaks) -> _Candidate:
+    """Returns the line, unless a curve or a bend beats it; then the one of those with the least scatter."""
     line = _Candidate.of(peaks, "line", peaks.inliers("line"))
     if line.kept.all() and line.held_out_pct <= GOOD_ENOUGH_PCT:
         return line
@@ -106,7 +110,11 @@ def _choose(peaks: Peaks) -> _Candidate:
 
 
 def _beats(peaks: Peaks, rival: _Candidate, robust_line: _Candidate) -> bool:
-    """On the rival's own points: a third off the held-out error, and by more than luck."""
+    """Tells whether a shape beats the line on the shape's own points.
+
+    It must cut the held-out error by a third, and pass the extra-sum-of-squares F test (Draper and Smith, Applied
+    Regression Analysis), with a Bonferroni correction for the points that it set aside.
+    """
     if rival.solution.scatter > 4 * robust_line.solution.scatter:
         return False  # It only leans towards the line's outliers.
     line = _Candidate.of(peaks, "line", rival.kept)
@@ -120,6 +128,7 @@ def _beats(peaks: Peaks, rival: _Candidate, robust_line: _Candidate) -> bool:
 
 
 def _check_rise(peaks: Peaks, chosen: _Candidate) -> None:
+    """Raises NoFormulaError unless memory clearly rises with the batch."""
     ends = peaks.x[chosen.kept][[0, -1]]
     first, last = chosen.solution.predict(ends)
     slope = _estimates(peaks.solve("line", chosen.kept))[1]
@@ -134,6 +143,7 @@ def _check_rise(peaks: Peaks, chosen: _Candidate) -> None:
 
 
 def _estimates(solution: Solution) -> list[Estimate]:
+    """Returns the coefficients with their 95% Student's t intervals."""
     spread = special.stdtrit(solution.degrees_of_freedom, 0.975) * solution.scatter
     halves = spread * np.sqrt(np.diag(solution.unit_covariance))
     return [

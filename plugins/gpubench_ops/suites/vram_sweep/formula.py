@@ -11,7 +11,9 @@ from gpubench_ops.records import Record, Status
 Shape = Literal["line", "bend", "curve"]
 Floats = NDArray[np.float64]
 
-UPPER_BOUND_CONFIDENCE = 0.99
+UPPER_BOUND_CONFIDENCE = (
+    0.99  # stricter than the usual 95%, since a batch that is too large ends a training run
+)
 
 
 class BatchRun(Record):
@@ -38,7 +40,11 @@ class FittedPoint(Record):
 
 
 def terms(shape: Shape, batch: ArrayLike, knee: float | None) -> Floats:
-    """One row per batch size. A bend's last column stands for the doubt about where its knee is."""
+    """Returns the design matrix, with one row per batch size.
+
+    A bend's last column carries the uncertainty of its knee into the covariance (Muggeo 2003, Estimating
+    regression models with unknown break-points).
+    """
     x = np.atleast_1d(np.asarray(batch, dtype=float))
     columns = [np.ones_like(x), x]
     if shape == "curve":
@@ -94,12 +100,13 @@ class Formula(Record):
         return float(terms(self.shape, batch, self.knee)[0, : len(values)] @ values)
 
     def margin(self, batch: float) -> float:
+        """Returns how far the one-sided Student's t prediction bound lies above the prediction."""
         row = terms(self.shape, batch, self.knee)[0]
         variance = self.scatter_mib**2 + max(0.0, float(row @ np.array(self.covariance) @ row))
         return float(special.stdtrit(self.degrees_of_freedom, UPPER_BOUND_CONFIDENCE) * variance**0.5)
 
     def upper(self, batch: float) -> float:
-        """What 99 runs in 100 stay under."""
+        """Returns the memory that 99 runs in 100 stay under."""
         bound = self.predict(batch) + self.margin(batch)
         last = self.span[1]
         if batch <= last:

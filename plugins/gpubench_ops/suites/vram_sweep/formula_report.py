@@ -23,7 +23,9 @@ _LIMITS = {
 def sweep_report(
     assessment: Assessment, *, memory: str = "VRAM", plot: Path | None = None, columns: Columns | None = None
 ) -> str:
-    """Writes the plot, if given a path beside the report. `columns` are more figures by batch size."""
+    """Returns a fit's Markdown report, and writes its plot if given a path. `columns` are more figures by batch
+    size.
+    """
     formula = assessment.formula
     readings = _readings_table(assessment, memory, columns or {})
     if formula is None:

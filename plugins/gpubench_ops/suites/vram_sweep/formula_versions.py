@@ -17,13 +17,16 @@ class Versioned(NamedTuple):
 
 
 def versioned(session: Session, result: Result, assessment: Assessment) -> Versioned:
-    """As it was stored. One that was not, such as a manual run's, is compared with the current version."""
+    """Returns a fit as it was stored. One that was not, such as a manual run's, is compared with the current
+    version.
+    """
     if row := session.get(VramFormulaRow, result.id):
         return Versioned(Assessment.model_validate(row.assessment), row.version)
     return Versioned(_compared(assessment, _current(session, result)), None)
 
 
 def store_formula(session: Session, result: Result, assessment: Assessment) -> None:
+    """Stores a fit once, under a new version if it drifted from the current one."""
     formula = assessment.formula
     if formula is None or session.get(VramFormulaRow, result.id) is not None:
         return
@@ -48,7 +51,7 @@ def store_formula(session: Session, result: Result, assessment: Assessment) -> N
 
 
 def _current(session: Session, result: Result) -> VramFormulaRow | None:
-    """The first fit of the latest version. Comparing with last night's would let a slow creep through."""
+    """Returns the first fit of the latest version. Comparing with last night's would let a slow creep through."""
     own = select(VramFormulaRow).join(ResultRow).where(VramFormulaRow.case == result.job.case)
     return session.scalar(own.order_by(VramFormulaRow.version.desc(), ResultRow.started_at).limit(1))
 

@@ -11,9 +11,11 @@ from gpubench_ops.suites.vram_sweep.formula import Floats, Shape, terms
 Mask = NDArray[np.bool_]
 
 PARAMETERS: dict[Shape, int] = {"line": 2, "curve": 3, "bend": 4}
-ROUNDING_MIB = 12**-0.5  # Drivers report whole MiB, so no fit is ever exact.
+ROUNDING_MIB = 12**-0.5  # the standard deviation of rounding to whole MiB, as drivers do
+# A point is an outlier only past both. They are judgements, strict because a sweep has few points to lose.
 OUTLIER_P = 0.001
-OUTLIER_SHARE = 0.01  # However tight the rest, a point within 1% of the fit stays in it.
+OUTLIER_SHARE = 0.01
+# These two only bound the time of a fit.
 MAX_KNEES = 400
 MAX_FOLDS = 20
 
@@ -34,8 +36,8 @@ class Solution:
     def predict(self, x: Floats) -> Floats:
         return terms(self.shape, x, self.knee)[:, : len(self.coefficients)] @ self.coefficients
 
-    def surprise(self, x: Floats, y: Floats) -> Floats:
-        """Each point's error, in standard errors of a prediction."""
+    def studentized_residuals(self, x: Floats, y: Floats) -> Floats:
+        """Returns the studentized residuals of points that the fit did not see."""
         rows = terms(self.shape, x, self.knee)
         leverage = np.maximum(((rows @ self.unit_covariance) * rows).sum(axis=1), 0)
         return np.asarray(np.abs(y - self.predict(x)) / (self.scatter * np.sqrt(1 + leverage)))
@@ -48,6 +50,7 @@ class Peaks:
         self.x, self.y = x, y
 
     def solve(self, shape: Shape, seen: Mask) -> Solution:
+        """Fits a shape to the seen points by ordinary least squares."""
         x, y = self.x[seen], self.y[seen]
         knee = self._best_knee(x, y) if shape == "bend" else None
         design = terms(shape, x, knee)
@@ -59,6 +62,7 @@ class Peaks:
         return Solution(shape, knee, coefficients, inverse @ inverse.T, float(errors @ errors), spare)
 
     def _best_knee(self, x: Floats, y: Floats) -> float:
+        """Returns the knee that cuts the squared error most, by grid search."""
         # Two points lie well clear on each side, or one stray reading could pass for a bend.
         last = len(self.x) - 1
         positions = np.linspace(1.25, last - 1.25, MAX_KNEES)
@@ -70,7 +74,7 @@ class Peaks:
         return float(knees[np.argmax(gains >= gains.max() * (1 - 1e-9))])
 
     def held_out_pct(self, shape: Shape, kept: Mask) -> Floats:
-        """For every point, the error of a fit to the kept points without it."""
+        """Returns each point's cross-validated error: leave-one-out, or k-fold beyond MAX_FOLDS points."""
         predicted = np.empty_like(self.y)
         folds = np.arange(len(self.x)) % MAX_FOLDS
         for fold in np.unique(folds):
@@ -79,7 +83,11 @@ class Peaks:
         return 100 * (predicted / self.y - 1)
 
     def inliers(self, shape: Shape) -> Mask:
-        """Fit the best three quarters (least trimmed squares), then take back each point that agrees."""
+        """Returns the points that are no outliers.
+
+        It fits the best three quarters by least trimmed squares (Rousseeuw 1984), and then takes back each point
+        that agrees with that fit.
+        """
         count = len(self.x)
         core = max(count - count // 4, PARAMETERS[shape] + 2)
         everything = np.ones(count, dtype=bool)
@@ -92,19 +100,20 @@ class Peaks:
             solution = self.solve(shape, kept)
             limit = special.stdtrit(solution.degrees_of_freedom, 1 - OUTLIER_P / 2)
             close = np.abs(self.y - solution.predict(self.x)) <= OUTLIER_SHARE * self.y
-            agreeing = ~kept & (close | (solution.surprise(self.x, self.y) <= limit))
+            agreeing = ~kept & (close | (solution.studentized_residuals(self.x, self.y) <= limit))
             if not agreeing.any():
                 return kept
             kept = kept | agreeing
 
     def _off_repeated_median(self) -> Floats:
-        """Distances from Siegel's line, which outliers cannot pull."""
+        """Returns the residuals from the repeated-median line (Siegel 1982), which outliers cannot pull."""
         others = ~np.eye(len(self.x), dtype=bool)
         slopes = (self.y[:, None] - self.y)[others] / (self.x[:, None] - self.x)[others]
         levels = self.y - np.median(np.median(slopes.reshape(len(self.x), -1), axis=1)) * self.x
         return np.asarray(levels - np.median(levels))
 
     def _concentrate(self, shape: Shape, errors: Floats, size: int) -> Mask:
+        """Improves a subset by the concentration steps of FAST-LTS (Rousseeuw and Van Driessen 2006)."""
         for _ in range(3):
             kept = np.zeros(len(self.x), dtype=bool)
             kept[np.argsort(np.abs(errors), kind="stable")[:size]] = True

@@ -58,7 +58,10 @@ def derived_measurement(
     checks: Sequence[MeasuredProcess],
     configured: bool,
 ) -> Measurement:
-    """`runs` are the sweep's, and `checks` the runs that verified this point's budget."""
+    """Returns the measurement of a point that follows from the formula.
+
+    `runs` are the sweep's, and `checks` the runs that verified this point's budget.
+    """
     formula = assessment.formula
     if formula is None:
         if any(reading.status is Status.OK and reading.mib is None for reading in assessment.readings):
@@ -83,7 +86,7 @@ def derived_measurement(
 
 
 def _coefficient(point: Point, formula: "Formula", runs: Sequence[int]) -> Measurement:
-    """Of the line through the formula's two ends, so that a change of shape alone is no step."""
+    """Returns a coefficient of the line through the formula's two ends, so that a change of shape is no step."""
     if point.metric in (metrics.per_sample.name for metrics in _FORMULA_METRICS.values()):
         return point.measured([[formula.mean_slope]], runs=runs)
     first = formula.span[0]

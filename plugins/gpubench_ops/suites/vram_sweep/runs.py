@@ -26,7 +26,7 @@ Mib = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class SweepWorkload(Record):
-    """With no `command`, the built-in Mamba-2 training step."""
+    """What to sweep. With no `command`, it is the built-in Mamba-2 training step."""
 
     command: UserCommand | None = None
     folder: Path | None = None

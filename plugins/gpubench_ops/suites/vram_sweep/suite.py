@@ -101,7 +101,7 @@ class VramSweep(Suite[VramSweepSettings]):
                     if point.params["batch_size"] == batch:
                         _record(point, outcomes[batch], limit_expected, bench)
             if derived:
-                _conclude(derived, outcomes, run, settings, bench)
+                _fit_and_verify(derived, outcomes, run, settings, bench)
 
 
 def _record(point: Point, outcomes: Sequence[MeasuredProcess], limit_expected: bool, bench: Bench) -> None:
@@ -118,14 +118,14 @@ def _card_mib(bench: Bench) -> float | None:
     return if_readable(bench.supervisor.gpu.total_mib) if bench.supervisor.gpu else None
 
 
-def _conclude(
+def _fit_and_verify(
     points: Sequence[Point],
     outcomes: dict[int, list[MeasuredProcess]],
     run: Callable[[int], MeasuredProcess],
     settings: VramSweepSettings,
     bench: Bench,
 ) -> None:
-    """Fits and verifies here, while the job holds the GPU and the workload's imports are paid for."""
+    """Fits the formula and runs the batches that it advises, while the job still holds the GPU."""
     # Every command loads the suites, and SciPy is slow to import.
     from gpubench_ops.suites.vram_sweep.assessment import SweepFacts, assess
     from gpubench_ops.suites.vram_sweep.budget import Recommendation, verify

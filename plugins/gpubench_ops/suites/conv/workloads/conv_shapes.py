@@ -74,7 +74,9 @@ def is_own(model: str) -> bool:
 
 
 def find_factory(model: str, folder: str | None) -> Callable[[], Any]:
-    """A torchvision name, `package.module:callable` or `file.py:callable`."""
+    """Returns the callable that builds a model: a torchvision name, `package.module:callable` or
+    `file.py:callable`.
+    """
     if not is_own(model):
         if model.lower() not in torchvision.models.list_models():
             raise LookupError(f"torchvision has no model {model!r}; name your own as module:callable")

@@ -35,7 +35,7 @@ class BadInputError(Exception):
 
 
 def build(factory: str | None, folder: str | None, batch_size: int) -> tuple[nn.Module, Any]:
-    """`factory` is `module:function`; the function returns a model on the CPU and its inputs."""
+    """Returns a model on the CPU and its inputs, from the `module:function` in `factory` or else the built-in one."""
     if factory is None:
         return tft.build(batch=batch_size)
     if folder:

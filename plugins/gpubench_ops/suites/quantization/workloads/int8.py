@@ -29,13 +29,16 @@ def _widened(name: str) -> property:
 
 
 class _Recurrent:
-    """Torch's recurrent layers cache their weights in one float buffer, which would undo the saving."""
+    """A recurrent layer that does not cache its weights.
+
+    Torch's recurrent layers cache their weights in one float buffer, which would undo the saving.
+    """
 
     _flat_weights: list[Any]
     _flat_weights_names: list[str]
 
     def flatten_parameters(self) -> None:
-        """Would make the biases views of that buffer, and so keep it alive."""
+        """Does nothing. Torch's own would make the biases views of the float buffer, and so keep it alive."""
 
     def _init_flat_weights(self) -> None:
         self._flat_weights = []
@@ -84,6 +87,6 @@ def quantize(model: nn.Module) -> nn.Module:
 
 
 def stored_bytes(model: nn.Module) -> int:
-    """Counts each storage once and whole, so that neither a tie nor a view misleads."""
+    """Returns the size of a model's tensors. Each storage counts once and whole, whatever ties and views it has."""
     storages = [tensor.untyped_storage() for tensor in (*model.parameters(), *model.buffers())]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

@@ -89,7 +89,7 @@ def train(
     data: str | None = None,
     least_s: float = 0,
 ) -> dict[str, Any]:
-    """`least_s` keeps it training for that long, for an observer that polls slowly."""
+    """Trains for a few steps, and reports the peaks. `least_s` keeps it going, for an observer that polls slowly."""
     started = start(device)
     series = read_series(data, sequence + 1) if data else torch.randn(4 * sequence, GENERATED_FEATURES)
     windows = series.unfold(0, sequence + 1, 1).transpose(1, 2)

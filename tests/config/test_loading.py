@@ -213,3 +213,31 @@ def test_the_manual_lists_every_key():
 
 def test_a_time_zone_may_be_in_any_letter_case(load):
     assert load(GOOD + "timezone: europe/ROME\n").timezone == "Europe/Rome"
+
+
+@pytest.mark.parametrize(
+    ("alerts", "place", "advice"),
+    [
+        (
+            "budgets: [{metric: peak_vram_mb, at_most: 1}]",
+            "budgets.0.metric",
+            "did you mean 'peak_vram_mib'?",
+        ),
+        ("min_change_pct: {token_per_s: 2}", "min_change_pct.token_per_s", "did you mean 'tokens_per_s'?"),
+        ("min_change_pct: {defualt: 2}", "min_change_pct.defualt", "did you mean 'default'?"),
+        ("min_change_pct: {fps: 2}", "min_change_pct.fps", "only if you import it"),
+    ],
+)
+def test_a_metric_that_no_suite_declares_is_pointed_out_and_kept(load, caplog, alerts, place, advice):
+    config = load(f"{GOOD}alerts:\n  {alerts}\n")
+    (warning,) = caplog.messages
+    assert f"gpubench.yaml:22: alerts.{place}: " in warning and advice in warning
+    assert config.alerts.budgets or config.alerts.min_change_pct
+
+
+def test_declared_metrics_load_without_a_word(load, caplog):
+    load(
+        GOOD
+        + "alerts: {min_change_pct: {default: 2, latency_ms: 3}, budgets: [{metric: load_s, at_most: 9}]}"
+    )
+    assert caplog.messages == []

@@ -80,7 +80,7 @@ def test_a_metrics_name_can_give_its_direction(read, metric, better):
         (",e,m,t,load_s,1,", {}, "h.csv:3: the date is empty"),
         ("2026-01-01,,m,t,load_s,1,", {}, "h.csv:3: the environment is empty"),
         ("2026-01-01,e,m,t,load_s,fast,", {}, "h.csv:3: value 'fast' is not a number"),
-        ("2026-01-01,e,m,t,load_s,1,ms", {}, "load_s is in s, not 'ms'"),
+        ("2026-01-01,e,m,t,load_s,1,MiB", {}, "load_s is in s, not 'MiB'"),
         ("2026-01-01,e,m,t,score,1,", {}, "--better"),
         ("2026-01-01,e,m,t,images_s,1,", {}, "--better"),
         (ROWS[1], {"params": ("threads",)}, "names the column 'threads'"),

@@ -14,7 +14,7 @@ from sqlalchemy import text, true
 from gpubench_ops.cli.main import main
 from gpubench_ops.home import write_atomically
 from gpubench_ops.night import standalone as night
-from gpubench_ops.night.spool import SpoolStuck, load_spool, spool_folder, spool_plan
+from gpubench_ops.night.spool import load_spool, spool_folder, spool_plan, spool_problems
 from gpubench_ops.quality import gate
 from gpubench_ops.records import Status
 from gpubench_ops.warehouse import WarehouseUnavailable, connection, open_warehouse
@@ -193,9 +193,7 @@ def test_no_bad_entry_holds_up_the_others(warehouse, home):
     spool_plan([good[0].job], {})
     for name in ("torn/result.json", "killed/job.json", "torn.plan"):
         write_atomically(spool_folder() / name, '{"id": ')
-    with pytest.raises(SpoolStuck) as raised:
-        load_spool(warehouse)
-    assert len(str(raised.value).splitlines()) >= 4
+    assert load_spool(warehouse) == good
     assert stored_ids(warehouse) == [result.id for result in good]
     assert len(every_row(warehouse)["planned_jobs"]) == 1
     assert {path.name for path in (home / "unreadable").iterdir()} == {
@@ -205,6 +203,9 @@ def test_no_bad_entry_holds_up_the_others(warehouse, home):
         unstorable.id,
     }
     assert load_spool(warehouse) == []
+    assert len(spool_problems()) == 4
+    shutil.rmtree(home / "unreadable")
+    assert spool_problems() == []
 
 
 def test_results_copied_back_into_the_spool_change_nothing(warehouse, home):

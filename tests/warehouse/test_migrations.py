@@ -1,6 +1,7 @@
 import ast
 import json
 import shutil
+import sqlite3
 from contextlib import closing
 
 import pytest
@@ -137,3 +138,27 @@ def test_a_fresh_install_has_working_views(warehouse, view):
     made.store(warehouse, [made.result(made.job(), [100])])
     with warehouse.reading() as session:
         assert session.execute(text(f"SELECT host, model FROM {view}")).all() == [("box", "qwen")]
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgresql"])
+def test_the_first_releases_cut_results_bad_samples_and_mixed_units_are_mended(database, request, tmp_path):
+    path = as_sqlite(RELEASES[0], tmp_path / "old.db")
+    with closing(sqlite3.connect(path)) as old:
+        old.executescript(
+            """UPDATE results SET detail = 'the host''s time window closed' WHERE rowid = 1;
+            UPDATE measurements SET value = 7, samples = '[["nan"], [7.0], [7.1]]' WHERE id = 2;
+            UPDATE series SET joins_id = 2 WHERE id IN (1, 3);"""
+        )
+    with closing(connect(sqlite_url(path))) as old:
+        url = (
+            old.name
+            if database == "sqlite"
+            else in_postgres(old, request.getfixturevalue("postgres").new_database())
+        )
+    with closing(open_warehouse(url)) as migrated, migrated.reading() as session:
+        assert session.scalar(text("SELECT count(*) FROM results WHERE cut_short")) == 1
+        assert session.scalars(text("SELECT id FROM measurements WHERE quarantine LIKE '%finite'")).all() == [
+            2
+        ]
+        joined = session.execute(text("SELECT unit, joins_id FROM series WHERE id IN (1, 3) ORDER BY id"))
+        assert joined.all() == [("s", None), ("tokens/s", 2)]

@@ -132,17 +132,17 @@ class QualityCheckOperator(GpubenchOperator):
     def work(self, config: Config, context: Context) -> list[str]:
         from gpubench_ops.night.retention import prune_after_night
         from gpubench_ops.night.saved_plans import read_plan
-        from gpubench_ops.night.spool import load_spool
+        from gpubench_ops.night.spool import load_spool, spool_problems
         from gpubench_ops.night.summary import store_and_summarise
         from gpubench_ops.warehouse import open_warehouse
 
         warehouse = open_warehouse(config.warehouse_url)
         if not self.plan_id:
             self.log.info("Loaded %d results", len(load_spool(warehouse)))
-            return []
+            return spool_problems()
         summary = store_and_summarise(read_plan(self.plan_id), warehouse)
         if summary.plan.purpose is Purpose.NIGHTLY:
             prune_after_night(config, warehouse)
         self.log.info("%s\nReport: %s", summary.report.read_text(), summary.report)
         failures = [f"{result.job.label}: {result.status.value}" for result in summary.failures]
-        return failures + [f"{job.label}: missing" for job in summary.missing]
+        return failures + [f"{job.label}: missing" for job in summary.missing] + spool_problems()

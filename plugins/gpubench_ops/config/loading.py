@@ -1,5 +1,6 @@
 """Finds gpubench.yaml, reads it, and checks that its names refer to something."""
 
+import logging
 import os
 import socket
 from collections.abc import Iterable
@@ -12,7 +13,9 @@ from gpubench_ops.config.validation import anchored_path, suggestion, validated
 from gpubench_ops.errors import InputError
 from gpubench_ops.home import home
 from gpubench_ops.records.patterns import matches
-from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.runner.registry import all_metrics, all_suites
+
+log = logging.getLogger(__name__)
 
 CONFIG_NAME = "gpubench.yaml"
 DEFAULT_SUITES = ("load_time", "gdn")
@@ -42,6 +45,7 @@ def load_config(path: Path | str | None = None) -> Config:
     suites = {
         name: _suite_settings(document, name, settings, config) for name, settings in config.suites.items()
     }
+    _warn_of_unknown_metrics(document, config)
     return config.replace(suites=suites)
 
 
@@ -99,6 +103,18 @@ def _check_host(document: Document, at: Location, host: HostConfig, config: Conf
         if environment.backend != "cpu" and not environment.gpu and len(host.gpus) != 1:
             fix = "name its `gpu`" if host.gpus else "list the host's `gpus`"
             raise document.error(here, f"backend {environment.backend} runs on a GPU, so {fix}")
+
+
+def _warn_of_unknown_metrics(document: Document, config: Config) -> None:
+    """Warns of each metric under `alerts` that no suite declares. It is no error: an import may hold it."""
+    alerts = config.alerts
+    named: dict[Location, str] = {("budgets", n, "metric"): b.metric for n, b in enumerate(alerts.budgets)}
+    named |= {("min_change_pct", name): name for name in alerts.min_change_pct if name != "default"}
+    for at, name in named.items():
+        if name not in all_metrics():
+            known = [*all_metrics(), "default"] if "min_change_pct" in at else all_metrics()
+            cause = f"no suite measures {name!r}, so this applies only if you import it; {suggestion(name, known)}"
+            log.warning("Warning: %s", document.error(("alerts", *at), cause))
 
 
 def _suite_settings(document: Document, name: str, values: object, config: Config) -> Any:

@@ -6,12 +6,14 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from gpubench_ops import records
 from gpubench_ops.errors import InputError
 from gpubench_ops.host.files import Row, Table, column_name, read_table
 from gpubench_ops.importers.reading import LOAD_SUITE, OTHER_SUITE, THROUGHPUT_SUITE, ImportOptions
 from gpubench_ops.llama.logs.bench_output import bench_test_name, bench_test_sizes
-from gpubench_ops.records import WATCHED_PURPOSES, Direction, Scalar, Status
+from gpubench_ops.records import LOAD_S, TOKENS_PER_S, WALL_S, WATCHED_PURPOSES, Direction, Scalar, Status
+from gpubench_ops.records.metric import SHARED_METRICS
+from gpubench_ops.records.units import UNKNOWN_UNIT, conversion_factor
+from gpubench_ops.runner.registry import all_metrics
 from gpubench_ops.warehouse.export import COLUMNS as EXPORT_COLUMNS
 from gpubench_ops.warehouse.export import from_spreadsheet_text
 
@@ -38,8 +40,9 @@ _FINGERPRINT_COLUMNS = ("build", "driver", "image", "kernel")
 _NO_CAUSES = ("stddev_ts", "ts_stddev", "build_number")
 _PARAMS = TypeAdapter(dict[str, Scalar])
 _PARAM_NAMES = {"fa": "flash_attn", "ub": "n_ubatch", "ubatch": "n_ubatch"}
-_METRICS = {metric.name: metric for metric in vars(records).values() if isinstance(metric, records.Metric)}
-_METRICS |= dict.fromkeys(["t_s", "tok_s", "tokens_s", "tps", "tokens_per_second"], records.TOKENS_PER_S)
+# The shared metrics are recognised in any spelling. A suite's own is only by its exact name.
+_SHARED = {metric.name: metric for metric in SHARED_METRICS}
+_SHARED |= dict.fromkeys(["t_s", "tok_s", "tokens_s", "tps", "tokens_per_second"], TOKENS_PER_S)
 _HIGHER = re.compile(
     r"(?:^|_)(?:per_s|per_sec|per_second|throughput|speed|[gt]?flops|fps|qps|bandwidth)(?:_|$)"
 )
@@ -67,7 +70,8 @@ class Layout:
         return from_spreadsheet_text(text) if text and self.is_export else text
 
     def is_history(self, row: Row) -> bool:
-        held_back = row.text("quarantine") or row.text("excluded")
+        # Release 0.1.0 exported values whose samples held "nan" or "inf", in quotes, without quarantining them.
+        held_back = row.text("quarantine") or row.text("excluded") or '"' in (row.text("samples") or "")
         return not self.is_export or (row.text("purpose") in WATCHED_PURPOSES and not held_back)
 
 
@@ -123,20 +127,24 @@ def point_of(row: Row, layout: Layout, default: Direction | None) -> tuple[str, 
         from_llama_bench = False
     if name is None and (not from_llama_bench or "metric" in row.table.columns):
         raise row.error(f"the test {test!r} has no metric; name one in a column called metric")
-    name = name or records.TOKENS_PER_S.name
+    name = name or TOKENS_PER_S.name
     suite = THROUGHPUT_SUITE if from_llama_bench else OTHER_SUITE
     unit = row.text("unit")
-    known = _METRICS.get(column_name(name))
-    if known is None:
-        suffix = _UNIT.search(column_name(name))
-        unit = unit or (suffix[1].replace("mib", "MiB").replace("gib", "GiB") if suffix else "unknown")
-        return suite, test, name, unit, _direction(row, name, default)
-    spelled = column_name(unit or known.unit).replace("seconds", "s")
-    if spelled != column_name(known.unit) and _METRICS.get(spelled) != known:
-        raise row.error(f"{known.name} is in {known.unit}, not {unit!r}; convert it, or rename the metric")
-    if known in (records.LOAD_S, records.WALL_S) and not from_llama_bench:
-        suite = LOAD_SUITE
-    return suite, test, known.name, known.unit, known.better
+    if shared := _SHARED.get(column_name(name)):
+        unit = shared.unit if unit is None or _SHARED.get(column_name(unit)) == shared else unit
+        if conversion_factor(unit, shared.unit) is None:
+            raise row.error(
+                f"{shared.name} is in {shared.unit}, not {unit!r}; convert it, or rename the metric"
+            )
+        if shared in (LOAD_S, WALL_S) and not from_llama_bench:
+            suite = LOAD_SUITE
+        return suite, test, shared.name, unit, shared.better
+    declared = all_metrics().get(name)
+    if declared and conversion_factor(unit or declared.unit, declared.unit):
+        return suite, test, name, unit or declared.unit, declared.better
+    suffix = _UNIT.search(column_name(name))
+    unit = unit or (suffix[1].replace("mib", "MiB").replace("gib", "GiB") if suffix else UNKNOWN_UNIT)
+    return suite, test, name, unit, _direction(row, name, default)
 
 
 def _direction(row: Row, metric: str, default: Direction | None) -> Direction:

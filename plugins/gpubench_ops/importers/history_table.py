@@ -32,6 +32,7 @@ from gpubench_ops.importers.reading import (
 )
 from gpubench_ops.llama.gguf.model_files import model_name
 from gpubench_ops.records import (
+    Direction,
     Environment,
     Fingerprint,
     Gpu,
@@ -89,7 +90,7 @@ class _History:
         self.left_out = 0
         # A subject is a suite, host, GPU, environment, variant and model: what one result is about.
         self.subjects: dict[tuple[str, ...], int] = {}
-        self.series: dict[tuple[int, Point], int] = {}
+        self.series: dict[tuple[int, Point, Direction], int] = {}
 
     def rows(self) -> Iterator[tuple[object, ...]]:
         positions = self.layout.table.header.positions
@@ -134,7 +135,7 @@ class _History:
         point = Point(test=test, metric=metric, unit=unit, better=better, params=params)
         names = (suite, host or UNKNOWN, gpu or UNKNOWN, environment, variant or "", model)
         subject = self.subjects.setdefault(names, len(self.subjects))
-        return subject, self.series.setdefault((subject, point), len(self.series))
+        return subject, self.series.setdefault((subject, point, better), len(self.series))
 
     def lookalikes(self) -> Iterator[str]:
         """Names that differ only in case or a stray mark are most likely one, but only the user knows."""
@@ -173,7 +174,7 @@ class _History:
         return (_collision_warning(collisions, examples, differing),) if collisions else ()
 
     def runs(self, scratch: sqlite3.Connection) -> Iterator[ImportedRun]:
-        subjects, points = list(self.subjects), [point for _, point in self.series]
+        subjects, points = list(self.subjects), [point for _, point, _ in self.series]
         labels = [f"{point.label} {point.metric}" for point in points]
         # A subject's runs come together, and their ids start alike, so a batch changes few pages of any index.
         stems = [content_id(subject)[:6] for subject in subjects]

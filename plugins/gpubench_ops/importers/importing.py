@@ -19,6 +19,7 @@ from gpubench_ops.importers import (
 )
 from gpubench_ops.quality import gate
 from gpubench_ops.records import Job, Measurement, Purpose, utc_now
+from gpubench_ops.runner.normalising import normalised
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.joining import LiveSeries, SeriesName
 from gpubench_ops.warehouse.loading import known_ids, load_results, series_handle, series_identity
@@ -111,7 +112,6 @@ class _Import:
         self._batch: list[tuple[Path, FileReport, ImportedRun]] = []
         self._rows = self._log_characters = self._rows_done = 0
         self._joins: dict[Hashable, SeriesName | None] = {}
-        self._series_ids: dict[Hashable, int] = {}
         self._log_ids: set[str] = set()
         self._log_points: dict[tuple[Hashable, date], Path] = {}
 
@@ -147,7 +147,6 @@ class _Import:
                     results,
                     held_back,
                     lambda r: {n: t.encode() for n, t in dated[r.id].logs.items()},
-                    self._series_ids,
                 )
         new_ids = {result.id for result in results}
         for path, file, run in self._batch:
@@ -172,7 +171,7 @@ class _Import:
     def _join(self, job: Job, measurement: Measurement) -> SeriesName | None:
         handle = series_handle(job, measurement)
         if handle not in self._joins:
-            name = SeriesName.of(series_identity(job, measurement))
+            name = SeriesName.of(series_identity(job, measurement) | {"unit": normalised(measurement).unit})
             matches = self.report.series[name] = self._live.matching(name)
             self._joins[handle] = matches[0] if len(matches) == 1 else None
         return self._joins[handle]

@@ -6,12 +6,8 @@ from typing import Any
 
 from gpubench_ops.quality.expectations import validate
 from gpubench_ops.records import (
-    KERNEL_US,
-    LOAD_S,
-    PEAK_RAM_MIB,
     PEAK_VRAM_MIB,
     TOKENS_PER_S,
-    WALL_S,
     Job,
     Measurement,
     Purpose,
@@ -19,12 +15,16 @@ from gpubench_ops.records import (
     Status,
     utc_now,
 )
+from gpubench_ops.records.metric import SHARED_METRICS
+from gpubench_ops.runner.normalising import normalised
+from gpubench_ops.runner.registry import all_metrics
 
-_TIMES_AND_PEAKS = [metric.name for metric in (LOAD_S, WALL_S, KERNEL_US, PEAK_VRAM_MIB, PEAK_RAM_MIB)]
+# The column `time_or_memory`. A suite's own metrics are left out: a difference or a fitted term may be zero.
+_TIMES_AND_PEAKS = [metric.name for metric in SHARED_METRICS if metric.better == "lower"]
 
 
 def _row(result: Result, measurement: Measurement) -> dict[str, Any]:
-    job, value = result.job, measurement.value
+    job, value = result.job, measurement.non_finite or measurement.value
     runs = [result.runs[index] for index in measurement.runs if 0 <= index < len(result.runs)]
     expected = job.environment.backend
     used = next((run.backend for run in runs if run.backend not in (None, expected)), expected)
@@ -47,23 +47,24 @@ def _row(result: Result, measurement: Measurement) -> dict[str, Any]:
 
 
 def quarantine(results: Sequence[Result]) -> dict[tuple[str, int], str]:
-    """The reason for each measurement that fails, by result id and position. Failures have no value to check."""
+    """Returns why each measurement that fails the gate does, by result id and position in the result."""
     import pandas as pd
 
     valued = [
         (result, position, measurement)
         for result in results
-        for position, measurement in enumerate(result.measurements)
+        for position, measurement in enumerate(map(normalised, result.measurements))
         if measurement.value is not None
     ]
     if not valued:
         return {}
     frame = pd.DataFrame([_row(result, measurement) for result, _, measurement in valued])
-    for metric in (TOKENS_PER_S.name, *_TIMES_AND_PEAKS):
+    for metric in all_metrics():
         frame[metric] = frame["value"].where(frame["metric"] == metric)
     frame["time_or_memory"] = frame["value"].where(frame["metric"].isin(_TIMES_AND_PEAKS))
     failures = validate("measurements", frame)
-    reasons = {}
+    # Whatever an edited suite leaves out, these have no number that a history could use.
+    reasons = {(r.id, position): "not finite" for r, position, m in valued if m.non_finite}
     for index in range(len(valued)) if failures.table else failures.rows:
         result, position, measurement = valued[index]
         reason = "; ".join([*sorted(failures.rows.get(index, [])), *failures.table])
@@ -75,7 +76,7 @@ def quarantine(results: Sequence[Result]) -> dict[tuple[str, int], str]:
 
 
 def try_suites() -> None:
-    """Raises InputError if an edited suite cannot be run."""
+    """Runs the expectations on a made-up result, and raises InputError if an edited file cannot be run."""
     point, now = TOKENS_PER_S.at("pp512"), utc_now()
     names = {
         "suite": "gdn",
@@ -97,7 +98,7 @@ def try_suites() -> None:
 
 
 def missing(planned: Sequence[Job], results: Sequence[Result]) -> list[Job]:
-    """The jobs with a point that has neither a value nor a reason."""
+    """Returns the planned jobs that have a point with neither a value nor a reason."""
     import pandas as pd
 
     answered = {(result.job.id, m.point) for result in results for m in result.measurements}

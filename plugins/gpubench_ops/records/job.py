@@ -9,6 +9,7 @@ from pydantic import AwareDatetime, Field, JsonValue, model_validator
 
 from gpubench_ops.records.base import Record, content_id, new_id
 from gpubench_ops.records.environment import Environment, Revision
+from gpubench_ops.records.first_release import whole_job
 from gpubench_ops.records.measurement import Point
 from gpubench_ops.records.status import Purpose
 
@@ -84,9 +85,13 @@ class Job(Record):
 
     @model_validator(mode="before")
     @classmethod
-    def _task_from_suite(cls, fields: Any) -> Any:
-        """Reads the jobs of release 0.1.0, which named a build or a host's command as their suite."""
-        if isinstance(fields, dict) and "task" not in fields and fields.get("suite") in list(Task):
+    def _from_first_release(cls, fields: Any) -> Any:
+        """Reads the jobs of release 0.1.0. They have no task: a build or a host's command was their suite."""
+        if not isinstance(fields, dict) or "task" in fields:
+            return fields
+        if isinstance(fields.get("night"), str):  # so it is a stored document, and not being made now
+            fields = whole_job(fields)
+        if fields.get("suite") in list(Task):
             return {**fields, "task": fields["suite"], "suite": ""}
         return fields
 

@@ -1,11 +1,13 @@
 """The points that a job plans, and what was measured at them."""
 
+import math
 import statistics
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from gpubench_ops.records.base import Record, Scalar
 from gpubench_ops.records.status import Status
+from gpubench_ops.records.units import conversion_factor
 
 Direction = Literal["higher", "lower"]
 
@@ -28,12 +30,34 @@ class Measurement(Record):
 
     @property
     def is_failure(self) -> bool:
-        """A sweep that looks for the limit marks its out-of-memory as expected."""
+        """Whether it failed unexpectedly. A sweep that looks for the limit expects to run out of memory."""
         return self.status.is_failure and "expected" not in self.marks
 
     @property
     def point(self) -> "Point":
         return Point(**{name: getattr(self, name) for name in Point.model_fields})
+
+    @property
+    def non_finite(self) -> float | None:
+        """The first NaN or infinity among the value and its samples."""
+        return _first_non_finite([(self.value or 0,), *self.samples])
+
+    def in_unit(self, unit: str) -> "Measurement | None":
+        """Returns it with its value and samples converted, or None if its unit does not convert to that one."""
+        if unit == self.unit:
+            return self
+        if (factor := conversion_factor(self.unit, unit)) is None:
+            return None
+        times, over = factor.as_integer_ratio()
+        return self.replace(
+            unit=unit,
+            value=self.value and self.value * times / over,
+            samples=[[sample * times / over for sample in process] for process in self.samples],
+        )
+
+
+def _first_non_finite(groups: Iterable[Sequence[float]]) -> float | None:
+    return next((number for group in groups for number in group if not math.isfinite(number)), None)
 
 
 class Point(Record):
@@ -46,8 +70,15 @@ class Point(Record):
     params: dict[str, Scalar] = {}
     watched: bool = True  # false for a number that is kept, but never alerts
 
+    def __eq__(self, other: object) -> bool:
+        """Compares what is measured. A point stays the same one when its direction or `watched` changes."""
+        return isinstance(other, Point) and self._identity() == other._identity()
+
     def __hash__(self) -> int:
-        return hash((self.test, self.metric, frozenset(self.params.items())))
+        return hash(self._identity())
+
+    def _identity(self) -> tuple[object, ...]:
+        return self.test, self.metric, self.unit, frozenset(self.params.items())
 
     @property
     def label(self) -> str:
@@ -56,9 +87,9 @@ class Point(Record):
     def measured(
         self, samples: Iterable[Sequence[float]], *, marks: Iterable[str] = (), runs: Iterable[int] = ()
     ) -> Measurement:
-        """The median over processes of each process's median."""
+        """Returns the median of the processes' medians, or a sample that is not finite, which a median would hide."""
         kept = tuple(tuple(process) for process in samples)
-        value = statistics.median(statistics.median(process) for process in kept)
+        value = _first_non_finite(kept) or statistics.median(map(statistics.median, kept))
         return Measurement(**dict(self), value=value, samples=kept, marks=tuple(marks), runs=tuple(runs))
 
     def failed(
@@ -69,5 +100,5 @@ class Point(Record):
         )
 
     def unknown(self, reason: str, *, runs: Iterable[int] = ()) -> Measurement:
-        """Nothing went wrong, but this machine cannot give the number."""
+        """Returns a measurement with no value and no failure, for a number that this machine cannot give."""
         return self.failed(Status.OK, reason, runs=runs)

@@ -17,6 +17,7 @@ from gpubench_ops.llama.build.git_mirror import without_password
 from gpubench_ops.records import Fingerprint, Job, Measurement, Result, Run, Status, new_id, utc_now
 from gpubench_ops.records.job import HOST_COMMANDS
 from gpubench_ops.runner.bench import Bench
+from gpubench_ops.runner.normalising import normalised
 from gpubench_ops.runner.survey import hide_secrets
 
 log = logging.getLogger(__name__)
@@ -57,11 +58,11 @@ class Attempt:
     def finish(self, ending: JobFailed | None) -> None:
         bench = self.bench
         runs = [*(bench.runs if bench else ()), *self.other_runs]
-        measurements = list(bench.measurements) if bench else []
+        measurements = list(map(normalised, bench.measurements)) if bench else []
         status, reason = (
             (ending.status, ending.reason) if ending else (Status.NO_RESULT, "nothing was recorded")
         )
-        recorded = {measurement.point for measurement in measurements}
+        recorded = {measurement.point for measurement in bench.measurements} if bench else set()
         failed_runs = [index for index, run in enumerate(runs) if run.status is status][-1:]
         measurements += [
             p.failed(status, reason, runs=failed_runs) for p in self.job.points if p not in recorded

@@ -66,7 +66,9 @@ class Warehouse:
             yield
         except (DBAPIError, sqlite3.OperationalError) as error:
             is_outage = isinstance(error, OperationalError | InterfaceError | sqlite3.OperationalError)
-            if not (is_outage or getattr(error, "connection_invalidated", False)):
+            # PostgreSQL's class 54 is a row that passes one of its limits, which no waiting mends.
+            is_too_large = str(getattr(getattr(error, "orig", None), "sqlstate", "")).startswith("54")
+            if is_too_large or not (is_outage or getattr(error, "connection_invalidated", False)):
                 raise
             cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
             raise WarehouseUnavailable(f"the warehouse {self.name} is unavailable: {cause}") from error

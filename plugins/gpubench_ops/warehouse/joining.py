@@ -31,6 +31,7 @@ class SeriesName(NamedTuple):
     model: str
     test: str
     metric: str
+    unit: str  # series in different units never share a history
     params: str  # as JSON, with sorted keys
 
     @classmethod

@@ -1,23 +1,29 @@
 """Puts results and plans into the warehouse. Loading the same one twice changes nothing."""
 
 import gzip
+import logging
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from datetime import date, datetime
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from sqlalchemy import insert, select, update
+from sqlalchemy import func, insert, select
 from sqlalchemy.orm import InstrumentedAttribute, Session
 
 from gpubench_ops.records import (
-    WATCHED_PURPOSES,
     Job,
     Measurement,
     Point,
+    Purpose,
     Result,
     content_id,
     utc_now,
 )
+from gpubench_ops.records.units import UNKNOWN_UNIT, conversion_factor
+from gpubench_ops.runner.normalising import normalised
+from gpubench_ops.runner.registry import all_metrics
 from gpubench_ops.warehouse.joining import update_joins
 from gpubench_ops.warehouse.tables.base import Base
 from gpubench_ops.warehouse.tables.results import (
@@ -28,6 +34,8 @@ from gpubench_ops.warehouse.tables.results import (
     ResultRow,
     Series,
 )
+
+log = logging.getLogger(__name__)
 
 # The gate's reason for each row that it holds back, by result id and position in the result.
 Quarantine = Mapping[tuple[str, int], str]
@@ -74,37 +82,24 @@ def logs_in(folder: Path, result: Result) -> dict[str, bytes]:
 
 
 def load_results(
-    session: Session,
-    results: Sequence[Result],
-    quarantine: Quarantine,
-    logs: LogReader = lambda result: {},
-    series_ids: dict[Hashable, int] | None = None,
+    session: Session, results: Sequence[Result], quarantine: Quarantine, logs: LogReader = lambda result: {}
 ) -> list[Result]:
-    """Returns the results that were new.
-
-    A bulk load passes the same `series_ids` with each batch, so that a series is looked up only once. After a
-    rollback it must start with an empty one.
-    """
-    series_ids = {} if series_ids is None else series_ids
+    """Stores the results that the warehouse lacks, and returns those."""
     by_id = {result.id: result for result in results}
     known = known_ids(session, list(by_id))
     new = [result for result in by_id.values() if result.id not in known]
-    handles = [[(r.job.purpose, series_handle(r.job, m)) for m in r.measurements] for r in new]
-    series_changed = _find_series(session, new, handles, series_ids)
+    placed = _place_in_series(session, new)
     fingerprint_ids = _fingerprint_ids(session, new)
     _insert(session, ResultRow, list(map(_result_row, new, fingerprint_ids)))
     rows = [
-        _measurement_row(result, m, series_ids[own[position]], quarantine.get((result.id, position)))
-        for result, own in zip(new, handles, strict=True)
-        for position, m in enumerate(result.measurements)
+        _measurement_row(p.result, p.measurement, series, quarantine.get((p.result.id, p.position)))
+        for p, series in placed
     ]
     _insert(session, MeasurementRow, rows)
     for result in new:
         texts = logs(result).items()
         zipped = [{"result_id": result.id, "name": n, "gzipped": gzip.compress(t, 6)} for n, t in texts]
         _insert(session, LogRow, zipped)
-    if series_changed:
-        update_joins(session, {result.job.model.name for result in new})
     return new
 
 
@@ -120,7 +115,7 @@ def load_plan(session: Session, jobs: Sequence[Job], deferred: Mapping[str, str]
             "host": job.host,
             "planned_at": utc_now(),
             "deferred": deferred.get(job.id),
-            "job": job.model_dump(mode="json", exclude_defaults=True),
+            "job": _job_document(job),
         }
         for job in jobs
         if job.id not in known
@@ -137,7 +132,7 @@ def _insert(session: Session, table: type[Base], rows: list[dict[str, Any]]) -> 
 def _lookup(
     session: Session,
     key: InstrumentedAttribute[str],
-    columns: Sequence[InstrumentedAttribute[Any]],
+    columns: Sequence[Any],
     keys: Sequence[str],
 ) -> dict[str, Any]:
     found: dict[str, Any] = {}
@@ -147,37 +142,84 @@ def _lookup(
     return found
 
 
-def _find_series(
-    session: Session,
-    results: Sequence[Result],
-    handles: Sequence[Sequence[Hashable]],
-    ids: dict[Hashable, int],
-) -> bool:
-    """Fills in `ids`, adding new series. Says whether any is new, or newly nightly or imported."""
-    examples: dict[Hashable, tuple[Job, Measurement]] = {}
-    for result, own in zip(results, handles, strict=True):
-        for handle, measurement in zip(own, result.measurements, strict=True):
-            if handle not in ids:
-                examples.setdefault(handle, (result.job, measurement))
-    keys = {handle: series_key(*example) for handle, example in examples.items()}
-    columns = [Series.id, Series.nightly, Series.imported]
-    stored = _lookup(session, Series.key, columns, list(keys.values()))
-    missing = {keys[handle]: example for handle, example in examples.items() if keys[handle] not in stored}
-    rows = [
-        {**series_identity(job, m), "key": key, "unit": m.unit, "better": m.better, "watched": m.watched}
-        for key, (job, m) in missing.items()
-    ]
-    _insert(session, Series, rows)
-    stored |= _lookup(session, Series.key, columns, list(missing))
-    flags = [
-        {"id": stored[keys[handle]].id, job.purpose.value: True}
-        for handle, (job, _) in examples.items()
-        if job.purpose in WATCHED_PURPOSES and not getattr(stored[keys[handle]], job.purpose.value)
-    ]
-    if flags:
-        session.execute(update(Series), flags)
-    ids |= {handle: stored[key].id for handle, key in keys.items()}
-    return bool(missing or flags)
+class _Entry(NamedTuple):
+    result: Result
+    position: int
+    measurement: Measurement
+
+    @property
+    def recency(self) -> tuple[bool, date, datetime]:
+        """Orders the entries by their right to describe a series: a night's first, then the latest."""
+        return self.result.job.purpose is Purpose.NIGHTLY, self.result.job.night, self.result.started_at
+
+
+def _place_in_series(session: Session, results: Sequence[Result]) -> list[tuple[_Entry, Series]]:
+    """Returns each measurement with its series. It adds the series that are new, and updates the others."""
+    entries = [_Entry(r, n, normalised(m)) for r in results for n, m in enumerate(r.measurements)]
+    kinds: list[Hashable] = [(r.job.purpose, series_handle(r.job, m), m.unit) for r, _, m in entries]
+    newest: dict[Hashable, _Entry] = {}
+    for kind, entry in zip(kinds, entries, strict=True):
+        if kind not in newest or entry.recency >= newest[kind].recency:
+            newest[kind] = entry
+    keys = [series_key(entry.result.job, entry.measurement) for entry in newest.values()]
+    stored = {key: row[1] for key, row in _lookup(session, Series.key, [Series], keys).items()}
+    with session.no_autoflush:
+        units = cache(partial(_stored_units, session))
+        series = {kind: _series_of(session, entry, stored, units) for kind, entry in newest.items()}
+        for kind, entry in sorted(newest.items(), key=lambda item: item[1].recency):
+            _describe(session, series[kind], entry)
+    if changed := {one.model for one in series.values() if one.id is None or session.is_modified(one)}:
+        session.flush()
+        update_joins(session, changed)
+    return [(entry, series[kind]) for kind, entry in zip(kinds, entries, strict=True)]
+
+
+def _stored_units(session: Session, metric: str) -> list[str]:
+    """Returns the units that a metric's series are in, the oldest first."""
+    query = select(Series.unit).filter_by(metric=metric).group_by(Series.unit).order_by(func.min(Series.id))
+    return list(session.scalars(query))
+
+
+def _series_of(
+    session: Session, entry: _Entry, stored: dict[str, Series], units: Callable[[str], list[str]]
+) -> Series:
+    """Finds or adds a measurement's series, which is always in a unit that the measurement converts to."""
+    job, measurement = entry.result.job, entry.measurement
+    key, metric = series_key(job, measurement), all_metrics().get(measurement.metric)
+    series = stored.get(key)
+    if series and metric and series.unit == UNKNOWN_UNIT:  # imported before a suite declared the metric
+        series.unit = metric.unit
+    if series and conversion_factor(measurement.unit, series.unit) is None:
+        # A parameter keeps it apart, where every label and export shows it.
+        measurement = measurement.replace(params={**measurement.params, "measured_in": measurement.unit})
+        key = series_key(job, measurement)
+        apart = stored.get(key) or session.scalar(select(Series).filter_by(key=key))
+        if apart is None:
+            cause = f"{measurement.unit!r} does not convert to {series.unit!r}, so it starts another series"
+            log.warning("%r: %s", f"{job.label} / {measurement.test} / {measurement.metric}", cause)
+        series = apart
+    if series is None:
+        # A metric's series share a unit where they can, so that they can be joined and compared.
+        used = units(measurement.metric)
+        used.append(measurement.unit)
+        unit = measurement.unit if metric else next(u for u in used if conversion_factor(measurement.unit, u))
+        series = stored[key] = Series(**series_identity(job, measurement), key=key, unit=unit)
+        session.add(series)
+    return series
+
+
+def _describe(session: Session, series: Series, entry: _Entry) -> None:
+    """Notes the entry's purpose on its series, and takes its direction and `watched` unless they are stale."""
+    job, measurement = entry.result.job, entry.measurement
+    series.nightly = bool(series.nightly) or job.purpose is Purpose.NIGHTLY
+    series.imported = bool(series.imported) or job.purpose is Purpose.IMPORTED
+    if (series.better, series.watched) == (measurement.better, measurement.watched):
+        return
+    if series.id is not None:
+        last_night = session.scalar(select(func.max(MeasurementRow.night)).filter_by(series_id=series.id))
+        if (series.nightly and job.purpose is not Purpose.NIGHTLY) or job.night < (last_night or job.night):
+            return
+    series.better, series.watched = measurement.better, measurement.watched
 
 
 def _fingerprint_ids(session: Session, results: Sequence[Result]) -> list[str]:
@@ -202,6 +244,16 @@ def _fingerprint_row(key: str, fields: dict[str, str]) -> dict[str, Any]:
     }
 
 
+def _job_document(job: Job) -> dict[str, Any]:
+    """Returns the job whole, so that it means the same after a default has changed.
+
+    An import's job is only names, and whole it would make an imported warehouse half as large again. So it
+    keeps just what the importer stated, and is read with the first release's frozen defaults.
+    """
+    only_names = job.purpose is Purpose.IMPORTED and "task" not in job.model_fields_set
+    return {"id": job.id, **job.model_dump(mode="json", exclude_unset=only_names)}
+
+
 def _result_row(result: Result, fingerprint_id: str) -> dict[str, Any]:
     job = result.job
     return {
@@ -222,19 +274,25 @@ def _result_row(result: Result, fingerprint_id: str) -> dict[str, Any]:
         "started_at": result.started_at,
         "finished_at": result.finished_at,
         "fingerprint_id": fingerprint_id,
-        "document": result.model_dump(mode="json", include={"job", "runs", "facts"}, exclude_defaults=True),
+        "document": {
+            "job": _job_document(job),
+            # Here every default is "unknown" or "none", so leaving it out loses nothing.
+            **result.model_dump(mode="json", include={"runs", "facts"}, exclude_defaults=True),
+        },
     }
 
 
 def _measurement_row(
-    result: Result, measurement: Measurement, series_id: int, quarantine: str | None
+    result: Result, given: Measurement, series: Series, quarantine: str | None
 ) -> dict[str, Any]:
+    measurement = given.in_unit(series.unit)
+    assert measurement, "its series was chosen by its unit"
     value, reason = measurement.value, measurement.reason
-    if value is not None and not math.isfinite(value):  # the two databases disagree on NaN
-        value, reason = None, f"measured as {value}"
+    if value is not None and (number := measurement.non_finite):  # the two databases disagree on NaN
+        value, reason = None, f"measured as {number}"
     return {
         "result_id": result.id,
-        "series_id": series_id,
+        "series_id": series.id,
         "night": result.job.night,
         "value": value,
         "status": measurement.status.value,

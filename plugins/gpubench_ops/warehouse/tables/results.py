@@ -24,8 +24,8 @@ class Series(Base):
     test: Mapped[str]
     params: Mapped[dict[str, Any]]
     metric: Mapped[str]
-    unit: Mapped[str]
-    better: Mapped[str]
+    unit: Mapped[str]  # of all its values: one in another unit is converted as it is loaded
+    better: Mapped[str]  # this and `watched` follow its latest result
     watched: Mapped[bool]
     # Whether it holds results of these purposes.
     nightly: Mapped[bool] = mapped_column(server_default=false())

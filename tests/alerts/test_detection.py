@@ -278,3 +278,12 @@ def test_the_kernels_that_slowed_are_named(warehouse):
         fingerprint = {"driver": str(kernel)}
         made.store(warehouse, [made.result(made.job(number), [speed], facts=facts, fingerprint=fingerprint)])
     assert checked(warehouse).alerts[0].kernels == ("GATED_DELTA_NET (+350%)",)
+
+
+def test_only_environments_that_are_shown_to_stand_still_are_listed_as_held(warehouse):
+    add(warehouse, noisy(1000, 20) + noisy(400, 5), environment="amdvlk")
+    afterwards = {"steady": noisy(1000, 5), "dipped": [948, *noisy(1000, 4)], "doubled": noisy(2000, 5)}
+    for name, values in (afterwards | {"crashed": [Status.CRASHED, *noisy(1000, 4)], "resting": []}).items():
+        add(warehouse, noisy(1000, 20, seed=name) + values, environment=name)
+    (alert,) = (alert for alert in checked(warehouse).alerts if alert.kind == "regression")
+    assert alert.held == ("steady",)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpubench_ops.analysis.paired import compare_groups, compare_nights, night_alpha, paired_verdict
+from gpubench_ops.analysis.paired import night_alpha, paired_verdict
 
 FASTER = {"better": "higher", "min_change_pct": 1.0}
 
@@ -93,36 +93,3 @@ def test_bad_arguments_are_refused():
 def test_a_whole_night_stays_under_five_percent(series):
     assert 0 < night_alpha(series) <= 1e-3
     assert series * night_alpha(series) <= 0.05 + 1e-12
-
-
-def test_groups():
-    assert compare_groups([100, 101, 99], [90, 91, 89.5], **FASTER).outcome == "worse"
-    assert compare_groups([100, 101, 99, 100, 10], [110, 111, 109, 110, 110], **FASTER).outcome == "better"
-    assert compare_groups([5, 5, 5], [5, 5], **FASTER).outcome == "same"
-    assert compare_groups([100], [50], **FASTER).outcome == "undecided"
-    assert compare_groups([100], [50], night_noise_pct=2, **FASTER).outcome == "worse"
-    assert compare_groups([], [1, 2], **FASTER).pairs == 0
-
-
-def test_groups_keep_their_error_rate_with_unequal_noise():
-    rng = np.random.default_rng(4)
-    verdicts = [compare_groups(rng.normal(100, 1, 12), rng.normal(100, 4, 4), **FASTER) for _ in range(600)]
-    assert 10 < sum(not verdict.low_pct < 0 < verdict.high_pct for verdict in verdicts) < 45
-
-
-def test_many_pairs_from_one_night_do_not_hide_that_nights_noise():
-    rng = np.random.default_rng(5)
-    nights = [simulate(rng, 30, math.exp(0.02 * math.sqrt(2) * rng.normal()), sd=0.005) for _ in range(400)]
-
-    def false_verdicts(noise_pct):
-        verdicts = [compare_nights(pairs, night_noise_pct=noise_pct, **FASTER) for pairs in nights]
-        return sum(verdict.outcome in ("worse", "better") for verdict in verdicts)
-
-    assert false_verdicts(2) <= 30
-    assert false_verdicts(0) > 200
-
-
-def test_more_nights_narrow_the_interval():
-    pairs = simulate(np.random.default_rng(6), 10, 0.96, sd=0.002)
-    assert compare_nights(pairs, night_noise_pct=2, **FASTER).outcome == "undecided"
-    assert compare_nights(pairs, night_noise_pct=2, old_nights=10, new_nights=10, **FASTER).outcome == "worse"

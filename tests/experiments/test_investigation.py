@@ -11,7 +11,7 @@ from sqlalchemy import func, select
 from gpubench_ops.alerts.listing import list_alerts
 from gpubench_ops.cli.main import main
 from gpubench_ops.config import load_config
-from gpubench_ops.experiments import rerunning
+from gpubench_ops.experiments import loop
 from gpubench_ops.experiments.investigation import follow_up_night
 from gpubench_ops.night.planning import plan_night
 from gpubench_ops.night.spool import load_spool, spool_folder
@@ -158,15 +158,17 @@ def test_out_of_time_goes_on_next_night(lab, webhook, monkeypatch):
     assert (listing.alerts, len(listing.suspected)) == ((), 1)
 
     del lab.alerts["confirm_minutes"]
-    run = rerunning.Rerunner.run
+    run_job, bisecting = loop.run_job, []
 
-    def run_until_bisecting(self, *arguments):
-        if lab.count("bisection") >= 3:
-            raise rerunning.OutOfTime("the window closed")
-        return run(self, *arguments)
+    def run_until_bisecting(job, *arguments, **options):
+        if job.purpose == "bisection" and job.position:
+            bisecting.append(job)
+        if len(bisecting) > 3:
+            raise loop.OutOfTime("the window closed")
+        return run_job(job, *arguments, **options)
 
     with monkeypatch.context() as short_night:
-        short_night.setattr(rerunning.Rerunner, "run", run_until_bisecting)
+        short_night.setattr(loop, "run_job", run_until_bisecting)
         (alert,) = lab.night().alerts
     assert (alert.cause, alert.bisection.done, len(alert.bisection.steps[0].pairs)) == ("code", False, 1)
     assert "goes on next night" in webhook.received[0]["message"]
@@ -231,3 +233,39 @@ def test_compare_and_bisect_by_hand(lab, capsys):
     code, bisection = gpubench("bisect", "--good", good, "--bad", bad)
     assert (code, bisection["culprit"]) == (0, culprit)
     assert gpubench("bisect", "--good", "nonesuch", "--bad", bad)[0] == 2
+
+
+def test_a_commit_that_crashes_one_test_is_newly_failing_wherever_it_is_compared(lab, capsys):
+    good = lab.commit("First")
+    lab.commit("Harmless")
+    culprit = lab.commit("Read past the end", fault="crash", fault_when="tg128")
+    bad = lab.commit("Later", fault="crash", fault_when="tg128")
+    lab.config()
+
+    def gpubench(*arguments):
+        code = main([*arguments, "--json", "--config", str(lab.config_path)])
+        return code, json.loads(capsys.readouterr().out)
+
+    for extra in (["--measure"], []):
+        code, comparison = gpubench("compare", good, bad, *extra)
+        crash, other = comparison["series"]
+        assert (code, crash["test"][:5], crash["outcome"]) == (1, "tg128", "newly failing")
+        assert (crash["old"], crash["new"], crash["new_basis"]["failure"]) == (50, None, "crashed")
+        assert (crash["new_basis"]["builds"], other["change_pct"]) == ([bad], 0)
+    code, comparison = gpubench("compare", bad, good)
+    assert (code, comparison["series"][0]["outcome"]) == (0, "mended")
+    _, bisection = gpubench("bisect", "--good", good, "--bad", bad)
+    assert (bisection["culprit"], bisection["proof"]["outcome"]) == (culprit, "newly failing")
+
+
+def test_a_commit_that_breaks_the_build_is_found_and_an_unbuilt_old_side_is_no_success(lab, capsys):
+    good = lab.commit("First")
+    culprit = lab.commit("Break the build", builds=False)
+    bad = lab.commit("Later", builds=False, pp=1001)
+    lab.config()
+    options = ["--json", "--config", str(lab.config_path)]
+
+    assert main(["bisect", "--good", good, "--bad", bad, *options]) == 0
+    assert json.loads(capsys.readouterr().out)["culprit"] == culprit
+    assert main(["compare", bad, good, "--measure", *options]) == 1
+    assert {row["outcome"] for row in json.loads(capsys.readouterr().out)["series"]} == {"not measured"}

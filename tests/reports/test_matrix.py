@@ -1,14 +1,16 @@
 import pytest
 
-from gpubench_ops.records import LOAD_S, TOKENS_PER_S, Status
+from gpubench_ops.records import LOAD_S, TOKENS_PER_S, Gpu, Purpose, Status
 from gpubench_ops.reports.matrix import read_contests, read_matrix
+from gpubench_ops.runner.registry import metric_of
+from tests import made
 from tests.alerts.histories import add, noisy
 
 
 def row_of(warehouse):
     with warehouse.reading() as session:
         (contest,) = read_contests(session)
-        return read_matrix(session, contest, contest.models, 1.0).rows["qwen"]
+        return read_matrix(session, contest, contest.models, metric_of).rows["qwen"]
 
 
 @pytest.mark.parametrize(("spread", "ranks"), [(0.002, ["best", "behind"]), (0.03, ["tie", "tie"])])
@@ -36,3 +38,29 @@ def test_an_environment_stands_at_its_best_ubatch(warehouse):
     best = row_of(warehouse)["a"]
     assert (best.rank, best.ubatch, best.value) == ("best", 1024, 150)
     assert {cell.ubatch: cell.rank for cell in best.ubatches} == {512: "behind", 1024: "best", 2048: None}
+
+
+def test_a_first_night_ties_within_the_measured_spread(warehouse):
+    for environment, processes in (
+        ("a", [13.73, 14.92, 16.12]),
+        ("b", [13.9, 13.92, 13.95]),
+        ("c", [9, 9.1, 9.2]),
+    ):
+        measurement = made.PP512.measured([[value] for value in processes])
+        made.store(
+            warehouse, [made.result(made.job(environment=environment), [0], measurements=[measurement])]
+        )
+    assert {name: cell.rank for name, cell in row_of(warehouse).items()} == {
+        "a": "tie",
+        "b": "tie",
+        "c": "behind",
+    }
+
+
+def test_a_live_night_that_joins_one_import_keeps_its_rivals(warehouse):
+    imported = {"purpose": Purpose.IMPORTED, "host": "unknown", "gpu": Gpu(name="unknown")}
+    for environment, value in (("fast", 100), ("middle", 80), ("slow", 60)):
+        add(warehouse, [value], environment=environment, point=TOKENS_PER_S.at("pp512"), **imported)
+    add(warehouse, [101], environment="fast", start=200)
+    ranks = {name: (cell.rank, cell.value) for name, cell in row_of(warehouse).items()}
+    assert ranks == {"fast": ("best", 101), "middle": ("behind", 80), "slow": ("behind", 60)}

@@ -10,8 +10,9 @@ from gpubench_ops.llama.gguf.metadata import read_metadata
 from gpubench_ops.llama.memory.layout import memory_layout
 from gpubench_ops.records import Purpose, Status
 from gpubench_ops.records.bisection import Bisection, BisectionStep
+from gpubench_ops.records.change import SeriesChange
 from gpubench_ops.records.result import Run, Telemetry, TracePoint
-from gpubench_ops.records.verdict import Change, Comparison, Failure, Side, Verdict
+from gpubench_ops.records.verdict import DriverComparison, DriverVerdict, Failure, Side
 from gpubench_ops.suites.conv.records import ConvCollection, ConvShape, ConvUse, ConvVersion
 from gpubench_ops.suites.conv.version_writing import store_version
 from gpubench_ops.suites.vram_sweep.assessment import assess
@@ -103,16 +104,19 @@ def _datasets(session):
 def _verdict(session):
     names = {"suite": "gdn", "model": SCRIPT, "test": "pp512"}
     sizes = {"old": 100, "new": 90, "change_pct": -10, "low_pct": -11, "high_pct": -9, "confidence": 0.95}
-    comparison = Comparison(
+    comparison = DriverComparison(
         host="box",
         old=Side(environment="radv", driver="570"),
         new=Side(environment="radv", driver="580"),
         changed={"driver": ("570", "580")},
-        changes=[Change(**names, **sizes, metric="tokens_per_s", unit="tokens/s", outcome="worse", pairs=3)],
+        changes=[
+            SeriesChange(**names, **sizes, metric="tokens_per_s", unit="tokens/s", outcome="worse", pairs=3)
+        ],
         new_failures=[Failure(**names, status="device_lost", reason=SCRIPT)],
         no_partner={made.FIRST_NIGHT - timedelta(days=1): [SCRIPT]},
         result_ids=[TRACED],
     )
     store_verdict(
-        session, Verdict(id="upgrade", kind="backfill", dates=[made.FIRST_NIGHT], comparisons=[comparison])
+        session,
+        DriverVerdict(id="upgrade", kind="backfill", dates=[made.FIRST_NIGHT], comparisons=[comparison]),
     )

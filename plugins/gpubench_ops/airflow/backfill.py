@@ -102,8 +102,8 @@ class DriverVerdictOperator(GpubenchOperator):
 
     def work(self, config: Config, context: Context) -> str:
         from gpubench_ops.experiments.backfill.closing import close_backfill, finish_date
-        from gpubench_ops.experiments.backfill.findings import report_path
-        from gpubench_ops.reports.verdict import verdict_markdown
+        from gpubench_ops.experiments.driver_verdicts import report_path
+        from gpubench_ops.reports.comparison import verdict_markdown
         from gpubench_ops.warehouse import open_warehouse
 
         warehouse = open_warehouse(config.warehouse_url)

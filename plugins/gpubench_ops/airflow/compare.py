@@ -17,9 +17,9 @@ class CompareOperator(HostOperator):
     """Compares the run's parameters `old` and `new`, and returns the verdict's id."""
 
     def work(self, config: Config, context: Context) -> str:
-        from gpubench_ops.experiments.backfill.findings import report_path
-        from gpubench_ops.experiments.backfill.in_pairs import compare_environments
-        from gpubench_ops.reports.verdict import verdict_markdown
+        from gpubench_ops.experiments.comparing import compare_environments
+        from gpubench_ops.experiments.driver_verdicts import report_path
+        from gpubench_ops.reports.comparison import verdict_markdown
         from gpubench_ops.warehouse import open_warehouse
 
         host, params = local_host(config, self.host), context["params"]

@@ -1,15 +1,19 @@
 """Finds a series' regressions and improvements, and tells when one is over."""
 
 import statistics
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from gpubench_ops.alerts.watched import Changes, Finding, Suspect, Watched
 from gpubench_ops.analysis.attribution import Cause, cause_of
+from gpubench_ops.analysis.change import ALPHA, change_between
 from gpubench_ops.analysis.history import HistoryVerdict, Shift, judge_history, recovered
-from gpubench_ops.analysis.paired import PairedVerdict, compare_groups
+from gpubench_ops.analysis.noise import night_noise
+from gpubench_ops.analysis.paired import PairedVerdict
 from gpubench_ops.analysis.policy import LATER_NIGHTS, Move, Pair, next_move
 from gpubench_ops.analysis.scale import percent_change, worse_sign
+from gpubench_ops.records.change import Change, Observation
 from gpubench_ops.warehouse.tables.alerts import AlertMember
 
 PROVISIONAL_PCT = 50
@@ -25,6 +29,7 @@ class Regressions:
     def __init__(self, watched: Watched) -> None:
         self._watched = watched
         self._points, self._values = watched.points, watched.values
+        self._observed = [Observation(point.value, point.night) for point in self._points]
         self._tonight = len(self._points) - 1
         self._sign = worse_sign(watched.better)
         self._history = self._judge(self._values)
@@ -133,7 +138,9 @@ class Regressions:
         start = max(index for index in self._history.level_starts if index < first)
         return self._values[start:first][-20:]
 
-    def _finding(self, first: int, good: int, evidence: str, size: PairedVerdict | Shift | None) -> Finding:
+    def _finding(
+        self, first: int, good: int, evidence: str, size: PairedVerdict | Change | Shift | None
+    ) -> Finding:
         baseline = size.baseline if isinstance(size, Shift) else statistics.median(self._before(first))
         return Finding(
             "regression",
@@ -166,28 +173,24 @@ class Regressions:
             return replace(finding, cause="code", changed=changed, rerunnable=True)
         if move.action == "alert_machine":
             first = self._snapped(first)
-            size = self._against_history(
-                first, self._values[first:] + [p.new for p in self._pairs if p.new_index >= first]
-            )
+            again = [
+                Observation(p.new, self._points[p.new_index].night)
+                for p in self._pairs
+                if p.new_index >= first
+            ]
+            size = self._against_history(first, self._observed[first:] + again)
             finding = self._finding(
                 first, first - 1, "the last good build, run again, is no faster than the new one", size
             )
             return replace(finding, cause=cause_of(finding.changed, code_cleared=True))
         return self._suspected("pair" if move.action == "measure" else "wait", first, good)
 
-    def _against_history(self, first: int, values: list[float], alpha: float = 0.05) -> PairedVerdict:
-        watched, before = self._watched, self._before(first)
-        noise_pct = self._judge(self._values[:first]).noise_pct
-        if watched.series.unit == "MiB" and len(set(values)) == 1 and len(set(before)) == 1:
-            noise_pct = 0.01  # memory repeats exactly, even where there is too little history to show it
-        return compare_groups(
-            before,
-            values,
-            better=watched.better,
-            min_change_pct=watched.min_change_pct,
-            alpha=alpha,
-            night_noise_pct=noise_pct,
-        )
+    def _against_history(self, first: int, new: Sequence[Observation], alpha: float = ALPHA) -> Change:
+        """Compares new observations with the level before point `first`."""
+        earlier, metric = self._observed[:first], self._watched.metric
+        noise = night_noise(earlier, metric)
+        old = earlier[-len(self._before(first)) :]
+        return change_between(old, new, metric, "unpaired", alpha=alpha, noise=(noise, noise))
 
     def _tonights_reruns(self) -> list[float | None]:
         return [
@@ -201,15 +204,20 @@ class Regressions:
                 shift, shift.first_index if shift.first_index > self._alerted_index else shift.level_index
             )
         changed = self._changes_at(first)
-        # Re-runs share the night's weather, so they prove a change only where something gives a reason for one.
-        has_reason = changed if watched.series.unit == "MiB" else watched.notable(changed)
+        # Re-runs on one night share that night's noise, so we trust them only if the fingerprint changed too.
+        has_reason = changed if watched.metric.quantity == "memory" else watched.notable(changed)
         if not (watched.is_live and has_reason):
             return self._suspected("wait", first)
         attempts = self._tonights_reruns()
         if len(attempts) < RERUNS:
             return self._suspected("rerun", first)
         values = [value for value in attempts if value is not None]
-        verdict = self._against_history(first, values, watched.alpha)
+        fresh = (
+            [Observation(statistics.median(values), self._points[-1].night, repeats=tuple(values))]
+            if values
+            else []
+        )
+        verdict = self._against_history(first, fresh, watched.alpha)
         if len(values) < RERUNS - 1 or verdict.outcome != "worse":
             return self._suspected("wait", first)
         evidence = f"{len(values)} fresh runs against the earlier nights; no older build could be run"
@@ -249,7 +257,7 @@ class Regressions:
 
     def _from_history(self, shift: Shift, first: int) -> Finding:
         stepped_again = first != shift.first_index
-        size = self._against_history(first, self._values[first:]) if stepped_again else shift
+        size = self._against_history(first, self._observed[first:]) if stepped_again else shift
         first = first if shift.creep else self._snapped(first)
         count = self._tonight - first + 1
         evidence = f"{'a slow creep over' if shift.creep else 'history alone:'} {count} points; no older build was run"

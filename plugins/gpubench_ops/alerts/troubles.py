@@ -95,7 +95,7 @@ def over_budget(watched: Watched) -> Finding | None:
     good = points[-len(over) - 1] if len(over) < len(points) else None
     if limit is None and not good and "budget_configured" not in over[-1].marks:
         return None  # a default budget that was never met
-    if limit is not None and len(over) < 2 and series.unit != "MiB":
+    if limit is not None and len(over) < 2 and watched.metric.quantity != "memory":
         return None  # unlike memory, a speed can have one bad night
     changed = watched.changes(good, over[0]) if good else {}
     return Finding(

@@ -1,23 +1,28 @@
 """An alert with all that is known about it, for messages, the command line and the dashboard."""
 
 import shlex
-import statistics
-from datetime import date, datetime
+from datetime import date, datetime, timedelta
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.alerts.lifecycle import standing
 from gpubench_ops.analysis.attribution import slowed_kernels
-from gpubench_ops.analysis.scale import percent_change
+from gpubench_ops.analysis.change import ALPHA
+from gpubench_ops.analysis.noise import night_noise
 from gpubench_ops.config.alert_settings import Severity
 from gpubench_ops.records import Record, Task
 from gpubench_ops.records.bisection import Bisection
-from gpubench_ops.warehouse.history import read_histories
+from gpubench_ops.runner.registry import metric_of
+from gpubench_ops.warehouse.comparison import latest_change
+from gpubench_ops.warehouse.observations import observe_histories
+from gpubench_ops.warehouse.results import point_of
 from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember, BisectionRow, Watch
 from gpubench_ops.warehouse.tables.results import ResultRow, Series
 
 _CRITICAL_PCT = 10
+# An environment held if its next night, within a week, rules out half of the alert's change, and 5% at most.
+_HELD_SOON, _HELD_WITHIN_PCT = timedelta(days=7), 5
 _KERNELS_SHOWN = 3
 _PROFILED = ("tokens_per_s", "kernel_us")
 
@@ -140,26 +145,32 @@ def view_suspects(session: Session) -> list[SeriesView]:
 
 
 def _environments_that_held(session: Session, alert: Alert, lead: AlertMember) -> tuple[str, ...]:
+    """Returns the other environments that are shown not to have moved, either way, when the lead series did."""
     own = session.get_one(Series, lead.series_id)
     query = select(Series).filter_by(
         host=own.host, suite=own.suite, model=own.model, test=own.test, metric=own.metric
     )
-    moved = {member.environment for member in alert.members}
     others = {
-        series.id: series
-        for series in session.scalars(query.where(Series.joins_id.is_(None)))
-        if series.params == own.params and series.environment_label not in moved
+        s.id: s for s in session.scalars(query.where(Series.joins_id.is_(None))) if s.params == own.params
     }
-    held = []
-    for series_id, nights in read_histories(session, list(others)).items():
-        values = [(night.night, night.value) for night in nights if night.valid and night.value is not None]
-        before = [value for night, value in values if night < lead.first_bad_date][-3:]
-        after = [value for night, value in values if night >= lead.first_bad_date][:3]
-        if before and after and lead.change_pct:
-            change = percent_change(statistics.median(before), statistics.median(after))
-            if change / lead.change_pct < 0.25 and change * lead.change_pct / abs(lead.change_pct) < 5:
-                held.append(others[series_id].environment_label)
-    return tuple(sorted(held))
+    metric = metric_of(point_of(own))
+    lenient = metric.replace(min_change_pct=min(abs(lead.change_pct or 0) / 2, _HELD_WITHIN_PCT))
+    held, moved = set[str](), {member.environment for member in alert.members}
+    for series_id, nights in observe_histories(session, others).items():
+        before = [one for one in nights if one.night and one.night < lead.first_bad_date]
+        after = [
+            one
+            for one in nights[len(before) :][:1]
+            if one.night and one.night <= lead.first_bad_date + _HELD_SOON
+        ]
+        if before and after:
+            noise = night_noise(nights, metric)
+            stayed, barely = (
+                latest_change(before, after, m, (noise, noise), ALPHA).outcome for m in (metric, lenient)
+            )
+            is_held = stayed == "same" or (stayed == "undecided" and barely == "same")
+            (held if is_held else moved).add(others[series_id].environment_label)
+    return tuple(sorted(held - moved))
 
 
 def _slowed_kernels(session: Session, members: list[AlertMember]) -> tuple[str, ...]:

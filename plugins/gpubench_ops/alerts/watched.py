@@ -13,9 +13,10 @@ from sqlalchemy.orm import Session
 from gpubench_ops.analysis.attribution import Cause, changed_fields
 from gpubench_ops.analysis.scale import Better
 from gpubench_ops.config.alert_settings import AlertSettings
-from gpubench_ops.records import Job, Purpose
+from gpubench_ops.records import Job, Metric, Purpose
 from gpubench_ops.records.commits import SNAPSHOT_PREFIX
 from gpubench_ops.warehouse.history import Night, read_fingerprint
+from gpubench_ops.warehouse.results import point_of
 from gpubench_ops.warehouse.tables.alerts import AlertMember, Rerun
 from gpubench_ops.warehouse.tables.results import ResultRow, Series
 
@@ -96,9 +97,15 @@ class Watched:
     settings: AlertSettings
     alpha: float
 
+    @cached_property
+    def metric(self) -> Metric:
+        return self.settings.metric(point_of(self.series))
+
     @property
     def min_change_pct(self) -> float:
-        return self.settings.min_change(self.series.metric)
+        """The larger of the metric's two limits, as a share of the series' size."""
+        size = abs(self.values[0]) if self.values else 0
+        return max(self.metric.min_change_pct, 100 * self.metric.min_change / size if size else 0)
 
     @cached_property
     def points(self) -> list[Night]:
@@ -111,7 +118,7 @@ class Watched:
 
     @property
     def better(self) -> Better:
-        return "higher" if self.series.better == "higher" else "lower"
+        return self.metric.better
 
     @property
     def is_live(self) -> bool:

@@ -36,7 +36,9 @@ def bisection_line(bisection: Bisection) -> str:
         proof = (
             f"{size(culprit.change_pct, culprit.low_pct, culprit.high_pct)} against"
             if culprit.change_pct
-            else "fails, unlike"
+            else f"newly failing ({culprit.reason}), unlike"
+            if culprit.reason
+            else "newly failing, unlike"
         )
         return f'commit {short(culprit.commit)} "{culprit.subject}": {proof} its parent, on {bisection.case}'
     good, bad = bisection.narrowed or (bisection.good, bisection.bad)

@@ -16,4 +16,6 @@ def add_narrowing(parser: argparse.ArgumentParser) -> None:
 def narrowing_of(arguments: argparse.Namespace) -> "Narrowing":
     from gpubench_ops.warehouse.comparison import Narrowing
 
-    return Narrowing(*(patterns or ["*"] for patterns in (arguments.env, arguments.model, arguments.test)))
+    return Narrowing(
+        *(tuple(patterns or "*") for patterns in (arguments.env, arguments.model, arguments.test))
+    )

@@ -1,26 +1,26 @@
 """Searches a range of commits for the one at fault, and proves it against its parent."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from gpubench_ops.alerts.view import read_bisection
-from gpubench_ops.analysis.bisection import Culprit, Probe, next_step
-from gpubench_ops.analysis.paired import paired_verdict
+from gpubench_ops.analysis.bisection import CommitVerdict, Culprit, Probe, next_step
 from gpubench_ops.errors import JobFailed
-from gpubench_ops.experiments.rerunning import Reading, Rerunner
+from gpubench_ops.experiments.loop import Experiment, Experimenter, at_commit, is_settled
 from gpubench_ops.llama.build.git_mirror import GitMirror
 from gpubench_ops.records import Job, Point, Status
 from gpubench_ops.records.bisection import Bisection, BisectionStep
+from gpubench_ops.records.change import Change, Observation
 from gpubench_ops.records.commits import SNAPSHOT_PREFIX
+from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.tables.alerts import BisectionRow
 
 log = logging.getLogger(__name__)
 
 # A wrong turn costs only time, since the proof would fail. A wrong proof would blame somebody.
 _STEP_ALPHA, _PROOF_ALPHA = 0.02, 0.001
-_MOST_PAIRS = 60
-_MOST_BROKEN_PAIRS = 3
+_MOST_PAIRS = 60  # as for a night's confirmation
 
 
 @dataclass(frozen=True)
@@ -36,103 +36,119 @@ class Symptom:
     def case(self) -> str:
         return f"{self.job.environment.label} / {self.job.model.name} / {self.point.label}"
 
+    @property
+    def half_pct(self) -> float:
+        return abs(self.change_pct or 0) / 2
+
+    def verdict(self, change: Change) -> CommitVerdict | None:
+        """Says whether a commit has the symptom, or at least half of it. None while more pairs are needed."""
+        if self.status and change.new is not None:
+            return "good"
+        if change.change_pct is None:
+            has_it = change.outcome == "newly failing" and change.new_basis.failure is self.status
+            return ("bad" if has_it else "skip") if is_settled(change) else None
+        if change.outcome != "undecided":
+            return "bad" if change.outcome == "worse" else "good"
+        bound = change.low_pct if self.point.better == "higher" else change.high_pct
+        if bound is not None and (-bound if self.point.better == "higher" else bound) < self.half_pct:
+            return "good"
+        return "skip" if change.pairs >= _MOST_PAIRS else None
+
 
 def trial(
-    rerunner: Rerunner, symptom: Symptom, step: BisectionStep, alpha: float = _STEP_ALPHA
-) -> Iterator[BisectionStep]:
-    """Yields the step after each pair, the last time with its verdict."""
-    broken = 0
-    while step.verdict is None:
-        old, new = rerunner.pair(symptom.job, [symptom.point], step.against, step.commit)
-        values = old.values.get(symptom.point), new.values.get(symptom.point)
-        if symptom.status:
-            step = _judge_failure(step, symptom, old, new)
-        elif values[0] is not None and values[1] is not None:
-            step = _judge_pairs(step.replace(pairs=(*step.pairs, values)), symptom, alpha)
-        else:
-            broken += 1
-            lacking = old if values[0] is None else new
-            if broken >= _MOST_BROKEN_PAIRS or lacking.status is Status.BUILD_FAILED:
-                step = step.replace(verdict="skip", reason=_why(lacking))
-        yield step
+    experimenter: Experimenter,
+    symptom: Symptom,
+    step: BisectionStep,
+    *,
+    alpha: float = _STEP_ALPHA,
+    save: Callable[[BisectionStep], None] = lambda step: None,
+) -> BisectionStep:
+    """Measures a commit against another until it has a verdict, going on from the pairs that the step has."""
+    if step.verdict:
+        return step
+    point = symptom.point
+    metric = experimenter.config.alerts.metric(point).replace(min_change_pct=symptom.half_pct)
+    experiment = Experiment(at_commit(symptom.job, step.against), at_commit(symptom.job, step.commit))
+    if not symptom.status:
+        experiment.pairs[point] = [
+            (Observation(old), Observation(new)) for old, new in step.pairs if old and new
+        ]
 
+    def until_verdict(experiment: Experiment) -> list[Point]:
+        nonlocal step
+        if experiment.results:
+            change = experiment.change(point, metric, alpha)
+            verdict = symptom.verdict(change)
+            step = step.replace(
+                pairs=[(old.value or 0, new.value or 0) for old, new in experiment.pairs[point]],
+                verdict=verdict,
+                outcome=change.outcome,
+                change_pct=change.change_pct,
+                low_pct=change.low_pct,
+                high_pct=change.high_pct,
+                reason=change.why_no_value or ("too noisy to tell" if verdict == "skip" else None),
+            )
+            save(step)
+        return [] if step.verdict else [point]
 
-def _why(reading: Reading) -> str:
-    return f"{reading.status.value}: {reading.detail}" if reading.detail else "it gave no valid value"
-
-
-def _judge_pairs(step: BisectionStep, symptom: Symptom, alpha: float) -> BisectionStep:
-    """A commit is bad if it has at least half of the change."""
-    half = abs(symptom.change_pct or 0) / 2
-    found = paired_verdict(step.pairs, better=symptom.point.better, min_change_pct=half, alpha=alpha)
-    verdict = {"worse": "bad", "same": "good", "better": "good"}.get(found.outcome)
-    if verdict is None and found.low_pct is not None and found.high_pct is not None:
-        worst = -found.low_pct if symptom.point.better == "higher" else found.high_pct
-        verdict = "good" if worst < half else None
-    sizes = {"change_pct": found.change_pct, "low_pct": found.low_pct, "high_pct": found.high_pct}
-    if verdict is None and len(step.pairs) >= _MOST_PAIRS:
-        return step.replace(**sizes, verdict="skip", reason="too noisy to tell")
-    return step.replace(**sizes, verdict=verdict)
-
-
-def _judge_failure(step: BisectionStep, symptom: Symptom, old: Reading, new: Reading) -> BisectionStep:
-    """Runs also fail by chance, so a commit is bad once it has failed three times beside a good run."""
-    old_ran, new_ran = symptom.point in old.values, symptom.point in new.values
-    if new_ran:
-        return step.replace(verdict="good")
-    if new.status is not symptom.status:
-        return step.replace(verdict="skip", reason=_why(new))
-    pairs = (*step.pairs, (float(old_ran), 0.0))
-    good_runs = sum(ran for ran, _ in pairs)
-    if good_runs >= _MOST_BROKEN_PAIRS:
-        return step.replace(pairs=pairs, verdict="bad")
-    if len(pairs) - good_runs >= 2:
-        return step.replace(pairs=pairs, verdict="skip", reason=f"the older build fails too ({_why(old)})")
-    return step.replace(pairs=pairs)
+    experimenter.run(experiment, until_verdict)
+    return step
 
 
 class Bisector:
-    """Its state is stored after every pair, so `run` may raise OutOfTime and go on another night."""
+    """Searches one range. It stores its state after every pair, so after OutOfTime it can go on another night."""
 
-    def __init__(self, rerunner: Rerunner, bisection_id: str, symptom: Symptom, good: str, bad: str) -> None:
-        self._rerunner = rerunner
-        self._id = bisection_id
+    def __init__(
+        self,
+        experimenter: Experimenter,
+        warehouse: Warehouse,
+        key: str,
+        symptom: Symptom,
+        good: str,
+        bad: str,
+    ) -> None:
+        self._experimenter = experimenter
+        self._warehouse = warehouse
+        self._key = key
         self._symptom = symptom
-        with rerunner.warehouse.reading() as session:
-            self.state = read_bisection(session, bisection_id) or Bisection(
-                case=symptom.case, good=good, bad=bad
-            )
-        self.save()
+        with warehouse.reading() as session:
+            stored = read_bisection(session, key)
+        self.save(stored or Bisection(case=symptom.case, good=good, bad=bad))
 
-    def save(self, **changes: object) -> None:
-        self.state = self.state.replace(**changes)
-        with self._rerunner.warehouse.writing() as session:
-            session.merge(BisectionRow(id=self._id, document=self.state.model_dump(mode="json")))
+    def save(self, state: Bisection) -> None:
+        self.state = state
+        with self._warehouse.writing() as session:
+            session.merge(BisectionRow(id=self._key, document=state.model_dump(mode="json")))
+
+    def conclude(self, conclusion: str) -> None:
+        self.save(self.state.replace(conclusion=conclusion))
 
     def measure(self, commit: str, subject: str | None = None) -> BisectionStep:
-        """The commit against the good end."""
+        """Measures the commit against the good end."""
         others = [step for step in self.state.steps if step.commit != commit]
         begun = next((step for step in self.state.steps if step.commit == commit), None)
-        step = begun or BisectionStep(commit=commit, against=self.state.good, subject=subject)
-        for step in trial(self._rerunner, self._symptom, step):  # noqa: B020
-            self.save(steps=(*others, step))
-        return step
+        return trial(
+            self._experimenter,
+            self._symptom,
+            begun or BisectionStep(commit=commit, against=self.state.good, subject=subject),
+            save=lambda step: self.save(self.state.replace(steps=(*others, step))),
+        )
 
     def run(self) -> Bisection:
         recipe = self._symptom.job.environment.recipe
         if self.state.done:
             return self.state
         if not recipe or any(end.startswith(SNAPSHOT_PREFIX) for end in (self.state.good, self.state.bad)):
-            self.save(conclusion="the source has no git history to search")
+            self.conclude("the source has no git history to search")
             return self.state
         try:
             subjects = {
                 r.commit: r.subject for r in GitMirror(recipe.source).between(self.state.good, self.state.bad)
             }
         except JobFailed as failure:
-            self.save(conclusion=failure.reason)
+            self.conclude(failure.reason)
             return self.state
-        self.save(commits=len(subjects) - 1)
+        self.save(self.state.replace(commits=len(subjects) - 1))
         self._search(subjects)
         return self.state
 
@@ -144,7 +160,7 @@ class Bisector:
                 (commit for commit in reversed(commits) if verdicts.get(commit) == "good"), commits[0]
             )
             bad = next((c for c in commits[commits.index(good) :] if verdicts.get(c) == "bad"), commits[-1])
-            self.save(narrowed=(good, bad))
+            self.save(self.state.replace(narrowed=(good, bad)))
             outcome = next_step(commits, verdicts)
             if not isinstance(outcome, Probe):
                 break
@@ -153,15 +169,22 @@ class Bisector:
         if isinstance(outcome, Culprit):
             self._prove(outcome, subjects[outcome.commit])
         else:
-            self.save(conclusion=f"{len(outcome.commits)} commits; those between cannot be built or measured")
+            self.conclude(f"{len(outcome.commits)} commits; those between cannot be built or measured")
 
     def _prove(self, suspect: Culprit, subject: str | None) -> None:
         log.info("Bisecting: measuring %s afresh against its parent", suspect.commit[:12])
         proof = self.state.proof or BisectionStep(
             commit=suspect.commit, against=suspect.parent, subject=subject
         )
-        for step in trial(self._rerunner, self._symptom, proof, _PROOF_ALPHA):
-            self.save(proof=step)
+        trial(
+            self._experimenter,
+            self._symptom,
+            proof,
+            alpha=_PROOF_ALPHA,
+            save=lambda step: self.save(self.state.replace(proof=step)),
+        )
         if not self.state.culprit:
             # The search may have taken a wrong turn, so only the whole range is known.
-            self.save(narrowed=None, conclusion="no single commit could be shown to be at fault")
+            self.save(
+                self.state.replace(narrowed=None, conclusion="no single commit could be shown to be at fault")
+            )

@@ -7,10 +7,11 @@ from sqlalchemy.orm import Session
 from gpubench_ops.alerts.lifecycle import Lifecycle, standing
 from gpubench_ops.alerts.view import read_bisection
 from gpubench_ops.experiments.bisecting import Bisector, Symptom, trial
-from gpubench_ops.experiments.confirmation import build_of
-from gpubench_ops.experiments.rerunning import Rerunner
+from gpubench_ops.experiments.loop import Experimenter
+from gpubench_ops.experiments.stored_jobs import build_of, job_of
 from gpubench_ops.records import Status, content_id
 from gpubench_ops.records.bisection import Bisection, BisectionStep
+from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.results import point_of
 from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember
 from gpubench_ops.warehouse.tables.results import ResultRow, Series
@@ -31,9 +32,9 @@ def _cost(session: Session, member: AlertMember) -> float:
     return process_s * (1 + (member.high_pct - member.low_pct) / abs(member.change_pct)) ** 2
 
 
-def _kind_of(member: AlertMember) -> tuple[str, str, str, str | None]:
-    """Series of one kind slow down for the same reasons."""
-    return member.host, member.environment, (member.test or "")[:2], member.metric
+def _kind_of(member: AlertMember) -> tuple[str, str, str | None, str | None]:
+    """Returns what must be alike for two series to be taken as slowed by the same commit."""
+    return member.host, member.environment, member.test, member.metric
 
 
 def members_to_explain(session: Session, alert: Alert) -> list[AlertMember]:
@@ -50,42 +51,42 @@ def members_to_explain(session: Session, alert: Alert) -> list[AlertMember]:
     return list({_kind_of(m): m for m in reversed(members) if _kind_of(m) not in checked}.values())[::-1]
 
 
-def explain(rerunner: Rerunner, alert_id: int, member_id: int) -> Bisection:
+def explain(experimenter: Experimenter, warehouse: Warehouse, alert_id: int, member_id: int) -> Bisection:
     """Takes the alert's search as far as this series can. Raises OutOfTime."""
-    with rerunner.warehouse.reading() as session:
+    with warehouse.reading() as session:
         member = session.get_one(AlertMember, member_id)
         point = point_of(session.get_one(Series, member.series_id))
-        good = build_of(session, member.good_result_id)
-    job, bad = rerunner.job_of(str(member.bad_result_id))
+        good, bad = build_of(session, member.good_result_id), build_of(session, member.bad_result_id)
+        job = job_of(session, experimenter.config, str(member.bad_result_id))
     symptom = Symptom(job, point, member.change_pct, Status(member.status) if member.status else None)
-    bisector = Bisector(rerunner, f"alert {alert_id}", symptom, str(good), str(bad))
-    with rerunner.warehouse.writing() as session:
+    bisector = Bisector(experimenter, warehouse, f"alert {alert_id}", symptom, str(good), str(bad))
+    with warehouse.writing() as session:
         session.get_one(Alert, alert_id).bisection_id = f"alert {alert_id}"
     if culprit := bisector.state.culprit:
-        *_, step = trial(rerunner, symptom, BisectionStep(commit=culprit.commit, against=culprit.against))
+        step = trial(experimenter, symptom, BisectionStep(commit=culprit.commit, against=culprit.against))
         if step.verdict == "good":
-            _split_off(rerunner, member_id, culprit.commit, (str(good), str(bad)))
-        bisector.save(checked_members=(*bisector.state.checked_members, member_id))
+            _split_off(warehouse, member_id, culprit.commit, (str(good), str(bad)))
+        bisector.save(bisector.state.replace(checked_members=(*bisector.state.checked_members, member_id)))
         return bisector.state
-    bisector.save(checked_members=(member_id,))
-    if symptom.status and not _failure_is_the_codes(rerunner, bisector, alert_id):
+    bisector.save(bisector.state.replace(checked_members=(member_id,)))
+    if symptom.status and not _failure_is_the_codes(warehouse, bisector, alert_id):
         return bisector.state
     return bisector.run()
 
 
-def _failure_is_the_codes(rerunner: Rerunner, bisector: Bisector, alert_id: int) -> bool:
+def _failure_is_the_codes(warehouse: Warehouse, bisector: Bisector, alert_id: int) -> bool:
     step = bisector.measure(bisector.state.bad)
     if step.verdict != "bad":
-        bisector.save(conclusion=step.reason or "the new build ran when it was tried again")
+        bisector.conclude(step.reason or "the new build ran when it was tried again")
         return False
-    with rerunner.warehouse.writing() as session:
+    with warehouse.writing() as session:
         session.get_one(Alert, alert_id).cause = "code"
     return True
 
 
-def _split_off(rerunner: Rerunner, member_id: int, innocent: str, builds: tuple[str, str]) -> None:
+def _split_off(warehouse: Warehouse, member_id: int, innocent: str, builds: tuple[str, str]) -> None:
     """Two commits of one night may slow different things, and neither must be blamed for the other."""
-    with rerunner.warehouse.writing() as session:
+    with warehouse.writing() as session:
         member = session.get_one(AlertMember, member_id)
         alert, lifecycle = member.alert, Lifecycle(session)
         signature = content_id(alert.signature, innocent)

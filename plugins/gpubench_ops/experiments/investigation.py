@@ -13,9 +13,10 @@ from gpubench_ops.alerts.lifecycle import MUTED, active_alerts, standing
 from gpubench_ops.config import Config
 from gpubench_ops.config.alert_settings import AlertSettings
 from gpubench_ops.errors import JobFailed
-from gpubench_ops.experiments.confirmation import NEEDS_RUNS, Confirmation, build_of
+from gpubench_ops.experiments.confirmation import NEEDS_RUNS, Confirmation
 from gpubench_ops.experiments.explaining import explain, members_to_explain
-from gpubench_ops.experiments.rerunning import OutOfTime, Rerunner
+from gpubench_ops.experiments.loop import Experimenter, OutOfTime
+from gpubench_ops.experiments.stored_jobs import build_of
 from gpubench_ops.llama.build import cache as build_cache
 from gpubench_ops.night.host_session import host_taken
 from gpubench_ops.night.rotation import MEASURING_SHARE
@@ -87,27 +88,29 @@ def _builds_in_use(session: Session) -> set[str]:
 
 
 def _use_the_time(config: Config, warehouse: Warehouse, place: Place, deadline: datetime) -> None:
-    confirmation = Confirmation(Rerunner(config, warehouse, Purpose.CONFIRMATION, deadline), *place)
-    bisector = Rerunner(config, warehouse, Purpose.BISECTION, deadline)
+    confirmation = Confirmation(
+        Experimenter(config, Purpose.CONFIRMATION, spool_folder(), deadline), warehouse, *place
+    )
+    bisector = Experimenter(config, Purpose.BISECTION, spool_folder(), deadline)
     # When everything slowed at once, naming the commit is worth more than confirming one more series.
     a_third_gone = utc_now() + (deadline - utc_now()) / 3
     confirmation.run(until=lambda: utc_now() > a_third_gone)
-    _explain_all(bisector, place)
+    _explain_all(bisector, warehouse, place)
     confirmation.run()
-    _explain_all(bisector, place)
+    _explain_all(bisector, warehouse, place)
 
 
-def _explain_all(rerunner: Rerunner, place: Place) -> None:
+def _explain_all(experimenter: Experimenter, warehouse: Warehouse, place: Place) -> None:
     impossible: set[int] = set()
     while True:
-        with rerunner.warehouse.reading() as session:
+        with warehouse.reading() as session:
             alerts = [alert for alert in active_alerts(session) if alert.state != MUTED]
             members = [member for alert in alerts for member in members_to_explain(session, alert)]
         member = next((m for m in members if (m.host, m.gpu) == place and m.id not in impossible), None)
         if member is None:
             return
         try:
-            explain(rerunner, member.alert_id, member.id)
+            explain(experimenter, warehouse, member.alert_id, member.id)
         except JobFailed as failure:
             log.warning("Cannot bisect alert %d: %s", member.alert_id, failure.reason)
             impossible.add(member.id)

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 
@@ -37,6 +38,48 @@ def lock_folder() -> Path:
     return folder.resolve()
 
 
+class _Locks(ExitStack):
+    """The lock files of some devices, and of the host."""
+
+    _held: _Holder | None = None
+
+    def cover(
+        self, folder: Path, devices: Sequence[str], whole_host: bool, waiting: Callable[[], None]
+    ) -> None:
+        """Takes these locks too. If it lacks one it lets go of all first, or two holders could deadlock."""
+        held = self._held or _Holder(devices=(), whole_host=False)
+        wanted = _Holder(
+            devices=tuple(sorted({*held.devices, *devices})), whole_host=held.whole_host or whole_host
+        )
+        if wanted == self._held:
+            return
+        self.close()
+        self._held = None
+        self.enter_context(try_lock(folder, shared=True))  # systemd-tmpfiles leaves a locked folder alone
+        # The next in line keeps a queue, so that a stream of other jobs cannot starve it.
+        for device in wanted.devices:
+            name = re.sub(r"[^\w.]", "-", device)
+            with lock(folder / f"gpu-{name}.queue", waiting=waiting):
+                self.enter_context(lock(folder / f"gpu-{name}.lock", waiting=waiting))
+        with lock(folder / "queue.lock", waiting=waiting):
+            self.enter_context(lock(folder / "host.lock", shared=not wanted.whole_host, waiting=waiting))
+        self._held = wanted
+
+
+_kept: ContextVar[_Locks | None] = ContextVar("kept", default=None)
+
+
+@contextmanager
+def kept() -> Iterator[None]:
+    """Keeps the locks that this thread takes until the block ends, so that no other job runs between its jobs."""
+    with _Locks() as locks:
+        token = _kept.set(locks)
+        try:
+            yield
+        finally:
+            _kept.reset(token)
+
+
 @contextmanager
 def hold(
     devices: Sequence[str], *, whole_host: bool, place: Place, waiting: Callable[[], None] = lambda: None
@@ -54,14 +97,8 @@ def hold(
         waiting()
 
     with ExitStack() as held:
-        held.enter_context(try_lock(folder, shared=True))  # systemd-tmpfiles leaves a locked folder alone
-        # The next in line keeps a queue, so that a stream of other jobs cannot starve it.
-        for device in sorted(set(devices)):
-            name = re.sub(r"[^\w.]", "-", device)
-            with lock(folder / f"gpu-{name}.queue", waiting=wait_unless_nested):
-                held.enter_context(lock(folder / f"gpu-{name}.lock", waiting=wait_unless_nested))
-        with lock(folder / "queue.lock", waiting=wait_unless_nested):
-            held.enter_context(lock(folder / "host.lock", shared=not whole_host, waiting=wait_unless_nested))
+        locks = _kept.get() or held.enter_context(_Locks())
+        locks.cover(folder, devices, whole_host, wait_unless_nested)
         held.enter_context(watchdog(__name__, folder))
         note = folder / f"{marker}.holder"
         with lock(folder / "holders.lock", waiting=waiting):

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from gpubench_ops.records.base import Record
+from gpubench_ops.records.change import Outcome
 
 
 class BisectionStep(Record):
@@ -11,8 +12,9 @@ class BisectionStep(Record):
     commit: str
     against: str
     subject: str | None = None
-    pairs: tuple[tuple[float, float], ...] = ()
+    pairs: tuple[tuple[float, float], ...] = ()  # 0 for a side that gave no value
     verdict: Literal["good", "bad", "skip"] | None = None
+    outcome: Outcome | None = None
     change_pct: float | None = None
     low_pct: float | None = None
     high_pct: float | None = None

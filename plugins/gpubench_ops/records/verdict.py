@@ -1,16 +1,15 @@
-"""New against old: what a backfill, or a comparison in pairs, found."""
+"""A driver verdict: what a backfill, or two environments in pairs, found."""
 
-from collections import Counter
+from collections.abc import Iterable, Sequence
 from datetime import date
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import AwareDatetime, Field
 
 from gpubench_ops.records.base import Record, utc_now
+from gpubench_ops.records.change import Basis, Outcome, SeriesChange, tally
 from gpubench_ops.records.status import Status
 
-Outcome = Literal["worse", "better", "same", "undecided"]
-OUTCOMES: tuple[Outcome, ...] = ("worse", "better", "same", "undecided")
 MAX_PAIRS = 20  # by default, a test that so many adjacent pairs have not decided is undecided
 
 
@@ -23,25 +22,6 @@ class Side(Record):
         return f"{self.environment} ({self.driver})" if self.driver else self.environment
 
 
-class Change(Record):
-    """One model, test and metric. The interval is None where the values cannot bound the change."""
-
-    suite: str
-    model: str
-    test: str
-    metric: str
-    unit: str
-    old: float
-    new: float
-    outcome: Outcome
-    change_pct: float
-    low_pct: float | None
-    high_pct: float | None
-    confidence: float
-    pairs: int
-    night_noise_pct: float | None = None  # None for adjacent pairs, which share their night
-
-
 class Failure(Record):
     suite: str
     model: str
@@ -51,17 +31,52 @@ class Failure(Record):
     builds: tuple[str, ...] = ()
 
 
-class Comparison(Record):
+def _failures(failing: Iterable[tuple[SeriesChange, Basis]]) -> list[Failure]:
+    """Gives one for each test, whatever the number of its metrics."""
+    by_test = {
+        (row.suite, row.model, row.test): Failure(
+            suite=row.suite,
+            model=row.model,
+            test=row.test,
+            status=side.failure,
+            reason=side.reason,
+            builds=side.builds,
+        )
+        for row, side in failing
+        if side.failure
+    }
+    return list(by_test.values())
+
+
+class DriverComparison(Record):
     host: str
     old: Side
     new: Side
     changed: dict[str, tuple[str, str]] = {}  # each fingerprint field that differs, old and new
-    changes: tuple[Change, ...] = ()
+    changes: tuple[SeriesChange, ...] = ()
     new_failures: tuple[Failure, ...] = ()
     mended_failures: tuple[Failure, ...] = ()
     no_partner: dict[date, tuple[str, ...]] = {}  # the cases that have no old result, by date
     notes: tuple[str, ...] = ()
     result_ids: tuple[str, ...] = ()
+
+    def showing(self, rows: Sequence[SeriesChange]) -> Self:
+        """Returns the comparison with these rows, sorted into numbers, failures and notes."""
+        unmeasured = (
+            f"{r.model} {r.test} was not measured: {r.why_no_value}"
+            for r in rows
+            if r.outcome == "not measured"
+        )
+        return self.replace(
+            changes=[row for row in rows if row.change_pct is not None],
+            new_failures=_failures((row, row.new_basis) for row in rows if row.outcome == "newly failing"),
+            mended_failures=_failures((row, row.old_basis) for row in rows if row.outcome == "mended"),
+            notes=[*self.notes, *dict.fromkeys(unmeasured)],
+        )
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.changes or self.new_failures or self.mended_failures)
 
     @property
     def is_worse(self) -> bool:
@@ -69,23 +84,22 @@ class Comparison(Record):
 
     @property
     def tally(self) -> str:
-        counts = Counter(change.outcome for change in self.changes)
-        parts = [f"{counts[outcome]} {outcome}" for outcome in OUTCOMES if counts[outcome]]
-        failures = [f"{len(self.new_failures)} newly failing"] if self.new_failures else []
-        return ", ".join(failures + parts) or "nothing to pair"
+        failing: list[Outcome] = ["newly failing"] * len(self.new_failures)
+        mended: list[Outcome] = ["mended"] * len(self.mended_failures)
+        return tally([*failing, *mended, *(change.outcome for change in self.changes)])
 
     @property
     def headline(self) -> str:
         return f"{self.host}: {self.new.label} against {self.old.label}: {self.tally}"
 
 
-class Verdict(Record):
+class DriverVerdict(Record):
     format: Literal[1] = 1
     id: str
     kind: Literal["backfill", "pairs"]
     made_at: AwareDatetime = Field(default_factory=utc_now)
     dates: tuple[date, ...] = ()
-    comparisons: tuple[Comparison, ...] = ()
+    comparisons: tuple[DriverComparison, ...] = ()
     notes: tuple[str, ...] = ()
 
     @property

@@ -1,24 +1,26 @@
 """Models by environments: which is best at a test, and which cannot be told from the best."""
 
-import math
-import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from typing import Literal
 
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from gpubench_ops.analysis.history import judge_history
-from gpubench_ops.records import TOKENS_PER_S, content_id
+from gpubench_ops.analysis.change import change_between
+from gpubench_ops.analysis.noise import Noise, night_noise
+from gpubench_ops.records import TOKENS_PER_S, Metric, Point, content_id
+from gpubench_ops.records.change import Observation
 from gpubench_ops.warehouse.catalogue import watched_series
 from gpubench_ops.warehouse.history import Night, read_histories
+from gpubench_ops.warehouse.observations import observe_histories
+from gpubench_ops.warehouse.results import point_of
 from gpubench_ops.warehouse.tables.results import Series
 
 CURRENT = timedelta(days=30)
 UBATCH = "n_ubatch"
-_NOISE_POINTS = 30
 _USUAL_TESTS = ("pp512", "tg128")
 
 
@@ -44,7 +46,8 @@ class Contest:
 class Cell:
     series: Series
     latest: Night
-    noise_pct: float
+    observation: Observation
+    noise: Noise
     rank: Literal["best", "tie", "behind"] | None = None  # None without a value, or without a rival
     gap_pct: float | None = None  # against the best
     ubatches: tuple["Cell", ...] = ()  # where several were measured
@@ -78,18 +81,44 @@ class Matrix:
         return sorted({tried.ubatch for cell in self.cells for tried in cell.ubatches})
 
 
+_ContestKey = tuple[str, str, str]
+
+
+def _key(series: Series) -> _ContestKey:
+    place = series.host if series.gpu == "unknown" else f"{series.host} / {series.gpu}"
+    settings = [f"{name}={value}" for name, value in sorted(series.params.items()) if name != UBATCH]
+    return place, " ".join([series.test, *settings]), series.metric
+
+
+def _follow_joined_imports(session: Session, groups: dict[_ContestKey, list[Series]]) -> None:
+    """Keeps imported rivals in one table when some of them have joined live series."""
+    current = {series.id: series for members in groups.values() for series in members}
+    joined: dict[_ContestKey, list[Series]] = defaultdict(list)
+    for member in session.scalars(select(Series).where(Series.imported, Series.joins_id.is_not(None))):
+        if (
+            (head := current.get(member.joins_id or 0))
+            and _key(head) != _key(member)
+            and _key(member) in groups
+        ):
+            joined[_key(member)].append(head)
+    for key, heads in joined.items():
+        if len({_key(head) for head in heads}) == 1 and _key(heads[0]) in groups:
+            groups[_key(heads[0])] += groups.pop(key)
+        else:  # they continue in several places, which must not be pooled
+            groups[key] += heads
+
+
 def read_contests(session: Session) -> list[Contest]:
-    """The usual speed tests first. A series that its GPU has not run for 30 days takes no part."""
+    """Returns the contests, the usual speed tests first. A series that its GPU has not run for 30 days is left out."""
     found = watched_series(session)
     newest: dict[tuple[str, str], date] = {}
     for series, night in found:
         newest[series.host, series.gpu] = max(night, newest.get((series.host, series.gpu), night))
-    groups: dict[tuple[str, str, str], list[Series]] = defaultdict(list)
+    groups: dict[_ContestKey, list[Series]] = defaultdict(list)
     for series, night in found:
         if newest[series.host, series.gpu] - night <= CURRENT:
-            place = series.host if series.gpu == "unknown" else f"{series.host} / {series.gpu}"
-            settings = [f"{name}={value}" for name, value in sorted(series.params.items()) if name != UBATCH]
-            groups[place, " ".join([series.test, *settings]), series.metric].append(series)
+            groups[_key(series)].append(series)
+    _follow_joined_imports(session, groups)
 
     def prominence(contest: Contest) -> tuple[object, ...]:
         own = contest.series[0]
@@ -100,63 +129,53 @@ def read_contests(session: Session) -> list[Contest]:
     return sorted((Contest(*key, tuple(members)) for key, members in groups.items()), key=prominence)
 
 
-def read_matrix(session: Session, contest: Contest, models: Sequence[str], min_change_pct: float) -> Matrix:
-    """Each environment stands at its best ubatch."""
-    rows = {}
+def read_matrix(
+    session: Session, contest: Contest, models: Sequence[str], metric_of: Callable[[Point], Metric]
+) -> Matrix:
+    """Ranks the environments for each model, each at its best ubatch."""
+    rows, metric = {}, metric_of(point_of(contest.series[0]))
     for model in models:
         own = {series.id: series for series in contest.series if series.model == model}
+        observed = observe_histories(session, own)
+        cells = [
+            Cell(own[id_], nights[-1], observed[id_][-1], night_noise(observed[id_], metric))
+            for id_, nights in read_histories(session, list(own)).items()
+            if nights
+        ]
         tried: dict[str, dict[int, Cell]] = defaultdict(dict)
-        histories = read_histories(session, list(own))
-        cells = [_cell(own[id_], nights, min_change_pct) for id_, nights in histories.items() if nights]
         # Of two versions of a suite, the one that ran last counts.
         for cell in sorted(cells, key=lambda cell: (cell.latest.night, cell.series.suite_version)):
             tried[cell.series.environment_label][cell.ubatch] = cell
-        entrants = [_at_best_ubatch(list(cells.values()), min_change_pct) for cells in tried.values()]
-        rows[model] = dict(zip(tried, _ranked(entrants, min_change_pct), strict=True))
+        entrants = [_at_best_ubatch(list(cells.values()), metric) for cells in tried.values()]
+        rows[model] = dict(zip(tried, _ranked(entrants, metric), strict=True))
     return Matrix(contest, sorted({name for row in rows.values() for name in row}), rows)
 
 
-def _cell(series: Series, nights: Sequence[Night], min_change_pct: float) -> Cell:
-    values = [night.value for night in nights if night.valid and night.value is not None][-_NOISE_POINTS:]
-    # Which way is better has no bearing on the noise.
-    noise_pct = judge_history(values, better="higher", min_change_pct=min_change_pct).noise_pct
-    return Cell(series, nights[-1], noise_pct)
+def _best_first(cells: Sequence[Cell], metric: Metric) -> list[Cell]:
+    valued = [cell for cell in cells if cell.value is not None]
+    return sorted(valued, key=lambda cell: cell.value or 0, reverse=metric.better == "higher")
 
 
-def _best(cells: Sequence[Cell]) -> Cell | None:
-    sign = 1 if cells and cells[0].series.better == "higher" else -1
-    valued = (cell for cell in cells if cell.value is not None)
-    return max(valued, key=lambda cell: sign * (cell.value or 0), default=None)
+def _at_best_ubatch(cells: list[Cell], metric: Metric) -> Cell:
+    """Picks the best of an environment's current ubatches. One that it left long ago is no longer its speed."""
+    newest = max(cell.latest.night for cell in cells)
+    cells = [cell for cell in cells if newest - cell.latest.night <= CURRENT]
+    chosen = (_best_first(cells, metric) or cells)[0]
+    return replace(chosen, ubatches=tuple(_ranked(cells, metric))) if len(cells) > 1 else chosen
 
 
-def _at_best_ubatch(cells: list[Cell], min_change_pct: float) -> Cell:
-    chosen = _best(cells) or cells[0]
-    return replace(chosen, ubatches=tuple(_ranked(cells, min_change_pct))) if len(cells) > 1 else chosen
-
-
-def _ranked(cells: Sequence[Cell], min_change_pct: float) -> list[Cell]:
-    """A gap within two standard deviations of night-to-night noise is a tie.
-
-    All rivals get their median noise, or a slower but noisier one would tie where a faster one does not.
-    """
-    best = _best(cells)
-    rivals = [cell for cell in cells if cell.value is not None and cell is not best]
-    if best is None or not best.value or not rivals:
+def _ranked(cells: Sequence[Cell], metric: Metric) -> list[Cell]:
+    """Ranks each cell against the leader. It ties unless it, or a faster one, is shown to be worse."""
+    ordered = _best_first(cells, metric)
+    if len(ordered) < 2:
         return list(cells)
-    leader, top = best, best.value
-    noise_pct = math.hypot(leader.noise_pct, statistics.median(rival.noise_pct for rival in rivals))
-
-    def gap_pct(cell: Cell) -> float:
-        return 100 * ((cell.value or 0) / top - 1)
-
-    def ties(cell: Cell) -> bool:
-        return abs(gap_pct(cell)) <= max(min_change_pct, 2 * noise_pct)
-
-    def ranked(cell: Cell) -> Cell:
-        if cell is leader:
-            return replace(cell, rank="tie" if any(map(ties, rivals)) else "best")
-        if cell.value is None:
-            return cell
-        return replace(cell, rank="tie" if ties(cell) else "behind", gap_pct=gap_pct(cell))
-
-    return list(map(ranked, cells))
+    leader, ranked, behind = ordered[0], {}, False
+    for cell in ordered[1:]:
+        noise = leader.noise, cell.noise
+        change = change_between([leader.observation], [cell.observation], metric, "unpaired", noise=noise)
+        behind = behind or change.outcome == "worse"
+        ranked[cell.series.id] = replace(cell, rank="behind" if behind else "tie", gap_pct=change.change_pct)
+    ranked[leader.series.id] = replace(
+        leader, rank="tie" if ranked[ordered[1].series.id].rank == "tie" else "best"
+    )
+    return [ranked.get(cell.series.id, cell) for cell in cells]

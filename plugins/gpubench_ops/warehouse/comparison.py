@@ -1,58 +1,35 @@
 """A against B from what is stored: two dates, builds, drivers or environments."""
 
 import re
-import statistics
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import date
-from typing import Literal
+from itertools import product
+from typing import get_args
 
-from sqlalchemy import ColumnElement, case, func, literal, or_, select
-from sqlalchemy.orm import Session, aliased
+from sqlalchemy import ColumnElement, false, select
+from sqlalchemy.orm import Session
 
-from gpubench_ops.analysis.history import judge_history
-from gpubench_ops.analysis.paired import PairedVerdict, compare_groups
+from gpubench_ops.analysis.change import ALPHA, change_between
+from gpubench_ops.analysis.noise import Noise, latest_level, night_noise
 from gpubench_ops.errors import InputError
-from gpubench_ops.records import Purpose, Record
+from gpubench_ops.records import Metric, Point
+from gpubench_ops.records.change import By, Change, Comparison, Observation, SeriesChange, worst_first
+from gpubench_ops.records.commits import same_commit
 from gpubench_ops.records.patterns import matches
-from gpubench_ops.warehouse.history import HISTORY_ID, read_histories
-from gpubench_ops.warehouse.tables.results import FingerprintRow, MeasurementRow, ResultRow, Series
+from gpubench_ops.warehouse.history import HISTORY_ID
+from gpubench_ops.warehouse.nights import IS_WATCHED
+from gpubench_ops.warehouse.observations import observe, observe_histories
+from gpubench_ops.warehouse.results import point_of
+from gpubench_ops.warehouse.tables.results import FingerprintRow, MeasurementRow, Series
 
-By = Literal["date", "environment", "driver", "build"]
-KINDS: tuple[By, ...] = ("date", "environment", "driver", "build")
-_NIGHTS_A_SIDE = 10
+_EVIDENCE = (
+    "stored results, at each side's latest level and paired where they share nights;"
+    " the 95% intervals hold for all rows together, and allow for night-to-night noise"
+)
 
-
-class ComparedSeries(Record):
-    host: str
-    environment: str
-    model: str
-    test: str
-    metric: str
-    old: float
-    new: float
-    outcome: str
-    change_pct: float
-    low_pct: float | None
-    high_pct: float | None
-
-    @classmethod
-    def of(
-        cls, verdict: PairedVerdict, old: Sequence[float], new: Sequence[float], **names: str
-    ) -> "ComparedSeries":
-        sizes = {name: getattr(verdict, name) for name in ("outcome", "change_pct", "low_pct", "high_pct")}
-        return cls.model_validate(
-            {**names, **sizes, "old": statistics.median(old), "new": statistics.median(new)}
-        )
-
-
-class Comparison(Record):
-    by: By
-    old: str
-    new: str
-    evidence: str
-    series: tuple[ComparedSeries, ...]
+Sides = Mapping[int, Sequence[Observation]]  # by history
 
 
 @dataclass(frozen=True)
@@ -69,140 +46,58 @@ class Narrowing:
         )
 
 
-@dataclass
-class _Side:
-    series: Series
-    nights: dict[date, list[list[float]]] = field(
-        default_factory=lambda: defaultdict(list)
-    )  # a list per result
-
-    def values(self, nights: Sequence[date]) -> list[float]:
-        """A value for each night; from a lone night, one for each process."""
-        processes = [[value for result in self.nights[night] for value in result] for night in nights]
-        return processes[0] if len(processes) == 1 else list(map(statistics.median, processes))
-
-
-_HEAD = aliased(Series)
-
-
-def _condition(by: By, name: str) -> ColumnElement[bool] | None:
-    if by == "date":
-        try:
-            return (
-                MeasurementRow.night == date.fromisoformat(name)
-                if re.fullmatch(r"\d{4}-\d\d-\d\d", name)
-                else None
-            )
-        except ValueError:
-            return None
-    if by == "environment":
-        return (
-            case((_HEAD.variant == "", _HEAD.environment), else_=_HEAD.environment + "+" + _HEAD.variant)
-            == name
-        )
-    if by == "driver":
-        return FingerprintRow.driver == name
-    build = FingerprintRow.build
-    abbreviates = (func.length(build) >= 7) & (func.substr(literal(name), 1, func.length(build)) == build)
-    return or_(build.startswith(name, autoescape=True), abbreviates) if len(name) >= 6 else build == name
-
-
-def _read_side(session: Session, by: By, name: str, narrowing: Narrowing) -> dict[object, _Side]:
-    condition, row = _condition(by, name), MeasurementRow
-    sides: dict[object, _Side] = {}
-    if condition is None:
-        return sides
-    query = (
-        select(_HEAD, row.night, row.value, row.samples)
-        .select_from(row)
-        .join(Series, row.series_id == Series.id)
-    )
-    query = (
-        query.join(_HEAD, _HEAD.id == HISTORY_ID)
-        .join(ResultRow, row.result_id == ResultRow.id)
-        .join(FingerprintRow)
-    )
-    query = query.where(
-        condition, _HEAD.watched, row.value.is_not(None), row.quarantine.is_(None), row.excluded.is_(None)
-    )
-    if by != "build":  # other runs are of other builds than their date's
-        query = query.where(ResultRow.purpose.in_([Purpose.NIGHTLY.value, Purpose.IMPORTED.value]))
-    for series, night, value, samples in session.execute(query.order_by(ResultRow.started_at)):
-        if value is not None and narrowing.keeps(series):
-            apart = (
-                series.host,
-                series.suite,
-                series.suite_version,
-                series.model,
-                series.test_label,
-                series.metric,
-            )
-            side = sides.setdefault(apart if by == "environment" else series.id, _Side(series))
-            side.nights[night].append([statistics.median(process) for process in samples] or [value])
-    return sides
-
-
-def _night_noise_pct(session: Session, series: Series, min_change_pct: float) -> float:
-    values = [
-        n.value for n in read_histories(session, [series.id])[series.id] if n.valid and n.value is not None
-    ]
-    better: Literal["higher", "lower"] = "higher" if series.better == "higher" else "lower"
-    return judge_history(values, better=better, min_change_pct=min_change_pct).noise_pct
-
-
-def _compare(
-    session: Session, old: _Side, new: _Side, by: By, min_change_pct: float, alpha: float
-) -> ComparedSeries:
-    # Environments are compared on the nights that they share, when they ran the same llama.cpp.
-    shared = old.nights.keys() & new.nights.keys() if by == "environment" else set()
-    nights = [sorted(shared or side.nights)[-_NIGHTS_A_SIDE:] for side in (old, new)]
-    before, after = old.values(nights[0]), new.values(nights[1])
-    series = new.series
-    few_nights = min(map(len, nights)) < 3
-    verdict = compare_groups(
-        before,
-        after,
-        better="higher" if series.better == "higher" else "lower",
-        min_change_pct=min_change_pct,
-        alpha=alpha,
-        night_noise_pct=_night_noise_pct(session, series, min_change_pct) if few_nights else 0,
-    )
-    names = {"host": series.host, "environment": series.environment_label, "model": series.model}
-    return ComparedSeries.of(verdict, before, after, **names, test=series.test_label, metric=series.metric)
-
-
 def compare_stored(
     session: Session,
     old: str,
     new: str,
     *,
-    min_change: Callable[[str], float],
+    metric_of: Callable[[Point], Metric],
     by: By | None = None,
     narrowing: Narrowing | None = None,
 ) -> Comparison:
-    """Without `by`, A and B are taken for the first kind of thing that the warehouse has both of."""
-    known = set()
-    for kind in (by,) if by else KINDS:
-        olds, news = (_read_side(session, kind, name, narrowing or Narrowing()) for name in (old, new))
-        known |= {name for name, sides in ((old, olds), (new, news)) if sides}
-        if not (olds and news):
+    """Compares A and B. Without `by`, they are the first kind of thing that the warehouse has both of."""
+    series = {one.id: one for one in session.scalars(select(Series))}
+    known: set[str] = set()
+    for kind in (by,) if by else get_args(By):
+        sides = [_read_side(session, kind, name, series) for name in (old, new)]
+        known |= {name for name, side in zip((old, new), sides, strict=True) if side}
+        if not all(sides):
             continue
-        if not (shared := [key for key in news if key in olds]):
-            raise InputError(f"{old} and {new} have no model and test in common")
-        alpha = 0.05 / len(shared)
-        rows = [
-            _compare(session, olds[k], news[k], kind, min_change(news[k].series.metric), alpha)
-            for k in shared
-        ]
-        evidence = (
-            "stored results; the 95% intervals hold for all rows together, and allow for night-to-night noise"
+        keeps = (narrowing or Narrowing()).keeps
+        olds, news = (
+            {k: v for k, v in side.items() if series[k].watched and keeps(series[k])} for side in sides
         )
+        matched = (
+            list(_rivals(olds, news, series))
+            if kind == "environment"
+            else [(k, k) for k in news if k in olds]
+        )
+        if not matched:
+            narrowed = " among those chosen" if narrowing and narrowing != Narrowing() else ""
+            raise InputError(f"{old} and {new} have no model and test in common{narrowed}")
+        rows = []
+        for before, after in matched:
+            metric = metric_of(point_of(series[after]))
+            noises = {
+                k: night_noise(nights, metric)
+                for k, nights in observe_histories(session, {before, after}).items()
+            }
+            noise = noises[before], noises[after]
+            change = latest_change(olds[before], news[after], metric, noise, ALPHA / len(matched))
+            rows.append(_named(change, series[before], series[after]))
+        alone = [(k, olds[k][-1:], ()) for k in olds.keys() - {before for before, _ in matched}]
+        alone_new = [(k, (), news[k][-1:]) for k in news.keys() - {after for _, after in matched}]
+        unmatched = [
+            _named(change_between(a, b, metric_of(point_of(series[k])), "unpaired"), series[k], series[k])
+            for k, a, b in sorted([*alone, *alone_new], key=lambda entry: entry[0])
+        ]
         return Comparison(
             by=kind,
             old=old,
             new=new,
-            evidence=evidence,
-            series=tuple(sorted(rows, key=lambda r: r.change_pct)),
+            evidence=_EVIDENCE,
+            series=tuple(worst_first(rows)),
+            unmatched=tuple(unmatched),
         )
     if unknown := [name for name in (old, new) if name not in known]:
         raise InputError(
@@ -210,4 +105,73 @@ def compare_stored(
         )
     raise InputError(
         f"{old} and {new} are not two of a kind: give two dates, environments, drivers or builds"
+    )
+
+
+def latest_change(
+    old: Sequence[Observation],
+    new: Sequence[Observation],
+    metric: Metric,
+    noise: tuple[Noise, Noise],
+    alpha: float,
+) -> Change:
+    """Compares two sides' latest levels, night by night if they share any."""
+    old, new = ([one for one in side if one.failure or one.value is not None] or side for side in (old, new))
+    if shared := {one.night for one in old} & {one.night for one in new}:
+        old, new = ([one for one in side if one.night in shared] for side in (old, new))
+    counts = [latest_level(side, own) for side, own in zip((old, new), noise, strict=True)]
+    if shared:
+        count = min(counts)
+        return change_between(old[-count:], new[-count:], metric, "matched pairs", alpha=alpha, noise=noise)
+    return change_between(old[-counts[0] :], new[-counts[1] :], metric, "unpaired", alpha=alpha, noise=noise)
+
+
+def _read_side(session: Session, by: By, name: str, series: Mapping[int, Series]) -> Sides:
+    if by == "build":  # of any purpose: only here does a re-run of an old commit belong with its like
+        builds = session.scalars(select(FingerprintRow.build).distinct())
+        # As in git, the start of a commit will do, from six characters on.
+        same = [b for b in builds if b and (same_commit(b, name) or (len(name) >= 6 and b.startswith(name)))]
+        return observe(session, FingerprintRow.build.in_(same), pooled=True)
+    condition: ColumnElement[bool] = FingerprintRow.driver == name
+    if by == "environment":
+        condition = HISTORY_ID.in_([key for key, one in series.items() if one.environment_label == name])
+    elif by == "date":
+        try:
+            is_date = re.fullmatch(r"\d{4}-\d\d-\d\d", name)
+            condition = MeasurementRow.night == date.fromisoformat(name) if is_date else false()
+        except ValueError:
+            condition = false()
+    return observe(session, condition, IS_WATCHED)
+
+
+def _rivals(olds: Sides, news: Sides, series: Mapping[int, Series]) -> Iterator[tuple[int, int]]:
+    """Matches two environments' histories of the same test on one host, and on one GPU where both ran there.
+
+    An import that has joined a live series still meets the other imports, under the names that it came with.
+    """
+    tests: dict[object, tuple[dict[int, str], dict[int, str]]] = defaultdict(lambda: ({}, {}))
+    for one in series.values():
+        for index, side in enumerate((olds, news)):
+            if (history := one.joins_id or one.id) in side:
+                key = one.host, one.suite, one.suite_version, one.model, one.test_label, one.metric
+                tests[key][index][history] = one.gpu
+    matched: dict[tuple[int, int], None] = {}
+    for before, after in tests.values():
+        every = list(product(before, after))
+        matched |= dict.fromkeys([(a, b) for a, b in every if before[a] == after[b]] or every)
+    yield from matched
+
+
+def _named(change: Change, old: Series, new: Series) -> SeriesChange:
+    return SeriesChange(
+        **dict(change),
+        host=new.host,
+        gpu=new.gpu,
+        old_gpu=old.gpu if "unknown" not in (old.gpu, new.gpu) and old.gpu != new.gpu else None,
+        environment=new.environment_label,
+        suite=new.suite,
+        model=new.model,
+        test=new.test_label,
+        metric=new.metric,
+        unit=new.unit,
     )

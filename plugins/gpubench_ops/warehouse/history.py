@@ -14,7 +14,7 @@ from gpubench_ops.warehouse.tables.results import FingerprintRow, MeasurementRow
 # A series that joins another is read as part of that one's history.
 HISTORY_ID = func.coalesce(Series.joins_id, Series.id)
 
-_NOT_ATTEMPTS = (Status.DEFERRED.value, Status.CANCELLED.value)
+NOT_ATTEMPTS = (Status.DEFERRED.value, Status.CANCELLED.value)
 
 
 class Night(NamedTuple):
@@ -59,7 +59,7 @@ def read_histories(session: Session, history_ids: Sequence[int]) -> dict[int, li
         )
         .add_columns(ResultRow.fingerprint_id, ResultRow.purpose)
         .join(ResultRow)
-        .where(row.series_id.in_(members), row.excluded.is_(None), row.status.not_in(_NOT_ATTEMPTS))
+        .where(row.series_id.in_(members), row.excluded.is_(None), row.status.not_in(NOT_ATTEMPTS))
         .where(ResultRow.purpose.in_([purpose.value for purpose in WATCHED_PURPOSES]))
         .order_by(ResultRow.started_at, row.id)
     )

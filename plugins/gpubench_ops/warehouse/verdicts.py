@@ -3,11 +3,11 @@
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from gpubench_ops.records.verdict import Verdict
+from gpubench_ops.records.verdict import DriverVerdict
 from gpubench_ops.warehouse.tables.verdicts import VerdictRow
 
 
-def store_verdict(session: Session, verdict: Verdict) -> bool:
+def store_verdict(session: Session, verdict: DriverVerdict) -> bool:
     """False if it is there already."""
     if session.get(VerdictRow, verdict.id):
         return False
@@ -16,12 +16,12 @@ def store_verdict(session: Session, verdict: Verdict) -> bool:
     return True
 
 
-def read_verdict(session: Session, verdict_id: str) -> Verdict | None:
+def read_verdict(session: Session, verdict_id: str) -> DriverVerdict | None:
     row = session.get(VerdictRow, verdict_id)
-    return Verdict.model_validate(row.document) if row else None
+    return DriverVerdict.model_validate(row.document) if row else None
 
 
-def read_verdicts(session: Session, limit: int = 100) -> list[Verdict]:
+def read_verdicts(session: Session, limit: int = 100) -> list[DriverVerdict]:
     """Newest first."""
     newest = select(VerdictRow.document).order_by(VerdictRow.made_at.desc()).limit(limit)
-    return [Verdict.model_validate(document) for document in session.scalars(newest)]
+    return [DriverVerdict.model_validate(document) for document in session.scalars(newest)]

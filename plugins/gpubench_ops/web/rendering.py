@@ -10,6 +10,8 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from pydantic_core import to_json
 
 from gpubench_ops.alerts import wording
+from gpubench_ops.records.change import worst_first
+from gpubench_ops.reports.comparison import rests_on
 from gpubench_ops.reports.markdown import number
 
 STATIC = Path(__file__).parent / "static"
@@ -25,8 +27,7 @@ def _number(value: float | None) -> str:
 def _percent(change_pct: float | None) -> str:
     if change_pct is None:
         return _UNKNOWN
-    # An interval from two or three values can reach dozens of digits.
-    return "over +9,999%" if change_pct > 9999 else f"{change_pct:+,.1f}%".replace("-", "\N{MINUS SIGN}")
+    return f"{change_pct:+,.1f}%".replace("-", "\N{MINUS SIGN}")
 
 
 def _duration(seconds: float | None) -> str:
@@ -72,6 +73,8 @@ _templates.filters |= {
     "counted": _counted,
     "spark": _spark,
     "short": wording.short,
+    "rests_on": rests_on,
+    "worst_first": worst_first,
     "words": lambda name: str(name).replace("_", " "),
     "json": lambda value: to_json(value, inf_nan_mode="null").decode(),
 }

@@ -24,8 +24,7 @@ def write_report(
         "written_at": utc_now(),
     }
     matrices = [
-        read_matrix(session, contest, contest.models, settings.min_change(contest.metric))
-        for contest in read_contests(session)
+        read_matrix(session, contest, contest.models, settings.metric) for contest in read_contests(session)
     ]
     pages = {
         # How messages are routed is nothing to publish.

@@ -15,7 +15,7 @@ from gpubench_ops.experiments.choice import Choice
 from gpubench_ops.night.host_session import host_taken
 from gpubench_ops.night.spool import load_spool, spool_folder
 from gpubench_ops.records import Purpose, Status, utc_now
-from gpubench_ops.reports.verdict import verdict_markdown
+from gpubench_ops.reports.comparison import verdict_markdown
 from gpubench_ops.warehouse import open_warehouse
 from gpubench_ops.warehouse.history import read_histories
 from gpubench_ops.warehouse.tables.alerts import Message

@@ -7,7 +7,8 @@ from gpubench_ops.experiments.backfill.by_commit import judge_backfill
 from gpubench_ops.experiments.backfill.planning import BackfillDate
 from gpubench_ops.experiments.backfill.targets import Target
 from gpubench_ops.records import PEAK_VRAM_MIB, Purpose, Revision, Source, Status
-from gpubench_ops.reports.verdict import verdict_markdown, verdict_message
+from gpubench_ops.reports.comparison import verdict_markdown, verdict_message
+from gpubench_ops.runner.registry import metric_of
 from gpubench_ops.warehouse import open_warehouse
 from gpubench_ops.warehouse.loading import load_results
 from tests import made
@@ -38,7 +39,7 @@ def judged(old, new, *, model="qwen", points=(made.PP512,), held_back=False):
     with open_warehouse().writing() as session:
         quarantine = {(result.id, 0): "not alone on the GPU" for result in backfilled if held_back}
         load_results(session, nightly + backfilled, quarantine)
-        return judge_backfill(session, dates, lambda metric: 1.0)
+        return judge_backfill(session, dates, metric_of)
 
 
 def test_a_backfill_on_one_unlucky_night_is_not_taken_for_a_worse_driver():

@@ -25,8 +25,8 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 def _of_alert(alert_id: int, context: Context) -> "Bisection":
     from gpubench_ops.alerts.triage import find_alert
     from gpubench_ops.alerts.view import read_bisection
+    from gpubench_ops.experiments.comparing import by_hand
     from gpubench_ops.experiments.explaining import explain, members_to_explain
-    from gpubench_ops.experiments.rerunning import Rerunner
     from gpubench_ops.records import Purpose
 
     with context.warehouse.reading() as session:
@@ -39,28 +39,23 @@ def _of_alert(alert_id: int, context: Context) -> "Bisection":
         raise InputError(
             f"alert {alert_id} has no series on this host whose old build can be run; try --good and --bad"
         )
-    return explain(
-        Rerunner(context.config, context.warehouse, Purpose.BISECTION, None), alert_id, members[0].id
-    )
+    with by_hand(context.config, context.warehouse, context.host, Purpose.BISECTION) as experimenter:
+        return explain(experimenter, context.warehouse, alert_id, members[0].id)
 
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:
     from gpubench_ops.alerts.wording import bisection_line
-    from gpubench_ops.experiments.comparing_builds import bisect_between
-    from gpubench_ops.night.host_session import host_taken
-    from gpubench_ops.night.spool import spool_folder
-    from gpubench_ops.records import Purpose
+    from gpubench_ops.experiments.comparing import bisect_between
 
     ends = (arguments.good, arguments.bad)
     if any(ends) if arguments.alert is not None else not all(ends):
         raise InputError("give an alert's id, or both --good and --bad")
-    with host_taken(context.config, context.host, Purpose.MANUAL, spool_folder()):
-        if arguments.alert is not None:
-            bisection = _of_alert(arguments.alert, context)
-        else:
-            bisection = bisect_between(
-                context.config, context.warehouse, context.host, *ends, narrowing_of(arguments)
-            )
+    if arguments.alert is not None:
+        bisection = _of_alert(arguments.alert, context)
+    else:
+        bisection = bisect_between(
+            context.config, context.warehouse, context.host, *ends, narrowing_of(arguments)
+        )
     culprit = bisection.culprit
     document = {"culprit": culprit and culprit.commit, **bisection.model_dump(mode="json")}
     context.show(document, f"{'Found' if culprit else 'Not narrowed to one:'} {bisection_line(bisection)}")

@@ -1,23 +1,31 @@
 """Judges backfilled dates: each new result against an old one of the same llama.cpp commit."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import date
+from datetime import date, timedelta
 from statistics import median
 
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from gpubench_ops.experiments.backfill import findings
-from gpubench_ops.experiments.backfill.night_noise import Row, judge_row
+from gpubench_ops.analysis.change import ALPHA, change_between
+from gpubench_ops.analysis.noise import night_noise
 from gpubench_ops.experiments.backfill.planning import BackfillDate
 from gpubench_ops.experiments.backfill.targets import INTERRUPTED, Target, results_of, stack_of
-from gpubench_ops.records import Measurement, Point, Result, content_id
-from gpubench_ops.records.verdict import Comparison, Failure, Side, Verdict
+from gpubench_ops.experiments.driver_verdicts import differences, named
+from gpubench_ops.records import Job, Metric, Point, Result, content_id
+from gpubench_ops.records.change import Observation, Pair, SeriesChange, observations_of
+from gpubench_ops.records.verdict import DriverComparison, DriverVerdict, Side
+from gpubench_ops.warehouse.history import HISTORY_ID
+from gpubench_ops.warehouse.loading import series_key
+from gpubench_ops.warehouse.observations import observe_histories
 from gpubench_ops.warehouse.results import StoredResult, read_results
-from gpubench_ops.warehouse.tables.results import ResultRow
+from gpubench_ops.warehouse.tables.results import ResultRow, Series
 
-MinChange = Callable[[str], float]
+MetricOf = Callable[[Point], Metric]
+# Measurements this far apart fall in different nights, whenever a night begins.
+_ANOTHER_NIGHT = timedelta(hours=16)
 
 
 @dataclass
@@ -29,7 +37,7 @@ class _Case:
     dates: list[date] = field(default_factory=list)
 
 
-def judge_backfill(session: Session, dates: Sequence[BackfillDate], min_change: MinChange) -> Verdict:
+def judge_backfill(session: Session, dates: Sequence[BackfillDate], metric_of: MetricOf) -> DriverVerdict:
     notes = [note for day in dates for note in day.notes]
     environments: dict[str, dict[tuple[str, str | None], _Case]] = defaultdict(dict)
     for day in sorted(dates, key=lambda day: day.night):
@@ -40,12 +48,12 @@ def judge_backfill(session: Session, dates: Sequence[BackfillDate], min_change: 
                 found = [s for s in results_of(session, job, target.commit) if target.is_met_by(s.result)]
                 cases[job.case, target.commit] = _Case(target, _answers(found))
             cases[job.case, target.commit].dates.append(day.night)
-    comparisons: list[Comparison] = []
+    comparisons: list[DriverComparison] = []
     baselines = {t.baseline.environment.label for day in dates for t in day.targets if t.baseline}
     for cases in environments.values():
         notes += _unmeasured(session, cases.values())
         measured = [case for case in cases.values() if case.new]
-        made = [c for own in (False, True) if (c := _against(session, measured, min_change, own_past=own))]
+        made = [c for own in (False, True) if (c := _against(session, measured, metric_of, own_past=own))]
         comparisons += made
         if measured and not made and (label := measured[0].target.job.environment.label) not in baselines:
             notes.append(
@@ -53,7 +61,7 @@ def judge_backfill(session: Session, dates: Sequence[BackfillDate], min_change: 
             )
     nights = tuple(sorted({day.night for day in dates}))
     notes = list(dict.fromkeys(notes))
-    return Verdict(
+    return DriverVerdict(
         id=content_id(nights, [comparison.result_ids for comparison in comparisons], notes),
         kind="backfill",
         dates=nights,
@@ -62,13 +70,17 @@ def judge_backfill(session: Session, dates: Sequence[BackfillDate], min_change: 
     )
 
 
+def _answered(stored: StoredResult) -> dict[Point, Observation]:
+    said = observations_of(stored.result, stored.held_back)
+    return {point: one for point, one in said.items() if one.failure or one.value is not None}
+
+
 def _answers(results: Iterable[StoredResult]) -> list[StoredResult]:
     """Those that give a number or a failure for some watched point, in an environment that started."""
     return [
         stored
         for stored in results
-        if stack_of(stored.result)
-        and any(m.watched for m in (*stored.valid, *filter(findings.failed, stored.result.measurements)))
+        if stack_of(stored.result) and any(point.watched for point in _answered(stored))
     ]
 
 
@@ -123,75 +135,83 @@ def _partners(case: _Case, candidates: Sequence[StoredResult], driver: str | Non
 
 
 def _against(
-    session: Session, cases: Sequence[_Case], min_change: MinChange, *, own_past: bool
-) -> Comparison | None:
+    session: Session, cases: Sequence[_Case], metric_of: MetricOf, *, own_past: bool
+) -> DriverComparison | None:
     candidates = [_old_results(session, case.target, own_past=own_past) for case in cases]
     if not any(candidates):
         return None
     first = cases[0].target
     driver = _old_driver(candidates, first.stack.get("driver"), own_past=own_past)
-    rows: dict[tuple[str, Point], Row] = {}
     no_partner: dict[date, list[str]] = defaultdict(list)
     paired: list[tuple[list[StoredResult], list[StoredResult]]] = []
     for case, found in zip(cases, candidates, strict=True):
         if old := _partners(case, found, driver):
             paired.append((old, case.new))
-            _add_pairs(rows, case, old)
         else:
             for day in case.dates:
                 no_partner[day].append(f"{case.target.job.suite} / {case.target.job.model.name}")
-    changed = findings.differences((old[-1].result, new[-1].result) for old, new in paired)
+    changed = differences((old[-1].result, new[-1].result) for old, new in paired)
     old_job = first.job if own_past or not first.baseline else first.baseline
     other_build = "The two sides ran different builds of llama.cpp, so the driver may not be the cause."
-    return Comparison(
+    return DriverComparison(
         host=first.job.host,
         old=Side(environment=old_job.environment.label, driver=driver),
         new=Side(environment=first.job.environment.label, driver=first.stack.get("driver")),
         changed=changed,
-        changes=tuple(
-            judge_row(session, row, point, min_change(point.metric), findings.ALPHA / len(rows))
-            for (_, point), row in rows.items()
-        ),
-        new_failures=findings.merged(f for old, new in paired for f in _fails_only_in(new, old)),
-        mended_failures=findings.merged(f for old, new in paired for f in _fails_only_in(old, new)),
         no_partner={day: tuple(names) for day, names in no_partner.items()},
         notes=(other_build,) if "build" in changed else (),
         result_ids=tuple(sorted({s.result.id for old, new in paired for s in (*old, *new)})),
-    )
+    ).showing(_changes(session, paired, metric_of))
 
 
-def _add_pairs(rows: dict[tuple[str, Point], Row], case: _Case, old: Sequence[StoredResult]) -> None:
-    for point in (point for point in case.target.job.points if point.watched):
-        before, after = (
-            [(stored.result, m) for stored in side for m in stored.valid if m.point == point]
-            for side in (old, case.new)
+def _changes(
+    session: Session, paired: Sequence[tuple[list[StoredResult], list[StoredResult]]], metric_of: MetricOf
+) -> list[SeriesChange]:
+    """Gives each series its change over all the commits, and one more for any commit that fails on one side."""
+    nights = [_nights_measured(stored.result for pair in paired for stored in pair[side]) for side in (0, 1)]
+    series: dict[tuple[str, Point], list[Pair]] = defaultdict(list)
+    jobs: dict[str, tuple[Job, Job]] = {}
+    for old, new in paired:
+        before, after, case = _pooled(old, nights[0]), _pooled(new, nights[1]), new[-1].result.job.case
+        jobs[case] = old[-1].result.job, new[-1].result.job
+        for point in (point for point in after if point.watched and point in before):
+            series[case, point].append((before[point], after[point]))
+    rows = []
+    for (case, point), pairs in series.items():
+        metric = metric_of(point)
+        history_id = session.scalar(select(HISTORY_ID).where(Series.key == series_key(jobs[case][0], point)))
+        noise = night_noise(
+            observe_histories(session, [history_id])[history_id] if history_id else [], metric
         )
-        if before and after:
-            row = rows.setdefault((case.target.job.case, point), Row(old[-1].result.job))
-            row.pairs.append((_pooled(m for _, m in before), _pooled(m for _, m in after)))
-            row.old += [result for result, _ in before]
-            row.new += [result for result, _ in after]
+        for failing in ((False, False), (False, True), (True, False)):
+            if alike := [(a, b) for a, b in pairs if (bool(a.failure), bool(b.failure)) == failing]:
+                olds, news = zip(*alike, strict=True)
+                change = change_between(
+                    olds, news, metric, "matched pairs", alpha=ALPHA / len(series), noise=(noise, noise)
+                )
+                rows.append(named(change, *jobs[case], point))
+    return rows
 
 
-def _pooled(measurements: Iterable[Measurement]) -> float:
-    """The median over all their processes, so that a thorough baseline weighs more than one night."""
-    return median(median(process) for m in measurements for process in m.samples or [[m.value or 0]])
+def _nights_measured(results: Iterable[Result]) -> dict[str, date]:
+    """Dates each result by the clock: a backfill measures many dates in one night, and they share its noise."""
+    nights, start = {}, None
+    for result in sorted(results, key=lambda result: result.started_at):
+        if start is None or result.started_at - start >= _ANOTHER_NIGHT:
+            start = result.started_at
+        nights[result.id] = start.date()
+    return nights
 
 
-def _fails_only_in(side: Sequence[StoredResult], other: Sequence[StoredResult]) -> list[Failure]:
-    """By each side's last word on a point: a crash that its retry got over does not count."""
+def _pooled(results: Sequence[StoredResult], nights: Mapping[str, date]) -> dict[Point, Observation]:
+    """Takes the median over all processes, so that a thorough baseline weighs more than one night.
 
-    def last_words(results: Sequence[StoredResult]) -> dict[Point, tuple[Result, Measurement]]:
-        said = (
-            (s.result, m)
-            for s in results
-            for m in (*s.valid, *filter(findings.failed, s.result.measurements))
-        )
-        return {measurement.point: (result, measurement) for result, measurement in said}
-
-    worked = {point for point, (_, measurement) in last_words(other).items() if measurement.value is not None}
-    return [
-        findings.failure_of(result, measurement)
-        for point, (result, measurement) in last_words(side).items()
-        if point.watched and point in worked and measurement.is_failure
-    ]
+    A failure stands only as the last word: a crash that its retry got over does not count.
+    """
+    pooled: dict[Point, Observation] = {}
+    for stored in results:
+        for point, one in _answered(stored).items():
+            repeats = (*pooled.get(point, Observation(None)).repeats, *one.repeats)
+            value = median(repeats) if repeats and not one.failure else one.value
+            pooled[point] = one._replace(value=value, repeats=repeats, night=nights[stored.result.id])
+    return pooled

@@ -5,10 +5,10 @@ from sqlalchemy import delete, select, update
 from gpubench_ops.alerts import outbox
 from gpubench_ops.config import Config
 from gpubench_ops.experiments.backfill.by_commit import judge_backfill
-from gpubench_ops.experiments.backfill.findings import write_report
 from gpubench_ops.experiments.backfill.planning import BackfillDate
-from gpubench_ops.records.verdict import Verdict
-from gpubench_ops.reports.verdict import verdict_message
+from gpubench_ops.experiments.driver_verdicts import write_report
+from gpubench_ops.records.verdict import DriverVerdict
+from gpubench_ops.reports.comparison import verdict_message
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.tables.verdicts import BackfillDateRow
 from gpubench_ops.warehouse.verdicts import store_verdict
@@ -29,14 +29,14 @@ def finish_date(warehouse: Warehouse, run: str) -> dict[str, bool]:
         return {day.run: day.finished for day in session.execute(select(row.run, row.finished))}
 
 
-def close_backfill(config: Config, warehouse: Warehouse) -> Verdict | None:
+def close_backfill(config: Config, warehouse: Warehouse) -> DriverVerdict | None:
     """None if no date waits. A repeat that measured nothing new gives the same verdict, and no second message."""
     with warehouse.reading() as session:
         rows = session.scalars(select(BackfillDateRow)).all()
         dates = [BackfillDate.model_validate(row.document) for row in rows]
         if not dates:
             return None
-        verdict = judge_backfill(session, dates, config.alerts.min_change)
+        verdict = judge_backfill(session, dates, config.alerts.metric)
     with warehouse.writing() as session:
         taken = delete(BackfillDateRow).where(BackfillDateRow.run.in_([row.run for row in rows]))
         if (

@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session, aliased
 
 from gpubench_ops.night.spool import spool_folder
 from gpubench_ops.records import Job, Measurement, Purpose, Record, Result, Status
+from gpubench_ops.records.commits import SHORTEST_COMMIT, same_commit
 from gpubench_ops.runner.attempt import RESULT_FILE
 from gpubench_ops.runner.registry import all_suites
 from gpubench_ops.warehouse.results import StoredResult, read_results
@@ -20,7 +21,6 @@ INTERRUPTED = (Status.DEFERRED, Status.CANCELLED)
 # Other runs may have used other programs, or a single process, under the environment's name.
 _COMPARABLE = [Purpose.NIGHTLY.value, Purpose.BACKFILL.value]
 _SAYS_NOTHING = (*INTERRUPTED, Status.BUILD_FAILED, Status.ENVIRONMENT_ERROR)
-_SHORT_COMMIT = 7
 _LATEST_RESULTS = 60
 
 
@@ -44,7 +44,7 @@ class Target(Record):
         ours, theirs = self.commit, result.fingerprint.build
         if not (ours and theirs):
             return not ours and not self.job.source_error
-        return is_same_commit(ours, theirs)
+        return same_commit(ours, theirs)
 
     def same_stack(self, result: Result) -> bool:
         return bool(self.stack) and stack_of(result) == self.stack
@@ -57,11 +57,6 @@ class Target(Record):
         )
 
 
-def is_same_commit(one: str, other: str) -> bool:
-    """llama.cpp's programs report a short one."""
-    return one.startswith(other) or other.startswith(one)
-
-
 def stack_of(result: Result) -> dict[str, str]:
     return {name: value for name, value in result.fingerprint.flat().items() if name in STACK}
 
@@ -72,7 +67,7 @@ def results_of(session: Session, job: Job, commit: str | None) -> list[StoredRes
     ids = select(row.id).where(row.case == job.case, row.purpose.in_(_COMPARABLE))
     if commit:
         ids = ids.join(fingerprint, fingerprint.id == row.fingerprint_id).where(
-            func.substr(fingerprint.build, 1, _SHORT_COMMIT) == commit[:_SHORT_COMMIT]
+            func.substr(fingerprint.build, 1, SHORTEST_COMMIT) == commit[:SHORTEST_COMMIT]
         )
     latest = session.scalars(ids.order_by(row.started_at.desc()).limit(_LATEST_RESULTS)).all()
     found = read_results(session, ResultRow.id.in_(latest)) if latest else []
@@ -98,7 +93,10 @@ def _settles(measurement: Measurement, result: Result) -> bool:
 def lacking(
     session: Session, target: Target, spooled: Sequence[StoredResult], *, thorough: bool = False
 ) -> Job | None:
-    """The target's job, cut down to what has no answer yet. If `thorough`, one with fewer repeats is none."""
+    """Returns the target's job, cut down to the points that have no answer yet.
+
+    With `thorough`, a stored result with too few repeats does not count.
+    """
     job = target.job
     settled = {
         measurement.point
@@ -110,6 +108,6 @@ def lacking(
     wanted = [point for point in job.points if point.watched] or job.points
     if settled.issuperset(wanted):
         return None
-    if not job.model.path:  # a suite that derives numbers from a whole sweep needs all of it
+    if not all_suites()[job.suite].independent_points:
         return job
     return job.replace(points=tuple(point for point in job.points if point not in settled))

@@ -6,9 +6,9 @@ from fastapi import APIRouter, Response
 from sqlalchemy import select
 
 from gpubench_ops.errors import InputError
-from gpubench_ops.records.verdict import OUTCOMES
+from gpubench_ops.records.change import By
 from gpubench_ops.warehouse.catalogue import comparable_names
-from gpubench_ops.warehouse.comparison import By, Narrowing, compare_stored
+from gpubench_ops.warehouse.comparison import Narrowing, compare_stored
 from gpubench_ops.warehouse.paging import page_of, read_page
 from gpubench_ops.warehouse.tables.verdicts import VerdictRow
 from gpubench_ops.warehouse.verdicts import read_verdict
@@ -17,7 +17,6 @@ from gpubench_ops.web.visit import PageNumber, Visiting, Words, found
 router = APIRouter()
 
 _VERDICTS_A_PAGE = 10
-_WORST_FIRST: dict[str, int] = {outcome: place for place, outcome in enumerate(OUTCOMES)}
 
 
 @router.get("/compare")
@@ -36,12 +35,11 @@ def compare(
             narrowing = Narrowing(models=(f"*{model.strip()}*",))
             try:
                 comparison = compare_stored(
-                    session, old, new, min_change=visit.settings.min_change, by=by, narrowing=narrowing
+                    session, old, new, metric_of=visit.settings.metric, by=by, narrowing=narrowing
                 )
             except InputError as error:
                 problem = str(error)
-        compared = comparison.series if comparison else ()
-        rows = sorted(compared, key=lambda row: (_WORST_FIRST[row.outcome], -abs(row.change_pct)))
+        rows = [*comparison.series, *comparison.unmatched] if comparison else []
         newest = select(VerdictRow).order_by(VerdictRow.made_at.desc())
         return visit.page(
             "compare.html",

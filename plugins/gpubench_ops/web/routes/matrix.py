@@ -22,5 +22,5 @@ def matrix(visit: Visiting, test: str = "", q: Words = "", page: PageNumber = 1)
         words = q.casefold().split()
         models = [model for model in contest.models if all(word in model.casefold() for word in words)]
         listed = page_of(models, page, _MODELS_A_PAGE)
-        table = read_matrix(session, contest, listed.items, visit.settings.min_change(contest.metric))
+        table = read_matrix(session, contest, listed.items, visit.settings.metric)
         return visit.page("matrix.html", matrix=table, contests=contests, listed=listed, q=q)

@@ -1,0 +1,72 @@
+"""How much a series varies from night to night, and which of its latest nights are one level."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from gpubench_ops.analysis.scale import RESOLUTION, Scale
+from gpubench_ops.analysis.suspicion import PRIOR_NOISE
+from gpubench_ops.records import Metric
+from gpubench_ops.records.change import Observation
+
+# Cases that take turns wait up to 19 nights (docs/figures.md). Over a longer gap, a difference is mostly gains.
+_LONGEST_GAP_DAYS = 21
+# With fewer differences of its own, a series' noise is made up to this many with the prior's.
+_ENOUGH_DIFFERENCES = 10
+_DIFFERENCES_KEPT = 60
+# A difference beyond 3.5 standard deviations, taken as 1.48 median differences, is a step or an outlier.
+_STEP_MEDIANS = 3.5 * 1.4826
+# A level reaches back at most this far, and ends at a night that one in a hundred of its own would match.
+_LEVEL_DAYS, _LEVEL_NIGHTS, _LEVEL_DEVIATIONS = 30, 10, 2.6
+
+
+@dataclass(frozen=True)
+class Noise:
+    """The relative standard deviation of one night's value, and how well that is known."""
+
+    deviation: float
+    degrees_of_freedom: float = _ENOUGH_DIFFERENCES
+
+
+def night_noise(history: Sequence[Observation], metric: Metric) -> Noise:
+    """Estimates noise from the differences between neighbouring nights, which steps and trends hardly touch.
+
+    This is von Neumann's mean square successive difference (1941), without the outliers.
+    """
+    valued = [one for one in history if one.value is not None and one.night]
+    raw = np.array([one.value for one in valued], dtype=np.float64)
+    gaps = [(b.night - a.night).days for a, b in pairwise(valued) if a.night and b.night]
+    sizes = np.abs(np.diff(Scale.of(raw).forward(raw)))[np.array(gaps) <= _LONGEST_GAP_DAYS] / math.sqrt(2)
+    sizes = sizes[-_DIFFERENCES_KEPT:]
+    prior = 0.0 if metric.repeats_exactly else PRIOR_NOISE
+    # The prior has two votes, so that a young series' only difference is not taken for noise when it is a step.
+    usual = np.sort([prior, prior, *sizes])[(len(sizes) + 1) // 2]
+    sizes = sizes[sizes <= _STEP_MEDIANS * max(usual, RESOLUTION)]
+    own, lacking = float(sizes @ sizes), max(_ENOUGH_DIFFERENCES - len(sizes), 0)
+    variance = max(own / max(len(sizes), 1), (own + lacking * prior**2) / (len(sizes) + lacking))
+    # Neighbouring differences share a night, so each is worth two thirds of a degree of freedom.
+    return Noise(math.sqrt(variance), max(2 * len(sizes) / 3, _ENOUGH_DIFFERENCES))
+
+
+def latest_level(history: Sequence[Observation], noise: Noise) -> int:
+    """Counts the latest nights that agree within the noise, or that all gave no value."""
+    if not history or not (last := history[-1]).night:
+        return len(history)
+    recent = [
+        one for one in history[-_LEVEL_NIGHTS:] if one.night and (last.night - one.night).days <= _LEVEL_DAYS
+    ]
+    level = [last]
+    for one in reversed(recent[:-1]):
+        if (one.value is None, one.failure) != (last.value is None, last.failure):
+            break
+        if one.value is not None:
+            raw = np.array([other.value for other in (one, *level)], dtype=np.float64)
+            scaled = Scale.of(raw).forward(raw)
+            limit = _LEVEL_DEVIATIONS * noise.deviation * math.sqrt(1 + 1 / len(level))
+            if abs(scaled[0] - scaled[1:].mean()) > limit + RESOLUTION:
+                break
+        level.append(one)
+    return len(level)

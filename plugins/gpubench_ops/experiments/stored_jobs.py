@@ -1,0 +1,29 @@
+"""Turns a stored result back into a job that today's machine can run."""
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from gpubench_ops.config import Config
+from gpubench_ops.errors import JobFailed
+from gpubench_ops.records import Job, Status
+from gpubench_ops.warehouse.results import read_result
+from gpubench_ops.warehouse.tables.results import FingerprintRow, ResultRow
+
+
+def build_of(session: Session, result_id: str | None) -> str | None:
+    return session.scalar(select(FingerprintRow.build).join(ResultRow).where(ResultRow.id == result_id))
+
+
+def job_of(session: Session, config: Config, result_id: str) -> Job:
+    """Returns the result's job. Its environment is the config's, since a stored one lacks its secrets."""
+    stored = read_result(session, result_id)
+    assert stored
+    job = stored.result.job
+    configured = config.environments(job.host) if job.host in config.hosts else []
+    environment = next((e for e in configured if e.label == job.environment.label), None)
+    if environment is None:
+        raise JobFailed(Status.ENVIRONMENT_ERROR, f"the config no longer has {job.environment.label}")
+    revision = job.revision
+    if revision and environment.recipe:
+        revision = revision.replace(source=environment.recipe.source)
+    return job.replace(environment=environment, revision=revision)

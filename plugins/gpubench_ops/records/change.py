@@ -1,0 +1,140 @@
+"""Old against new for one series: what each side gave, and the change between them."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import date
+from typing import Literal, NamedTuple, get_args
+
+from gpubench_ops.records.base import Record
+from gpubench_ops.records.measurement import Point
+from gpubench_ops.records.result import Result
+from gpubench_ops.records.status import Status
+
+# Worst first.
+Outcome = Literal["newly failing", "worse", "better", "mended", "same", "undecided", "not measured"]
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+# Adjacent pairs ran back to back. Matched pairs share a night or a commit. Otherwise nothing pairs the sides.
+Design = Literal["adjacent pairs", "matched pairs", "unpaired"]
+
+
+class Observation(NamedTuple):
+    """What one side gave on one occasion: a value, a failure, or neither, with a reason."""
+
+    value: float | None
+    night: date | None = None  # when it was measured: values of one night share that night's noise
+    build: str | None = None
+    repeats: tuple[float, ...] = ()  # the values that `value` is the median of
+    failure: Status | None = None
+    reason: str | None = None
+
+
+Pair = tuple[Observation, Observation]  # old, new
+
+
+def observations_of(result: Result, held_back: Mapping[int, str]) -> dict[Point, Observation]:
+    """Returns a result's last word on each point. `held_back` says, by position, why a value must not be used."""
+    found = {}
+    for position, one in enumerate(result.measurements):
+        value = None if position in held_back else one.value
+        found[one.point] = Observation(
+            value,
+            result.job.night,
+            result.fingerprint.build,
+            repeats=() if value is None else tuple(map(statistics.median, one.samples)),
+            failure=one.status if one.is_failure and one.status is not Status.CANCELLED else None,
+            reason=held_back.get(position, one.reason),
+        )
+    return found
+
+
+class Basis(Record):
+    """What one side of a change rests on. `failure` and `reason` are the latest of those without a value."""
+
+    nights: tuple[date, ...] = ()
+    builds: tuple[str, ...] = ()
+    values: int = 0
+    failures: int = 0
+    failure: Status | None = None
+    reason: str | None = None
+
+
+class Change(Record):
+    """`change_pct` is 100 x (new / old - 1). Its interval is None where the values cannot bound it."""
+
+    outcome: Outcome
+    old: float | None = None
+    new: float | None = None
+    change_pct: float | None = None
+    low_pct: float | None = None
+    high_pct: float | None = None
+    confidence: float = 0.95
+    pairs: int = 0
+    design: Design | None = None  # None in what release 0.1.0 stored
+    night_noise_pct: float | None = None  # None for adjacent pairs, which share their night
+    old_basis: Basis = Basis()
+    new_basis: Basis = Basis()
+
+    @property
+    def is_worse(self) -> bool:
+        return self.outcome in ("worse", "newly failing")
+
+    @property
+    def why_no_value(self) -> str | None:
+        """Says why a side has no value."""
+        sides = {"old": (self.old, self.old_basis), "new": (self.new, self.new_basis)}
+        said = [
+            ": ".join(
+                filter(None, [name, basis.failure, basis.reason or (None if basis.failure else "no result")])
+            )
+            for name, (value, basis) in sides.items()
+            if value is None
+        ]
+        return "; ".join(said) or None
+
+
+class SeriesChange(Change):
+    """A change with the names of its series. Where the sides differ in a name, it is the new side's."""
+
+    host: str = ""
+    gpu: str = ""
+    old_gpu: str | None = None  # only where it is another one
+    environment: str = ""
+    suite: str
+    model: str
+    test: str
+    metric: str
+    unit: str
+
+    @property
+    def place(self) -> str:
+        gpus = f"{self.gpu} against {self.old_gpu}" if self.old_gpu else self.gpu
+        return " / ".join(name for name in (self.host, gpus) if name not in ("", "unknown"))
+
+
+def worst_first(changes: Iterable[SeriesChange]) -> list[SeriesChange]:
+    return sorted(changes, key=lambda change: (OUTCOMES.index(change.outcome), -abs(change.change_pct or 0)))
+
+
+def tally(outcomes: Iterable[Outcome]) -> str:
+    counts = Counter(outcomes)
+    return ", ".join(f"{counts[name]} {name}" for name in OUTCOMES if counts[name]) or "nothing to pair"
+
+
+def fails_a_gate(changes: Sequence[Change]) -> bool:
+    """Tells whether anything is worse, or nothing at all could be compared."""
+    return any(c.is_worse for c in changes) or all(c.outcome == "not measured" for c in changes)
+
+
+By = Literal["date", "environment", "driver", "build"]
+
+
+class Comparison(Record):
+    """Two dates, environments, drivers or builds. `unmatched` has the series that only one of them ran."""
+
+    by: By
+    old: str
+    new: str
+    evidence: str
+    series: tuple[SeriesChange, ...]
+    unmatched: tuple[SeriesChange, ...] = ()

@@ -1,0 +1,104 @@
+import pytest
+
+from gpubench_ops.errors import InputError
+from gpubench_ops.experiments import loop
+from gpubench_ops.experiments.comparing import compare_environments
+from gpubench_ops.experiments.driver_verdicts import report_path
+from gpubench_ops.filelock import try_lock
+from gpubench_ops.host.locks import lock_folder
+from gpubench_ops.records import Purpose, Status
+from gpubench_ops.warehouse import open_warehouse
+from gpubench_ops.warehouse.verdicts import read_verdict
+from tests.fake_machine import HOST, stored_results
+
+
+def compare(machine, old="radv", new="next", *, max_pairs=20, **behaviour):
+    machine.add_models("unpinned")
+    machine.add_environment("next")
+    machine.set_driver("next", "Mesa 26", **behaviour)
+    machine.write_config(gdn={"environments": ["radv"], "pinned": ["radv/qwen"]})
+    return compare_environments(machine.config, HOST, open_warehouse(), old, new, max_pairs=max_pairs)
+
+
+def test_pairs_are_adjacent_and_balanced_until_each_test_is_decided(machine):
+    verdict = compare(machine, pp=900)
+    (comparison,) = verdict.comparisons
+    assert [(c.model, c.outcome, round(c.change_pct)) for c in comparison.changes] == [
+        ("qwen", "worse", -10),
+        ("qwen", "same", 0),
+    ]
+    order = [result.job.environment.name for result in stored_results()]
+    assert {tuple(order[:2]), tuple(order[2:4])} == {("radv", "next"), ("next", "radv")}
+    positions = [result.job.position for result in stored_results()]
+    assert [one.pair for one in positions] == [number // 2 for number in range(len(order))]
+    assert [one.side for one in positions] == [{"radv": "old", "next": "new"}[name] for name in order]
+    assert len({one.experiment for one in positions}) == 1
+    assert len(order) < 40 and {result.job.purpose for result in stored_results()} == {Purpose.MANUAL}
+    assert machine.events == ["before", "after"] and "Mesa 26" in report_path(verdict).read_text()
+    with open_warehouse().reading() as session:
+        assert read_verdict(session, verdict.id) == verdict
+
+
+def test_a_test_that_fails_on_the_new_side_is_a_new_failure_after_three_tries(machine):
+    (comparison,) = compare(machine, fault="out_of_memory", fault_when="tg4").comparisons
+    assert [(failure.test[:3], failure.status) for failure in comparison.new_failures] == [
+        ("tg4", Status.OUT_OF_MEMORY)
+    ]
+    assert comparison.tally == "1 newly failing, 1 same" and len(stored_results()) == 6
+
+
+def test_too_few_pairs_decide_nothing(machine):
+    assert compare(machine, max_pairs=1, pp=500).comparisons[0].tally == "2 undecided"
+
+
+@pytest.mark.parametrize(("new", "message"), [("nxt", "did you mean 'next'"), ("radv", "two different")])
+def test_a_bad_choice_is_refused_before_the_host_is_taken(machine, new, message):
+    with pytest.raises(InputError, match=message):
+        compare(machine, new=new)
+    assert machine.events == []
+
+
+def test_one_crash_is_no_new_failure_but_stays_on_show(machine):
+    verdict = compare(machine, fault="crash", fault_when="tg4", fault_calls="5,6")
+    (comparison,) = verdict.comparisons
+    assert (comparison.tally, verdict.is_worse) == ("2 same", False)
+    assert "0 old and 1 new runs failed" in report_path(verdict).read_text()
+
+
+def test_a_failure_in_the_only_pair_is_never_green(machine):
+    assert compare(machine, max_pairs=1, fault="crash", fault_when="tg4").is_worse
+
+
+def test_no_other_job_gets_the_locks_between_an_experiments_processes(machine, monkeypatch):
+    run_job, free = loop.run_job, []
+
+    def then_try_the_lock(*arguments, **options):
+        results = run_job(*arguments, **options)
+        with try_lock(lock_folder() / "host.lock") as taken:
+            free.append(taken)
+        return results
+
+    monkeypatch.setattr(loop, "run_job", then_try_the_lock)
+    compare(machine, max_pairs=2)
+    assert free == [False] * 4
+    with try_lock(lock_folder() / "host.lock") as taken:
+        assert taken
+
+
+def test_the_json_keeps_the_keys_of_release_0_1_0(machine):
+    document = compare(machine, max_pairs=2, fault="crash", fault_when="tg4").model_dump(mode="json")
+    (comparison,) = document["comparisons"]
+    assert document.keys() >= {"format", "id", "kind", "made_at", "dates", "notes"}
+    assert comparison.keys() >= {
+        "host",
+        "old",
+        "new",
+        "changed",
+        "mended_failures",
+        "no_partner",
+        "notes",
+        "result_ids",
+    }
+    assert comparison["new_failures"][0].keys() >= {"suite", "model", "test", "status", "reason", "builds"}
+    released = "suite model test metric unit old new outcome change_pct low_pct high_pct confidence pairs night_noise_pct"
+    assert comparison["changes"][0].keys() >= set(released.split())

@@ -1,0 +1,68 @@
+import json
+
+import pytest
+
+from gpubench_ops.cli.main import main
+from gpubench_ops.records import Gpu, Purpose, Status
+from gpubench_ops.reports.comparison import comparison_markdown
+from gpubench_ops.runner.registry import metric_of
+from gpubench_ops.warehouse.comparison import compare_stored
+from tests import made
+from tests.alerts.histories import add, noisy
+
+
+def compared(warehouse, old, new):
+    with warehouse.reading() as session:
+        return compare_stored(session, old, new, metric_of=metric_of)
+
+
+def test_hosts_and_gpus_are_never_pooled_and_each_row_says_where_it_ran(warehouse):
+    for host, gpu, level in (("box", "small", 100), ("box", "large", 400), ("other", "large", 800)):
+        for environment, factor in (("a", 1), ("b", 0.9)):
+            add(warehouse, [level * factor] * 3, environment=environment, host=host, gpu=Gpu(name=gpu))
+    comparison = compared(warehouse, "a", "b")
+    rows = {row.place: (row.old, row.new) for row in comparison.series}
+    assert rows == {"box / small": (100, 90), "box / large": (400, 360), "other / large": (800, 720)}
+    assert "other / large / b" in comparison_markdown(comparison)
+
+
+def test_environments_on_different_gpus_meet_each_gpu_apart(warehouse):
+    add(warehouse, [100], environment="a", gpu=Gpu(name="small"))
+    add(warehouse, [400], environment="a", gpu=Gpu(name="large"))
+    add(warehouse, [200], environment="b", gpu=Gpu(name="third"))
+    rows = {row.place: row.change_pct for row in compared(warehouse, "a", "b").series}
+    assert rows == {"box / third against small": 100, "box / third against large": -50}
+
+
+def test_shared_nights_are_paired_at_the_latest_level(warehouse):
+    add(warehouse, noisy(100, 24), environment="a")
+    add(warehouse, [*noisy(70, 17), *noisy(110, 3)], environment="b")
+    (row,) = compared(warehouse, "a", "b").series
+    assert (row.outcome, round(row.change_pct), row.design) == ("better", 10, "matched pairs")
+    assert row.old_basis.nights == row.new_basis.nights == tuple(made.night(n) for n in (17, 18, 19))
+
+
+def test_a_crash_is_a_row_and_a_series_of_one_side_is_listed_apart(warehouse, capsys):
+    for number, (build, tg) in enumerate((("a" * 40, 50), ("b" * 40, Status.CRASHED))):
+        job = made.job(number, points=(made.PP512, made.TG128))
+        made.store(warehouse, [made.result(job, [1000, tg], fingerprint={"build": build})])
+    add(warehouse, [5], model="rotating", fingerprint=lambda number: {"build": "a" * 40})
+    for sides in (("a" * 7, "b" * 12), (str(made.night(0)), str(made.night(1)))):
+        assert main(["compare", *sides, "--json"]) == 1
+        document = json.loads(capsys.readouterr().out)
+        assert [row["outcome"] for row in document["series"]] == ["newly failing", "undecided"]
+        assert [(row["model"], row["outcome"]) for row in document["unmatched"]] == [
+            ("rotating", "not measured")
+        ]
+    assert document.keys() >= {"by", "old", "new", "evidence"}
+    released = "host environment model test metric old new outcome change_pct low_pct high_pct"
+    assert document["series"][1].keys() >= set(released.split())
+
+
+def test_an_import_that_joined_a_live_series_still_meets_the_other_imports(warehouse):
+    imported = {"purpose": Purpose.IMPORTED, "host": "unknown", "gpu": Gpu(name="unknown")}
+    add(warehouse, [100], environment="a", **imported)
+    add(warehouse, [80], environment="b", **imported)
+    add(warehouse, [100], environment="a", start=5)
+    (row,) = compared(warehouse, "a", "b").series
+    assert (row.change_pct, row.new_basis.nights) == (pytest.approx(-20), (made.night(0),))

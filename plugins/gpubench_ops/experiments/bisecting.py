@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gpubench_ops.alerts.view import read_bisection
-from gpubench_ops.analysis.bisection import CommitVerdict, Culprit, Probe, next_step
+from gpubench_ops.analysis.bisection import CommitMark, Culprit, Probe, next_step
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.experiments.loop import Experiment, Experimenter, at_commit, is_settled
 from gpubench_ops.llama.build.git_mirror import GitMirror
@@ -40,7 +40,7 @@ class Symptom:
     def half_pct(self) -> float:
         return abs(self.change_pct or 0) / 2
 
-    def verdict(self, change: Change) -> CommitVerdict | None:
+    def verdict(self, change: Change) -> CommitMark | None:
         """Says whether a commit has the symptom, or at least half of it. None while more pairs are needed."""
         if self.status and change.new is not None:
             return "good"

@@ -105,6 +105,12 @@ def test_learnt_noise_keeps_the_error_rate(nights, deviation):
     assert wrong <= 0.07 * 300
 
 
+def test_a_run_of_close_nights_does_not_turn_the_usual_ones_into_outliers():
+    differences = np.array([1, -1, 1, -1, 4, -5, 1, -1, 1, 6, -8, 1, -1, 1, -10, 11, -1, 1, -1]) / 1000
+    history = side(100 * np.exp(np.cumsum([0, *differences])))
+    assert night_noise(history, TOKENS_PER_S).deviation == pytest.approx(np.sqrt(np.mean(differences**2) / 2))
+
+
 def test_steps_and_gains_over_months_are_not_noise():
     rng = np.random.default_rng(1)
     stepped = np.repeat([100, 150, 90, 200], 10) * rng.lognormal(0, 0.01, 40)

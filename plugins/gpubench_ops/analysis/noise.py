@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from gpubench_ops.analysis.scale import RESOLUTION, Scale
+from gpubench_ops.analysis.scale import RESOLUTION, Floats, Scale
 from gpubench_ops.analysis.suspicion import PRIOR_NOISE
 from gpubench_ops.records import Metric
 from gpubench_ops.records.change import Observation
@@ -17,8 +17,9 @@ _LONGEST_GAP_DAYS = 21
 # With fewer differences of its own, a series' noise is made up to this many with the prior's.
 _ENOUGH_DIFFERENCES = 10
 _DIFFERENCES_KEPT = 60
-# A difference beyond 3.5 standard deviations, taken as 1.48 median differences, is a step or an outlier.
-_STEP_MEDIANS = 3.5 * 1.4826
+# A difference beyond 3.5 standard deviations is a step or an outlier (Iglewicz and Hoaglin, 1993).
+_STEP_DEVIATIONS = 3.5
+_DEVIATION_PER_MEDIAN = 1.4826  # for normal noise
 # A level reaches back at most this far, and ends at a night that one in a hundred of its own would match.
 _LEVEL_DAYS, _LEVEL_NIGHTS, _LEVEL_DEVIATIONS = 30, 10, 2.6
 
@@ -44,11 +45,25 @@ def night_noise(history: Sequence[Observation], metric: Metric) -> Noise:
     prior = 0.0 if metric.repeats_exactly else PRIOR_NOISE
     # The prior has two votes, so that a young series' only difference is not taken for noise when it is a step.
     usual = np.sort([prior, prior, *sizes])[(len(sizes) + 1) // 2]
-    sizes = sizes[sizes <= _STEP_MEDIANS * max(usual, RESOLUTION)]
+    sizes = _without_steps(sizes, _DEVIATION_PER_MEDIAN * max(usual, RESOLUTION))
     own, lacking = float(sizes @ sizes), max(_ENOUGH_DIFFERENCES - len(sizes), 0)
     variance = max(own / max(len(sizes), 1), (own + lacking * prior**2) / (len(sizes) + lacking))
     # Neighbouring differences share a night, so each is worth two thirds of a degree of freedom.
     return Noise(math.sqrt(variance), max(2 * len(sizes) / 3, _ENOUGH_DIFFERENCES))
+
+
+def _without_steps(sizes: Floats, deviation: float) -> Floats:
+    """Drops the differences that noise does not explain, starting from a first guess at its deviation.
+
+    A median of few values is often far too low, so those that are kept may vouch for more.
+    """
+    kept = sizes[sizes <= _STEP_DEVIATIONS * deviation]
+    while len(kept):
+        wider = sizes[sizes <= _STEP_DEVIATIONS * math.sqrt(np.mean(kept**2))]
+        if len(wider) <= len(kept):
+            break
+        kept = wider
+    return kept
 
 
 def latest_level(history: Sequence[Observation], noise: Noise) -> int:

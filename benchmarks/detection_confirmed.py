@@ -20,8 +20,9 @@ from pathlib import Path
 import numpy as np
 
 from gpubench_ops.analysis.history import judge_history
-from gpubench_ops.analysis.paired import DEFAULT_MIN_CHANGE_PCT, NIGHTLY_REPEATS, night_alpha
+from gpubench_ops.analysis.paired import NIGHTLY_REPEATS, night_alpha
 from gpubench_ops.analysis.policy import Action, Pair, next_move
+from gpubench_ops.records.metric import DEFAULT_MIN_CHANGE_PCT
 
 TG128_FILE = Path(__file__).with_name("detection_tg128.txt")
 ALPHA = night_alpha(100)

@@ -100,5 +100,6 @@ def test_the_json_keeps_the_keys_of_release_0_1_0(machine):
         "result_ids",
     }
     assert comparison["new_failures"][0].keys() >= {"suite", "model", "test", "status", "reason", "builds"}
-    released = "suite model test metric unit old new outcome change_pct low_pct high_pct confidence pairs night_noise_pct"
+    released = "suite model test metric unit old new outcome change_pct low_pct high_pct"
+    released += " confidence pairs night_noise_pct"
     assert comparison["changes"][0].keys() >= set(released.split())

@@ -11,7 +11,6 @@ from gpubench_ops.records.change import Outcome
 
 # benchmarks/detection_confirmed.py measures what these defaults find and cost.
 NIGHTLY_REPEATS = 3
-DEFAULT_MIN_CHANGE_PCT = 1.0
 MAX_PAIRS_PER_NIGHT = 60
 # A wrong "same" wakes nobody and is looked at again if the series stays bad, so it needs only the usual 95%.
 SAME_ALPHA = 0.05

@@ -55,6 +55,3 @@ class AlertSettings(Record):
             usual = self.min_change_pct.get("default", usual)
         chosen = self.min_change_pct.get(metric.name, usual)
         return metric if chosen == metric.min_change_pct else metric.replace(min_change_pct=chosen)
-
-    def min_change(self, metric: str) -> float:
-        return self.metric(Point(test="", metric=metric, unit="", better="lower")).min_change_pct

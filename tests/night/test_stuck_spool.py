@@ -62,6 +62,12 @@ def test_a_regression_is_confirmed_and_told_past_a_stuck_folder(machine, stuck, 
     assert spool_problems() == []
 
 
+def test_a_night_fails_until_its_stuck_folder_loads(machine, stuck):
+    assert main(["run"]) == 1
+    stuck[1].side_effect = None
+    assert main(["run"]) == 0
+
+
 @pytest.mark.parametrize("error", [RuntimeError, PermissionError, InputError, RecursionError])
 @pytest.mark.parametrize(
     ("module", "name"),

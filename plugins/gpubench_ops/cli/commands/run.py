@@ -63,13 +63,14 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
 def _after_the_night(summary: "Summary", context: Context) -> int:
     from gpubench_ops.alerts.listing import list_alerts
     from gpubench_ops.experiments.investigation import follow_up_night
+    from gpubench_ops.night.spool import spool_problems
 
     follow_up_night(context.config, context.warehouse, context.host)
     with context.warehouse.reading() as session:
         listing = list_alerts(session)
     text = f"{summary.report.read_text()}\n{listing.text()}\n\nReport: {summary.report}"
     context.show(summary_document(summary) | listing.model_dump(mode="json"), text)
-    return FOUND_A_PROBLEM if summary.red or listing.has_open("regression") else FINE
+    return FOUND_A_PROBLEM if summary.red or spool_problems() or listing.has_open("regression") else FINE
 
 
 COMMAND = Command("run", "run a night without Airflow, or measure what you name", _add_arguments, _run)

@@ -40,4 +40,8 @@ def test_moves_are_against_the_seven_nights_before(warehouse):
     add(warehouse, [50], start=16, model="new")
     with warehouse.reading() as session:
         moves = read_moves(session, made.night(16))
-    assert [move.change_pct for move in moves] == [pytest.approx(10), None, None]
+    assert [(move.distance_pct, move.earlier_nights) for move in moves] == [
+        (pytest.approx(10), 7),
+        (0, 7),
+        (0, 0),
+    ]

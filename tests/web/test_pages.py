@@ -3,11 +3,11 @@ from urllib.parse import urldefrag, urljoin
 
 import pytest
 
-from gpubench_ops.records import Purpose
+from gpubench_ops.records import Purpose, Status
 from gpubench_ops.suites.conv.dataset import DATASET_FILES, render_dataset
 from gpubench_ops.warehouse.loading import load_results
 from tests import made
-from tests.alerts.histories import add
+from tests.alerts.histories import add, noisy, switching
 from tests.web import lab
 from tests.web.reading import figure_of, links_of
 
@@ -113,6 +113,26 @@ def test_compare_and_verdicts(filled, read):
     assert "0 Worse 1 Better" in read("compare", old="radv", new=lab.LINK)
     assert "no stored result has the build 'nothing'" in read("compare", by="build", old="nothing", new="x")
     assert "1 newly failing, 1 worse" in read("verdicts/upgrade")
+
+
+def test_compare_lists_a_newly_failing_test_first(warehouse, read):
+    builds = switching(3, build=("a" * 40, "b" * 40))
+    add(warehouse, [100, 100, 100, 50], model="slowed", fingerprint=builds)
+    add(warehouse, [100, 100, 100, Status.CRASHED], model="crashes", fingerprint=builds)
+    page = read("compare", by="build", old="a" * 40, new="b" * 40)
+    assert "1 Newly failing 1 Worse" in page
+    assert re.search(
+        r"crashes .* newly failing .* new: crashed.* slowed .* \N{MINUS SIGN}50.0% .* worse", page
+    )
+
+
+def test_a_move_is_worse_only_beyond_its_own_noise(warehouse, read):
+    add(warehouse, [*noisy(1000, 20, spread=0.002), 940], model="quiet")
+    add(warehouse, [*noisy(1000, 20, spread=0.06), 900], model="loud")
+    add(warehouse, [1000], start=20, model="new")
+    moves = read("").partition("Largest moves")[2]
+    assert re.search(r"loud [^%]*% undecided quiet [^%]* \N{MINUS SIGN}6\.\d% worse new ", moves)
+    assert "worse" not in read(f"nights/{made.night(19)}").partition("Largest moves")[2]
 
 
 def test_vram_fits_and_answers(filled, client, read):

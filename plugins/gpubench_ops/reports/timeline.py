@@ -8,6 +8,7 @@ from sqlalchemy.orm import Session
 from gpubench_ops.analysis import change_points
 from gpubench_ops.analysis.attribution import changed_fields
 from gpubench_ops.analysis.history import noise_band
+from gpubench_ops.analysis.scale import percent_change
 from gpubench_ops.warehouse.catalogue import read_fingerprints
 from gpubench_ops.warehouse.history import Night, read_histories
 
@@ -18,7 +19,7 @@ class Moment:
     fingerprint: dict[str, str]
     changed: dict[str, tuple[str, str]]  # since each field was last known
     band: tuple[float, float, float] | None  # level, low, high
-    step_pct: float | None  # set on the first night of a new level
+    step_pct: float | None  # between the two levels as drawn, on the first night of the new one
 
     @property
     def date(self) -> date:
@@ -34,8 +35,7 @@ def read_timeline(session: Session, history_id: int) -> list[Moment]:
     moments = []
     for index, night in enumerate(nights):
         fingerprint = fingerprints[night.fingerprint_id]
-        stepped = index in steps and band[index - 1][0] != 0
-        step_pct = 100 * (band[index][0] / band[index - 1][0] - 1) if stepped else None
+        step_pct = percent_change(band[index - 1][0], band[index][0]) if index in steps else None
         changed = changed_fields(known, fingerprint)
         moments.append(Moment(night, fingerprint, changed, band[index] if band else None, step_pct))
         known |= fingerprint

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from sqlalchemy import ColumnElement, exists, func, select
 from sqlalchemy.orm import Session
 
+from gpubench_ops.analysis.scale import percent_change
 from gpubench_ops.records import WATCHED_PURPOSES, Job, Purpose, Status
 from gpubench_ops.warehouse.history import HISTORY_ID
 from gpubench_ops.warehouse.tables.results import MeasurementRow, PlannedJob, ResultRow, Series
@@ -33,15 +34,15 @@ class Quarantined(NamedTuple):
 
 
 class Move(NamedTuple):
-    """A night's value beside the median of the nights before it. It is no verdict."""
+    """A night's value, and how far it lies from the median of the nights before it.
+
+    The distance is cheap enough to sort every series by. Only a Change says whether it means anything.
+    """
 
     history_id: int
     value: float
-    usual: float | None
-
-    @property
-    def change_pct(self) -> float | None:
-        return 100 * (self.value / self.usual - 1) if self.usual else None
+    earlier_nights: int
+    distance_pct: float
 
 
 @dataclass(frozen=True)
@@ -146,7 +147,7 @@ def _silent(session: Session, night: date) -> dict[str, date]:
 
 
 def read_moves(session: Session, night: date) -> list[Move]:
-    """Every watched value of the night, the largest move first."""
+    """Returns every watched value of the night, the largest move first."""
     first = night
     for _ in range(_NIGHTS_COMPARED):
         first = night_before(session, first) or first
@@ -154,8 +155,9 @@ def read_moves(session: Session, night: date) -> list[Move]:
     moves = []
     for history_id, by_night in values.items():
         if (value := by_night.pop(night, None)) is not None:
-            moves.append(Move(history_id, value, statistics.median(by_night.values()) if by_night else None))
-    return sorted(moves, key=lambda move: (-abs(move.change_pct or 0), move.history_id))
+            usual = statistics.median(by_night.values() or [value])
+            moves.append(Move(history_id, value, len(by_night), abs(percent_change(usual, value))))
+    return sorted(moves, key=lambda move: (-move.distance_pct, move.history_id))
 
 
 def _values(session: Session, when: ColumnElement[bool]) -> dict[int, dict[date, float]]:

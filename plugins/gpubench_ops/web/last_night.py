@@ -1,6 +1,6 @@
 """What the Last night page shows, in Airflow and as a static file."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import date
 from typing import Any, NamedTuple
 
@@ -10,7 +10,10 @@ from sqlalchemy.orm import Session
 from gpubench_ops.alerts.lifecycle import ACKNOWLEDGED, ACTIVE, OPEN
 from gpubench_ops.alerts.outbox import undelivered
 from gpubench_ops.alerts.view import AlertView, severity_of, view_alert, view_suspects
-from gpubench_ops.records import TOKENS_PER_S, utc_now
+from gpubench_ops.analysis.change import ALPHA, change_between
+from gpubench_ops.analysis.noise import night_noise
+from gpubench_ops.records import TOKENS_PER_S, Metric, Point, utc_now
+from gpubench_ops.records.change import Change
 from gpubench_ops.warehouse.catalogue import series_by_id
 from gpubench_ops.warehouse.history import read_histories
 from gpubench_ops.warehouse.nights import (
@@ -21,6 +24,8 @@ from gpubench_ops.warehouse.nights import (
     read_moves,
     read_night,
 )
+from gpubench_ops.warehouse.observations import observe_histories
+from gpubench_ops.warehouse.results import point_of
 from gpubench_ops.warehouse.tables.alerts import Alert
 from gpubench_ops.warehouse.tables.results import Series
 
@@ -53,8 +58,10 @@ def alert_trends(session: Session, alerts: Sequence[AlertView]) -> dict[int, lis
     return trends(session, (alert.series[0].series_id for alert in alerts if alert.series))
 
 
-def last_night(session: Session, night: date | None = None) -> dict[str, Any]:
-    """Alerts and suspects are as they stand now, so an earlier night shows none."""
+def last_night(
+    session: Session, metric_of: Callable[[Point], Metric], night: date | None = None
+) -> dict[str, Any]:
+    """Returns the page's values. Alerts and suspects are as they stand now, so an earlier night shows none."""
     latest = night_before(session)
     if (night := night or latest) is None:
         return {"outcome": None}
@@ -66,7 +73,7 @@ def last_night(session: Session, night: date | None = None) -> dict[str, Any]:
     alerts = [view_alert(session, alert) for alert in listed]
     suspects = sorted(view_suspects(session), key=lambda s: -abs(s.change_pct or 0)) if is_latest else []
     moves = read_moves(session, night)
-    shown = _moves_shown(session, moves)
+    shown = _moves_shown(session, night, moves, metric_of)
     return {
         "outcome": outcome,
         "is_latest": is_latest,
@@ -81,7 +88,7 @@ def last_night(session: Session, night: date | None = None) -> dict[str, Any]:
         "undelivered": undelivered(session) if is_latest else [],
         "measured": len(moves),
         "moves": shown,
-        "trends": trends(session, (move.history_id for move, _ in shown), night)
+        "trends": trends(session, (move.history_id for move, _, _ in shown), night)
         | alert_trends(session, alerts),
     }
 
@@ -93,17 +100,34 @@ def _most_urgent_first(session: Session) -> list[Alert]:
     )
 
 
-def _moves_shown(session: Session, moves: list[Move]) -> list[tuple[Move, Series]]:
-    """On a first night nothing has moved, and speeds are what people look for."""
+def _moves_shown(
+    session: Session, night: date, moves: list[Move], metric_of: Callable[[Point], Metric]
+) -> list[tuple[Move, Series, Change | None]]:
+    """Picks the largest moves, and compares each with its earlier nights. On a first night, speeds come first."""
     series = series_by_id(session, (move.history_id for move in moves[:_MOVES_CONSIDERED]))
 
     def interest(move: Move) -> tuple[object, ...]:
         own = series[move.history_id]
         usual = own.params.get("n_ubatch", 512) == 512
-        return -abs(move.change_pct or 0), own.metric != TOKENS_PER_S.name, not usual, own.model, own.test
+        is_speed = own.metric == TOKENS_PER_S.name
+        return -move.distance_pct, not move.earlier_nights, not is_speed, not usual, own.model, own.test
 
-    ranked = sorted(moves[:_MOVES_CONSIDERED], key=interest)
-    return [(move, series[move.history_id]) for move in ranked[:_MOVES_SHOWN]]
+    picked = sorted(moves[:_MOVES_CONSIDERED], key=interest)[:_MOVES_SHOWN]
+    histories = observe_histories(session, [move.history_id for move in picked])
+
+    def change_of(move: Move) -> Change | None:
+        if not move.earlier_nights:
+            return None
+        valued = [one for one in histories[move.history_id] if one.value is not None]
+        *before, tonight = (one for one in valued if one.night and one.night <= night)
+        metric = metric_of(point_of(series[move.history_id]))
+        noise = night_noise(before, metric)
+        alpha = ALPHA / len(moves)  # these were picked as the largest of them all
+        recent = before[-move.earlier_nights :]
+        return change_between(recent, [tonight], metric, "unpaired", alpha=alpha, noise=(noise, noise))
+
+    shown = [(move, series[move.history_id], change_of(move)) for move in picked]
+    return sorted(shown, key=lambda row: -abs(row[2].change_pct or 0) if row[2] else 0)
 
 
 def _headline(outcome: NightOutcome, pressing: Sequence[Alert], suspects: int, is_latest: bool) -> Headline:

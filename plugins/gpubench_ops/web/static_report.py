@@ -29,7 +29,7 @@ def write_report(
     pages = {
         # How messages are routed is nothing to publish.
         folder / "index.html": render(
-            "last_night.html", **common, **last_night(session, night) | {"undelivered": []}
+            "last_night.html", **common, **last_night(session, settings.metric, night) | {"undelivered": []}
         ),
         folder / "matrix.html": render("all_matrices.html", **common, matrices=matrices),
     }

@@ -13,10 +13,10 @@ router = APIRouter()
 @router.get("/")
 def latest_night(visit: Visiting) -> Response:
     with visit.warehouse.reading() as session:
-        return visit.page("last_night.html", **last_night(session))
+        return visit.page("last_night.html", **last_night(session, visit.settings.metric))
 
 
 @router.get("/nights/{night}")
 def one_night(visit: Visiting, night: date) -> Response:
     with visit.warehouse.reading() as session:
-        return visit.page("last_night.html", **last_night(session, night))
+        return visit.page("last_night.html", **last_night(session, visit.settings.metric, night))

@@ -44,6 +44,8 @@ def test_each_row_follows_from_its_own_latest_shared_nights(session, shared_data
             checked += 1
             assert row.change_pct == pytest.approx(100 * (values[keys[1]] / values[keys[0]] - 1), abs=6)
     assert checked >= 30
+    (gained,) = (row for row in rows if (row.model, row.test) == ("gpt-oss-120b-mxfp4", "pp512"))
+    assert gained.change_pct == pytest.approx(6.5, abs=0.05)
     assert "2026-05-18; build " in comparison_markdown(comparison)
 
 

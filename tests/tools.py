@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from gpubench_ops.airflow.demo_source import fetch_archive
+from gpubench_ops.airflow.demo import fetch_archive
 from gpubench_ops.llama.build.builder import Builder
 from gpubench_ops.llama.build.source import resolve
 from gpubench_ops.records import Environment, Recipe, Source

@@ -22,18 +22,26 @@ class JobFailed(Exception):
         self.reason = reason
 
 
-class GpuMissing(JobFailed):
+class BuildFailed(JobFailed):
+    """llama.cpp's source cannot be fetched, or does not compile."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(Status.BUILD_FAILED, reason)
+
+
+class BadEnvironment(JobFailed):
+    """The host or the environment lacks something that the job needs."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(Status.ENVIRONMENT_ERROR, reason)
+
+
+class GpuMissing(BadEnvironment):
     """The driver does not list the GPU that the config names."""
 
-    def __init__(self, reason: str) -> None:
-        super().__init__(Status.ENVIRONMENT_ERROR, reason)
 
-
-class ProcessesWillNotEnd(JobFailed):
+class ProcessesWillNotEnd(BadEnvironment):
     """An earlier job's processes survive being killed, as those that wait on a hung GPU do."""
-
-    def __init__(self, reason: str) -> None:
-        super().__init__(Status.ENVIRONMENT_ERROR, reason)
 
 
 class TemporaryError(Exception):

@@ -1,6 +1,9 @@
 """The state folder, and writing into it safely."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from gpubench_ops.records import new_id
@@ -17,15 +20,21 @@ def state_folder(*names: str) -> Path:
     return folder
 
 
-def write_atomically(path: Path, content: str | bytes, *, mode: int = 0o666) -> None:
-    """A reader, or a restart after a power cut, finds the old file or the whole new one."""
+@contextmanager
+def draft_of(path: Path) -> Iterator[Path]:
+    """Yields a name to write to. That file takes the place of `path` only if the block ends well."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{new_id()}")
+    draft = path.with_name(f".{path.name[:50]}.{new_id()}")  # a file system limits a name's length
     try:
-        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
+        yield draft
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: str | bytes, *, mode: int = 0o666) -> None:
+    """Writes a file so that a reader, or a restart after a power cut, finds the old one or the whole new one."""
+    with draft_of(path) as draft, open(draft, "xb", opener=partial(os.open, mode=mode)) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+        file.flush()
+        os.fsync(file.fileno())

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from gpubench_ops.errors import JobFailed
+from gpubench_ops.errors import JobFailed, ProcessesWillNotEnd
 from gpubench_ops.filelock import lock, try_lock
 from gpubench_ops.host import family, locks
 from gpubench_ops.host.supervisor import cancelled
@@ -139,7 +139,7 @@ def test_a_leftover_that_will_not_die_keeps_the_host_from_being_used(monkeypatch
             stuck.setattr(family.os, "kill", lambda pid, number: None)
             stuck.setattr(family, "_GRACE_S", 0)
             stuck.setattr(family, "_KILL_WAIT_S", 0)
-            with pytest.raises(JobFailed, match=f"will not end: .*{sleep.running()[0]}"):
+            with pytest.raises(ProcessesWillNotEnd, match=f"will not end: .*{sleep.running()[0]}"):
                 is_free(whole_host=True)
         assert is_free(whole_host=True)
         assert not sleep.running()

@@ -9,6 +9,8 @@ from gpubench_ops.llama.dialect import COMPLETION_PROGRAMS, bench_arguments, com
 from gpubench_ops.llama.gguf.metadata import read_metadata
 from gpubench_ops.llama.logs import facts as log_facts
 from gpubench_ops.llama.logs.bench_output import parse_bench
+from gpubench_ops.llama.logs.buffers import parse_buffers
+from gpubench_ops.llama.logs.devices import used_devices
 from gpubench_ops.llama.logs.failures import classify
 from gpubench_ops.llama.memory.layout import memory_layout
 from gpubench_ops.llama.memory.prediction import predict
@@ -63,7 +65,7 @@ def test_bench_runs_exactly_the_tests_asked_for(llama_builds, models, build, tes
         assert (params | {"n_batch": 4096, "n_gpu_layers": 0}).items() <= row.params.items()
         assert row.params.get("use_mmap") == 0 or row.params["load_mode"] == "none"
         assert len(row.samples) == 2
-    assert log_facts.used_devices(log) == []
+    assert used_devices(log) == []
 
 
 @pytest.mark.parametrize("build", BUILDS)
@@ -97,8 +99,8 @@ def test_predicted_buffers_are_those_that_llama_cpp_prints(llama_builds, models,
     log, exit_code = complete(llama_builds[build], models[kind], "-np", str(shape.sequences), **settings)
     assert classify(log, exit_code) == (Status.OK, None)
     layout = memory_layout(read_metadata(models[kind]))
-    printed, predicted = log_facts.parse_buffers(log), predict(layout, shape)
+    printed, predicted = parse_buffers(log), predict(layout, shape)
     assert predicted.kv_mib + predicted.recurrent_mib > 1
-    assert predicted.kv_mib == pytest.approx(printed.host_kv_mib or 0, abs=0.011)
-    assert predicted.recurrent_mib == pytest.approx(printed.host_recurrent_mib or 0, abs=0.011)
-    assert model_mib(layout, on_gpu=False) == pytest.approx(printed.host_model_mib, abs=0.011)
+    assert predicted.kv_mib == pytest.approx(printed.get("host_kv_mib", 0), abs=0.011)
+    assert predicted.recurrent_mib == pytest.approx(printed.get("host_recurrent_mib", 0), abs=0.011)
+    assert model_mib(layout, on_gpu=False) == pytest.approx(printed["host_model_mib"], abs=0.011)

@@ -35,8 +35,7 @@ def failing_for(bad, function, error=RuntimeError):
 def stuck(monkeypatch):
     """The folder of a result whose suite's step after loading raises."""
     step = Mock(side_effect=RuntimeError("made up"))
-    follow_ups = spooling.all_follow_ups() | {"conv": Mock(step=step)}
-    monkeypatch.setattr(spooling, "all_follow_ups", lambda: follow_ups)
+    monkeypatch.setattr("gpubench_ops.suites.conv.storing.store", step)
     return spool(made.result(made.job(suite="conv", host="other", points=()), [])), step
 
 

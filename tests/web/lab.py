@@ -14,7 +14,7 @@ from gpubench_ops.records.change import SeriesChange
 from gpubench_ops.records.result import Run, Telemetry, TracePoint
 from gpubench_ops.records.verdict import DriverComparison, DriverVerdict, Failure, Side
 from gpubench_ops.suites.conv.records import ConvCollection, ConvShape, ConvUse, ConvVersion
-from gpubench_ops.suites.conv.version_writing import store_version
+from gpubench_ops.suites.conv.versions import store_version
 from gpubench_ops.suites.vram_sweep.assessment import assess
 from gpubench_ops.suites.vram_sweep.formula import BatchRun
 from gpubench_ops.warehouse.loading import load_plan, load_results

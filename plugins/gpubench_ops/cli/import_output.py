@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from gpubench_ops.importers.importing import FileReport, ImportReport, RunReport
+from gpubench_ops.reports.markdown import counted
 
 _RUNS_SHOWN = 5  # of each file
 _SERIES_SHOWN = 200
@@ -101,16 +102,12 @@ def problem_lines(report: ImportReport) -> list[str]:
     return [printable(line) for line in lines]
 
 
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def _file_line(file: FileReport) -> str:
     counts = {"new": file.new_runs, "failed": file.failed_runs}
     some = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count or what == "new")
     dates = " to ".join(dict.fromkeys(map(str, (file.first_date, file.last_date))))
     dated = f"{dates}, from {_DATE_SOURCES[file.date_from]}" if file.date_from else "no date"
-    return f"{file.path}: {file.format}, {_counted(file.runs, 'run')} ({some}), {dated}"
+    return f"{file.path}: {file.format}, {counted(file.runs, 'run')} ({some}), {dated}"
 
 
 def _run_lines(outcome: RunReport) -> list[str]:
@@ -139,11 +136,11 @@ def _summary(report: ImportReport, dry_run: bool) -> str:
     new = sum(file.new_runs for file in report.files)
     known = sum(file.runs - file.new_runs for file in report.files if file.state == "read")
     joined = sum(len(matches) == 1 for matches in report.series.values())
-    parts = [f"{'Would add' if dry_run else 'Added'} {_counted(new, 'run')}"]
+    parts = [f"{'Would add' if dry_run else 'Added'} {counted(new, 'run')}"]
     parts += [f"{known:,} already there"] * bool(known)
     if quarantined := sum(file.quarantined for file in report.files):
-        parts.append(f"{_counted(quarantined, 'measurement')} quarantined")
+        parts.append(f"{counted(quarantined, 'measurement')} quarantined")
     parts.append(f"{joined:,} of {len(report.series):,} series join a live one")
     if left_out := sum(file.state != "read" for file in report.files):
-        parts.append(f"{_counted(left_out, 'file')} left out")
+        parts.append(f"{counted(left_out, 'file')} left out")
     return "; ".join(parts) + "."

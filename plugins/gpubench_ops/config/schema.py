@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 from zoneinfo import ZoneInfo, available_timezones
 
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, field_validator, model_validator
+from pydantic_core import PydanticKnownError
 
 from gpubench_ops.config.alert_settings import AlertSettings
 from gpubench_ops.host.launchers import KINDS
@@ -64,7 +65,7 @@ class PlaceConfig(Record):
     @classmethod
     def _known_kind(cls, kind: str) -> str:
         if kind not in KINDS:
-            raise ValueError("should be one of " + ", ".join(map(repr, KINDS)))
+            raise PydanticKnownError("literal_error", {"expected": "one of " + ", ".join(map(repr, KINDS))})
         return kind
 
     @model_validator(mode="after")

@@ -21,10 +21,13 @@ _MOST_ERRORS = 10
 
 def suggestion(typed: str, known: Iterable[str]) -> str:
     names = sorted(known)
-    by_lower_case = {name.lower(): name for name in names}
-    if near := difflib.get_close_matches(typed.lower(), by_lower_case, n=1, cutoff=0.6):
-        return f"did you mean {by_lower_case[near[0]]!r}?"
-    return f"known: {', '.join(names)}" if names else "none is defined"
+    return _did_you_mean(typed, names) or (f"known: {', '.join(names)}" if names else "none is defined")
+
+
+def _did_you_mean(typed: str, known: Iterable[str]) -> str | None:
+    by_lower_case = {name.lower(): name for name in known}
+    near = difflib.get_close_matches(typed.lower(), by_lower_case, n=1, cutoff=0.6)
+    return f"did you mean {by_lower_case[near[0]]!r}?" if near else None
 
 
 def validated(model: type[M], values: Any, document: Document, at: Location = ()) -> M:
@@ -72,13 +75,9 @@ def _cause(model: type[BaseModel], error: ErrorDetails) -> str:
     message = re.sub(r"^(Value error, |Input )", "", error["msg"])
     if error["input"] == {} and error["type"].endswith("_type"):
         return "has no value"
-    if (
-        isinstance(error["input"], str)
-        and (choices := re.findall(r"'([^']+)'", message))
-        and "should be" in message
-    ):
-        near = suggestion(error["input"], choices)
-        return f"{message}, not {error['input']!r}" + (f"; {near}" if near.startswith("did") else "")
+    if error["type"] in ("literal_error", "enum") and isinstance(error["input"], str):
+        near = _did_you_mean(error["input"], re.findall(r"'([^']+)'", message))
+        return f"{message}, not {error['input']!r}" + (f"; {near}" if near else "")
     return message
 
 

@@ -7,9 +7,9 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from gpubench_ops.errors import JobFailed
+from gpubench_ops.errors import BadEnvironment
 from gpubench_ops.host.limit_tag import tagging
-from gpubench_ops.records import Place, Status
+from gpubench_ops.records import Place
 
 _ENGINE_TIMEOUT_S = 60
 _FIRST_START_TIMEOUT_S = 900  # distrobox installs packages when it first starts a container
@@ -33,11 +33,11 @@ def ask_engine(*command: str, timeout_s: float = _ENGINE_TIMEOUT_S) -> str:
             timeout=timeout_s,
         )
     except OSError as error:
-        raise JobFailed(Status.ENVIRONMENT_ERROR, f"{command[0]} cannot be run: {error.strerror}") from error
+        raise BadEnvironment(f"{command[0]} cannot be run: {error.strerror}") from error
     except subprocess.TimeoutExpired:
-        raise JobFailed(Status.ENVIRONMENT_ERROR, f"{command[0]} gave no answer in {timeout_s:g} s") from None
+        raise BadEnvironment(f"{command[0]} gave no answer in {timeout_s:g} s") from None
     if done.returncode:
-        raise JobFailed(Status.ENVIRONMENT_ERROR, f"{' '.join(command[:3])}: {done.stderr.strip()[-1000:]}")
+        raise BadEnvironment(f"{' '.join(command[:3])}: {done.stderr.strip()[-1000:]}")
     return done.stdout.strip()
 
 

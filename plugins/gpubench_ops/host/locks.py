@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,16 +13,18 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from gpubench_ops.errors import JobFailed
+from gpubench_ops.errors import BadEnvironment, ProcessesWillNotEnd
 from gpubench_ops.filelock import lock, try_lock
 from gpubench_ops.host.family import Family
 from gpubench_ops.host.launchers import launcher_for
-from gpubench_ops.host.watchdog import watchdog
-from gpubench_ops.records import Place, Record, Status, new_id
+from gpubench_ops.records import Place, Record, new_id
 
 log = logging.getLogger(__name__)
 
 _MARKER = re.compile(r"GPUBENCH_RUN_[0-9a-f]{32}")
+
+# A shell costs nothing while it waits. If the pipe closes with no word, its owner is dead.
+_WAIT = 'trap "" HUP INT TERM; read -r word || exec "$@"'
 
 
 class _Holder(Record):
@@ -91,15 +94,13 @@ def hold(
 
     def wait_unless_nested() -> None:
         if any((folder / f"{name}.holder").exists() for name in _MARKER.findall(" ".join(os.environ))):
-            raise JobFailed(
-                Status.ENVIRONMENT_ERROR, "gpubench runs inside a gpubench job, and would wait for it"
-            )
+            raise BadEnvironment("gpubench runs inside a gpubench job, and would wait for it")
         waiting()
 
     with ExitStack() as held:
         locks = _kept.get() or held.enter_context(_Locks())
         locks.cover(folder, devices, whole_host, wait_unless_nested)
-        held.enter_context(watchdog(__name__, folder))
+        held.enter_context(_watchdog(folder))
         note = folder / f"{marker}.holder"
         with lock(folder / "holders.lock", waiting=waiting):
             _end_leftovers(folder, holder)
@@ -150,7 +151,23 @@ def _end_leftovers(folder: Path, newcomer: _Holder) -> None:
                 _remove(note)
             elif dead.whole_host or newcomer.whole_host or set(dead.devices) & set(newcomer.devices):
                 pids = ", ".join(map(str, sorted(family.members())))
-                raise JobFailed(Status.ENVIRONMENT_ERROR, f"an earlier job's processes will not end: {pids}")
+                raise ProcessesWillNotEnd(f"an earlier job's processes will not end: {pids}")
+
+
+@contextmanager
+def _watchdog(folder: Path) -> Iterator[None]:
+    """Ends the job's processes at once if this process dies inside the block, by running this module."""
+    shell = subprocess.Popen(
+        ["/bin/sh", "-c", _WAIT, "gpubench-watchdog", sys.executable, "-P", "-m", __name__, folder],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    try:
+        yield
+    finally:
+        shell.communicate(b"done\n")
 
 
 if __name__ == "__main__":  # a dead holder's watchdog

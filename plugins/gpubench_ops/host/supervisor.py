@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpubench_ops.errors import JobFailed
+from gpubench_ops.errors import BadEnvironment, JobFailed
 from gpubench_ops.host import locks
 from gpubench_ops.host.detached import DetachedProcess
 from gpubench_ops.host.family import Family, all_pids
@@ -26,6 +26,7 @@ Judge = Callable[[str, int | None], tuple[Status, str | None]]
 
 _HEARTBEAT_S = 30
 _CHECK_IN_S = 1.0
+_ASK_TIMEOUT_S = 120
 
 # Set from a signal handler or by Airflow's on_kill; every wait in this process then gives up.
 cancelled = threading.Event()
@@ -114,9 +115,7 @@ class Supervisor:
                 on_stdout=command.on_stdout,
             )
         except OSError as error:
-            raise JobFailed(
-                Status.ENVIRONMENT_ERROR, f"{error.filename or words[0]}: {error.strerror}"
-            ) from error
+            raise BadEnvironment(f"{error.filename or words[0]}: {error.strerror}") from error
 
     def run(self, command: Command) -> Finished:
         family = self.new_family()
@@ -153,6 +152,18 @@ class Supervisor:
             telemetry=telemetry,
         )
         return Finished(run, text, process.stdout.text())
+
+    def ask(self, argv: Sequence[str | Path], label: str) -> Finished:
+        """Runs a short command that is not measured."""
+        return self.run(Command(argv, label, _ASK_TIMEOUT_S, sampled=False))
+
+    def script_output(self, script: str, *arguments: str | Path, label: str) -> str:
+        """Returns what a shell script prints. The script must fail only if the place does not start."""
+        asked = self.ask(["sh", "-c", script, "sh", *arguments], label)
+        asked.raise_if_interrupted()
+        if not asked.ok:
+            raise BadEnvironment(f"the environment does not start: {asked.reason}")
+        return asked.stdout
 
     def run_leaving_daemons(self, command: Command) -> Finished:
         """For a user's own host command, which may start a server. Only a timeout ends what it started."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gpubench_ops.llama.logs.bench_output import BenchRow
+from gpubench_ops.llama.logs.bench_row import BenchRow
 from gpubench_ops.records import Scalar
 
 _LAST_BUILD_SEEN_WITHOUT_AUTO = 9222

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from gpubench_ops.errors import InputError
 from gpubench_ops.host.files import Row, Table, column_name, read_table
 from gpubench_ops.importers.reading import LOAD_SUITE, OTHER_SUITE, THROUGHPUT_SUITE, ImportOptions
-from gpubench_ops.llama.logs.bench_output import bench_test_name, bench_test_sizes
+from gpubench_ops.llama.logs.bench_row import bench_test_name, bench_test_sizes
 from gpubench_ops.records import LOAD_S, TOKENS_PER_S, WALL_S, WATCHED_PURPOSES, Direction, Scalar, Status
 from gpubench_ops.records.metric import SHARED_METRICS
 from gpubench_ops.records.units import UNKNOWN_UNIT, conversion_factor

@@ -11,8 +11,9 @@ from gpubench_ops.errors import InputError
 from gpubench_ops.importers.bench_params import series_params, varied_settings
 from gpubench_ops.importers.log_run import LogRun, to_result
 from gpubench_ops.importers.reading import THROUGHPUT_SUITE, ImportOptions, Reading
-from gpubench_ops.llama.logs.bench_output import BenchRow, parse_bench
-from gpubench_ops.llama.logs.facts import parse_banners
+from gpubench_ops.llama.logs.bench_output import parse_bench
+from gpubench_ops.llama.logs.bench_row import BenchRow
+from gpubench_ops.llama.logs.devices import parse_banners
 from gpubench_ops.llama.logs.failures import classify
 from gpubench_ops.records import TOKENS_PER_S, Point, Status
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from gpubench_ops.importers.log_run import LogRun, to_result
 from gpubench_ops.importers.reading import LOAD_SUITE, ImportOptions, Reading
-from gpubench_ops.llama.logs.facts import load_time_s, parse_banners, used_devices
+from gpubench_ops.llama.logs.devices import parse_banners, used_devices
+from gpubench_ops.llama.logs.facts import load_time_s
 from gpubench_ops.llama.logs.failures import classify
 from gpubench_ops.llama.logs.text import decimal
 from gpubench_ops.records import LOAD_S, WALL_S, Measurement, Status

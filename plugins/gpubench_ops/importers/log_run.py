@@ -12,7 +12,8 @@ from gpubench_ops.host.files import read_text
 from gpubench_ops.importers.file_names import moment_in_path, names_a_gpu, parse_file_name, storable
 from gpubench_ops.importers.reading import DateSource, ImportedRun, ImportOptions
 from gpubench_ops.llama.gguf.model_files import model_name
-from gpubench_ops.llama.logs.facts import parse_banners, parse_build, used_devices
+from gpubench_ops.llama.logs.devices import parse_banners, used_devices
+from gpubench_ops.llama.logs.facts import parse_build
 from gpubench_ops.llama.logs.failures import no_gpu_line
 from gpubench_ops.records import (
     Environment,

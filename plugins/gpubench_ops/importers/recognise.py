@@ -14,11 +14,12 @@ from gpubench_ops.importers.history_table import read_history_table
 from gpubench_ops.importers.llama_bench import has_bench_output, read_llama_bench
 from gpubench_ops.importers.load_log import is_load_log, read_load_log
 from gpubench_ops.importers.reading import ImportOptions, Reading
-from gpubench_ops.importers.result_file import RESULT_FILE, is_result_file, read_result_file
-from gpubench_ops.llama.logs.facts import parse_banners
+from gpubench_ops.importers.result_file import is_result_file, read_result_file
+from gpubench_ops.llama.logs.devices import parse_banners
 from gpubench_ops.llama.logs.failures import classify
 from gpubench_ops.llama.logs.text import plain
 from gpubench_ops.records import Status
+from gpubench_ops.runner.attempt import RESULT_FILE
 
 _STDERR = re.compile(r"\.(?:stderr(?:\.log|\.txt)?|err)$")
 _STDOUT_SUFFIXES = (".jsonl", ".json", ".csv", ".md", ".log", ".stdout.log", ".stdout", ".out")

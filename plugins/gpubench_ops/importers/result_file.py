@@ -10,8 +10,6 @@ from gpubench_ops.host.files import read_text
 from gpubench_ops.importers.reading import ImportedRun, Reading
 from gpubench_ops.records import Result
 
-RESULT_FILE = "result.json"
-
 
 def is_result_file(text: str) -> bool:
     return text.lstrip().startswith("{") and bool(re.search(r'"job"\s*:\s*\{', text)) and '"suite"' in text

@@ -141,12 +141,11 @@ def completion_arguments(
     n_ubatch: int | None = None,
     kv_type: str | None = None,
     prompt: str = "Hello",
-    n_predict: int = 1,
 ) -> list[str]:
     """Arguments for one of COMPLETION_PROGRAMS to load a model, answer once and exit, logging its buffers."""
     options = _Help(help_text)
     arguments = options.need("--model", model) + options.need("--ctx-size", context)
-    arguments += options.need("--prompt", prompt) + options.need("--n-predict", n_predict)
+    arguments += options.need("--prompt", prompt) + options.need("--n-predict", 1)
     arguments += options.need("--flash-attn", *(["on"] if options.offers("--flash-attn", "on") else []))
     arguments += options.if_listed("--load-mode", "none") or options.need("--no-mmap")
     arguments += _placement(options, gpu=gpu, device=device)

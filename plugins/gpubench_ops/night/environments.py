@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpubench_ops.config import Config
-from gpubench_ops.errors import JobFailed
+from gpubench_ops.errors import BadEnvironment, BuildFailed, JobFailed
 from gpubench_ops.host.gpus import select_gpu
 from gpubench_ops.host.supervisor import Command, Supervisor, supervise
 from gpubench_ops.llama.build.builder import Builder
@@ -20,7 +20,6 @@ from gpubench_ops.records import (
     Place,
     Purpose,
     Result,
-    Status,
     Task,
     utc_now,
 )
@@ -62,7 +61,7 @@ def build_jobs(jobs: Sequence[Job]) -> list[Job]:
 def build(job: Job, results: Path, check_in: Callable[[], None]) -> Result:
     with attempt(job, results) as this:
         if job.revision is None:
-            raise JobFailed(Status.BUILD_FAILED, job.source_error or "the environment has no source")
+            raise BuildFailed(job.source_error or "the environment has no source")
         builder = Builder(job.environment, job.revision, this.folder, check_in=check_in)
         this.other_runs = builder.runs
         built = builder.ensure(retry=True)
@@ -83,7 +82,7 @@ def run_on_host(job: Job, command: Sequence[str], results: Path) -> Result:
         )
         this.other_runs = [finished.run]
         if not finished.ok:
-            raise JobFailed(Status.ENVIRONMENT_ERROR, f"the `{job.name}` command failed: {finished.reason}")
+            raise BadEnvironment(f"the `{job.name}` command failed: {finished.reason}")
     return this.result
 
 

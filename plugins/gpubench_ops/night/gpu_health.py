@@ -23,16 +23,17 @@ _POLL_S = 1.0
 _MEMORY_TOLERANCE = 0.98  # a sweep fills the GPU, and must not be deferred because a desktop grew a little
 
 
-def obstacle(gpu: GpuDevice, job: Job) -> str | None:
+def why_busy(gpu: GpuDevice, idle_mib: float, expected_mib: float | None = None) -> str | None:
+    """Says what holds the GPU. Returns None if it is idle, with room for a job of the expected size."""
     gpu.look_for_processes(None)
     others = if_readable(gpu.processes) or {}
     used = if_readable(gpu.used_mib)
     used = sum(mib or 0 for mib in others.values()) if used is None else used
     total = if_readable(gpu.total_mib)
     # A job that would not fit on the empty GPU either is run, and its failure stored.
-    needed = _MEMORY_TOLERANCE * (job.expected_mib or 0)
+    needed = _MEMORY_TOLERANCE * (expected_mib or 0)
     too_full = total and others and total - used < needed < total
-    if used <= job.gpu.idle_mib and not too_full:
+    if used <= idle_mib and not too_full:
         return None
     largest = sorted(others, key=lambda pid: -(others[pid] or 0))[:3]
     names = ", ".join(describe(pid) for pid in largest) or "a process that this user cannot see"
@@ -42,7 +43,7 @@ def obstacle(gpu: GpuDevice, job: Job) -> str | None:
 def wait_until_idle(gpu: GpuDevice, job: Job, wait_s: float, check_in: Callable[[], None]) -> None:
     give_up_at = time.monotonic() + wait_s
     announced = False
-    while in_the_way := obstacle(gpu, job):
+    while in_the_way := why_busy(gpu, job.gpu.idle_mib, job.expected_mib):
         if time.monotonic() >= give_up_at:
             raise JobFailed(Status.DEFERRED, in_the_way)
         if not announced:

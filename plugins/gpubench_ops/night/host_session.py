@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from datetime import date, timedelta
 from pathlib import Path
 
@@ -23,79 +24,68 @@ log = logging.getLogger(__name__)
 _GRACE = timedelta(hours=1)
 
 
+@dataclass
 class HostSession:
     """Runs may overlap, as a backfill and the night do: the first runs `before`, and the last `after`.
 
     A run of several processes makes a session with the same `user` in each. A run of one gives its `pid`.
     """
 
-    def __init__(
-        self,
-        config: Config,
-        host: str,
-        user: str,
-        night: date,
-        purpose: Purpose,
-        results: Path,
-        *,
-        pid: int | None = None,
-    ) -> None:
-        self._config = config
-        self._settings = config.hosts[host]
-        self._host = host
-        self._user = user
-        self._night = night
-        self._purpose = purpose
-        self._folder = results
-        self._pid = pid
-        self.results: list[Result] = []
+    config: Config
+    host: str
+    user: str
+    night: date
+    purpose: Purpose
+    folder: Path  # for the commands' results
+    pid: int | None = None
+    results: list[Result] = field(default_factory=list)
 
     def open(self) -> None:
         self._resume_if_alive()
-        if read_host_state(self._host).refusal and self._purpose is not Purpose.MANUAL:
+        if read_host_state(self.host).refusal and self.purpose is not Purpose.MANUAL:
             return
         now = utc_now()
-        until = now + timedelta(hours=self._settings.window_hours) + _GRACE
+        until = now + timedelta(hours=self.config.hosts[self.host].window_hours) + _GRACE
         with self._handing_over():
-            with changing_host_state(self._host) as state:
+            with changing_host_state(self.host) as state:
                 holders = state.live_holders
-                ours = Holder(purpose=self._purpose, since=now, until=until, pid=self._pid)
-                state.holders = {**holders, self._user: ours}
+                ours = Holder(purpose=self.purpose, since=now, until=until, pid=self.pid)
+                state.holders = {**holders, self.user: ours}
             if not holders:
-                self._run(Task.BEFORE, self._settings.before)
+                self._run(Task.BEFORE, self.config.hosts[self.host].before)
 
     def begin_night(self) -> None:
-        with changing_host_state(self._host) as state:
-            state.latest_night = max(self._night, state.latest_night or self._night)
-        if state.refusal or state.is_old_night(self._night):
+        with changing_host_state(self.host) as state:
+            state.latest_night = max(self.night, state.latest_night or self.night)
+        if state.refusal or state.is_old_night(self.night):
             return
-        for environment in self._config.environments(self._host):
+        for environment in self.config.environments(self.host):
             if not environment.variant:
                 self._run(Task.REFRESH, environment.refresh, environment)
 
     def close(self) -> None:
         with self._handing_over():
-            with changing_host_state(self._host) as state:
+            with changing_host_state(self.host) as state:
                 was_held = bool(state.holders)
-                state.holders = {user: h for user, h in state.live_holders.items() if user != self._user}
+                state.holders = {user: h for user, h in state.live_holders.items() if user != self.user}
             if was_held and not state.holders:
                 was_cancelled = cancelled.is_set()
                 cancelled.clear()  # `after` runs even then
-                self._run(Task.AFTER, self._settings.after)
+                self._run(Task.AFTER, self.config.hosts[self.host].after)
                 if was_cancelled:
                     cancelled.set()
 
     def _handing_over(self) -> AbstractContextManager[None]:
         """One run's `after` must not follow the next one's `before`."""
-        return lock(state_folder("hosts") / f"{self._host}.hand-over")
+        return lock(state_folder("hosts") / f"{self.host}.hand-over")
 
     def _resume_if_alive(self) -> None:
-        job = read_host_state(self._host).stopped_by
+        job = read_host_state(self.host).stopped_by
         if job and gpu_health.probe(job) is None:
             log.info("GPU %s answers again", job.gpu.name)
-            with changing_host_state(self._host) as state:
+            with changing_host_state(self.host) as state:
                 state.stopped = state.stopped_by = None
-            with attempt(gpu_check_job(job, self._night), self._folder) as this:
+            with attempt(gpu_check_job(job, self.night), self.folder) as this:
                 pass
             self.results.append(this.result)
 
@@ -103,15 +93,15 @@ class HostSession:
         if not command:
             return
         log.info("Running the `%s` command%s", task, f" of {environment.name}" if environment else "")
-        is_rerun = self._purpose is Purpose.NIGHTLY and read_host_state(self._host).is_old_night(self._night)
+        is_rerun = self.purpose is Purpose.NIGHTLY and read_host_state(self.host).is_old_night(self.night)
         job = Job(
             task=task,
-            purpose=Purpose.BACKFILL if is_rerun else self._purpose,
-            night=self._night,
-            host=self._host,
+            purpose=Purpose.BACKFILL if is_rerun else self.purpose,
+            night=self.night,
+            host=self.host,
             environment=environment or Environment(name="host"),
         )
-        self.results.append(run_on_host(job, command, self._folder))
+        self.results.append(run_on_host(job, command, self.folder))
         if detail := self.results[-1].detail:
             log.warning("  %s", detail)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.gpus.device import GpuDevice, if_readable
 from gpubench_ops.host.launchers import ask_engine
-from gpubench_ops.host.supervisor import Command, supervise
+from gpubench_ops.host.supervisor import supervise
 from gpubench_ops.llama.gguf.model_files import find_models
 from gpubench_ops.llama.logs.devices import parse_device_list
 from gpubench_ops.llama.placement import DEVICE_PREFIXES
@@ -64,7 +64,7 @@ def backend_of_programs(folder: Path) -> Backend:
     for name in ("llama-completion", "llama-cli", "llama-bench"):
         if (folder / name).exists():
             with supervise(Place(), None, whole_host=False) as supervisor:
-                listing = supervisor.run(Command([folder / name, "--list-devices"], name, 120, sampled=False))
+                listing = supervisor.ask([folder / name, "--list-devices"], name)
             ids = [device.id for device in parse_device_list(listing.text) if "llvmpipe" not in device.name]
             return next(
                 (b for id_ in ids for b, prefix in DEVICE_PREFIXES.items() if id_.startswith(prefix)), "cpu"

@@ -12,12 +12,12 @@ from pathlib import Path
 from pydantic import ValidationError
 from sqlalchemy.exc import DataError
 
+from gpubench_ops.discovery import suite_module
 from gpubench_ops.errors import InputError
 from gpubench_ops.filelock import lock, try_lock
 from gpubench_ops.home import state_folder, write_atomically
 from gpubench_ops.quality import gate
 from gpubench_ops.records import Job, Record, Result, new_id
-from gpubench_ops.reports.follow_ups import all_follow_ups
 from gpubench_ops.runner.attempt import RESULT_FILE, close_if_abandoned, without_secrets
 from gpubench_ops.warehouse import Warehouse, WarehouseUnavailable
 from gpubench_ops.warehouse.loading import load_plan, load_results, logs_in
@@ -185,12 +185,11 @@ def _store_together(warehouse: Warehouse, batch: Sequence[Entry]) -> None:
 
 def _follow_up(warehouse: Warehouse, result: Result, folder: Path) -> None:
     """Runs the suite's step after loading, and then moves the folder out of the spool."""
-    follow_up = all_follow_ups().get(result.job.suite)
-    if follow_up and follow_up.step:
+    if storing := suite_module(result.job.suite, "storing"):
         with warehouse.reading() as session:
             stored = read_result(session, result.id)
         assert stored
-        follow_up.step(warehouse, stored, folder)
+        storing.store(warehouse, stored, folder)
     kept = state_folder("results") / folder.name
     if kept.exists():  # somebody copied it back into the spool
         shutil.rmtree(kept)

@@ -53,7 +53,7 @@ class Found:
     backend: Backend  # of those programs, or else the best that can be built here
 
 
-def look_around() -> Found:
+def inspect_machine() -> Found:
     gpus = find_gpus()
     llama_bench = shutil.which("llama-bench")
     programs = Path(llama_bench).absolute().parent if llama_bench else None
@@ -153,6 +153,6 @@ def write_starter_config(path: Path, *, force: bool) -> Found:
         raise InputError.at(path, None, "is a folder")
     if not force and (path.exists() or path.is_symlink()):
         raise InputError.at(path, None, "exists already; --force replaces it")
-    found = look_around()
+    found = inspect_machine()
     write_atomically(path, starter_config(found))
     return found

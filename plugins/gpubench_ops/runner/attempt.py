@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from gpubench_ops.errors import InputError, JobFailed, TemporaryError
+from gpubench_ops.errors import BadEnvironment, InputError, JobFailed, TemporaryError
 from gpubench_ops.filelock import lock, try_lock
 from gpubench_ops.home import write_atomically
 from gpubench_ops.llama.build.git_mirror import without_password
@@ -114,7 +114,7 @@ def attempt(job: Job, results: Path) -> Iterator[Attempt]:
         except JobFailed as failure:
             this.finish(failure)
         except (InputError, OSError, ValidationError) as error:
-            this.finish(JobFailed(Status.ENVIRONMENT_ERROR, str(error)))
+            this.finish(BadEnvironment(str(error)))
         except Exception as error:
             log.exception("A fault in gpubench itself ended %s", job.label)
             this.finish(JobFailed(Status.CRASHED, f"a fault in gpubench itself: {error!r}"))

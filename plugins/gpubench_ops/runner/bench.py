@@ -87,7 +87,6 @@ class Bench:
         label: str,
         variables: Mapping[str, str] | None = None,
         cwd: Path | None = None,
-        timeout_s: float | None = None,
         stop_after_s: float | None = None,
         classifier: Judge = classify_any_program,
         sampled: bool = True,
@@ -96,11 +95,11 @@ class Bench:
 
         Raises JobFailed only if the whole job must end: it was cancelled, or the host is wanted back.
         """
-        self.check_in()
         index = self._reserve(label)
         command = dataclasses.replace(
-            self._command(index, argv, variables, cwd),
-            timeout_s=timeout_s or self.job.timeout_s,
+            self._command(index, argv, variables),
+            cwd=cwd,
+            timeout_s=self.job.timeout_s,
             stop_after_s=stop_after_s,
             judge=classifier,
             sampled=sampled,
@@ -123,17 +122,11 @@ class Bench:
 
     @contextmanager
     def serve(
-        self,
-        argv: Sequence[str | Path],
-        *,
-        label: str,
-        variables: Mapping[str, str] | None = None,
-        cwd: Path | None = None,
+        self, argv: Sequence[str | Path], *, label: str, variables: Mapping[str, str] | None = None
     ) -> Iterator["Server"]:
         """Keeps a process running for the block. The suite times it, and calls `check_in` while it waits."""
-        self.check_in()
         index = self._reserve(label)
-        command = self._command(index, argv, variables, cwd)
+        command = self._command(index, argv, variables)
         process = self.supervisor.start(command, self.supervisor.new_family())
         try:
             yield Server(self, process, index)
@@ -150,18 +143,17 @@ class Bench:
 
     def _reserve(self, label: str) -> int:
         """Puts a run on record before it starts, so that its log is kept even after an exception."""
+        self.check_in()
         log_name = f"{len(self.runs):03}-{re.sub(r'[^A-Za-z0-9.]+', '-', label)[:80]}.log"
         self.runs.append(Run(label=label, status=Status.CANCELLED, log=log_name))
         return len(self.runs) - 1
 
     def _command(
-        self, index: int, argv: Sequence[str | Path], variables: Mapping[str, str] | None, cwd: Path | None
+        self, index: int, argv: Sequence[str | Path], variables: Mapping[str, str] | None
     ) -> Command:
         run = self.runs[index]
         log_path = self.folder / str(run.log)
-        return Command(
-            argv, run.label, variables=variables or {}, cwd=cwd, mounts=self.mounts, log_path=log_path
-        )
+        return Command(argv, run.label, variables=variables or {}, mounts=self.mounts, log_path=log_path)
 
 
 @dataclasses.dataclass

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gpubench_ops.errors import JobFailed
+from gpubench_ops.errors import BadEnvironment, JobFailed
 from gpubench_ops.home import write_atomically
 from gpubench_ops.records import NO_GPU, PEAK_VRAM_MIB, Environment, Status
 from gpubench_ops.records.facts import Facts
@@ -54,7 +54,7 @@ class Workload:
         if not self._wait_for("ready", _IMPORT_LIMIT_S):
             cause = self._server.text().strip().rpartition("\n")[2] or "its imports did not finish"
             python = python_of(self._bench.job.environment)
-            raise JobFailed(Status.ENVIRONMENT_ERROR, f"{python} cannot run torch jobs: {cause}")
+            raise BadEnvironment(f"{python} cannot run torch jobs: {cause}")
         self.idle = self.call("describe", "idle process", _IMPORT_LIMIT_S)
         if not self.idle.ok:
             log.info("The device does not start after a fork, so each process will do its own imports")

@@ -2,11 +2,10 @@
 
 import re
 
-from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.machine import machine_fingerprint
-from gpubench_ops.host.supervisor import Command, Supervisor
+from gpubench_ops.host.supervisor import Supervisor
 from gpubench_ops.llama.build.git_mirror import without_password
-from gpubench_ops.records import Environment, Status
+from gpubench_ops.records import Environment
 
 # AMD's driver is mostly in user space, so it belongs to the environment.
 _SURVEY = """[ -r /etc/os-release ] && . /etc/os-release && echo "os: $PRETTY_NAME"
@@ -46,12 +45,9 @@ def survey(supervisor: Supervisor, environment: Environment) -> dict[str, str | 
         "variables": " ".join(f"{name}={value}" for name, value in variables) or "none",
     }
     user_space = "" if gpu and gpu.identity.vendor == "nvidia" else environment.backend
-    asked = supervisor.run(Command(["sh", "-c", _SURVEY, "sh", user_space], "survey", 120, sampled=False))
-    asked.raise_if_interrupted()
-    if not asked.ok:
-        raise JobFailed(Status.ENVIRONMENT_ERROR, f"the environment does not start: {asked.reason}")
-    found = dict(re.findall(r"^(os|driver): (.*\S)", asked.stdout, re.MULTILINE))
-    vulkan = vulkan_driver(asked.stdout, gpu.identity.vendor if gpu else None)
+    answer = supervisor.script_output(_SURVEY, user_space, label="survey")
+    found = dict(re.findall(r"^(os|driver): (.*\S)", answer, re.MULTILINE))
+    vulkan = vulkan_driver(answer, gpu.identity.vendor if gpu else None)
     drivers = [
         name for name in (found.get("driver"), vulkan, fields.get("driver")) if name and name != "ROCm"
     ]

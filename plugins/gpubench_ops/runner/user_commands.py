@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
-from gpubench_ops.errors import JobFailed
+from gpubench_ops.errors import BadEnvironment
 from gpubench_ops.llama.logs.failures import classify_any_program
 from gpubench_ops.records import Status
 from gpubench_ops.runner.bench import Bench, memory_metric
@@ -54,7 +54,7 @@ def set_up(bench: Bench, command: UserCommand | None, folder: Path | None) -> No
     if command:
         done = bench.run(argv_of(command, {}), label="set-up", cwd=folder, sampled=False)
         if not done.ok:
-            raise JobFailed(Status.ENVIRONMENT_ERROR, f"the set-up step failed: {done.reason}")
+            raise BadEnvironment(f"the set-up step failed: {done.reason}")
 
 
 def run_command(

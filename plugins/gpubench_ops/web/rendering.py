@@ -12,7 +12,7 @@ from pydantic_core import to_json
 from gpubench_ops.alerts import wording
 from gpubench_ops.records.change import worst_first
 from gpubench_ops.reports.comparison import rests_on
-from gpubench_ops.reports.markdown import number
+from gpubench_ops.reports.markdown import counted, number
 
 STATIC = Path(__file__).parent / "static"
 _UNKNOWN = "\N{EN DASH}"
@@ -42,10 +42,6 @@ def _moment(moment: datetime) -> str:
     return f"{moment:%Y-%m-%d %H:%M} UTC"
 
 
-def _counted(count: int, noun: str, plural: str | None = None) -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
-
-
 def _spark(values: Sequence[float]) -> list[tuple[float, float]]:
     """Points in a box of 100 by 24. It spans at least a tenth of the level, so that noise looks like noise."""
     middle = (max(values) + min(values)) / 2
@@ -70,7 +66,7 @@ _templates.filters |= {
     "percent": _percent,
     "duration": _duration,
     "moment": _moment,
-    "counted": _counted,
+    "counted": counted,
     "spark": _spark,
     "short": wording.short,
     "rests_on": rests_on,

@@ -71,7 +71,7 @@ def test_damage_gives_an_input_error_or_no_more_than_the_file_holds(small, where
     path = small.with_name("damaged.gguf")
     path.write_bytes(content[:where] + damage + content[where + len(damage) :])
     with contextlib.suppress(InputError):
-        assert read_metadata(path).size_bytes <= len(content)
+        assert sum(tensor.size_bytes for tensor in read_metadata(path).tensors) <= len(content)
 
 
 def test_the_generated_model_is_the_same_every_time(tmp_path):

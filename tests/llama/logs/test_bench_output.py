@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpubench_ops.errors import InputError
-from gpubench_ops.llama.logs.bench_output import bench_test_name, bench_test_sizes, parse_bench
+from gpubench_ops.llama.logs.bench_output import parse_bench
+from gpubench_ops.llama.logs.bench_row import bench_test_name, bench_test_sizes
 
 BANNER = "\x1b[32mggml_vulkan: 0 = A GPU (radv) | uma: 1 | fp16: 1 | warp size: 64\x1b[0m\n"
 HEADER = "| model | backend | n_ubatch | fa | test | t/s |\n| --- | --- | --: | -: | --: | --: |\n"

@@ -3,7 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpubench_ops.llama.logs import facts as log_facts
-from gpubench_ops.llama.logs.facts import Buffers, BuildLine, UsedDevice
+from gpubench_ops.llama.logs.buffers import parse_buffers
+from gpubench_ops.llama.logs.devices import UsedDevice, parse_banners, parse_device_list, used_devices
+from gpubench_ops.llama.logs.facts import BuildLine
 
 TWO_GPUS = """\
 ggml_vulkan: 0 = Intel(R) Graphics (ARL) (Mesa) | uma: 1 | fp16: 1 | matrix cores: none
@@ -48,15 +50,15 @@ def test_build_lines(line, build):
 )
 def test_the_device_used_is_not_the_first_announced(tail, name, address):
     log = TWO_GPUS + f"load: using device Vulkan1 {tail} - 7573 MiB free\n" * 2
-    assert log_facts.used_devices(log) == [UsedDevice("Vulkan1", name, address)]
-    assert [banner.coopmat for banner in log_facts.parse_banners(log)] == ["none", "NV_coopmat2"]
+    assert used_devices(log) == [UsedDevice("Vulkan1", name, address)]
+    assert [banner.coopmat for banner in parse_banners(log)] == ["none", "NV_coopmat2"]
 
 
 def test_an_old_log_shows_the_device_by_its_buffers():
     log = TWO_GPUS + "llm_load_tensors: Vulkan1 buffer size = 1900,00 MiB\n"
-    assert log_facts.used_devices(log) == [UsedDevice("Vulkan1", "NVIDIA GeForce RTX 5060 (NVIDIA)")]
-    assert log_facts.parse_buffers(log) == Buffers(model_mib=1900)
-    assert log_facts.used_devices(TWO_GPUS + "load_tensors: CPU model buffer size = 5.00 MiB") == []
+    assert used_devices(log) == [UsedDevice("Vulkan1", "NVIDIA GeForce RTX 5060 (NVIDIA)")]
+    assert parse_buffers(log) == {"model_mib": 1900}
+    assert used_devices(TWO_GPUS + "load_tensors: CPU model buffer size = 5.00 MiB") == []
 
 
 @given(st.integers(1, 10**7), st.booleans(), st.booleans())
@@ -64,13 +66,18 @@ def test_only_the_real_load_counts(hundredths, dry_run, reserved_again):
     mib = hundredths / 100
     again = "sched_reserve: Vulkan0 compute buffer size = 46.12 MiB\n"
     log = LOAD.format("0.00") * dry_run + LOAD.format(f"{mib:.2f}") + again * reserved_again
-    assert log_facts.parse_buffers(log) == Buffers(
-        mib, round(2 * mib, 2), 19.27, 46.12, host_model_mib=mib, host_compute_mib=12.02
-    )
+    assert parse_buffers(log) == {
+        "model_mib": mib,
+        "kv_mib": round(2 * mib, 2),
+        "recurrent_mib": 19.27,
+        "compute_mib": 46.12,
+        "host_model_mib": mib,
+        "host_compute_mib": 12.02,
+    }
 
 
 def test_a_dry_run_alone_tells_nothing():
-    assert log_facts.parse_buffers(LOAD.format("0.00")).device_total_mib is None
+    assert parse_buffers(LOAD.format("0.00")) == {}
 
 
 @pytest.mark.parametrize(
@@ -100,7 +107,7 @@ def test_real_excerpts(shared_data):
 
     numbers = [log_facts.parse_build(line).number for line in excerpt("build_lines.txt").splitlines()]
     assert numbers == [2145, 6040, 7643, 8382, 8830, 1, 0, 6264, 1, 10586]
-    banners = log_facts.parse_banners(excerpt("banners.txt"))
+    banners = parse_banners(excerpt("banners.txt"))
     assert [banner.id for banner in banners[8:]] == [
         "Vulkan1",
         "Vulkan0",
@@ -111,7 +118,7 @@ def test_real_excerpts(shared_data):
     ]
     assert (banners[0].coopmat, banners[10].properties["fp16"]) == (None, "dot2")
     assert (banners[-1].name, banners[-1].properties["architecture"]) == ("Radeon 8060S Graphics", "gfx1151")
-    listed = log_facts.parse_device_list(excerpt("llama.cpp-21984_list_devices.txt"))
+    listed = parse_device_list(excerpt("llama.cpp-21984_list_devices.txt"))
     assert [(d.id, d.total_mib) for d in listed] == [("CUDA0", 7708), ("Vulkan0", 11577), ("Vulkan1", 8151)]
     assert listed[1].name == "Intel(R) Graphics (ARL)"
     assert log_facts.gdn_mode(excerpt("llama.cpp-20377_gdn_disabled.txt")) == "disabled"
@@ -119,8 +126,16 @@ def test_real_excerpts(shared_data):
 
 def test_a_real_log_with_a_dry_run(shared_data):
     log = (shared_data / "h100-vulkan/completion-c4096.log").read_text()
-    assert log_facts.parse_buffers(log) == Buffers(952.03, 48, 19.27, 46.12, None, 1, None, None, 12.02, 0)
-    assert log_facts.used_devices(log) == [UsedDevice("Vulkan0", "NVIDIA H100 80GB HBM3", "0000:00:06.0")]
+    assert parse_buffers(log) == {
+        "model_mib": 952.03,
+        "kv_mib": 48,
+        "recurrent_mib": 19.27,
+        "compute_mib": 46.12,
+        "host_model_mib": 1,
+        "host_compute_mib": 12.02,
+        "host_output_mib": 0,
+    }
+    assert used_devices(log) == [UsedDevice("Vulkan0", "NVIDIA H100 80GB HBM3", "0000:00:06.0")]
     assert (log_facts.offloaded_layers(log), log_facts.gdn_mode(log)) == ((25, 25), "both")
     assert log_facts.load_time_s(log) == pytest.approx(0.6441)
 
@@ -131,5 +146,5 @@ def test_real_load_logs(shared_data):
     for file in files:
         log = file.read_text()
         assert log_facts.parse_build(log).number in (6040, 6060, 6066)
-        assert [d.id for d in log_facts.used_devices(log)] == ["ROCm0" if "rocm" in file.name else "Vulkan0"]
+        assert [d.id for d in used_devices(log)] == ["ROCm0" if "rocm" in file.name else "Vulkan0"]
         assert (log_facts.load_time_s(log) is not None) == ("load time" in log)

@@ -6,7 +6,7 @@ import pytest
 
 from gpubench_ops.errors import InputError
 from gpubench_ops.llama.gguf.metadata import read_metadata
-from gpubench_ops.llama.logs.facts import parse_buffers
+from gpubench_ops.llama.logs.buffers import parse_buffers
 from gpubench_ops.llama.memory.layout import MemoryLayout, UnknownArchitecture, memory_layout
 from gpubench_ops.llama.memory.prediction import predict
 from gpubench_ops.llama.memory.sizes import RunShape, kv_mib, model_mib
@@ -104,7 +104,7 @@ def test_the_caches_of_real_models_on_real_gpus(shared_data, layout_of):
     architectures = set()
     for file in shared_data.glob("strix-halo/loadtime_results/*.log"):
         log = file.read_text()
-        if printed := parse_buffers(log).kv_mib:
+        if printed := parse_buffers(log).get("kv_mib"):
             layout = layout_of(*logged_model(log))
             assert kv_mib(layout, RunShape(4096)) == printed, file
             architectures.add(layout.architecture)

@@ -43,7 +43,7 @@ def calibration(knee=10000, sweep=SWEEP):
 def test_contexts_between_those_swept_are_within_2_percent(knee, context):
     predicted = predict(LAYOUT, RunShape(context), calibration(knee))
     assert predicted.total_mib == pytest.approx(simulated_mib(RunShape(context), knee), rel=0.02)
-    assert (predicted.calibrated, predicted.notes) == (True, ())
+    assert predicted.notes == ()  # without a calibration, a note says so
 
 
 @given(knee=st.integers(1000, 200000), context=st.integers(66000, 262144))

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpubench_ops.records import Status
+from gpubench_ops.suites.vram_sweep.assessment import against_declared, drift
 from gpubench_ops.suites.vram_sweep.budget import recommend, verify
-from gpubench_ops.suites.vram_sweep.drift import against_declared, drift
 from gpubench_ops.suites.vram_sweep.fit import NoFormulaError, fit
 from gpubench_ops.suites.vram_sweep.formula import BatchRun, Formula
 

@@ -1,7 +1,6 @@
 """gpubench export"""
 
 import argparse
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from typing import BinaryIO
 from gpubench_ops.cli.command import FINE, Command, Context
 from gpubench_ops.cli.date_option import date_option
 from gpubench_ops.errors import InputError
+from gpubench_ops.home import draft_of
 
 _FORMATS = ("csv", "json", "parquet")
 
@@ -56,15 +56,8 @@ def _destination(out: Path | None) -> Iterator[BinaryIO]:
         with out.open("wb") as stream:
             yield stream
     else:
-        out = out.resolve()
-        out.parent.mkdir(parents=True, exist_ok=True)
-        draft = out.with_name(f".{out.name}.{os.getpid()}")
-        try:
-            with draft.open("wb") as stream:
-                yield stream
-            draft.replace(out)
-        finally:
-            draft.unlink(missing_ok=True)
+        with draft_of(out.resolve()) as draft, draft.open("wb") as stream:
+            yield stream
 
 
 COMMAND = Command("export", "write every measurement as CSV, JSON or Parquet", _add_arguments, _run)

@@ -29,8 +29,7 @@ def read_table(
     the column's own name, unless that is listed among them.
     """
     wanted: dict[str, Sequence[str]] = {name: [name] for name in (*required, *optional)}
-    for name, others in (aliases or {}).items():
-        spellings = [others] if isinstance(others, str) else list(others)
+    for name, spellings in (aliases or {}).items():
         wanted[name] = spellings if name in spellings else [name, *spellings]
     with open_text(path, limit_mib=limit_mib) as stream:
         return Table(Path(path), find_header(Path(path), stream, required, wanted), limit_mib)

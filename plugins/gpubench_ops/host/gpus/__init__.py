@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 
-from gpubench_ops.errors import GpuMissing, JobFailed
+from gpubench_ops.errors import BadEnvironment, GpuMissing
 from gpubench_ops.host.gpus import amdgpu, nvml
 from gpubench_ops.host.gpus.device import GpuDevice
-from gpubench_ops.records import Status
 
 SOURCES: list[Callable[[], list[GpuDevice]]] = [nvml.find, amdgpu.find]
 
@@ -26,6 +25,4 @@ def select_gpu(device: str | None) -> GpuDevice | None:
     listing = ", ".join(f"{gpu.identity.address} ({gpu.identity.name})" for gpu in present) or "none"
     if device:
         raise GpuMissing(f"GPU {device} is not there; found: {listing}")
-    raise JobFailed(
-        Status.ENVIRONMENT_ERROR, f"there are several GPUs, so name one by its address; found: {listing}"
-    )
+    raise BadEnvironment(f"there are several GPUs, so name one by its address; found: {listing}")

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from gpubench_ops.errors import JobFailed
+from gpubench_ops.errors import BuildFailed
 from gpubench_ops.home import state_folder, write_atomically
 from gpubench_ops.host.gpus import find_gpus
 from gpubench_ops.host.machine import compile_jobs, cpu_name
@@ -139,7 +139,7 @@ class Builder:
     def _fail_as_before(self, reason: str, text: str) -> None:
         write_atomically(self._log_folder / "build.log", text)
         self.runs.append(Run(label="build", status=Status.BUILD_FAILED, detail=reason, log="build.log"))
-        raise JobFailed(Status.BUILD_FAILED, reason)
+        raise BuildFailed(reason)
 
     def _compile(self, supervisor: Supervisor, toolchain: Toolchain, work: Path, key: str) -> Build:
         log.info("Building llama.cpp %s for %s", self._revision.commit[:17], self._backend)
@@ -168,7 +168,7 @@ class Builder:
             supervisor, "compile", ["--build", output, *jobs, "--target", *_targets(source)], work, key
         )
         if absent := [name for name in _targets(source) if not (output / "bin" / name).exists()]:
-            raise JobFailed(Status.BUILD_FAILED, f"the build left no {' or '.join(absent)} in its bin folder")
+            raise BuildFailed(f"the build left no {' or '.join(absent)} in its bin folder")
         return Build(
             commit=self._revision.commit,
             options=" ".join(f"{name}={value}" for name, value in sorted(self._options.items())) or "default",
@@ -185,7 +185,7 @@ class Builder:
         finished.raise_if_interrupted()
         if not finished.ok:
             build_cache.store_failure(key, finished.reason, finished.text)
-            raise JobFailed(Status.BUILD_FAILED, finished.reason)
+            raise BuildFailed(finished.reason)
 
     def _cmake(
         self, supervisor: Supervisor, label: str, arguments: Sequence[str | Path], work: Path

@@ -14,7 +14,7 @@ from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
-from gpubench_ops.errors import JobFailed
+from gpubench_ops.errors import BuildFailed, JobFailed
 from gpubench_ops.home import state_folder, write_atomically
 from gpubench_ops.llama.build.git_mirror import GitMirror, git, without_password
 from gpubench_ops.llama.build.source_files import (
@@ -24,7 +24,7 @@ from gpubench_ops.llama.build.source_files import (
     files_in_folder,
     sync,
 )
-from gpubench_ops.records import Revision, Source, Status, content_id
+from gpubench_ops.records import Revision, Source, content_id
 from gpubench_ops.records.commits import SNAPSHOT_PREFIX, same_commit
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ def check_out(revision: Revision, folder: Path) -> None:
         return
     snapshot = _snapshot_path(revision.commit)
     if not snapshot.exists() and not same_commit(resolve(revision.source).commit, revision.commit):
-        raise JobFailed(Status.BUILD_FAILED, f"the source no longer has the contents of {revision.commit}")
+        raise BuildFailed(f"the source no longer has the contents of {revision.commit}")
     snapshot.touch()
     sync(files_in_archive(snapshot), folder)
 
@@ -104,11 +104,9 @@ def _archive_revision(source: Source) -> Revision:
     try:
         digest = _sha256(path)
     except OSError as error:
-        raise JobFailed(Status.BUILD_FAILED, f"{path}: {error.strerror}") from error
+        raise BuildFailed(f"{path}: {error.strerror}") from error
     if source.sha256 and digest != source.sha256.lower():
-        raise JobFailed(
-            Status.BUILD_FAILED, f"{without_password(location)} has SHA-256 {digest}, not {source.sha256}"
-        )
+        raise BuildFailed(f"{without_password(location)} has SHA-256 {digest}, not {source.sha256}")
     known = state_folder("builds", "snapshots") / f"{digest}.name"
     if not (known.exists() and _snapshot_path(known.read_text()).exists()):
         write_atomically(known, _snapshot(files_in_archive(path)))
@@ -137,9 +135,9 @@ def _download(url: str, sha256: str | None) -> Path:
                 check_size(without_password(url), [len(content)])
         write_atomically(path, bytes(content))
     except (http.client.InvalidURL, ValueError):  # their messages quote parts of the password
-        raise JobFailed(Status.BUILD_FAILED, f"{without_password(url)} is not a valid URL") from None
+        raise BuildFailed(f"{without_password(url)} is not a valid URL") from None
     except (OSError, http.client.HTTPException) as error:
-        raise JobFailed(Status.BUILD_FAILED, without_password(f"cannot download {url} ({error})")) from None
+        raise BuildFailed(without_password(f"cannot download {url} ({error})")) from None
     return path
 
 

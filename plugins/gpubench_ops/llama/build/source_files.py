@@ -9,8 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from gpubench_ops.errors import JobFailed
-from gpubench_ops.records import Status
+from gpubench_ops.errors import BuildFailed
 
 SOURCE_LIMIT_MIB = 2048
 SOURCE_LIMIT_FILES = 100_000
@@ -46,21 +45,19 @@ def check_size(where: Path | str, sizes: Iterable[int]) -> None:
         total += size
         if total > SOURCE_LIMIT_MIB * 2**20 or count > SOURCE_LIMIT_FILES:
             limits = f"{SOURCE_LIMIT_MIB} MiB and {SOURCE_LIMIT_FILES} files"
-            raise JobFailed(Status.BUILD_FAILED, f"{where}: a source may hold {limits} at most")
+            raise BuildFailed(f"{where}: a source may hold {limits} at most")
 
 
 def _root(where: Path, names: Iterable[PurePosixPath]) -> PurePosixPath:
     """llama.cpp's own top folder, which an archive may keep anywhere, as under vendor/."""
     listed = set(names)
     if outside := next((name for name in listed if name.is_absolute() or ".." in name.parts), None):
-        raise JobFailed(Status.BUILD_FAILED, f"{where}: {outside} lies outside the archive")
+        raise BuildFailed(f"{where}: {outside} lies outside the archive")
     tops = sorted(
         (name.parent for name in listed if name.name == "CMakeLists.txt"), key=lambda top: len(top.parts)
     )
     if not tops:
-        raise JobFailed(
-            Status.BUILD_FAILED, f"{where} holds no CMakeLists.txt, so it is not llama.cpp's source"
-        )
+        raise BuildFailed(f"{where} holds no CMakeLists.txt, so it is not llama.cpp's source")
     return next((top for top in tops if top / "include/llama.h" in listed), tops[0])
 
 
@@ -81,7 +78,7 @@ def files_in_folder(folder: Path, names: Iterable[str] | None = None) -> Iterato
         problem = (
             "holds no CMakeLists.txt, so it is not llama.cpp's source" if folder.is_dir() else "is no folder"
         )
-        raise JobFailed(Status.BUILD_FAILED, f"{folder} {problem}")
+        raise BuildFailed(f"{folder} {problem}")
     listed = _walk(folder) if names is None else {folder / name for name in names}
     paths = [path for path in listed if path.is_file() and _wanted(PurePosixPath(path.relative_to(folder)))]
     check_size(folder, (path.stat().st_size for path in paths))
@@ -93,9 +90,7 @@ def files_in_archive(path: Path) -> Iterator[SourceFile]:
     try:
         yield from _files_in_tar(path) if tarfile.is_tarfile(path) else _files_in_zip(path)
     except _UNREADABLE as error:
-        raise JobFailed(
-            Status.BUILD_FAILED, f"{path} cannot be read as a tar or zip archive: {error}"
-        ) from error
+        raise BuildFailed(f"{path} cannot be read as a tar or zip archive: {error}") from error
 
 
 def _files_in_tar(path: Path) -> Iterator[SourceFile]:

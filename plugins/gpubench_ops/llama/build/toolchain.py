@@ -6,10 +6,10 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpubench_ops.errors import JobFailed
+from gpubench_ops.errors import BadEnvironment
 from gpubench_ops.home import state_folder
-from gpubench_ops.host.supervisor import Command, Supervisor
-from gpubench_ops.records import Backend, Environment, Place, Recipe, Status
+from gpubench_ops.host.supervisor import Supervisor
+from gpubench_ops.records import Backend, Environment, Place, Recipe
 
 _BACKEND_COMPILERS: dict[Backend, tuple[str, ...]] = {
     "cpu": (),
@@ -44,11 +44,11 @@ class Toolchain:
     settings: tuple[str, ...] = ()  # such as CXXFLAGS, from the config or inherited
 
 
-class MissingTools(JobFailed):
+class MissingTools(BadEnvironment):
     """A place cannot build llama.cpp until `fix` is done."""
 
     def __init__(self, finding: str, fix: str) -> None:
-        super().__init__(Status.ENVIRONMENT_ERROR, f"{finding}. {fix}")
+        super().__init__(f"{finding}. {fix}")
         self.finding, self.fix = finding, fix
 
 
@@ -69,14 +69,10 @@ def find_toolchain(supervisor: Supervisor, backend: Backend, recipe: Recipe) -> 
     chosen = {name: value for name, value in sorted(recipe.cmake.items()) if name.endswith("_COMPILER")}
     cxx = chosen.pop("CMAKE_CXX_COMPILER", "")
     compilers = [*_BACKEND_COMPILERS[backend], *chosen.values()]
-    argv: list[str | Path] = ["sh", "-c", _ASK, "sh", state_folder("builds"), cxx, *compilers]
-    asked = supervisor.run(Command(argv, "toolchain", timeout_s=120, sampled=False))
-    asked.raise_if_interrupted()
-    if not asked.ok:
-        raise JobFailed(Status.ENVIRONMENT_ERROR, f"the environment does not start: {asked.reason}")
-    tools = dict(re.findall(r"^tool (\S+): (.*?)\r?$", asked.stdout, re.MULTILINE))
-    helpers = frozenset(re.findall(r"^has (\w+)", asked.stdout, re.MULTILINE))
-    settings = tuple(sorted(re.findall(r"^setting (.*?)\r?$", asked.stdout, re.MULTILINE)))
+    answer = supervisor.script_output(_ASK, state_folder("builds"), cxx, *compilers, label="toolchain")
+    tools = dict(re.findall(r"^tool (\S+): (.*?)\r?$", answer, re.MULTILINE))
+    helpers = frozenset(re.findall(r"^has (\w+)", answer, re.MULTILINE))
+    settings = tuple(sorted(re.findall(r"^setting (.*?)\r?$", answer, re.MULTILINE)))
     place = supervisor.launcher.place
     _check_tools(place, backend, {*tools, *helpers}, [*recipe.cmake, *place.variables, *os.environ])
     description = "; ".join([*dict.fromkeys(tools.values()), *([f"image {image[:19]}"] if image else [])])

@@ -67,7 +67,7 @@ class _Reader:
             raise self._damaged(f"general.alignment is {alignment!r}")
         data_size = self._size - -(-self._file.tell() // alignment) * alignment
         if entries and entries[-1][0] >= data_size:
-            raise self._cut_short()
+            raise cut_short(self._path)
         ends = [*(entry[0] for entry in entries[1:]), data_size]
         tensors = (
             Tensor(name, shape, ggml_type, end - offset)
@@ -137,15 +137,12 @@ class _Reader:
     def _read(self, size: int) -> bytes:
         data = self._file.read(size)
         if len(data) < size:
-            raise self._cut_short()
+            raise cut_short(self._path)
         return data
 
     def _skip(self, size: int) -> None:
         if size > self._size or self._file.seek(size, os.SEEK_CUR) > self._size:
-            raise self._cut_short()
-
-    def _cut_short(self) -> InputError:
-        return cut_short(self._path)
+            raise cut_short(self._path)
 
     def _damaged(self, cause: str) -> InputError:
         return InputError.at(self._path, None, f"is damaged before byte {self._file.tell()}: {cause}")

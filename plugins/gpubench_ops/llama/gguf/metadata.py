@@ -29,10 +29,6 @@ class GgufFacts:
         return self.architecture in GDN_ARCHITECTURES or any(t.name.endswith(gates) for t in self.tensors)
 
     @property
-    def size_bytes(self) -> int:
-        return sum(tensor.size_bytes for tensor in self.tensors)
-
-    @property
     def trained_context(self) -> int | None:
         return self.integer("context_length", 0) or None
 

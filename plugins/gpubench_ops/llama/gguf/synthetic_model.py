@@ -1,13 +1,14 @@
 """A Gated Delta Net model with random weights: real work for llama.cpp, with nothing to download."""
 
 import math
-import uuid
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpubench_ops.errors import InputError
+from gpubench_ops.home import draft_of
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter
@@ -44,11 +45,7 @@ def write_gdn_model(shape: str, path: Path | str) -> None:
 
     if shape not in SHAPES:
         raise InputError(f"no model shape {shape!r}; choose from {', '.join(SHAPES)}")
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    writer = GGUFWriter(partial, "qwen35")
-    try:
+    with draft_of(Path(path)) as draft, closing(GGUFWriter(draft, "qwen35")) as writer:
         writer.add_name(f"synthetic-gdn-{shape}")
         _add_dimensions(writer, SHAPES[shape])
         add_byte_vocabulary(writer)
@@ -56,11 +53,6 @@ def write_gdn_model(shape: str, path: Path | str) -> None:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
-        writer.close()
-        partial.replace(path)
-    finally:
-        writer.close()
-        partial.unlink(missing_ok=True)
 
 
 def _add_dimensions(writer: "GGUFWriter", shape: Shape) -> None:

@@ -8,10 +8,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gpubench_ops.host.files.numbers import PLAIN_SIGNS, ambiguous_mark, parse_number
-from gpubench_ops.llama.logs.bench_row import BenchRow, bench_test_name, bench_test_sizes, row_from_fields
+from gpubench_ops.llama.logs.bench_row import BenchRow, row_from_fields
 from gpubench_ops.llama.logs.text import plain
-
-__all__ = ["BenchRow", "bench_test_name", "bench_test_sizes", "parse_bench"]
 
 _JSON_NAMES = {
     "model": "model_type",

@@ -16,34 +16,6 @@ class BufferLine:
     mib: float
 
 
-@dataclass(frozen=True)
-class Buffers:
-    """Buffer sizes, summed over GPUs and with the host's apart. A size is None where the log has no such line."""
-
-    model_mib: float | None = None
-    kv_mib: float | None = None
-    recurrent_mib: float | None = None
-    compute_mib: float | None = None
-    output_mib: float | None = None
-    host_model_mib: float | None = None
-    host_kv_mib: float | None = None
-    host_recurrent_mib: float | None = None
-    host_compute_mib: float | None = None
-    host_output_mib: float | None = None
-
-    @property
-    def device_total_mib(self) -> float | None:
-        return self._total(host=False)
-
-    @property
-    def host_total_mib(self) -> float | None:
-        return self._total(host=True)
-
-    def _total(self, *, host: bool) -> float | None:
-        sizes = [mib for name, mib in vars(self).items() if name.startswith("host_") == host]
-        return None if all(mib is None for mib in sizes) else round(sum(mib or 0.0 for mib in sizes), 2)
-
-
 def is_host(device: str) -> bool:
     return device.startswith(("CPU", "BLAS", "AMX")) or device.endswith("_Host")
 
@@ -75,13 +47,14 @@ def _still_allocated(earlier: list[BufferLine], new: BufferLine) -> list[BufferL
     return earlier
 
 
-def parse_buffers(text: str) -> Buffers:
+def parse_buffers(text: str) -> dict[str, float]:
+    """Returns the sizes that the log states, summed over GPUs (`kv_mib`), with the host's apart (`host_kv_mib`)."""
     lines = buffer_lines(text)
     weights = [line.mib for line in lines if line.kind == "model"]
     if weights and not any(weights):
-        return Buffers()  # the log ends after a dry run
+        return {}  # the log ends after a dry run
     sizes: dict[str, float] = {}
     for line in lines:
         name = f"{'host_' if is_host(line.device) else ''}{line.kind}_mib"
         sizes[name] = round(sizes.get(name, 0.0) + line.mib, 2)
-    return Buffers(**sizes)
+    return sizes

@@ -1,36 +1,10 @@
-"""What a llama.cpp log says about its build, its devices and the model's load."""
+"""What a llama.cpp log says about its build and the model's load."""
 
 import re
 from dataclasses import dataclass
 from typing import Literal
 
-from gpubench_ops.llama.logs.buffers import Buffers, parse_buffers
-from gpubench_ops.llama.logs.devices import (
-    DeviceBanner,
-    ListedDevice,
-    UsedDevice,
-    parse_banners,
-    parse_device_list,
-    used_devices,
-)
 from gpubench_ops.llama.logs.text import decimal, plain
-
-__all__ = [
-    "Buffers",
-    "BuildLine",
-    "DeviceBanner",
-    "GdnMode",
-    "ListedDevice",
-    "UsedDevice",
-    "gdn_mode",
-    "load_time_s",
-    "offloaded_layers",
-    "parse_banners",
-    "parse_buffers",
-    "parse_build",
-    "parse_device_list",
-    "used_devices",
-]
 
 GdnMode = Literal["chunked", "autoregressive", "both", "disabled", "unknown"]
 

@@ -24,7 +24,6 @@ class Prediction:
     kv_mib: float
     recurrent_mib: float
     overhead_mib: float
-    calibrated: bool
     notes: tuple[str, ...]
 
     @property
@@ -44,7 +43,6 @@ def predict(layout: MemoryLayout, run: RunShape, calibration: Calibration | None
         kv_mib=memory_sizes.kv_mib(layout, run),
         recurrent_mib=memory_sizes.recurrent_mib(layout, run),
         overhead_mib=overhead.mib,
-        calibrated=calibration is not None,
         notes=tuple(notes),
     )
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.gpus import select_gpu
 from gpubench_ops.host.gpus.device import GpuDevice
-from gpubench_ops.host.supervisor import Command, Supervisor, supervise
+from gpubench_ops.host.supervisor import Supervisor, supervise
 from gpubench_ops.llama.build.toolchain import MissingTools, build_place, find_toolchain
 from gpubench_ops.llama.dialect import UnsupportedFlag, bench_arguments, completion_arguments
 from gpubench_ops.llama.install import LlamaInstall
@@ -21,7 +21,6 @@ from gpubench_ops.runner.registry import all_suites, needs_of
 from gpubench_ops.runner.survey import survey
 
 _WAIT_S = 2
-_ASK_TIMEOUT_S = 120
 _DEVICE_FIXES = {
     "vulkan": "install a Vulkan driver there; a container needs --device /dev/dri and the video and render groups",
     "cuda": "use a CUDA build; a container needs --device nvidia.com/gpu=all (podman) or --gpus all (docker)",
@@ -102,8 +101,7 @@ def _check_model_access(subject: str, supervisor: Supervisor, jobs: Sequence[Job
     files = list(dict.fromkeys(Path(str(job.model.path)) for job in jobs if needs_of(job).model))
     if not files:
         return
-    argv: list[str | Path] = ["sh", "-c", _UNREADABLE, "sh", *files]
-    asked = supervisor.run(Command(argv, "models", _ASK_TIMEOUT_S, sampled=False))
+    asked = supervisor.ask(["sh", "-c", _UNREADABLE, "sh", *files], "models")
     if hidden := re.findall(r"^unreadable: (.*)", asked.stdout, re.MULTILINE):
         finding = f"cannot read {len(hidden)} of {len(files)} models, such as {hidden[0]}"
         yield problem(subject, finding, "mount the model folder in the container, at the same path")
@@ -160,7 +158,7 @@ def _check_pythons(
     for python in on_gpu:
         yield _check_torch(subject, supervisor, python, on_gpu=on_gpu[python])
     if environment.python and not on_gpu:
-        asked = supervisor.run(Command([environment.python, "-V"], "python", _ASK_TIMEOUT_S, sampled=False))
+        asked = supervisor.ask([environment.python, "-V"], "python")
         if asked.ok:
             yield fine(subject, asked.text.strip())
         else:
@@ -168,7 +166,7 @@ def _check_pythons(
 
 
 def _check_torch(subject: str, supervisor: Supervisor, python: str, *, on_gpu: bool) -> Check:
-    asked = supervisor.run(Command([python, "-c", _TORCH], "torch", _ASK_TIMEOUT_S, sampled=False))
+    asked = supervisor.ask([python, "-c", _TORCH], "torch")
     seen = re.search(r"^torch \S+ sees (\d+) GPU", asked.stdout, re.MULTILINE)
     if not seen:
         return problem(

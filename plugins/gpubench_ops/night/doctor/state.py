@@ -9,11 +9,10 @@ from gpubench_ops.home import home, state_folder
 from gpubench_ops.host.gpus import select_gpu
 from gpubench_ops.host.gpus.device import if_readable
 from gpubench_ops.night.doctor.check import Check, fine, problem, warning
-from gpubench_ops.night.gpu_health import obstacle
+from gpubench_ops.night.gpu_health import why_busy
 from gpubench_ops.night.host_state import read_host_state
 from gpubench_ops.night.spool import spool_folder
 from gpubench_ops.quality import gate
-from gpubench_ops.records import Environment, Gpu, Job, Model, Purpose, utc_now
 from gpubench_ops.runner.attempt import RESULT_FILE
 from gpubench_ops.warehouse import open_warehouse
 
@@ -21,7 +20,7 @@ _LEAST_FREE_GIB = 2
 
 
 def check_gpu(config: Config, host: str, name: str) -> Iterator[Check]:
-    subject, gpu = f"GPU {name}", Gpu(name=name, **dict(config.hosts[host].gpus[name]))
+    subject, gpu = f"GPU {name}", config.hosts[host].gpus[name]
     try:
         device = select_gpu(gpu.device)
     except JobFailed as failure:
@@ -34,16 +33,7 @@ def check_gpu(config: Config, host: str, name: str) -> Iterator[Check]:
     total = if_readable(device.total_mib)
     memory = f", {total:,.0f} MiB" if total else ""
     yield fine(subject, f"{device.identity.name} at {device.identity.address}{memory}")
-    any_job = Job(
-        suite="",
-        purpose=Purpose.MANUAL,
-        night=utc_now().date(),
-        host=host,
-        gpu=gpu,
-        environment=Environment(name=""),
-        model=Model(name=""),
-    )
-    if in_the_way := obstacle(device, any_job):
+    if in_the_way := why_busy(device, gpu.idle_mib):
         fix = "stop it before the night (the host's `before` command can), or raise `idle_mib` if it is the desktop"
         yield warning(subject, f"is not idle, so jobs would wait and be deferred: {in_the_way}", fix)
 

@@ -19,6 +19,10 @@ LINGER_S = 0.1
 LIBRARIES = ("transformers", "mamba_ssm", "causal_conv1d")
 
 
+class BadInputError(Exception):
+    """The user's model or data cannot be used."""
+
+
 class NoGpuError(Exception):
     pass
 

@@ -2,14 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING
+
+import pandas as pd
 
 from gpubench_ops.quality.expectations import validate
 from gpubench_ops.suites.conv.dataset import AXES, DATASET_FILES, cells, number_columns, row_text
 from gpubench_ops.suites.conv.records import ConvCollection, ConvShape, ConvSource
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _EXAMPLES = 3
 
@@ -21,7 +19,7 @@ def refusals(collection: ConvCollection, before: Collection[ConvShape], *, allow
     return reasons if allow_shrink else [*reasons, *shrinkage(shapes, before)]
 
 
-def _check(suite: str, frame: "pd.DataFrame", labels: Sequence[str]) -> list[str]:
+def _check(suite: str, frame: pd.DataFrame, labels: Sequence[str]) -> list[str]:
     """Runs an expectation suite. Returns one reason for each failed expectation, with its first few rows."""
     failures = validate(suite, frame)
     culprits = defaultdict(list)
@@ -36,8 +34,6 @@ def _check(suite: str, frame: "pd.DataFrame", labels: Sequence[str]) -> list[str
 
 
 def _coverage(collection: ConvCollection) -> list[str]:
-    import pandas as pd
-
     planned = {config.name: ConvSource(name=config.name, error="never run") for config in collection.configs}
     sources = (planned | {source.name: source for source in collection.sources}).values()
     rows = [(source.name, source.shapes, len(source.left_out)) for source in sources]
@@ -46,8 +42,6 @@ def _coverage(collection: ConvCollection) -> list[str]:
 
 
 def _rows(shapes: Sequence[ConvShape]) -> list[str]:
-    import pandas as pd
-
     records = (dict(zip(number_columns(shape.ndim), cells(shape), strict=True)) for shape in shapes)
     frame = pd.DataFrame(records, columns=number_columns(3))
     pads = [column for column in frame if "Pad" in str(column)]
@@ -72,8 +66,6 @@ def _rows(shapes: Sequence[ConvShape]) -> list[str]:
 
 def shrinkage(shapes: Collection[ConvShape], before: Collection[ConvShape]) -> list[str]:
     """Returns the refusals that `allow_shrink` would lift."""
-    import pandas as pd
-
     rows, labels = [], []
     for ndim, name in DATASET_FILES.items():
         now, then = (sum(shape.ndim == ndim for shape in version) for version in (shapes, before))

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from gpubench_ops.suites.conv.geometry import Call, UnusableError
 from gpubench_ops.suites.conv.records import ConvDirection, ConvUse, Sizes
 
+COMMANDS_FILE = "miopen_driver_commands.txt"
 PRECISIONS = {
     "conv": "fp32",
     "convfp16": "fp16",
@@ -89,6 +90,10 @@ def export_commands(uses: Iterable[ConvUse]) -> list[str]:
         verb = _VERBS[precision]
         commands.append(f"MIOpenDriver {verb} {' '.join(words)} -F {_DIRECTION_BITS[direction]} -t 1")
     return commands
+
+
+def render_commands(uses: Iterable[ConvUse]) -> bytes:
+    return "".join(f"{command}\n" for command in export_commands(uses)).encode()
 
 
 def _read_flags(words: Sequence[str]) -> dict[str, str]:

@@ -6,9 +6,10 @@ import shutil
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpubench_ops.errors import JobFailed
+from gpubench_ops.errors import BadEnvironment
 from gpubench_ops.host.gpus.device import GpuDevice
 from gpubench_ops.records import Status
 from gpubench_ops.runner.bench import Bench
@@ -33,7 +34,9 @@ def run_models(
     shutil.copy(WORKLOAD, bench.scratch)
     jobs = min(jobs, len(configs))
     workers = [
-        _Worker(bench, python, collector, configs[number::jobs], gpus[number % len(gpus)] if gpus else None)
+        _Worker(
+            bench, python, collector, list(configs[number::jobs]), gpus[number % len(gpus)] if gpus else None
+        )
         for number in range(jobs)
     ]
     with ExitStack() as running:
@@ -51,32 +54,25 @@ def run_models(
     return collector.collection()
 
 
+@dataclass
 class _Worker:
     """Runs a share of the configurations. After a crash or a hang, a new process goes on with the next one."""
 
-    def __init__(
-        self,
-        bench: Bench,
-        python: str,
-        collector: ShapeCollector,
-        configs: Sequence[ConvConfig],
-        gpu: GpuDevice | None,
-    ) -> None:
-        self.finished = 0
-        self._bench = bench
-        self._python = python
-        self._collector = collector
-        self._waiting = list(configs)
-        self._gpu = gpu
-        self._deaths = 0
-        self._process = ExitStack()
+    bench: Bench
+    python: str
+    collector: ShapeCollector
+    waiting: list[ConvConfig]
+    gpu: GpuDevice | None
+    finished: int = 0
+    _deaths: int = 0
+    _process: ExitStack = field(default_factory=ExitStack)
 
     def start(self) -> None:
-        bench = self._bench
+        bench = self.bench
         self._run = len(bench.runs)
         self._report, listing = bench.scratch / f"{self._run}.report", bench.scratch / f"{self._run}.json"
         entries = [
-            dict(config, folder=config.folder and bench.inside(config.folder)) for config in self._waiting
+            dict(config, folder=config.folder and bench.inside(config.folder)) for config in self.waiting
         ]
         listing.write_text(json.dumps(entries))
         self._report.touch()
@@ -84,11 +80,11 @@ class _Worker:
         self._give_up_at = time.monotonic() + _IMPORT_LIMIT_S
         variables: Mapping[str, str] = {}
         device, label = "meta", "trace"
-        if self._gpu:
-            variables = {"MIOPEN_ENABLE_LOGGING_CMD": "1", **self._gpu.selecting_variables()}
-            device, label = "cuda", f"MIOpen on {self._gpu.identity.address}"
+        if self.gpu:
+            variables = {"MIOPEN_ENABLE_LOGGING_CMD": "1", **self.gpu.selecting_variables()}
+            device, label = "cuda", f"MIOpen on {self.gpu.identity.address}"
         script = bench.scratch / WORKLOAD.name
-        argv: list[str | Path] = [self._python, script, listing, self._report, device]
+        argv: list[str | Path] = [self.python, script, listing, self._report, device]
         self._server = self._process.enter_context(bench.serve(argv, label=label, variables=variables))
 
     def stop(self) -> None:
@@ -96,38 +92,38 @@ class _Worker:
 
     def poll(self) -> bool:
         """Checks on the process, and replaces it if it died or hung. Returns whether any work is left."""
-        if not self._waiting:
+        if not self.waiting:
             return False
         alive, news = self._server.alive(), self._new_lines.read()
         if MARK.encode() in news:
             self.finished += news.count(f'{MARK}{{"end"'.encode())
-            self._give_up_at = time.monotonic() + self._bench.job.timeout_s
+            self._give_up_at = time.monotonic() + self.bench.job.timeout_s
         if alive and time.monotonic() < self._give_up_at:
             return True
         self.stop()
         self._read_report(hung=alive)
-        if self._waiting:
+        if self.waiting:
             self.start()
-        return bool(self._waiting)
+        return bool(self.waiting)
 
     def _read_report(self, *, hung: bool) -> None:
         """Takes in what a process reported, and works out which configurations still wait."""
-        runs = self._bench.runs
+        runs = self.bench.runs
         if hung:
-            detail = f"no progress for {self._bench.job.timeout_s:.4g} s"
+            detail = f"no progress for {self.bench.job.timeout_s:.4g} s"
             runs[self._run] = runs[self._run].replace(status=Status.TIMEOUT, detail=detail)
         ending = runs[self._run].detail or "the process ended early"
         with self._report.open(encoding="utf-8", errors="replace") as lines:
-            self._collector.read(lines, ending)
-        before, self._waiting = self._waiting, self._collector.pending(self._waiting)
-        if self._waiting == before:
+            self.collector.read(lines, ending)
+        before, self.waiting = self.waiting, self.collector.pending(self.waiting)
+        if self.waiting == before:
             cause = self._server.text().strip().rpartition("\n")[2] or ending
             hint = (
                 "; install gpubench-ops with its `torch` extra" if "No module named 'torch" in cause else ""
             )
-            raise JobFailed(Status.ENVIRONMENT_ERROR, f"{self._python} cannot run the models: {cause}{hint}")
+            raise BadEnvironment(f"{self.python} cannot run the models: {cause}{hint}")
         self._deaths += 1
         if self._deaths >= _MOST_DEATHS:
-            for config in self._waiting:
-                self._collector.fail(config.name, f"not run, as {self._deaths} processes had died before it")
-            self._waiting = []
+            for config in self.waiting:
+                self.collector.fail(config.name, f"not run, as {self._deaths} processes had died before it")
+            self.waiting = []

@@ -7,13 +7,12 @@ from gpubench_ops.suites.conv.configs import CONFIG_FILES, render_configs
 from gpubench_ops.suites.conv.dataset import DATASET_FILES, read_dataset, render_dataset
 from gpubench_ops.suites.conv.folder import DatasetFolder
 from gpubench_ops.suites.conv.gate import refusals
-from gpubench_ops.suites.conv.miopen import export_commands
+from gpubench_ops.suites.conv.miopen import COMMANDS_FILE, render_commands
 from gpubench_ops.suites.conv.records import ConvCollection, ConvVersion
 from gpubench_ops.suites.conv.tables import ConvVersionRow
-from gpubench_ops.suites.conv.version_writing import store_version
+from gpubench_ops.suites.conv.versions import store_version
 from gpubench_ops.warehouse import Warehouse
 
-COMMANDS_FILE = "miopen_driver_commands.txt"
 _LISTED = 20
 
 
@@ -67,7 +66,7 @@ def left_out_lines(collection: ConvCollection) -> list[str]:
 
 def _files(collection: ConvCollection) -> dict[str, bytes]:
     files = {name: render_dataset(collection.uses, ndim) for ndim, name in DATASET_FILES.items()}
-    files[COMMANDS_FILE] = "".join(f"{command}\n" for command in export_commands(collection.uses)).encode()
+    files[COMMANDS_FILE] = render_commands(collection.uses)
     if collection.configs:
         files |= {name: render_configs(collection.configs, ndim) for ndim, name in CONFIG_FILES.items()}
     return files

@@ -7,7 +7,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from gpubench_ops.errors import JobFailed
+from gpubench_ops.errors import BadEnvironment
 from gpubench_ops.home import write_atomically
 from gpubench_ops.host import gpus
 from gpubench_ops.host.gpus.device import GpuDevice
@@ -110,9 +110,7 @@ def _chosen_gpus(settings: ConvSettings) -> list[GpuDevice]:
         return []
     present = {gpu.identity.address: gpu for gpu in gpus.find_gpus() if gpu.identity.vendor == "amd"}
     if not present:
-        raise JobFailed(
-            Status.ENVIRONMENT_ERROR, "MIOpen needs an AMD GPU, and there is none; tracing needs no GPU"
-        )
+        raise BadEnvironment("MIOpen needs an AMD GPU, and there is none; tracing needs no GPU")
     addresses = sorted(present)
     chosen = {}
     for name in settings.gpus or addresses:
@@ -121,9 +119,7 @@ def _chosen_gpus(settings: ConvSettings) -> list[GpuDevice]:
                 chosen[address] = present[address]
                 break
         else:
-            raise JobFailed(
-                Status.ENVIRONMENT_ERROR, f"GPU {name} is not there; found: {', '.join(addresses)}"
-            )
+            raise BadEnvironment(f"GPU {name} is not there; found: {', '.join(addresses)}")
     return list(chosen.values())
 
 

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field
 from gpubench_ops.errors import InputError, JobFailed
 from gpubench_ops.host.supervisor import Finished
 from gpubench_ops.llama.gguf.metadata import read_metadata
-from gpubench_ops.llama.logs.facts import parse_buffers
+from gpubench_ops.llama.logs.buffers import parse_buffers
 from gpubench_ops.llama.memory.layout import MemoryLayout, memory_layout
 from gpubench_ops.llama.memory.prediction import predict
 from gpubench_ops.llama.memory.sizes import KV_TYPES, LARGEST_CONTEXT, MIB, RunShape, can_cache_as
@@ -113,8 +113,7 @@ class _SweepRunner:
             indexes.append(finished.index)
             if not finished.ok:
                 return self._failed(point, finished, must_fit=must_fit)
-        printed = {name: mib for name, mib in vars(parse_buffers(finished.text)).items() if mib is not None}
-        self.buffers.append({**point.params, **printed})
+        self.buffers.append({**point.params, **parse_buffers(finished.text)})
         self.bench.note(SweepFacts(buffers=tuple(self.buffers)))
         return self.bench.memory(point, indexes)
 

@@ -59,9 +59,8 @@ class _CommandReport(Record):
 
 @dataclasses.dataclass(frozen=True)
 class Inference:
-    run: Callable[
-        [str, int], MeasuredProcess
-    ]  # takes a precision, and how many inferences follow the warm-up
+    # Takes a precision, and how many inferences follow the warm-up.
+    run: Callable[[str, int], MeasuredProcess]
     context_mib: float | None = None
 
 

@@ -6,9 +6,8 @@ from urllib.parse import quote
 
 from gpubench_ops.records import Status
 from gpubench_ops.reports.markdown import table, text
-from gpubench_ops.suites.vram_sweep.assessment import Assessment
+from gpubench_ops.suites.vram_sweep.assessment import Assessment, Difference
 from gpubench_ops.suites.vram_sweep.budget import Recommendation
-from gpubench_ops.suites.vram_sweep.drift import Difference
 from gpubench_ops.suites.vram_sweep.formula import BatchRun, Estimate, Formula
 
 Columns = Mapping[str, Mapping[int, float]]

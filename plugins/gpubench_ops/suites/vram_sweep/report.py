@@ -9,7 +9,7 @@ from gpubench_ops.reports.markdown import text
 from gpubench_ops.runner.forked import ALLOCATED_MIB
 from gpubench_ops.suites.vram_sweep.assessment import SweepFacts
 from gpubench_ops.suites.vram_sweep.formula_report import sweep_report
-from gpubench_ops.suites.vram_sweep.formula_versions import Versioned, versioned
+from gpubench_ops.suites.vram_sweep.storing import Versioned, versioned
 from gpubench_ops.suites.vram_sweep.suite import RESERVED_MIB
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.results import StoredResult

@@ -3,10 +3,9 @@
 from fastapi import APIRouter, Response
 from sqlalchemy.orm import Session
 
-from gpubench_ops.suites.conv import version_reading as conv_versions
+from gpubench_ops.suites.conv import versions
 from gpubench_ops.suites.conv.dataset import DATASET_FILES, render_dataset
-from gpubench_ops.suites.conv.miopen import export_commands
-from gpubench_ops.suites.conv.publishing import COMMANDS_FILE
+from gpubench_ops.suites.conv.miopen import COMMANDS_FILE, render_commands
 from gpubench_ops.suites.conv.tables import ConvVersionRow
 from gpubench_ops.warehouse.paging import page_of, read_page
 from gpubench_ops.web.visit import PageNumber, Visiting, download, found
@@ -32,8 +31,8 @@ def all_versions(visit: Visiting, unchanged: bool = False, page: PageNumber = 1)
     with visit.warehouse.reading() as session:
         return visit.page(
             "dataset_list.html",
-            current=conv_versions.current_versions(session),
-            listed=read_page(session, conv_versions.find_versions(unchanged_too=unchanged), page),
+            current=versions.current_versions(session),
+            listed=read_page(session, versions.find_versions(unchanged_too=unchanged), page),
             unchanged=unchanged,
             files=DATASET_FILES,
             commands_file=COMMANDS_FILE,
@@ -46,10 +45,10 @@ def one_version(visit: Visiting, version_id: str, against: str = "", page: PageN
         version = _version(session, version_id)
         if against:
             old, new = _published(session, against), _published(session, version_id)
-            changes = conv_versions.changes_between(session, old, new)
+            changes = versions.changes_between(session, old, new)
         else:
-            changes = conv_versions.stored_changes(session, version)
-        others = conv_versions.find_versions(unchanged_too=False).where(ConvVersionRow.published)
+            changes = versions.stored_changes(session, version)
+        others = versions.find_versions(unchanged_too=False).where(ConvVersionRow.published)
         return visit.page(
             "dataset.html",
             version=version,
@@ -67,8 +66,8 @@ def one_version(visit: Visiting, version_id: str, against: str = "", page: PageN
 @router.get("/datasets/{version_id}/{name}")
 def file(visit: Visiting, version_id: str, name: str) -> Response:
     with visit.warehouse.reading() as session:
-        uses = conv_versions.read_uses(session, _published(session, version_id))
+        uses = versions.read_uses(session, _published(session, version_id))
     if name == COMMANDS_FILE:
-        return download("".join(f"{command}\n" for command in export_commands(uses)), name, "text/plain")
+        return download(render_commands(uses), name, "text/plain")
     ndim = found({known: ndim for ndim, known in DATASET_FILES.items()}.get(name), "There is no such file.")
     return download(render_dataset(uses, ndim), name, "text/csv")

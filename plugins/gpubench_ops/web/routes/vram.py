@@ -10,7 +10,7 @@ from gpubench_ops.llama.memory.fit import Fit, will_it_fit
 from gpubench_ops.llama.memory.sizes import KV_TYPES, RunShape
 from gpubench_ops.llama.memory.sweep import Sweep
 from gpubench_ops.records import content_id
-from gpubench_ops.suites.vram_sweep.stored_sweeps import latest_batch_sweep_ids, read_batch_sweep
+from gpubench_ops.suites.vram_sweep.storing import latest_batch_sweep_ids, read_batch_sweep
 from gpubench_ops.warehouse.memory_sweeps import latest_sweeps
 from gpubench_ops.warehouse.paging import page_of
 from gpubench_ops.web.charts import formula_chart

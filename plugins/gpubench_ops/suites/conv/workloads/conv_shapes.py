@@ -14,6 +14,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -88,10 +89,7 @@ def find_factory(model: str, folder: str | None) -> Callable[[], Any]:
     module = (
         load_file(Path(folder or ".", where)) if where.endswith(".py") else importlib.import_module(where)
     )
-    factory: Any = module
-    for part in attribute.split("."):
-        factory = getattr(factory, part)
-    return factory  # type: ignore[no-any-return]
+    return attrgetter(attribute)(module)  # type: ignore[no-any-return]
 
 
 def torchvision_model(name: str) -> Any:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ....runner.workloads.torch_memory import (
     MIB,
+    BadInputError,
     describe,
     forget_host_peak,
     in_use_mib,
@@ -28,10 +29,6 @@ __all__ = ["describe", "infer"]
 
 WARM_UPS = 2
 MAX_OUTPUT_VALUES = 100_000
-
-
-class BadInputError(Exception):
-    pass
 
 
 def build(factory: str | None, folder: str | None, batch_size: int) -> tuple[nn.Module, Any]:

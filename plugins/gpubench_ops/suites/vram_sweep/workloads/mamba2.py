@@ -12,7 +12,7 @@ import torch._dynamo  # The optimizer would import it in every forked process, a
 from torch import nn
 from transformers import Mamba2Config, Mamba2Model
 
-from ....runner.workloads.torch_memory import describe, peaks, start
+from ....runner.workloads.torch_memory import BadInputError, describe, peaks, start
 
 with contextlib.suppress(ImportError):
     import pyarrow.parquet  # noqa: F401  (Loaded before the fork, for `read_series`.)
@@ -23,10 +23,6 @@ GENERATED_FEATURES = 16
 MAX_ROWS = 200_000
 # The first step creates the optimizer's state; the allocator settles in the two after it.
 STEPS = 3
-
-
-class BadInputError(Exception):
-    pass
 
 
 class Forecaster(nn.Module):

@@ -5,6 +5,7 @@ from gpubench_ops.records.environment import Backend, Environment, Place, Recipe
 from gpubench_ops.records.job import NO_GPU, Gpu, Job, Model, Task
 from gpubench_ops.records.measurement import Direction, Measurement, Point
 from gpubench_ops.records.metric import (
+    GPU_US,
     KERNEL_US,
     LOAD_S,
     PEAK_RAM_MIB,
@@ -17,6 +18,7 @@ from gpubench_ops.records.result import Fingerprint, Result, Run, Telemetry, Tra
 from gpubench_ops.records.status import WATCHED_PURPOSES, Purpose, Status
 
 __all__ = [
+    "GPU_US",
     "KERNEL_US",
     "LOAD_S",
     "NO_GPU",

@@ -36,6 +36,7 @@ class Revision(Record):
     source: Source
     commit: str
     subject: str | None = None
+    parent: str | None = None  # the first one
     committed_at: datetime | None = None
 
 

@@ -16,3 +16,9 @@ class Facts(Record):
     @classmethod
     def of(cls, result: Result) -> Self:
         return cls.model_validate(result.facts)
+
+
+class ProfileFacts(Facts):
+    """Each kernel's time in one sample, in microseconds, by test. The warm-up is left out."""
+
+    profiles: dict[str, dict[str, float]] = {}

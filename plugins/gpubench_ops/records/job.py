@@ -70,6 +70,7 @@ class Job(Record):
     model: Model = Model(name="")
     part: str = ""  # tells apart one suite's jobs on the same model
     revision: Revision | None = None
+    kept: str | None = None  # an earlier build of the environment's own llama.cpp, to run from its kept copy
     source_error: str | None = None  # why there is no revision, though the environment builds
     points: tuple[Point, ...] = ()
     settings: dict[str, JsonValue] = {}

@@ -44,10 +44,11 @@ WALL_S = Metric(
     name="wall_s", unit="s", better="lower", quantity="speed", min_change_pct=_NOISY_MIN_CHANGE_PCT
 )
 KERNEL_US = Metric(name="kernel_us", unit="us", better="lower", quantity="speed")
+GPU_US = Metric(name="gpu_us", unit="us", better="lower", quantity="speed")  # all kernels of one sample
 PEAK_VRAM_MIB = Metric(
     name="peak_vram_mib", unit="MiB", better="lower", quantity="memory", repeats_exactly=True
 )
 PEAK_RAM_MIB = Metric(
     name="peak_ram_mib", unit="MiB", better="lower", quantity="memory", min_change_pct=_NOISY_MIN_CHANGE_PCT
 )
-SHARED_METRICS = (TOKENS_PER_S, LOAD_S, WALL_S, KERNEL_US, PEAK_VRAM_MIB, PEAK_RAM_MIB)
+SHARED_METRICS = (TOKENS_PER_S, LOAD_S, WALL_S, KERNEL_US, GPU_US, PEAK_VRAM_MIB, PEAK_RAM_MIB)

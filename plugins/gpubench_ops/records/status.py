@@ -24,6 +24,7 @@ class Status(StrEnum):
 
 class Purpose(StrEnum):
     NIGHTLY = "nightly"
+    CONTROL = "control"
     MANUAL = "manual"
     CONFIRMATION = "confirmation"
     BISECTION = "bisection"

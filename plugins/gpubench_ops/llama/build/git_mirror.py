@@ -14,7 +14,7 @@ from gpubench_ops.records import Revision, Source, Status, content_id
 
 _TIMEOUT_S = 1800
 _COMMIT = re.compile(r"[0-9a-f]{7,40}")
-_FORMAT = "--format=%H%x00%cI%x00%s"
+_FORMAT = "--format=%H%x00%P%x00%cI%x00%s"
 # People paste passwords that hold an @ or a slash. Digits after the colon are a port.
 _USER_AND_PASSWORD = re.compile(r"(?<=://)(?:[^/\s:]+:(?!\d+/)\S*@|[^/\s]*@)")
 _SECRET_PARAMETER = re.compile(
@@ -105,25 +105,33 @@ class GitMirror:
         return self._log("-1", commit)[0]
 
     def between(self, good: str, bad: str) -> list[Revision]:
-        """Returns the first-parent commits from `good` to `bad`, or just those two if `bad` does not descend from
-        `good`.
+        """Returns the first-parent commits from `good` to `bad`, both included.
+
+        If the history was rewritten, `good` is followed by the commit from which `bad` branches off.
         """
         first, last = self.revision(good), self.revision(bad)
-        path = self._log("--first-parent", "--ancestry-path", "--reverse", f"{first.commit}..{last.commit}")
-        return [first, *(path or [last])]
+        path = self._log("--first-parent", "--reverse", f"{first.commit}..{last.commit}")
+        fork = path[0].parent if path else None
+        if fork is None:  # `bad` is the older one, or they share no history
+            return [first, last]
+        return [first, *([] if fork == first.commit else [self.revision(fork)]), *path]
 
     def write_tar(self, commit: str, target: Path) -> None:
         git(self._folder, "archive", "--format=tar", f"--output={target}", self.revision(commit).commit)
 
     def _log(self, *arguments: str) -> list[Revision]:
         entries = (
-            line.split("\0", 2)
+            line.split("\0", 3)
             for line in git(self._folder, "log", _FORMAT, *arguments, "--").split("\n")
             if line
         )
         return [
             Revision(
-                source=self._source, commit=commit, subject=subject, committed_at=datetime.fromisoformat(at)
+                source=self._source,
+                commit=commit,
+                subject=subject,
+                parent=parents.partition(" ")[0] or None,
+                committed_at=datetime.fromisoformat(at),
             )
-            for commit, at, subject in entries
+            for commit, parents, at, subject in entries
         ]

@@ -53,8 +53,8 @@ class JobOperator(GpubenchOperator):
             super().render_template_fields(context, jinja_env)
 
     def work(self, config: Config, context: Context) -> None:
+        from gpubench_ops.experiments.control import run_planned
         from gpubench_ops.night.host_session import host_held_for, host_taken
-        from gpubench_ops.night.running import run_job
         from gpubench_ops.night.spool import spool_folder
 
         jobs = [self.planned_job(context)] if self.job else self._manual_jobs(config)
@@ -66,7 +66,9 @@ class JobOperator(GpubenchOperator):
             else host_taken(config, host, Purpose.MANUAL, spool_folder())
         ):
             for job in (job for job in jobs if not (results and cancelled.is_set())):
-                results += run_job(job, spool_folder(), idle_wait_s=60 * config.hosts[host].idle_wait_minutes)
+                results += run_planned(
+                    job, spool_folder(), idle_wait_s=60 * config.hosts[host].idle_wait_minutes
+                )
         finish_as(results, context)
 
     def planned_job(self, context: Context) -> Job:

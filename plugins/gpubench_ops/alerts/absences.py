@@ -5,12 +5,13 @@ from collections import defaultdict
 from datetime import date, datetime, timedelta
 from itertools import pairwise, takewhile
 
-from sqlalchemy import exists, func, select
-from sqlalchemy.orm import Session
+from sqlalchemy import ColumnElement, exists, func, select
+from sqlalchemy.orm import InstrumentedAttribute, Session
 
-from gpubench_ops.alerts.lifecycle import Lifecycle, resolve
-from gpubench_ops.alerts.troubles import TIMES_RUNNING
+from gpubench_ops.alerts.lifecycle import alert_of, open_alert, settle, span_of
+from gpubench_ops.analysis.verdict.limits import TIMES_RUNNING
 from gpubench_ops.records import Job, Purpose, Status, Task, content_id
+from gpubench_ops.records.history import latest_possible_night
 from gpubench_ops.records.job import HOST_COMMANDS
 from gpubench_ops.warehouse.tables.alerts import AlertMember
 from gpubench_ops.warehouse.tables.results import PlannedJob, ResultRow
@@ -32,26 +33,38 @@ def _member(
     )
 
 
-def check_absences(session: Session, lifecycle: Lifecycle, now: datetime) -> None:
+def check_absences(session: Session, now: datetime) -> None:
     found = [*_missing_jobs(session, now), *_silent_hosts(session, now), *_failed_tasks(session, now)]
     query = select(AlertMember).where(AlertMember.series_id.is_(None), AlertMember.resolved_date.is_(None))
     told = {member.case: member for member in session.scalars(query)}
     for kind, member in found:
         if told.pop(member.case, None) is None:
-            lifecycle.add(member, kind, content_id(kind, member.host, member.status, member.test))
+            signature = content_id(kind, member.host, member.status, member.test)
+            alert = alert_of(session, kind, signature, None, span_of(None, member.first_bad_date, None))
+            member.alert = alert or open_alert(session, kind, signature)
+            session.add(member)
+            session.flush()
+            settle(member.alert)
     for member in told.values():
-        resolve(member, now.date())
+        member.resolved_date = now.date()
+        settle(member.alert)
+
+
+def _recent(night: InstrumentedAttribute[date], now: datetime) -> ColumnElement[bool]:
+    return night.between(now.date() - LOOK_BACK, latest_possible_night())
 
 
 def _missing_jobs(session: Session, now: datetime) -> list[tuple[str, AlertMember]]:
     plan = PlannedJob
-    newest = select(plan.host, func.max(plan.night)).where(plan.purpose == _NIGHTLY).group_by(plan.host)
+    newest = (
+        select(plan.host, func.max(plan.night))
+        .where(plan.purpose == _NIGHTLY, _recent(plan.night, now))
+        .group_by(plan.host)
+    )
     latest = {row[0]: row[1] for row in session.execute(newest)}
     answered = exists().where(ResultRow.job_id == plan.id, ResultRow.status != Status.CANCELLED.value)
     query = select(plan.case, plan.night, plan.host, plan.planned_at, plan.id, answered)
-    query = query.where(
-        plan.purpose == _NIGHTLY, plan.deferred.is_(None), plan.night > now.date() - LOOK_BACK
-    )
+    query = query.where(plan.purpose == _NIGHTLY, plan.deferred.is_(None), _recent(plan.night, now))
     nights: dict[str, dict[date, str | None]] = defaultdict(dict)  # the unanswered job's id, or None
     for case, night, host, planned_at, job_id, was_answered in session.execute(query):
         is_over = night < latest[host] or now - planned_at > _LONGEST_NIGHT
@@ -75,7 +88,7 @@ def _silent_hosts(session: Session, now: datetime) -> list[tuple[str, AlertMembe
     query = select(PlannedJob.host, PlannedJob.night).distinct().order_by(PlannedJob.night)
     nights: dict[str, list[date]] = defaultdict(list)
     for host, night in session.execute(
-        query.where(PlannedJob.purpose == _NIGHTLY, PlannedJob.night > now.date() - LOOK_BACK)
+        query.where(PlannedJob.purpose == _NIGHTLY, _recent(PlannedJob.night, now))
     ):
         nights[host].append(night)
     found = []
@@ -98,9 +111,7 @@ def _silent_hosts(session: Session, now: datetime) -> list[tuple[str, AlertMembe
 
 
 def _failed_tasks(session: Session, now: datetime) -> list[tuple[str, AlertMember]]:
-    query = select(ResultRow).where(
-        ResultRow.suite.in_(_ALERTING_TASKS), ResultRow.night > now.date() - LOOK_BACK
-    )
+    query = select(ResultRow).where(ResultRow.suite.in_(_ALERTING_TASKS), _recent(ResultRow.night, now))
     query = query.where(
         ResultRow.purpose != Purpose.IMPORTED.value, ResultRow.status != Status.CANCELLED.value
     )

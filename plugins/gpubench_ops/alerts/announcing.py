@@ -1,4 +1,4 @@
-"""Decides what is worth a message, and queues each such thing once."""
+"""Queues a message wherever an alert differs from what was last told of it."""
 
 from collections import Counter
 from datetime import date, timedelta
@@ -7,29 +7,52 @@ from sqlalchemy import func, or_, select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.alerts import wording
-from gpubench_ops.alerts.lifecycle import ACTIVE, MUTED, RESOLVED, active_alerts
+from gpubench_ops.alerts.lifecycle import (
+    ACKNOWLEDGED,
+    OPEN,
+    RESOLVED,
+    STALE,
+    WITHDRAWN,
+    active_alerts,
+    standing,
+)
 from gpubench_ops.alerts.outbox import GIVE_UP_AFTER, HEARTBEAT, enqueue
-from gpubench_ops.alerts.view import read_bisection, view_alert
+from gpubench_ops.alerts.view import severity_of, view_alert
 from gpubench_ops.config.alert_settings import AlertSettings
-from gpubench_ops.records import Purpose, Status, utc_now
+from gpubench_ops.records import Purpose, Record, Status, utc_now
+from gpubench_ops.records.history import latest_possible_night
 from gpubench_ops.reports.links import dashboard_link
-from gpubench_ops.warehouse.tables.alerts import Alert, Message
+from gpubench_ops.warehouse.tables.alerts import Alert
 from gpubench_ops.warehouse.tables.results import ResultRow
 
 # Should its host never get to it, an alert is told with what is known.
 _HELD_AT_MOST = timedelta(hours=9)
+_ENDS = {RESOLVED: "Resolved", STALE: "No longer measured", WITHDRAWN: "Withdrawn"}
+# A series of a case that was told of is news only if it is this many times as bad as any that was.
+_MUCH_WORSE = 1.25
+
+
+class Told(Record):
+    """What the messages about an alert have said so far."""
+
+    messages: int = 0
+    state: str = ""
+    cause: str = ""
+    cases: tuple[str, ...] = ()
+    worst_pct: float = 0
+    critical: bool | None = None  # not known of what release 0.1.0 told
+    mends: tuple[str, ...] = ()
 
 
 def announce(session: Session, settings: AlertSettings) -> None:
     now = utc_now()
-    recently_resolved = (Alert.state == RESOLVED) & (Alert.closed_at > now - GIVE_UP_AFTER)
-    for alert in session.scalars(select(Alert).where(or_(Alert.state.in_(ACTIVE), recently_resolved))).all():
-        is_held = alert.held_since and now - alert.held_since < _HELD_AT_MOST
-        if not (is_held or alert.state == MUTED or all(member.imported for member in alert.members)):
+    unsettled = or_(Alert.state.in_((OPEN, ACKNOWLEDGED)), Alert.closed_at > now - GIVE_UP_AFTER)
+    for alert in session.scalars(select(Alert).where(unsettled).order_by(Alert.id)).all():
+        if not (alert.held_since and timedelta() <= now - alert.held_since < _HELD_AT_MOST):
             _announce_alert(session, alert, settings)
     nightly = ResultRow.purpose == Purpose.NIGHTLY.value
     latest = select(ResultRow.host, func.max(ResultRow.night)).where(
-        nightly, ResultRow.night >= now.date() - timedelta(days=2)
+        nightly, ResultRow.night.between(now.date() - timedelta(days=2), latest_possible_night())
     )
     for host, night in session.execute(latest.group_by(ResultRow.host)).all():
         if settings.heartbeat:
@@ -51,20 +74,69 @@ def announce(session: Session, settings: AlertSettings) -> None:
             )
 
 
+def _as_it_stands(alert: Alert, told: Told) -> Told:
+    """Imported history raises alerts but no messages, so only members that were measured here count."""
+    members = [member for member in standing(alert) if not member.imported]
+    known = [member for member in members if member.verified or not alert.culprit] or members
+    return Told(
+        messages=told.messages + 1,
+        state=OPEN if alert.state in (OPEN, ACKNOWLEDGED) else alert.state,
+        cause=alert.culprit or alert.cause,
+        cases=sorted({*told.cases, *(f"{m.host} / {m.environment} / {m.model}" for m in known)}),
+        worst_pct=max([told.worst_pct, *(abs(member.change_pct or 0) for member in known)]),
+        critical=told.critical or severity_of(alert) == "critical",
+        mends=sorted({*told.mends, *filter(None, (member.partly_mended for member in members))}),
+    )
+
+
+def _news(alert: Alert, told: Told, now: Told) -> tuple[str, str] | None:
+    """Returns the start of a message's title and its first line, if there is anything to tell."""
+    if now.state != OPEN:
+        is_news = (
+            now.state in _ENDS and told.state in (OPEN, STALE) and told.state != now.state and alert.members
+        )
+        return (f"{_ENDS[now.state]}: ", "") if is_news else None
+    if told.state != OPEN:
+        return (
+            ("Open again: " if told.messages else "", "")
+            if now.cases and not all(m.imported for m in standing(alert))
+            else None
+        )
+    if alert.kind == "improvement":
+        return None
+    joined = sorted(set(now.cases) - set(told.cases))
+    is_worse = now.worst_pct > _MUCH_WORSE * told.worst_pct or (now.critical and told.critical is False)
+    news = {
+        "the cause has been found": now.cause != told.cause and now.cause != "unknown",
+        f"it also affects {'; '.join(joined[:3])}{' and more' * (len(joined) > 3)}": joined,
+        "it is worse than was told": is_worse and alert.kind == "regression",
+        "it is partly mended": now.mends != told.mends,
+    }
+    return (
+        ("Update: ", f"New: {'; '.join(said)}.\n")
+        if (said := [line for line, holds in news.items() if holds])
+        else None
+    )
+
+
 def _announce_alert(session: Session, alert: Alert, settings: AlertSettings) -> None:
-    """It is told when it opens, again only if its cause has been found since, and when it is over."""
-    told = set(session.scalars(select(Message.key).where(Message.key.startswith(f"alert {alert.id} "))))
-    bisection = read_bisection(session, alert.bisection_id)
-    news = bisection.culprit.commit if bisection and bisection.culprit else alert.cause
-    key = f"alert {alert.id} {RESOLVED if alert.state == RESOLVED else news}"
-    if key in told or (alert.state == RESOLVED and not told):
+    told = Told.model_validate(alert.told or {})
+    now = _as_it_stands(alert, told)
+    if not (news := _news(alert, told, now)):
         return
     view = view_alert(session, alert)
-    severity, prefix = view.severity, "Update: " if told else ""
-    if alert.state == RESOLVED:
-        severity, prefix = "low" if view.severity == "low" else "info", "Resolved: "
-    body = wording.body(view, dashboard_link(f"alerts/{alert.id}", settings.base_url))
-    enqueue(session, key=key, severity=severity, title=f"[gpubench] {prefix}{wording.title(view)}", body=body)
+    severity = view.severity if now.state == OPEN or view.severity == "low" else "info"
+    body = news[1] + wording.body(view, dashboard_link(f"alerts/{alert.id}", settings.base_url))
+    title = f"[gpubench] {news[0]}{wording.title(view)}"
+    enqueue(
+        session,
+        key=f"alert {alert.id} {now.messages}",
+        severity=severity,
+        title=title,
+        body=body,
+        alert_id=alert.id,
+    )
+    alert.told = now.model_dump(mode="json")
 
 
 def digest(session: Session, host: str, night: date) -> str:

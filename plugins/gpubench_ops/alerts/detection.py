@@ -1,48 +1,68 @@
-"""Asks the warehouse what is new, and brings the alerts up to date. It runs nothing on a GPU."""
+"""Asks the warehouse what is new, works out those series' verdicts again, and brings the alerts up to date."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import date, datetime, timedelta
 
-from sqlalchemy import func, select, update
+from sqlalchemy import or_, select, update
 from sqlalchemy.orm import Session, joinedload
 
-from gpubench_ops.alerts import troubles
 from gpubench_ops.alerts.absences import check_absences
-from gpubench_ops.alerts.lifecycle import ACCEPTED, MUTED, OPEN, Lifecycle, resolve
-from gpubench_ops.alerts.regressions import Regressions
-from gpubench_ops.alerts.watched import Finding, Kind, Lookups, Suspect, Watched
-from gpubench_ops.analysis.paired import night_alpha
+from gpubench_ops.alerts.lifecycle import ACCEPTED, MUTED, OPEN, WITHDRAWN
+from gpubench_ops.alerts.neighbours import unless_contradicted
+from gpubench_ops.alerts.recording import record
+from gpubench_ops.analysis.verdict import Verdict, judge
+from gpubench_ops.analysis.verdict.evidence import Commit, Evidence, Inherited
+from gpubench_ops.analysis.verdict.limits import Limits
 from gpubench_ops.config.alert_settings import AlertSettings
-from gpubench_ops.records import WATCHED_PURPOSES, utc_now
+from gpubench_ops.records import Purpose, utc_now
+from gpubench_ops.records.history import Night
+from gpubench_ops.records.patterns import matches
+from gpubench_ops.runner.registry import all_suites
 from gpubench_ops.warehouse import Warehouse
-from gpubench_ops.warehouse.history import HISTORY_ID, read_histories
-from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember, Rerun, Watch
+from gpubench_ops.warehouse.evidence import (
+    EVIDENCE_PURPOSES,
+    Measured,
+    fails_beside_a_watched_point,
+    read_measured,
+)
+from gpubench_ops.warehouse.history import HISTORY_ID
+from gpubench_ops.warehouse.nights import night_before
+from gpubench_ops.warehouse.results import point_of
+from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember, CommitRange, Watch
 from gpubench_ops.warehouse.tables.results import MeasurementRow, ResultRow, Series
 
-RETIRED_AFTER = timedelta(days=60)
-_IMPROVEMENT_SHOWN = timedelta(days=14)
+# A series is no longer measured once it has missed three turns. Cases that take turns wait up to 19 nights.
+_STALE_TURNS, _STALE_SOONEST, _STALE_LATEST = 3, timedelta(days=21), timedelta(days=60)
 _SERIES_AT_A_TIME = 200
-_IS_WATCHED = ResultRow.purpose.in_([purpose.value for purpose in WATCHED_PURPOSES])
 
 
 def analyse(warehouse: Warehouse, settings: AlertSettings, *, now: datetime | None = None) -> None:
-    """Safe to repeat, to interrupt, and to run twice at once."""
+    """Judges whatever is new. It is safe to repeat, to interrupt, and to run twice at once."""
     now = now or utc_now()
     with warehouse.writing() as session:
         _follow_joins(session)
-        _note_what_is_new(session)
+        _note_what_is_new(session, and_open_questions=True)
         expired = (Alert.state == MUTED) & (Alert.muted_until <= now.date())
         session.execute(update(Alert).where(expired).values(state=OPEN, muted_until=None))
-        check_absences(session, Lifecycle(session), now)
+        check_absences(session, now)
+    _examine_stale(warehouse, settings)
+
+
+def judge_new_results(warehouse: Warehouse, settings: AlertSettings) -> None:
+    """Judges only the series that have new results, as between two steps of an investigation."""
+    with warehouse.writing() as session:
+        _note_what_is_new(session, and_open_questions=False)
+    _examine_stale(warehouse, settings)
+
+
+def _examine_stale(warehouse: Warehouse, settings: AlertSettings) -> None:
+    stale = select(Watch, Series).join(Series).where(Watch.stale).order_by(Watch.series_id)
     while True:
         with warehouse.writing() as session:
-            stale = (
-                select(Watch.series_id).where(Watch.stale).order_by(Watch.series_id).limit(_SERIES_AT_A_TIME)
-            )
-            if not (series_ids := session.scalars(stale).all()):
+            if not (rows := session.execute(stale.limit(_SERIES_AT_A_TIME)).tuples().all()):
                 return
-            examine(session, series_ids, settings)
+            _examine(session, rows, settings)
 
 
 def _follow_joins(session: Session) -> None:
@@ -50,125 +70,138 @@ def _follow_joins(session: Session) -> None:
     moved = select(AlertMember, Series.joins_id).join(Series).where(Series.joins_id.is_not(None))
     for member, history_id in session.execute(moved).all():
         member.series_id = history_id
-    for watch, history_id in session.execute(
-        select(Watch, Series.joins_id).join(Series).where(Series.joins_id.is_not(None))
-    ).all():
+    joined = select(Watch, Series.joins_id).join(Series).where(Series.joins_id.is_not(None))
+    for watch, history_id in session.execute(joined).all():
         head = session.get(Watch, history_id) or Watch(series_id=history_id)
-        head.stale, head.baseline_from = (
-            True,
-            max(filter(None, [head.baseline_from, watch.baseline_from]), default=None),
-        )
+        head.stale = True
+        head.baseline_from = max(filter(None, [head.baseline_from, watch.baseline_from]), default=None)
         session.add(head)
         session.delete(watch)
         session.flush()
 
 
-def _note_what_is_new(session: Session) -> None:
+def _note_what_is_new(session: Session, *, and_open_questions: bool) -> None:
+    """Marks the series to judge. Newer data may also have retired one, or cleared its commit elsewhere."""
+    is_evidence = ResultRow.purpose.in_([purpose.value for purpose in EVIDENCE_PURPOSES])
     new = select(HISTORY_ID).distinct().select_from(ResultRow).join(MeasurementRow).join(Series)
-    series_ids = set(session.scalars(new.where(~ResultRow.analysed, _IS_WATCHED)))
-    if series_ids:  # newer data may have retired a series that has an alert or is suspected
-        series_ids |= set(session.scalars(select(Watch.series_id).where(Watch.next_step.is_not(None))))
-        series_ids |= {
-            id_
-            for id_ in session.scalars(
-                select(AlertMember.series_id).where(AlertMember.resolved_date.is_(None))
-            )
-            if id_
-        }
-    watches = {watch.series_id: watch for watch in session.scalars(select(Watch))} if series_ids else {}
-    for series_id in series_ids:
-        watch = watches.get(series_id) or Watch(series_id=series_id)
-        watch.stale = True
-        session.add(watch)
+    if series_ids := set(session.scalars(new.where(~ResultRow.analysed, is_evidence))):
+        known = set(session.scalars(select(Watch.series_id)))
+        session.add_all(Watch(series_id=series_id, stale=True) for series_id in series_ids - known)
+        session.execute(update(Watch), [{"series_id": id_, "stale": True} for id_ in series_ids & known])
+    if series_ids and and_open_questions:
+        alerted = select(AlertMember.series_id).where(
+            AlertMember.resolved_date.is_(None), AlertMember.lapsed.is_distinct_from(WITHDRAWN)
+        )
+        is_open = or_(Watch.next_step.is_not(None), Watch.series_id.in_(alerted))
+        session.connection().execute(update(Watch).where(is_open).values(stale=True))
     session.connection().execute(update(ResultRow).where(~ResultRow.analysed).values(analysed=True))
 
 
-def examine(session: Session, series_ids: Sequence[int], settings: AlertSettings) -> None:
-    """Judges these histories as they stand, with whatever re-runs there are."""
+def _culprits(session: Session) -> frozenset[str]:
+    proven = select(Alert.culprit).join(AlertMember).where(AlertMember.verified, AlertMember.lapsed.is_(None))
+    return frozenset(filter(None, session.scalars(proven)))
+
+
+def _examine(session: Session, rows: Sequence[tuple[Watch, Series]], settings: AlertSettings) -> None:
+    series_ids = [series.id for _, series in rows]
     members: dict[int | None, list[AlertMember]] = defaultdict(list)
-    query = (
-        select(AlertMember)
-        .where(AlertMember.series_id.in_(series_ids))
-        .options(joinedload(AlertMember.alert))
-    )
-    for member in session.scalars(query):
+    query = select(AlertMember).where(AlertMember.series_id.in_(series_ids)).order_by(AlertMember.id)
+    for member in session.scalars(query.options(joinedload(AlertMember.alert))):
         members[member.series_id].append(member)
-    reruns: dict[int, list[Rerun]] = defaultdict(list)
-    for rerun in session.scalars(select(Rerun).where(Rerun.series_id.in_(series_ids)).order_by(Rerun.id)):
-        reruns[rerun.series_id].append(rerun)
-    histories = read_histories(session, series_ids)
-    newest = session.scalar(
-        select(ResultRow.night).where(_IS_WATCHED).order_by(ResultRow.night.desc()).limit(1)
-    )
-    alpha = night_alpha(
-        session.scalar(select(func.count()).select_from(Series).where(Series.nightly, Series.watched)) or 1
-    )
-    lifecycle, lookups = Lifecycle(session), Lookups(session)
-    rows = select(Watch, Series).join(Series).where(Watch.series_id.in_(series_ids)).order_by(Series.id)
-    for watch, series in session.execute(rows).all():
-        nights = histories[series.id]
-        suspected = None
-        if nights and newest and newest - nights[-1].night <= RETIRED_AFTER:
-            watched = Watched(
-                series,
-                nights,
-                watch.baseline_from,
-                members[series.id],
-                reruns[series.id],
-                lookups,
-                settings,
-                alpha,
+    ranges: dict[str, dict[tuple[str, str], Sequence[Commit]]] = defaultdict(dict)
+    for found in session.scalars(select(CommitRange)):
+        ranges[found.environment][found.old, found.new] = tuple(Commit(*commit) for commit in found.commits)
+    measured, fingerprints = read_measured(session, series_ids)
+    culprits, newest = _culprits(session), night_before(session) or date.min
+    for watch, series in rows:
+        own, nights, verdict = members[series.id], measured[series.id].nights, Verdict()
+        if nights and _is_retired(nights, newest):
+            record(session, series, None, own, nights)
+        elif nights:
+            evidence = Evidence(
+                settings.metric(point_of(series)).replace(watched=series.watched, better=series.better),
+                fingerprints=fingerprints,
+                commits=ranges[CommitRange.key_of(series)],
+                culprits=culprits,
+                accepted=frozenset(
+                    m.alert.culprit or m.first_bad_date for m in own if _is_accepted_regression(m)
+                ),
+                baseline_from=watch.baseline_from or date.min,
+                inherited=_inherited(own),
+                runs_old_builds=series.suite in all_suites()
+                and bool(all_suites()[series.suite].needs.programs),
+                thorough=settings.thorough,
+                **vars(_without_echoes(session, series, measured[series.id])),
             )
-            suspected = _judge(watched, lifecycle)
+            verdict = judge(evidence, _limits(series, settings))
+            verdict.findings = [unless_contradicted(session, series, found) for found in verdict.findings]
+            record(session, series, verdict, own, nights)
         else:
-            for member in (member for member in members[series.id] if not member.resolved_date):
-                resolve(member, newest or date.min, "its series are no longer measured")
-        _remember(watch, suspected)
+            record(session, series, verdict, own, nights)
+        _remember(watch, verdict, nights, own)
+    session.flush()
+    if _culprits(session) - culprits:  # the series that are still searching should try it first
+        session.execute(update(Watch).where(Watch.next_step.in_(("list", "search"))).values(stale=True))
 
 
-def _remember(watch: Watch, suspected: Suspect | None) -> None:
+def _is_retired(nights: Sequence[Night], newest: date) -> bool:
+    patience = _STALE_LATEST
+    if len(nights) > 1 and nights[-1].purpose != Purpose.IMPORTED:
+        patience = min(max(_STALE_TURNS * (nights[-1].night - nights[-2].night), _STALE_SOONEST), patience)
+    return newest - nights[-1].night > patience
+
+
+def _is_accepted_regression(member: AlertMember) -> bool:
+    return member.alert.state == ACCEPTED and member.alert.kind == "regression"
+
+
+def _inherited(members: Collection[AlertMember]) -> list[Inherited]:
+    return [
+        Inherited(m.first_bad_date, m.baseline, m.change_pct, explained=m.verified or not m.rerunnable)
+        for m in members
+        if m.inherited and m.alert.kind == "regression" and m.baseline and m.change_pct
+    ]
+
+
+def _without_echoes(session: Session, series: Series, measured: Measured) -> Measured:
+    """A point that is not watched, such as the warm-up, leaves a failure to the watched points that share it."""
+    for night in measured.nights if not series.watched else ():
+        if any(measured.attempts.get(night.night, ())) and (
+            not night.failed or fails_beside_a_watched_point(session, night)
+        ):
+            measured.attempts[night.night] = [] if night.failed else [None]
+    return measured
+
+
+def _limits(series: Series, settings: AlertSettings) -> Limits:
+    return [
+        (budget.at_least, budget.at_most)
+        for budget in settings.budgets
+        if budget.metric == series.metric
+        and matches(budget.environments, series.environment, series.environment_label)
+        and matches(budget.models, series.model)
+        and matches(budget.tests, series.test, series.test_label)
+    ]
+
+
+def _remember(
+    watch: Watch, verdict: Verdict, nights: Sequence[Night], members: Sequence[AlertMember]
+) -> None:
+    """Keeps what the verdict wants measured, and what the next night's plan needs."""
+    states = {
+        member.alert.state for member in members if member.stands and member.alert.kind != "improvement"
+    }
+    requests = [r for r in verdict.requests if not (states == {MUTED} and r.aim in ("list", "search"))]
+    suspect = verdict.suspect
+    sizes = [
+        suspect and suspect.change_pct,
+        *(f.change.change_pct for f in verdict.findings if f.change and not f.over),
+    ]
     watch.stale = False
-    watch.next_step = suspected.next_step if suspected else None
-    watch.first_bad_date = suspected.first_bad.night if suspected else None
-    watch.change_pct = suspected.change_pct if suspected else None
-    watch.new_result_id = suspected.new.result_id if suspected else None
-    watch.good_result_id = suspected.good.result_id if suspected and suspected.good else None
-
-
-def _judge(watched: Watched, lifecycle: Lifecycle) -> Suspect | None:
-    tonight = watched.nights[-1]
-
-    def keep_up(kind: Kind, finding: Finding | None, *, is_over: bool) -> None:
-        members = watched.members_of(kind, standing=True)
-        if finding and not members:
-            lifecycle.raise_finding(watched, finding)
-        for member in members if is_over else ():
-            resolve(member, tonight.night)
-
-    failure = troubles.failure(watched)
-    keep_up("failure", failure if isinstance(failure, Finding) else None, is_over=not tonight.failed)
-    keep_up("missing", troubles.quarantined(watched), is_over=tonight.quarantine is None)
-    budget = troubles.over_budget(watched)
-    keep_up("budget", budget, is_over=budget is None)
-    suspected = _judge_level(watched, lifecycle) if watched.series.watched else None
-    if not tonight.valid:  # an older point cannot be measured again as "tonight's"
-        return failure if isinstance(failure, Suspect) else None
-    return suspected
-
-
-def _judge_level(watched: Watched, lifecycle: Lifecycle) -> Suspect | None:
-    levels, tonight = Regressions(watched), watched.nights[-1].night
-    regression, suspected = levels.regression()
-    for member in watched.members_of("regression", standing=True):
-        settled = member.provisional and regression and not regression.provisional
-        if not settled and levels.has_recovered(member):
-            resolve(member, tonight)
-    still_bad = watched.members_of("regression", standing=True)
-    if regression and not (regression.provisional and any(member.provisional for member in still_bad)):
-        lifecycle.raise_finding(watched, regression)
-    for member in watched.members_of("improvement", standing=True):
-        if regression or tonight - member.alerted_date > _IMPROVEMENT_SHOWN:
-            resolve(member, tonight, state=ACCEPTED)
-    if improvement := levels.improvement():
-        lifecycle.raise_finding(watched, improvement)
-    return suspected
+    watch.next_step = requests[0].aim if requests else "wait" if suspect else None
+    watch.request = list(requests[0]) if requests else None
+    watch.first_bad_date = suspect.first_bad.night if suspect else None
+    watch.change_pct = suspect.change_pct if suspect else max(filter(None, sizes), key=abs, default=None)
+    watch.new_result_id = nights[-1].result_id if watch.next_step else None
+    is_live = verdict.outlook and nights[-1].purpose != Purpose.IMPORTED
+    watch.outlook = verdict.outlook.model_dump(mode="json") if verdict.outlook and is_live else None

@@ -4,7 +4,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.alerts import wording
-from gpubench_ops.alerts.lifecycle import ACKNOWLEDGED, ACTIVE, OPEN
+from gpubench_ops.alerts.lifecycle import ACKNOWLEDGED, LISTED, OPEN
 from gpubench_ops.alerts.outbox import undelivered
 from gpubench_ops.alerts.view import AlertView, SeriesView, view_alert, view_suspects
 from gpubench_ops.records import Record
@@ -34,7 +34,7 @@ class Listing(Record):
         return "\n".join([*lines, *self.undelivered])
 
 
-def list_alerts(session: Session, states: tuple[str, ...] | None = ACTIVE) -> Listing:
+def list_alerts(session: Session, states: tuple[str, ...] | None = LISTED) -> Listing:
     query = select(Alert).order_by(Alert.id)
     alerts = session.scalars(query.where(Alert.state.in_(states)) if states else query).all()
     return Listing(

@@ -1,39 +1,39 @@
-"""The results and builds that open alerts and suspicions still need, however old they are."""
-
-from dataclasses import dataclass
+"""The results and builds that controls, open alerts and suspicions still need, however old they are."""
 
 from sqlalchemy import or_, select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.alerts.lifecycle import active_alerts
-from gpubench_ops.records.bisection import Bisection
-from gpubench_ops.warehouse.tables.alerts import AlertMember, BisectionRow, Watch
+from gpubench_ops.warehouse.tables.alerts import AlertMember, Watch
 from gpubench_ops.warehouse.tables.results import FingerprintRow, MeasurementRow, ResultRow, Series
 
 
-@dataclass(frozen=True)
-class Needs:
-    results: set[str]
-    commits: set[str]
+def needed_builds(session: Session) -> set[str]:
+    outlooks = session.scalars(select(Watch.outlook).where(Watch.outlook.is_not(None)))
+    builds = {build for outlook in outlooks if outlook for build in outlook["needed"]}
+    builds |= {build for alert in active_alerts(session) for build in alert.changed.get("build", ())}
+    ends = select(FingerprintRow.build).join(ResultRow).where(ResultRow.id.in_(_ends(session)))
+    return builds.union(filter(None, session.scalars(ends)))
 
 
-def read_needs(session: Session) -> Needs:
-    alerts = active_alerts(session)
-    members = [member for alert in alerts for member in alert.members]
-    suspected = session.scalars(select(Watch).where(Watch.next_step.is_not(None))).all()
-    pairs = [(member.good_result_id, member.bad_result_id) for member in members]
-    pairs += [(watch.good_result_id, watch.new_result_id) for watch in suspected]
-    ends = {id_ for pair in pairs for id_ in pair if id_}
-    build_of = select(FingerprintRow.build).join(ResultRow)
-    commits = {build for id_ in ends if (build := session.scalar(build_of.where(ResultRow.id == id_)))}
-    for row in filter(None, (session.get(BisectionRow, a.bisection_id) for a in alerts if a.bisection_id)):
-        bisection = Bisection.model_validate(row.document)
-        commits |= {bisection.good, bisection.bad, *(bisection.narrowed or ())}
-    return Needs(ends.union(*(_since_last_good(session, member) for member in members)), commits)
+def needed_results(session: Session) -> set[str]:
+    members = [member for alert in active_alerts(session) for member in alert.members]
+    return _ends(session).union(*(_since_last_good(session, member) for member in members))
+
+
+def _ends(session: Session) -> set[str]:
+    """Returns the results on either side of each open alert's change, and the latest of each suspect."""
+    members = [member for alert in active_alerts(session) for member in alert.members]
+    ends = [id_ for member in members for id_ in (member.good_result_id, member.bad_result_id)]
+    return set(
+        filter(
+            None, [*ends, *session.scalars(select(Watch.new_result_id).where(Watch.next_step.is_not(None)))]
+        )
+    )
 
 
 def _since_last_good(session: Session, member: AlertMember) -> set[str]:
-    """Of every purpose, so confirmations and bisections too."""
+    """Returns a member's results of every purpose, so confirmations and bisections too."""
     since = member.last_good_date or member.first_bad_date
     if member.series_id is None:
         return set(

@@ -6,17 +6,19 @@ import urllib.request
 from dataclasses import dataclass
 from datetime import timedelta
 
-from sqlalchemy import select
+from sqlalchemy import or_, select
 from sqlalchemy.orm import Session
 
+from gpubench_ops.alerts.lifecycle import ACKNOWLEDGED, OPEN
 from gpubench_ops.config.alert_settings import AlertSettings, revealed
 from gpubench_ops.records import utc_now
 from gpubench_ops.warehouse import Warehouse
-from gpubench_ops.warehouse.tables.alerts import Delivery, Message
+from gpubench_ops.warehouse.tables.alerts import Alert, Delivery, Message
 
 HEARTBEAT = "heartbeat"  # a severity, and the name of its one route
 GIVE_UP_AFTER = timedelta(days=7)
 _SENDER_PRESUMED_DEAD = timedelta(minutes=10)
+_NO_ROUTE = "the config no longer has this route"
 _APPRISE_TYPES = {"critical": "failure", "warning": "warning"}
 
 
@@ -31,13 +33,23 @@ class Undelivered:
         return f"not delivered to {self.route} ({self.attempts} tries; {self.error}): {self.title}"
 
 
-def enqueue(session: Session, *, key: str, severity: str, title: str, body: str) -> bool:
+def enqueue(
+    session: Session, *, key: str, severity: str, title: str, body: str, alert_id: int | None = None
+) -> bool:
     """False if a message with this key was ever queued."""
     if session.get(Message, key):
         return False
     one_line = " ".join(title.split())  # it becomes an email's header
     session.add(
-        Message(key=key, severity=severity, title=one_line, body=body, created_at=utc_now(), routed=False)
+        Message(
+            key=key,
+            severity=severity,
+            title=one_line,
+            body=body,
+            created_at=utc_now(),
+            alert_id=alert_id,
+            routed=False,
+        )
     )
     session.flush()
     return True
@@ -69,9 +81,14 @@ def deliver(warehouse: Warehouse, settings: AlertSettings) -> list[Undelivered]:
 
 
 def _waiting(session: Session) -> list[tuple[Delivery, Message]]:
-    query = select(Delivery, Message).join(Message).order_by(Message.created_at)
+    """A message about an alert that is still open waits for as long as it takes."""
+    query = select(Delivery, Message).join(Message).order_by(Message.created_at, Message.key)
+    is_open = Message.alert_id.in_(select(Alert.id).where(Alert.state.in_((OPEN, ACKNOWLEDGED))))
+    is_recent = Message.created_at > utc_now() - GIVE_UP_AFTER
     rows = session.execute(
-        query.where(Delivery.sent_at.is_(None), Message.created_at > utc_now() - GIVE_UP_AFTER)
+        query.where(
+            Delivery.sent_at.is_(None), or_(is_recent, is_open & (Delivery.error.is_distinct_from(_NO_ROUTE)))
+        )
     )
     return [(delivery, message) for delivery, message in rows]
 
@@ -105,7 +122,7 @@ def send(settings: AlertSettings, route: str, severity: str, title: str, body: s
         else None
     )
     if secret is None:
-        return "the config no longer has this route"
+        return _NO_ROUTE
     url = revealed(secret)
     if unset := re.search(r"\$\{(\w+)\}", url):
         return f"the variable {unset[1]} is not set"

@@ -5,9 +5,9 @@ from datetime import date
 from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
-from gpubench_ops.alerts.lifecycle import ACCEPTED, ACKNOWLEDGED, ACTIVE, MUTED, OPEN, close, standing
+from gpubench_ops.alerts.lifecycle import ACCEPTED, ACKNOWLEDGED, ACTIVE, LISTED, MUTED, OPEN, close
 from gpubench_ops.errors import InputError
-from gpubench_ops.records import utc_now
+from gpubench_ops.records import Purpose, utc_now
 from gpubench_ops.warehouse.tables.alerts import Alert, Watch
 from gpubench_ops.warehouse.tables.results import MeasurementRow, ResultRow
 
@@ -20,9 +20,9 @@ def find_alert(session: Session, alert_id: int) -> Alert:
     return alert
 
 
-def _active(session: Session, alert_id: int, note: str | None) -> Alert:
+def _active(session: Session, alert_id: int, note: str | None, states: tuple[str, ...] = ACTIVE) -> Alert:
     alert = find_alert(session, alert_id)
-    if alert.state not in ACTIVE:
+    if alert.state not in states:
         raise InputError(f"alert {alert_id} is already {alert.state}")
     alert.note = note or alert.note
     return alert
@@ -37,6 +37,7 @@ def reopen(session: Session, alert_id: int, note: str | None = None) -> None:
     """Takes back an acknowledgement or a mute."""
     alert = _active(session, alert_id, note)
     alert.state, alert.muted_until = OPEN, None
+    _judge_again(session, alert)
 
 
 def mute(session: Session, alert_id: int, until: date, note: str | None = None) -> None:
@@ -44,20 +45,19 @@ def mute(session: Session, alert_id: int, until: date, note: str | None = None) 
         raise InputError(f"{until} is not in the future")
     alert = _active(session, alert_id, note)
     alert.state, alert.muted_until = MUTED, until
+    _judge_again(session, alert)
 
 
 def accept(session: Session, alert_id: int, note: str | None = None) -> None:
-    """A regression's level becomes its series' baseline. Any other trouble stays quiet for as long as it lasts."""
-    alert = _active(session, alert_id, note)
-    for member in standing(alert) if alert.kind in ("regression", "improvement") else ():
-        member.resolved_date = utc_now().date()
-        if member.series_id and alert.kind == "regression":
-            watch = session.get_one(Watch, member.series_id)
-            watch.baseline_from = max(
-                member.level_since or member.first_bad_date, watch.baseline_from or date.min
-            )
-            watch.stale = True
-    close(alert, ACCEPTED, note)
+    """Closes an alert for good. Its cause raises nothing more, on any series, and later changes count from here."""
+    alert = _active(session, alert_id, note, LISTED)
+    close(alert, ACCEPTED)
+    _judge_again(session, alert)
+
+
+def _judge_again(session: Session, alert: Alert) -> None:
+    series = [member.series_id for member in alert.members]
+    session.execute(update(Watch).where(Watch.series_id.in_(series)).values(stale=True))
 
 
 def exclude(session: Session, result_id: str, reason: str | None) -> str:
@@ -66,8 +66,16 @@ def exclude(session: Session, result_id: str, reason: str | None) -> str:
     found = session.scalars(matching).all() if len(result_id) >= 6 else []
     if len(found) != 1:
         raise InputError(f"{'several results have' if found else 'no result has'} an id like {result_id!r}")
-    session.execute(
-        update(MeasurementRow).where(MeasurementRow.result_id == found[0].id).values(excluded=reason)
-    )
-    found[0].analysed = False
-    return found[0].id
+    result = found[0]
+    ids = [result.id]
+    if (
+        result.experiment and result.purpose == Purpose.NIGHTLY
+    ):  # the night's other processes would take its place
+        ids = list(
+            session.scalars(
+                select(ResultRow.id).filter_by(job_id=result.job_id, experiment=result.experiment)
+            )
+        )
+    session.execute(update(MeasurementRow).where(MeasurementRow.result_id.in_(ids)).values(excluded=reason))
+    result.analysed = False
+    return result.id

@@ -1,30 +1,23 @@
 """An alert with all that is known about it, for messages, the command line and the dashboard."""
 
 import shlex
-from datetime import date, datetime, timedelta
+from datetime import date, datetime
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from gpubench_ops.alerts.lifecycle import standing
-from gpubench_ops.analysis.attribution import slowed_kernels
-from gpubench_ops.analysis.change import ALPHA
-from gpubench_ops.analysis.noise import night_noise
+from gpubench_ops.alerts.kernels import kernels_slowed_between
+from gpubench_ops.alerts.lifecycle import ACCEPTED, standing
+from gpubench_ops.alerts.neighbours import environments_that_held
+from gpubench_ops.analysis.kernels import SlowedKernel
 from gpubench_ops.config.alert_settings import Severity
 from gpubench_ops.records import Record, Task
 from gpubench_ops.records.bisection import Bisection
-from gpubench_ops.runner.registry import metric_of
-from gpubench_ops.warehouse.comparison import latest_change
-from gpubench_ops.warehouse.observations import observe_histories
-from gpubench_ops.warehouse.results import point_of
 from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember, BisectionRow, Watch
 from gpubench_ops.warehouse.tables.results import ResultRow, Series
 
 _CRITICAL_PCT = 10
-# An environment held if its next night, within a week, rules out half of the alert's change, and 5% at most.
-_HELD_SOON, _HELD_WITHIN_PCT = timedelta(days=7), 5
 _KERNELS_SHOWN = 3
-_PROFILED = ("tokens_per_s", "kernel_us")
 
 
 class SeriesView(Record):
@@ -42,6 +35,11 @@ class SeriesView(Record):
     first_bad_date: date
     last_good_date: date | None = None
     resolved_date: date | None = None
+    lapsed: str | None = None  # stale or withdrawn
+    verified: bool = (
+        True  # false while the alert's commit has not been measured against its parent on this series
+    )
+    partly_mended: str | None = None
     status: str | None = None
     evidence: str
     good_result_id: str | None = None
@@ -94,18 +92,25 @@ def _series_view(session: Session, member: AlertMember) -> SeriesView:
     if member.series_id:
         series = session.get_one(Series, member.series_id)
         fields |= {"environment": series.environment, "variant": series.variant, "params": series.params}
+    fields["verified"] = member.verified or not member.alert.culprit
+    if member.alert.state == ACCEPTED and member.alert.kind != "failure":
+        fields["resolved_date"] = None  # release 0.1.0 stored the day of accepting there
     return SeriesView(**fields)
 
 
 def view_alert(session: Session, alert: Alert) -> AlertView:
     members = sorted(
-        alert.members, key=lambda m: (m.resolved_date is not None, -abs(m.change_pct or 0), m.id)
+        alert.members, key=lambda m: (not m.stands, not m.verified, -abs(m.change_pct or 0), m.id)
     )
     lead = members[0] if members else None
     bisection = read_bisection(session, alert.bisection_id)
     changed = dict(alert.changed)
     if bisection and bisection.culprit:
         changed["build"] = (bisection.culprit.against, bisection.culprit.commit)
+    is_regression, moved = alert.kind == "regression", {member.environment for member in members}
+    kernels = (
+        kernels_slowed_between(session, members, changed["build"]) if is_regression and bisection else []
+    )
     return AlertView(
         **{
             name: getattr(alert, name)
@@ -116,8 +121,8 @@ def view_alert(session: Session, alert: Alert) -> AlertView:
         changed=changed,
         series=tuple(_series_view(session, member) for member in members),
         bisection=bisection,
-        held=_environments_that_held(session, alert, lead) if lead and alert.kind == "regression" else (),
-        kernels=_slowed_kernels(session, members) if alert.kind == "regression" else (),
+        held=environments_that_held(session, lead, moved) if lead and is_regression else (),
+        kernels=tuple(map(_kernel_line, kernels[:_KERNELS_SHOWN])),
         reproduce=_reproduce(session, lead, changed.get("build") if alert.cause == "code" else None)
         if lead
         else None,
@@ -126,8 +131,7 @@ def view_alert(session: Session, alert: Alert) -> AlertView:
 
 def view_suspects(session: Session) -> list[SeriesView]:
     """The series that look worse, but have not been proven so."""
-    told = select(AlertMember.series_id).where(AlertMember.provisional, AlertMember.resolved_date.is_(None))
-    query = select(Watch, Series).join(Series).where(Watch.next_step.is_not(None), Series.id.not_in(told))
+    query = select(Watch, Series).join(Series).where(Watch.first_bad_date.is_not(None))
     rows = session.execute(query.order_by(Series.id))
     return [
         SeriesView(
@@ -144,47 +148,16 @@ def view_suspects(session: Session) -> list[SeriesView]:
     ]
 
 
-def _environments_that_held(session: Session, alert: Alert, lead: AlertMember) -> tuple[str, ...]:
-    """Returns the other environments that are shown not to have moved, either way, when the lead series did."""
-    own = session.get_one(Series, lead.series_id)
-    query = select(Series).filter_by(
-        host=own.host, suite=own.suite, model=own.model, test=own.test, metric=own.metric
-    )
-    others = {
-        s.id: s for s in session.scalars(query.where(Series.joins_id.is_(None))) if s.params == own.params
-    }
-    metric = metric_of(point_of(own))
-    lenient = metric.replace(min_change_pct=min(abs(lead.change_pct or 0) / 2, _HELD_WITHIN_PCT))
-    held, moved = set[str](), {member.environment for member in alert.members}
-    for series_id, nights in observe_histories(session, others).items():
-        before = [one for one in nights if one.night and one.night < lead.first_bad_date]
-        after = [
-            one
-            for one in nights[len(before) :][:1]
-            if one.night and one.night <= lead.first_bad_date + _HELD_SOON
-        ]
-        if before and after:
-            noise = night_noise(nights, metric)
-            stayed, barely = (
-                latest_change(before, after, m, (noise, noise), ALPHA).outcome for m in (metric, lenient)
-            )
-            is_held = stayed == "same" or (stayed == "undecided" and barely == "same")
-            (held if is_held else moved).add(others[series_id].environment_label)
-    return tuple(sorted(held - moved))
+def _kernel_line(kernel: SlowedKernel) -> str:
+    change = kernel.change
+    if change is None:
+        return f"{kernel.name} (new, {kernel.added_us:,.0f} us)"
+    interval = "" if change.low_pct is None else f", {change.low_pct:+.1f}% to {change.high_pct:+.1f}%"
+    return f"{kernel.name} ({change.change_pct:+.1f}%{interval})"
 
 
-def _slowed_kernels(session: Session, members: list[AlertMember]) -> tuple[str, ...]:
-    for member in (member for member in members[:20] if member.metric in _PROFILED and member.good_result_id):
-        old, new = (
-            session.get_one(ResultRow, result_id).document.get("facts", {}).get("kernels_us")
-            for result_id in (member.good_result_id, member.bad_result_id)
-        )
-        if old and new:
-            slowed = slowed_kernels(old, new)[:_KERNELS_SHOWN]
-            return tuple(
-                f"{k.name} ({'new' if k.change_pct is None else f'{k.change_pct:+.0f}%'})" for k in slowed
-            )
-    return ()
+def _has_source(session: Session, member: AlertMember) -> bool:
+    return bool(session.get_one(ResultRow, member.bad_result_id).document["job"]["environment"].get("recipe"))
 
 
 def _reproduce(session: Session, lead: AlertMember, builds: tuple[str, str] | None) -> str | None:
@@ -199,7 +172,7 @@ def _reproduce(session: Session, lead: AlertMember, builds: tuple[str, str] | No
         )
     series = session.get_one(Series, lead.series_id)
     where = ["--env", lead.environment, "--model", lead.model]
-    if builds and lead.rerunnable and lead.status is None:
+    if builds and lead.rerunnable and lead.alert.bisection_id and _has_source(session, lead):
         commits = [commit if commit.startswith("tree-") else commit[:12] for commit in builds]
         return shlex.join(["gpubench", "compare", *commits, "--measure", *where, "--test", series.test])
     return shlex.join(["gpubench", "run", series.suite, *where])

@@ -2,16 +2,10 @@
 
 from gpubench_ops.alerts.view import AlertView, SeriesView
 from gpubench_ops.records.bisection import Bisection
+from gpubench_ops.records.commits import short
 
 _SERIES_SHOWN = 8
 _CAUSES = {"code": "llama.cpp", "driver": "the driver", "environment": "the environment", "host": "the host"}
-
-
-def short(value: str) -> str:
-    """A commit or a digest, cut to what tells it apart."""
-    prefix, _, digits = value.rpartition(":")
-    is_hash = len(digits) >= 32 and set(digits) <= set("0123456789abcdef")
-    return f"{prefix and prefix + ':'}{digits[:12]}" if is_hash else value
 
 
 def size(change_pct: float, low_pct: float | None, high_pct: float | None) -> str:
@@ -27,8 +21,19 @@ def series_line(series: SeriesView) -> str:
         what = series.status or series.metric or ""
     else:
         what = f"{series.metric} {size(series.change_pct, series.low_pct, series.high_pct)}"
-    over = f", over on {series.resolved_date}" if series.resolved_date else ""
-    return f"{names}: {what}, first bad night {series.first_bad_date}{over}"
+    return ", ".join([f"{names}: {what}", f"first bad night {series.first_bad_date}", *remarks(series)])
+
+
+def remarks(series: SeriesView) -> list[str]:
+    """Returns what has become of one of an alert's series."""
+    if series.resolved_date:
+        return [f"over on {series.resolved_date}"]
+    if series.lapsed:
+        return [
+            "no longer measured" if series.lapsed == "stale" else "withdrawn: the evidence no longer shows it"
+        ]
+    unverified = ["unverified: not yet measured at this commit"] * (not series.verified)
+    return unverified + [f"partly mended by {series.partly_mended}"] * bool(series.partly_mended)
 
 
 def bisection_line(bisection: Bisection) -> str:
@@ -61,7 +66,7 @@ def _cause(alert: AlertView) -> str:
 def title(alert: AlertView) -> str:
     kind = f"{'Provisional ' if alert.provisional else ''}{alert.kind}".capitalize()
     if not alert.series:
-        return f"{kind}: {alert.note}"
+        return f"{kind}: now part of another alert"
     lead = alert.series[0]
     if lead.change_pct is not None and alert.kind != "budget":
         what = f"{lead.test} {lead.metric} {lead.change_pct:+.1f}%"

@@ -27,10 +27,12 @@ def change_between(
     *,
     alpha: float = ALPHA,
     noise: tuple[Noise, Noise] = (Noise(0), Noise(0)),
+    pair_noise: Noise | None = None,
 ) -> Change:
     """Compares two sides, each oldest first. In a paired design, their observations pair by position.
 
-    `noise` is each side's from night to night. Adjacent pairs share their night, and need none.
+    `noise` is each side's from night to night. Adjacent pairs share their night, and need none; `pair_noise`
+    is that of one such pair, if it is known.
     """
     old_basis, new_basis = _basis(old), _basis(new)
     if design == "unpaired":
@@ -57,7 +59,9 @@ def change_between(
     smallest = max(metric.min_change_pct, 100 * metric.min_change / level if level else 0)
     if design == "adjacent pairs":
         pairs = list(zip(_values(before), _values(after), strict=True))
-        found = paired_verdict(pairs, better=metric.better, min_change_pct=smallest, alpha=alpha)
+        found = paired_verdict(
+            pairs, better=metric.better, min_change_pct=smallest, alpha=alpha, noise=pair_noise
+        )
     else:
         found = _across_nights(before, after, metric, smallest, design, alpha, noise)
     # Rounded, since logarithms would turn 1000 into 999.9999999999998.

@@ -8,8 +8,8 @@ import numpy as np
 from gpubench_ops.analysis.scale import RESOLUTION, Floats, autocorrelation, median, normal_score, spread
 from gpubench_ops.analysis.steps import residuals_of
 
-# Tuned. tests/analysis/test_history.py holds the creep that is found, and
-# benchmarks/detection_confirmed.py the false alerts.
+# Tuned. tests/analysis/test_verdict.py holds the creep that is found, and
+# benchmarks/simulated_lab.py the false alerts.
 _FEWEST_POINTS = 8
 _MIN_Z_SCORE = 5.0
 _KNOTS = 12  # evenly spaced places where a ramp may begin or end

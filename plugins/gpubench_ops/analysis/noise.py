@@ -8,10 +8,11 @@ from itertools import pairwise
 import numpy as np
 
 from gpubench_ops.analysis.scale import RESOLUTION, Floats, Scale
-from gpubench_ops.analysis.suspicion import PRIOR_NOISE
 from gpubench_ops.records import Metric
 from gpubench_ops.records.change import Observation
 
+# The noise assumed until a series has shown its own: that of a quiet GPU.
+PRIOR_NOISE = 0.01
 # Cases that take turns wait up to 19 nights (docs/figures.md). Over a longer gap, a difference is mostly gains.
 _LONGEST_GAP_DAYS = 21
 # With fewer differences of its own, a series' noise is made up to this many with the prior's.
@@ -20,13 +21,15 @@ _DIFFERENCES_KEPT = 60
 # A difference beyond 3.5 standard deviations is a step or an outlier (Iglewicz and Hoaglin, 1993).
 _STEP_DEVIATIONS = 3.5
 _DEVIATION_PER_MEDIAN = 1.4826  # for normal noise
+# Fewer differences cannot tell a step from noise. And nights differ, so no past is worth more than 20 pairs.
+_FEWEST_PAIR_DIFFERENCES, _MOST_PAIR_FREEDOM = 4, 20
 # A level reaches back at most this far, and ends at a night that one in a hundred of its own would match.
 _LEVEL_DAYS, _LEVEL_NIGHTS, _LEVEL_DEVIATIONS = 30, 10, 2.6
 
 
 @dataclass(frozen=True)
 class Noise:
-    """The relative standard deviation of one night's value, and how well that is known."""
+    """The relative standard deviation of one night's value or one pair's ratio, and how well that is known."""
 
     deviation: float
     degrees_of_freedom: float = _ENOUGH_DIFFERENCES
@@ -50,6 +53,16 @@ def night_noise(history: Sequence[Observation], metric: Metric) -> Noise:
     variance = max(own / max(len(sizes), 1), (own + lacking * prior**2) / (len(sizes) + lacking))
     # Neighbouring differences share a night, so each is worth two thirds of a degree of freedom.
     return Noise(math.sqrt(variance), max(2 * len(sizes) / 3, _ENOUGH_DIFFERENCES))
+
+
+def pair_noise(differences: Sequence[float], floor: float) -> Noise:
+    """Estimates one pair's noise from the differences between neighbouring pairs, each divided by the root of 2."""
+    if len(differences) < _FEWEST_PAIR_DIFFERENCES:
+        return Noise(0, 0)
+    sizes = np.sort(np.abs(differences[-_DIFFERENCES_KEPT:]))
+    sizes = _without_steps(sizes, _DEVIATION_PER_MEDIAN * max(sizes[len(sizes) // 2], floor))
+    deviation = max(math.sqrt(float(sizes @ sizes) / len(sizes)), floor)
+    return Noise(deviation, min(2 * len(sizes) / 3, _MOST_PAIR_FREEDOM))
 
 
 def _without_steps(sizes: Floats, deviation: float) -> Floats:

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpubench_ops.analysis import sequential
+from gpubench_ops.analysis.noise import Noise
 from gpubench_ops.analysis.scale import RESOLUTION, Better, Scale, median, worse_sign
 from gpubench_ops.records.change import Outcome
 
-# benchmarks/detection_confirmed.py measures what these defaults find and cost.
-NIGHTLY_REPEATS = 3
-MAX_PAIRS_PER_NIGHT = 60
 # A wrong "same" wakes nobody and is looked at again if the series stays bad, so it needs only the usual 95%.
 SAME_ALPHA = 0.05
+_KNOWN_NOISE = 4  # degrees of freedom; with fewer, earlier pairs add too little
 
 
 @dataclass(frozen=True)
@@ -28,14 +27,6 @@ class PairedVerdict:
     confidence: float = 0.95
     old: float = 0.0
     new: float = 0.0
-
-
-def night_alpha(series_count: int) -> float:
-    """Returns the error rate for each confirmation on a night that watches this many series.
-
-    It is at most 1 in 1000, and by Bonferroni's bound a night that re-measures every series errs 5% of the time.
-    """
-    return min(1e-3, 0.05 / max(series_count, 1))
 
 
 @dataclass(frozen=True)
@@ -83,11 +74,17 @@ class Difference:
 
 
 def paired_verdict(
-    pairs: Sequence[tuple[float, float]], *, better: Better, min_change_pct: float, alpha: float
+    pairs: Sequence[tuple[float, float]],
+    *,
+    better: Better,
+    min_change_pct: float,
+    alpha: float,
+    noise: Noise | None = None,
 ) -> PairedVerdict:
     """Tests (old, new) pairs of adjacent processes. Pairs with a gap are left out.
 
     The test is sequential: call it after every pair, on all so far, and stop at any outcome but "undecided".
+    `noise` is one pair's, if earlier pairs have shown it; otherwise these pairs must show it by themselves.
     """
     if not 0 < alpha < 1:
         raise ValueError(f"alpha must lie between 0 and 1, not {alpha}")
@@ -99,8 +96,17 @@ def paired_verdict(
         return PairedVerdict("undecided", 0.0, None, None, 0, 1 - alpha)
     scale = Scale.of(both)
     old, new = scale.forward(both).T
-    step = sequential.estimate(new - old)
+    differences = new - old
+
+    def tested(at: float) -> tuple[float, tuple[float, float] | None]:
+        if noise and noise.degrees_of_freedom >= _KNOWN_NOISE:
+            return sequential.known_noise_interval(
+                differences.tolist(), noise.deviation, noise.degrees_of_freedom, at
+            )
+        return sequential.estimate(differences), sequential.interval(differences, at)
+
+    step, bounds = tested(alpha)
     # Both sides place the level, so that swapping them swaps the two values.
     level = median(np.concatenate([old, new - step]))
     difference = Difference(scale, level, step, len(old), better, min_change_pct)
-    return difference.decided(lambda at: sequential.interval(new - old, at), alpha)
+    return difference.decided(lambda at: bounds if at == alpha else tested(at)[1], alpha)

@@ -24,6 +24,11 @@ def percent_change(old: float, new: float) -> float:
     return 100 * (new / old - 1)
 
 
+def log_ratio(old: float, new: float) -> float:
+    """Returns the logarithm of new over old. Unless both are positive, it is their difference over their size."""
+    return math.log(new / old) if old > 0 and new > 0 else (new - old) / (max(abs(old), abs(new)) or 1)
+
+
 def worse_sign(better: Better) -> int:
     """Returns +1 where a rise is worse, and -1 where a fall is."""
     if better not in ("higher", "lower"):

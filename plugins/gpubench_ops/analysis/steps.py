@@ -35,14 +35,27 @@ def change_points(values: Iterable[float | None]) -> list[int]:
 
 def find_steps(series: Floats, smallest: float = WANDER) -> list[int]:
     """Returns the change points of a series that has no gaps and is already on its `Scale`."""
-    starts, read = [0], 0
+    starts = [0]
+    for _ in _read(series, starts, smallest):
+        pass
+    return _lasting_steps(series, starts)
+
+
+def detections(series: Floats, smallest: float = WANDER) -> Iterator[tuple[int, int]]:
+    """Yields each step as it showed, with the number of points read by then. A dip gives two."""
+    return _read(series, [0], smallest)
+
+
+def _read(series: Floats, starts: list[int], smallest: float) -> Iterator[tuple[int, int]]:
+    """Yields the steps, and keeps `starts` up to date with the levels that are no dips."""
+    read = 0
     while found := _next_step(series, starts, read, smallest):
         split, read = found
         if _ends_a_dip(series, starts, split, read):
             starts.pop()
         else:
             starts.append(split)
-    return _lasting_steps(series, starts)
+        yield found
 
 
 def residuals_of(series: Floats, starts: list[int]) -> Floats:

@@ -42,6 +42,7 @@ class AlertSettings(Record):
     min_change_pct: dict[str, NonNegativeFloat] = {}
     budgets: tuple[Budget, ...] = ()
     confirm_minutes: float | None = Field(None, ge=0)
+    control: bool = True
     thorough: bool = False
     heartbeat: SecretStr | None = None
     digest: bool = False

@@ -8,15 +8,16 @@ from gpubench_ops.analysis.change import ALPHA
 from gpubench_ops.config import Config
 from gpubench_ops.config.validation import suggestion
 from gpubench_ops.errors import InputError, JobFailed
-from gpubench_ops.experiments.bisecting import Bisector, Symptom
+from gpubench_ops.experiments.bisecting import bisect
+from gpubench_ops.experiments.builds import at_commit
 from gpubench_ops.experiments.choice import Choice, choose
 from gpubench_ops.experiments.driver_verdicts import differences, named, write_report
-from gpubench_ops.experiments.loop import Experiment, Experimenter, at_commit, is_settled
+from gpubench_ops.experiments.loop import Experiment, Experimenter, is_settled
 from gpubench_ops.llama.build.git_mirror import GitMirror
 from gpubench_ops.night.cases import Catalogue, Selection, with_revisions
 from gpubench_ops.night.host_session import host_taken
 from gpubench_ops.night.spool import load_spool, spool_folder
-from gpubench_ops.records import Job, Point, Purpose, content_id, new_id, utc_now
+from gpubench_ops.records import Job, Point, Purpose, new_id, utc_now
 from gpubench_ops.records.bisection import Bisection
 from gpubench_ops.records.change import Comparison, SeriesChange, worst_first
 from gpubench_ops.records.commits import SNAPSHOT_PREFIX, same_commit
@@ -33,13 +34,11 @@ _MOST_BUILD_PAIRS = 30  # finds a change of about one pair's noise
 
 
 @contextmanager
-def by_hand(
-    config: Config, warehouse: Warehouse, host: str, purpose: Purpose = Purpose.MANUAL
-) -> Iterator[Experimenter]:
+def by_hand(config: Config, warehouse: Warehouse, host: str) -> Iterator[Experimenter]:
     """Takes the host for experiments that somebody waits for, and stores their results however they end."""
     try:
         with host_taken(config, host, Purpose.MANUAL, spool_folder()):
-            yield Experimenter(config, purpose, spool_folder())
+            yield Experimenter(config, spool_folder())
     finally:
         load_spool(warehouse)
 
@@ -115,8 +114,8 @@ def compare_builds(
 
 def bisect_between(
     config: Config, warehouse: Warehouse, host: str, good: str, bad: str, narrowing: Narrowing
-) -> Bisection:
-    """Searches on the first chosen case that is worse, or newly failing, at `bad`."""
+) -> list[Bisection]:
+    """Searches on the first chosen case that is worse, or newly failing, at `bad`, for each of its culprits."""
     experiments, unmeasured = _between_builds(config, host, good, bad, narrowing), []
     with by_hand(config, warehouse, host) as experimenter:
         for experiment in experiments:
@@ -125,19 +124,14 @@ def bisect_between(
             worst = worst_first(changes.values())[0]
             if worst.is_worse:
                 point = next(point for point, change in changes.items() if change is worst)
-                symptom = Symptom(
-                    job, point, worst.change_pct, None if worst.new is not None else worst.new_basis.failure
-                )
-                ends = _commit(job, good), _commit(job, bad)
-                key = content_id(job.case, point.model_dump(), ends)
-                return Bisector(experimenter, warehouse, key, symptom, *ends).run()
+                return bisect(experimenter, experiment, point, worst)
             unmeasured += [
                 f"{c.test} was not measured ({c.why_no_value})"
                 for c in changes.values()
                 if c.outcome == "not measured"
             ]
     conclusion = "; ".join(["nothing is measurably worse at the bad end", *unmeasured[:1]])
-    return Bisection(case="the chosen cases", good=good, bad=bad, conclusion=conclusion)
+    return [Bisection(case="the chosen cases", good=good, bad=bad, conclusion=conclusion)]
 
 
 def _between_environments(

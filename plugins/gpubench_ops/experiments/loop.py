@@ -11,20 +11,17 @@ from datetime import datetime
 from pathlib import Path
 
 from gpubench_ops.analysis.change import change_between
+from gpubench_ops.analysis.verdict.trials import FAILURES_TO_BELIEVE
 from gpubench_ops.config import Config
-from gpubench_ops.errors import JobFailed, TemporaryError
+from gpubench_ops.errors import TemporaryError
 from gpubench_ops.host import locks
-from gpubench_ops.llama.build.git_mirror import GitMirror
 from gpubench_ops.night.environments import beside
 from gpubench_ops.night.running import run_job
 from gpubench_ops.quality import gate
-from gpubench_ops.records import Job, Metric, Point, Purpose, Result, Revision, Status, Task, new_id, utc_now
-from gpubench_ops.records.change import Change, Observation, Pair, observations_of
-from gpubench_ops.records.commits import SNAPSHOT_PREFIX
+from gpubench_ops.records import Job, Metric, Point, Result, Status, Task, new_id, utc_now
+from gpubench_ops.records.change import Change, Pair, observations_of
 from gpubench_ops.records.job import PairPosition, SideName
 
-# A few processes in a hundred crash or hang by chance, so a side fails only once it has done so this often.
-FAILURES_TO_BELIEVE = 3
 _SIDES: tuple[SideName, SideName] = ("old", "new")
 
 
@@ -39,6 +36,7 @@ class Experiment:
     old: Job
     new: Job
     id: str = field(default_factory=new_id)
+    builds: tuple[str | None, str | None] = (None, None)  # their names, where verdicts are to find the pairs
     pairs: dict[Point, list[Pair]] = field(default_factory=lambda: defaultdict(list))
     pairs_run: int = 0
     results: list[tuple[Result, Result]] = field(default_factory=list)
@@ -69,55 +67,56 @@ def is_settled(change: Change) -> bool:
     )
 
 
-def at_commit(job: Job, commit: str) -> Job:
-    """Returns the job with this commit built in place of its llama.cpp. One that cannot be had fails as a build."""
-    recipe = job.environment.recipe
-    try:
-        if recipe is None:
-            raise JobFailed(Status.BUILD_FAILED, f"{job.environment.label} has no `source` to build from")
-        if commit.startswith(SNAPSHOT_PREFIX):
-            revision = Revision(source=recipe.source, commit=commit)
-        elif recipe.source.archive:
-            raise JobFailed(Status.BUILD_FAILED, f"an archive has no commit {commit}")
-        else:
-            revision = GitMirror(recipe.source).revision(commit)
-    except JobFailed as failure:
-        return job.replace(revision=None, source_error=failure.reason)
-    return job.replace(revision=revision, source_error=None)
+def run_pairs(
+    experiment: Experiment, rule: StopRule, process: Callable[[Job], Result], *, gated: bool = False
+) -> None:
+    """Runs pairs until the rule wants no more. With `gated`, the rule sees only what the quality gate passes."""
+    jobs = dict(
+        zip(_SIDES, zip((experiment.old, experiment.new), experiment.builds, strict=True), strict=True)
+    )
+    with locks.kept():
+        while points := rule(experiment):
+            ran = {}
+            for side in experiment.next_order():
+                job, build = jobs[side]
+                position = PairPosition(
+                    experiment=experiment.id, pair=experiment.pairs_run, side=side, build=build
+                )
+                ran[side] = process(
+                    job.replace(position=position, points=[p for p in points if p in job.points])
+                )
+            both = ran["old"], ran["new"]
+            quarantine = gate.quarantine(both) if gated else {}
+            old, new = (
+                observations_of(
+                    result, {at: why for (id_, at), why in quarantine.items() if id_ == result.id}
+                )
+                for result in both
+            )
+            for point in (point for point in points if point in old and point in new):
+                experiment.pairs[point].append((old[point], new[point]))
+            experiment.results.append(both)
+            experiment.pairs_run += 1
 
 
 @dataclass
 class Experimenter:
-    """Runs experiments for one purpose, a process at a time. Its methods raise OutOfTime."""
+    """Runs experiments beside the night's, a process at a time. Its methods raise OutOfTime."""
 
     config: Config
-    purpose: Purpose
     folder: Path
     deadline: datetime | None = None
+    gated: bool = True  # false where the results are judged only once they are stored
     _built: set[object] = field(default_factory=set)
     _warm: set[object] = field(default_factory=set)
 
     def run(self, experiment: Experiment, rule: StopRule) -> None:
-        if not (points := rule(experiment)):
-            return
-        jobs = dict(zip(_SIDES, (experiment.old, experiment.new), strict=True))
-        self._build(jobs.values())
-        with locks.kept():
-            while points:
-                ran = {}
-                for side in experiment.next_order():
-                    position = PairPosition(experiment=experiment.id, pair=experiment.pairs_run, side=side)
-                    ran[side] = self._process(jobs[side].replace(position=position), points)
-                old, new = observations([ran["old"], ran["new"]])
-                for point in points:
-                    experiment.pairs[point].append((old[point], new[point]))
-                experiment.results.append((ran["old"], ran["new"]))
-                experiment.pairs_run += 1
-                points = rule(experiment)
+        self._build([experiment.old, experiment.new])
+        run_pairs(experiment, rule, self._process, gated=self.gated)
 
-    def run_alone(self, job: Job, points: Sequence[Point]) -> dict[Point, Observation]:
+    def run_alone(self, job: Job) -> None:
         """Measures a case once, where there is no other side to pair it with."""
-        return observations([self._process(job, points)])[0]
+        self._process(job)
 
     def _build(self, jobs: Iterable[Job]) -> None:
         """Builds first, so that no build comes between the two halves of a pair."""
@@ -126,28 +125,20 @@ class Experimenter:
                 self._attempt(beside(job, Task.BUILD, "llama.cpp"))
                 self._built.add(key)
 
-    def _process(self, job: Job, points: Sequence[Point]) -> Result:
-        key = (job.case, job.revision.commit if job.revision else None)
+    def _process(self, job: Job) -> Result:
+        key = (job.case, job.revision.commit if job.revision else job.kept)
         # A failure here is an answer, so it counts as known and is not retried.
-        once = job.replace(points=points, known_failures=points, repeats=1, warm_up=key not in self._warm)
-        result = self._attempt(once)
+        result = self._attempt(
+            job.replace(known_failures=job.points, repeats=1, warm_up=key not in self._warm)
+        )
         self._warm.add(key)
         return result
 
     def _attempt(self, job: Job) -> Result:
         if self.deadline and utc_now() >= self.deadline:
             raise OutOfTime("the time for re-runs is spent")
-        job = job.replace(id=new_id(), purpose=self.purpose, deadline=self.deadline, expected_s=None)
+        job = job.replace(id=new_id(), deadline=self.deadline, expected_s=None)
         result = run_job(job, self.folder, idle_wait_s=60 * self.config.hosts[job.host].idle_wait_minutes)[0]
         if result.status in (Status.DEFERRED, Status.CANCELLED):
             raise OutOfTime(result.detail)
         return result
-
-
-def observations(results: Sequence[Result]) -> list[dict[Point, Observation]]:
-    """Returns what each result says of its points, once the quality gate has seen it."""
-    quarantine = gate.quarantine(results)
-    return [
-        observations_of(result, {at: why for (id_, at), why in quarantine.items() if id_ == result.id})
-        for result in results
-    ]

@@ -1,17 +1,11 @@
 """Turns a stored result back into a job that today's machine can run."""
 
-from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.config import Config
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.records import Job, Status
 from gpubench_ops.warehouse.results import read_result
-from gpubench_ops.warehouse.tables.results import FingerprintRow, ResultRow
-
-
-def build_of(session: Session, result_id: str | None) -> str | None:
-    return session.scalar(select(FingerprintRow.build).join(ResultRow).where(ResultRow.id == result_id))
 
 
 def job_of(session: Session, config: Config, result_id: str) -> Job:
@@ -26,4 +20,4 @@ def job_of(session: Session, config: Config, result_id: str) -> Job:
     revision = job.revision
     if revision and environment.recipe:
         revision = revision.replace(source=environment.recipe.source)
-    return job.replace(environment=environment, revision=revision)
+    return job.replace(environment=environment, revision=revision, position=None, control=None)

@@ -49,10 +49,15 @@ def beside(job: Job, task: Task, subject: str) -> Job:
 
 
 def build_jobs(jobs: Sequence[Job]) -> list[Job]:
-    """Returns a build job for each environment and commit that these jobs need."""
+    """Returns a build job for each environment and commit that these jobs need, and then those of their controls."""
+    controls = [
+        job.replace(purpose=Purpose.CONTROL, revision=job.control.revision)
+        for job in jobs
+        if job.control and job.control.revision
+    ]
     building = {
         (job.environment.label, job.revision and job.revision.commit): job
-        for job in jobs
+        for job in (*jobs, *controls)
         if job.environment.build and all_suites()[job.suite].needs.programs
     }
     return [beside(job, Task.BUILD, "llama.cpp") for job in building.values()]

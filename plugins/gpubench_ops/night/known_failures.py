@@ -7,12 +7,14 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.records import Job, Point, Status
-from gpubench_ops.warehouse.history import HISTORY_ID, Night, read_fingerprint, read_histories
+from gpubench_ops.records.history import Night
+from gpubench_ops.warehouse.history import HISTORY_ID, read_fingerprint, read_histories
 from gpubench_ops.warehouse.loading import series_key
 from gpubench_ops.warehouse.tables.results import Series
 
 NIGHTS_RUNNING = 3
 RETRY_AFTER_DAYS = 7
+_HANGS = (Status.TIMEOUT, Status.DEVICE_LOST)
 _WORTH_A_RETRY = ("driver", "image")
 
 
@@ -47,7 +49,10 @@ def rest_known_failures(session: Session, job: Job, fingerprint_now: Callable[[]
         last = histories[point][-1]
         then, now = read_fingerprint(session, last.fingerprint_id), fingerprint_now()
         changed = any(now.get(name) and now.get(name) != then.get(name) for name in _WORTH_A_RETRY)
-        return changed or (job.night - last.night).days >= RETRY_AFTER_DAYS
+        # Any commit may mend what one broke, and only a hang is dear to try.
+        has_run = any(night.value is not None for night in histories[point])
+        may_be_mended = has_run and job.environment.build and last.status not in _HANGS
+        return changed or may_be_mended or (job.night - last.night).days >= RETRY_AFTER_DAYS
 
     resting = [point for point in known if not is_due(point)]
     # A point that is read off the same process has had no value either, and would bring the failure back.

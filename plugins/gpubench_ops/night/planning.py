@@ -9,10 +9,13 @@ from functools import partial
 
 from pydantic import Field
 
+from gpubench_ops.alerts.needs import needed_builds
 from gpubench_ops.config import Config
 from gpubench_ops.errors import InputError
+from gpubench_ops.llama.build import cache as build_cache
 from gpubench_ops.llama.gguf.model_files import shards
 from gpubench_ops.night.cases import Candidate, Catalogue, Selection, with_revisions
+from gpubench_ops.night.controls import with_controls
 from gpubench_ops.night.environments import Surveys, build_jobs
 from gpubench_ops.night.host_state import read_host_state
 from gpubench_ops.night.known_failures import rest_known_failures
@@ -86,10 +89,11 @@ def plan_night(
     candidates = catalogue.candidates()
     pasts: dict[str, CasePast] = {}
     resting: list[Deferral] = []
+    surveys = Surveys()
     if warehouse:
         with warehouse.reading() as session:
             pasts = read_case_pasts(session, host, night)
-        candidates, resting = _rest_known_failures(warehouse, candidates, Surveys() if resolve else None)
+        candidates, resting = _rest_known_failures(warehouse, candidates, surveys if resolve else None)
     candidates = _with_expectations(candidates, pasts)
     window = timedelta(hours=config.hosts[host].window_hours)
     builds_s = {job.case: _build_s(pasts.get(job.case)) for job in build_jobs([c.job for c in candidates])}
@@ -104,6 +108,10 @@ def plan_night(
         job.replace(deadline=started + window * (1 if job.pinned else MEASURING_SHARE))
         for job in (with_revisions(rotation.tonight, as_of) if resolve else rotation.tonight)
     ]
+    if warehouse and resolve and purpose is Purpose.NIGHTLY and config.alerts.control:
+        with warehouse.reading() as session:
+            build_cache.protect(needed_builds(session))
+            jobs = with_controls(session, jobs, surveys)
     builds = [
         job.replace(expected_s=builds_s[job.case], deadline=started + window) for job in build_jobs(jobs)
     ]

@@ -10,7 +10,7 @@ from pathlib import Path
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from gpubench_ops.alerts.needs import read_needs
+from gpubench_ops.alerts.needs import needed_builds, needed_results
 from gpubench_ops.config import Config
 from gpubench_ops.config.schema import RetentionConfig
 from gpubench_ops.errors import TemporaryError
@@ -47,10 +47,10 @@ def prune(settings: RetentionConfig, warehouse: Warehouse, *, dry_run: bool = Fa
     )
     old_folders = _unchanged_since(logs_before, "results/*")
     with warehouse.reading() as session:
-        needs = read_needs(session)
+        needed = needed_results(session)
         # A folder that this warehouse lacks, as after a restore, is the result's only copy.
-        expendable = known_ids(session, [folder.name for folder in old_folders]) - needs.results
-        commits = needs.commits | _latest_commits(session)
+        expendable = known_ids(session, [folder.name for folder in old_folders]) - needed
+        commits = needed_builds(session) | _latest_commits(session)
     others = _unchanged_since(logs_before, "reports/*") + _unchanged_since(now - _SCRATCH_KEPT, "scratch/*")
     others += _unchanged_since(logs_before, "airflow/logs/dag_id=*/run_id=*", "airflow/logs/dag_processor/2*")
     # Files go first: on a full disk, even deleting rows needs room.
@@ -58,8 +58,8 @@ def prune(settings: RetentionConfig, warehouse: Warehouse, *, dry_run: bool = Fa
         result_folders=_remove([folder for folder in old_folders if folder.name in expendable], dry_run),
         other_files=_remove(others, dry_run),
         builds=_remove_builds(builds_before, commits, dry_run),
-        logs=remove_logs(warehouse, logs_before, needs.results, dry_run=dry_run),
-        traces=remove_traces(warehouse, traces_before, needs.results, dry_run=dry_run),
+        logs=remove_logs(warehouse, logs_before, needed, dry_run=dry_run),
+        traces=remove_traces(warehouse, traces_before, needed, dry_run=dry_run),
     )
 
 

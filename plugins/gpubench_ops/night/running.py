@@ -23,6 +23,8 @@ _NEEDS_TO_START = 0.8  # of its expected duration; with less time left, a shorte
 
 def fails_the_run(result: Result) -> bool:
     """Whether the run should show as failed. A known failure has been reported already."""
+    if result.job.purpose is Purpose.CONTROL:  # the night falls back on history, and its report says so
+        return False
     failures = [measurement.point for measurement in result.measurements if measurement.is_failure]
     if failures and result.status not in (Status.BUILD_FAILED, Status.CANCELLED):
         return not set(failures) <= set(result.job.known_failures)
@@ -45,7 +47,7 @@ def _check_host(job: Job) -> None:
         raise JobFailed(Status.DEFERRED, WINDOW_CLOSED)
 
 
-def _check_time_left(job: Job) -> None:
+def check_time_left(job: Job) -> None:
     if job.deadline and job.expected_s and job.points and not job.pinned:
         left_s = (job.deadline - utc_now()).total_seconds()
         if left_s < job.expected_s * _NEEDS_TO_START:
@@ -64,7 +66,7 @@ def _attempt(job: Job, results: Path, idle_wait_s: float, give_way: Callable[[],
             gpu_health.wait_until_idle(gpu, job, idle_wait_s, check_in)
 
     try:
-        _check_time_left(job)
+        check_time_left(job)
         check_in()
     except JobFailed as refusal:
         return refused(job, results, refusal)
@@ -80,15 +82,21 @@ def refused(job: Job, results: Path, failure: JobFailed) -> Result:
 
 
 def run_job(
-    job: Job, results: Path, *, idle_wait_s: float = 0, give_way: Callable[[], None] = lambda: None
+    job: Job,
+    results: Path,
+    *,
+    idle_wait_s: float = 0,
+    give_way: Callable[[], None] = lambda: None,
+    retry: bool = True,
 ) -> list[Result]:
     """Every attempt is a result; `final_results` picks the outcome. `give_way` may raise JobFailed to end it."""
     if job.purpose is Purpose.NIGHTLY and read_host_state(job.host).is_old_night(job.night):
         job = job.replace(purpose=Purpose.BACKFILL)  # later nights' history is not rewritten
-    log.info("%s", job.label)
+    if not job.position or (job.purpose is Purpose.NIGHTLY and not job.position.pair):
+        log.info("%s", job.label)
     attempts = [_attempt(job, results, idle_wait_s, give_way)]
     first = attempts[0]
-    if job.task is Task.MEASURE and first.status is Status.CRASHED and fails_the_run(first):
+    if retry and job.task is Task.MEASURE and first.status is Status.CRASHED and fails_the_run(first):
         log.warning("  crashed (%s); trying once more", first.detail)
         attempts.append(_attempt(_unfinished(job, first), results, idle_wait_s, give_way))
     last = attempts[-1]

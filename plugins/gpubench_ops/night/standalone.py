@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from gpubench_ops.config import Config
+from gpubench_ops.experiments.control import run_planned
 from gpubench_ops.host.supervisor import cancelled
 from gpubench_ops.night.host_session import host_taken
 from gpubench_ops.night.manual import Request, plan_request
 from gpubench_ops.night.planning import Plan, plan_night
 from gpubench_ops.night.retention import prune_after_night
-from gpubench_ops.night.running import run_job
 from gpubench_ops.night.spool import spool_folder
 from gpubench_ops.night.summary import Summary, store_and_summarise, summarise_files
 from gpubench_ops.records import Job, Purpose, Result, utc_now
@@ -39,7 +39,7 @@ def carry_out(config: Config, plan: Plan, folder: Path) -> list[Result]:
             result
             for job in jobs
             if not cancelled.is_set()
-            for result in run_job(job, folder, idle_wait_s=idle_wait_s)
+            for result in run_planned(job, folder, idle_wait_s=idle_wait_s)
         ]
 
     for problem in plan.problems:

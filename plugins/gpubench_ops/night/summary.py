@@ -55,8 +55,33 @@ def store_and_summarise(plan: Plan, warehouse: Warehouse, commands_run: Sequence
         results = read_results(
             session, or_(planned, meanwhile, row.id.in_([result.id for result in commands_run]))
         )
+        controls = read_results(
+            session,
+            row.job_id.in_([job.control_id for job in plan.jobs if job.control]),
+            row.status != Status.OK.value,
+        )
+    # A night's processes have a result each, and one that pools them.
+    pooled = {
+        s.result.job.id for s in results if s.result.job.position and s.result.job.position.pair is None
+    }
+    results = [
+        s
+        for s in results
+        if not (
+            s.result.job.id in pooled and s.result.job.position and s.result.job.position.pair is not None
+        )
+    ]
+    plan = plan.replace(notes=(*plan.notes, *_without_control(controls)))
     folder = state_folder("reports", f"{plan.night}-{plan.host}-{utc_now():%H%M%S}")
     return _summarise(plan, results, warehouse, folder)
+
+
+def _without_control(failed: Sequence[StoredResult]) -> list[str]:
+    latest = {stored.result.job.label: stored.result for stored in failed if stored.result.status.is_failure}
+    return [
+        f"A run of the control of {label} failed ({result.detail}). Where none gave a value, history alone judges tonight."
+        for label, result in latest.items()
+    ]
 
 
 def summarise_files(plan: Plan, results: Sequence[Result], folder: Path) -> Summary:

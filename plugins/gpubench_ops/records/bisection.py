@@ -1,4 +1,4 @@
-"""The state of a search for the commit at fault. It is stored after every pair, so it resumes on any night."""
+"""A search for the commit at fault, as it is shown."""
 
 from typing import Literal
 
@@ -27,10 +27,10 @@ class Bisection(Record):
     bad: str
     commits: int | None = None  # that could be at fault, at the start
     steps: tuple[BisectionStep, ...] = ()
-    proof: BisectionStep | None = None  # the suspect, afresh, against its parent
+    proof: BisectionStep | None = None  # the culprit against its parent
     narrowed: tuple[str, str] | None = None  # the last good and the first bad commit so far
     conclusion: str | None = None  # why it ended without a culprit
-    checked_members: tuple[int, ...] = ()  # the alert's other series, on which the culprit was tried
+    checked_members: tuple[int, ...] = ()  # only release 0.1.0 filled this in
 
     @property
     def culprit(self) -> BisectionStep | None:

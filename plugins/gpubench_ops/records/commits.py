@@ -14,3 +14,10 @@ def same_commit(one: str, other: str) -> bool:
         _ABBREVIATED.fullmatch(shorter) and _ABBREVIATED.fullmatch(longer) and longer.startswith(shorter)
     )
     return one == other or bool(abbreviates)
+
+
+def short(value: str) -> str:
+    """Returns a commit or a digest, cut to what tells it apart."""
+    prefix, _, digits = value.rpartition(":")
+    is_hash = len(digits) >= 32 and set(digits) <= set("0123456789abcdef")
+    return f"{prefix and prefix + ':'}{digits[:12]}" if is_hash else value

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import AwareDatetime, Field, JsonValue, model_validator
 
 from gpubench_ops.records.base import Record, content_id, new_id
+from gpubench_ops.records.control import Control
 from gpubench_ops.records.environment import Environment, Revision
 from gpubench_ops.records.first_release import whole_job
 from gpubench_ops.records.measurement import Point
@@ -51,8 +52,9 @@ class PairPosition(Record):
     """Where a job stands in an experiment."""
 
     experiment: str
-    pair: int
+    pair: int | None  # None for the result that pools a night's processes
     side: SideName
+    build: str | None = None  # the name under which it was asked for
 
 
 class Job(Record):
@@ -83,6 +85,7 @@ class Job(Record):
     expected_mib: float | None = None
     deadline: AwareDatetime | None = None  # the end of the host's window
     position: PairPosition | None = None
+    control: Control | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -105,6 +108,11 @@ class Job(Record):
     def label(self) -> str:
         names = (self.name, self.environment.label, self.model.name, self.part)
         return " / ".join(name for name in names if name)
+
+    @property
+    def control_id(self) -> str:
+        """The id of the job that runs its control."""
+        return content_id(self.id, Purpose.CONTROL)
 
     @property
     def case(self) -> str:

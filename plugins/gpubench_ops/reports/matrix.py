@@ -13,8 +13,9 @@ from gpubench_ops.analysis.change import change_between
 from gpubench_ops.analysis.noise import Noise, night_noise
 from gpubench_ops.records import TOKENS_PER_S, Metric, Point, content_id
 from gpubench_ops.records.change import Observation
+from gpubench_ops.records.history import Night
 from gpubench_ops.warehouse.catalogue import watched_series
-from gpubench_ops.warehouse.history import Night, read_histories
+from gpubench_ops.warehouse.history import read_histories
 from gpubench_ops.warehouse.observations import observe_histories
 from gpubench_ops.warehouse.results import point_of
 from gpubench_ops.warehouse.tables.results import Series

@@ -7,10 +7,11 @@ from sqlalchemy.orm import Session
 
 from gpubench_ops.analysis import change_points
 from gpubench_ops.analysis.attribution import changed_fields
-from gpubench_ops.analysis.history import noise_band
+from gpubench_ops.analysis.noise_band import noise_band
 from gpubench_ops.analysis.scale import percent_change
+from gpubench_ops.records.history import Night
 from gpubench_ops.warehouse.catalogue import read_fingerprints
-from gpubench_ops.warehouse.history import Night, read_histories
+from gpubench_ops.warehouse.history import read_histories
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,11 @@ class Suite(ABC, Generic[S]):
         """The name of the suite's folder."""
         return type(self).__module__.split(".")[-2]
 
+    @property
+    def has_control(self) -> bool:
+        """Whether a night runs its cases in pairs with an earlier build."""
+        return bool(self.needs.programs) and self.independent_points
+
     @abstractmethod
     def plan(self, settings: S, environment: Environment, models: Sequence[Model]) -> list[Case]:
         """Returns the cases to run in an environment. `models` are GGUF files, for a suite that needs one."""

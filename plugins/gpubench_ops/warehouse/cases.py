@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import date
 
 from sqlalchemy import func, or_, select
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, aliased
 
 from gpubench_ops.records import PEAK_VRAM_MIB, Purpose, Status
 from gpubench_ops.warehouse.tables.results import MeasurementRow, ResultRow, Series
@@ -24,20 +24,36 @@ class CasePast:
 
 
 def read_case_pasts(session: Session, host: str, before: date) -> dict[str, CasePast]:
-    """By Job.case. A night's duration includes its retry."""
-    row = ResultRow
+    """By Job.case. A night's duration includes its retry and its control."""
+    row, other = ResultRow, aliased(ResultRow)
+    nightly_pairs = select(other.experiment).where(other.host == host, other.purpose == Purpose.NIGHTLY.value)
     recent = (
-        select(row.id, row.case.label("case"), row.night, row.status, row.started_at, row.finished_at)
+        select(
+            row.id,
+            row.case.label("case"),
+            row.night,
+            row.status,
+            row.started_at,
+            row.finished_at,
+            row.experiment,
+        )
         .add_columns(func.dense_rank().over(partition_by=row.case, order_by=row.night.desc()).label("age"))
-        .where(row.host == host, row.purpose == Purpose.NIGHTLY.value, row.night < before)
+        .where(row.host == host, row.night < before)
+        .where(or_(row.purpose == Purpose.NIGHTLY.value, row.experiment.in_(nightly_pairs)))
         .where(or_(row.status.not_in(_NEVER_RAN), row.cut_short))
         .subquery()
     )
-    attempts: dict[str, dict[date, list[tuple[str, float]]]] = defaultdict(lambda: defaultdict(list))
-    for attempt in session.execute(select(recent).where(recent.c.age <= _NIGHTS_REMEMBERED)):
-        seconds = (attempt.finished_at - attempt.started_at).total_seconds()
-        attempts[attempt.case][attempt.night].append((attempt.status, seconds))
-    pasts = {case: _past(nights) for case, nights in attempts.items()}
+    attempts: dict[str, dict[date, dict[str, tuple[str, float]]]] = defaultdict(lambda: defaultdict(dict))
+    latest = select(recent).where(recent.c.age <= _NIGHTS_REMEMBERED).order_by(recent.c.finished_at)
+    for attempt in session.execute(latest):
+        # The processes of a job and its control are one attempt, which is done once the first of them is.
+        own, key = attempts[attempt.case][attempt.night], attempt.experiment or attempt.id
+        status, seconds = own.get(key, (attempt.status, 0))
+        own[key] = status, seconds + (attempt.finished_at - attempt.started_at).total_seconds()
+    pasts = {
+        case: _past({night: list(own.values()) for night, own in nights.items()})
+        for case, nights in attempts.items()
+    }
     peaks = (
         select(recent.c.case, func.max(MeasurementRow.value))
         .join(MeasurementRow, MeasurementRow.result_id == recent.c.id)

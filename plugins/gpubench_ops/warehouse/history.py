@@ -1,14 +1,15 @@
 """The watched history of a series: one point a night."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import date
-from typing import Any, NamedTuple
+from typing import Any
 
 from sqlalchemy import func, or_, select
 from sqlalchemy.orm import Session
 
-from gpubench_ops.records import WATCHED_PURPOSES, Status
+from gpubench_ops.records import WATCHED_PURPOSES, Purpose, Status
+from gpubench_ops.records.history import Night, latest_possible_night
 from gpubench_ops.warehouse.tables.results import FingerprintRow, MeasurementRow, ResultRow, Series
 
 # A series that joins another is read as part of that one's history.
@@ -17,62 +18,41 @@ HISTORY_ID = func.coalesce(Series.joins_id, Series.id)
 NOT_ATTEMPTS = (Status.DEFERRED.value, Status.CANCELLED.value)
 
 
-class Night(NamedTuple):
-    """A night's latest valid attempt, or its latest attempt if none was valid."""
-
-    night: date
-    value: float | None
-    status: str
-    reason: str | None
-    quarantine: str | None
-    marks: list[Any]
-    result_id: str
-    fingerprint_id: str
-    purpose: str
-
-    @property
-    def valid(self) -> bool:
-        return self.value is not None and self.quarantine is None
-
-    @property
-    def failed(self) -> bool:
-        return self.status != Status.OK and "expected" not in self.marks
-
-
 def read_histories(session: Session, history_ids: Sequence[int]) -> dict[int, list[Night]]:
-    """Oldest first. Ask for a few hundred at a time."""
+    """Returns each history's nights, oldest first. Ask for a few hundred at a time."""
+    attempts = read_attempts(session, history_ids, WATCHED_PURPOSES)
+    return {id_: nights_of(Night(*attempt) for attempt in attempts[id_]) for id_ in history_ids}
+
+
+def nights_of(attempts: Iterable[Night]) -> list[Night]:
+    """Picks each night's latest valid attempt, or else its latest."""
+    nights: dict[date, Night] = {}
+    for attempt in attempts:
+        if attempt.valid or attempt.night not in nights or not nights[attempt.night].valid:
+            nights[attempt.night] = attempt
+    return [nights[night] for night in sorted(nights)]
+
+
+def read_attempts(
+    session: Session, history_ids: Sequence[int], purposes: Iterable[Purpose], more: Sequence[Any] = ()
+) -> dict[int, list[Sequence[Any]]]:
+    """Returns the fields of a Night, and `more` columns, for each history's attempts in the order they began."""
     wanted = or_(Series.id.in_(history_ids), Series.joins_id.in_(history_ids))
-    members = {
-        member[0]: member[1] for member in session.execute(select(Series.id, HISTORY_ID).where(wanted))
-    }
+    members = dict(session.execute(select(Series.id, HISTORY_ID).where(wanted)).tuples().all())
     row = MeasurementRow
     query = (
-        select(
-            row.series_id,
-            row.night,
-            row.value,
-            row.status,
-            row.reason,
-            row.quarantine,
-            row.marks,
-            row.result_id,
-        )
-        .add_columns(ResultRow.fingerprint_id, ResultRow.purpose)
+        select(row.series_id, row.night, row.value, row.status, row.reason, row.quarantine, row.marks)
+        .add_columns(row.result_id, ResultRow.fingerprint_id, ResultRow.purpose, *more)
         .join(ResultRow)
-        .where(row.series_id.in_(members), row.excluded.is_(None), row.status.not_in(NOT_ATTEMPTS))
-        .where(ResultRow.purpose.in_([purpose.value for purpose in WATCHED_PURPOSES]))
-        .order_by(ResultRow.started_at, row.id)
+        .where(row.series_id.in_(members), row.night <= latest_possible_night())
+        .where(row.excluded.is_(None), row.status.not_in(NOT_ATTEMPTS))
+        .where(ResultRow.purpose.in_([purpose.value for purpose in purposes]))
+        .order_by(ResultRow.started_at, ResultRow.id, row.id)
     )
-    nights: dict[int, dict[date, Night]] = defaultdict(dict)
-    for series_id, *fields in session.connection().execute(query):
-        attempt = Night(*fields)
-        history = nights[members[series_id]]
-        if attempt.valid or attempt.night not in history or not history[attempt.night].valid:
-            history[attempt.night] = attempt
-    return {
-        history_id: [nights[history_id][night] for night in sorted(nights[history_id])]
-        for history_id in history_ids
-    }
+    attempts: dict[int, list[Sequence[Any]]] = defaultdict(list)
+    for attempt in session.connection().execute(query).all():
+        attempts[members[attempt[0]]].append(attempt[1:])
+    return attempts
 
 
 def read_fingerprint(session: Session, fingerprint_id: str) -> dict[str, str]:

@@ -274,6 +274,10 @@ def _result_row(result: Result, fingerprint_id: str) -> dict[str, Any]:
         "started_at": result.started_at,
         "finished_at": result.finished_at,
         "fingerprint_id": fingerprint_id,
+        "experiment": job.position and job.position.experiment,
+        "pair": job.position and job.position.pair,
+        "side": job.position and job.position.side,
+        "side_build": job.position and job.position.build,
         "document": {
             "job": _job_document(job),
             # Here every default is "unknown" or "none", so leaving it out loses nothing.

@@ -12,6 +12,7 @@ from sqlalchemy.orm import Session
 
 from gpubench_ops.analysis.scale import percent_change
 from gpubench_ops.records import WATCHED_PURPOSES, Job, Purpose, Status
+from gpubench_ops.records.history import latest_possible_night
 from gpubench_ops.warehouse.history import HISTORY_ID
 from gpubench_ops.warehouse.tables.results import MeasurementRow, PlannedJob, ResultRow, Series
 
@@ -73,7 +74,8 @@ class NightOutcome:
 
 
 def night_before(session: Session, later: date = date.max) -> date | None:
-    """The latest night with a plan or a result."""
+    """Returns the latest night with a plan or a result."""
+    later = min(later, latest_possible_night() + timedelta(days=1))
     found = [
         session.scalar(select(night).where(counts, night < later).order_by(night.desc()).limit(1))
         for night, counts in ((ResultRow.night, IS_WATCHED), (PlannedJob.night, _IS_PLANNED))
@@ -83,7 +85,12 @@ def night_before(session: Session, later: date = date.max) -> date | None:
 
 def night_after(session: Session, earlier: date) -> date | None:
     found = [
-        session.scalar(select(night).where(counts, night > earlier).order_by(night).limit(1))
+        session.scalar(
+            select(night)
+            .where(counts, night > earlier, night <= latest_possible_night())
+            .order_by(night)
+            .limit(1)
+        )
         for night, counts in ((ResultRow.night, IS_WATCHED), (PlannedJob.night, _IS_PLANNED))
     ]
     return min(filter(None, found), default=None)

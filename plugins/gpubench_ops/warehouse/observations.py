@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 
 from gpubench_ops.records import Status
 from gpubench_ops.records.change import Observation
+from gpubench_ops.records.history import latest_possible_night
 from gpubench_ops.warehouse.history import HISTORY_ID, NOT_ATTEMPTS
 from gpubench_ops.warehouse.nights import IS_WATCHED
 from gpubench_ops.warehouse.tables.results import FingerprintRow, MeasurementRow, ResultRow, Series
@@ -32,6 +33,7 @@ def observe(
         .join(Series)
         .join(ResultRow)
         .join(FingerprintRow)
+        .where(row.night <= latest_possible_night())
         .where(*conditions, row.excluded.is_(None), row.status.not_in(NOT_ATTEMPTS))
         .order_by(ResultRow.started_at, row.id)
     )

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from gpubench_ops.alerts.wording import short
+from gpubench_ops.records.commits import short
+from gpubench_ops.records.history import Night
 from gpubench_ops.records.result import TracePoint
 from gpubench_ops.reports.markdown import number
 from gpubench_ops.reports.timeline import Moment
 from gpubench_ops.suites.vram_sweep.assessment import Assessment
 from gpubench_ops.suites.vram_sweep.formula import Formula
-from gpubench_ops.warehouse.history import Night
 from gpubench_ops.warehouse.tables.results import Series
 
 Figure = dict[str, Any]

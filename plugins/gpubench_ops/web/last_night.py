@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from gpubench_ops.alerts.lifecycle import ACKNOWLEDGED, ACTIVE, OPEN
+from gpubench_ops.alerts.lifecycle import ACKNOWLEDGED, LISTED, OPEN, STALE
 from gpubench_ops.alerts.outbox import undelivered
 from gpubench_ops.alerts.view import AlertView, severity_of, view_alert, view_suspects
 from gpubench_ops.analysis.change import ALPHA, change_between
@@ -80,7 +80,9 @@ def last_night(
         "age_days": (utc_now().date() - night).days,
         "earlier": night_before(session, night),
         "later": night_after(session, night),
-        "headline": _headline(outcome, pressing, len(suspects), is_latest),
+        "headline": _headline(
+            outcome, pressing, sum(a.state == STALE for a in active), len(suspects), is_latest
+        ),
         "regressions": sum(alert.kind == "regression" for alert in pressing),
         "alerts": alerts,
         "alert_count": len(active),
@@ -95,8 +97,8 @@ def last_night(
 
 def _most_urgent_first(session: Session) -> list[Alert]:
     return sorted(
-        session.scalars(select(Alert).where(Alert.state.in_(ACTIVE))),
-        key=lambda a: (a.kind == "improvement", ACTIVE.index(a.state), _URGENCY.index(severity_of(a)), -a.id),
+        session.scalars(select(Alert).where(Alert.state.in_(LISTED))),
+        key=lambda a: (a.kind == "improvement", LISTED.index(a.state), _URGENCY.index(severity_of(a)), -a.id),
     )
 
 
@@ -130,7 +132,9 @@ def _moves_shown(
     return sorted(shown, key=lambda row: -abs(row[2].change_pct or 0) if row[2] else 0)
 
 
-def _headline(outcome: NightOutcome, pressing: Sequence[Alert], suspects: int, is_latest: bool) -> Headline:
+def _headline(
+    outcome: NightOutcome, pressing: Sequence[Alert], stale: int, suspects: int, is_latest: bool
+) -> Headline:
     regressions = sum(alert.kind == "regression" for alert in pressing)
     troubles = [
         (regressions, "regression is open", "regressions are open"),
@@ -139,6 +143,7 @@ def _headline(outcome: NightOutcome, pressing: Sequence[Alert], suspects: int, i
         (len(outcome.quarantined), "value was quarantined", "values were quarantined"),
         (len(outcome.silent_hosts), "host did not run", "hosts did not run"),
         (len(pressing) - regressions, "other alert is open", "other alerts are open"),
+        (stale, "alert is no longer measured", "alerts are no longer measured"),
     ]
     if found := [f"{count:,} {one if count == 1 else many}" for count, one, many in troubles if count]:
         return Headline("bad" if regressions or outcome.failed else "warn", ", ".join(found) + ".")

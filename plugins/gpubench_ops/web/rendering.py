@@ -11,6 +11,7 @@ from pydantic_core import to_json
 
 from gpubench_ops.alerts import wording
 from gpubench_ops.records.change import worst_first
+from gpubench_ops.records.commits import short
 from gpubench_ops.reports.comparison import rests_on
 from gpubench_ops.reports.markdown import counted, number
 
@@ -68,7 +69,7 @@ _templates.filters |= {
     "moment": _moment,
     "counted": counted,
     "spark": _spark,
-    "short": wording.short,
+    "short": short,
     "rests_on": rests_on,
     "worst_first": worst_first,
     "words": lambda name: str(name).replace("_", " "),

@@ -26,15 +26,15 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("id", nargs="?", metavar="ID")
     parser.add_argument("--until", type=date.fromisoformat, metavar="YYYY-MM-DD", help="for mute")
     parser.add_argument("--note", help="kept with the alert or the excluded result")
-    parser.add_argument("--all", action="store_true", help="list resolved and accepted alerts too")
+    parser.add_argument("--all", action="store_true", help="list those that are over too")
 
 
 def _list(arguments: argparse.Namespace, context: Context) -> int:
-    from gpubench_ops.alerts.lifecycle import ACTIVE
+    from gpubench_ops.alerts.lifecycle import LISTED
     from gpubench_ops.alerts.listing import list_alerts
 
     with context.warehouse.reading() as session:
-        listing = list_alerts(session, None if arguments.all else ACTIVE)
+        listing = list_alerts(session, None if arguments.all else LISTED)
     context.show(listing.model_dump(mode="json"), listing.text())
     return FINE
 

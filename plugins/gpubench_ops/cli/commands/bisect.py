@@ -23,24 +23,32 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _of_alert(alert_id: int, context: Context) -> "Bisection":
+    from gpubench_ops.alerts.detection import analyse
     from gpubench_ops.alerts.triage import find_alert
     from gpubench_ops.alerts.view import read_bisection
     from gpubench_ops.experiments.comparing import by_hand
-    from gpubench_ops.experiments.explaining import explain, members_to_explain
-    from gpubench_ops.records import Purpose
+    from gpubench_ops.experiments.investigator import Investigator
 
-    with context.warehouse.reading() as session:
-        alert = find_alert(session, alert_id)
-        bisection = read_bisection(session, alert.bisection_id)
-        members = [member for member in members_to_explain(session, alert) if member.host == context.host]
-    if bisection and bisection.done:
-        return bisection
-    if not members:
+    def as_it_stands() -> "tuple[Bisection | None, list[tuple[str, int]]]":
+        with context.warehouse.reading() as session:
+            alert = find_alert(session, alert_id)
+            own = [(m.gpu, m.series_id) for m in alert.members if m.series_id and m.host == context.host]
+            return read_bisection(session, alert.bisection_id), own
+
+    analyse(context.warehouse, context.alert_settings)
+    bisection, series = as_it_stands()
+    if series and not (bisection and bisection.done):
+        with by_hand(context.config, context.warehouse, context.host) as experimenter:
+            for gpu in {gpu for gpu, _ in series}:
+                Investigator(
+                    experimenter, context.warehouse, context.host, gpu, [id_ for _, id_ in series]
+                ).run()
+        bisection, _ = as_it_stands()
+    if bisection is None:
         raise InputError(
-            f"alert {alert_id} has no series on this host whose old build can be run; try --good and --bad"
+            f"alert {alert_id} has no series on this host that two builds are shown to differ on; try --good and --bad"
         )
-    with by_hand(context.config, context.warehouse, context.host, Purpose.BISECTION) as experimenter:
-        return explain(experimenter, context.warehouse, alert_id, members[0].id)
+    return bisection
 
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:
@@ -51,15 +59,20 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     if any(ends) if arguments.alert is not None else not all(ends):
         raise InputError("give an alert's id, or both --good and --bad")
     if arguments.alert is not None:
-        bisection = _of_alert(arguments.alert, context)
+        found = [_of_alert(arguments.alert, context)]
     else:
-        bisection = bisect_between(
+        found = bisect_between(
             context.config, context.warehouse, context.host, *ends, narrowing_of(arguments)
         )
-    culprit = bisection.culprit
-    document = {"culprit": culprit and culprit.commit, **bisection.model_dump(mode="json")}
-    context.show(document, f"{'Found' if culprit else 'Not narrowed to one:'} {bisection_line(bisection)}")
-    return FINE if culprit else FOUND_A_PROBLEM
+    culprits = [one.culprit.commit for one in found if one.culprit]
+    document = {
+        "culprit": next(iter(culprits), None),
+        "culprits": culprits,
+        **found[0].model_dump(mode="json"),
+    }
+    lines = [f"{'Found' if one.culprit else 'Not narrowed to one:'} {bisection_line(one)}" for one in found]
+    context.show(document, "\n".join(lines))
+    return FINE if culprits else FOUND_A_PROBLEM
 
 
 COMMAND = Command("bisect", "find the commit at fault", _add_arguments, _run)

@@ -12,7 +12,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:
     from gpubench_ops.alerts.detection import analyse
-    from gpubench_ops.alerts.lifecycle import ACKNOWLEDGED, OPEN
+    from gpubench_ops.alerts.lifecycle import ACKNOWLEDGED, OPEN, STALE
     from gpubench_ops.alerts.listing import list_alerts
     from gpubench_ops.night.spool import load_spool
 
@@ -24,7 +24,7 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     else:
         analyse(context.warehouse, context.alert_settings)
     with context.warehouse.reading() as session:
-        listing = list_alerts(session, (OPEN, ACKNOWLEDGED))
+        listing = list_alerts(session, (OPEN, ACKNOWLEDGED, STALE))
     context.show(listing.model_dump(mode="json"), listing.text())
     return FOUND_A_PROBLEM if listing.has_open("regression", "failure") else FINE
 

@@ -150,3 +150,12 @@ def _request(url: str) -> urllib.request.Request:
         secret = base64.b64encode(urllib.parse.unquote_to_bytes(login if ":" in login else f"{login}:"))
         request.add_unredirected_header("Authorization", f"Basic {secret.decode()}")
     return request
+
+
+def revision_of(source: Source, build: str) -> Revision:
+    """Returns the revision of an earlier build, by its name. Raises BuildFailed if the source lacks it."""
+    if build.startswith(SNAPSHOT_PREFIX):
+        return Revision(source=source, commit=build)
+    if source.archive:
+        raise BuildFailed(f"an archive has no commit {build}")
+    return GitMirror(source).revision(build)

@@ -136,6 +136,7 @@ class LlamaMemory(Suite[LlamaMemorySettings]):
     needs = Needs(programs=("llama-completion",), model=True)
     metrics = (PEAK_VRAM_MIB, PEAK_RAM_MIB)
     independent_points = True
+    has_control = False  # sizes repeat exactly, so an earlier build is run only once one has changed
     every_days = 7  # a sweep takes long, and its result seldom changes
 
     def nightly_point(self, points: Sequence[Point]) -> Point:

@@ -3,10 +3,11 @@
 from datetime import date, datetime
 from typing import Any
 
-from sqlalchemy import ForeignKey
+from sqlalchemy import JSON, ForeignKey, false
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from gpubench_ops.warehouse.tables.base import Base
+from gpubench_ops.warehouse.tables.results import Series
 
 
 class Alert(Base):
@@ -18,6 +19,7 @@ class Alert(Base):
     cause: Mapped[str]
     changed: Mapped[dict[str, Any]]
     signature: Mapped[str]  # findings with the same one, at the same time, have one cause
+    culprit: Mapped[str | None]  # the commit, which then names the cause in its place
     opened_at: Mapped[datetime]
     closed_at: Mapped[datetime | None]
     muted_until: Mapped[date | None]
@@ -25,6 +27,7 @@ class Alert(Base):
     # Since when it is held back for runs that may tell its cause. NULL: ready to be told.
     held_since: Mapped[datetime | None]
     bisection_id: Mapped[str | None] = mapped_column(ForeignKey("bisections.id"))
+    told: Mapped[dict[str, Any] | None] = mapped_column(JSON(none_as_null=True))  # see announcing.Told
 
     members: Mapped[list["AlertMember"]] = relationship(
         back_populates="alert", lazy="selectin", order_by="AlertMember.id"
@@ -49,7 +52,7 @@ class AlertMember(Base):
     last_good_date: Mapped[date | None]
     first_bad_date: Mapped[date]
     alerted_date: Mapped[date]
-    level_since: Mapped[date | None]  # where a new baseline would start
+    level_since: Mapped[date | None]  # only release 0.1.0 wrote it
     resolved_date: Mapped[date | None]
     baseline: Mapped[float | None]
     change_pct: Mapped[float | None]
@@ -59,31 +62,42 @@ class AlertMember(Base):
     evidence: Mapped[str]
     provisional: Mapped[bool]
     imported: Mapped[bool]
-    rerunnable: Mapped[bool]  # both builds can be run again
+    rerunnable: Mapped[bool]  # two builds were run side by side, and differ
+    verified: Mapped[bool] = mapped_column(server_default=false())  # the culprit was tried on this series
+    inherited: Mapped[bool] = mapped_column(server_default=false())  # from release 0.1.0, and evidence itself
+    lapsed: Mapped[str | None]  # stale or withdrawn: it no longer stands, and was not seen to be mended
+    partly_mended: Mapped[str | None]  # by what
     good_result_id: Mapped[str | None] = mapped_column(ForeignKey("results.id"))
     bad_result_id: Mapped[str | None] = mapped_column(ForeignKey("results.id"))
 
     alert: Mapped[Alert] = relationship(back_populates="members")
 
+    @property
+    def stands(self) -> bool:
+        return self.resolved_date is None and self.lapsed is None
+
 
 class Watch(Base):
-    """The detector's state for one history."""
+    """What one history's latest verdict asks for. All but `baseline_from` can be worked out again."""
 
     __tablename__ = "watches"
 
     series_id: Mapped[int] = mapped_column(ForeignKey("series.id"), primary_key=True)
     stale: Mapped[bool] = mapped_column(index=True)  # it has results that were not looked at
-    baseline_from: Mapped[date | None]
-    # While suspected: what is wanted next (pair, rerun, retry or wait), and of which results.
-    next_step: Mapped[str | None] = mapped_column(index=True)
-    first_bad_date: Mapped[date | None]
+    baseline_from: Mapped[date | None]  # where release 0.1.0 began anew after a regression was accepted
+    next_step: Mapped[str | None] = mapped_column(index=True)  # the request's aim, or "wait"
+    request: Mapped[list[Any] | None] = mapped_column(JSON(none_as_null=True))
+    outlook: Mapped[dict[str, Any] | None] = mapped_column(JSON(none_as_null=True))
+    first_bad_date: Mapped[date | None]  # while it is suspected
     change_pct: Mapped[float | None]
-    good_result_id: Mapped[str | None] = mapped_column(ForeignKey("results.id"))
+    good_result_id: Mapped[str | None] = mapped_column(
+        ForeignKey("results.id")
+    )  # only release 0.1.0 wrote it
     new_result_id: Mapped[str | None] = mapped_column(ForeignKey("results.id"))
 
 
 class Rerun(Base):
-    """One process of a night's build, beside one of an older night's where that can be run."""
+    """A re-run of release 0.1.0. Later ones are read from their results."""
 
     __tablename__ = "reruns"
 
@@ -94,6 +108,21 @@ class Rerun(Base):
     old: Mapped[float | None]
     new: Mapped[float | None]
     measured_at: Mapped[datetime]
+
+
+class CommitRange(Base):
+    """The commits between two builds, kept so that a verdict needs no git. There are none without a git history."""
+
+    __tablename__ = "commit_ranges"
+
+    environment: Mapped[str] = mapped_column(primary_key=True)
+    old: Mapped[str] = mapped_column(primary_key=True)
+    new: Mapped[str] = mapped_column(primary_key=True)
+    commits: Mapped[list[Any]]
+
+    @staticmethod
+    def key_of(series: Series) -> str:
+        return f"{series.host} / {series.environment_label}"
 
 
 class BisectionRow(Base):
@@ -111,6 +140,7 @@ class Message(Base):
     title: Mapped[str]
     body: Mapped[str]
     created_at: Mapped[datetime]
+    alert_id: Mapped[int | None]
     routed: Mapped[bool] = mapped_column(index=True)
 
 

@@ -74,6 +74,11 @@ class ResultRow(Base):
     fingerprint_id: Mapped[str] = mapped_column(ForeignKey("fingerprints.id"))
     # The rest of the Result: its job, runs and facts.
     document: Mapped[dict[str, Any]] = mapped_column(deferred=True)
+    # Its PairPosition, if it has one.
+    experiment: Mapped[str | None]
+    pair: Mapped[int | None]
+    side: Mapped[str | None]
+    side_build: Mapped[str | None]
     cut_short: Mapped[bool] = mapped_column(server_default=false())  # see Result.cut_short
     analysed: Mapped[bool] = mapped_column(server_default=false(), index=True)
 

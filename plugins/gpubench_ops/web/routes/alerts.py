@@ -7,7 +7,7 @@ from fastapi import APIRouter, Form, Response
 from sqlalchemy import select
 
 from gpubench_ops.alerts import triage
-from gpubench_ops.alerts.lifecycle import ACTIVE
+from gpubench_ops.alerts.lifecycle import LISTED
 from gpubench_ops.alerts.view import view_alert
 from gpubench_ops.errors import InputError
 from gpubench_ops.records import utc_now
@@ -29,7 +29,7 @@ _ACTIONS = {"acknowledge": triage.acknowledge, "accept": triage.accept, "reopen"
 def all_alerts(
     visit: Visiting, show: Literal["active", "closed"] = "active", page: PageNumber = 1
 ) -> Response:
-    wanted = Alert.state.in_(ACTIVE) if show == "active" else Alert.state.not_in(ACTIVE)
+    wanted = Alert.state.in_(LISTED) if show == "active" else Alert.state.not_in(LISTED)
     query = select(Alert).where(wanted).order_by(Alert.kind == "improvement", Alert.id.desc())
     with visit.warehouse.reading() as session:
         listed = read_page(session, query, page, _ROWS)
@@ -49,7 +49,7 @@ def one_alert(visit: Visiting, alert_id: RowNumber, page: PageNumber = 1) -> Res
         return visit.page(
             "alert.html",
             alert=alert,
-            is_active=alert.state in ACTIVE,
+            is_active=alert.state in LISTED,
             lead=lead,
             chart=history_chart(lead, read_timeline(session, lead.id), {}) if lead else None,
             listed=listed,

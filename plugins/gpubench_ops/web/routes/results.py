@@ -8,6 +8,7 @@ from fastapi import APIRouter, Form, Response
 from sqlalchemy.orm import Session
 
 from gpubench_ops.alerts import triage
+from gpubench_ops.alerts.detection import analyse
 from gpubench_ops.analysis.attribution import changed_fields
 from gpubench_ops.errors import InputError
 from gpubench_ops.records.result import Run
@@ -86,6 +87,7 @@ def exclude(visit: Visiting, result_id: str, reason: Annotated[str, Form(max_len
         raise InputError("say why this result is to be excluded")
     with visit.warehouse.writing() as session:
         whole_id = triage.exclude(session, result_id, f"{reason.strip()} ({visit.visitor.name})")
+    analyse(visit.warehouse, visit.settings)
     return visit.redirect("results", whole_id)
 
 
@@ -93,4 +95,5 @@ def exclude(visit: Visiting, result_id: str, reason: Annotated[str, Form(max_len
 def include(visit: Visiting, result_id: str) -> Response:
     with visit.warehouse.writing() as session:
         whole_id = triage.exclude(session, result_id, None)
+    analyse(visit.warehouse, visit.settings)
     return visit.redirect("results", whole_id)

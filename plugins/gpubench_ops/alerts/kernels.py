@@ -1,0 +1,31 @@
+"""Names the GPU kernels that a commit slowed, from profiles of the two builds that were run in pairs."""
+
+from collections.abc import Sequence
+
+from sqlalchemy.orm import Session
+
+from gpubench_ops.analysis.kernels import SlowedKernel, slowed_kernels
+from gpubench_ops.records import GPU_US, KERNEL_US
+from gpubench_ops.records.commits import same_commit
+from gpubench_ops.records.facts import ProfileFacts
+from gpubench_ops.warehouse.evidence import read_measured
+from gpubench_ops.warehouse.tables.alerts import AlertMember
+from gpubench_ops.warehouse.tables.results import ResultRow
+
+
+def kernels_slowed_between(
+    session: Session, members: Sequence[AlertMember], builds: Sequence[str]
+) -> list[SlowedKernel]:
+    """Reads the pairs of the first member whose series comes from a profile."""
+    member = next((m for m in members if m.metric in (GPU_US.name, KERNEL_US.name) and m.rerunnable), None)
+    if not (member and member.series_id):
+        return []
+
+    def profile(result_id: str) -> dict[str, float]:
+        facts = session.get_one(ResultRow, result_id).document.get("facts", {})
+        return ProfileFacts.model_validate(facts).profiles.get(member.test or "", {})
+
+    pairs = read_measured(session, [member.series_id])[0][member.series_id].pairs
+    ours = (pair for pair in pairs if all(map(same_commit, (pair.old_build, pair.new_build), builds)))
+    profiles = [(profile(pair.result_ids[0]), profile(pair.result_ids[1])) for pair in ours]
+    return slowed_kernels([both for both in profiles if all(both)])

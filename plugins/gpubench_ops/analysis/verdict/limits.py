@@ -1,0 +1,72 @@
+"""Finds a series that is outside its budget, or whose nights keep giving nothing to judge."""
+
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+
+from gpubench_ops.analysis.attribution import cause_of
+from gpubench_ops.analysis.verdict.evidence import Evidence, Finding
+from gpubench_ops.records import Status
+from gpubench_ops.records.change import Change
+from gpubench_ops.records.history import Night
+
+TIMES_RUNNING = 3
+Limits = Sequence[tuple[float | None, float | None]]  # each budget's least and most
+
+
+def _streak(nights: Sequence[Night], holds: Callable[[Night], bool]) -> list[Night]:
+    """Returns the latest nights for which it holds, oldest first."""
+    return list(takewhile(holds, reversed(nights)))[::-1]
+
+
+def quarantined(evidence: Evidence) -> Finding | None:
+    held = _streak(evidence.nights, lambda night: night.quarantine is not None)
+    if len(held) < TIMES_RUNNING:
+        return None
+    said = f"quarantined {len(held)} times running: {held[-1].quarantine}"
+    return Finding("missing", held[0], None, said, status="quarantined")
+
+
+def without_source(evidence: Evidence) -> Finding | None:
+    """A fetch that fails says nothing of the code, and one night's is usually the network's."""
+    lacking = _streak(evidence.nights, lambda n: n.status == Status.BUILD_FAILED and not evidence.build(n))
+    if len(lacking) < TIMES_RUNNING:
+        return None
+    said = f"the source could not be had {len(lacking)} times running: {lacking[-1].reason}"
+    return Finding("missing", lacking[0], None, said, status="no source")
+
+
+def _limit_passed(value: float, limits: Limits) -> float | None:
+    for least, most in limits:
+        if most is not None and value > most:
+            return most
+        if least is not None and value < least:
+            return least
+    return None
+
+
+def over_budget(evidence: Evidence, limits: Limits) -> Finding | None:
+    points = [night for night in evidence.nights if night.valid]
+    over = _streak(
+        points, lambda p: "over_budget" in p.marks or _limit_passed(p.value or 0, limits) is not None
+    )
+    if not over:
+        return None
+    value, good = over[-1].value or 0, points[: -len(over)]
+    limit = _limit_passed(value, limits)
+    if limit is None and not good and "budget_configured" not in over[-1].marks:
+        return None  # a default budget that was never met
+    if limit is not None and len(over) < 2 and evidence.metric.quantity != "memory":
+        return None  # unlike memory, a speed can have one bad night
+    changed = evidence.changes(good, over)
+    return Finding(
+        "budget",
+        over[0],
+        good[-1] if good else None,
+        f"{value:,.6g} {evidence.metric.unit} is outside its budget"
+        + ("" if limit is None else f" of {limit:,.6g}"),
+        cause=cause_of(evidence.notable(changed, over[0])),
+        changed=changed,
+        change=Change(outcome="worse", old=limit, new=value, change_pct=100 * (value / limit - 1))
+        if limit
+        else None,
+    )

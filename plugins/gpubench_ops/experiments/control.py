@@ -1,0 +1,86 @@
+"""Runs a nightly job in pairs with its control, until no point looks changed or three pairs are spent."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from gpubench_ops.analysis.scale import log_ratio, worse_sign
+from gpubench_ops.analysis.screen import MOST_NIGHTLY_PAIRS, looks_changed
+from gpubench_ops.errors import JobFailed
+from gpubench_ops.experiments.loop import Experiment, OutOfTime, run_pairs
+from gpubench_ops.night.host_state import read_host_state
+from gpubench_ops.night.running import check_time_left, refused, run_job
+from gpubench_ops.records import Job, Point, Purpose, Result, Status, content_id
+from gpubench_ops.records.control import Expectation
+from gpubench_ops.runner.pooling import Pool
+from gpubench_ops.runner.registry import metric_of
+
+_CRASHES_TRIED = 2  # as for a job without a control: once more
+
+
+def run_planned(job: Job, folder: Path, *, idle_wait_s: float = 0) -> list[Result]:
+    """Runs a planned job, with its control if it has one. Returns the results of tonight's build."""
+    control = job.control
+    if control is None or read_host_state(job.host).is_old_night(job.night):
+        return run_job(job, folder, idle_wait_s=idle_wait_s)
+    try:
+        check_time_left(job)
+    except JobFailed as refusal:
+        return [refused(job, folder, refusal)]
+    expected = dict(control.expectations)
+    new = job.replace(control=None, expected_s=None, repeats=1)
+    old = new.replace(
+        id=job.control_id,
+        purpose=Purpose.CONTROL,
+        revision=control.revision,
+        kept=None if control.revision else control.build,
+        points=list(expected),
+        warm_up=False,
+    )
+    results: list[Result] = []
+    pool = Pool(job, folder)
+
+    def process(one: Job) -> Result:
+        is_tonights = one.id == job.id
+        attempts = run_job(
+            one.replace(warm_up=is_tonights and not results), folder, idle_wait_s=idle_wait_s, retry=False
+        )
+        results.extend(attempts if is_tonights else attempts[1:])
+        if attempts[0].status in (Status.DEFERRED, Status.CANCELLED):
+            if not any(result.job.id == job.id for result in results):
+                results.append(refused(job, folder, JobFailed(attempts[0].status, attempts[0].detail or "")))
+            raise OutOfTime(attempts[0].detail)
+        if is_tonights:
+            pool.add(attempts[0])
+        return attempts[0]
+
+    def until_unchanged(experiment: Experiment) -> list[Point]:
+        if not experiment.pairs_run:
+            return list(job.points)
+        return [point for point, usual in expected.items() if _wants_a_pair(experiment, point, usual, job)]
+
+    with suppress(OutOfTime):
+        run_pairs(
+            Experiment(old, new, id=content_id(job.id, pool.id), builds=(control.build, None)),
+            until_unchanged,
+            process,
+        )
+    return [*results, *filter(None, [pool.write()])]
+
+
+def _wants_a_pair(experiment: Experiment, point: Point, expected: Expectation, job: Job) -> bool:
+    pairs = experiment.pairs[point]
+    if len(pairs) < experiment.pairs_run:
+        return False
+    old, new = pairs[-1]
+    if old.value is None or new.value is None:
+        has_crashed = Status.CRASHED in (old.failure, new.failure) and point not in job.known_failures
+        return has_crashed and len(pairs) < _CRASHES_TRIED
+    # `repeats` counts the processes of both sides.
+    fewest = 1 if metric_of(point).repeats_exactly else max(expected.fewest_pairs, job.repeats // 2)
+    if len(pairs) < fewest:
+        return True
+    values = ((a.value, b.value) for a, b in pairs)
+    differences = [
+        worse_sign(point.better) * log_ratio(a, b) for a, b in values if a is not None and b is not None
+    ]
+    return len(pairs) < MOST_NIGHTLY_PAIRS and looks_changed(differences, expected)

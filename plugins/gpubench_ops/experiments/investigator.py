@@ -1,0 +1,142 @@
+"""Measures whatever the verdicts of one GPU's series ask for, a step at a time, until they ask for nothing."""
+
+import logging
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from sqlalchemy import select
+
+from gpubench_ops.alerts.detection import judge_new_results
+from gpubench_ops.analysis.verdict.evidence import Request
+from gpubench_ops.errors import JobFailed
+from gpubench_ops.experiments.builds import commits_between, sides_of
+from gpubench_ops.experiments.loop import Experiment, Experimenter
+from gpubench_ops.experiments.stored_jobs import job_of
+from gpubench_ops.night.spool import load_spool
+from gpubench_ops.records import Job, Point, Purpose
+from gpubench_ops.records.commits import short
+from gpubench_ops.warehouse import Warehouse
+from gpubench_ops.warehouse.results import point_of
+from gpubench_ops.warehouse.tables.alerts import CommitRange, Watch
+from gpubench_ops.warehouse.tables.results import ResultRow, Series
+
+log = logging.getLogger(__name__)
+
+_PURPOSES = {"search": Purpose.BISECTION, "link": Purpose.CONTROL}
+# Enough for a clear culprit, and few enough that one noisy series cannot take the whole night.
+_STEPS_A_TURN = 40
+# No verdict needs so many of one request. A series that still asks is not getting its results.
+_MOST_STEPS = 80
+
+
+class _Wanted(NamedTuple):
+    series: Series
+    request: Request
+    case: str
+    result_id: str  # of the series' latest night
+    size_pct: float
+
+
+class Investigator:
+    def __init__(
+        self,
+        experimenter: Experimenter,
+        warehouse: Warehouse,
+        host: str,
+        gpu: str,
+        only: Collection[int] | None = None,
+    ) -> None:
+        self._experimenter, self._warehouse = experimenter, warehouse
+        self._chosen = [
+            ResultRow.host == host,
+            ResultRow.gpu == gpu,
+            *([] if only is None else [Series.id.in_(only)]),
+        ]
+        self._steps: Counter[int] = Counter()
+        self._asked: Counter[tuple[int, str, str]] = Counter()
+        self._impossible: set[int] = set()
+        self._experiments: dict[tuple[str, str, str], Experiment] = {}
+        self._jobs: dict[str, Job] = {}
+
+    def run(self) -> None:
+        """Raises OutOfTime. What was measured is stored, so any later night goes on from there."""
+        while wanted := self._wanted():
+            first = min(wanted, key=self._turn)
+            together = [
+                one for one in wanted if (one.case, *one.request[:3]) == (first.case, *first.request[:3])
+            ]
+            self._steps.update(one.series.id for one in together)
+            self._asked.update((one.series.id, one.request.old, one.request.new) for one in together)
+            try:
+                self._serve(first, together)
+            except JobFailed as failure:
+                log.warning("Cannot look into %s: %s", first.series.test_label, failure.reason)
+                self._impossible.update(one.series.id for one in together)
+            load_spool(self._warehouse)
+            judge_new_results(self._warehouse, self._experimenter.config.alerts)
+
+    def _wanted(self) -> list[_Wanted]:
+        query = select(Watch, Series, ResultRow.case).join(Series, Watch.series_id == Series.id)
+        query = query.join(ResultRow, Watch.new_result_id == ResultRow.id).where(
+            Watch.next_step != "wait", *self._chosen
+        )
+        with self._warehouse.reading() as session:
+            wanted = [
+                _Wanted(
+                    series, Request(*watch.request), case, watch.new_result_id, abs(watch.change_pct or 100)
+                )
+                for watch, series, case in session.execute(query)
+                if watch.request and series.id not in self._impossible
+            ]
+        return [
+            one
+            for one in wanted
+            if self._asked[one.series.id, one.request.old, one.request.new] < _MOST_STEPS
+        ]
+
+    def _turn(self, wanted: _Wanted) -> tuple[object, ...]:
+        """When everything slowed at once, naming the commit is worth more than confirming one more series."""
+        aim, turns = wanted.request.aim, self._steps[wanted.series.id] // _STEPS_A_TURN
+        return aim == "link", turns, aim not in ("list", "search"), -wanted.size_pct, wanted.series.id
+
+    def _serve(self, first: _Wanted, together: Sequence[_Wanted]) -> None:
+        if first.result_id not in self._jobs:
+            with self._warehouse.reading() as session:
+                self._jobs[first.result_id] = job_of(session, self._experimenter.config, first.result_id)
+        points = [point_of(one.series) for one in together]
+        job, (aim, old, new, count) = self._jobs[first.result_id].replace(points=points), first.request
+        job = job.replace(purpose=_PURPOSES.get(aim, Purpose.CONFIRMATION))
+        if aim == "list":
+            commits = [list(commit) for commit in commits_between(job, old, new)]
+            with self._warehouse.writing() as session:
+                session.merge(
+                    CommitRange(
+                        environment=CommitRange.key_of(first.series), old=old, new=new, commits=commits
+                    )
+                )
+                for one in together:
+                    session.get_one(Watch, one.series.id).stale = True
+        elif aim == "rerun":
+            log.info("Measuring again: %s in %s", _labels(points), job.label)
+            for _ in range(count):
+                self._experimenter.run_alone(job)
+        else:
+            self._run_pairs(job, old, new, count)
+
+    def _run_pairs(self, job: Job, old: str, new: str, count: int) -> None:
+        if (key := (job.case, old, new)) not in self._experiments:
+            log.info(
+                "Measuring %s against %s: %s in %s", short(new), short(old), _labels(job.points), job.label
+            )
+            self._experiments[key] = Experiment(*sides_of(job, old, new), builds=(old, new))
+        experiment = self._experiments[key]
+        experiment.old, experiment.new = (
+            side.replace(points=job.points, purpose=job.purpose) for side in (experiment.old, experiment.new)
+        )
+        enough = experiment.pairs_run + count
+        self._experimenter.run(experiment, lambda _: job.points if experiment.pairs_run < enough else ())
+
+
+def _labels(points: Sequence[Point]) -> str:
+    return ", ".join(dict.fromkeys(point.label for point in points))

@@ -1,0 +1,33 @@
+"""The control of a nightly job, and what earlier nights say its pairs should show."""
+
+from gpubench_ops.records.base import Record
+from gpubench_ops.records.environment import Revision
+from gpubench_ops.records.measurement import Point
+
+
+class Expectation(Record):
+    """What one series' pairs show if the code has not changed it. All are logarithms, where up is worse."""
+
+    difference: float = 0.0  # between the control and tonight's build
+    noise: float  # the standard deviation of one pair
+    loss: float  # the smallest loss that is looked for
+    gain: float  # and the smallest gain
+    fewest_pairs: int = 1
+
+
+class Outlook(Record):
+    """What the next night's plan needs to know of one series."""
+
+    control: str | None = None  # None if it has had none yet, or that one no longer runs
+    candidates: tuple[str, ...] = ()  # for a new control, the best first
+    unusable: tuple[str, ...] = ()
+    needed: tuple[str, ...] = ()  # the builds that later experiments will want
+    expectation: Expectation
+
+
+class Control(Record):
+    """An earlier build, to be built from `revision`, or else run from its kept copy."""
+
+    build: str
+    revision: Revision | None = None
+    expectations: tuple[tuple[Point, Expectation], ...] = ()

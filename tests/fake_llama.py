@@ -17,13 +17,14 @@ DEFAULTS = {
     "pp": "1000",  # tokens/s
     "tg": "50",
     "load_s": "1.5",
-    "kernel_us": "250",
+    "kernel_us": "250",  # a GATED_DELTA_NET call, of which a graph has four
+    "matmul_us": "3000",  # the rest of a graph
     "noise": "0",  # relative spread between processes
     "sleep_s": "0",
     "devices": "Vulkan0=Fake GPU",  # separated by ";"; empty for a CPU build
     "gdn": "enabled",  # or "disabled", or "silent"
     "mmap_flag": "--load-mode",  # or "--no-mmap", as before 2026
-    "fault": "",  # a key of CRASHES, or no_gpu, hang, prompt, cut_log, merged, cut_row, header_only
+    "fault": "",  # a key of CRASHES, or no_gpu, hang, prompt, cut_log, merged, cut_row, header_only, long_log
     "fault_when": "",  # a regular expression for "pp512 ub512 MODEL", or for "completion MODEL"
     "fault_calls": "",  # such as "2,3": only in these calls, counted from 1 in the `calls` file
     "calls": "",  # a file that gets a JSON line for each measuring call
@@ -40,7 +41,7 @@ SHARED_FLAGS = (
     "--model --n-gpu-layers --device --batch-size --ubatch-size --cache-type-k --cache-type-v --threads"
 )
 FLAGS = {
-    "llama-bench": f"{SHARED_FLAGS} --repetitions --n-prompt --n-gen --n-depth",
+    "llama-bench": f"{SHARED_FLAGS} --repetitions --n-prompt --n-gen --n-depth --progress",
     "llama-completion": f"{SHARED_FLAGS} --ctx-size --prompt --n-predict",
 }
 SWITCHES = ("--verbose", "--list-devices", "--version", "--help")
@@ -171,24 +172,48 @@ class Fake:
     def bench(self):
         sizes = [(int(size), 0) for size in self.option("--n-prompt").split(",") if size != "0"]
         sizes += [(0, int(size)) for size in self.option("--n-gen").split(",") if size != "0"]
-        for number, (prompt, generated) in enumerate(sizes):
+        ubatches = [int(size) for size in self.option("--ubatch-size", "512").split(",")]
+        tests = [(ubatch, *size) for ubatch in ubatches for size in sizes]
+        for number, (ubatch, prompt, generated) in enumerate(tests, 1):
             test = f"pp{prompt}" if prompt else f"tg{generated}"
-            fault = self.fault(f"{test} ub{self.option('--ubatch-size', 512)}")
-            if number == 0:
+            fault = self.fault(f"{test} ub{ubatch}")
+            self.progress(f"{number}/{len(tests)}: starting")
+            if number == 1:
                 self.load(fault)
             self.stop(fault)
-            row = json.dumps(self.row(prompt, generated))
+            self.repeat(f"{number}/{len(tests)}", "prompt" if prompt else "generation", generated or 1, fault)
+            row = json.dumps(self.row(prompt, generated, ubatch))
             shapes = {
                 "merged": f"ggml_vulkan: Found 1 Vulkan devices: {row}",
                 "cut_row": row[: len(row) // 2],
                 "header_only": "| model | size | test | t/s |\n| --- | --- | --- | --- |",
             }
             print(shapes.get(fault, row), flush=True)
-        if os.environ.get("GGML_VK_PERF_LOGGER"):
-            mean = float(self.settings["kernel_us"])
-            log(f"Vulkan Timings:\nGATED_DELTA_NET: 4 x {mean} us = {4 * mean} us")
 
-    def row(self, prompt, generated):
+    def progress(self, text):
+        if "--progress" in self.words:
+            log(f"llama-bench: benchmark {text}")
+
+    def repeat(self, position, kind, graphs, fault):
+        self.progress(f"{position}: warmup {kind} run")
+        self.graph(slowed=7)  # as by compiling shaders
+        repetitions = int(self.option("--repetitions"))
+        for repetition in range(1, repetitions + 1):
+            self.progress(f"{position}: {kind} run {repetition}/{repetitions}")
+            for _ in range(graphs):
+                self.graph()
+            if fault == "long_log":
+                log("chatter\n" * 2**19)
+
+    def graph(self, slowed=1):
+        if os.environ.get("GGML_VK_PERF_LOGGER"):
+            mean, rest = (float(self.settings[name]) * slowed for name in ("kernel_us", "matmul_us"))
+            log(
+                f"----------------\nVulkan Timings:\nGATED_DELTA_NET: 4 x {mean} us = {4 * mean} us\n"
+                f"MUL_MAT f16 m=8 n=8 k=8: 1 x {rest} us = {rest} us\nTotal time: {4 * mean + rest} us."
+            )
+
+    def row(self, prompt, generated, ubatch):
         speed = float(self.settings["pp" if prompt else "tg"]) * self.scale
         return {
             "build_commit": self.settings["build"],
@@ -197,7 +222,7 @@ class Fake:
             "backends": ",".join(dict.fromkeys(device.rstrip("0123456789") for device in self.devices))
             or "CPU",
             "model_filename": self.option("--model"),
-            "n_ubatch": int(self.option("--ubatch-size", 512)),
+            "n_ubatch": ubatch,
             "n_prompt": prompt,
             "n_gen": generated,
             "n_depth": int(self.option("--n-depth", 0)),

@@ -79,3 +79,34 @@ def test_a_job_takes_the_host_again_once_airflow_has_given_it_back(machine):
     assert run_a_job() == machine.events == ["before"]
     give_back(machine.config, HOST, spool_folder())
     assert run_a_job() == ["before", "after", "before"] and machine.events == ["before", "after"] * 2
+
+
+def test_nights_count_again_after_two_with_the_clock_a_year_ahead(machine, monkeypatch):
+    today, ahead = utc_now().date(), utc_now() + timedelta(days=365)
+    machine.run_night(today - timedelta(days=1))
+    with monkeypatch.context() as wrong:
+        wrong.setattr("gpubench_ops.night.host_state.utc_now", lambda: ahead)
+        for days in (0, 1):
+            machine.run_night(ahead.date() + timedelta(days=days))
+    assert machine.run_night(today - timedelta(days=2)).plan.purpose is Purpose.BACKFILL
+    assert machine.run_night(today).plan.purpose is Purpose.NIGHTLY
+    assert read_host_state(HOST).latest_night == today
+
+
+@pytest.mark.parametrize(("days", "counts"), [(2, True), (3, False)])
+def test_a_stored_night_counts_up_to_two_days_ahead(days, counts):
+    with changing_host_state(HOST) as state:
+        state.latest_night = utc_now().date() + timedelta(days=days)
+    assert read_host_state(HOST).is_old_night(utc_now().date()) is counts
+
+
+@pytest.mark.parametrize("pid", [None, 1])
+def test_a_run_that_was_killed_with_the_clock_ahead_does_not_keep_the_host(machine, monkeypatch, pid):
+    with monkeypatch.context() as wrong:
+        wrong.setattr("gpubench_ops.night.host_session.utc_now", lambda: utc_now() + timedelta(days=365))
+        HostSession(
+            machine.config, HOST, "a run", made.night(0), Purpose.NIGHTLY, spool_folder(), pid=pid
+        ).open()
+    assert read_host_state(HOST).ahead_of_backfills is None
+    night.run_night(machine.config, HOST)
+    assert machine.events == ["before", "before", "after"]

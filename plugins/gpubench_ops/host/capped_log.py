@@ -3,6 +3,12 @@
 from pathlib import Path
 
 LOG_LIMIT_BYTES = 4 * 2**20
+_GAP = "[gpubench left out "
+
+
+def is_capped(text: str) -> bool:
+    """Tells whether some of the output was left out of this text."""
+    return _GAP in text
 
 
 class CappedLog:
@@ -31,7 +37,7 @@ class CappedLog:
         return (bytes(self._head) + self._ending()).decode(errors="replace")
 
     def _ending(self) -> bytes:
-        note = f"\n[gpubench left out {self._dropped} bytes here]\n" if self._dropped else ""
+        note = f"\n{_GAP}{self._dropped} bytes here]\n" if self._dropped else ""
         return note.encode() + bytes(self._tail)
 
     def _append(self, chunk: bytes) -> None:

@@ -11,7 +11,7 @@ from gpubench_ops.records import Scalar
 COMPLETION_PROGRAMS = ("llama-completion", "llama-cli")
 
 _ALL_LAYERS = "999"
-_DEFAULT_BATCH = 2048
+DEFAULT_BATCH = 2048
 _OPTION = re.compile(r" {0,4}((?:--?[a-z][\w-]*,? *)+)(?:[<\[]([^>\]]*))?")
 _BENCH_FLAGS = {
     "n_batch": "--batch-size",
@@ -67,8 +67,13 @@ def bench_arguments(
     gpu: bool,
     device: str | None = None,
     verbose: bool = False,
+    progress: bool = False,
+    ubatches: Sequence[int] = (),
 ) -> list[str]:
-    """Returns llama-bench's arguments for exactly these tests, which must share one depth."""
+    """Returns llama-bench's arguments for exactly these tests, which must share one depth.
+
+    With `ubatches`, none of them above DEFAULT_BATCH, the tests run at each in place of the params' own.
+    """
     options = _Help(help_text)
     if "," in model:
         raise UnsupportedFlag(f"llama-bench takes a comma in a path for a list of models: rename {model}")
@@ -77,7 +82,11 @@ def bench_arguments(
     arguments += options.need("--output", "jsonl" if options.offers("--output", "jsonl") else "json")
     arguments += options.need("--repetitions", repetitions)
     arguments += _bench_tests(options, tests)
+    if ubatches:
+        params = {name: value for name, value in params.items() if name != "n_ubatch"}
+        arguments += options.need("--ubatch-size", ",".join(map(str, ubatches)))
     arguments += _bench_params(options, params)
+    arguments += options.if_listed("--progress") if progress else []
     arguments += options.if_listed("--load-mode", "none") or options.need("--mmap", 0)
     arguments += _placement(options, gpu=gpu, device=device)
     if not gpu and "--device" not in options:
@@ -102,7 +111,7 @@ def _bench_tests(options: _Help, tests: Sequence[str]) -> list[str]:
 
 def _bench_params(options: _Help, params: Mapping[str, Scalar]) -> list[str]:
     wanted = dict(params)
-    if int(wanted.get("n_ubatch", 0)) > int(wanted.get("n_batch", _DEFAULT_BATCH)):
+    if int(wanted.get("n_ubatch", 0)) > int(wanted.get("n_batch", DEFAULT_BATCH)):
         wanted["n_batch"] = wanted["n_ubatch"]  # else llama.cpp quietly lowers the ubatch
     arguments: list[str] = []
     for name, value in wanted.items():
@@ -150,7 +159,7 @@ def completion_arguments(
     arguments += options.if_listed("--load-mode", "none") or options.need("--no-mmap")
     arguments += _placement(options, gpu=gpu, device=device)
     if n_ubatch is not None:
-        arguments += options.need("--batch-size", max(n_ubatch, _DEFAULT_BATCH))
+        arguments += options.need("--batch-size", max(n_ubatch, DEFAULT_BATCH))
         arguments += options.need("--ubatch-size", n_ubatch)
     if kv_type is not None:
         arguments += options.need("--cache-type-k", kv_type) + options.need("--cache-type-v", kv_type)

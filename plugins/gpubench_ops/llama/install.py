@@ -58,7 +58,7 @@ class LlamaInstall:
         if not found.ok:
             raise JobFailed(found.run.status, found.reason)
         lines = re.findall(r"^program (\S+) (\S+) (.+?)\r?$", found.stdout, re.MULTILINE)
-        self._programs = {name: Program(path, stamp) for name, stamp, path in lines}
+        self.programs = {name: Program(path, stamp) for name, stamp, path in lines}
 
     @property
     def bench(self) -> Program:
@@ -73,14 +73,14 @@ class LlamaInstall:
 
     def commit(self) -> str | None:
         """Returns the commit that the programs report."""
-        if not self._programs.keys() & COMPLETION_PROGRAMS:
+        if not self.programs.keys() & COMPLETION_PROGRAMS:
             return None
         build = parse_build(self._ask(self.completion, "--version"))
         return build.commit if build else None
 
     def devices(self) -> list[ListedDevice] | None:
         """Returns the GPUs that llama.cpp sees, or None if this build cannot list them."""
-        lister = next((p for p in self._programs.values() if "--list-devices" in self.help(p)), None)
+        lister = next((p for p in self.programs.values() if "--list-devices" in self.help(p)), None)
         return parse_device_list(self._ask(lister, "--list-devices")) if lister else None
 
     def device(self) -> str | None:
@@ -104,8 +104,8 @@ class LlamaInstall:
         """Returns a program, or raises JobFailed. In older builds, llama-cli stands in for llama-completion."""
         names = COMPLETION_PROGRAMS if wanted == "llama-completion" else (wanted,)
         for name in names:
-            if name in self._programs:
-                return self._programs[name]
+            if name in self.programs:
+                return self.programs[name]
         where = f"in {self._folder}" if self._folder else "on the environment's PATH"
         raise JobFailed(Status.ENVIRONMENT_ERROR, f"no {' or '.join(names)} {where}")
 

@@ -9,7 +9,7 @@ from gpubench_ops.config import Config
 from gpubench_ops.config.validation import suggestion
 from gpubench_ops.errors import InputError, JobFailed
 from gpubench_ops.llama.build.source import resolve
-from gpubench_ops.llama.gguf.model_files import find_models
+from gpubench_ops.night.model_names import HostModels, host_models
 from gpubench_ops.records import Environment, Gpu, Job, Model, Purpose, Revision, Source, Task
 from gpubench_ops.records.patterns import matches
 from gpubench_ops.runner.registry import all_suites
@@ -36,6 +36,12 @@ def is_pinned(settings: SuiteSettings, environment: str, model: Model) -> bool:
     return matches(settings.pinned, model.name, f"{environment}/{model.name}")
 
 
+def is_pinned_on(config: Config, host: str, model: Model) -> bool:
+    """Tells whether any suite pins the model in any of the host's environments."""
+    labels = [environment.label for environment in config.environments(host)]
+    return any(is_pinned(settings, label, model) for settings in config.suites.values() for label in labels)
+
+
 @dataclass
 class Catalogue:
     """Lists the jobs that a config asks of one host, and the problems met in planning them."""
@@ -51,14 +57,18 @@ class Catalogue:
     )  # those that stopped a case, with its suite
 
     @cached_property
-    def models(self) -> Sequence[Model]:
+    def _found(self) -> HostModels:
         if self.selection.model_files:
-            return self.selection.model_files
-        found = find_models(self.config.hosts[self.host].models)
+            return HostModels(list(self.selection.model_files), [], [])
+        found = host_models(self.host, self.config.hosts[self.host].models)
         self.problems += found.problems
-        if not (found.models or found.problems):
+        if not (found.readable or found.problems):
             self.problems.append(f"{self.host} has no GGUF model: list its folders under `models`")
-        return found.models
+        return found
+
+    @property
+    def models(self) -> Sequence[Model]:
+        return self._found.readable
 
     def candidates(self) -> list[Candidate]:
         found = []
@@ -77,7 +87,10 @@ class Catalogue:
 
     def _candidates(self, name: str, settings: SuiteSettings, environment: Environment) -> list[Candidate]:
         suite = all_suites()[name]
-        models = self.models if suite.needs.model else ()
+        # A pinned model that is lost still gets its jobs, so that their failure is stored and told.
+        lost = self._found.lost if suite.needs.model and self.purpose is not Purpose.MANUAL else []
+        lost = [model for model in lost if is_pinned(settings, environment.label, model)]
+        models = [*self.models, *lost] if suite.needs.model else []
         if not self.selection.model_files:
             models = [model for model in models if matches(settings.models, model.name)]
         cases = []
@@ -108,7 +121,14 @@ class Catalogue:
                 timeout_s=settings.timeout_s,
                 pinned=is_pinned(settings, environment.label, case.model) and case.every_days == 1,
             )
-            candidates.append(Candidate(job, case.every_days))
+            if case.model not in lost:
+                candidates.append(Candidate(job, case.every_days))
+            elif job.pinned:
+                candidates.append(Candidate(job))
+                if (
+                    problem := f"{case.model.path}: is pinned, but missing or unreadable"
+                ) not in self.problems:
+                    self.problems.append(problem)
         return candidates
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import date, timedelta
+from functools import partial
 from pathlib import Path
 
 from gpubench_ops.config import Config
@@ -13,8 +14,10 @@ from gpubench_ops.filelock import lock
 from gpubench_ops.home import state_folder
 from gpubench_ops.host.supervisor import cancelled
 from gpubench_ops.night import gpu_health
+from gpubench_ops.night.cases import is_pinned_on
 from gpubench_ops.night.environments import run_on_host
 from gpubench_ops.night.host_state import Holder, changing_host_state, read_host_state
+from gpubench_ops.night.model_names import remember_models
 from gpubench_ops.night.running import gpu_check_job
 from gpubench_ops.records import Environment, Job, Purpose, Result, Task, new_id, utc_now
 from gpubench_ops.runner.attempt import attempt
@@ -55,13 +58,15 @@ class HostSession:
                 self._run(Task.BEFORE, self.config.hosts[self.host].before)
 
     def begin_night(self) -> None:
+        """Notes the night, refreshes the environments, and remembers the models' names."""
         with changing_host_state(self.host) as state:
-            state.latest_night = max(self.night, state.latest_night or self.night)
+            state.note_night(self.night)
         if state.refusal or state.is_old_night(self.night):
             return
         for environment in self.config.environments(self.host):
             if not environment.variant:
                 self._run(Task.REFRESH, environment.refresh, environment)
+        remember_models(self.host, self.config.hosts[self.host].models, partial(is_pinned_on, self.config, self.host))
 
     def close(self) -> None:
         with self._handing_over():

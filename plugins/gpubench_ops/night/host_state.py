@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import date, datetime
+from datetime import date, datetime, timedelta
 from pathlib import Path
 
 import psutil
@@ -14,6 +14,14 @@ from gpubench_ops.home import state_folder, write_atomically
 from gpubench_ops.records import Job, Purpose, Record, utc_now
 
 log = logging.getLogger(__name__)
+
+_DATE_SLACK = timedelta(days=2)  # ample for any time zone
+_CLOCK_SLACK = timedelta(hours=1)  # a round number, well above a clock's usual corrections
+
+
+def is_future_night(night: date) -> bool:
+    """Tells whether a night can only have come from a clock that was wrong."""
+    return night > utc_now().date() + _DATE_SLACK
 
 
 class Holder(Record):
@@ -26,6 +34,8 @@ class Holder(Record):
 
     @property
     def alive(self) -> bool:
+        if self.since > utc_now() + _CLOCK_SLACK:  # the clock was ahead, so neither time can be trusted
+            return False
         return psutil.pid_exists(self.pid) and self._same_boot() if self.pid else utc_now() < self.until
 
     def _same_boot(self) -> bool:
@@ -39,6 +49,7 @@ class HostState(Record):
     stopped: str | None = None  # why no job runs
     stopped_by: Job | None = None
     latest_night: date | None = None
+    night_before_gap: date | None = None  # the latest again, if the gap turns out to be a wrong clock
     holders: dict[str, Holder] = {}
 
     @property
@@ -60,6 +71,11 @@ class HostState(Record):
         """Any other run goes first: the night, its confirmations, and whatever somebody waits for."""
         return next((h for h in self.live_holders.values() if h.purpose is not Purpose.BACKFILL), None)
 
+    def note_night(self, night: date) -> None:
+        if self.latest_night and night > self.latest_night + _DATE_SLACK:
+            self.night_before_gap = self.latest_night
+        self.latest_night = max(night, self.latest_night or night)
+
     def is_old_night(self, night: date) -> bool:
         return self.latest_night is not None and night < self.latest_night
 
@@ -71,10 +87,13 @@ def _path(host: str) -> Path:
 def read_host_state(host: str) -> HostState:
     path = _path(host)
     try:
-        return HostState.model_validate_json(path.read_bytes()) if path.exists() else HostState()
+        state = HostState.model_validate_json(path.read_bytes()) if path.exists() else HostState()
     except ValidationError:
         log.warning("%s cannot be read, so the host counts as neither paused nor stopped", path)
         return HostState()
+    nights = (state.latest_night, state.night_before_gap)
+    state.latest_night = next((night for night in nights if night and not is_future_night(night)), None)
+    return state
 
 
 @contextmanager

@@ -5,11 +5,13 @@ from functools import partial
 
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.supervisor import Finished
+from gpubench_ops.llama import kept
 from gpubench_ops.llama.dialect import UnsupportedFlag, bench_arguments, completion_arguments
 from gpubench_ops.llama.install import Program
 from gpubench_ops.llama.logs.bench_output import parse_bench
 from gpubench_ops.llama.logs.facts import load_time_s, parse_build
 from gpubench_ops.llama.logs.failures import classify
+from gpubench_ops.llama.logs.vulkan_timings import PROFILING_VARIABLES
 from gpubench_ops.llama.placement import Placement, find_placement
 from gpubench_ops.records import Scalar, Status
 from gpubench_ops.records.facts import Facts
@@ -42,17 +44,26 @@ class LlamaRuns:
         repetitions: int,
         label: str,
         verbose: bool = False,
-        variables: Mapping[str, str] | None = None,
+        profiled: bool = False,
+        ubatches: Sequence[int] = (),
     ) -> Finished:
-        """Runs these tests in one process. It is `ok` only if each of them printed a row."""
+        """Runs these tests in one process, at each of any `ubatches`. It is `ok` only if each printed a row."""
         arguments = partial(
-            bench_arguments, tests=tests, repetitions=repetitions, params=params, verbose=verbose
+            bench_arguments,
+            tests=tests,
+            repetitions=repetitions,
+            params=params,
+            verbose=verbose,
+            progress=profiled,
+            ubatches=ubatches,
         )
+        variables = PROFILING_VARIABLES if profiled else None
         finished = self._run(self._bench.llama.bench, arguments, label, variables)
         if rows := parse_bench(finished.stdout):
             self._note_build(rows[0].build_commit)
             self._check_placement(finished)
-        if finished.ok and not set(tests) <= {row.test for row in rows}:
+        printed = [row.test for row in rows]
+        if finished.ok and any(printed.count(test) < (len(ubatches) or 1) for test in tests):
             return self._bench.set_status(finished, Status.NO_RESULT, "llama-bench printed no row")
         return finished
 
@@ -105,6 +116,8 @@ class LlamaRuns:
         finished = self._bench.run(
             [program.path, *flags], label=label, variables=variables, classifier=classify
         )
+        if wanted := self._bench.job.kept:
+            kept.check_backends(wanted, program, finished.text)
         # A large model that fell back to the CPU is too slow to finish.
         if finished.run.status is Status.TIMEOUT and self._placement(finished).status is Status.CPU_FALLBACK:
             self._check_placement(finished)
@@ -114,6 +127,8 @@ class LlamaRuns:
         """Records the commit that a run printed. A cached `--version` can be stale behind a wrapper script."""
         if self._bench.job.revision is None and commit != "unknown":
             self._bench.add_to_fingerprint(build=commit or None)
+        if (wanted := self._bench.job.kept) and commit:
+            kept.check_build(wanted, commit)
 
     def _placement(self, finished: Finished) -> Placement:
         gpu = self._bench.supervisor.gpu

@@ -14,11 +14,13 @@ from gpubench_ops.home import state_folder
 from gpubench_ops.host.gpus import find_gpus, select_gpu
 from gpubench_ops.host.gpus.device import GpuDevice
 from gpubench_ops.host.supervisor import cancelled, supervise
+from gpubench_ops.llama import kept
 from gpubench_ops.llama.build.builder import Builder
 from gpubench_ops.llama.build.cache import Build
+from gpubench_ops.llama.gguf.metadata import read_metadata
 from gpubench_ops.llama.gguf.model_files import content_hash
 from gpubench_ops.llama.install import LlamaInstall
-from gpubench_ops.records import Job, Result, Status
+from gpubench_ops.records import Job, Purpose, Result, Status
 from gpubench_ops.runner.attempt import Attempt, attempt
 from gpubench_ops.runner.bench import Bench
 from gpubench_ops.runner.registry import all_suites
@@ -53,6 +55,8 @@ def _measure(
     more_gpus = [found for address in suite.more_gpus(settings) if (found := select_gpu(address))]
     if needs.programs and job.source_error:
         raise JobFailed(Status.BUILD_FAILED, job.source_error)
+    if needs.model:
+        read_metadata(str(job.model.path))  # names a file that is missing or cut short
     build = _build(job, this, check_in) if needs.programs and job.revision else None
     # Without a GPU to key the lock on, only having the whole host keeps other jobs away.
     whole_host = needs.whole_host or gpu is None
@@ -74,6 +78,8 @@ def _measure(
         if needs.programs:
             _find_llama(bench, needs.programs, build)
         suite.measure(job, settings, bench)
+        if needs.programs and job.purpose is Purpose.NIGHTLY and not (build or job.kept):
+            _keep_llama(bench)
 
 
 def _build(job: Job, this: Attempt, check_in: Callable[[], None]) -> Build:
@@ -88,6 +94,8 @@ def _find_llama(bench: Bench, programs: Sequence[str], build: Build | None) -> N
     gpus = [gpu.identity for gpu in (supervisor.gpu, *find_gpus()) if gpu]
     circumstances = [fingerprint.image, fingerprint.driver, gpus]
     built = build.bin_dir if build else None
+    if bench.job.kept and not build:
+        built = kept.checked_copy(supervisor, bench.job.environment, bench.job.kept)
     bench.llama = LlamaInstall(
         supervisor, bench.job.environment, built, circumstances=circumstances, programs=programs
     )
@@ -96,6 +104,13 @@ def _find_llama(bench: Bench, programs: Sequence[str], build: Build | None) -> N
         bench.add_to_fingerprint(build=build.commit, build_options=build.options, toolchain=build.toolchain)
     else:
         bench.add_to_fingerprint(build=bench.llama.commit())
+
+
+def _keep_llama(bench: Bench) -> None:
+    """Keeps the programs of every suite, since one copy serves them all."""
+    if build := bench.fingerprint.build:
+        programs = [name for suite in all_suites().values() for name in suite.needs.programs]
+        kept.keep(bench.supervisor, bench.job.environment, build, programs)
 
 
 def _main() -> int:

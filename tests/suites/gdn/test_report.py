@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpubench_ops.records import KERNEL_US, PEAK_VRAM_MIB, TOKENS_PER_S, Environment, Status
+from gpubench_ops.records import GPU_US, KERNEL_US, PEAK_VRAM_MIB, TOKENS_PER_S, Environment, Status
 from gpubench_ops.reports.markdown import number, table, text
 from gpubench_ops.suites.gdn.report import gdn_report
 from gpubench_ops.warehouse.results import StoredResult
@@ -37,7 +37,7 @@ def rows(markdown):
     return [[cell.strip() for cell in re.split(r"(?<!\\)\|", line)[1:-1]] for line in lines]
 
 
-def test_the_gdn_report_has_the_setting_and_three_tables():
+def test_the_gdn_report_has_the_setting_and_four_tables():
     measurements = [
         at("tg128").measured([[50], [70]], marks=["unstable"]),
         at("pp2048").measured([[1200]]),
@@ -46,6 +46,7 @@ def test_the_gdn_report_has_the_setting_and_three_tables():
         at("pp2048", ubatch=2048).failed(Status.DEVICE_LOST, "ErrorDeviceLost"),
         at("pp2048", PEAK_VRAM_MIB, 2048).unknown("its process failed"),
         at("pp512", KERNEL_US).measured([[259.42]]),
+        at("pp512", GPU_US).measured([[18000]]),
     ]
     facts = {"device": "Vulkan0: Radeon", "coopmat": "KHR_coopmat", "gdn_mode": "chunked"}
     assert rows(gdn_report(stored(measurements, {3: "shared"}, facts))) == [
@@ -66,6 +67,8 @@ def test_the_gdn_report_has_the_setting_and_three_tables():
         ["ubatch", "tokens/s", "range over processes", "peak VRAM, MiB"],
         ["512", "1,200", "1,200 to 1,200 (n=1)", "900.00"],
         ["2048", "device lost", "-", "unknown"],
+        ["test", "us a sample", "range over processes"],
+        ["pp512", "18,000", "18,000 to 18,000 (n=1)"],
         ["test", "us a call", "range over processes"],
         ["pp512", "259.42", "259.42 to 259.42 (n=1)"],
         ["test", "why"],

@@ -3,9 +3,10 @@ from pathlib import Path
 import pytest
 
 from gpubench_ops.records import Environment, Model, Status
+from gpubench_ops.records.facts import ProfileFacts
 from gpubench_ops.runner.measuring import measure
 from gpubench_ops.runner.spread import spread_marks
-from gpubench_ops.suites.gdn.suite import SUITE, GdnSettings
+from gpubench_ops.suites.gdn.suite import SUITE, GdnFacts, GdnSettings
 from tests import fake_llama
 from tests.llama.gguf_models import write_model
 from tests.llama_jobs import SMALL_GDN, job_for, outcomes, run_suite, set_gpus
@@ -38,13 +39,15 @@ def test_the_default_plan(gdn_model):
         for size in (256, 512, 1024, 2048)
         for metric in ("tokens_per_s", "peak_vram_mib")
     ]
-    assert sorted(planned(gdn_model)) == sorted({*speeds, *sweep, ("pp512", 512, "kernel_us")})
-    assert ("pp512", 512, "kernel_us") not in planned(gdn_model, "cuda")
+    profile = [("pp512", 512, "kernel_us"), ("pp512", 512, "gpu_us"), ("tg8", 512, "gpu_us")]
+    assert sorted(planned(gdn_model)) == sorted({*speeds, *sweep, *profile})
+    assert planned(gdn_model, "cuda") == planned(gdn_model, kernel_prompt=None) == planned(gdn_model)[:-3]
 
 
 def test_other_architectures_get_two_tests_at_each_depth(tmp_path):
-    tests = [test for test, _, _ in planned(write_model("grouped", tmp_path), depths=(0, 4096))]
-    assert tests == ["pp512", "tg128", "pp512 @ d4096", "tg128 @ d4096"]
+    points = planned(write_model("grouped", tmp_path), depths=(0, 4096))
+    assert [test for test, _, _ in points[:4]] == ["pp512", "tg128", "pp512 @ d4096", "tg128 @ d4096"]
+    assert points[4:] == [("pp512", 512, "gpu_us"), ("tg8", 512, "gpu_us")]
 
 
 def test_a_model_that_is_cut_short_costs_the_others_nothing(gdn_model, tmp_path):
@@ -113,6 +116,8 @@ def test_kernel_time_through_software_vulkan(llama_builds, gdn_model, tmp_path, 
     )
     assert result.status is Status.OK, result.detail
     assert outcomes(result, "kernel_us")["pp1", 512] > 0
+    kernels = ProfileFacts.of(result).profiles["pp1"]
+    assert sum(kernels.values()) == pytest.approx(outcomes(result, "gpu_us")["pp1", 512], rel=0.05)
     assert "llvmpipe" in result.facts["device"]
     assert result.facts["coopmat"] == "none"
     assert {run.backend for run in result.runs} == {"vulkan"}
@@ -128,6 +133,55 @@ def test_repeats_are_separate_processes_and_neither_warm_up_nor_profile_counts(f
             assert not any(label.startswith(("warm-up", "profile")) for label in labels)
     assert outcomes(result, "kernel_us") == {("pp8", 512): 250}
     assert outcomes(result, "peak_vram_mib") == {("pp16", 8): Status.OK, ("pp16", 512): Status.OK}  # not zero
+
+
+def test_gpu_time_and_the_profiles_leave_out_the_warm_up(fake_job, tmp_path):
+    result = measure(fake_job(), tmp_path)
+    times = {m.test: m.samples for m in result.measurements if m.metric == "gpu_us"}
+    assert times == {"pp8": ((4000, 4000),), "tg8": ((32000, 32000),)}
+    assert ProfileFacts.of(result).profiles == {
+        "pp8": {"MUL_MAT f16 m=8 n=8 k=8": 3000, "GATED_DELTA_NET": 1000},
+        "tg8": {"MUL_MAT f16 m=8 n=8 k=8": 24000, "GATED_DELTA_NET": 8000},
+    }
+    assert GdnFacts.of(result).gdn_mode == "both"
+    assert GdnFacts.of(result.replace(facts={"kernels_us": {"ADD": 5}})).kernels_us == {"ADD": 5}
+
+
+def test_a_capped_profile_is_unknown(fake_job, tmp_path):
+    result = measure(fake_job({"sweep_ubatches": ()}, fault="long_log", fault_when="tg8"), tmp_path)
+    assert outcomes(result, "gpu_us") == {("pp8", 512): 4000, ("tg8", 512): Status.OK}
+    assert ProfileFacts.of(result).profiles.keys() == {"pp8"}
+
+
+@pytest.mark.parametrize(("repeats", "loads"), [(1, 6), (3, 12)])
+def test_the_loads_of_a_default_job(repeats, loads, gdn_model, tmp_path, monkeypatch):
+    set_gpus(monkeypatch)
+    programs = fake_llama.install(tmp_path / "bin")
+    result = run_suite("gdn", programs, gdn_model, tmp_path, backend="vulkan", repeats=repeats)
+    assert (result.status, len(result.runs)) == (Status.OK, loads)
+    assert "--verbose" in result.runs[0].command and "--progress" in result.runs[0].command
+    for m in result.measurements:
+        assert len(m.runs) == (1 if m.metric in ("peak_vram_mib", "wall_s") else repeats)
+
+
+def test_one_process_sweeps_the_speeds_and_goes_on_after_a_failure(fake_job, tmp_path):
+    job = fake_job({"sweep_ubatches": (2, 4, 8, 4096)}, fault="device_lost", fault_when="ub4 ")
+    points = tuple(p for p in job.points if p.metric == "tokens_per_s" and p.params["n_ubatch"] != 512)
+    result = measure(job.replace(points=points, warm_up=False), tmp_path)
+    assert [run.label for run in result.runs] == ["pp16 ub2,4,8 #1", "pp16 ub8 #1", "pp16 ub4096 #1"]
+    assert list(outcomes(result, "tokens_per_s").values()) == [1000, Status.DEVICE_LOST, 1000, 1000]
+
+
+@pytest.mark.parametrize(
+    ("settings", "faults"), [({"depths": (16,)}, {}), ({}, {"fault": "crash", "fault_calls": "1"})]
+)
+def test_a_profile_that_cannot_warm_up_the_first_timed_process_does_not_stand_in(
+    settings, faults, fake_job, tmp_path
+):
+    result = measure(fake_job(settings, **faults), tmp_path)
+    first_timed = min(m.runs[0] for m in result.measurements if m.metric == "tokens_per_s")
+    assert "warm-up" in [run.label for run in result.runs[:first_timed]]
+    assert set(outcomes(result, "tokens_per_s").values()) == {50, 1000}
 
 
 def test_a_job_with_fewer_points_runs_only_those(fake_job, tmp_path):

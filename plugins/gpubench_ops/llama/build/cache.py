@@ -1,4 +1,4 @@
-"""Finished builds and work folders on disk, within a size limit."""
+"""Finished builds, kept copies and work folders on disk, within a size limit."""
 
 import os
 import shutil
@@ -53,14 +53,19 @@ def _read(entry: Path) -> Build | None:
         return None
 
 
+def flush(folder: Path) -> None:
+    """Writes a folder's files to disk, so that after a power cut an entry that has its name has its programs."""
+    for path in folder.iterdir():
+        if path.is_file():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+
+
 def store(key: str, build: Build) -> Build:
     draft = entry_folder(f"{key}.draft")
     shutil.rmtree(draft, ignore_errors=True)
     shutil.copytree(build.bin_dir, draft / "bin", symlinks=True)
-    for path in (draft / "bin").iterdir():
-        if path.is_file():
-            with path.open("rb") as file:
-                os.fsync(file.fileno())  # after a power cut, an entry that has its name has its programs too
+    flush(draft / "bin")
     write_atomically(draft / "build.json", build.model_dump_json())
     shutil.rmtree(entry_folder(key), ignore_errors=True)
     draft.rename(entry_folder(key))
@@ -82,7 +87,8 @@ def recent_failure(key: str) -> tuple[str, str] | None:
 
 
 def _age_s(path: Path) -> float:
-    return time.time() - path.stat().st_mtime
+    """A file from a clock that was far ahead counts as old, or it would be tonight's until that date."""
+    return abs(time.time() - path.stat().st_mtime)
 
 
 def size_bytes(path: Path) -> int:
@@ -99,15 +105,15 @@ def commit_of(entry: Path) -> str:
     return build.commit if build else entry.name.partition(".")[0]
 
 
-def trim(*, keep: tuple[Path, ...] = ()) -> None:
+def trim(*, keep: tuple[Path, ...] = (), host_held: bool = True) -> None:
     """Deletes the least recently used entries until the cache fits its limit.
 
-    Call it with the whole host held, so that no job is running from what goes.
+    Unless the whole host is held, other jobs may be running, so only kept copies that were not used tonight go.
     """
     listed = state_folder("builds") / "protected"
     protected = set(listed.read_text().split()) if listed.exists() else set()
     ages, sizes = {}, {}
-    for kind in ("done", "work", "snapshots", "failed"):
+    for kind in ("done", "kept", "work", "snapshots", "failed"):
         for entry in state_folder("builds", kind).iterdir():
             with suppress(FileNotFoundError):  # snapshots are written without the host's lock
                 ages[entry], sizes[entry] = _age_s(entry), size_bytes(entry)
@@ -115,8 +121,10 @@ def trim(*, keep: tuple[Path, ...] = ()) -> None:
     for entry in sorted(sizes, key=lambda entry: -ages[entry]):
         if excess <= 0:
             return
-        # A snapshot that is planned but not built yet cannot be made again.
-        needed_tonight = entry.parent.name in ("snapshots", "failed") and ages[entry] < _TONIGHT_S
+        # A kept copy, or a snapshot that is planned but not built yet, cannot be made again.
+        needed_tonight = entry.parent.name in ("snapshots", "failed", "kept") and ages[entry] < _TONIGHT_S
+        if not (host_held or entry.parent.name == "kept"):
+            continue
         commit = commit_of(entry)
         if entry in keep or needed_tonight or any(same_commit(commit, other) for other in protected):
             continue

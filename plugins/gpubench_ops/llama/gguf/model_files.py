@@ -6,7 +6,7 @@ import hashlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +23,7 @@ _FILE_NAME = re.compile(
 class FoundModels:
     models: list[Model]
     problems: list[str]
+    unreadable: list[Path]  # the first files of what may be models
 
 
 def _parts(file_name: str) -> re.Match[str]:
@@ -65,14 +66,18 @@ def find_models(folders: Iterable[Path | str]) -> FoundModels:
             first = _shard_paths(file)[0]
             first_files.setdefault(os.path.realpath(first), first)
     by_name: dict[str, list[Path]] = defaultdict(list)
+    unreadable = []
     for file in first_files.values():
         try:
             if _is_language_model(file):
                 by_name[model_name(file)].append(file)
         except InputError as error:
             problems.append(str(error))
-    models = [model for name, files in by_name.items() for model in _named_apart(name, files)]
-    return FoundModels(sorted(models, key=lambda model: model.name), list(dict.fromkeys(problems)))
+            unreadable.append(file)
+    models = [model for name, files in by_name.items() for model in named_apart(name, files)]
+    return FoundModels(
+        sorted(models, key=lambda model: model.name), list(dict.fromkeys(problems)), unreadable
+    )
 
 
 def _gguf_files(top: Path, problems: list[str]) -> Iterator[Path]:
@@ -106,13 +111,13 @@ def _is_language_model(path: Path) -> bool:
     )
 
 
-def _named_apart(name: str, files: list[Path]) -> list[Model]:
-    """Names models that share a file name by as many of their folders as it takes to tell them apart."""
-    if len(files) == 1:
+def named_apart(name: str, files: Sequence[Path], taken: Collection[str] = ()) -> list[Model]:
+    """Names models that share a file name by as many of their folders as it takes to give each a free name."""
+    if len(files) == 1 and name not in taken:
         return [Model(name=name, path=files[0])]
     for depth in range(1, max(len(file.parts) for file in files)):
         names = ["/".join([*file.parent.parts[1:][-depth:], name]) for file in files]
-        if len(set(names)) == len(files):
+        if len(set(names).difference(taken)) == len(files):
             return [Model(name=longer, path=file) for longer, file in zip(names, files, strict=True)]
     return [Model(name=str(file), path=file) for file in files]
 

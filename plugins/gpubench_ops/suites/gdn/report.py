@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gpubench_ops.llama.logs.bench_row import bench_test_sizes
-from gpubench_ops.records import KERNEL_US, PEAK_VRAM_MIB, TOKENS_PER_S, Measurement
+from gpubench_ops.records import GPU_US, KERNEL_US, PEAK_VRAM_MIB, TOKENS_PER_S, Measurement
 from gpubench_ops.reports.markdown import cell, number, table, text
 from gpubench_ops.runner.bench import memory_metric
 from gpubench_ops.suites.gdn.suite import GdnFacts, GdnSettings
@@ -88,10 +88,15 @@ def gdn_report(stored: StoredResult) -> str:
             f"**ubatch sweep at {swept[0].test}**",
             table(["ubatch", "tokens/s", "range over processes", heading], rows),
         ]
+    if gpu_times := sorted((m for m in measurements if m.metric == GPU_US.name), key=_in_order):
+        parts += [
+            "**GPU time** (all kernels, in a separate, profiled run)",
+            table(["test", "us a sample", "range over processes"], _speed_rows(stored, gpu_times)),
+        ]
     if kernels := [m for m in measurements if m.metric == KERNEL_US.name]:
         header = ["test", "us a call", "range over processes"]
         parts += [
-            "**GATED_DELTA_NET kernel time** (a separate, profiled run)",
+            "**GATED_DELTA_NET kernel time** (in the profiled run)",
             table(header, _speed_rows(stored, kernels)),
         ]
     elif swept and result.job.environment.backend != "vulkan":

@@ -1,9 +1,8 @@
-"""llama-bench throughput. Gated Delta Net models also get a ubatch sweep and their kernel's time."""
+"""llama-bench throughput and GPU time. Gated Delta Net models also get a ubatch sweep and their kernel's time."""
 
 import re
-from collections import defaultdict
+import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
@@ -11,10 +10,11 @@ from gpubench_ops.errors import InputError, JobFailed
 from gpubench_ops.host.supervisor import Finished
 from gpubench_ops.llama.gguf.metadata import read_metadata
 from gpubench_ops.llama.logs.bench_output import parse_bench
-from gpubench_ops.llama.logs.bench_row import bench_test_name, bench_test_sizes
+from gpubench_ops.llama.logs.bench_row import bench_test_name
 from gpubench_ops.llama.logs.facts import GdnMode, gdn_mode
-from gpubench_ops.llama.logs.vulkan_timings import kernel_times, op_time
+from gpubench_ops.llama.logs.vulkan_timings import op_time, repetition_times, total_us
 from gpubench_ops.records import (
+    GPU_US,
     KERNEL_US,
     PEAK_RAM_MIB,
     PEAK_VRAM_MIB,
@@ -27,15 +27,20 @@ from gpubench_ops.records import (
     Scalar,
     Status,
 )
+from gpubench_ops.records.facts import ProfileFacts
 from gpubench_ops.runner.bench import Bench, memory_metric
 from gpubench_ops.runner.llama_runs import DeviceFacts, LlamaRuns
 from gpubench_ops.runner.spread import spread_marks
 from gpubench_ops.runner.suite import Case, Needs, Suite, SuiteSettings
+from gpubench_ops.suites.gdn.trials import MEASURED_ONCE, Trial, processes_of, trials_of
 
 KERNEL = "GATED_DELTA_NET"
 # It jumps whenever a new build compiles its shaders, so it is kept but not watched.
 _WARM_UP = WALL_S.replace(watched=False).at("warm-up")
 _KERNELS_KEPT = 40  # a round number that keeps a result small
+# Each token and each repetition adds a block of some kilobytes to the profile's log.
+_PROFILED_GENERATION = "tg8"
+_MOST_PROFILED_SAMPLES = 10
 _LOADED = re.compile("llama_context:|sched_reserve:|failed to create context")
 
 
@@ -58,20 +63,7 @@ class GdnSettings(SuiteSettings):
 
 class GdnFacts(DeviceFacts):
     gdn_mode: GdnMode | None = "unknown"  # None for a model without such layers
-    kernels_us: dict[str, float] = {}  # the slowest kernels' total times, from the profiled run
-
-
-@dataclass
-class _Trial:
-    """One llama-bench test, and the points that are read off it."""
-
-    test: str
-    params: dict[str, Scalar]
-    profiled: bool
-    points: list[Point] = field(default_factory=list)
-    samples: list[Sequence[float]] = field(default_factory=list)
-    runs: list[int] = field(default_factory=list)
-    failure: Finished | None = None
+    kernels_us: dict[str, float] = {}  # only in older results: the slowest kernels' times, warm-up included
 
 
 def _has_gdn(model: Model) -> bool:
@@ -82,25 +74,10 @@ def _has_gdn(model: Model) -> bool:
         return False
 
 
-def _processes(points: Sequence[Point]) -> list[list[_Trial]]:
-    """Groups points into processes. Tests share one, to load the model less often, unless its peak is measured."""
-    trials: dict[tuple[str, bool], _Trial] = {}
-    for point in points:
-        profiled = point.metric == KERNEL_US.name
-        trial = trials.setdefault((point.label, profiled), _Trial(point.test, point.params, profiled))
-        trial.points.append(point)
-    processes: dict[object, list[_Trial]] = defaultdict(list)
-    for key, trial in trials.items():
-        alone = any(point.metric != TOKENS_PER_S.name for point in trial.points)
-        processes[key if alone else (str(trial.params), bench_test_sizes(trial.test)[2])].append(trial)
-    # In llama-bench's own order, so that the first test without a row is the one that failed.
-    return [sorted(process, key=lambda trial: trial.test.startswith("tg")) for process in processes.values()]
-
-
 class Gdn(Suite[GdnSettings]):
     settings_type = GdnSettings
     needs = Needs(programs=("llama-bench",), model=True)
-    metrics = (TOKENS_PER_S, WALL_S, KERNEL_US, PEAK_VRAM_MIB, PEAK_RAM_MIB)
+    metrics = (TOKENS_PER_S, WALL_S, KERNEL_US, GPU_US, PEAK_VRAM_MIB, PEAK_RAM_MIB)
     independent_points = True
 
     def plan(self, settings: GdnSettings, environment: Environment, models: Sequence[Model]) -> list[Case]:
@@ -118,23 +95,31 @@ class Gdn(Suite[GdnSettings]):
                 for ubatch in settings.sweep_ubatches
                 for metric in (TOKENS_PER_S, memory_metric(environment))
             ]
-            if environment.backend == "vulkan" and settings.kernel_prompt:
-                points.append(KERNEL_US.at(f"pp{settings.kernel_prompt}", **settings.params()))
+        if environment.backend == "vulkan" and settings.kernel_prompt:
+            prompt = f"pp{settings.kernel_prompt}"
+            profiled = [prompt, _PROFILED_GENERATION] if settings.generations else [prompt]
+            points += [KERNEL_US.at(prompt, **settings.params())] if has_gdn else []
+            points += [GPU_US.at(test, **settings.params()) for test in profiled]
         return list(dict.fromkeys(points))
 
     def measure(self, job: Job, settings: GdnSettings, bench: Bench) -> None:
-        processes = _processes([point for point in job.points if point != _WARM_UP])
+        trials = trials_of([point for point in job.points if point != _WARM_UP])
         runner = _TrialRunner(bench, settings.samples)
-        if job.warm_up and processes:
-            runner.warm_up(processes[0])
+        if _WARM_UP in job.points and not job.warm_up:
+            bench.record(_WARM_UP.unknown("this job has no warm-up"))
         try:
             # Neighbouring processes are alike, so each point's repeats are spread over the whole job.
             for repeat in range(1, job.repeats + 1):
+                processes = processes_of(trials, first=repeat == 1)
+                if repeat == 1 and job.warm_up and processes:
+                    processes = runner.warm_up(processes)
                 for process in processes:
                     runner.repeat(process, repeat)
         finally:
-            for trial in (trial for process in processes for trial in process):
+            for trial in trials:
                 _record(trial, bench)
+            if profiles := {trial.test: _slowest_kernels(trial) for trial in trials if trial.profiles}:
+                bench.note(ProfileFacts(profiles=profiles))
 
 
 class _TrialRunner:
@@ -142,77 +127,127 @@ class _TrialRunner:
         self._bench = bench
         self._llama = LlamaRuns(bench)
         self._samples = samples
+        self._profiled_samples = min(samples, _MOST_PROFILED_SAMPLES)
 
-    def warm_up(self, process: Sequence[_Trial]) -> None:
-        """Runs one verbose process, which compiles shaders and shows the GDN mode."""
-        tests = [trial.test for trial in process]
+    def warm_up(self, processes: list[list[Trial]]) -> list[list[Trial]]:
+        """Runs a verbose process, which compiles shaders and shows the GDN mode. Returns the processes left.
+
+        The profile serves as that process, unless it fails, or the first timed one needs a depth's shaders.
+        """
+        timed = [process for process in processes if not process[0].profiled]
+        if processes[0][0].profiled and not (timed and timed[0][0].depth):
+            profile, *processes = processes
+            first = self._run(profile, "1, warm-up", verbose=True)
+            self._check_loaded(first)
+            self.repeat(self._read(profile, first, verbose=True), 1)
+            if first.ok or not timed:
+                self._record_warm_up(first)
+                return processes
+        trials = [trial for trial in timed[0] if trial.params == timed[0][0].params]
         first = self._llama.llama_bench(
-            tests, process[0].params, repetitions=1, label="warm-up", verbose=True
+            [trial.test for trial in trials], trials[0].params, repetitions=1, label="warm-up", verbose=True
         )
+        self._check_loaded(first)
+        self._record_warm_up(first)
+        return processes
+
+    def _check_loaded(self, first: Finished) -> None:
+        """Notes the GDN mode from a verbose process, and raises JobFailed if no test is worth trying after it."""
         # llama.cpp reports on the fused op for any model, whether it has such layers or not.
         self._bench.note(GdnFacts(gdn_mode=gdn_mode(first.text) if _has_gdn(self._bench.job.model) else None))
         # Once the model has loaded, a smaller test may still work. A hang is not worth waiting for at each.
         loaded = _LOADED.search(first.text) and first.run.status is not Status.TIMEOUT
         if not (first.ok or loaded or parse_bench(first.stdout)):
             raise JobFailed(first.run.status, first.reason)
+
+    def _record_warm_up(self, first: Finished) -> None:
         if _WARM_UP in self._bench.job.points:
             whole = _WARM_UP.measured([[first.run.wall_s or 0]], runs=[first.index])
             self._bench.record(whole if first.ok else _WARM_UP.unknown(first.reason, runs=[first.index]))
 
-    def repeat(self, process: Sequence[_Trial], number: int) -> None:
+    def repeat(self, process: Sequence[Trial], number: int) -> None:
         """Runs a process's tests once. After a failure, a new process goes on with the tests that are left."""
         waiting = [trial for trial in process if trial.failure is None]
         while waiting:
-            finished = self._run(waiting, f"{number}")
-            rows = {row.test: row for row in parse_bench(finished.stdout)}
-            done = [trial for trial in waiting if trial.test in rows]
-            for trial in done:
-                trial.runs.append(finished.index)
-                row = rows[trial.test]
-                trial.samples.append(
-                    self._kernel_time(finished) if trial.profiled else row.samples or [row.mean]
-                )
-            if finished.ok:
-                return
-            unfinished = [trial for trial in waiting if trial.test not in rows]
-            culprit, *waiting = unfinished or done[-1:]  # with every row printed, it crashed on the way out
-            culprit.failure = self._diagnosed(culprit, finished)
+            waiting = self._read(waiting, self._run(waiting, f"{number}"))
 
-    def _run(self, trials: Sequence[_Trial], suffix: str, *, verbose: bool = False) -> Finished:
-        tests, first = [trial.test for trial in trials], trials[0]
+    def _read(self, trials: Sequence[Trial], finished: Finished, *, verbose: bool = False) -> list[Trial]:
+        """Gives each trial its samples or its failure, and returns those that the process did not reach."""
+        rows, is_sweep = parse_bench(finished.stdout), len({trial.ubatch for trial in trials}) > 1
+        tests = [trial.test for trial in trials]
+        profiles = (
+            repetition_times(finished.text, tests, self._profiled_samples) if trials[0].profiled else {}
+        )
+        unfinished = []
+        for trial in trials:
+            own = (row for row in rows if not is_sweep or row.params.get("n_ubatch") == trial.ubatch)
+            if (row := next((row for row in own if row.test == trial.test), None)) is None:
+                unfinished.append(trial)
+                continue
+            trial.runs.append(finished.index)
+            if not trial.profiled:
+                trial.speeds.append(row.samples or [row.mean])
+            elif trial.test in profiles:
+                trial.profiles.append(profiles[trial.test])
+        if finished.ok:
+            return []
+        culprit, *waiting = unfinished or trials[-1:]  # with every row printed, it crashed on the way out
+        culprit.failure = finished if verbose else self._diagnosed(culprit, finished)
+        return waiting
+
+    def _run(self, trials: Sequence[Trial], suffix: str, *, verbose: bool = False) -> Finished:
+        first = trials[0]
+        tests = list(dict.fromkeys(trial.test for trial in trials))
+        ubatches = list(dict.fromkeys(trial.ubatch for trial in trials))
         return self._llama.llama_bench(
             tests,
             first.params,
-            repetitions=self._samples,
-            label=f"{'profile ' * first.profiled}{' '.join(tests)} ub{first.params.get('n_ubatch')} #{suffix}",
+            repetitions=self._profiled_samples if first.profiled else self._samples,
+            label=f"{'profile ' * first.profiled}{' '.join(tests)} ub{','.join(map(str, ubatches))} #{suffix}",
             verbose=verbose,
-            variables={"GGML_VK_PERF_LOGGER": "1"} if first.profiled else None,
+            profiled=first.profiled,
+            ubatches=ubatches if len(ubatches) > 1 else (),
         )
 
-    def _diagnosed(self, trial: _Trial, failed: Finished) -> Finished:
+    def _diagnosed(self, trial: Trial, failed: Finished) -> Finished:
         """Runs a failed test again verbosely, since only then does llama-bench say that memory ran out."""
         if failed.run.status is Status.CRASHED and "failed to" in failed.reason:
             again = self._run([trial], "diagnosis", verbose=True)
             return failed if again.ok else again
         return failed
 
-    def _kernel_time(self, finished: Finished) -> list[float]:
-        kernels = kernel_times(finished.text)
-        slowest = sorted(kernels.items(), key=lambda entry: -entry[1].total_us)[:_KERNELS_KEPT]
-        self._bench.note(GdnFacts(kernels_us={name: round(time.total_us, 1) for name, time in slowest}))
-        time = op_time(kernels, KERNEL)
-        return [time.mean_us] if time else []
+
+def _slowest_kernels(trial: Trial) -> dict[str, float]:
+    """Returns the slowest kernels' median times in one repetition. Where a kernel did not run, it took none."""
+    repetitions = [kernels for process in trial.profiles for kernels in process]
+    medians = {
+        name: statistics.median(kernels[name].total_us if name in kernels else 0 for kernels in repetitions)
+        for name in dict.fromkeys(name for kernels in repetitions for name in kernels)
+    }
+    slowest = sorted(medians.items(), key=lambda entry: -entry[1])[:_KERNELS_KEPT]
+    return {name: round(time_us, 2) for name, time_us in slowest if time_us}
 
 
-def _record(trial: _Trial, bench: Bench) -> None:
-    samples = [process for process in trial.samples if process]
-    for point in trial.points:
-        if trial.runs and point.metric == memory_metric(bench.job.environment).name:
-            bench.record(bench.memory(point, trial.runs))
-        elif samples:
+def _samples(trial: Trial, point: Point) -> list[Sequence[float]]:
+    if point.metric == GPU_US.name:
+        return [list(map(total_us, process)) for process in trial.profiles]
+    if point.metric == KERNEL_US.name:
+        times = ([op_time(kernels, KERNEL) for kernels in process] for process in trial.profiles)
+        return [means for process in times if (means := [time.mean_us for time in process if time])]
+    return trial.speeds
+
+
+def _record(trial: Trial, bench: Bench) -> None:
+    for point in trial.points if trial.runs else ():
+        if point.metric == memory_metric(bench.job.environment).name:
+            bench.record(bench.memory(point, trial.runs[:1] if point.metric in MEASURED_ONCE else trial.runs))
+        elif samples := _samples(trial, point):
             bench.record(point.measured(samples, marks=spread_marks(samples), runs=trial.runs))
-        elif trial.runs:
-            bench.record(point.unknown(f"the profile has no {KERNEL} kernel", runs=trial.runs))
+        else:
+            reason = (
+                f"the profile has no {KERNEL} kernel" if trial.profiles else "the log has no whole profile"
+            )
+            bench.record(point.unknown(reason, runs=trial.runs))
     if failure := trial.failure:
         bench.record(trial.points[0].failed(failure.run.status, failure.reason, runs=[failure.index]))
         if not trial.runs:

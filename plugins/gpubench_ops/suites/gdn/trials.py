@@ -1,0 +1,75 @@
+"""A job's llama-bench tests, and which of them share a process, since loading a model is slow."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from gpubench_ops.host.supervisor import Finished
+from gpubench_ops.llama.dialect import DEFAULT_BATCH
+from gpubench_ops.llama.logs.bench_row import bench_test_sizes
+from gpubench_ops.llama.logs.vulkan_timings import KernelTime
+from gpubench_ops.records import GPU_US, KERNEL_US, TOKENS_PER_S, Point, Scalar
+from gpubench_ops.records.metric import SHARED_METRICS
+
+_PROFILED = (KERNEL_US.name, GPU_US.name)
+MEASURED_ONCE = {metric.name for metric in SHARED_METRICS if metric.repeats_exactly}
+
+
+@dataclass
+class Trial:
+    """One llama-bench test, and the points that are read off it."""
+
+    test: str
+    params: dict[str, Scalar]
+    profiled: bool
+    points: list[Point] = field(default_factory=list)
+    speeds: list[Sequence[float]] = field(default_factory=list)  # by process, then by repetition
+    profiles: list[Sequence[dict[str, KernelTime]]] = field(default_factory=list)  # the same
+    runs: list[int] = field(default_factory=list)
+    failure: Finished | None = None
+
+    @property
+    def ubatch(self) -> int:
+        return int(self.params["n_ubatch"])
+
+    @property
+    def depth(self) -> int:
+        return bench_test_sizes(self.test)[2]
+
+
+def trials_of(points: Sequence[Point]) -> list[Trial]:
+    trials: dict[tuple[str, bool], Trial] = {}
+    for point in points:
+        profiled = point.metric in _PROFILED
+        trial = trials.setdefault((point.label, profiled), Trial(point.test, point.params, profiled))
+        trial.points.append(point)
+    return list(trials.values())
+
+
+def processes_of(trials: Sequence[Trial], *, first: bool) -> list[list[Trial]]:
+    """Groups one repeat's trials into processes, the profiled one first.
+
+    A trial whose peak memory is wanted runs alone. What repeats exactly is wanted only in the `first` repeat.
+    """
+    alone: list[list[Trial]] = []
+    shared: dict[object, list[Trial]] = defaultdict(list)
+    for trial in trials:
+        metrics = {point.metric for point in trial.points} - (set() if first else MEASURED_ONCE)
+        if metrics - {TOKENS_PER_S.name, *_PROFILED}:
+            alone.append([trial])
+        elif metrics:
+            shared[trial.profiled, str(trial.params), trial.depth].append(trial)
+    processes = sorted([*_swept(list(shared.values())), *alone], key=lambda process: not process[0].profiled)
+    # In llama-bench's own order, so that the first test without a row is the one that failed.
+    return [sorted(process, key=lambda trial: trial.test.startswith("tg")) for process in processes]
+
+
+def _swept(processes: Sequence[list[Trial]]) -> list[list[Trial]]:
+    """Joins the processes that run one and the same test at different ubatches."""
+    joined: dict[object, list[Trial]] = defaultdict(list)
+    for number, process in enumerate(processes):
+        trial = process[0]
+        # A larger ubatch needs a larger batch, which would apply to the others too.
+        can_join = len(process) == 1 and not trial.profiled and trial.ubatch <= DEFAULT_BATCH
+        joined[(trial.test, str(trial.params | {"n_ubatch": 0})) if can_join else number] += process
+    return list(joined.values())

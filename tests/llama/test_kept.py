@@ -1,0 +1,173 @@
+"""Kept copies: keep a build, upgrade the environment in place, and run the copy."""
+
+import os
+import shutil
+import subprocess
+import time
+
+import pytest
+
+from gpubench_ops.llama.build import cache
+from gpubench_ops.llama.kept import has_copy
+from gpubench_ops.records import Purpose, Status
+from gpubench_ops.runner.measuring import measure
+from tests import fake_llama
+from tests.llama.gguf_models import write_model
+from tests.llama_jobs import SMALL_GDN, job_for, outcomes, set_gpus
+
+OLD, NEW = "aaaaaaa", "bbbbbbb"
+ONE_TEST = SMALL_GDN | {"prompts": (8,), "generations": (), "sweep_ubatches": (), "kernel_prompt": None}
+# A program that takes its speed from a library, and then becomes the fake llama.cpp. Its build is its own.
+PROGRAM = """#include <dlfcn.h>
+#include <stdlib.h>
+#include <unistd.h>
+const char *speed(void); int bundled(void);
+int main(int argc, char **argv) {
+  if (*BACKEND) dlopen(BACKEND, RTLD_NOW);
+  setenv("FAKE_LLAMA_PP", speed(), 1); setenv("FAKE_LLAMA_BUILD", BUILD, 1);
+  return bundled() + execv(FAKE, argv);
+}"""
+
+
+@pytest.fixture
+def job(gdn_model, tmp_path, monkeypatch):
+    set_gpus(monkeypatch)
+    return job_for("gdn", tmp_path / "opt/bin", gdn_model, backend="vulkan", **ONE_TEST).replace(
+        warm_up=False
+    )
+
+
+def control(job, folder, build=OLD):
+    return measure(job.replace(kept=build, purpose=Purpose.CONTROL), folder)
+
+
+def ran(result):
+    assert result.status is Status.OK, result.detail
+    return result.fingerprint.build, outcomes(result, "tokens_per_s")["pp8", 512]
+
+
+def assert_refused(result, words):
+    assert (result.status, result.runs) == (Status.ENVIRONMENT_ERROR, ())
+    assert words in result.detail
+
+
+def compile_install(prefix, build, speed, *, search_path="$ORIGIN/../lib", backend=""):
+    def cc(source, target, *flags):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        subprocess.run(["cc", "-xc", "-", "-o", target, *flags], input=source, text=True, check=True)
+
+    lib, fake = prefix / "lib", fake_llama.install(prefix.parent / "fake")
+    cc(f'const char *speed(void) {{ return "{speed}"; }}', lib / "libllama.so", "-shared", "-fPIC")
+    cc("int bundled(void) { return 0; }", lib / "libbundled.so", "-shared", "-fPIC")
+    cc("int backend;", lib / "libggml-vulkan.so", "-shared", "-fPIC")
+    for name in fake_llama.FLAGS:
+        texts = [f'-DBUILD="{build}"', f'-DFAKE="{fake / name}"', f'-DBACKEND="{backend}"']
+        linking = [
+            f"-L{lib}",
+            "-lllama",
+            "-lbundled",
+            "-ldl",
+            f"-Wl,--disable-new-dtags,-rpath,{search_path}",
+        ]
+        cc(PROGRAM, prefix / "bin" / name, *texts, *linking)
+
+
+def test_a_nightly_job_keeps_each_build_once_and_the_copy_outlives_an_upgrade(job, tmp_path, home):
+    fake_llama.install(tmp_path / "opt/bin", build=OLD, pp=1000)
+    measure(job.replace(purpose=Purpose.MANUAL), tmp_path)
+    assert not has_copy(job.environment, OLD)
+    measure(job, tmp_path)
+    fake_llama.install(tmp_path / "opt/bin", build=OLD, pp=900)
+    measure(job, tmp_path)
+    fake_llama.install(tmp_path / "opt/bin", build=NEW, pp=800)
+    assert ran(measure(job, tmp_path)) == (NEW, 800)
+    assert ran(control(job, tmp_path)) == (OLD, 1000)
+    assert sorted(map(cache.commit_of, home.glob("builds/kept/*"))) == [OLD, NEW]
+    assert not has_copy(job.environment.replace(name="other"), OLD)
+
+
+@pytest.mark.parametrize("search_path", ["$ORIGIN/../lib", "{}/opt/lib"])
+@pytest.mark.parametrize("variable", [False, True])
+def test_a_copy_runs_its_own_libraries(search_path, variable, job, tmp_path, monkeypatch):
+    if variable:
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path / "opt/lib"))
+    for build, speed in {OLD: 1000, NEW: 800}.items():
+        compile_install(tmp_path / "opt", build, speed, search_path=search_path.format(tmp_path))
+        assert ran(measure(job, tmp_path)) == (build, speed)
+    assert ran(control(job, tmp_path)) == (OLD, 1000)
+
+
+def test_a_copy_that_is_missing_damaged_or_does_not_start_is_refused(job, tmp_path, home):
+    compile_install(tmp_path / "opt", OLD, 1000)
+    assert_refused(control(job, tmp_path), f"has no kept copy of {OLD}")
+    measure(job, tmp_path)
+    (files,) = home.glob("builds/kept/*/bin/files")
+    assert {path.name for path in files.glob("lib*")} == {"libllama.so", "libggml-vulkan.so"}
+    (files / "libllama.so").rename(tmp_path / "aside")
+    assert_refused(control(job, tmp_path), "opt/lib/libllama.so, from outside itself")
+    (tmp_path / "aside").rename(files / "libllama.so")
+    (tmp_path / "opt/lib/libbundled.so").unlink()
+    assert_refused(control(job, tmp_path), "does not start: llama-bench: exit code 127")
+
+
+def test_a_backend_from_a_fixed_folder_is_only_a_warning_and_only_once(job, tmp_path, home, caplog):
+    compile_install(tmp_path / "opt", OLD, 1000, backend=tmp_path / "opt/lib/libggml-vulkan.so")
+    assert ran(measure(job, tmp_path)) == ran(measure(job, tmp_path)) == (OLD, 1000)
+    assert caplog.text.count("libggml-vulkan.so, from outside itself") == 1
+    assert list(home.glob("builds/kept/*")) == []
+
+
+def write_wrappers(folder, real, names=fake_llama.FLAGS):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        (folder / name).write_text(f'#!/bin/sh\nexec {real / name} "$@"\n')
+        (folder / name).chmod(0o755)
+
+
+@pytest.mark.parametrize("names", [fake_llama.FLAGS, ["llama-bench"]])
+def test_a_wrapper_that_leads_to_the_upgrade_gives_no_number(names, job, tmp_path):
+    write_wrappers(tmp_path / "opt/bin", fake_llama.install(tmp_path / "real", build=OLD), names)
+    measure(job, tmp_path)
+    fake_llama.install(tmp_path / "real", build=NEW)
+    result = control(job, tmp_path)
+    assert (result.status, {m.value for m in result.measurements}) == (Status.ENVIRONMENT_ERROR, {None})
+    assert result.detail == f"the kept copy of {OLD} reports the build {NEW}"
+
+
+def test_a_wrapper_around_a_compiled_program_is_not_kept(job, tmp_path, caplog):
+    compile_install(tmp_path / "real", OLD, 1000)
+    write_wrappers(tmp_path / "opt/bin", tmp_path / "real/bin")
+    assert ran(measure(job, tmp_path)) == (OLD, 1000)
+    assert not has_copy(job.environment, OLD) and "from outside itself" in caplog.text
+
+
+def test_keeping_a_copy_trims_the_old_ones_that_nothing_needs(job, tmp_path, home, monkeypatch):
+    def keep(build):
+        fake_llama.install(tmp_path / "opt/bin", build=build)
+        measure(job, tmp_path)
+
+    for build in ("protected", "used", "unused"):
+        keep(build)
+    for entry in home.glob("builds/kept/*"):
+        os.utime(entry, (time.time() - 86400,) * 2)
+    cache.protect({"protected"})
+    control(job, tmp_path, "used")
+    monkeypatch.setenv("GPUBENCH_BUILD_CACHE_GIB", "0.000001")
+    keep("new")
+    assert sorted(map(cache.commit_of, home.glob("builds/kept/*"))) == ["new", "protected", "used"]
+
+
+def test_a_real_build_after_an_upgrade_in_place(llama_builds, tmp_path):
+    def install(build):
+        shutil.rmtree(tmp_path / "opt", ignore_errors=True)
+        subprocess.run(
+            ["cp", "-a", "--reflink=auto", llama_builds[build].parent, tmp_path / "opt"], check=True
+        )
+
+    job = job_for("gdn", tmp_path / "opt/bin", write_model("grouped", tmp_path), **ONE_TEST)
+    install("7423")
+    old, _ = ran(measure(job, tmp_path))
+    install("9222")
+    new, _ = ran(measure(job, tmp_path))
+    assert ran(control(job, tmp_path, old))[0] == old != new
+    shutil.rmtree(tmp_path / "opt")

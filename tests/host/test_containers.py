@@ -12,8 +12,11 @@ from gpubench_ops.host import locks
 from gpubench_ops.host.family import Family
 from gpubench_ops.host.gpus import amdgpu
 from gpubench_ops.host.launchers import launcher_for
+from gpubench_ops.host.supervisor import supervise
+from gpubench_ops.llama import kept
 from gpubench_ops.llama.build.builder import Builder
 from gpubench_ops.llama.build.source import resolve
+from gpubench_ops.llama.install import LlamaInstall
 from gpubench_ops.records import Environment, Place, Recipe, Source, Status
 from tests import container_fixtures as containers
 from tests.container_fixtures import (  # noqa: F401
@@ -143,6 +146,19 @@ def test_memory_is_attributed_to_the_process_inside(place, tmp_path):
             other.kill()
     assert 150 <= seen.peak_ram_mib < 160
     assert (seen.peak_vram_mib, seen.other_processes) == (700, (f"sleep (pid {other.pid}), 50 MiB",))
+
+
+@everywhere("podman_image")
+def test_a_copy_is_kept_from_inside_and_runs_without_the_original(place, tmp_path):
+    write_tree(tmp_path / "own", {"llama-completion": "#!/bin/sh\necho 'version: 1 (abc1234)'\n"})
+    (tmp_path / "own/llama-completion").chmod(0o755)
+    environment = Environment(name="image", place=place, bin_dir="/opt/llama")
+    installed = place.replace(options=(*place.options, "-v", f"{tmp_path / 'own'}:/opt/llama"))
+    with supervise(installed, None, whole_host=True) as supervisor:
+        kept.keep(supervisor, environment, "abc1234", ())
+    with supervise(place, None, whole_host=True) as supervisor:
+        copy = kept.checked_copy(supervisor, environment, "abc1234")
+        assert LlamaInstall(supervisor, environment, copy, circumstances=None).commit() == "abc1234"
 
 
 def built(tmp_path, place, build_in=None):

@@ -57,7 +57,13 @@ def compile_install(prefix, build, speed, *, search_path="$ORIGIN/../lib", backe
         subprocess.run(["cc", "-xc", "-", "-o", target, *flags], input=source, text=True, check=True)
 
     lib, fake = prefix / "lib", fake_llama.install(prefix.parent / "fake")
-    cc(f'const char *speed(void) {{ return "{speed}"; }}', lib / "libllama.so", "-shared", "-fPIC")
+    cc(
+        f'const char *speed(void) {{ return "{speed}"; }}',
+        lib / "libllama.so",
+        "-shared",
+        "-fPIC",
+        "-Wl,-soname,libllama.so",
+    )
     cc("int bundled(void) { return 0; }", lib / "libbundled.so", "-shared", "-fPIC")
     cc("int backend;", lib / "libggml-vulkan.so", "-shared", "-fPIC")
     for name in fake_llama.FLAGS:
@@ -159,10 +165,14 @@ def test_keeping_a_copy_trims_the_old_ones_that_nothing_needs(job, tmp_path, hom
 
 def test_a_real_build_after_an_upgrade_in_place(llama_builds, tmp_path):
     def install(build):
-        shutil.rmtree(tmp_path / "opt", ignore_errors=True)
-        subprocess.run(
-            ["cp", "-a", "--reflink=auto", llama_builds[build].parent, tmp_path / "opt"], check=True
-        )
+        """Links stand in for the libraries, of which MKL's are large. The old MKL stays."""
+        for folder in ("bin", "lib"):
+            (tmp_path / "opt" / folder).mkdir(parents=True, exist_ok=True)
+        for name in fake_llama.FLAGS:
+            shutil.copy(llama_builds[build] / name, tmp_path / "opt/bin")
+        for library in llama_builds[build].parent.glob("lib/*.so*"):
+            (tmp_path / "opt/lib" / library.name).unlink(missing_ok=True)
+            (tmp_path / "opt/lib" / library.name).symlink_to(library)
 
     job = job_for("gdn", tmp_path / "opt/bin", write_model("grouped", tmp_path), **ONE_TEST)
     install("7423")
@@ -170,4 +180,3 @@ def test_a_real_build_after_an_upgrade_in_place(llama_builds, tmp_path):
     install("9222")
     new, _ = ran(measure(job, tmp_path))
     assert ran(control(job, tmp_path, old))[0] == old != new
-    shutil.rmtree(tmp_path / "opt")

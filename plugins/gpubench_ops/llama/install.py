@@ -16,11 +16,12 @@ from gpubench_ops.llama.placement import DEVICE_PREFIXES
 from gpubench_ops.records import Environment, Status, content_id
 
 _QUESTION_TIMEOUT_S = 120
-# The checksum covers the libraries too, since a rebuild may change only those.
+# The checksum covers the libraries too, since a rebuild may change only those. Debian's BusyBox has no cksum.
 _FIND_PROGRAMS = """folder=$1; shift
 for name in "$@"; do
   path=$(command -v "$folder$name") || continue
-  stamp=$(stat -Lc '%n %s %y' "${path%/*}"/*llama* "${path%/*}"/../lib*/libllama* 2>/dev/null | cksum | tr ' ' -)
+  stamp=$(stat -Lc '%n %s %y' "${path%/*}"/*llama* "${path%/*}"/../lib*/libllama* 2>/dev/null |
+    { cksum || md5sum; } 2>/dev/null | tr ' ' -)
   echo "program $name $stamp $path"
 done"""
 

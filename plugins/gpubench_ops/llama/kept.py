@@ -128,6 +128,8 @@ def _copy(
 ) -> None:
     install = LlamaInstall(supervisor, environment, None, circumstances=None, programs=programs)
     paths = {name: PurePosixPath(program.path) for name, program in install.programs.items()}
+    if not paths:
+        raise JobFailed(Status.ENVIRONMENT_ERROR, "its programs are gone")
     traces = (_traced(supervisor, str(paths[name]), flag) for name, flag in _questions(paths).items())
     loaded = [PurePosixPath(os.path.normpath(file)) for run in traces for file in loaded_files(run.text)]
     own = [file.parent for file in loaded if file.name.startswith(_OWN_LIBRARIES)]

@@ -10,6 +10,7 @@ the quality gate is left out. Exits 1 if a rule that must always hold is broken.
 """
 
 import argparse
+import gc
 import logging
 import statistics
 import sys
@@ -70,6 +71,7 @@ def in_one_lab(work: Callable[["Lab", int], Any], seeds: Iterable[int]) -> list[
     from tests.lab.lab import open_lab
 
     with open_lab() as lab:
+        gc.freeze()  # else the collector keeps walking all that was imported
         return [work(lab, seed) for seed in seeds]
 
 

@@ -1,5 +1,6 @@
 """What is true: the commits, the driver, what each does to each series, and the machine's noise."""
 
+import hashlib
 import math
 import random
 from collections.abc import Iterable, Iterator, Mapping
@@ -263,7 +264,7 @@ class World:
     def _add(self, parent: Commit | None, subject: str, change: Shares) -> Commit:
         shares = {**(parent.shares if parent else {}), **change}
         commit = Commit(
-            id=f"{self.events.getrandbits(160):040x}",
+            id=hashlib.sha1(f"{self.seed} {len(self.commits)}".encode()).hexdigest(),
             parent=parent.id if parent else None,
             subject=subject,
             at=self.now - timedelta(hours=12) + timedelta(seconds=len(self.commits)),

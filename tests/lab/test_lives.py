@@ -1,0 +1,175 @@
+"""The whole product in simulated histories. `benchmarks/simulated_lab.py --replay SEED` tells a random one."""
+
+import pytest
+
+from tests.lab import rules
+from tests.lab.lab import open_lab
+from tests.lab.lives import quiet_life, random_life
+from tests.lab.world import Effect, Noise, Setup
+
+STEADY = Setup(noise=Noise(process=0.3, night=0.3, crashes=0, outliers=0))
+
+
+@pytest.fixture
+def lab():
+    with open_lab() as lab:
+        yield lab
+
+
+def settle(lab):
+    lab.begin(1, STEADY)
+    lab.quiet_nights(6)
+    return lab.world
+
+
+def night_with(lab, *effects):
+    """Runs a night whose commits have these effects, and returns the ids of those commits."""
+    lab.world.next_day()
+    culprits = set()
+    for effect in effects:
+        lab.world.push_harmless(2)
+        culprits.add(lab.world.push(effect).id)
+    lab.world.push_harmless(1)
+    lab.night()
+    return culprits
+
+
+def broken(lab):
+    return {breach.rule for breach in lab.oracle.breaches.values()}
+
+
+def assert_held(lab, which=rules.RULES):
+    if found := broken(lab) & set(which):
+        pytest.fail("\n".join([f"broken: {sorted(found)}", *lab.world.transcript]), pytrace=False)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_rules_hold_in_a_random_life(lab, seed):
+    random_life(lab, seed, 30, Noise())
+    assert_held(lab, rules.NEVER)
+
+
+def test_a_quiet_life_sends_nothing(lab):
+    quiet_life(lab, 0, 20, Noise())
+    assert_held(lab)
+    assert not lab.world.messages
+
+
+def test_a_seed_gives_the_same_life_again(lab):
+    transcripts = []
+    for _ in range(2):
+        settle(lab)
+        night_with(lab, Effect("speed", lab.world.of("alpha"), -20))
+        transcripts.append(lab.world.transcript)
+    assert transcripts[0] == transcripts[1]
+    assert lab.world.messages
+
+
+def test_two_commits_of_one_night_each_answer_for_their_own_model(lab):
+    world = settle(lab)
+    culprits = night_with(lab, Effect("speed", world.of("alpha"), -20), Effect("speed", world.of("beta"), -20))
+    lab.quiet_nights(4)
+    assert_held(lab)
+    assert set(lab.oracle.named) == culprits
+
+
+def test_a_half_mended_slowdown_stays_open_and_the_fix_is_not_blamed(lab):
+    world = settle(lab)
+    night_with(lab, slowdown := Effect("speed", world.of("alpha"), -30))
+    world.next_day()
+    world.mend(slowdown, 1 / 3)
+    lab.night()
+    lab.quiet_nights(5)
+    assert_held(lab)
+
+
+def test_a_second_slowdown_does_not_resolve_the_first(lab):
+    world = settle(lab)
+    culprits = {commit for _ in range(2) for commit in night_with(lab, Effect("speed", world.of("alpha"), -10))}
+    lab.quiet_nights(4)
+    assert_held(lab)
+    assert set(lab.oracle.named) == culprits
+
+
+def test_an_imported_regression_is_not_resolved_by_a_night_that_is_as_slow(lab):
+    world, rows = lab.begin(1, STEADY), []
+    for night in range(16):
+        world.next_day()
+        if night == 9:
+            world.push(Effect("speed", world.of("alpha"), -75))
+        rows += lab.rows_by_hand()
+    lab.import_history(rows)
+    lab.quiet_nights(3)
+    assert_held(lab)
+    assert [alert.state for alert in lab.alerts if alert.kind == "regression"] == ["open"]
+
+
+def test_a_result_that_is_included_again_counts_again(lab):
+    world = settle(lab)
+    night_with(lab, Effect("speed", world.of("alpha"), -67))
+    result_id = lab.alerts[0].series[0].bad_result_id
+    lab.exclude(result_id, "looks odd")
+    lab.quiet_nights(1)
+    lab.exclude(result_id, None)
+    lab.quiet_nights(5)
+    assert_held(lab)
+
+
+@pytest.mark.parametrize(("kind", "pct"), [("build", 100), ("load", 100), ("crash", 100), ("crash", 80)])
+def test_a_commit_that_breaks_something_is_named_and_its_revert_resolves_it(lab, kind, pct):
+    world = settle(lab)
+    series = {"build": world.of(), "load": world.of("alpha"), "crash": world.of("alpha", test="tg128")}[kind]
+    culprits = night_with(lab, failure := Effect(kind, series, pct))
+    lab.quiet_nights(8)
+    world.next_day()
+    world.revert(failure)
+    lab.night()
+    lab.quiet_nights(7)
+    assert_held(lab)
+    assert set(lab.oracle.named) == culprits
+
+
+def test_one_failed_fetch_is_no_failure_of_the_code(lab):
+    world = settle(lab)
+    for world.fetch_works in (False, True):
+        lab.quiet_nights(1)
+    assert_held(lab)
+
+
+def test_what_is_still_open_is_told_when_a_dead_route_comes_back(lab):
+    world = settle(lab)
+    world.route_is_up = False
+    night_with(lab, Effect("speed", world.of("alpha"), -20))
+    lab.quiet_nights(8)
+    world.route_is_up = True
+    lab.quiet_nights(4)
+    assert_held(lab)
+
+
+def test_an_accepted_slowdown_does_not_read_as_recovered(lab):
+    world = settle(lab)
+    night_with(lab, Effect("speed", world.of("alpha"), -20))
+    lab.triage(lab.alerts[0], "accept")
+    lab.quiet_nights(3)
+    assert_held(lab)
+
+
+def test_the_oracle_objects_to_each_kind_of_untruth(lab):
+    world = settle(lab)
+    night_with(lab, Effect("speed", world.of("alpha"), -20))
+    (true,) = lab.alerts
+    assert_held(lab)
+    innocent = true.series[0].model_copy(update={"model": "beta"})
+    untruths = [
+        (rules.WRONG_COMMIT, {"series": (*true.series, innocent)}),
+        (rules.RESOLVED_WHILE_BAD, {"state": "resolved"}),
+        (rules.FALSE_ALERT, {"series": (innocent,), "bisection": None}),
+        (rules.WRONG_CAUSE, {"cause": "driver", "bisection": None}),
+    ]
+    for rule, fields in untruths:
+        lab.oracle.breaches.clear()
+        lab.oracle.check([true.model_copy(update=fields)])
+        assert rule in broken(lab)
+    world.measured.clear()
+    lab.oracle.check([true])
+    assert rules.WRONG_COMMIT in broken(lab)

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import random
 import shutil
 import struct
 import tempfile
@@ -94,6 +95,7 @@ class Lab:
         self._copy(saved.home, self._folder / "home")
         self._use(copy.deepcopy(saved.oracle))
         self.world.reseed(seed)
+        random.seed(seed)  # for whatever the product shuffles
 
     def _copy(self, source: Path, target: Path) -> None:
         self.warehouse.close()

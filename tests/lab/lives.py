@@ -32,7 +32,7 @@ class _Life:
     def live(self, nights: int) -> None:
         if self._rng.random() < 0.25:
             self._keep_a_history_by_hand()
-        for self._day in range(nights):  # noqa: B020
+        for self._day in range(nights):
             self._world.next_day()
             self._triage()
             for event in self._later.pop(self._day, []):

@@ -83,7 +83,7 @@ class Oracle:
         for message in world.messages[self._messages_read :]:
             self._read(message, alerts)
         self._messages_read = len(world.messages)
-        resolved = set()
+        resolved: set[tuple[int, object]] = set()
         for alert in (a for a in alerts if a.kind in ("regression", "failure", "improvement") and a.series):
             self._check_commit(alert)
             self._check_cause(alert)
@@ -175,9 +175,10 @@ class Oracle:
         causes = [effect for view in alert.series for effect in self._near(alert, view)] or possible
         if not causes:
             self._breach(FALSE_ALERT, alert.id, f"{lead} has no true cause")
-        elif alert.cause in ("code", *_MACHINE) and not culprit_of(alert):
-            if all(effect.in_code != (alert.cause == "code") for effect in causes):
-                self._breach(WRONG_CAUSE, alert.id, f"{lead} says {alert.cause}, but it is {causes[0]}")
+        elif alert.cause in (_MACHINE if causes[0].in_code else ("code",)) and all(
+            effect.in_code == causes[0].in_code for effect in causes
+        ):
+            self._breach(WRONG_CAUSE, alert.id, f"{lead} says {alert.cause}, but it is {causes[0]}")
 
     def _is_bad(self, effect: Effect, series: Series, pct: float) -> bool:
         if not self.world.share(effect):

@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import datetime, timedelta
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
@@ -48,7 +48,7 @@ class _Supervisor:
 
     def run(self, command: Command) -> Finished:
         argv = list(map(str, command.argv))
-        flags = dict(zip(argv, argv[1:], strict=False))
+        flags = dict(pairwise(argv))
         tests = [
             Series(self._job.model.name, f"{kind}{flags[flag]}")
             for kind, flag in (("pp", "--n-prompt"), ("tg", "--n-gen"))

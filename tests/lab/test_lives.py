@@ -67,7 +67,9 @@ def test_a_seed_gives_the_same_life_again(lab):
 
 def test_two_commits_of_one_night_each_answer_for_their_own_model(lab):
     world = settle(lab)
-    culprits = night_with(lab, Effect("speed", world.of("alpha"), -20), Effect("speed", world.of("beta"), -20))
+    culprits = night_with(
+        lab, Effect("speed", world.of("alpha"), -20), Effect("speed", world.of("beta"), -20)
+    )
     lab.quiet_nights(4)
     assert_held(lab)
     assert set(lab.oracle.named) == culprits
@@ -85,7 +87,9 @@ def test_a_half_mended_slowdown_stays_open_and_the_fix_is_not_blamed(lab):
 
 def test_a_second_slowdown_does_not_resolve_the_first(lab):
     world = settle(lab)
-    culprits = {commit for _ in range(2) for commit in night_with(lab, Effect("speed", world.of("alpha"), -10))}
+    culprits = {
+        commit for _ in range(2) for commit in night_with(lab, Effect("speed", world.of("alpha"), -10))
+    }
     lab.quiet_nights(4)
     assert_held(lab)
     assert set(lab.oracle.named) == culprits

@@ -12,6 +12,7 @@ the quality gate is left out. Exits 1 if a rule that must always hold is broken.
 import argparse
 import gc
 import logging
+import os
 import statistics
 import sys
 import time
@@ -187,6 +188,8 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def main() -> int:
+    if "PYTHONHASHSEED" not in os.environ:  # the order of a set must not change a life
+        os.execve(sys.executable, sys.orig_argv, {**os.environ, "PYTHONHASHSEED": "0"})
     arguments = parse_arguments()
     if arguments.release:
         use_release(arguments.release)

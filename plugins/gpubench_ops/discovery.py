@@ -2,12 +2,14 @@
 
 import importlib
 import pkgutil
+from functools import cache
 from importlib.util import find_spec
 from types import ModuleType
 
 _SUITES = "gpubench_ops.suites"
 
 
+@cache
 def _names_in(package: str) -> list[str]:
     return [module.name for module in pkgutil.iter_modules(importlib.import_module(package).__path__)]
 

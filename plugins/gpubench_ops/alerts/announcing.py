@@ -28,7 +28,7 @@ from gpubench_ops.warehouse.tables.results import ResultRow
 # Should its host never get to it, an alert is told with what is known.
 _HELD_AT_MOST = timedelta(hours=9)
 _ENDS = {RESOLVED: "Resolved", STALE: "No longer measured", WITHDRAWN: "Withdrawn"}
-# A series of a case that was told of is news only if it is this many times as bad as any that was.
+# An alert that was told is news again once it is this many times as bad.
 _MUCH_WORSE = 1.25
 
 
@@ -38,7 +38,7 @@ class Told(Record):
     messages: int = 0
     state: str = ""
     cause: str = ""
-    cases: tuple[str, ...] = ()
+    series: tuple[int | str, ...] = ()  # their ids, or the cases of members that have none
     worst_pct: float = 0
     critical: bool | None = None  # not known of what release 0.1.0 told
     mends: tuple[str, ...] = ()
@@ -82,7 +82,7 @@ def _as_it_stands(alert: Alert, told: Told) -> Told:
         messages=told.messages + 1,
         state=OPEN if alert.state in (OPEN, ACKNOWLEDGED) else alert.state,
         cause=alert.culprit or alert.cause,
-        cases=sorted({*told.cases, *(f"{m.host} / {m.environment} / {m.model}" for m in known)}),
+        series=sorted({*told.series, *(m.series_id or str(m.case) for m in known)}, key=str),
         worst_pct=max([told.worst_pct, *(abs(member.change_pct or 0) for member in known)]),
         critical=told.critical or severity_of(alert) == "critical",
         mends=sorted({*told.mends, *filter(None, (member.partly_mended for member in members))}),
@@ -99,12 +99,17 @@ def _news(alert: Alert, told: Told, now: Told) -> tuple[str, str] | None:
     if told.state != OPEN:
         return (
             ("Open again: " if told.messages else "", "")
-            if now.cases and not all(m.imported for m in standing(alert))
+            if not all(m.imported for m in standing(alert))
             else None
         )
     if alert.kind == "improvement":
         return None
-    joined = sorted(set(now.cases) - set(told.cases))
+    new = set(now.series) - set(told.series)
+    joined = [
+        " / ".join(filter(None, (m.environment, m.model, m.test)))
+        for m in alert.members
+        if (m.series_id or m.case) in new
+    ]
     is_worse = now.worst_pct > _MUCH_WORSE * told.worst_pct or (now.critical and told.critical is False)
     news = {
         "the cause has been found": now.cause != told.cause and now.cause != "unknown",

@@ -46,7 +46,7 @@ def _signature(finding: Finding, host: str) -> str:
 
 def _span(finding: Finding) -> Span:
     last_good = finding.last_good and finding.last_good.night
-    return span_of(last_good, finding.first_bad.night, finding.change and finding.change.change_pct)
+    return span_of(last_good, finding.first_bad.night, finding.change.change_pct if finding.change else None)
 
 
 def _likeness(member: AlertMember, finding: Finding) -> int:

@@ -58,7 +58,7 @@ def _measured(
         log.info("Bisecting: measuring %s against %s", short(request.new), short(request.old))
         experiments[builds] = Experiment(at_commit(job, request.old), at_commit(job, request.new))
     experiment = experiments[builds]
-    enough = experiment.pairs_run + request.count
+    enough = experiment.pairs_run + request.times
     experimenter.run(experiment, lambda _: job.points if experiment.pairs_run < enough else ())
-    latest = experiment.pairs[job.points[0]][-request.count :]
+    latest = experiment.pairs[job.points[0]][-request.times :]
     return [BuildPair(job.night, Purpose.BISECTION, *builds, *pair) for pair in latest]

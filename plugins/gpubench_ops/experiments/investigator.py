@@ -87,7 +87,7 @@ class Investigator:
                     series, Request(*watch.request), case, watch.new_result_id, abs(watch.change_pct or 100)
                 )
                 for watch, series, case in session.execute(query)
-                if watch.request and series.id not in self._impossible
+                if watch.request and watch.new_result_id and series.id not in self._impossible
             ]
         return [
             one

@@ -66,7 +66,9 @@ class HostSession:
         for environment in self.config.environments(self.host):
             if not environment.variant:
                 self._run(Task.REFRESH, environment.refresh, environment)
-        remember_models(self.host, self.config.hosts[self.host].models, partial(is_pinned_on, self.config, self.host))
+        remember_models(
+            self.host, self.config.hosts[self.host].models, partial(is_pinned_on, self.config, self.host)
+        )
 
     def close(self) -> None:
         with self._handing_over():

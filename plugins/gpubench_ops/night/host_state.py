@@ -12,16 +12,12 @@ from pydantic import ConfigDict, ValidationError
 from gpubench_ops.filelock import lock
 from gpubench_ops.home import state_folder, write_atomically
 from gpubench_ops.records import Job, Purpose, Record, utc_now
+from gpubench_ops.records.history import latest_possible_night
 
 log = logging.getLogger(__name__)
 
-_DATE_SLACK = timedelta(days=2)  # ample for any time zone
+_GAP = timedelta(days=2)  # a night this long after the last may come from a wrong clock
 _CLOCK_SLACK = timedelta(hours=1)  # a round number, well above a clock's usual corrections
-
-
-def is_future_night(night: date) -> bool:
-    """Tells whether a night can only have come from a clock that was wrong."""
-    return night > utc_now().date() + _DATE_SLACK
 
 
 class Holder(Record):
@@ -72,7 +68,7 @@ class HostState(Record):
         return next((h for h in self.live_holders.values() if h.purpose is not Purpose.BACKFILL), None)
 
     def note_night(self, night: date) -> None:
-        if self.latest_night and night > self.latest_night + _DATE_SLACK:
+        if self.latest_night and night > self.latest_night + _GAP:
             self.night_before_gap = self.latest_night
         self.latest_night = max(night, self.latest_night or night)
 
@@ -92,7 +88,7 @@ def read_host_state(host: str) -> HostState:
         log.warning("%s cannot be read, so the host counts as neither paused nor stopped", path)
         return HostState()
     nights = (state.latest_night, state.night_before_gap)
-    state.latest_night = next((night for night in nights if night and not is_future_night(night)), None)
+    state.latest_night = next((night for night in nights if night and night <= latest_possible_night()), None)
     return state
 
 

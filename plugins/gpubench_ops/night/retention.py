@@ -112,7 +112,12 @@ def _remove(paths: Sequence[Path], dry_run: bool) -> int:
 
 def _unused_builds(before: datetime, commits: set[str]) -> list[Path]:
     old = _unchanged_since(
-        before, "builds/done/*", "builds/work/*", "builds/failed/*", "builds/snapshots/*.tar.gz"
+        before,
+        "builds/done/*",
+        "builds/work/*",
+        "builds/failed/*",
+        "builds/kept/*",
+        "builds/snapshots/*.tar.gz",
     )
     # A snapshot of uncommitted changes cannot be made again, so it stays as long as its build.
     in_use = {build_cache.commit_of(entry) for entry in home().glob("builds/done/*") if entry not in old}

@@ -79,7 +79,8 @@ def store_and_summarise(plan: Plan, warehouse: Warehouse, commands_run: Sequence
 def _without_control(failed: Sequence[StoredResult]) -> list[str]:
     latest = {stored.result.job.label: stored.result for stored in failed if stored.result.status.is_failure}
     return [
-        f"A run of the control of {label} failed ({result.detail}). Where none gave a value, history alone judges tonight."
+        f"A run of the control of {label} failed ({result.detail}). "
+        "Where none gave a value, history alone judges tonight."
         for label, result in latest.items()
     ]
 

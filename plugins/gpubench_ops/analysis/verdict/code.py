@@ -79,12 +79,12 @@ class Code:
             starts = [anchor, *(seen[old] for old in checked.get(build or "", ()) if old in seen)]
             floor = self.moves[-1].end if self.moves else 0
             for start in (start for start in starts if start is not None and start >= floor):
-                old = self.builds[start]
-                if old and build and old != build and self.trials.count(old, build) > 1:
-                    if (trial := self.trials.of(old, build)).direction:
-                        self.moves.append(Move(start, index, trial))
-                        anchor = index
-                        break
+                before = self.builds[start]
+                is_paired = before and build and before != build and self.trials.count(before, build) > 1
+                if is_paired and (trial := self.trials.of(str(before), str(build))).direction:
+                    self.moves.append(Move(start, index, trial))
+                    anchor = index
+                    break
             if build:
                 seen[build] = index
             if anchor is not None and self._broken_since.get(self.builds[anchor], date.max) <= point.night:

@@ -144,16 +144,16 @@ class Commits:
         shielded = [c for c in self._causes if c.over is None and c.index >= standing[0].index] != standing[
             :1
         ]
-        cause = named or (alike[0] if alike == standing[-1:] else None)
-        if shielded and cause in alike and cause:
-            is_latest = cause is [c for c in self._causes if c.over is None][-1]
-            back = self._is_back(cause, gain) if is_latest and not named else True
+        matched = named or (alike[0] if alike == standing[-1:] else None)
+        if shielded and matched and matched in alike:
+            is_latest = matched is [c for c in self._causes if c.over is None][-1]
+            back = self._is_back(matched, gain) if is_latest and not named else True
             if back is None:
                 return
             if back:
-                cause.over = index
-                for later in standing[standing.index(cause) + 1 :][:1]:
-                    later.baseline = cause.baseline
+                matched.over = index
+                for later in standing[standing.index(matched) + 1 :][:1]:
+                    later.baseline = matched.baseline
                 return
         for cause in [named] if named else standing:
             cause.partly_mended = _name(gain)

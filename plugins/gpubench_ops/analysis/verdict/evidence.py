@@ -56,7 +56,7 @@ class Request(NamedTuple):
     aim: Literal["rerun", "check", "list", "search", "link"]
     old: str = ""
     new: str = ""
-    count: int = 1  # of pairs or processes that are needed at least
+    times: int = 1  # of pairs or processes that are needed at least
 
 
 @dataclass(frozen=True)

@@ -184,7 +184,7 @@ class Machine:
         evidence = self._evidence
         tried = len(evidence.reruns.get(self._points[-1].night, ()))
         if evidence.is_live and self._points[-1] is evidence.nights[-1] and tried < 2 * _FRESH_RUNS:
-            self.requests.append(Request("rerun", count=max(1, _FRESH_RUNS - tried)))
+            self.requests.append(Request("rerun", times=max(1, _FRESH_RUNS - tried)))
 
     def _borne_out(self, now: int) -> _Shift | None:
         """Takes a step that the change point test found, once later points agree with it."""

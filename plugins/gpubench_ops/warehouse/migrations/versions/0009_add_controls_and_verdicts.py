@@ -1,5 +1,7 @@
 """Place results in their experiments, and keep what was told of each alert. Open alerts are carried over."""
 
+from typing import Any
+
 import sqlalchemy as sa
 from alembic import op
 
@@ -8,7 +10,7 @@ down_revision = "0008"
 
 
 def upgrade() -> None:
-    columns = {
+    columns: dict[str, dict[str, sa.types.TypeEngine[Any]]] = {
         "results": {
             "experiment": sa.Text(),
             "pair": sa.Integer(),
@@ -71,7 +73,7 @@ def _carry_alerts_over(connection: sa.Connection) -> None:
                 "messages": len(keys),
                 "state": "resolved" if "resolved" in said else "open",
                 "cause": next((news for news in reversed(said) if news != "resolved"), ""),
-                "cases": sorted({f"{m.host} / {m.environment} / {m.model}" for m in own}),
+                "series": sorted({m.series_id or m.case_key for m in own}, key=str),
                 "worst_pct": max((abs(m.change_pct or 0) for m in own), default=0),
             }
         connection.execute(alerts.update().where(alerts.c.id == alert.id).values(values))

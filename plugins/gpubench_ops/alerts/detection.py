@@ -60,7 +60,7 @@ def _examine_stale(warehouse: Warehouse, settings: AlertSettings) -> None:
     stale = select(Watch, Series).join(Series).where(Watch.stale).order_by(Watch.series_id)
     while True:
         with warehouse.writing() as session:
-            if not (rows := session.execute(stale.limit(_SERIES_AT_A_TIME)).tuples().all()):
+            if not (rows := session.execute(stale.limit(_SERIES_AT_A_TIME)).all()):
                 return
             _examine(session, rows, settings)
 

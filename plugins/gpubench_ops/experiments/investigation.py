@@ -33,7 +33,7 @@ Place = tuple[str, str]  # a host, and one of its GPUs
 def places_with_work(session: Session) -> set[Place]:
     """Returns the GPUs that owe a verdict some runs, or whose alerts wait to hear that there is no time."""
     asking = select(ResultRow.host, ResultRow.gpu).join(Watch, Watch.new_result_id == ResultRow.id)
-    places = set(session.execute(asking.where(Watch.request.is_not(None))).tuples())
+    places = set(session.execute(asking.where(Watch.request.is_not(None))))
     held = (alert for alert in active_alerts(session) if alert.held_since)
     return places | {(member.host, member.gpu) for alert in held for member in standing(alert)}
 

@@ -38,7 +38,7 @@ def read_attempts(
 ) -> dict[int, list[Sequence[Any]]]:
     """Returns the fields of a Night, and `more` columns, for each history's attempts in the order they began."""
     wanted = or_(Series.id.in_(history_ids), Series.joins_id.in_(history_ids))
-    members = dict(session.execute(select(Series.id, HISTORY_ID).where(wanted)).tuples().all())
+    members = dict(session.execute(select(Series.id, HISTORY_ID).where(wanted)).all())
     row = MeasurementRow
     query = (
         select(row.series_id, row.night, row.value, row.status, row.reason, row.quarantine, row.marks)

@@ -214,11 +214,9 @@ class Code:
         level = set(self.builds[self.moves[-1].end if self.moves else 0 :])
         for old, new in list(self._checks)[-1:]:
             if {old, new} <= level and self._is_open(self.trials.of(old, new), mending):
-                wanted.append(Request("check", old, new))
+                wanted.append(self._check(old, new))
         if suspects and self.anchor and (tonight := self.builds[-1]):
-            wanted.append(
-                Request("check", self.anchor, tonight, max(1, 2 - self.trials.count(self.anchor, tonight)))
-            )
+            wanted.append(self._check(self.anchor, tonight))
         if self.control and self.anchor and self.control != self.anchor:
             link = self.trials.of(self.control, self.anchor)
             lacking = (1 if link.metric.repeats_exactly else _LINK_PAIRS) - sum(
@@ -227,6 +225,10 @@ class Code:
             if lacking > 0 and not self.trials.broken & {link.old, link.new}:
                 wanted.append(Request("link", link.old, link.new, lacking))
         return wanted
+
+    def _check(self, old: str, new: str) -> Request:
+        trial = self.trials.of(old, new)
+        return Request("check", old, new, trial.lacking(trial.sought, _GIVE_UP))
 
     def onset(self, move: Move) -> int:
         """Returns the point at which the nights' pairs most likely began to show a move."""
@@ -265,12 +267,12 @@ class Code:
             if trial.rules_out(loss, loss, _CLEARED) or trial.direction:
                 return True
             if not trial.is_spent:
-                return Request("check", trial.old, trial.new)
+                return self._check(trial.old, trial.new)
             return False
         is_obvious = abs(size) > 4 * self._trial_of(()).sought
         old = next(filter(None, olds[-1 if is_obvious else -1 - _ONSET_DOUBT :]), old)
         can_run = self.evidence.runs_old_builds and self.evidence.is_live and old not in self.trials.broken
-        return Request("check", old, new, 2) if can_run else False
+        return self._check(old, new) if can_run else False
 
     def _control_moved_too(self, first: int, last: int, size: float) -> bool:
         """Tells whether the pairs from `first` on rule out that the code brought such a step."""

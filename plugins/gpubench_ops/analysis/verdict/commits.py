@@ -172,7 +172,9 @@ class Commits:
         if trial.is_spent:  # the baseline no longer runs, so the steps since are added up
             since = [c.step.trial.size for c in self._causes[self._causes.index(cause) :] if c.over is None]
             return sum(since) + gain.trial.size < tolerance / 2
-        self._asked.append((Request("search", trial.old, trial.new, max(1, 2 - len(trial.pairs))), [cause]))
+        self._asked.append(
+            (Request("search", trial.old, trial.new, trial.lacking(tolerance, _BACK)), [cause])
+        )
         return None
 
     def findings(self) -> list[Finding]:

@@ -8,6 +8,8 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -61,6 +63,12 @@ class _Shift:
     over: int | None = None
 
 
+@lru_cache(maxsize=16)
+def _detected(values: tuple[float, ...], smallest: float) -> dict[int, int]:
+    """Returns the first point of each step, by the point at which it showed."""
+    return {read - 1: first for first, read in detections(np.array(values), smallest)}
+
+
 class Machine:
     def __init__(self, code: Code, effects: Sequence[float]) -> None:
         self._code, self._evidence = code, code.evidence
@@ -84,7 +92,7 @@ class Machine:
 
     def _replay(self) -> None:
         smallest = min(WANDER, self._evidence.min_change)
-        detected = {read - 1: first for first, read in detections(self._series, smallest)}
+        detected = _detected(tuple(self._values), smallest)
         nights = [point.night for point in self._points]
         inherited = {
             next((i for i, night in enumerate(nights) if night >= one.first_bad), 0): one
@@ -137,6 +145,10 @@ class Machine:
             return False
         if size < 0 and now - first + 1 < _GAIN_POINTS:
             return False
+        earlier = self._values[max(0, first - 1 - _BEFORE_POINTS) : first]
+        moves = sorted(abs(b - a) for a, b in pairwise(earlier))
+        if len(moves) > 4 and abs(size) * math.sqrt(now + 1 - first) < 2 * moves[len(moves) // 2]:
+            return False  # about two standard errors: the test would only take longer to say so
         change = self._change(self._start, first, self._observed[first : now + 1], alpha)
         return change.outcome in ("worse", "better")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import pairwise
 
 from gpubench_ops.analysis.bisection import CommitMark, Probe, next_step
@@ -34,6 +35,7 @@ class Step:
         return not (self.conclusion or self.searching)
 
 
+@lru_cache(maxsize=1024)
 def shown(trial: Trial, commit: Commit, against: Commit, mark: CommitMark | None) -> BisectionStep:
     """Returns a trial as an alert shows it."""
     change = trial.change
@@ -136,9 +138,7 @@ class Search:
         """Asks for pairs until the builds are proven to differ, or do not by half of `size`. Says if it asked."""
         loss = max(trial.sought, abs(size) / 2)
         if is_open := trial.is_open(loss, loss if size < 0 else 2 * loss, bound):
-            self.request = self.request or Request(
-                "search", trial.old, trial.new, max(1, 2 - len(trial.pairs))
-            )
+            self.request = self.request or Request("search", trial.old, trial.new, trial.lacking(loss, bound))
         return is_open
 
     def _narrow(self, old: int, new: int, whole: Trial) -> Step:

@@ -33,6 +33,7 @@ FAILURES_TO_BELIEVE = 3
 _USUAL_NOISE, _USUAL_WEIGHT = 0.015, 2
 # The smallest loss that is looked for, in standard deviations of one pair. Tuned, on benchmarks/simulated_lab.py.
 _SOUGHT_DEVIATIONS = 1.4
+_PROVING_DEVIATIONS = 5.0  # standard errors, fewer than which prove no change
 
 
 def does_not_run(side: Sequence[Observation]) -> bool:
@@ -41,7 +42,7 @@ def does_not_run(side: Sequence[Observation]) -> bool:
     return len(side) >= needed and all(one.value is None for one in side[-needed:])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Trial:
     """All the pairs of two builds. `noise` is what was known before the first, so later nights change nothing."""
 
@@ -106,9 +107,25 @@ class Trial:
     def is_open(self, loss: float, gain: float, bound: float) -> bool:
         return not (self.direction or self.is_spent or self.rules_out(loss, gain, bound))
 
+    def lacking(self, loss: float, bound: float) -> int:
+        """Returns how many more pairs it will take at least, by a low guess, to prove a change or rule out `loss`."""
+        count, size = len(self.differences), abs(self.size)
+        if count < 2:
+            return max(1, 2 - len(self.pairs))
+        if size > loss / 2:
+            needed = min((_PROVING_DEVIATIONS * self.deviation / size) ** 2, 2 * count) - count
+        else:
+            needed = (bound + self.log_odds(math.copysign(loss, self.size))) * (self.deviation / loss) ** 2
+        return max(1, min(round(needed), MOST_PAIRS - len(self.pairs)))
+
     @cached_property
     def change(self) -> Change:
         return change_between(*self.sides, self.metric, "adjacent pairs", alpha=ALPHA, pair_noise=self.noise)
+
+
+# A series is judged again after every step of a search, and all but one of its trials are as they were.
+_trial = lru_cache(maxsize=1024)(Trial)
+_pair_noise = lru_cache(maxsize=1024)(pair_noise)
 
 
 @lru_cache(maxsize=4096)
@@ -149,14 +166,14 @@ class Trials:
             found = (self._pairs[position] for position in positions)
             pairs = tuple(pair if pair.old_build == old else pair.reversed() for pair in found)
             noise = self.noise(before=positions[0] if positions else None)
-            self._trials[old, new] = Trial(old, new, pairs, self.metric, self.min_change, noise)
+            self._trials[old, new] = _trial(old, new, pairs, self.metric, self.min_change, noise)
         return self._trials[old, new]
 
     def noise(self, before: int | None = None) -> Noise:
         """Returns the noise of one pair, as the pairs before this position show it."""
         positions, deviations = self._deviations
-        known = deviations if before is None else deviations[: bisect_left(positions, before)]
-        return pair_noise(known, floor=self.min_change / 10)
+        end = len(deviations) if before is None else bisect_left(positions, before)
+        return _pair_noise(tuple(deviations[max(0, end - MOST_PAIRS) : end]), self.min_change / 10)
 
     @cached_property
     def _deviations(self) -> tuple[list[int], list[float]]:

@@ -7,7 +7,7 @@ from gpubench_ops.records.control import Expectation
 
 # The log odds of a change above which the pairs go on. It trades the GPU time of quiet nights against the nights
 # that a 2% step takes. Tuned, on benchmarks/simulated_lab.py.
-_WORTH_A_LOOK = 0.2
+_WORTH_A_LOOK = 0.1
 MOST_NIGHTLY_PAIRS = 3  # further ones wait until every case has had its turn
 
 

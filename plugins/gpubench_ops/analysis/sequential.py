@@ -88,7 +88,10 @@ def known_noise_interval(
     """
     kept = without_outliers(differences, deviation, one_in=4)
     count, mean = len(kept), statistics.fmean(kept)
-    squares = degrees_of_freedom * deviation**2 + sum((one - mean) ** 2 for one in kept)
+    own = sum((one - mean) ** 2 for one in kept)
+    if own > (count - 1) * (_OUTLIER_DEVIATIONS * deviation) ** 2 / 2:
+        degrees_of_freedom = 0  # these pairs are not like the earlier ones, so those cannot vouch for them
+    squares = degrees_of_freedom * deviation**2 + own
     reach = 1 + count * _KNOWN_NOISE_PRIOR
     needed = (math.sqrt(reach) / alpha) ** (2 / (degrees_of_freedom + count))
     if needed >= reach:

@@ -66,7 +66,9 @@ def investigate(config: Config, warehouse: Warehouse, place: Place, *, within_wi
         if utc_now() < deadline:
             with host_taken(config, place[0], Purpose.CONFIRMATION, spool_folder()):
                 Investigator(
-                    Experimenter(config, spool_folder(), deadline, gated=False), warehouse, *place
+                    Experimenter(config, spool_folder(), deadline, gated=False, warms_up=False),
+                    warehouse,
+                    *place,
                 ).run()
     except OutOfTime as reason:
         log.info("Still undecided, and goes on next night: %s", reason)

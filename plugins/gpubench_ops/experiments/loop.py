@@ -107,6 +107,7 @@ class Experimenter:
     folder: Path
     deadline: datetime | None = None
     gated: bool = True  # false where the results are judged only once they are stored
+    warms_up: bool = True  # whether a build's first process is preceded by one that is not counted
     _built: set[object] = field(default_factory=set)
     _warm: set[object] = field(default_factory=set)
 
@@ -129,7 +130,7 @@ class Experimenter:
         key = (job.case, job.revision.commit if job.revision else job.kept)
         # A failure here is an answer, so it counts as known and is not retried.
         result = self._attempt(
-            job.replace(known_failures=job.points, repeats=1, warm_up=key not in self._warm)
+            job.replace(known_failures=job.points, repeats=1, warm_up=self.warms_up and key not in self._warm)
         )
         self._warm.add(key)
         return result

@@ -22,8 +22,9 @@ from gpubench_ops.records.control import Expectation, Outlook
 from gpubench_ops.records.history import BuildPair
 
 # All are tuned, on benchmarks/simulated_lab.py.
-_GIVE_UP = 2  # the log odds against a change at which a check ends; the next night can raise it again
+_GIVE_UP = 0.5  # the log odds against a change at which a check ends; the next night can raise it again
 _CLEARED = 4  # and those at which the code is cleared of a step, so that the machine may be blamed
+_GAINS_SOUGHT = 3  # times the loss: smaller gains are not worth the pairs, unless they may end a regression
 _LINK_PAIRS = 5
 _SAME_BUILD_PAIRS = 20  # the weight of knowing that the control is the anchor itself
 _KNOWN_NOISE = 4  # degrees of freedom; with fewer, a night runs two pairs
@@ -169,8 +170,7 @@ class Code:
             difference=level + min(max(drift, -limit), limit),
             noise=usual.deviation,
             loss=usual.sought,
-            # Small gains are not worth the pairs, unless they may end a regression.
-            gain=usual.sought * (1 if mending else 2),
+            gain=usual.sought * (1 if mending else _GAINS_SOUGHT),
             fewest_pairs=2 if is_young or self.evidence.thorough else 1,
         )
 
@@ -189,7 +189,7 @@ class Code:
         return list(takewhile(is_suspect, later[:10]))[::-1] if is_open else []
 
     def _is_open(self, check: Trial, mending: bool) -> bool:
-        return check.is_open(check.sought, check.sought * (1 if mending else 2), _GIVE_UP)
+        return check.is_open(check.sought, check.sought * (1 if mending else _GAINS_SOUGHT), _GIVE_UP)
 
     def unexpected(self, index: int) -> float:
         """Returns how far a suspect's pairs are from what was expected."""

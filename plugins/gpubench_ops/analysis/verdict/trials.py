@@ -32,7 +32,7 @@ FAILURES_TO_BELIEVE = 3
 # the spending of pairs: no change is ever called on it.
 _USUAL_NOISE, _USUAL_WEIGHT = 0.015, 2
 # The smallest loss that is looked for, in standard deviations of one pair. Tuned, on benchmarks/simulated_lab.py.
-_SOUGHT_DEVIATIONS = 1.4
+_SOUGHT_DEVIATIONS = 1.6
 _PROVING_DEVIATIONS = 5.0  # standard errors, fewer than which prove no change
 
 
@@ -88,7 +88,8 @@ class Trial:
         if len(self.differences) < _FEWEST_PAIRS:
             return 0
         values = tuple((pair.old.value, pair.new.value) for pair in self.pairs[:MOST_PAIRS])
-        return _first_decision(values, self.metric, self.noise)
+        decision = _first_decision(values, self.metric, self.noise)
+        return decision if decision * self.size >= self.min_change / 2 else 0
 
     @cached_property
     def is_spent(self) -> bool:
@@ -132,7 +133,7 @@ _pair_noise = lru_cache(maxsize=1024)(pair_noise)
 def _first_decision(
     values: tuple[tuple[float | None, float | None], ...], metric: Metric, noise: Noise
 ) -> int:
-    """Returns the first outcome that the sequential test reached, which later pairs cannot take back."""
+    """Returns the first outcome that the sequential test reached, so that a few more pairs cannot make it waver."""
     whole = [(a, b) for a, b in values if a is not None and b is not None]
     if len(whole) < _FEWEST_PAIRS:
         return 0

@@ -4,7 +4,7 @@ SHELL := bash
 # Without cached bytecode, every Airflow process compiles Airflow again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-all test-tools lint requirements
+.PHONY: setup demo demo-alert test test-all test-tools lint requirements
 
 setup: .venv/.installed
 
@@ -21,6 +21,9 @@ setup: .venv/.installed
 # LLAMA_BIN=/folder/with/llama-bench skips the build.
 demo: setup
 	@GPUBENCH_HOME="$${GPUBENCH_HOME:-.demo}" $(BIN)/python -m gpubench_ops.airflow.demo $(if $(LLAMA_BIN),--bin-dir "$(LLAMA_BIN)")
+
+demo-alert: setup
+	@GPUBENCH_HOME="$${GPUBENCH_HOME:-.demo}" $(BIN)/python benchmarks/demo_alert.py
 
 # Real llama.cpp builds and docker-compose. Without them, the tests that run them are skipped.
 test-tools: setup

@@ -1,17 +1,21 @@
-"""On a real GPU: do unchanged nights stay quiet, and are a real slowdown and a real VRAM rise confirmed?
+"""On a real GPU: do unchanged nights stay quiet, and is a small slowdown named on its first night?
 
-Every number is from real llama.cpp through Vulkan. To spare the GPU machine its compiling, a commit's "build" is
-two scripts that start the given programs. Each night has a new commit, so a suspicious point starts real pairs.
-One commit then leaves Vulkan's profiler on and quadruples the context of a load; both cost what they really do.
+Every number is from real llama.cpp. To spare the GPU machine its compiling, a commit's "build" is a script that
+starts the given llama-bench. Each unchanged night has a new commit, so the control runs. In each trial eight
+commits land, and from one of them on the script preloads `--slow-library`, which must make llama-bench lose
+$SLOW_PCT percent of its speed. Every trial starts from a copy of the warehouse of the unchanged nights.
 """
 
+import argparse
+import random
 import shlex
+import shutil
 import statistics
 import sys
 import tempfile
 from pathlib import Path
 
-from drill_lab import Lab
+from drill_lab import Lab, culprits
 from llama_jobs import llama_parser
 from torch_jobs import say, target
 
@@ -25,80 +29,83 @@ project(llama.cpp NONE)
 add_custom_target(llama-completion)
 add_custom_target(llama-bench ${CMAKE_COMMAND} -E copy_directory ${CMAKE_SOURCE_DIR}/programs bin)
 """
-_LOAD_EVERY_DAYS = 10
+_COMMITS, _SUCCESSES = 8, 0.9
 
 
-def write_programs(lab: Lab, bin_dir: Path, *, worse: bool) -> None:
+def write_program(lab: Lab, bin_dir: Path, *variables: str) -> None:
     (lab.repository / "CMakeLists.txt").write_text(_CMAKE_LISTS)
     for folder in ("programs", "tools/completion"):
         (lab.repository / folder).mkdir(parents=True, exist_ok=True)
     (lab.repository / "tools/completion/main.cpp").touch()
-    extras = {"llama-bench": ("GGML_VK_PERF_LOGGER=1", ""), "llama-completion": ("", "--ctx-size 16384")}
-    for name, (variable, flag) in extras.items():
-        program = shlex.quote(str(bin_dir.absolute() / name))
-        script = lab.repository / "programs" / name
-        script.write_text(f'#!/bin/sh\nexec env {variable * worse} {program} "$@" {flag * worse}\n')
-        script.chmod(0o755)
+    script = lab.repository / "programs/llama-bench"
+    words = shlex.join([*variables, str(bin_dir.absolute() / script.name)])
+    script.write_text(f'#!/bin/sh\nexec env {words} "$@"\n')
+    script.chmod(0o755)
 
 
 def say_noise(lab: Lab) -> None:
     with lab.warehouse.reading() as session:
-        nightly = read_results(session, ResultRow.purpose == Purpose.NIGHTLY.value, ResultRow.suite == "gdn")
-    for test in ("pp512", "tg128"):
-        values = [
-            statistics.median(s)
-            for stored in nightly
-            for m in stored.valid
-            if m.test == test
-            for s in m.samples
-        ]
-        say(
-            f"{test}: {statistics.stdev(values) / statistics.fmean(values):.1%} between {len(values)} processes"
-        )
-    say(f"{lab.runs(Purpose.CONFIRMATION)} confirming processes")
+        controls = read_results(session, ResultRow.purpose == Purpose.CONTROL.value, ResultRow.suite == "gdn")
+    values = [m.value for stored in controls for m in stored.valid if m.test == "pp512" and m.value]
+    spread = statistics.stdev(values) / statistics.fmean(values)
+    say(f"pp512: {spread:.1%} between the control's {len(values)} processes")
+    say(f"{lab.runs(Purpose.CONFIRMATION, Purpose.BISECTION)} re-runs")
+
+
+def trial(lab: Lab, arguments: argparse.Namespace, number: int) -> bool:
+    slow_at, told, culprit = random.randrange(_COMMITS), len(lab.messages), ""
+    for index in range(_COMMITS):
+        if index == slow_at:
+            preload = f"LD_PRELOAD={arguments.slow_library.absolute()}"
+            write_program(lab, arguments.bin_dir, preload, f"SLOW_PCT={arguments.slowdown}")
+        commit = lab.commit(f"Change {index + 1} of trial {number}")
+        culprit = commit if index == slow_at else culprit
+    named, titles = culprits(lab.night()), [message["title"] for message in lab.messages[told:]]
+    wrong = [commit for commit in named if commit not in (culprit, None)]
+    met = named == [culprit] and [culprit[:12] in title for title in titles] == [True]
+    return target(f"trial {number}: one message names the commit; other commits named: {len(wrong)}", met)
 
 
 def main() -> int:
     parser = llama_parser(__doc__)
-    parser.add_argument("--nights", type=int, default=30, help="unchanged ones; a multiple of 10")
+    parser.add_argument("--slow-library", type=Path, required=True)
+    parser.add_argument("--slowdown", type=float, default=5, metavar="PCT")
+    parser.add_argument("--nights", type=int, default=30, help="unchanged ones")
+    parser.add_argument("--trials", type=int, default=10)
     parser.add_argument("--backend", default="vulkan", help="cpu only tries the script out")
-    parser.add_argument("--confirm-minutes", type=float, default=1, help="on an unchanged night")
+    parser.add_argument("--confirm-minutes", type=float, help="each night's time for re-runs")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="gets each trial's warehouse")
     arguments = parser.parse_args()
+    random.seed(0)
     say(", ".join(f"{gpu.identity.name}, driver {gpu.fingerprint()['driver']}" for gpu in find_gpus()))
-    environment = {"source": "drill", "backend": arguments.backend}
     host = {
         "gpus": {"gpu0": {}},
         "models": [str(arguments.model.absolute())],
-        "environments": {"drill": environment},
+        "environments": {"drill": {"source": "drill", "backend": arguments.backend}},
     }
-    suites = {
-        "gdn": {
-            "prompts": [512],
-            "sweep_ubatches": [],
-            "kernel_prompt": None,
-            "samples": 2,
-            "threads": arguments.threads,
-        },
-        "load_time": {"states": ["warm"], "repeats": 1, "every_days": _LOAD_EVERY_DAYS},
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        lab = Lab(Path(folder), host, suites)
+    sizes = {"prompts": [512], "generations": [], "sweep_ubatches": [], "kernel_prompt": None}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        lab = Lab(folder, host, {"gdn": {**sizes, "threads": arguments.threads}})
         lab.config["alerts"]["confirm_minutes"] = arguments.confirm_minutes
-        write_programs(lab, arguments.bin_dir, worse=False)
-        raised = set()
+        write_program(lab, arguments.bin_dir)
         for night in range(arguments.nights):
-            lab.commit(f"Change nothing on night {night}")
-            raised |= {alert.id for alert in lab.night().alerts}
+            last_good = lab.commit(f"Change nothing on night {night}")
+            lab.night()
         say_noise(lab)
-        quiet = target(f"{arguments.nights} unchanged nights raise no alert: {len(raised)}", not raised)
-
-        write_programs(lab, arguments.bin_dir, worse=True)
-        lab.commit("Leave the profiler on, and load a larger context")
-        lab.config["alerts"]["confirm_minutes"] = 2.5
-        proven = [alert for alert in lab.night().alerts if alert.cause == "code" and not alert.provisional]
-        metrics = {series.metric for alert in proven for series in alert.series}
-        slowdown = target("the slowdown is confirmed", "tokens_per_s" in metrics)
-        return not (target("the VRAM rise is confirmed", "peak_vram_mib" in metrics) and slowdown and quiet)
+        quiet = target(f"{arguments.nights} unchanged nights send nothing: {len(lab.messages)}", not lab.messages)
+        lab.warehouse.close()
+        shutil.copy(lab.database, folder / "quiet.db")
+        wins = 0
+        for number in range(1, arguments.trials + 1):
+            wins += trial(lab, arguments, number)
+            lab.warehouse.close()
+            if arguments.keep:
+                shutil.copy(lab.database, arguments.keep / f"trial-{number}.db")
+            shutil.copy(folder / "quiet.db", lab.database)
+            lab.git("reset", "--quiet", "--hard", last_good)
+        enough = wins >= _SUCCESSES * arguments.trials
+        return not (target(f"{wins} trials of {arguments.trials} succeed", enough) and quiet)
 
 
 if __name__ == "__main__":

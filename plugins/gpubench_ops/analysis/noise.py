@@ -35,7 +35,7 @@ class Noise:
     degrees_of_freedom: float = _ENOUGH_DIFFERENCES
 
 
-def night_noise(history: Sequence[Observation], metric: Metric) -> Noise:
+def night_noise(history: Sequence[Observation], metric: Metric, prior: float = PRIOR_NOISE) -> Noise:
     """Estimates noise from the differences between neighbouring nights, which steps and trends hardly touch.
 
     This is von Neumann's mean square successive difference (1941), without the outliers.
@@ -45,7 +45,7 @@ def night_noise(history: Sequence[Observation], metric: Metric) -> Noise:
     gaps = [(b.night - a.night).days for a, b in pairwise(valued) if a.night and b.night]
     sizes = np.abs(np.diff(Scale.of(raw).forward(raw)))[np.array(gaps) <= _LONGEST_GAP_DAYS] / math.sqrt(2)
     sizes = sizes[-_DIFFERENCES_KEPT:]
-    prior = 0.0 if metric.repeats_exactly else PRIOR_NOISE
+    prior = 0.0 if metric.repeats_exactly else prior
     # The prior has two votes, so that a young series' only difference is not taken for noise when it is a step.
     usual = np.sort([prior, prior, *sizes])[(len(sizes) + 1) // 2]
     sizes = _without_steps(sizes, _DEVIATION_PER_MEDIAN * max(usual, RESOLUTION))

@@ -38,6 +38,8 @@ _ONSET_DOUBT = 2
 _BEFORE_POINTS, _LEVEL_POINTS = 20, 30
 _CREEP_EVERY, _CREEP_POINTS = 4, 8
 _SUSPECT_SCORE, _THOROUGH_SCORE = 2.5, 2.0
+# A young series may have been steady by chance, so until it has this many points it is taken for a noisy one.
+_YOUNG_POINTS, _YOUNG_NOISE = 11, 0.02
 _UNCHECKED_POINTS = 4  # a step waits this long for the pairs that would tell code from machine
 
 
@@ -133,7 +135,8 @@ class Machine:
 
     def _change(self, start: int, first: int, new: Sequence[Observation], alpha: float = ALPHA) -> Change:
         metric = self._evidence.metric
-        noise = night_noise(self._observed[:first], metric)
+        known = [*self._observed[:first], *(new if first < _YOUNG_POINTS else ())]
+        noise = night_noise(known, metric, _YOUNG_NOISE)
         old = self._observed[max(start, first - _BEFORE_POINTS) : first]
         return change_between(old, new, metric, "unpaired", alpha=alpha, noise=(noise, noise))
 

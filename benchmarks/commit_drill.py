@@ -14,7 +14,6 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from drill_lab import Lab, culprits
 from torch_jobs import say, target
@@ -91,7 +90,9 @@ def environment_drill(lab: Lab) -> bool:
     return target(f"the code is not blamed: {causes}; nights: {nights}", causes == ["Cause: environment"])
 
 
-def nights_until(lab: Lab, done: Callable[[Sequence[AlertView]], bool], most: int = _MOST_NIGHTS) -> int | None:
+def nights_until(
+    lab: Lab, done: Callable[[Sequence[AlertView]], bool], most: int = _MOST_NIGHTS
+) -> int | None:
     """On a noisy machine one point proves little, so later nights may have to agree."""
     for night in range(1, most + 1):
         if done(lab.night()):

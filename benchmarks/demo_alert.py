@@ -23,7 +23,9 @@ def main() -> int:
         logging.getLogger(f"gpubench_ops.{name}").setLevel(logging.INFO)
     with tempfile.TemporaryDirectory() as folder:
         lab = llama_lab(Path(folder), fetch_archive(), threads=1)
-        say(f"{_GOOD_NIGHTS} good nights, each with a harmless commit. The first builds llama.cpp: some minutes.")
+        say(
+            f"{_GOOD_NIGHTS} good nights, each with a harmless commit. The first builds llama.cpp: some minutes."
+        )
         for _ in range(_GOOD_NIGHTS):
             harmless(lab, 1)
             lab.night()

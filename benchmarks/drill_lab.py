@@ -30,7 +30,9 @@ from gpubench_ops.warehouse.tables.results import ResultRow
 
 def culprits(alerts: Sequence[AlertView]) -> list[str | None]:
     """Returns the commit that each open regression or failure names."""
-    found = (a.bisection and a.bisection.culprit for a in alerts if a.kind != "improvement" and a.state == "open")
+    found = (
+        a.bisection and a.bisection.culprit for a in alerts if a.kind != "improvement" and a.state == "open"
+    )
     return [culprit.commit if culprit else None for culprit in found]
 
 

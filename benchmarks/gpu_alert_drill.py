@@ -93,7 +93,9 @@ def main() -> int:
             last_good = lab.commit(f"Change nothing on night {night}")
             lab.night()
         say_noise(lab)
-        quiet = target(f"{arguments.nights} unchanged nights send nothing: {len(lab.messages)}", not lab.messages)
+        quiet = target(
+            f"{arguments.nights} unchanged nights send nothing: {len(lab.messages)}", not lab.messages
+        )
         lab.warehouse.close()
         shutil.copy(lab.database, folder / "quiet.db")
         wins = 0

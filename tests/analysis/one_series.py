@@ -21,13 +21,21 @@ def history(values: list[float], metric: Metric = TOKENS_PER_S, **fields: list[s
         Night(FIRST + timedelta(days=n), value, "ok", None, None, [], f"r{n}", str(n), "imported")
         for n, value in enumerate(values)
     ]
-    fingerprints = {str(n): {k: known for k, v in fields.items() if (known := v[n])} for n in range(len(values))}
+    fingerprints = {
+        str(n): {k: known for k, v in fields.items() if (known := v[n])} for n in range(len(values))
+    }
     return Evidence(metric, nights, fingerprints)
 
 
 class OneSeries:
     def __init__(
-        self, seed: int = 0, process: float = 0.01, night: float = 0.03, outliers: float = 0, *, control: bool = True
+        self,
+        seed: int = 0,
+        process: float = 0.01,
+        night: float = 0.03,
+        outliers: float = 0,
+        *,
+        control: bool = True,
     ) -> None:
         self.rng, self._noise, self._has_control = random.Random(seed), (process, night, outliers), control
         self.commits: list[Commit] = []
@@ -62,7 +70,11 @@ class OneSeries:
 
     def night(self, *, investigate: bool = True) -> Verdict:
         self._tonight = self.rng.lognormvariate(0, self._noise[1])
-        build, outlook, night = self.commits[-1].build, self.verdict.outlook, FIRST + timedelta(days=len(self._nights))
+        build, outlook, night = (
+            self.commits[-1].build,
+            self.verdict.outlook,
+            FIRST + timedelta(days=len(self._nights)),
+        )
         control = outlook and self._has_control and (outlook.control or next(iter(outlook.candidates), None))
         runs, differences = [], []
         while outlook and control and control != build and len(runs) < MOST_NIGHTLY_PAIRS:
@@ -71,13 +83,19 @@ class OneSeries:
             if not (pair.old.value and pair.new.value):
                 break
             differences.append(math.log(pair.old.value / pair.new.value))
-            if len(runs) >= outlook.expectation.fewest_pairs and not looks_changed(differences, outlook.expectation):
+            if len(runs) >= outlook.expectation.fewest_pairs and not looks_changed(
+                differences, outlook.expectation
+            ):
                 break
         runs = runs or [self._run(build) for _ in range(3)]
         self._attempts[night] += [run.failure for run in runs]
         self._fingerprints[str(night)] = {"build": build, "driver": self.driver}
         middle = sorted(runs, key=lambda run: run.value or 0)[len(runs) // 2]
-        self._nights.append(Night(night, middle.value, middle.failure or "ok", None, None, [], str(night), str(night), "nightly"))
+        self._nights.append(
+            Night(
+                night, middle.value, middle.failure or "ok", None, None, [], str(night), str(night), "nightly"
+            )
+        )
         self.verdict = judge(self.evidence())
         while investigate and self.verdict.requests:
             self._serve(night, build)
@@ -100,7 +118,12 @@ class OneSeries:
                 self._reruns[night].append(self._run(build))
                 self._attempts[night].append(self._reruns[night][-1].failure)
             else:
-                self._pair(night, {"search": Purpose.BISECTION, "link": Purpose.CONTROL}.get(aim, Purpose.CONFIRMATION), old, new)
+                self._pair(
+                    night,
+                    {"search": Purpose.BISECTION, "link": Purpose.CONTROL}.get(aim, Purpose.CONFIRMATION),
+                    old,
+                    new,
+                )
 
     def _pair(self, night: date, purpose: Purpose, old: str, new: str) -> BuildPair:
         self._pairs.append(BuildPair(night, purpose, old, new, self._run(old), self._run(new)))
@@ -111,4 +134,6 @@ class OneSeries:
         if isinstance(speed := self.speeds[build], Status):
             return Observation(None, failure=speed)
         outlier = self.rng.uniform(0.7, 0.9) if self.rng.random() < self._noise[2] else 1
-        return Observation(speed * self.machine * self._tonight * outlier * self.rng.lognormvariate(0, self._noise[0]))
+        return Observation(
+            speed * self.machine * self._tonight * outlier * self.rng.lognormvariate(0, self._noise[0])
+        )

@@ -1,6 +1,6 @@
 import pytest
 
-from gpubench_ops.analysis.attribution import cause_of, changed_fields, slowed_kernels
+from gpubench_ops.analysis.attribution import cause_of, changed_fields
 from gpubench_ops.records import Fingerprint
 
 
@@ -40,13 +40,3 @@ def test_causes(fields, cause, once_code_is_cleared):
 
 def test_every_fingerprint_field_has_a_cause():
     assert [name for name in Fingerprint.model_fields if cause_of([name]) == "unknown"] == ["extra"]
-
-
-def test_kernels_are_ranked_by_the_time_they_added():
-    old = {"MUL_MAT": 1000.0, "GATED_DELTA_NET": 100.0, "ADD": 1.0, "NORM": 500.0, "GONE": 50.0}
-    new = {"MUL_MAT": 1200.0, "GATED_DELTA_NET": 200.0, "ADD": 3.0, "NORM": 510.0, "CPY": 40.0}
-    slowed = slowed_kernels(old, new)
-    assert [kernel.name for kernel in slowed] == ["MUL_MAT", "GATED_DELTA_NET", "CPY"]
-    assert [kernel.change_pct for kernel in slowed] == [pytest.approx(20), 100, None]
-    assert slowed[0].share_pct == pytest.approx(100 * 200 / 352)
-    assert slowed_kernels({}, new) == slowed_kernels(old, old) == []

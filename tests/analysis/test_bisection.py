@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpubench_ops.analysis.bisection import Culprit, Probe, Range, next_step
+from gpubench_ops.analysis.bisection import Probe, Range, next_step
 
 
 def bisect(count, first_bad, broken=()):
@@ -20,7 +20,7 @@ def bisect(count, first_bad, broken=()):
 def test_the_culprit_takes_the_fewest_probes(count, data):
     first_bad = data.draw(st.integers(1, count - 1))
     step, probes = bisect(count, first_bad)
-    assert step == Culprit(str(first_bad), str(first_bad - 1))
+    assert step == Range(str(first_bad - 1), str(first_bad), (str(first_bad),))
     assert probes <= math.ceil(math.log2(count - 1))
 
 
@@ -29,18 +29,18 @@ def test_skips_leave_the_tightest_answer(first_bad, broken):
     good = max(set(range(first_bad)) - broken)
     bad = min(set(range(first_bad, 30)) - broken)
     commits = tuple(str(index) for index in range(good + 1, bad + 1))
-    expected = Culprit(str(bad), str(good)) if len(commits) == 1 else Range(str(good), str(bad), commits)
+    expected = Range(str(good), str(bad), commits)
     assert bisect(30, first_bad, broken)[0] == expected
 
 
 def test_a_run_of_broken_commits_is_stepped_round():
     step, probes = bisect(129, 110, range(40, 90))
-    assert step == Culprit("110", "109")
+    assert step == Range("109", "110", ("110",))
     assert probes <= 10
 
 
 def test_a_slowdown_that_was_mended_is_passed_over():
-    assert next_step("abcde", {"b": "bad", "c": "good", "d": "bad", "z": "good"}) == Culprit("d", "c")
+    assert next_step("abcde", {"b": "bad", "c": "good", "d": "bad", "z": "good"}) == Range("c", "d", ("d",))
 
 
 @pytest.mark.parametrize(("commits", "marks"), [("a", {}), ("aba", {}), ("abc", {"b": "slow"})])

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpubench_ops.analysis.paired import night_alpha, paired_verdict
+from gpubench_ops.analysis.paired import paired_verdict
 
 FASTER = {"better": "higher", "min_change_pct": 1.0}
 
@@ -87,9 +87,3 @@ def test_bad_arguments_are_refused():
         paired_verdict([], alpha=0, **FASTER)
     with pytest.raises(ValueError, match="min_change_pct"):
         paired_verdict([], alpha=0.1, better="higher", min_change_pct=-1)
-
-
-@given(st.integers(0, 10**6))
-def test_a_whole_night_stays_under_five_percent(series):
-    assert 0 < night_alpha(series) <= 1e-3
-    assert series * night_alpha(series) <= 0.05 + 1e-12

@@ -3,7 +3,8 @@
 import json
 import os
 import subprocess
-from datetime import timedelta
+from datetime import datetime, timedelta
+from types import SimpleNamespace
 
 import pytest
 from sqlalchemy import func, select
@@ -16,7 +17,7 @@ from gpubench_ops.experiments.investigation import follow_up_night
 from gpubench_ops.night.planning import plan_night
 from gpubench_ops.night.spool import load_spool, spool_folder
 from gpubench_ops.night.standalone import carry_out
-from gpubench_ops.records import utc_now
+from gpubench_ops.records import base, utc_now
 from gpubench_ops.warehouse import open_warehouse
 from gpubench_ops.warehouse.tables.results import ResultRow
 from tests import fake_llama
@@ -68,10 +69,8 @@ class Lab:
 
     def night(self):
         config = self.config()
-        plan = plan_night(
-            config, "box", self.warehouse, as_of=utc_now() + timedelta(days=self.nights, seconds=5)
-        )
         self.nights += 1
+        plan = plan_night(config, "box", self.warehouse, as_of=utc_now())
         plan.announce()
         results = carry_out(config, plan, spool_folder())
         assert "build_failed" not in [result.status for result in results]
@@ -91,8 +90,11 @@ class Lab:
 
 
 @pytest.fixture
-def lab(tmp_path, gdn_model, webhook):
-    return Lab(tmp_path, gdn_model, webhook)
+def lab(tmp_path, gdn_model, webhook, monkeypatch):
+    lab = Lab(tmp_path, gdn_model, webhook)
+    clock = SimpleNamespace(now=lambda zone: datetime.now(zone) + timedelta(days=lab.nights))
+    monkeypatch.setattr(base, "datetime", clock)
+    return lab
 
 
 def test_a_slow_commit_is_named_in_one_message_and_its_revert_resolves_it(lab, webhook):

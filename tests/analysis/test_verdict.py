@@ -1,0 +1,210 @@
+"""The Verdict where history is all that there is. test_verdict_with_control.py has the rest."""
+
+import csv
+import math
+from datetime import timedelta
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpubench_ops.analysis.noise_band import noise_band
+from gpubench_ops.analysis.recovery import recovered
+from gpubench_ops.analysis.verdict import judge
+from gpubench_ops.records import TOKENS_PER_S
+from tests.analysis.one_series import FIRST, history
+
+
+def verdict_of(values, better="higher", min_change_pct=1.0, **fields):
+    return judge(
+        history(values, TOKENS_PER_S.replace(better=better, min_change_pct=min_change_pct), **fields)
+    )
+
+
+def standing(*arguments, **fields):
+    return [finding for finding in verdict_of(*arguments, **fields).findings if not finding.over]
+
+
+def index(found):
+    return (found.first_bad.night - FIRST).days
+
+
+def summary(findings):
+    return [(finding.kind, index(finding), round(finding.change.change_pct)) for finding in findings]
+
+
+def noisy(levels, seed=0, sd=0.01):
+    return (np.array(levels) * np.exp(sd * np.random.default_rng(seed).normal(size=len(levels)))).tolist()
+
+
+def test_a_regression_never_becomes_the_baseline():
+    values = noisy([100] * 20 + [90] * 400)
+    for nights in (24, 60, 420):
+        (found,) = standing(values[:nights])
+        assert (found.kind, index(found)) == ("regression", 20)
+        assert found.change.old == pytest.approx(100, abs=1)
+        assert -13 < found.change.low_pct < found.change.change_pct < found.change.high_pct < -7
+
+
+def test_direction_decides_what_is_worse():
+    values = [1000.0] * 12 + [1200.0] * 6
+    assert summary(standing(values, "lower")) == [("regression", 12, 20)]
+    assert summary(standing(values, "higher")) == [("improvement", 12, 20)]
+    assert [found.kind for found in standing([-value for value in values], "higher")] == ["regression"]
+
+
+def test_a_change_below_the_minimum_is_nothing():
+    values = [1000.0] * 15 + [1020.0] * 5
+    assert standing(values, "lower", 1)
+    assert not standing(values, "lower", 3)
+    assert not verdict_of(values[:16], "lower", 3).suspect
+
+
+def test_losing_an_improvement_is_a_regression():
+    values = noisy([100] * 20 + [120] * 12 + [100] * 6, sd=0.002)
+    assert summary(standing(values[:32])) == [("improvement", 20, 20)]
+    assert summary(standing(values)) == [("regression", 32, -17)]
+
+
+def test_a_second_step_down_is_a_second_cause():
+    values = noisy([100] * 20 + [80] * 10 + [60] * 10, sd=0.002)
+    assert summary(standing(values)) == [("regression", 20, -20), ("regression", 30, -25)]
+
+
+def test_a_step_part_of_the_way_back_is_neither_a_recovery_nor_news():
+    (found,) = standing(noisy([1000] * 20 + [700] * 10 + [900] * 10, sd=0.002))
+    assert summary([found]) == [("regression", 20, -10)]
+    assert str(FIRST + timedelta(days=30)) in found.partly_mended
+
+
+def test_a_slide_over_successive_nights_is_not_resolved_at_its_foot():
+    findings = verdict_of(noisy([1000] * 20 + [900] + [800] * 8, sd=0.002)).findings
+    assert {(found.kind, found.over) for found in findings} == {("regression", None)}
+
+
+def test_a_rise_of_three_nights_leaves_nothing():
+    values = noisy([100] * 20 + [120] * 3 + [100] * 10)
+    assert not any(verdict_of(values[:nights]).findings for nights in range(20, 34))
+
+
+def test_a_revert_ends_the_regression_and_a_relapse_is_new():
+    values = noisy([100] * 20 + [80] * 10 + [100] * 2 + [80] * 5)
+    assert standing(values[:32]) == standing(values[:33]) == []
+    assert index(verdict_of(values[:33]).suspect) == 32
+    assert list(map(index, standing(values))) == [32]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_slow_creep_is_caught(seed):
+    findings = standing(noisy(np.linspace(100, 94, 150), seed))
+    assert {found.kind for found in findings} == {"regression"}
+
+
+def test_noise_alone_gives_nothing():
+    assert not any(verdict_of(noisy([100] * 120, seed)).findings for seed in range(50))
+
+
+def test_a_harmless_upgrade_of_a_young_series_raises_nothing():
+    """A few nights can be steady by chance, and the next one is then no step."""
+    for nights in range(2, 8):
+        values = [*noisy([100] * nights, sd=0.003), 93, 94]
+        assert standing(values, driver=["1"] * nights + ["2"] * 2) == []
+
+
+def test_a_suspect_from_the_second_point():
+    assert verdict_of([250.0]).suspect is verdict_of([250.0, 249.0]).suspect is None
+    for values in ([250.0, 75.0], [250.0, 75.0, 76.0]):
+        suspect = verdict_of(values).suspect
+        assert (index(suspect), round(suspect.change_pct)) == (1, -70)
+
+
+def test_a_standing_regression_is_suspect_only_if_it_worsens():
+    values = [100.0] * 10 + [80.0] * 10
+    assert verdict_of(values).suspect is None
+    assert verdict_of([*values, 70.0]).suspect.change_pct == pytest.approx(-12.5)
+
+
+def real_series(shared_data, environment, test):
+    with (shared_data / "strix-halo" / "timeseries.csv").open() as file:
+        rows = sorted(csv.DictReader(file), key=lambda row: row["date"])
+    wanted = (environment, "fa1", "llama-2-7b.Q4_0", test)
+    return [float(r["ts_mean"]) for r in rows if (r["env"], r["variant"], r["model"], r["test"]) == wanted]
+
+
+def test_the_amdvlk_drop_stands_while_radv_holds(shared_data):
+    amdvlk = real_series(shared_data, "vulkan_amdvlk", "pp512")
+    assert index(verdict_of(amdvlk[:7]).suspect) == 6
+    for points in (9, 10):
+        (found,) = standing(amdvlk[:points])
+        assert (found.kind, index(found)) == ("regression", 6)
+        assert found.change.change_pct == pytest.approx(-75, abs=2)
+    radv = verdict_of(real_series(shared_data, "vulkan_radv", "pp512"))
+    assert not radv.suspect
+    assert "regression" not in [found.kind for found in radv.findings]
+
+
+def test_a_real_one_off_dip_leaves_nothing(shared_data):
+    values = real_series(shared_data, "vulkan_amdvlk", "tg128")
+    assert verdict_of(values[:6]).suspect
+    assert not any(verdict_of(values[:points]).findings for points in range(6, 11))
+
+
+@given(st.integers(2, 40), st.integers(0, 39), st.floats(-1e9, 1e9), st.sampled_from(["higher", "lower"]))
+def test_one_point_alone_never_gives_a_finding(length, place, odd, better):
+    values = [100.0] * length
+    values[place % length] = odd
+    assert verdict_of(values, better).findings == []
+
+
+RUNS = st.lists(
+    st.tuples(st.integers(-3, 9) | st.floats(1e-6, 1e9), st.integers(1, 9)), min_size=1, max_size=10
+)
+
+
+@given(RUNS, st.sampled_from(["higher", "lower"]), st.sampled_from([0.1, 1, 5]))
+def test_any_history_gives_a_coherent_verdict(runs, better, min_change_pct):
+    values = [value for value, count in runs for _ in range(count)]
+    verdict = verdict_of(values, better, min_change_pct)
+    assert verdict.requests == []
+    for found in verdict.findings:
+        assert 0 < index(found) < len(values)
+        assert found.last_good.night < found.first_bad.night <= (found.over or found.first_bad.night)
+        assert (found.cause, found.culprit) == ("unknown", None)
+    if suspect := verdict.suspect:
+        assert 0 < index(suspect) < len(values)
+        assert math.isfinite(suspect.change_pct)
+
+
+@pytest.mark.parametrize(
+    ("above_pct", "noise_pct", "is_back"),
+    [
+        ([], 1, False),
+        ([10, 10, 0], 1, True),
+        ([10, 10, 0], 0, True),
+        ([10, 10, -15], 1, True),
+        ([10, 0, 10], 1, False),
+        ([10, 10, 4, 4, 4], 0.5, False),
+        ([10, 12, -4], 5, False),
+        ([10, 12, -40], 5, False),
+        ([10, 12, *[-1, 1, -3, 0, -2] * 3], 5, True),
+    ],
+)
+def test_recovery_from_a_step_of_a_tenth(above_pct, noise_pct, is_back):
+    above = [pct / 100 for pct in above_pct]
+    assert bool(recovered(above, 0.1, noise_pct / 100, 0.01, expected=False)) is is_back
+
+
+def test_the_band_follows_the_levels_and_covers_gaps():
+    values = noisy([100] * 100 + [80] * 100)
+    band = noise_band([None, *values, math.nan])
+    assert len(band) == 202
+    assert (round(band[0][0]), round(band[100][0]), round(band[101][0]), round(band[-1][0])) == (
+        100,
+        100,
+        80,
+        80,
+    )
+    assert 180 < sum(low <= v <= high for v, (_, low, high) in zip(values, band[1:-1], strict=True)) < 200
+    assert noise_band([]) == []
+    assert noise_band([0.0, 0.0]) == [(0, 0, 0)] * 2

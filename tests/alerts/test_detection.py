@@ -101,7 +101,7 @@ def test_two_causes_give_two_alerts(warehouse):
 def test_a_driver_outweighs_a_build_that_changes_every_night(warehouse):
     add(
         warehouse,
-        noisy(100, 20) + noisy(90, 4),
+        noisy(100, 20) + noisy(90, 6),
         fingerprint=lambda n: {"build": f"b{n}", "driver": f"{n >= 20}"},
     )
     (alert,) = checked(warehouse).alerts
@@ -109,12 +109,11 @@ def test_a_driver_outweighs_a_build_that_changes_every_night(warehouse):
     assert "build changed too" in alert.series[0].evidence
 
 
-def test_two_rare_changes_at_once_are_not_guessed_between(warehouse):
-    add(
-        warehouse,
-        noisy(100, 20) + noisy(90, 4),
-        fingerprint=switching(20, build=("a", "b"), driver=("1", "2")),
-    )
+def test_two_rare_changes_at_once_wait_for_pairs_and_are_not_guessed_between(warehouse):
+    both = switching(20, build=("a", "b"), driver=("1", "2"))
+    add(warehouse, noisy(100, 20) + noisy(90, 4), fingerprint=both)
+    assert [suspect.evidence for suspect in checked(warehouse).suspected] == ["waits to be measured again"]
+    add(warehouse, noisy(90, 2), start=24, fingerprint=both)
     assert [alert.cause for alert in checked(warehouse).alerts] == ["unknown"]
 
 
@@ -272,12 +271,12 @@ def test_a_default_budget_alerts_only_if_it_was_once_met(warehouse, marks, alert
     assert len(checked(warehouse).alerts) == alerts
 
 
-def test_the_kernels_that_slowed_are_named(warehouse):
+def test_one_profile_a_side_names_no_kernel(warehouse):
     for number, (speed, kernel) in enumerate([(100, 200)] * 3 + [(40, 900)]):
         facts = {"kernels_us": {"GATED_DELTA_NET": kernel, "ADD": 50}}
         fingerprint = {"driver": str(kernel)}
         made.store(warehouse, [made.result(made.job(number), [speed], facts=facts, fingerprint=fingerprint)])
-    assert checked(warehouse).alerts[0].kernels == ("GATED_DELTA_NET (+350%)",)
+    assert checked(warehouse).alerts[0].kernels == ()
 
 
 def test_only_environments_that_are_shown_to_stand_still_are_listed_as_held(warehouse):

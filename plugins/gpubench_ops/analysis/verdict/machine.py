@@ -56,6 +56,7 @@ class _Shift:
     baseline: float
     size: float
     basis: str
+    far_worse: bool = False  # so it is told without waiting for any pairs
     provisional: bool = False
     inherited: Inherited | None = None
     creep: bool = False
@@ -235,7 +236,7 @@ class Machine:
             if all(is_far_worse(value, first) for value in values):
                 shift, changed = self._shift(first, now, "history"), self._changes(first, now).keys()
                 if changed - {"build"} or (changed and self._code.clears(first, now, shift.size) is not True):
-                    shift.provisional = now - first + 1 < _LATER_POINTS
+                    shift.far_worse, shift.provisional = True, now - first + 1 < _LATER_POINTS
                     return shift
         return None
 
@@ -265,14 +266,9 @@ class Machine:
         shift.cleared = False if is_explained else self._code.clears(shift.first, shift.found, shift.size)
         standing, previous = self._standing, self._shifts[-1] if self._shifts else None
         self._start, self._detected = shift.found + 1 - _CREEP_POINTS if shift.creep else shift.first, None
-        if (
-            previous
-            and previous.creep
-            and previous in standing
-            and shift.size > 0
-            and shift.first not in self._upgrades
-        ):
-            previous.size += shift.size  # the same creep goes on
+        if previous in standing and previous and self._is_creep(previous) and self._is_creep(shift):
+            previous.size += shift.size
+            previous.creep, previous.basis, previous.found = True, "creep", shift.found
             return
         if previous:
             previous.end = previous.end or shift.first
@@ -283,6 +279,11 @@ class Machine:
             self._mend(shift, standing)
             return
         self._shifts.append(shift)
+
+    def _is_creep(self, shift: _Shift) -> bool:
+        """Small losses that nothing explains, one after another, are one creep."""
+        is_small = 0 < shift.size < _PLAIN * self._noise(shift.first)
+        return shift.creep or (is_small and shift.first not in self._upgrades and not shift.inherited)
 
     def _is_undone(self, shift: _Shift, now: int) -> bool:
         """Tells whether what changed at a shift, the build apart, is as it was before."""
@@ -367,7 +368,7 @@ class Machine:
         return [
             self._finding(shift)
             for shift in self._shifts
-            if shift.provisional
+            if shift.far_worse
             or shift.inherited
             or not isinstance(shift.cleared, Request)
             or last - shift.found >= _UNCHECKED_POINTS

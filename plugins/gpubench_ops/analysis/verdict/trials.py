@@ -32,7 +32,7 @@ FAILURES_TO_BELIEVE = 3
 # the spending of pairs: no change is ever called on it.
 _USUAL_NOISE, _USUAL_WEIGHT = 0.015, 2
 # The smallest loss that is looked for, in standard deviations of one pair. Tuned, on benchmarks/simulated_lab.py.
-_SOUGHT_DEVIATIONS = 1.6
+_SOUGHT_DEVIATIONS = 1.4
 _PROVING_DEVIATIONS = 5.0  # standard errors, fewer than which prove no change
 
 

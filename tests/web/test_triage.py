@@ -75,3 +75,12 @@ def test_triage_needs_our_own_page_and_the_right_to_edit(client, headers, allowe
     answer = client.post("alerts/1/acknowledge", headers=headers)
     assert (answer.status_code, state(warehouse)) == ((200, "acknowledged") if allowed else (403, "open"))
     warehouse.close()
+
+
+def test_excluding_a_result_changes_its_alert_at_once(warehouse, client):
+    *_, bad = add(warehouse, [100, 101, 30], fingerprint=switching(2, driver=("1", "2")))
+    checked(warehouse)
+    client.post(f"results/{bad.id}/exclude", data={"reason": "a game ran"}, headers=OWN_PAGE)
+    assert state(warehouse) == "withdrawn"
+    client.post(f"results/{bad.id}/include", headers=OWN_PAGE)
+    assert state(warehouse) == "open"

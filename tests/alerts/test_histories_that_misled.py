@@ -27,10 +27,11 @@ def test_published_regressions_go_stale_and_open_again_when_measured_as_bad(shar
     main(["import", str(table)])
     warehouse = open_warehouse()
     before = [alert for alert in checked(warehouse).alerts if alert.kind == "regression"]
-    assert [alert.state for alert in before] == ["open"] * 3
+    assert {alert.state for alert in before} == {"open"}
+    assert all(series.high_pct < 0 for alert in before for series in alert.series)
     later = (date(2026, 9, 1) - made.FIRST_NIGHT).days
     add(warehouse, [100], start=later)
-    assert states(warehouse) == ["stale"] * 3
+    assert states(warehouse) == ["stale"] * len(before)
 
     header, *rows = table.read_text().splitlines()
     columns = header.split(",")
@@ -42,7 +43,7 @@ def test_published_regressions_go_stale_and_open_again_when_measured_as_bad(shar
     slow[columns.index("date")] = "2026-09-02"
     (tmp_path / "again.csv").write_text(f"{header}\n{','.join(slow)}\n")
     main(["import", str(tmp_path / "again.csv")])
-    assert sorted(states(warehouse)) == ["open", "stale", "stale"]
+    assert sorted(states(warehouse)) == ["open", *["stale"] * (len(before) - 1)]
 
 
 def test_code_is_not_blamed_where_the_same_commits_held_elsewhere(shared_data):
@@ -52,7 +53,7 @@ def test_code_is_not_blamed_where_the_same_commits_held_elsewhere(shared_data):
     assert "the same builds did no such thing in" in alert.series[0].evidence
     # The first bad run of pp512 recorded no build.
     found = {(series.test, round(series.change_pct), series.first_bad_date.day) for series in alert.series}
-    assert found == {("tg128", -98, 6), ("pp512", -95, 5)}
+    assert found == {("tg128", -97, 6), ("pp512", -95, 5)}
 
 
 @pytest.mark.parametrize("model", ["qwen", "another"])

@@ -114,6 +114,12 @@ def test_a_harmless_upgrade_of_a_young_series_raises_nothing():
         assert standing(values, driver=["1"] * nights + ["2"] * 2) == []
 
 
+@pytest.mark.parametrize("values", [[817, 1735, 1743, 1669, 1636, 1813], [799, 991, 881, 727, 809]])
+def test_a_young_series_that_jumps_about_has_no_regression(values):
+    """Both are from amd-strix-halo-toolboxes' rocm7-nightlies, with a new build at each point."""
+    assert "regression" not in [found.kind for found in standing(values, build=list(map(str, values)))]
+
+
 def test_a_suspect_from_the_second_point():
     assert verdict_of([250.0]).suspect is verdict_of([250.0, 249.0]).suspect is None
     for values in ([250.0, 75.0], [250.0, 75.0, 76.0]):

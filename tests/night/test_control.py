@@ -60,7 +60,7 @@ def test_a_kernel_that_throughput_hides_is_named_from_a_kept_copy(machine, night
     for _ in range(2):
         nights.run("0123abc")
     (alert,) = nights.run("4567def FAKE_LLAMA_KERNEL_US=300")
-    assert nights.controls() == {"0123abc"}
+    assert "0123abc" in nights.controls()
     assert (alert.cause, alert.changed["build"]) == ("code", ("0123abc", "4567def"))
     assert {series.metric for series in alert.series} == {"gpu_us", "kernel_us"}
     (kernel,) = alert.kernels

@@ -7,7 +7,7 @@ it grew, so a later night never takes back an earlier finding.
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from gpubench_ops.analysis.change import ALPHA, change_between
 from gpubench_ops.analysis.creep import find_ramp
 from gpubench_ops.analysis.noise import night_noise
 from gpubench_ops.analysis.recovery import recovered
-from gpubench_ops.analysis.scale import Scale, worse_sign
+from gpubench_ops.analysis.scale import Scale, spread, worse_sign
 from gpubench_ops.analysis.step_evidence import WANDER
 from gpubench_ops.analysis.steps import detections
 from gpubench_ops.analysis.verdict.code import Code
@@ -136,9 +136,14 @@ class Machine:
 
     def _change(self, start: int, first: int, new: Sequence[Observation], alpha: float = ALPHA) -> Change:
         metric = self._evidence.metric
-        known = [*self._observed[:first], *(new if first < _YOUNG_POINTS else ())]
-        noise = night_noise(known, metric, _YOUNG_NOISE)
-        old = self._observed[max(start, first - _BEFORE_POINTS) : first]
+        start = max(start, first - _BEFORE_POINTS)
+        old, is_young = self._observed[start:first], first < _YOUNG_POINTS
+        noise = night_noise([*self._observed[:first], *(new if is_young else ())], metric, _YOUNG_NOISE)
+        if (
+            is_young and len(old) > 2
+        ):  # its few large moves were taken for steps, yet they lie within one level
+            scatter = spread(self._series[start:first] - self._level(start, first))
+            noise = replace(noise, deviation=max(noise.deviation, scatter))
         return change_between(old, new, metric, "unpaired", alpha=alpha, noise=(noise, noise))
 
     def _holds(self, first: int, now: int, alpha: float) -> bool:
@@ -154,7 +159,7 @@ class Machine:
         if len(moves) > 4 and abs(size) * math.sqrt(now + 1 - first) < 2 * moves[len(moves) // 2]:
             return False  # about two standard errors: the test would only take longer to say so
         change = self._change(self._start, first, self._observed[first : now + 1], alpha)
-        return change.outcome in ("worse", "better")
+        return change.outcome == ("worse" if size > 0 else "better")
 
     def _shift(self, first: int, now: int, basis: str) -> _Shift:
         return _Shift(first, now, self._start, self._level(self._start, first), self._size(first, now), basis)

@@ -37,10 +37,12 @@ def write_program(lab: Lab, bin_dir: Path, *variables: str) -> None:
     for folder in ("programs", "tools/completion"):
         (lab.repository / folder).mkdir(parents=True, exist_ok=True)
     (lab.repository / "tools/completion/main.cpp").touch()
-    script = lab.repository / "programs/llama-bench"
-    words = shlex.join([*variables, str(bin_dir.absolute() / script.name)])
-    script.write_text(f'#!/bin/sh\nexec env {words} "$@"\n')
-    script.chmod(0o755)
+    for name in ("llama-bench", "llama-completion"):
+        script = lab.repository / "programs" / name
+        script.write_text(
+            f'#!/bin/sh\nexec env {shlex.join([*variables, str(bin_dir.absolute() / name)])} "$@"\n'
+        )
+        script.chmod(0o755)
 
 
 def say_noise(lab: Lab) -> None:

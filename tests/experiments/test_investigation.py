@@ -123,10 +123,10 @@ def test_a_slow_commit_is_named_in_one_message_and_its_revert_resolves_it(lab, w
 def test_a_changed_environment_is_not_blamed_on_the_code(lab, webhook):
     lab.good_nights()
     lab.commit("An innocent change")
-    lab.environment["variables"] = fake_llama.variables(pp=900)
+    lab.environment["variables"] = fake_llama.variables(pp=800)
     (alert,) = lab.night().alerts
     assert (alert.cause, alert.bisection, lab.count("bisection")) == ("environment", None, 0)
-    assert "no faster" in alert.series[0].evidence
+    assert "moved with it" in alert.series[0].evidence
     assert "variables" in webhook.received[0]["title"]
 
 
@@ -156,8 +156,9 @@ def test_out_of_time_goes_on_next_night(lab, webhook, monkeypatch):
     lab.commit("Harmless")
     culprit = lab.commit("Slow", pp=900)
     lab.alerts["confirm_minutes"] = 0
-    listing = lab.night()
-    assert (listing.alerts, len(listing.suspected)) == ((), 1)
+    (told,) = lab.night().alerts  # the night's own pairs prove it
+    assert (told.cause, told.bisection.done) == ("code", False)
+    assert "goes on next night" in webhook.received[0]["message"]
 
     del lab.alerts["confirm_minutes"]
     run_job, bisecting = loop.run_job, []
@@ -172,8 +173,7 @@ def test_out_of_time_goes_on_next_night(lab, webhook, monkeypatch):
     with monkeypatch.context() as short_night:
         short_night.setattr(loop, "run_job", run_until_bisecting)
         (alert,) = lab.night().alerts
-    assert (alert.cause, alert.bisection.done, len(alert.bisection.steps[0].pairs)) == ("code", False, 1)
-    assert "goes on next night" in webhook.received[0]["message"]
+    assert (alert.id, alert.bisection.done, bool(alert.bisection.steps)) == (told.id, False, True)
     assert lab.night().alerts[0].bisection.culprit.commit == culprit
     assert ["Update" in message["title"] for message in webhook.received] == [False, True]
 
@@ -191,17 +191,17 @@ def test_a_failure_that_the_old_build_shares_is_not_the_codes(lab, monkeypatch):
     lab.commit("An innocent change")
     monkeypatch.setenv("FAKE_LLAMA_FAULT", "out_of_memory")
     (alert,) = lab.night().alerts
-    assert (alert.kind, alert.cause, alert.bisection.culprit) == ("failure", "unknown", None)
+    assert (alert.kind, alert.cause, alert.bisection) == ("failure", "unknown", None)
 
 
-def test_an_images_own_llama_is_measured_again_against_its_history(lab, tmp_path):
+def test_an_images_own_llama_is_measured_against_a_kept_copy(lab, tmp_path):
     lab.environment = {"bin_dir": str(fake_llama.install(tmp_path / "bin", devices=""))}
     lab.good_nights(4)
     lab.environment = {
         "bin_dir": str(fake_llama.install(tmp_path / "bin2", devices="", pp=700, build="def5678"))
     }
     (alert,) = lab.night().alerts
-    assert "no older build could be run" in alert.series[0].evidence
+    assert "the last good build against the new one" in alert.series[0].evidence
     assert alert.changed == {"build": ("abc1234", "def5678")}
 
 

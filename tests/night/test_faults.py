@@ -95,12 +95,12 @@ def test_eight_writers_at_once_on_a_warehouse_that_none_has_made_yet(
 
 
 def after_each_job(monkeypatch, act):
-    def run_job(*arguments, real=night.run_job, **options):
+    def run_planned(*arguments, real=night.run_planned, **options):
         results = real(*arguments, **options)
         act()
         return results
 
-    monkeypatch.setattr(night, "run_job", run_job)
+    monkeypatch.setattr(night, "run_planned", run_planned)
 
 
 def test_postgresql_stopped_mid_night(machine, monkeypatch, capsys, request):

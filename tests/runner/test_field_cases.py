@@ -22,7 +22,7 @@ class Night:
         self._folder, self._model, self._capsys = folder, model, capsys
 
     def __call__(self, suites, backend="vulkan", **environments):
-        """Each environment is given as its fake's settings. Returns the last stored result of each job."""
+        """Each environment is given as its fake's settings. Returns the last stored result of each nightly job."""
         places = {
             name: {"backend": backend, "bin_dir": str(fake_llama.install(self._folder / name, **settings))}
             for name, settings in environments.items()
@@ -35,7 +35,11 @@ class Night:
         with open_warehouse().reading() as session:
             stored = sorted(read_results(session), key=lambda s: s.result.started_at)
             self.logs = [read_log(session, s.result.id, run.log) for s in stored for run in s.result.runs]
-        return {(s.result.job.suite, s.result.job.environment.name): s for s in stored}
+        return {
+            (s.result.job.suite, s.result.job.environment.name): s
+            for s in stored
+            if s.result.job.purpose == "nightly"
+        }
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from gpubench_ops import suites
+from gpubench_ops import discovery, suites
 from gpubench_ops.cli.main import main
 from gpubench_ops.night.doctor import examine
 from gpubench_ops.runner.registry import all_metrics, all_suites
@@ -35,6 +35,7 @@ def lab(machine, tmp_path, monkeypatch):  # noqa: F811
 
 
 def forget_suites():
+    discovery._names_in.cache_clear()
     all_suites.cache_clear()
     all_metrics.cache_clear()
     for name in [name for name in sys.modules if name.startswith("gpubench_ops.suites.start_up")]:

@@ -9,8 +9,11 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import DateTime, MetaData, event, make_url, text, true
 
+from gpubench_ops.alerts.announcing import announce
+from gpubench_ops.alerts.detection import analyse
 from gpubench_ops.alerts.listing import list_alerts
 from gpubench_ops.cli.main import main
+from gpubench_ops.config.alert_settings import AlertSettings
 from gpubench_ops.errors import InputError
 from gpubench_ops.night.spool import load_spool, spool_folder
 from gpubench_ops.records import Result
@@ -85,6 +88,23 @@ def test_a_releases_warehouse_opens_with_all_that_it_held(old_warehouse, release
                 )
     assert main(["export", "--format", "json"]) == 0
     assert len(json.loads(capsys.readouterr().out)) == held["measurements"]
+
+
+@each_release
+def test_a_releases_alerts_stand_as_they_were_and_are_not_told_again(old_warehouse, release):
+    def alerts():
+        with old_warehouse.reading() as session:
+            found = list_alerts(session, None).alerts
+        return [(a.id, a.kind, a.state, a.cause, a.bisection and a.bisection.culprit) for a in found]
+
+    before, messages = alerts(), every_row(old_warehouse)["messages"]
+    with old_warehouse.reading() as session:
+        then = max(stored.result.finished_at for stored in read_results(session, true()))
+    analyse(old_warehouse, AlertSettings(), now=then)
+    with old_warehouse.writing() as session:
+        announce(session, AlertSettings())
+    assert alerts() == before
+    assert every_row(old_warehouse)["messages"] == messages
 
 
 @each_release

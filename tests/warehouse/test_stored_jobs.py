@@ -82,7 +82,7 @@ def test_the_first_releases_backup_keeps_its_meaning(warehouse, change_defaults,
     jobs = {job.id: job for job in stored_jobs(warehouse)}
     for path in FIRST_RELEASE.glob("results/*/result.json"):
         written = json.loads(path.read_text())["job"]  # a result file has every field but the settings
-        read = jobs[written["id"]].model_dump(mode="json")
+        read = jobs[written["id"]].model_dump(mode="json", exclude={"revision": {"parent"}})
         assert {
             name: read[name] for name in written.keys() - {"suite", "settings"}
         }.items() <= written.items()

@@ -109,7 +109,9 @@ def view_alert(session: Session, alert: Alert) -> AlertView:
         changed["build"] = (bisection.culprit.against, bisection.culprit.commit)
     is_regression, moved = alert.kind == "regression", {member.environment for member in members}
     kernels = (
-        kernels_slowed_between(session, members, changed["build"]) if is_regression and bisection else []
+        kernels_slowed_between(session, members, changed["build"])
+        if is_regression and "build" in changed
+        else []
     )
     return AlertView(
         **{

@@ -145,4 +145,5 @@ def test_real_history_shows_the_lasting_drop_and_not_the_dip(gpubench, shared_da
         for series in alert["series"]
         if series["environment"].startswith("vulkan_amdvlk") and series["model"] == "llama-2-7b.Q4_0"
     ]
-    assert found == [("regression", "code", "pp512", "2026-02-05")]
+    # The same builds did no harm under radv, so the code is not blamed.
+    assert found == [("regression", "unknown", "pp512", "2026-02-05")]

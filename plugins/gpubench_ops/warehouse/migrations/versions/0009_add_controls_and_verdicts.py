@@ -1,7 +1,5 @@
 """Place results in their experiments, and keep what was told of each alert. Open alerts are carried over."""
 
-from typing import Any
-
 import sqlalchemy as sa
 from alembic import op
 
@@ -10,7 +8,7 @@ down_revision = "0008"
 
 
 def upgrade() -> None:
-    columns: dict[str, dict[str, sa.types.TypeEngine[Any]]] = {
+    columns: dict[str, dict[str, sa.Text | sa.Integer | sa.JSON]] = {
         "results": {
             "experiment": sa.Text(),
             "pair": sa.Integer(),

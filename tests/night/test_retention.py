@@ -100,7 +100,7 @@ def test_an_open_alert_keeps_its_evidence_until_it_is_closed(warehouse, bad):
     with warehouse.writing() as session:
         accept(session, alert.id)
     prune(RetentionConfig(), warehouse)
-    assert kept(warehouse) == (set(), set(), set())
+    assert kept(warehouse) == ({ids[-1]},) * 3  # its cause is still to be looked for
     assert "commit25" in builds() and len(builds()) <= 6  # the rest could be the next night's control
 
 

@@ -9,8 +9,9 @@ from statistics import median
 
 from gpubench_ops.errors import InputError
 from gpubench_ops.llama.logs.bench_row import bench_test_sizes
-from gpubench_ops.records import KERNEL_US, TOKENS_PER_S, Job, Status
+from gpubench_ops.records import Job, Status
 from gpubench_ops.suites.gdn.suite import GdnSettings
+from gpubench_ops.suites.gdn.trials import processes_of, trials_of
 
 ENVIRONMENTS = ("rocm6_4_2", "rocm7_beta", "rocm7_rc", "vulkan_amdvlk", "vulkan_radv")
 MODELS = 15
@@ -46,12 +47,14 @@ class Machine:
             return load_s * (1 + job.repeats * len({point.test for point in job.points}))
         if job.suite == "llama_memory":
             return sum(load_s + int(p.params["n_ubatch"]) / pp for p in (job.points[0], *job.points))
-        tests = [p for p in job.points if p.metric in (TOKENS_PER_S.name, KERNEL_US.name)]
-        alone = {point.label for point in job.points if point.unit == "MiB"}
-        processes = 1 + sum(point.label in alone or point.metric == KERNEL_US.name for point in tests)
-        sizes = [bench_test_sizes(point.test) for point in tests]
-        computing_s = (GdnSettings().samples + 1) * sum(size[0] / pp + size[1] / tg for size in sizes)
-        return load_s + job.repeats * (processes * load_s + computing_s)
+        trials, seconds = trials_of(job.points), 0.0
+        for repeat in range(job.repeats):
+            for process in processes_of(trials, first=not repeat):
+                sizes = [bench_test_sizes(trial.test) for trial in process]
+                seconds += load_s + (GdnSettings().samples + 1) * sum(s[0] / pp + s[1] / tg for s in sizes)
+        return seconds + load_s * (
+            not any(trial.profiled for trial in trials)
+        )  # a profile is the warm-up too
 
 
 def _figure(figures: Figures, model: str, environment: str) -> float:

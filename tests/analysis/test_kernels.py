@@ -23,6 +23,16 @@ def test_kernels_are_ranked_by_the_time_they_added_and_have_intervals():
     assert (slowed[2].change, slowed[2].added_us) == (None, pytest.approx(40, abs=1))
 
 
+@pytest.mark.parametrize(("fused_us", "added_us"), [(400, None), (420, None), (520, 100)])
+def test_a_fused_kernel_is_named_only_for_what_it_costs_beyond_those_that_it_replaced(fused_us, added_us):
+    both = pairs({"NORM": 100, "NORM_ROPE": fused_us, "GATED_DELTA_NET": 110}, 5)
+    for _, new in both:
+        del new["ROPE"]
+    added = {kernel.name: kernel.added_us for kernel in slowed_kernels(both)}
+    assert added.pop("GATED_DELTA_NET") == pytest.approx(10, abs=1)
+    assert added == ({"NORM_ROPE": pytest.approx(added_us, abs=5)} if added_us else {})
+
+
 def test_one_odd_profile_names_nothing():
     assert slowed_kernels(pairs({"ROPE": 130}, 1)) == []
     assert slowed_kernels(pairs({"ROPE": 130}, 1) + pairs({}, 4, seed=1)) == []

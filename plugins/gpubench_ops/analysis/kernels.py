@@ -31,12 +31,16 @@ def slowed_kernels(pairs: Sequence[tuple[Profile, Profile]]) -> list[SlowedKerne
     candidates = sorted((name for name in names if added[name] > floor), key=lambda name: -added[name])
     # A profile keeps only its slowest kernels, so one that is absent may have taken as long as the last of them.
     unseen = max(min(old.values()) for old, _ in pairs)
+    # A fused or renamed kernel only takes over the work of others, so a new one must cost more than those saved.
+    saved = sum(
+        max(0, min(old.get(name, 0) - new.get(name, 0) for old, new in pairs)) for name in pairs[0][0]
+    )
     slowed = []
     for name in candidates:
         if all(name in old for old, _ in pairs):
             old, new = ([Observation(pair[side][name]) for pair in pairs] for side in (0, 1))
             change = change_between(old, new, KERNEL_US, "adjacent pairs", alpha=_ALPHA / len(candidates))
             slowed += [SlowedKernel(name, added[name], change)] * (change.outcome == "worse")
-        elif not any(name in old for old, _ in pairs) and added[name] > 2 * unseen:
-            slowed.append(SlowedKernel(name, added[name], None))
-    return slowed
+        elif not any(name in old for old, _ in pairs) and added[name] - saved > max(2 * unseen, floor):
+            slowed.append(SlowedKernel(name, added[name] - saved, None))
+    return sorted(slowed, key=lambda kernel: -kernel.added_us)

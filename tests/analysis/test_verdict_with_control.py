@@ -120,3 +120,27 @@ def test_with_no_time_for_re_runs_the_nights_pairs_tell_but_name_no_commit(serie
 def test_the_same_evidence_gives_the_same_verdict(series):
     among_eight(series, 0.9)
     assert series.night() == judge(series.evidence())
+
+
+def nights_without_time(series, count):
+    for _ in range(count):
+        series.push()
+        verdict = series.night(investigate=False)
+    return verdict
+
+
+def test_a_loss_that_no_check_has_time_for_keeps_its_first_night_through_an_odd_one(series):
+    series.push(0.92)
+    (found,) = nights_without_time(series, 3).findings
+    series.speeds[series.push()] /= 0.92  # as when the control's process was an outlier
+    series.night(investigate=False)
+    for _ in range(14):
+        (later,) = nights_without_time(series, 1).findings
+        assert (later.first_bad, later.cause, later.over) == (found.first_bad, "code", None)
+
+
+def test_a_gain_that_is_proven_late_is_no_step_of_the_machine(series):
+    series.push(1.25)
+    nights_without_time(series, 6)
+    series.driver = "2"
+    assert not [found for found in series.quiet(10).findings if found.kind == "regression"]

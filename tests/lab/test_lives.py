@@ -177,3 +177,15 @@ def test_the_oracle_objects_to_each_kind_of_untruth(lab):
     world.measured.clear()
     lab.oracle.check([true])
     assert rules.WRONG_COMMIT in broken(lab)
+
+
+def test_slow_models_leave_a_quick_one_the_time_to_name_the_commit(lab):
+    world = lab.begin(
+        1, Setup({"alpha": 10, "beta": 600, "gamma": 600}, window_hours=1.5, noise=STEADY.noise)
+    )
+    lab.quiet_nights(6)
+    slow_ones = world.of("beta", "gamma")
+    night_with(lab, Effect("speed", slow_ones, -40))
+    culprits = night_with(lab, Effect("speed", world.of("alpha"), -10))
+    lab.quiet_nights(3)
+    assert culprits <= set(lab.oracle.named)

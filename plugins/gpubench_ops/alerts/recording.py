@@ -138,7 +138,11 @@ def _update(
     member.lapsed, member.imported = None, nights[-1].purpose == Purpose.IMPORTED
     if former and not (former.state == ACCEPTED and finding.kind == "regression"):
         member.resolved_date = finding.over
-    is_searching = finding.bisection and not finding.bisection.done
+    is_searching = (
+        not finding.bisection.done
+        if finding.bisection
+        else finding.kind == "failure" and not finding.by_experiment
+    )
     # A proof is not given up for less: a search that starts again, or the history behind a carried-over alert.
     keeps_its_cause = (member.verified and is_searching) or (member.inherited and not finding.by_experiment)
     if former and (finding.over or keeps_its_cause):

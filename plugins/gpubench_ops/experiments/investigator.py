@@ -1,8 +1,11 @@
 """Measures whatever the verdicts of one GPU's series ask for, a step at a time, until they ask for nothing."""
 
 import logging
+import math
+import statistics
 from collections import Counter
 from collections.abc import Collection, Sequence
+from datetime import date
 from typing import NamedTuple
 
 from sqlalchemy import select
@@ -17,6 +20,7 @@ from gpubench_ops.night.spool import load_spool
 from gpubench_ops.records import Job, Point, Purpose
 from gpubench_ops.records.commits import short
 from gpubench_ops.warehouse import Warehouse
+from gpubench_ops.warehouse.cases import read_case_pasts
 from gpubench_ops.warehouse.results import point_of
 from gpubench_ops.warehouse.tables.alerts import CommitRange, Watch
 from gpubench_ops.warehouse.tables.results import ResultRow, Series
@@ -28,6 +32,8 @@ _PURPOSES = {"search": Purpose.BISECTION, "link": Purpose.CONTROL}
 _STEPS_A_TURN = 40
 # No verdict needs so many of one request. A series that still asks is not getting its results.
 _MOST_STEPS = 80
+# Cases count as equally quick until one's night takes this many times another's, or this long. Round numbers.
+_SLOWER, _QUICK_S = 4, 60
 
 
 class _Wanted(NamedTuple):
@@ -58,6 +64,8 @@ class Investigator:
         self._impossible: set[int] = set()
         self._experiments: dict[tuple[str, str, str], Experiment] = {}
         self._jobs: dict[str, Job] = {}
+        with warehouse.reading() as session:
+            self._pasts = read_case_pasts(session, host, date.max)
 
     def run(self) -> None:
         """Raises OutOfTime. What was measured is stored, so any later night goes on from there."""
@@ -96,9 +104,22 @@ class Investigator:
         ]
 
     def _turn(self, wanted: _Wanted) -> tuple[object, ...]:
-        """When everything slowed at once, naming the commit is worth more than confirming one more series."""
+        """Puts quick cases first, since a culprit that one of them proves takes the slow ones only a few pairs.
+
+        When everything slowed at once, naming the commit is worth more than confirming one more series.
+        """
+        past = self._pasts.get(wanted.case)
+        seconds = statistics.median(past.durations_s) if past and past.durations_s else 0
+        slowness = int(math.log(max(seconds / _QUICK_S, 1), _SLOWER))
         aim, turns = wanted.request.aim, self._steps[wanted.series.id] // _STEPS_A_TURN
-        return aim == "link", turns, aim not in ("list", "search"), -wanted.size_pct, wanted.series.id
+        return (
+            aim == "link",
+            turns,
+            slowness,
+            aim not in ("list", "search"),
+            -wanted.size_pct,
+            wanted.series.id,
+        )
 
     def _serve(self, first: _Wanted, together: Sequence[_Wanted]) -> None:
         if first.result_id not in self._jobs:

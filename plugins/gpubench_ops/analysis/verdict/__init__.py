@@ -55,9 +55,9 @@ def _judge_level(evidence: Evidence, verdict: Verdict) -> None:
     commits = Commits(code)
     mending = bool(commits.standing)
     suspects = code.suspects(mending=mending)
-    requests = [*commits.requests, *code.requests(suspects, mending=mending)]
-    suspicion = None
-    if move := code.unchecked_move(suspects):
+    move, suspicion = code.unchecked_move(mending=mending), None
+    requests = [*commits.requests, *code.requests(suspected=bool(suspects or move), mending=mending)]
+    if move:
         commits.add(move)
     elif suspects:
         for index in suspects:

@@ -16,7 +16,7 @@ from gpubench_ops.analysis.scale import log_ratio, worse_sign
 from gpubench_ops.analysis.screen import looks_changed
 from gpubench_ops.analysis.sequential import log_odds
 from gpubench_ops.analysis.verdict.evidence import Evidence, Request
-from gpubench_ops.analysis.verdict.trials import Trial, Trials
+from gpubench_ops.analysis.verdict.trials import MOST_PAIRS, Trial, Trials
 from gpubench_ops.records import Purpose
 from gpubench_ops.records.control import Expectation, Outlook
 from gpubench_ops.records.history import BuildPair
@@ -30,6 +30,7 @@ _SAME_BUILD_PAIRS = 20  # the weight of knowing that the control is the anchor i
 _KNOWN_NOISE = 4  # degrees of freedom; with fewer, a night runs two pairs
 _ONSET_DOUBT = 2  # points by which a small step in the history may be misplaced
 _CANDIDATES = 3
+_CONTROL_POINTS, _HELD_SHARE = 10, 0.3  # the control held if it moved by less than this share of a step
 
 
 @dataclass(frozen=True)
@@ -195,27 +196,44 @@ class Code:
         """Returns how far a suspect's pairs are from what was expected."""
         return statistics.median(self._differences(index)) - self.expectation(index, mending=False).difference
 
-    def unchecked_move(self, suspects: list[int]) -> Move | None:
+    def _worse_points(self, *, mending: bool) -> list[int]:
+        """Returns the latest points that look worse than the anchor, back to two in a row that do not, or a check."""
+        last, worse, doubts = len(self.points) - 1, [], 0
+        for index in range(last, max(self._anchors[-1] or 0, last - MOST_PAIRS), -1):
+            build = self.builds[index]
+            if not (self.anchor and build) or build == self.anchor or doubts == 2:
+                break
+            if self.trials.count(self.anchor, build) and not self._is_open(
+                self.trials.of(self.anchor, build), mending
+            ):
+                break
+            if found := self._differences(index, self.control):
+                expected = self.expectation(index, mending=False)
+                is_worse = statistics.median(found) - expected.difference > expected.loss / 2
+                worse, doubts = ([index, *worse], 0) if is_worse else (worse, doubts + 1)
+        return worse
+
+    def unchecked_move(self, *, mending: bool) -> Move | None:
         """Returns the move that two or more nights' pairs prove by themselves, where no check has had time."""
-        if len(suspects) < 2:
+        worse, last = self._worse_points(mending=mending), len(self.points) - 1
+        if len(worse) < 2:
             return None
-        factor = math.exp(self._sign * self.expectation(suspects[0], mending=False).difference)
-        pairs = [pair for index in suspects for pair in self._nightly[self.points[index].night]]
+        factor = math.exp(self._sign * self.expectation(worse[0], mending=False).difference)
+        nights = (self._nightly.get(point.night, ()) for point in self.points[worse[0] :])
+        pairs = (pair for night in nights for pair in night if pair.old_build == self.control)
         trial = self._trial_of(
             tuple(p._replace(old=p.old._replace(value=p.old.value and p.old.value * factor)) for p in pairs)
         )
-        return (
-            Move(self._anchors[-1] or 0, suspects[-1], trial, measured=False) if trial.direction > 0 else None
-        )
+        return Move(self._anchors[-1] or 0, last, trial, measured=False) if trial.direction > 0 else None
 
-    def requests(self, suspects: list[int], *, mending: bool) -> list[Request]:
+    def requests(self, *, suspected: bool, mending: bool) -> list[Request]:
         """Returns the check that is under way or due, and the link if it needs pairs."""
         wanted = []
         level = set(self.builds[self.moves[-1].end if self.moves else 0 :])
         for old, new in list(self._checks)[-1:]:
             if {old, new} <= level and self._is_open(self.trials.of(old, new), mending):
                 wanted.append(self._check(old, new))
-        if suspects and self.anchor and (tonight := self.builds[-1]):
+        if suspected and self.anchor and (tonight := self.builds[-1]):
             wanted.append(self._check(self.anchor, tonight))
         if self.control and self.anchor and self.control != self.anchor:
             link = self.trials.of(self.control, self.anchor)
@@ -284,6 +302,25 @@ class Code:
         level = 0.0 if control == anchor else self.trials.of(control, anchor).size
         found = [one - level for index in range(first, last + 1) for one in self._differences(index, control)]
         return log_odds(found, size, self._trial_of(()).deviation) <= -_CLEARED
+
+    def control_held(self, first: int, last: int, size: float) -> bool:
+        """Tells whether the control's own values show that the machine made no such step at point `first`."""
+        controls = [pair.old_build for pair in self._nightly.get(self.points[last].night, ())]
+        before, after = (
+            [
+                self._sign * math.log(pair.old.value)
+                for point in points
+                for pair in self._nightly.get(point.night, ())[:1]
+                if pair.old_build in controls and pair.old.value and pair.old.value > 0
+            ]
+            for points in (
+                self.points[max(first - _CONTROL_POINTS, 0) : first],
+                self.points[first : last + 1],
+            )
+        )
+        if len(before) < 2 or not after:
+            return False
+        return (statistics.median(after) - statistics.median(before)) / size < _HELD_SHARE
 
     def outlook(self, *, mending: bool, needed: list[str]) -> Outlook:
         """A new control is the latest build from before the old one failed: that night paired the two."""

@@ -40,6 +40,7 @@ _CREEP_EVERY, _CREEP_POINTS = 4, 8
 _SUSPECT_SCORE, _THOROUGH_SCORE = 2.5, 2.0
 # A young series may have been steady by chance, so until it has this many points it is taken for a noisy one.
 _YOUNG_POINTS, _YOUNG_NOISE = 11, 0.02
+_STILL_SHARE = 0.3  # of a step
 _UNCHECKED_POINTS = 4  # a step waits this long for the pairs that would tell code from machine
 
 
@@ -373,11 +374,21 @@ class Machine:
         return [
             self._finding(shift)
             for shift in self._shifts
-            if shift.far_worse
-            or shift.inherited
-            or not isinstance(shift.cleared, Request)
-            or last - shift.found >= _UNCHECKED_POINTS
+            if not self._is_artefact(shift)
+            and (
+                shift.far_worse
+                or shift.inherited
+                or not isinstance(shift.cleared, Request)
+                or last - shift.found >= _UNCHECKED_POINTS
+            )
         ]
+
+    def _is_artefact(self, shift: _Shift) -> bool:
+        """Tells whether neither side moved, so that the step is only where a change in the code was misdated."""
+        before = self._raw[max(shift.level_start, shift.first - _BEFORE_POINTS) : shift.first]
+        moved = np.median(self._raw[shift.first : shift.found + 1]) - np.median(before)
+        is_still = not shift.inherited and moved / shift.size < _STILL_SHARE
+        return bool(is_still) and self._code.control_held(shift.first, shift.found, shift.size)
 
     def _finding(self, shift: _Shift) -> Finding:
         points, first = self._points, shift.first
@@ -393,6 +404,13 @@ class Machine:
         cause, evidence = cause_of(changed, code_cleared=is_cleared), self._basis(shift, len(new))
         if shift.creep:
             cause = "unknown"
+        elif (
+            not is_cleared and "build" in changed and self._code.control_held(first, shift.found, shift.size)
+        ):
+            cause, evidence = (
+                "code",
+                f"{len(new)} points against the earlier nights; the control did not move",
+            )
         elif not is_cleared and rare and rare != set(changed) and cause == "unknown" != cause_of(rare):
             cause = cause_of(rare)
             evidence += f"; {' and '.join(sorted(set(changed) - rare))} changed too, as on most nights"

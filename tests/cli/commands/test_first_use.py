@@ -39,7 +39,7 @@ def test_a_toolbox_is_found_checked_and_measured(llama_builds, gdn_model, tmp_pa
     problems = [
         check["finding"] for check in command("doctor", code=1)["checks"] if check["state"] == "problem"
     ]
-    assert problems == ["no llama-bench on the environment's PATH"]
+    assert problems == ["no llama-completion or llama-cli on the environment's PATH"]
     configure(bin_dir=f"/run/host{llama_builds['9222'].resolve()}")
     assert command("doctor")["ok"]
     (result,) = command("run")["results"]

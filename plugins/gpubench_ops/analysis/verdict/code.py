@@ -198,7 +198,7 @@ class Code:
 
     def _worse_points(self, *, mending: bool) -> list[int]:
         """Returns the latest points that look worse than the anchor, back to two in a row that do not, or a check."""
-        last, worse, doubts = len(self.points) - 1, [], 0
+        last, worse, doubts = len(self.points) - 1, list[int](), 0
         for index in range(last, max(self._anchors[-1] or 0, last - MOST_PAIRS), -1):
             build = self.builds[index]
             if not (self.anchor and build) or build == self.anchor or doubts == 2:

@@ -144,3 +144,27 @@ def test_a_gain_that_is_proven_late_is_no_step_of_the_machine(series):
     nights_without_time(series, 6)
     series.driver = "2"
     assert not [found for found in series.quiet(10).findings if found.kind == "regression"]
+
+
+def two_losses(series, first, second):
+    culprits = []
+    for factor in (first, second):
+        culprits.append(series.push(factor))
+        series.quiet(2)
+    return culprits
+
+
+@pytest.mark.parametrize("accepted", [False, True])
+def test_a_fix_of_one_of_two_equal_losses_ends_only_the_later(series, accepted):
+    first, second = two_losses(series, 0.9, 0.9)
+    series.accepted = frozenset([second] * accepted)
+    series.push(1 / 0.9)
+    (left,) = (found for found in series.quiet(2).findings if not found.over)
+    assert (left.culprit, left.partly_mended) == (first, None)
+
+
+def test_a_loss_is_resolved_under_a_later_one_that_was_accepted(series):
+    _, second = two_losses(series, 0.6, 0.9)
+    series.accepted = frozenset([second])
+    series.push(1.01 / 0.6)
+    assert blamed(series.quiet(2)) == [second]

@@ -189,3 +189,16 @@ def test_slow_models_leave_a_quick_one_the_time_to_name_the_commit(lab):
     culprits = night_with(lab, Effect("speed", world.of("alpha"), -10))
     lab.quiet_nights(3)
     assert culprits <= set(lab.oracle.named)
+
+
+def test_accepting_a_loss_with_no_culprit_yet_does_not_silence_another_model(lab):
+    world = lab.begin(
+        1, Setup({"alpha": 10, "beta": 600, "gamma": 600}, window_hours=1.5, noise=STEADY.noise)
+    )
+    lab.quiet_nights(6)
+    night_with(lab, Effect("speed", world.of("beta"), -40), Effect("speed", world.of("gamma"), -20))
+    while not lab.alerts:
+        lab.quiet_nights(1)
+    lab.triage(lab.alerts[0], "accept")
+    lab.quiet_nights(4)
+    assert all(any(model in message.body for message in world.messages) for model in ("beta", "gamma"))

@@ -176,7 +176,8 @@ def _alert_for(session: Session, series: Series, member: AlertMember, finding: F
     signature = _signature(finding, series.host)
     if former and former.culprit == finding.culprit and (finding.culprit or former.signature == signature):
         return former
-    if found := alert_of(session, finding.kind, signature, finding.culprit, _span(finding)):
+    found = alert_of(session, finding.kind, signature, finding.culprit, _span(finding))
+    if found and not _is_accepted_for_others(found, series):
         return found
     is_unexplained = former and not former.culprit
     others = [other for other in former.members if other.stands and other is not member] if former else []
@@ -188,6 +189,12 @@ def _alert_for(session: Session, series: Series, member: AlertMember, finding: F
             alert.state, alert.muted_until, alert.note = former.state, former.muted_until, former.note
     alert.signature, alert.culprit = signature, finding.culprit
     return alert
+
+
+def _is_accepted_for_others(alert: Alert, series: Series) -> bool:
+    """Accepting a loss whose cause is not known yet says nothing of another series, whose cause may differ."""
+    is_vague = alert.cause in ("code", "unknown") and not alert.culprit and alert.kind == "regression"
+    return alert.state == ACCEPTED and is_vague and all(m.series_id != series.id for m in alert.members)
 
 
 def _copy(finding: Finding, member: AlertMember) -> None:

@@ -219,12 +219,18 @@ class Code:
         if len(worse) < 2:
             return None
         factor = math.exp(self._sign * self.expectation(worse[0], mending=False).difference)
-        nights = (self._nightly.get(point.night, ()) for point in self.points[worse[0] :])
-        pairs = (pair for night in nights for pair in night if pair.old_build == self.control)
-        trial = self._trial_of(
-            tuple(p._replace(old=p.old._replace(value=p.old.value and p.old.value * factor)) for p in pairs)
-        )
-        return Move(self._anchors[-1] or 0, last, trial, measured=False) if trial.direction > 0 else None
+        # The latest two first, since a second loss would make all of them together look like noise.
+        for first in dict.fromkeys((worse[-2], worse[0])):
+            nights = (self._nightly.get(point.night, ()) for point in self.points[first:])
+            pairs = (pair for night in nights for pair in night if pair.old_build == self.control)
+            trial = self._trial_of(
+                tuple(
+                    p._replace(old=p.old._replace(value=p.old.value and p.old.value * factor)) for p in pairs
+                )
+            )
+            if trial.direction > 0:
+                return Move(self._anchors[-1] or 0, last, trial, measured=False)
+        return None
 
     def requests(self, *, suspected: bool, mending: bool) -> list[Request]:
         """Returns the check that is under way or due, and the link if it needs pairs."""

@@ -1,8 +1,10 @@
 """Turns the code's moves into findings: which commits are at fault, and which of them have been mended."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from gpubench_ops.analysis.sequential import log_odds
 from gpubench_ops.analysis.verdict.code import Code, Move
 from gpubench_ops.analysis.verdict.evidence import Commit, Finding, Request
 from gpubench_ops.analysis.verdict.search import Search, Step
@@ -38,9 +40,12 @@ def _name(step: Step) -> str:
     return f"llama.cpp {short(step.old.commit)}..{short(step.new.commit)}"
 
 
-def _same_size(gain: Trial, loss: Trial) -> bool:
-    error = math.sqrt(sum(trial.deviation**2 / len(trial.differences) for trial in (gain, loss)))
-    return abs(gain.size + loss.size) <= max(3 * error, loss.size / 5)
+def _left_after(gain: Trial, losses: Sequence[_Cause]) -> int:
+    """Is 1 if a gain is clearly smaller than these losses together, -1 if it is clearly larger, and otherwise 0."""
+    trials = [cause.step.trial for cause in losses]
+    error = math.sqrt(sum(trial.deviation**2 / len(trial.differences) for trial in (gain, *trials)))
+    lost = sum(trial.size for trial in trials)
+    return 0 if abs(gain.size + lost) <= max(3 * error, lost / 5) else 1 if gain.size + lost > 0 else -1
 
 
 class Commits:
@@ -129,49 +134,63 @@ class Commits:
         return next(i for i in range(move.start + 1, move.end + 1) if self._code.builds[i] in later)
 
     def _mend(self, gain: Step, index: int) -> None:
-        """Works out which of the standing causes a gain ends, if any."""
+        """Works out which causes a gain ends, if any. An accepted one may be what it mends."""
         standing = self.standing
-        named = next((cause for cause in standing if gain.new.reverts(cause.step.new)), None)
-        alike = [cause for cause in standing if _same_size(gain.trial, cause.step.trial)]
-        whole = self._is_back(standing[0], gain)
-        if whole is None:
+        live = [cause for cause in self._causes[self._causes.index(standing[0]) :] if cause.over is None]
+        named = next((cause for cause in live if gain.new.reverts(cause.step.new)), None)
+        ended = self._ended_by(gain, live, named)
+        if ended is None:
             return
-        if whole:
-            for cause in standing:
-                cause.over = index
+        for cause in ended:
+            cause.over = index
+        if ended == [named] and named:
+            for later in live[live.index(named) + 1 :][:1]:
+                later.baseline = named.baseline
+        if ended and _left_after(gain.trial, ended) >= 0:
             return
-        # Others stand between the first cause and its baseline, so only a revert or the latest cause can end.
-        shielded = [c for c in self._causes if c.over is None and c.index >= standing[0].index] != standing[
-            :1
-        ]
-        matched = named or (alike[0] if alike == standing[-1:] else None)
-        if shielded and matched and matched in alike:
-            is_latest = matched is [c for c in self._causes if c.over is None][-1]
-            back = self._is_back(matched, gain) if is_latest and not named else True
-            if back is None:
-                return
-            if back:
-                matched.over = index
-                for later in standing[standing.index(matched) + 1 :][:1]:
-                    later.baseline = matched.baseline
-                return
-        for cause in [named] if named else standing:
+        for cause in [named] if named and not ended else self.standing:
             cause.partly_mended = _name(gain)
-        if not shielded and (left := self._code.trials.of(standing[0].baseline, gain.new.build)).differences:
-            standing[0].left = left.change
+        if (
+            live == standing[:1]
+            and (left := self._code.trials.of(live[0].baseline, gain.new.build)).differences
+        ):
+            live[0].left = None if ended else left.change
 
-    def _is_back(self, cause: _Cause, gain: Step) -> bool | None:
-        """Says whether the gain's build is as good as the cause's baseline. None while more pairs are needed."""
+    def _ended_by(self, gain: Step, live: list[_Cause], named: _Cause | None) -> list[_Cause] | None:
+        """Returns the causes whose baseline the gain reaches, or else one that it reverts. None while pairs are needed.
+
+        Of two causes of one size, it is the later that ends: only its baseline has been measured again.
+        """
+        is_reverted = named is not None and _left_after(gain.trial, [named]) == 0
+        for at, cause in enumerate(live):
+            is_their_size = not is_reverted and _left_after(gain.trial, live[at:]) == 0
+            if (not at or is_their_size) and (back := self._is_back(cause, gain)) is not False:
+                return live[at:] if back else None
+        if named and is_reverted and len(live) > 1:
+            return [named]
+        # Losses that were accepted since are part of the baseline.
+        accepted = sum(cause.step.trial.size for cause in live if self._is_accepted(cause))
+        if accepted and _left_after(gain.trial, self.standing) <= 0:
+            back = self._is_back(live[0], gain, accepted)
+            return None if back is None else self.standing * back
+        return []
+
+    def _is_back(self, cause: _Cause, gain: Step, allowed: float = 0) -> bool | None:
+        """Says whether the gain's build is as good as the cause's baseline, less an `allowed` loss.
+
+        None while more pairs are needed.
+        """
         if cause.baseline == gain.new.build:
             return True
         trial = self._code.trials.of(cause.baseline, gain.new.build)
         tolerance = max(2 * self._evidence.min_change, _TOLERANCE_DEVIATIONS * trial.deviation)
-        odds = trial.log_odds(min(tolerance, cause.step.trial.size))
-        if len(trial.differences) >= 2 and (abs(odds) >= _BACK or trial.is_spent):
+        left = [difference - allowed for difference in trial.differences]
+        odds = log_odds(left, min(tolerance, cause.step.trial.size), trial.deviation)
+        if len(left) >= 2 and (abs(odds) >= _BACK or trial.is_spent):
             return odds < 0
         if trial.is_spent:  # the baseline no longer runs, so the steps since are added up
             since = [c.step.trial.size for c in self._causes[self._causes.index(cause) :] if c.over is None]
-            return sum(since) + gain.trial.size < tolerance / 2
+            return sum(since) + gain.trial.size - allowed < tolerance / 2
         self._asked.append(
             (Request("search", trial.old, trial.new, trial.lacking(tolerance, _BACK)), [cause])
         )

@@ -19,8 +19,10 @@ MARKERS_BY_USE = {
     "llama": {"llama_builds"},
     "postgresql": {"postgres", "postgresql"},
 }
-# These run whole PyTorch models, for 20 to 40 CPU seconds each.
+# These run whole PyTorch models or many builds, for 20 to 40 CPU seconds each.
 SLOW_TESTS = {
+    "test_a_broken_build_is_traced_to_its_commit_and_its_mend_is_seen",
+    "test_a_sweeps_rise_in_memory_is_traced_to_its_commit",
     "test_mamba2_trains_on_the_numeric_columns_of_a_parquet_file",
     "test_small_mode_and_then_a_failure",
     "test_the_built_in_model_is_steady_and_falls_just_short_of_4x",
@@ -50,9 +52,9 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def llama_builds():
-    """Folders of real llama.cpp programs: three conda-forge builds, and current source."""
+    """Folders of real llama.cpp programs: three conda-forge builds, current source, and a tree of 2024."""
     root = Path(os.environ.get("GPUBENCH_TEST_LLAMA", REPOSITORY / ".test-llama"))
-    builds = {name: root.resolve() / name / "bin" for name in ("5649", "7423", "9222", "current")}
+    builds = {name: root.resolve() / name / "bin" for name in ("5649", "7423", "9222", "current", "2024")}
     if not all((folder / "llama-bench").exists() for folder in builds.values()):
         missing("real llama.cpp builds (make test-tools)")
     return builds

@@ -27,6 +27,8 @@ DEFAULTS = {
     "fault": "",  # a key of CRASHES, or no_gpu, hang, prompt, cut_log, merged, cut_row, header_only, long_log
     "fault_when": "",  # a regular expression for "pp512 ub512 MODEL", or for "completion MODEL"
     "fault_calls": "",  # such as "2,3": only in these calls, counted from 1 in the `calls` file
+    "slow_when": "",  # a regular expression for its arguments, under which it has half the speed
+    "reports": "{}",  # JSON: fields of a row that differ from what was asked, as behind a wrapper
     "calls": "",  # a file that gets a JSON line for each measuring call
 }
 CRASHES = {
@@ -41,7 +43,7 @@ SHARED_FLAGS = (
     "--model --n-gpu-layers --device --batch-size --ubatch-size --cache-type-k --cache-type-v --threads"
 )
 FLAGS = {
-    "llama-bench": f"{SHARED_FLAGS} --repetitions --n-prompt --n-gen --n-depth --progress",
+    "llama-bench": f"{SHARED_FLAGS} --repetitions --n-prompt --n-gen --n-depth --progress --delay",
     "llama-completion": f"{SHARED_FLAGS} --ctx-size --prompt --n-predict",
 }
 SWITCHES = ("--verbose", "--list-devices", "--version", "--help")
@@ -135,16 +137,19 @@ class Fake:
                 log(f"ggml_vulkan: {device[6:]} = {name} | uma: 0 | fp16: 1 | matrix cores: {cores}")
         if fault == "no_model":
             self.stop(fault)
-        used = self.option("--device", next(iter(self.devices), None))
+        used = re.split("[,/]", self.option("--device", ",".join(self.devices)))
         if "--verbose" in self.words:
-            self.describe_model(used if used in self.devices else None)
+            self.describe_model([device for device in used if device in self.devices])
         time.sleep(float(self.settings["sleep_s"]))
 
-    def describe_model(self, device):
-        if device:
+    def describe_model(self, devices):
+        layers = min(int(self.option("--n-gpu-layers", 5)), 5)
+        for device in devices:
             log(f"llama_model_load: using device {device} ({self.devices[device]}) - 8000 MiB free")
-            log("load_tensors: offloaded 5/5 layers to GPU")
-        log(f"load_tensors: {device or 'CPU'} model buffer size = 6.00 MiB")
+        if devices:
+            log(f"load_tensors: offloaded {layers}/5 layers to GPU")
+        for holder in devices if devices and layers else ["CPU"]:
+            log(f"load_tensors: {holder} model buffer size = 6.00 MiB")
         outcome = {"enabled": "enabled", "disabled": "not supported, set to disabled"}.get(
             self.settings["gdn"]
         )
@@ -215,6 +220,8 @@ class Fake:
 
     def row(self, prompt, generated, ubatch):
         speed = float(self.settings["pp" if prompt else "tg"]) * self.scale
+        if self.settings["slow_when"] and re.search(self.settings["slow_when"], " ".join(self.words)):
+            speed /= 2
         return {
             "build_commit": self.settings["build"],
             "build_number": 1,
@@ -229,6 +236,9 @@ class Fake:
             "avg_ts": speed,
             "stddev_ts": 0,
             "samples_ts": [speed] * int(self.option("--repetitions")),
+            "type_k": self.option("--cache-type-k", "f16"),
+            "flash_attn": {"on": 1, "off": 0, "auto": -1}[self.option("--flash-attn", "auto")],
+            **json.loads(self.settings["reports"]),
         }
 
 

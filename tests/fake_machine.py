@@ -61,19 +61,23 @@ class FakeMachine:
         self._programs(folder / "own", "0123abc")
         self.add_models("qwen")
 
-    def _programs(self, folder, build):
+    def _programs(self, folder, build, **behaviour):
+        settings = shlex.join(f"{k}={v}" for k, v in fake_llama.variables(**behaviour).items())
         for name in fake_llama.FLAGS:
             program = shlex.quote(str(self._fake / name))
-            _script(folder / name, f'set -a; FAKE_LLAMA_BUILD={build}; . "$FAKE_DRIVER"; exec {program} "$@"')
+            _script(
+                folder / name,
+                f'set -a; FAKE_LLAMA_BUILD={build}; . "$FAKE_DRIVER"; exec env {settings} {program} "$@"',
+            )
 
     def add_models(self, *names):
         (self.folder / "models").mkdir(exist_ok=True)
         for name in names:
             shutil.copy(self._model, self.folder / "models" / f"{name}.gguf")
 
-    def commit(self, moment):
-        """A new llama.cpp commit, made at that time."""
-        self._programs(self.source / "tools", "fedcba9")
+    def commit(self, moment, **behaviour):
+        """A new llama.cpp commit, made at that time. `behaviour` holds settings of the fake llama.cpp."""
+        self._programs(self.source / "tools", "fedcba9", **behaviour)
         _script(self.source / "tools/completion/stamp", f"# {moment}")
         (self.source / "CMakeLists.txt").write_text(_CMAKE_LISTS)
         who = {"NAME": "test", "EMAIL": "test@example.invalid", "DATE": moment.isoformat()}

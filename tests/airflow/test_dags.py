@@ -177,3 +177,21 @@ def test_two_dates_that_end_together_do_not_wait_for_each_other():
 def test_up_refuses_a_port_that_is_taken(machine):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(InputError, match="--port"):
         LocalAirflow(machine.path, taken.getsockname()[1]).running().__enter__()
+
+
+def test_tasks_on_several_gpus_never_run_beside_those_on_one_of_them(machine):
+    for name, gpu in (("radv", ["left", "right"]), ("one", "left"), ("other", "right")):
+        machine.add_environment(name, gpu=gpu)
+    gpus = {"left": {"device": "01:00.0"}, "right": {"device": "02:00.0"}}
+    config = machine.write_config(gdn={"pinned": ["qwen"]}, host={"gpus": gpus})
+    dags = all_dags()
+    for dag, steps in (("nightly", ("gdn_pinned", "gdn", "backfill")), ("analysis", ("investigate",))):
+        for step in steps:
+            left, right, both = (
+                dags[f"gpubench_{dag}"].get_task(f"{HOST}.{gpu}.{step}") for gpu in (*gpus, "left_and_right")
+            )
+            assert {left.task_id, right.task_id} <= both.upstream_task_ids
+            assert (
+                right.task_id not in left.get_flat_relative_ids(upstream=True) | left.get_flat_relative_ids()
+            )
+            assert (both.trigger_rule, both.pool in pools(config)) == ("all_done", True)

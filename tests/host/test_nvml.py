@@ -187,5 +187,5 @@ def test_the_drivers_code_tells_a_dead_gpu_from_an_unreadable_one(library, monke
 )
 def test_the_kind_of_a_failure_and_not_its_wording_says_that_a_gpu_is_dead(monkeypatch, failure, fault):
     monkeypatch.setattr(gpu_health, "RESET_WAIT_S", 0)
-    monkeypatch.setattr(gpu_health, "select_gpu", Mock(side_effect=failure))
+    monkeypatch.setattr(gpu_health, "device_of", Mock(side_effect=failure))
     assert gpu_health.probe(made.job()) == fault

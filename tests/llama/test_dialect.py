@@ -1,7 +1,8 @@
 import pytest
 
 from gpubench_ops.errors import InputError
-from gpubench_ops.llama.dialect import UnsupportedFlag, bench_arguments, completion_arguments
+from gpubench_ops.llama.dialect import bench_arguments, completion_arguments
+from gpubench_ops.llama.options import UnsupportedFlag
 
 BENCH = """\
   -r, --repetitions <n>

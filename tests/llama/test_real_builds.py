@@ -55,7 +55,7 @@ def complete(bin_dir, model, *more, **settings):
 def test_bench_runs_exactly_the_tests_asked_for(llama_builds, models, build, tests):
     program = llama_builds[build] / "llama-bench"
     params = {"n_ubatch": 4096, "flash_attn": 1, "type_k": "q8_0", "type_v": "q8_0"}
-    settings = {"tests": tests, "repetitions": 2, "params": params | {"threads": 1}, "verbose": True}
+    settings = {"tests": tests, "repetitions": 2, "params": params | {"n_threads": 1}, "verbose": True}
     arguments = bench_arguments(help_text(program), model=str(models["grouped"]), gpu=False, **settings)
     log, exit_code = run(program, *arguments)
     assert classify(log, exit_code) == (Status.OK, None)
@@ -95,7 +95,8 @@ def test_real_failures(llama_builds, models, build):
     "shape", [RunShape(20000, 300), RunShape(9000, 1024, "q4_0", 3)], ids=["f16", "q4_0"]
 )
 def test_predicted_buffers_are_those_that_llama_cpp_prints(llama_builds, models, build, kind, shape):
-    settings = {"context": shape.context, "n_ubatch": shape.n_ubatch, "kv_type": shape.kv_type}
+    params = {"n_ubatch": shape.n_ubatch, "type_k": shape.kv_type, "type_v": shape.kv_type}
+    settings = {"context": shape.context, "params": params}
     log, exit_code = complete(llama_builds[build], models[kind], "-np", str(shape.sequences), **settings)
     assert classify(log, exit_code) == (Status.OK, None)
     layout = memory_layout(read_metadata(models[kind]))

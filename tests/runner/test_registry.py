@@ -7,9 +7,10 @@ import pytest
 from gpubench_ops.llama.memory.sweep import SweepFacts as LlamaSweepFacts
 from gpubench_ops.night.cases import Catalogue
 from gpubench_ops.records import Environment, Model, Purpose, Result
-from gpubench_ops.records.metric import SHARED_METRICS
+from gpubench_ops.records.metric import GPU_VRAM_MIB, SHARED_METRICS
 from gpubench_ops.runner.registry import all_metrics, all_suites
 from gpubench_ops.runner.suite import NIGHTLY_POINT, Case
+from gpubench_ops.suites.command.known_tests import remember
 from gpubench_ops.suites.conv.suite import PUBLISHED
 from gpubench_ops.suites.gdn.suite import GdnFacts
 from gpubench_ops.suites.vram_sweep.assessment import SweepFacts
@@ -18,6 +19,7 @@ from tests.conftest import REPOSITORY
 from tests.fake_machine import HOST, machine  # noqa: F401
 
 EVERY_KIND_OF_POINT = {
+    "command": {"benchmarks": {"shell": {"command": "a", "format": "google-benchmark"}}},
     "vram_sweep": {
         "budgets_mib": [1000],
         "workloads": {"torch": {"declared_mib": {32: 900}}, "shell": {"command": "run {batch_size}"}},
@@ -33,6 +35,7 @@ def test_a_suite_lists_exactly_the_metrics_that_it_plans(name, gdn_model):
     points = [PUBLISHED] if name == "conv" else []
     for backend in ("cpu", "vulkan", "cuda", "hip"):
         environment = Environment(name="e", backend=backend, python="python3")
+        remember(environment, "shell", ["BM_copy"])
         cases = suite.plan(settings, environment, [Model(name="m", path=gdn_model)])
         points += [point for case in cases for point in case.points]
     assert {point.metric for point in points} == {metric.name for metric in suite.metrics}
@@ -43,7 +46,11 @@ def test_a_suite_lists_exactly_the_metrics_that_it_plans(name, gdn_model):
 
 
 def test_no_name_is_defined_in_two_ways():
-    defined = {*SHARED_METRICS, *(metric for suite in all_suites().values() for metric in suite.metrics)}
+    defined = {
+        *SHARED_METRICS,
+        GPU_VRAM_MIB,
+        *(metric for suite in all_suites().values() for metric in suite.metrics),
+    }
     assert sorted(metric.name for metric in defined) == sorted(all_metrics())
 
 

@@ -76,13 +76,20 @@ def test_todays_results_and_plans_keep_their_meaning(warehouse, change_defaults,
     assert list(map(meaning, stored_jobs(warehouse))) == [expected] * 2
 
 
+_NEW_FIELDS = {
+    "gpu": {"members"},
+    "revision": {"parent": True, "source": {"project"}},
+    "environment": {"recipe": {"command": True, "source": {"project"}}},
+}
+
+
 def test_the_first_releases_backup_keeps_its_meaning(warehouse, change_defaults, tmp_path):
     change_defaults()
     restore(as_sqlite(FIRST_RELEASE, tmp_path / "backup.db"), warehouse)
     jobs = {job.id: job for job in stored_jobs(warehouse)}
     for path in FIRST_RELEASE.glob("results/*/result.json"):
         written = json.loads(path.read_text())["job"]  # a result file has every field but the settings
-        read = jobs[written["id"]].model_dump(mode="json", exclude={"revision": {"parent"}})
+        read = jobs[written["id"]].model_dump(mode="json", exclude=_NEW_FIELDS)
         assert {
             name: read[name] for name in written.keys() - {"suite", "settings"}
         }.items() <= written.items()

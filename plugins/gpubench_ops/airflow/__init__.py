@@ -18,6 +18,7 @@ _MODULES = {
     "host_operators": ("PlanOperator", "QualityCheckOperator", "ReleaseHostOperator"),
     "job_operators": (
         "BuildOperator",
+        "CommandOperator",
         "ConvDatasetOperator",
         "GdnOperator",
         "LlamaMemoryOperator",

@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from airflow.providers.standard.operators.empty import EmptyOperator
-from airflow.sdk import DAG, AssetOrTimeSchedule, Context, CronTriggerTimetable
+from airflow.sdk import DAG, AssetOrTimeSchedule, Context, CronTriggerTimetable, chain_linear
 
 from gpubench_ops.airflow.base import RESULTS, GpubenchOperator, dag_settings, on_host
-from gpubench_ops.airflow.names import ANALYSIS_DAG, gpu_names, pool_name
+from gpubench_ops.airflow.names import ANALYSIS_DAG, gpu_names, in_turns, pool_name, task_name
 from gpubench_ops.airflow.wiring import PickOperator
 from gpubench_ops.config import Config, load_config
 from gpubench_ops.errors import TemporaryError
+from gpubench_ops.records.job import GROUP_MARK
 
 _DESCRIPTION = (
     "Finds regressions in new results, measures them again, names their cause, and delivers alerts."
@@ -76,16 +77,24 @@ def analysis_dag(config_path: str | Path | None = None, **dag_arguments: Any) ->
         # A second leaf, so that a failed investigation shows although the alerts went out.
         outcome = EmptyOperator(task_id="outcome", trigger_rule="none_failed")
         for host in config.hosts:
+            tasks = []
             for gpu in gpu_names(config, host):
                 owed = PickOperator(
-                    task_id=f"{host}.{gpu}.owed", plan_task=detect.task_id, stage=pool_name(host, gpu)
+                    task_id=f"{host}.{task_name(gpu)}.owed",
+                    plan_task=detect.task_id,
+                    stage=pool_name(host, gpu),
                 )
                 investigate = InvestigateOperator.partial(
-                    task_id=f"{host}.{gpu}.investigate",
+                    task_id=f"{host}.{task_name(gpu)}.investigate",
+                    # A group's turn comes after its members', which are skipped if they owe nothing.
+                    trigger_rule="all_done" if GROUP_MARK in gpu else "all_success",
                     host=host,
                     pool=pool_name(host, gpu),
                     **shared,
                     **on_host(config, host),
                 )
-                detect >> owed >> investigate.expand(gpu=owed.output) >> [deliver, outcome]
+                tasks.append((gpu, investigate.expand(gpu=owed.output)))
+                detect >> owed >> tasks[-1][1] >> [deliver, outcome]
+            if len(turns := in_turns(tasks)) > 1:
+                chain_linear(*turns)
     return dag

@@ -25,15 +25,15 @@ _SHA256 = "832db0699007f1be95a7e41ef12e88926b02ba836461e36a36372db2760c1a2e"
 log = logging.getLogger("gpubench_ops.demo")
 
 
-def fetch_archive() -> Path:
+def fetch_archive(version: str = _VERSION, sha256: str = _SHA256) -> Path:
     """Downloads the source through pip, which needs no git and uses whichever index installed gpubench."""
     folder = state_folder("sources")
-    archive = folder / f"{_PACKAGE}-{_VERSION}.tar.gz"
+    archive = folder / f"{_PACKAGE}-{version}.tar.gz"
     if archive.exists():
         return archive
     log.info("Downloading llama.cpp's source (77 MB)")
     pin = folder / "demo-source.txt"
-    pin.write_text(f"{_PACKAGE}=={_VERSION} --hash=sha256:{_SHA256}\n")
+    pin.write_text(f"{_PACKAGE}=={version} --hash=sha256:{sha256}\n")
     options = ["--quiet", "--no-deps", "--no-binary", _PACKAGE, "--requirement", pin, "--dest", folder]
     done = subprocess.run(
         [sys.executable, "-m", "pip", "download", *map(str, options)],

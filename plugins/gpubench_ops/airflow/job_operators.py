@@ -134,6 +134,10 @@ class QuantizationOperator(JobOperator):
     suite = "quantization"
 
 
+class CommandOperator(JobOperator):
+    suite = "command"
+
+
 class ConvDatasetOperator(JobOperator):
     suite = "conv"
 

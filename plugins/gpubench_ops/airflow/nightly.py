@@ -10,7 +10,14 @@ from gpubench_ops.airflow.backfill import BackfillOperator, DriverVerdictOperato
 from gpubench_ops.airflow.base import RESULTS, dag_settings, on_host
 from gpubench_ops.airflow.host_operators import PlanOperator, QualityCheckOperator, ReleaseHostOperator
 from gpubench_ops.airflow.job_operators import operator_for
-from gpubench_ops.airflow.names import BUILD_STAGE, NIGHTLY_DAG, backfill_stage, pool_name, suite_stage
+from gpubench_ops.airflow.names import (
+    BUILD_STAGE,
+    NIGHTLY_DAG,
+    backfill_stage,
+    in_turns,
+    pool_name,
+    suite_stage,
+)
 from gpubench_ops.airflow.wiring import PickOperator, ShowFailuresOperator
 from gpubench_ops.config import Config, load_config
 from gpubench_ops.records import NO_GPU
@@ -83,20 +90,27 @@ def _host_tasks(config: Config, host: str, shared: dict[str, Any]) -> QualityChe
     builds = [stage(BUILD_STAGE, BUILD_STAGE, max_active_tis_per_dagrun=1)]
     gpus = {suite: _gpus_of(config, host, suite) for suite in config.suites}
     pinned, rotating = (
-        [
-            stage(suite_stage(gpu, suite, pinned=is_pinned), suite, pool=pool_name(host, gpu))
-            for suite, settings in config.suites.items()
-            if settings.pinned or not is_pinned
-            for gpu in gpus[suite]
-        ]
+        in_turns(
+            [
+                (gpu, stage(suite_stage(gpu, suite, pinned=is_pinned), suite, pool=pool_name(host, gpu)))
+                for suite, settings in config.suites.items()
+                if settings.pinned or not is_pinned
+                for gpu in gpus[suite]
+            ]
+        )
         for is_pinned in (True, False)
     )
     # Airflow's usual weights are 1 or more, so any other task gets the GPU's pool first.
     last_in_line = {"priority_weight": 0, "weight_rule": "absolute"}
-    backfills = [
-        stage(backfill_stage(gpu), BackfillOperator.suite, pool=pool_name(host, gpu), **last_in_line)
-        for gpu in dict.fromkeys(gpu for of_suite in gpus.values() for gpu in of_suite)
-    ]
+    backfills = in_turns(
+        [
+            (
+                gpu,
+                stage(backfill_stage(gpu), BackfillOperator.suite, pool=pool_name(host, gpu), **last_in_line),
+            )
+            for gpu in dict.fromkeys(gpu for of_suite in gpus.values() for gpu in of_suite)
+        ]
+    )
     release = ReleaseHostOperator(task_id=f"{host}.release", host=host, **shared)
     check = QualityCheckOperator(
         task_id=f"{host}.quality_check",
@@ -107,9 +121,9 @@ def _host_tasks(config: Config, host: str, shared: dict[str, Any]) -> QualityChe
         retry_delay=timedelta(minutes=5),
         **shared,
     )
-    chain_linear(*filter(None, [builds, pinned, rotating]))
-    for last in (*(rotating or builds), *backfills):
-        last >> release
+    chain_linear(builds, *pinned, *rotating, [release])
+    if backfills:
+        chain_linear(*backfills, [release])
     release >> check
     # The check succeeds whatever was measured, so by itself it would leave the run green.
     outcome = ShowFailuresOperator(

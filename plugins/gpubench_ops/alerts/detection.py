@@ -118,6 +118,7 @@ def _examine(session: Session, rows: Sequence[tuple[Watch, Series]], settings: A
         if nights and _is_retired(nights, newest):
             record(session, series, None, own, nights)
         elif nights:
+            suite = all_suites().get(series.suite)
             evidence = Evidence(
                 settings.metric(point_of(series)).replace(watched=series.watched, better=series.better),
                 fingerprints=fingerprints,
@@ -128,8 +129,7 @@ def _examine(session: Session, rows: Sequence[tuple[Watch, Series]], settings: A
                 ),
                 baseline_from=watch.baseline_from or date.min,
                 inherited=_inherited(own),
-                runs_old_builds=series.suite in all_suites()
-                and bool(all_suites()[series.suite].needs.programs),
+                runs_old_builds=bool(suite and (suite.needs.programs or suite.runs_projects)),
                 thorough=settings.thorough,
                 **vars(_without_echoes(session, series, measured[series.id])),
             )

@@ -8,11 +8,12 @@ from sqlalchemy.orm import Session
 
 from gpubench_ops.alerts.kernels import kernels_slowed_between
 from gpubench_ops.alerts.lifecycle import ACCEPTED, standing
-from gpubench_ops.alerts.neighbours import environments_that_held
+from gpubench_ops.alerts.neighbours import environments_that_held, settings_that_held
 from gpubench_ops.analysis.kernels import SlowedKernel
 from gpubench_ops.config.alert_settings import Severity
-from gpubench_ops.records import Record, Task
+from gpubench_ops.records import Job, Record, Scalar, Task
 from gpubench_ops.records.bisection import Bisection
+from gpubench_ops.runner.registry import all_suites
 from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember, BisectionRow, Watch
 from gpubench_ops.warehouse.tables.results import ResultRow, Series
 
@@ -70,6 +71,9 @@ class AlertView(Record):
     note: str | None
     bisection: Bisection | None
     held: tuple[str, ...]  # environments that ran the same test, and did not move
+    held_settings: tuple[str, ...] = ()  # the same for other settings, in the lead's own environment
+    project: str | None = None  # whose builds these are, where that is known
+    flags: dict[str, Scalar] = {}  # of the lead's preset
     kernels: tuple[str, ...]
     reproduce: str | None
 
@@ -113,6 +117,7 @@ def view_alert(session: Session, alert: Alert) -> AlertView:
         if is_regression and "build" in changed
         else []
     )
+    job = _job_of(session, lead)
     return AlertView(
         **{
             name: getattr(alert, name)
@@ -124,8 +129,13 @@ def view_alert(session: Session, alert: Alert) -> AlertView:
         series=tuple(_series_view(session, member) for member in members),
         bisection=bisection,
         held=environments_that_held(session, lead, moved) if lead and is_regression else (),
+        held_settings=settings_that_held(session, lead, {member.series_id for member in members})
+        if lead and is_regression
+        else (),
+        project=_project_of(job),
+        flags=job.flags if job else {},
         kernels=tuple(map(_kernel_line, kernels[:_KERNELS_SHOWN])),
-        reproduce=_reproduce(session, lead, changed.get("build") if alert.cause == "code" else None)
+        reproduce=_reproduce(session, lead, job, changed.get("build") if alert.cause == "code" else None)
         if lead
         else None,
     )
@@ -158,11 +168,19 @@ def _kernel_line(kernel: SlowedKernel) -> str:
     return f"{kernel.name} ({change.change_pct:+.1f}%{interval})"
 
 
-def _has_source(session: Session, member: AlertMember) -> bool:
-    return bool(session.get_one(ResultRow, member.bad_result_id).document["job"]["environment"].get("recipe"))
+def _job_of(session: Session, member: AlertMember | None) -> Job | None:
+    row = session.get(ResultRow, member.bad_result_id) if member and member.bad_result_id else None
+    return Job.model_validate(row.document["job"]) if row else None
 
 
-def _reproduce(session: Session, lead: AlertMember, builds: tuple[str, str] | None) -> str | None:
+def _project_of(job: Job | None) -> str | None:
+    suite = all_suites().get(job.suite) if job else None
+    return (job and job.environment.project) or ("llama.cpp" if suite and suite.needs.programs else None)
+
+
+def _reproduce(
+    session: Session, lead: AlertMember, job: Job | None, builds: tuple[str, str] | None
+) -> str | None:
     if lead.series_id is None:
         return "gpubench doctor"
     if lead.imported:
@@ -174,7 +192,10 @@ def _reproduce(session: Session, lead: AlertMember, builds: tuple[str, str] | No
         )
     series = session.get_one(Series, lead.series_id)
     where = ["--env", lead.environment, "--model", lead.model]
-    if builds and lead.rerunnable and lead.alert.bisection_id and _has_source(session, lead):
+    where += [
+        word for name, value in (job.flags if job else {}).items() for word in ("--flag", f"{name}={value}")
+    ]
+    if builds and lead.rerunnable and lead.alert.bisection_id and job and job.environment.recipe:
         commits = [commit if commit.startswith("tree-") else commit[:12] for commit in builds]
         return shlex.join(["gpubench", "compare", *commits, "--measure", *where, "--test", series.test])
     return shlex.join(["gpubench", "run", series.suite, *where])

@@ -3,9 +3,10 @@
 from gpubench_ops.alerts.view import AlertView, SeriesView
 from gpubench_ops.records.bisection import Bisection
 from gpubench_ops.records.commits import short
+from gpubench_ops.records.measurement import params_label
 
 _SERIES_SHOWN = 8
-_CAUSES = {"code": "llama.cpp", "driver": "the driver", "environment": "the environment", "host": "the host"}
+_CAUSES = {"code": "the code", "driver": "the driver", "environment": "the environment", "host": "the host"}
 
 
 def size(change_pct: float, low_pct: float | None, high_pct: float | None) -> str:
@@ -52,7 +53,8 @@ def bisection_line(bisection: Bisection) -> str:
 
 def _cause(alert: AlertView) -> str:
     if alert.bisection and alert.bisection.culprit:
-        return f"commit {short(alert.bisection.culprit.commit)} ({alert.bisection.culprit.subject})"
+        own = f"{alert.project} " * (alert.project not in (None, "llama.cpp"))
+        return f"{own}commit {short(alert.bisection.culprit.commit)} ({alert.bisection.culprit.subject})"
     if alert.cause == "unknown":
         return "cause unknown"
     fields = [name for name in alert.changed if (name == "build") == (alert.cause == "code")]
@@ -60,7 +62,7 @@ def _cause(alert: AlertView) -> str:
     if name is None:
         return _CAUSES[alert.cause]
     old, new = map(short, alert.changed[name])
-    return f"llama.cpp {old}..{new}" if name == "build" else f"{name} {old} -> {new}"
+    return f"{alert.project or 'build'} {old}..{new}" if name == "build" else f"{name} {old} -> {new}"
 
 
 def title(alert: AlertView) -> str:
@@ -72,7 +74,9 @@ def title(alert: AlertView) -> str:
         what = f"{lead.test} {lead.metric} {lead.change_pct:+.1f}%"
     else:
         what = " ".join(filter(None, [lead.test, lead.metric if alert.kind == "budget" else lead.status]))
-    where = ", ".join(name for name in (lead.environment_label or lead.host, lead.model) if name)
+    where = ", ".join(
+        name for name in (lead.environment_label or lead.host, lead.model, params_label(alert.flags)) if name
+    )
     more = f" and {len(alert.series) - 1} more" if len(alert.series) > 1 else ""
     return f"{kind}: {what} ({where}){more}" + ("" if alert.kind == "missing" else f": {_cause(alert)}")
 
@@ -90,6 +94,7 @@ def body(alert: AlertView, link: str) -> str:
         lines.append(f"- and {len(alert.series) - _SERIES_SHOWN} more")
     extras = {
         "Held": ", ".join(alert.held),
+        "Held under other settings": "; ".join(alert.held_settings),
         "Kernels that slowed": "; ".join(alert.kernels),
         "Note": alert.note,
         "Reproduce": alert.reproduce,

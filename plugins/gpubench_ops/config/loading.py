@@ -45,8 +45,15 @@ def load_config(path: Path | str | None = None) -> Config:
     suites = {
         name: _suite_settings(document, name, settings, config) for name, settings in config.suites.items()
     }
+    for name, preset in config.presets.items():
+        llama_suites = {suite for suite, own in all_suites().items() if own.needs.programs}
+        _check_patterns(document, ("presets", name, "suites"), preset.suites, llama_suites)
+        _check_patterns(
+            document, ("presets", name, "environments"), preset.environments, _environments(config)
+        )
+    config = config.replace(suites=suites)
     _warn_of_unknown_metrics(document, config)
-    return config.replace(suites=suites)
+    return config
 
 
 def local_host(config: Config, name: str | None = None) -> str:
@@ -90,7 +97,8 @@ def _check_host(document: Document, at: Location, host: HostConfig, config: Conf
     for name, environment in host.environments.items():
         here = (*at, "environments", name)
         _check_name(document, (*here, "source"), environment.source, config.sources, "source")
-        _check_name(document, (*here, "gpu"), environment.gpu, host.gpus, "GPU")
+        for gpu_name in environment.gpu:
+            _check_name(document, (*here, "gpu"), gpu_name, host.gpus, "GPU")
         _check_name(
             document,
             (*here, "baseline"),
@@ -99,7 +107,7 @@ def _check_host(document: Document, at: Location, host: HostConfig, config: Conf
             "environment",
         )
         if environment.backend == "cpu" and environment.gpu:
-            raise document.error(here, "it names a GPU, so set `backend` to vulkan, cuda or hip")
+            raise document.error(here, "it names a GPU, so set `backend` to vulkan, cuda, hip or sycl")
         if environment.backend != "cpu" and not environment.gpu and len(host.gpus) != 1:
             fix = "name its `gpu`" if host.gpus else "list the host's `gpus`"
             raise document.error(here, f"backend {environment.backend} runs on a GPU, so {fix}")
@@ -110,9 +118,11 @@ def _warn_of_unknown_metrics(document: Document, config: Config) -> None:
     alerts = config.alerts
     named: dict[Location, str] = {("budgets", n, "metric"): b.metric for n, b in enumerate(alerts.budgets)}
     named |= {("min_change_pct", name): name for name in alerts.min_change_pct if name != "default"}
+    own = (all_suites()[suite].metrics_for(settings) for suite, settings in config.suites.items())
+    metrics = {*all_metrics(), *(metric.name for of_suite in own for metric in of_suite)}
     for at, name in named.items():
-        if name not in all_metrics():
-            known = [*all_metrics(), "default"] if "min_change_pct" in at else all_metrics()
+        if name not in metrics:
+            known = [*metrics, "default"] if "min_change_pct" in at else metrics
             cause = f"no suite measures {name!r}, so this applies only if you import it; {suggestion(name, known)}"
             log.warning("Warning: %s", document.error(("alerts", *at), cause))
 
@@ -120,12 +130,21 @@ def _warn_of_unknown_metrics(document: Document, config: Config) -> None:
 def _suite_settings(document: Document, name: str, values: object, config: Config) -> Any:
     _check_name(document, ("suites", name), name, all_suites(), "suite")
     settings = validated(all_suites()[name].settings_type, values or {}, document, ("suites", name))
-    environments = [environment for host in config.hosts for environment in config.environments(host)]
-    names = {"hosts": set(config.hosts), "environments": {n for e in environments for n in (e.name, e.label)}}
-    for key, known in names.items():
-        for pattern in getattr(settings, key):
-            if not pattern.startswith("!") and not any(matches([pattern], candidate) for candidate in known):
-                raise document.error(
-                    ("suites", name, key), f"{pattern!r} matches none; {suggestion(pattern, known)}"
-                )
+    _check_patterns(document, ("suites", name, "hosts"), settings.hosts, set(config.hosts))
+    _check_patterns(document, ("suites", name, "environments"), settings.environments, _environments(config))
+    for workload, project in all_suites()[name].projects(settings).items():
+        key = next(key for key, value in settings if isinstance(value, dict) and workload in value)
+        at = ("suites", name, key, workload)
+        _check_name(document, (*at, "source"), project.source, config.sources, "source")
+        _check_patterns(document, (*at, "environments"), project.environments, _environments(config))
     return settings
+
+
+def _environments(config: Config) -> set[str]:
+    return {name for host in config.hosts for e in config.environments(host) for name in (e.name, e.label)}
+
+
+def _check_patterns(document: Document, at: Location, patterns: Iterable[str], known: set[str]) -> None:
+    for pattern in patterns:
+        if not pattern.startswith("!") and not any(matches([pattern], candidate) for candidate in known):
+            raise document.error(at, f"{pattern!r} matches none; {suggestion(pattern, known)}")

@@ -1,5 +1,6 @@
 """The keys of gpubench.yaml."""
 
+import difflib
 import re
 import shlex
 from datetime import date, datetime
@@ -11,8 +12,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, field_va
 from pydantic_core import PydanticKnownError
 
 from gpubench_ops.config.alert_settings import AlertSettings
+from gpubench_ops.config.presets import Preset, within_the_limit
 from gpubench_ops.host.launchers import KINDS
+from gpubench_ops.llama.backends import KNOWN_BACKENDS
 from gpubench_ops.records import NO_GPU, Backend, Environment, Gpu, Place, Recipe, Record, Source
+from gpubench_ops.records.environment import Origin
 from gpubench_ops.records.job import IDLE_MIB
 
 UPSTREAM = "https://github.com/ggml-org/llama.cpp"
@@ -30,6 +34,23 @@ def _variable_name(name: str) -> str:
     return name
 
 
+def _one_or_more(names: object) -> object:
+    return (names,) if isinstance(names, str) else () if names is None else names
+
+
+def _backend_name(name: str) -> str:
+    """Any backend of ggml's will do, unless it looks like a known one misspelt."""
+    near = difflib.get_close_matches(name.lower(), KNOWN_BACKENDS, n=1, cutoff=0.76)
+    if meant := {"rocm": "hip", "nvidia": "cuda"}.get(name.lower(), near[0] if near else None):
+        if meant != name:
+            raise ValueError(f"there is no backend {name!r}; did you mean {meant!r}?")
+    elif not re.fullmatch(r"[a-z][a-z0-9]{1,30}", name):
+        raise ValueError(
+            f"should be {', '.join(KNOWN_BACKENDS)} or another of ggml's backends, in lower case"
+        )
+    return name
+
+
 Name = Annotated[str, AfterValidator(_plain_name)]
 Variables = dict[Annotated[str, AfterValidator(_variable_name)], str]
 Words = Annotated[tuple[str, ...], BeforeValidator(lambda v: shlex.split(v) if isinstance(v, str) else v)]
@@ -38,7 +59,7 @@ ShellCommand = Annotated[
 ]
 
 
-class SourceConfig(Source):
+class SourceConfig(Origin):
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
         if sum(origin is not None for origin in (self.git, self.path, self.archive)) != 1:
@@ -89,8 +110,8 @@ class VariantConfig(Record):
 
 
 class EnvironmentConfig(PlaceConfig):
-    backend: Backend = "cpu"
-    gpu: str | None = None
+    backend: Annotated[Backend, AfterValidator(_backend_name)] = "cpu"
+    gpu: Annotated[tuple[str, ...], BeforeValidator(_one_or_more)] = ()
     device: str | None = None
     bin_dir: str | None = None
     source: str | None = None
@@ -135,8 +156,9 @@ class HostConfig(Record):
         settings = self.environments[environment]
         if settings.backend == "cpu":
             return Gpu(name=NO_GPU)
-        name = settings.gpu or next(iter(self.gpus))
-        return Gpu(name=name, **dict(self.gpus[name]))
+        # In the host's order, so that two environments on the same GPUs have one group.
+        names = [name for name in self.gpus if name in settings.gpu] or [next(iter(self.gpus))]
+        return Gpu.group([Gpu(name=name, **dict(self.gpus[name])) for name in names])
 
 
 class RetentionConfig(Record):
@@ -149,6 +171,7 @@ class Config(Record):
     hosts: dict[Name, HostConfig] = Field(min_length=1)
     sources: dict[Name, SourceConfig] = {}
     suites: dict[str, Any] = {}  # each suite's own settings
+    presets: Annotated[dict[Name, Preset], AfterValidator(within_the_limit)] = {}
     warehouse: SecretStr | None = None
     schedule: str = "0 1 * * *"
     timezone: str = "UTC"

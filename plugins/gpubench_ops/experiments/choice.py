@@ -7,10 +7,10 @@ from datetime import date
 from gpubench_ops.config import Config
 from gpubench_ops.config.validation import suggestion
 from gpubench_ops.errors import InputError
-from gpubench_ops.night.cases import Candidate, Catalogue, Selection, is_pinned
+from gpubench_ops.night.cases import Candidate, Catalogue, Selection, is_pinned, with_project
 from gpubench_ops.records import Job, Purpose, Record
 from gpubench_ops.records.patterns import matches
-from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.runner.registry import all_suites, runs_a_build
 
 
 class Choice(Record):
@@ -48,7 +48,9 @@ def in_baseline(config: Config, job: Job) -> Job | None:
     if not name:
         return None
     gpu = host.gpu_of(name) if all_suites()[job.suite].needs.gpu else job.gpu
-    return job.replace(environment=variants.get(job.environment.variant, variants[""]), gpu=gpu)
+    return with_project(
+        config, job.replace(environment=variants.get(job.environment.variant, variants[""]), gpu=gpu)
+    )
 
 
 def _counts_as_pinned(config: Config, candidate: Candidate) -> bool:
@@ -60,12 +62,12 @@ def _counts_as_pinned(config: Config, candidate: Candidate) -> bool:
     return baseline is not None and is_pinned(settings, baseline.environment.label, job.model)
 
 
-def _is_nightly_llama(candidate: Candidate) -> bool:
-    return candidate.every_days == 1 and bool(all_suites()[candidate.job.suite].needs.programs)
+def _is_nightly_build(candidate: Candidate) -> bool:
+    return candidate.every_days == 1 and runs_a_build(candidate.job)
 
 
 def _building(job: Job) -> Job:
-    builds = job.environment.recipe is not None and bool(all_suites()[job.suite].needs.programs)
+    builds = job.environment.recipe is not None and runs_a_build(job)
     return job.replace(environment=job.environment.replace(build=builds))
 
 
@@ -91,11 +93,11 @@ def choose(
     if choice.models:
         if candidates and len(config.hosts) == 1:  # else the model may be on another host
             _check_patterns("model", choice.models, {candidate.job.model.name for candidate in candidates})
-        wanted = [c for c in candidates if choice.suites or _is_nightly_llama(c) or c.job.pinned]
+        wanted = [c for c in candidates if choice.suites or _is_nightly_build(c) or c.job.pinned]
         jobs = [c.job for c in wanted if matches(choice.models, c.job.model.name)]
     elif not (jobs := [c.job for c in candidates if _counts_as_pinned(config, c)]):
-        jobs = [c.job for c in candidates if choice.suites or _is_nightly_llama(c)]
-        which = "case of these suites" if choice.suites else "nightly llama.cpp case"
+        jobs = [c.job for c in candidates if choice.suites or _is_nightly_build(c)]
+        which = "case of these suites" if choice.suites else "nightly case that runs a build"
         notes += [f"None of these cases is pinned on {host}, so every {which} is used."] if jobs else []
     used = {job.environment.name for job in jobs}
     notes += [

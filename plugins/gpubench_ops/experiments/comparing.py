@@ -23,7 +23,7 @@ from gpubench_ops.records.change import Comparison, SeriesChange, worst_first
 from gpubench_ops.records.commits import SNAPSHOT_PREFIX, same_commit
 from gpubench_ops.records.patterns import matches
 from gpubench_ops.records.verdict import MAX_PAIRS, DriverComparison, DriverVerdict, Side
-from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.runner.registry import runs_a_build
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.comparison import Narrowing
 from gpubench_ops.warehouse.verdicts import store_verdict
@@ -85,18 +85,26 @@ def _commit(job: Job, name: str) -> str:
 
 def _between_builds(config: Config, host: str, old: str, new: str, narrowing: Narrowing) -> list[Experiment]:
     selection = Selection(environments=narrowing.environments, models=narrowing.models)
-    experiments = []
+    experiments, unknown = [], []
     for candidate in Catalogue(
         config, host, config.night_of(utc_now()), Purpose.MANUAL, selection
     ).candidates():
         job = candidate.job
         points = [point for point in job.points if point.watched and matches(narrowing.tests, point.test)]
-        if points and job.environment.recipe and all_suites()[job.suite].needs.programs:
+        if not (points and job.environment.recipe and runs_a_build(job)):
+            continue
+        try:
             commits = _commit(job, old), _commit(job, new)
-            if same_commit(*commits):
-                raise InputError(f"{old} and {new} are the same commit")
-            before, after = (at_commit(job.replace(points=points), commit) for commit in commits)
-            experiments.append(Experiment(before, after))
+        except InputError as error:  # they may be another project's commits
+            unknown.append((job.environment.project, error))
+            continue
+        if same_commit(*commits):
+            raise InputError(f"{old} and {new} are the same commit")
+        before, after = (at_commit(job.replace(points=points), commit) for commit in commits)
+        experiments.append(Experiment(before, after))
+    found = {experiment.new.environment.project for experiment in experiments}
+    if errors := [error for project, error in unknown if project in found or not found]:
+        raise errors[0]
     if not experiments:
         raise InputError("no chosen model and test runs in an environment with a `source` to build from")
     return experiments
@@ -150,14 +158,12 @@ def _between_environments(
     night, both = config.night_of(utc_now()), choice.replace(environments=(old, new))
     chosen = choose(config, host, night, Purpose.MANUAL, both)
     # A case that is pinned on one side only is run on both.
-    names = {
-        (job.suite, job.model.name, job.part) for job in chosen.jobs if job.environment.label in (old, new)
-    }
-    widest = both.replace(models=("*",), suites=sorted({suite for suite, _, _ in names}))
+    names = {job.work for job in chosen.jobs if job.environment.label in (old, new)}
+    widest = both.replace(models=("*",), suites=sorted({suite for suite, *_ in names}))
     everything = choose(config, host, night, Purpose.MANUAL, widest).jobs if names else []
     jobs = {
-        (job.environment.label, job.suite, job.model.name, job.part): job
-        for job in with_revisions([j for j in everything if (j.suite, j.model.name, j.part) in names], None)
+        (job.environment.label, *job.work): job
+        for job in with_revisions([j for j in everything if j.work in names], None)
     }
     experiments = []
     for name in sorted(names):

@@ -15,10 +15,10 @@ from gpubench_ops.analysis.verdict.trials import FAILURES_TO_BELIEVE
 from gpubench_ops.config import Config
 from gpubench_ops.errors import TemporaryError
 from gpubench_ops.host import locks
-from gpubench_ops.night.environments import beside
+from gpubench_ops.night.environments import build_of
 from gpubench_ops.night.running import run_job
 from gpubench_ops.quality import gate
-from gpubench_ops.records import Job, Metric, Point, Result, Status, Task, new_id, utc_now
+from gpubench_ops.records import Job, Metric, Point, Result, Status, new_id, utc_now
 from gpubench_ops.records.change import Change, Pair, observations_of
 from gpubench_ops.records.job import PairPosition, SideName
 
@@ -122,9 +122,9 @@ class Experimenter:
     def _build(self, jobs: Iterable[Job]) -> None:
         """Builds first, so that no build comes between the two halves of a pair."""
         for job in jobs:
-            if job.revision and (key := (job.environment.label, job.revision.commit)) not in self._built:
-                self._attempt(beside(job, Task.BUILD, "llama.cpp"))
-                self._built.add(key)
+            if job.revision and job.build_key not in self._built:
+                self._attempt(build_of(job))
+                self._built.add(job.build_key)
 
     def _process(self, job: Job) -> Result:
         key = (job.case, job.revision.commit if job.revision else job.kept)

@@ -4,6 +4,7 @@ from sqlalchemy.orm import Session
 
 from gpubench_ops.config import Config
 from gpubench_ops.errors import JobFailed
+from gpubench_ops.night.cases import with_project
 from gpubench_ops.records import Job, Status
 from gpubench_ops.warehouse.results import read_result
 
@@ -17,7 +18,8 @@ def job_of(session: Session, config: Config, result_id: str) -> Job:
     environment = next((e for e in configured if e.label == job.environment.label), None)
     if environment is None:
         raise JobFailed(Status.ENVIRONMENT_ERROR, f"the config no longer has {job.environment.label}")
-    revision = job.revision
-    if revision and environment.recipe:
-        revision = revision.replace(source=environment.recipe.source)
-    return job.replace(environment=environment, revision=revision, position=None, control=None)
+    job = with_project(config, job.replace(environment=environment))
+    revision, recipe = job.revision, job.environment.recipe
+    if revision and recipe:
+        revision = revision.replace(source=recipe.source)
+    return job.replace(revision=revision, position=None, control=None)

@@ -31,6 +31,8 @@ class Sampler:
         self._gpu = gpu
         self._family = family
         self._vram = VramWatch(gpu, family.owns) if gpu else None
+        several = gpu.members if gpu and len(gpu.members) > 1 else ()
+        self._vram_by_gpu = [VramWatch(member, family.owns) for member in several]
         self._running_before = family.members()
         self._unknown: dict[str, str] = {}
         self._trace: list[TracePoint] = []
@@ -88,6 +90,9 @@ class Sampler:
         return Telemetry(
             peak_vram_mib=vram.peak_mib,
             vram_source=vram.source,
+            vram_by_gpu_mib=tuple(
+                one.outcome().peak_mib if vram.peak_mib else None for one in self._vram_by_gpu
+            ),
             total_vram_mib=total,
             peak_ram_mib=self._peak_ram_mib or None,
             mean_power_w=mean_power,
@@ -116,6 +121,8 @@ class Sampler:
             due = time.perf_counter() + _VRAM_INTERVAL_S
             if (now_mib := watch.sample()) is not None:
                 self._recent_vram = max(self._recent_vram or 0, now_mib)
+            for one in self._vram_by_gpu:
+                one.sample()
             self._vram_samples += 1
             time.sleep(max(0.0002, due - time.perf_counter()))
         self._followed_to_the_end = True

@@ -236,6 +236,6 @@ def supervise(
             announce_at += 10 * _HEARTBEAT_S
         check_in()
 
-    devices = [device.identity.address for device in (gpu, *more_gpus) if device]
+    devices = [one.identity.address for device in (gpu, *more_gpus) if device for one in device.members]
     with locks.hold(devices, whole_host=whole_host, place=place, waiting=wait_on) as marker:
         yield Supervisor(launcher_for(place), gpu, marker, check_in)

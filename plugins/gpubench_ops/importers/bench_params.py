@@ -3,25 +3,10 @@
 from collections.abc import Sequence
 
 from gpubench_ops.llama.logs.bench_row import BenchRow
+from gpubench_ops.llama.settings import SETTINGS, is_default
 from gpubench_ops.records import Scalar
 
 _LAST_BUILD_SEEN_WITHOUT_AUTO = 9222
-# Any other value measures something else than the live suite does.
-_USUAL: dict[str, tuple[Scalar, ...]] = {
-    "n_batch": (2048,),
-    "type_k": ("f16",),
-    "type_v": ("f16",),
-    "n_cpu_moe": (0,),
-    "split_mode": ("layer",),
-    "main_gpu": (0,),
-    "no_kv_offload": (0,),
-    "embeddings": (0,),
-    "no_op_offload": (0,),
-    "no_host": (0,),
-    "devices": ("auto",),
-    "tensor_split": ("0.00", "0,00", "0", "0.0"),
-    "tensor_buft_overrides": ("none",),
-}
 
 
 def varied_settings(rows: Sequence[BenchRow]) -> set[str]:
@@ -42,7 +27,6 @@ def series_params(row: BenchRow, varied: set[str]) -> dict[str, Scalar]:
 
 def _sets_apart(name: str, value: Scalar, varied: bool) -> bool:
     if name == "n_gpu_layers":
-        return varied or (isinstance(value, int) and 0 <= value < 99)
-    if name not in _USUAL:
-        return varied
-    return (value.lower() if isinstance(value, str) else value) not in _USUAL[name]
+        return varied or (isinstance(value, int) and not is_default(name, value))
+    setting = SETTINGS.get(name)
+    return not setting.is_default(value) if setting and setting.defaults else varied

@@ -18,7 +18,7 @@ from gpubench_ops.importers import (
     read_file,
 )
 from gpubench_ops.quality import gate
-from gpubench_ops.records import Job, Measurement, Purpose, utc_now
+from gpubench_ops.records import Measurement, Purpose, Result, utc_now
 from gpubench_ops.runner.normalising import normalised
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.joining import LiveSeries, SeriesName
@@ -156,7 +156,7 @@ class _Import:
             reasons = [
                 held_back.get((result.id, n)) if new else None for n in range(len(result.measurements))
             ]
-            joins = [self._join(result.job, measurement) for measurement in result.measurements]
+            joins = [self._join(result, measurement) for measurement in result.measurements]
             outcome = RunReport(path, run, new, reasons, joins)
             _count(file, outcome)
             self._note_collisions(file, outcome)
@@ -168,11 +168,14 @@ class _Import:
             log.info("%s measurements so far", f"{self._rows_done:,}")
         self._batch, self._rows, self._log_characters = [], 0, 0
 
-    def _join(self, job: Job, measurement: Measurement) -> SeriesName | None:
+    def _join(self, result: Result, measurement: Measurement) -> SeriesName | None:
+        job = result.job
         handle = series_handle(job, measurement)
         if handle not in self._joins:
             name = SeriesName.of(series_identity(job, measurement) | {"unit": normalised(measurement).unit})
-            matches = self.report.series[name] = self._live.matching(name)
+            matches = self.report.series[name] = self._live.matching(
+                name, lambda: result.fingerprint.extra.get("threads")
+            )
             self._joins[handle] = matches[0] if len(matches) == 1 else None
         return self._joins[handle]
 

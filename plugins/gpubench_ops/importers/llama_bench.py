@@ -24,7 +24,6 @@ _LOOKS_LIKE_A_ROW = re.compile(
     r'\| *[\d.,]+ [MG]iB *\||"build_commit" *:'
     r'|^"?[0-9a-f]{7,12}"?[,;\t]"?\d+\W|\d"?[,;\t]"?\d{4}-\d\d-\d\dT[\d:]{8}Z"?[,;\t]"?\d'
 )
-_CPU_BACKENDS = {"cpu", "blas", "openblas", "rpc"}
 
 
 @dataclass
@@ -144,8 +143,7 @@ def _run(
     for row in rows:
         samples[TOKENS_PER_S.at(row.test, **series_params(row, varied))].append(row.samples or (row.mean,))
     first = rows[0]
-    backends = [name.strip() for name in (first.backends or "").split(",") if name.strip()]
-    gpu_backends = [name for name in backends if name.lower() not in _CPU_BACKENDS]
+    backends, gpu_backends = first.backends, first.gpu_backends
     threads = None if "n_threads" in varied else first.params.get("n_threads")
     fingerprint = {"build": first.build_commit, "device": first.gpu_info, "threads": threads}
     return LogRun(

@@ -1,60 +1,68 @@
 """Command lines for any llama.cpp build, chosen from its `--help` text."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from gpubench_ops.errors import InputError
 from gpubench_ops.llama.logs.bench_row import bench_test_sizes
-from gpubench_ops.llama.logs.text import plain_lines
+from gpubench_ops.llama.options import Options, UnsupportedFlag
+from gpubench_ops.llama.settings import DEFAULT_BATCH, OUR_DEFAULTS, SETTINGS, Settings, fits_itself, items_of
 from gpubench_ops.records import Scalar
 
 COMPLETION_PROGRAMS = ("llama-completion", "llama-cli")
 
-_ALL_LAYERS = "999"
-DEFAULT_BATCH = 2048
-_OPTION = re.compile(r" {0,4}((?:--?[a-z][\w-]*,? *)+)(?:[<\[]([^>\]]*))?")
-_BENCH_FLAGS = {
-    "n_batch": "--batch-size",
-    "n_ubatch": "--ubatch-size",
-    "type_k": "--cache-type-k",
-    "type_v": "--cache-type-v",
-    "threads": "--threads",
-    "n_threads": "--threads",
-    "n_cpu_moe": "--n-cpu-moe",
-}
-_FLASH_ATTENTION = {
-    **dict.fromkeys(("1", "true", "on"), "on"),
-    **dict.fromkeys(("0", "false", "off"), "off"),
-    **dict.fromkeys(("-1", "auto"), "auto"),
-}
+_ALL_LAYERS = 999
+_AS_MMAP: Mapping[Scalar, int] = {"none": 0, "mmap": 1}  # the load modes that older builds have too
 
 
-class UnsupportedFlag(Exception):
-    """This build cannot do what was asked."""
+def run_settings(settings: Settings, *, gpu: bool, device: str | None) -> dict[str, Scalar]:
+    """Returns these settings with gpubench's own for all that they leave open: the load mode and the devices."""
+    whole = dict(settings)
+    if int(whole.get("n_ubatch", 0)) > DEFAULT_BATCH:
+        whole.setdefault("n_batch", whole["n_ubatch"])  # else llama.cpp quietly lowers the ubatch
+    whole.setdefault("load_mode", OUR_DEFAULTS["load_mode"])
+    servers = items_of("rpc", whole["rpc"]) if "rpc" in whole else []
+    if not fits_itself(whole):
+        whole.setdefault("n_gpu_layers", _ALL_LAYERS if gpu or servers else 0)
+    if device:
+        whole.setdefault("devices", ",".join([*(f"RPC{n}" for n in range(len(servers))), device]))
+    # A server's devices have names only once it is registered.
+    return dict(sorted(whole.items(), key=lambda entry: entry[0] != "rpc"))
 
 
-class _Help:
-    """The options that a program lists, each with the choices in brackets after it."""
+def _spelled(options: Options, settings: Settings, *, gpu: bool) -> list[str]:
+    """Spells the settings, and keeps a run that is meant for the CPU off any GPU."""
+    arguments: list[str] = []
+    is_cpu_only = not gpu and "rpc" not in settings
+    for name, value in settings.items():
+        if name == "load_mode" and not options.knows(name) and value in _AS_MMAP:
+            arguments += options.spell("use_mmap", _AS_MMAP[value])
+        elif options.knows(name) or not (name == "n_gpu_layers" and is_cpu_only):
+            arguments += options.spell(name, value)
+    if is_cpu_only and "devices" not in settings:
+        # With no layers on it, a GPU still gets the large matrix products.
+        off_gpu = next((name for name in ("devices", "no_op_offload") if options.knows(name)), None)
+        arguments += options.spell(off_gpu, "none" if off_gpu == "devices" else 1) if off_gpu else []
+    return arguments
 
-    def __init__(self, text: str) -> None:
-        self._choices: dict[str, list[str]] = {}
-        for line in plain_lines(text):
-            if match := _OPTION.match(line):
-                self._choices |= dict.fromkeys(re.findall(r"[\w-]+", match[1]), (match[2] or "").split("|"))
 
-    def __contains__(self, flag: str) -> bool:
-        return flag in self._choices
+def can_stay_off_gpu(help_text: str) -> bool:
+    """Tells whether a build that sees a GPU can be told not to use it at all."""
+    return any(map(Options(help_text).knows, ("devices", "no_op_offload")))
 
-    def need(self, flag: str, *values: object) -> list[str]:
-        if flag not in self:
-            raise UnsupportedFlag(f"this build's --help does not list {flag}")
-        return [flag, *map(str, values)]
 
-    def if_listed(self, flag: str, *values: object) -> list[str]:
-        return self.need(flag, *values) if flag in self else []
-
-    def offers(self, flag: str, value: str) -> bool:
-        return value in self._choices.get(flag, [])
+def own_settings(help_text: str, other_helps: Iterable[str], flags: Settings) -> dict[str, Scalar]:
+    """Returns those of a preset's flags that are for this program. Raises UnsupportedFlag if none knows one."""
+    options, others = Options(help_text), [Options(text) for text in other_helps]
+    own = {}
+    for name, value in flags.items():
+        # One program may list a short flag that another has only in its long form.
+        names = [name, *(other.long_name(name) for other in others)]
+        if known := next(filter(options.knows, names), name if name == "load_mode" else None):
+            own[known] = value
+        elif not any(other.knows(name) for other in others):
+            flag = SETTINGS[name].flags[0] if name in SETTINGS else name.replace("_", "-")
+            raise UnsupportedFlag(f"no program's --help lists {flag}")
+    return own
 
 
 def bench_arguments(
@@ -63,7 +71,7 @@ def bench_arguments(
     model: str,
     tests: Sequence[str],
     repetitions: int,
-    params: Mapping[str, Scalar],
+    params: Settings,
     gpu: bool,
     device: str | None = None,
     verbose: bool = False,
@@ -74,7 +82,7 @@ def bench_arguments(
 
     With `ubatches`, none of them above DEFAULT_BATCH, the tests run at each in place of the params' own.
     """
-    options = _Help(help_text)
+    options = Options(help_text)
     if "," in model:
         raise UnsupportedFlag(f"llama-bench takes a comma in a path for a list of models: rename {model}")
     # Builds from before JSON Lines print an array, which the parser also reads.
@@ -85,17 +93,12 @@ def bench_arguments(
     if ubatches:
         params = {name: value for name, value in params.items() if name != "n_ubatch"}
         arguments += options.need("--ubatch-size", ",".join(map(str, ubatches)))
-    arguments += _bench_params(options, params)
+    arguments += _spelled(options, run_settings(params, gpu=gpu, device=device), gpu=gpu)
     arguments += options.if_listed("--progress") if progress else []
-    arguments += options.if_listed("--load-mode", "none") or options.need("--mmap", 0)
-    arguments += _placement(options, gpu=gpu, device=device)
-    if not gpu and "--device" not in options:
-        # With no layers on it, a GPU still gets the large matrix products.
-        arguments += options.need("--no-op-offload", 1)
     return arguments + (options.need("--verbose") if verbose else [])
 
 
-def _bench_tests(options: _Help, tests: Sequence[str]) -> list[str]:
+def _bench_tests(options: Options, tests: Sequence[str]) -> list[str]:
     sizes = list(dict.fromkeys(map(bench_test_sizes, tests)))
     depths = {depth for _, _, depth in sizes}
     if len(depths) != 1:
@@ -109,37 +112,6 @@ def _bench_tests(options: _Help, tests: Sequence[str]) -> list[str]:
     return arguments + (options.need("--n-depth", *depths) if depths != {0} else [])
 
 
-def _bench_params(options: _Help, params: Mapping[str, Scalar]) -> list[str]:
-    wanted = dict(params)
-    if int(wanted.get("n_ubatch", 0)) > int(wanted.get("n_batch", DEFAULT_BATCH)):
-        wanted["n_batch"] = wanted["n_ubatch"]  # else llama.cpp quietly lowers the ubatch
-    arguments: list[str] = []
-    for name, value in wanted.items():
-        if name == "flash_attn":
-            arguments += options.need("--flash-attn", _bench_flash_attention(options, value))
-        elif name in _BENCH_FLAGS:
-            arguments += options.need(_BENCH_FLAGS[name], value)
-        else:
-            known = ", ".join(["flash_attn", *_BENCH_FLAGS])
-            raise UnsupportedFlag(f"no llama-bench flag is known for {name}; these are: {known}")
-    return arguments
-
-
-def _bench_flash_attention(options: _Help, value: Scalar) -> str:
-    word = _FLASH_ATTENTION.get(str(value).lower())
-    if word and options.offers("--flash-attn", word):
-        return word
-    if word not in ("on", "off"):
-        raise UnsupportedFlag(f"this build's --flash-attn does not take {value}")
-    return "1" if word == "on" else "0"
-
-
-def _placement(options: _Help, *, gpu: bool, device: str | None) -> list[str]:
-    if not gpu:
-        return options.if_listed("--n-gpu-layers", 0) + options.if_listed("--device", "none")
-    return options.need("--n-gpu-layers", _ALL_LAYERS) + (options.need("--device", device) if device else [])
-
-
 def completion_arguments(
     help_text: str,
     *,
@@ -147,21 +119,25 @@ def completion_arguments(
     gpu: bool,
     device: str | None = None,
     context: int,
-    n_ubatch: int | None = None,
-    kv_type: str | None = None,
+    params: Settings | None = None,
     prompt: str = "Hello",
 ) -> list[str]:
-    """Arguments for one of COMPLETION_PROGRAMS to load a model, answer once and exit, logging its buffers."""
-    options = _Help(help_text)
-    arguments = options.need("--model", model) + options.need("--ctx-size", context)
-    arguments += options.need("--prompt", prompt) + options.need("--n-predict", 1)
-    arguments += options.need("--flash-attn", *(["on"] if options.offers("--flash-attn", "on") else []))
-    arguments += options.if_listed("--load-mode", "none") or options.need("--no-mmap")
-    arguments += _placement(options, gpu=gpu, device=device)
-    if n_ubatch is not None:
-        arguments += options.need("--batch-size", max(n_ubatch, DEFAULT_BATCH))
-        arguments += options.need("--ubatch-size", n_ubatch)
-    if kv_type is not None:
-        arguments += options.need("--cache-type-k", kv_type) + options.need("--cache-type-v", kv_type)
+    """Returns the arguments for one of COMPLETION_PROGRAMS to load a model, answer once and log its buffers."""
+    options = Options(help_text)
+    settings = run_settings({"context": context, "flash_attn": 1, **(params or {})}, gpu=gpu, device=device)
+    arguments = options.need("--model", model) + options.need("--prompt", prompt)
+    arguments += options.if_listed("--n-predict", 1) or options.need("--predict", 1)
+    arguments += _spelled(options, settings, gpu=gpu)
     arguments += options.if_listed("--no-conversation") + options.if_listed("--single-turn")
-    return arguments + options.if_listed("--fit", "off") + options.need("--verbose")
+    if "fit" not in settings and options.knows("fit"):
+        arguments += options.spell("fit", int(fits_itself(settings)))
+    return arguments + options.need("--verbose")
+
+
+def server_arguments(
+    help_text: str, *, model: str, gpu: bool, device: str | None, params: Settings
+) -> list[str]:
+    """Returns llama-server's arguments for these settings, from the help of llama-completion, whose flags it shares."""
+    options = Options(help_text)
+    settings = run_settings(params, gpu=gpu, device=device)
+    return options.need("--model", model) + _spelled(options, settings, gpu=gpu)

@@ -8,12 +8,14 @@ from pathlib import Path
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.home import state_folder, write_atomically
 from gpubench_ops.host.supervisor import Command, Finished, Supervisor
-from gpubench_ops.llama.dialect import COMPLETION_PROGRAMS
+from gpubench_ops.llama.backends import backend_of
+from gpubench_ops.llama.dialect import COMPLETION_PROGRAMS, own_settings
 from gpubench_ops.llama.logs.devices import ListedDevice, parse_device_list
 from gpubench_ops.llama.logs.facts import parse_build
 from gpubench_ops.llama.logs.failures import classify
-from gpubench_ops.llama.placement import DEVICE_PREFIXES
-from gpubench_ops.records import Environment, Status, content_id
+from gpubench_ops.llama.placement import VENDOR_NAMES
+from gpubench_ops.llama.settings import SETTINGS, Settings
+from gpubench_ops.records import Environment, Scalar, Status, content_id
 
 _QUESTION_TIMEOUT_S = 120
 # The checksum covers the libraries too, since a rebuild may change only those. Debian's BusyBox has no cksum.
@@ -85,21 +87,41 @@ class LlamaInstall:
         return parse_device_list(self._ask(lister, "--list-devices")) if lister else None
 
     def device(self) -> str | None:
-        """Returns llama.cpp's name for the job's GPU, where there is a choice. Its first device may be an iGPU."""
+        """Returns llama.cpp's names for the job's GPUs, where there is a choice. Its first device may be an iGPU."""
         environment, gpu = self._environment, self._supervisor.gpu
         if environment.device or environment.backend == "cpu":
             return environment.device
-        listed = self.devices() or []
-        ours = [device for device in listed if device.id.startswith(DEVICE_PREFIXES[environment.backend])]
-        if len(listed) <= 1 or not ours:
+        listed, gpus = self.devices() or [], [member.identity for member in gpu.members] if gpu else []
+        wanted = len(gpus) or 1
+        ours = [one for one in listed if backend_of(one.id, environment.backend) == environment.backend]
+        if len(listed) <= wanted or not ours:
             return None  # the run's own log will show where the model went
-        if len(ours) > 1 and gpu:
-            name = re.escape(gpu.identity.name) if gpu.identity.vendor == "nvidia" else "AMD|Radeon"
-            ours = [device for device in ours if re.search(name, device.name)]
-        if len(ours) != 1:
+        if len(ours) > wanted and gpus:
+            names = (
+                re.escape(g.name) if g.vendor == "nvidia" else VENDOR_NAMES.get(g.vendor, "") for g in gpus
+            )
+            pattern = "|".join(names)
+            ours = [device for device in ours if re.search(pattern, device.name)]
+        if len(ours) != wanted:
             choices = ", ".join(f"{device.id} ({device.name})" for device in listed)
-            raise JobFailed(Status.ENVIRONMENT_ERROR, f"set the environment's `device` to one of: {choices}")
-        return ours[0].id
+            count = "one" if wanted == 1 else wanted
+            raise JobFailed(
+                Status.ENVIRONMENT_ERROR, f"set the environment's `device` to {count} of: {choices}"
+            )
+        return ",".join(device.id for device in ours)
+
+    def own_settings(self, program: Program, flags: Settings) -> dict[str, Scalar]:
+        """Returns those of a preset's flags that a program takes. Raises UnsupportedFlag if no program takes one."""
+        others = (self.help(other) for other in self._asked_about_flags() if other != program)
+        own = own_settings(self.help(program), others, flags) if flags else {}
+        # llama-bench got some flags months after the other programs. Without one, its numbers are of another series.
+        return own | {
+            n: v for n, v in flags.items() if n in SETTINGS and program == self.programs.get("llama-bench")
+        }
+
+    def _asked_about_flags(self) -> list[Program]:
+        completion = [self.completion] if self.programs.keys() & COMPLETION_PROGRAMS else []
+        return [*completion, *([self.bench] if "llama-bench" in self.programs else [])]
 
     def program(self, wanted: str) -> Program:
         """Returns a program, or raises JobFailed. In older builds, llama-cli stands in for llama-completion."""

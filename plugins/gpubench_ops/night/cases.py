@@ -1,7 +1,7 @@
 """Every job that a config asks of a host, before the night's time is shared out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date, datetime
 from functools import cache, cached_property
 
@@ -10,10 +10,23 @@ from gpubench_ops.config.validation import suggestion
 from gpubench_ops.errors import InputError, JobFailed
 from gpubench_ops.llama.build.source import resolve
 from gpubench_ops.night.model_names import HostModels, host_models
-from gpubench_ops.records import Environment, Gpu, Job, Model, Purpose, Revision, Source, Task
+from gpubench_ops.records import (
+    Environment,
+    Gpu,
+    Job,
+    Model,
+    Point,
+    Purpose,
+    Recipe,
+    Revision,
+    Source,
+    Status,
+    Task,
+)
 from gpubench_ops.records.patterns import matches
-from gpubench_ops.runner.registry import all_suites
-from gpubench_ops.runner.suite import SuiteSettings
+from gpubench_ops.runner.registry import all_suites, runs_a_build
+from gpubench_ops.runner.suite import Case, SuiteSettings
+from gpubench_ops.runner.user_commands import argv_of
 
 
 @dataclass(frozen=True)
@@ -101,6 +114,15 @@ class Catalogue:
             except InputError as error:
                 self.problems.append(f"{name} in {environment.label}: {error}")
                 self.unplanned.append((name, self.problems[-1]))
+        if suite.needs.programs:
+            cases = [one for case in cases for one in self._under_presets(name, environment, case)]
+        projects = suite.projects(settings)
+        cases = [
+            case
+            for case in cases
+            if (project := projects.get(case.model.name)) is None
+            or matches(project.environments, environment.name, environment.label)
+        ]
         if self.purpose is not Purpose.MANUAL:
             cases = suite.scheduled(settings, cases)
         candidates = []
@@ -115,12 +137,14 @@ class Catalogue:
                 environment=environment,
                 model=case.model,
                 part=case.part,
+                flags=dict(case.flags),
                 points=tuple(case.points),
                 settings=settings.model_dump(mode="json"),
                 repeats=settings.repeats,
                 timeout_s=settings.timeout_s,
                 pinned=is_pinned(settings, environment.label, case.model) and case.every_days == 1,
             )
+            job = with_project(self.config, job)
             if case.model not in lost:
                 candidates.append(Candidate(job, case.every_days))
             elif job.pinned:
@@ -130,6 +154,36 @@ class Catalogue:
                 ) not in self.problems:
                     self.problems.append(problem)
         return candidates
+
+    def _under_presets(self, suite: str, environment: Environment, case: Case) -> list[Case]:
+        """Returns a case under each combination of flags that applies to it. No series is in two of them."""
+        presets = (
+            p for p in self.config.presets.values() if p.applies_to(suite, environment, case.model.name)
+        )
+        combinations = [flags for preset in presets for flags in preset.combinations()] or [{}]
+        cases, planned = [], set[Point]()
+        for flags in sorted(combinations, key=bool):  # the default case keeps all its points
+            one = all_suites()[suite].under(case, flags) if flags else case
+            points = [point for point in one.points if point not in planned]
+            if not planned or any(point.watched for point in points):
+                cases.append(replace(one, points=points))
+                planned.update(points)
+        return cases
+
+
+def with_project(config: Config, job: Job) -> Job:
+    """Returns a job whose workload has a `source` with that as what its environment builds. Raises JobFailed."""
+    suite = all_suites()[job.suite]
+    if not suite.runs_projects:
+        return job
+    project = suite.projects(suite.settings_type.model_validate(job.settings)).get(job.model.name)
+    if not (project and project.source):
+        return job
+    if project.source not in config.sources:
+        raise JobFailed(Status.ENVIRONMENT_ERROR, f"the config no longer has the source {project.source}")
+    source = Source(**dict(config.sources[project.source]), project=project.source)
+    recipe = Recipe(source=source, command=tuple(argv_of(project.build, {}) if project.build else ()))
+    return job.replace(environment=job.environment.replace(recipe=recipe, build=True))
 
 
 def with_revisions(jobs: Sequence[Job], as_of: datetime | None) -> list[Job]:
@@ -147,8 +201,7 @@ def with_revisions(jobs: Sequence[Job], as_of: datetime | None) -> list[Job]:
 
     def with_revision(job: Job) -> Job:
         recipe = job.environment.recipe
-        runs_a_build = job.task is Task.BUILD or all_suites()[job.suite].needs.programs
-        if not (recipe and job.environment.build and runs_a_build):
+        if not (recipe and job.environment.build and (job.task is Task.BUILD or runs_a_build(job))):
             return job
         revision, error = resolved(recipe.source)
         return job.replace(revision=revision, source_error=error)

@@ -13,7 +13,7 @@ from gpubench_ops.night.environments import Surveys
 from gpubench_ops.records import Job, Point
 from gpubench_ops.records.commits import same_commit
 from gpubench_ops.records.control import Control, Outlook
-from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.runner.registry import all_suites, runs_a_build
 from gpubench_ops.warehouse.history import HISTORY_ID
 from gpubench_ops.warehouse.loading import series_key
 from gpubench_ops.warehouse.tables.alerts import Watch
@@ -25,7 +25,7 @@ def with_controls(session: Session, jobs: Sequence[Job], surveys: Surveys) -> li
 
 
 def _outlooks(session: Session, job: Job) -> dict[Point, Outlook]:
-    if job.source_error or not all_suites()[job.suite].has_control:
+    if job.source_error or not (all_suites()[job.suite].has_control and runs_a_build(job)):
         return {}
     points = {series_key(job, point): point for point in job.points if point.watched}
     query = (

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from gpubench_ops.config import Config
 from gpubench_ops.errors import BadEnvironment, BuildFailed, JobFailed
-from gpubench_ops.host.gpus import select_gpu
 from gpubench_ops.host.supervisor import Command, Supervisor, supervise
-from gpubench_ops.llama.build.builder import Builder
+from gpubench_ops.llama.build.projects import builder_for
 from gpubench_ops.llama.install import LlamaInstall
 from gpubench_ops.night.cases import with_revisions
 from gpubench_ops.records import (
@@ -25,7 +24,8 @@ from gpubench_ops.records import (
 )
 from gpubench_ops.records.patterns import matches
 from gpubench_ops.runner.attempt import attempt
-from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.runner.job_gpu import device_of
+from gpubench_ops.runner.registry import runs_a_build
 from gpubench_ops.runner.survey import survey
 
 log = logging.getLogger(__name__)
@@ -48,6 +48,10 @@ def beside(job: Job, task: Task, subject: str) -> Job:
     )
 
 
+def build_of(job: Job) -> Job:
+    return beside(job, Task.BUILD, job.environment.project or "llama.cpp")
+
+
 def build_jobs(jobs: Sequence[Job]) -> list[Job]:
     """Returns a build job for each environment and commit that these jobs need, and then those of their controls."""
     controls = [
@@ -56,18 +60,16 @@ def build_jobs(jobs: Sequence[Job]) -> list[Job]:
         if job.control and job.control.revision
     ]
     building = {
-        (job.environment.label, job.revision and job.revision.commit): job
-        for job in (*jobs, *controls)
-        if job.environment.build and all_suites()[job.suite].needs.programs
+        job.build_key: job for job in (*jobs, *controls) if job.environment.build and runs_a_build(job)
     }
-    return [beside(job, Task.BUILD, "llama.cpp") for job in building.values()]
+    return list(map(build_of, building.values()))
 
 
 def build(job: Job, results: Path, check_in: Callable[[], None]) -> Result:
     with attempt(job, results) as this:
         if job.revision is None:
             raise BuildFailed(job.source_error or "the environment has no source")
-        builder = Builder(job.environment, job.revision, this.folder, check_in=check_in)
+        builder = builder_for(job.environment, job.revision, this.folder, check_in=check_in)
         this.other_runs = builder.runs
         built = builder.ensure(retry=True)
         this.fingerprint = Fingerprint(
@@ -101,14 +103,14 @@ class Surveys:
     """Finds each environment's driver, image, kernel and own llama.cpp, once. One that does not start has none."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[str, str], dict[str, str]] = {}
+        self._known: dict[tuple[str, str, bool], dict[str, str]] = {}
         self.failures: dict[str, str] = {}  # by environment label
 
     def of(self, job: Job) -> dict[str, str]:
-        key = (job.environment.label, job.gpu.name)
+        key = (job.environment.label, job.gpu.name, job.environment.build)
         if key not in self._known:
             try:
-                gpu = select_gpu(job.gpu.device) if job.gpu.name != "cpu" else None
+                gpu = device_of(job.gpu, job.environment.backend) if job.gpu.name != "cpu" else None
                 with supervise(job.environment.place, gpu, whole_host=False) as supervisor:
                     fields = survey(supervisor, job.environment)
                     if not job.environment.build:

@@ -7,13 +7,14 @@ from collections.abc import Callable
 from gpubench_ops.errors import GpuMissing, JobFailed, ProcessesWillNotEnd
 from gpubench_ops.home import state_folder
 from gpubench_ops.host.family import describe
-from gpubench_ops.host.gpus import select_gpu
 from gpubench_ops.host.gpus.device import GpuDevice, GpuLost, Unreadable, if_readable
 from gpubench_ops.host.supervisor import Command, cancelled, supervise
+from gpubench_ops.llama.backends import monitored_vendors
 from gpubench_ops.llama.build.builder import Builder
 from gpubench_ops.llama.install import LlamaInstall
 from gpubench_ops.llama.logs.devices import parse_device_list
 from gpubench_ops.records import Job, Status
+from gpubench_ops.runner.job_gpu import device_of
 from gpubench_ops.runner.registry import all_suites
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,12 @@ def why_busy(gpu: GpuDevice, idle_mib: float, expected_mib: float | None = None)
 def wait_until_idle(gpu: GpuDevice, job: Job, wait_s: float, check_in: Callable[[], None]) -> None:
     give_up_at = time.monotonic() + wait_s
     announced = False
-    while in_the_way := why_busy(gpu, job.gpu.idle_mib, job.expected_mib):
+    # How a job's memory is split among several GPUs is not known beforehand.
+    expected_mib = None if job.gpu.members else job.expected_mib
+    each = list(zip(gpu.members, job.gpu.members or [job.gpu], strict=True))
+    while in_the_way := next(
+        filter(None, (why_busy(one, own.idle_mib, expected_mib) for one, own in each)), None
+    ):
         if time.monotonic() >= give_up_at:
             raise JobFailed(Status.DEFERRED, in_the_way)
         if not announced:
@@ -58,11 +64,13 @@ def wait_until_idle(gpu: GpuDevice, job: Job, wait_s: float, check_in: Callable[
 
 def _fault(job: Job) -> str | None:
     try:
-        gpu = select_gpu(job.gpu.device)
+        gpu = device_of(job.gpu, job.environment.backend)
         if gpu:
             _raise_if_lost(gpu)
         if not all_suites()[job.suite].needs.programs:
-            return None if gpu else "the driver lists no GPU"
+            return (
+                None if gpu or not monitored_vendors(job.environment.backend) else "the driver lists no GPU"
+            )
         build = (
             Builder(job.environment, job.revision, state_folder("scratch")).ensure() if job.revision else None
         )

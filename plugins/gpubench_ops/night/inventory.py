@@ -12,9 +12,9 @@ from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.gpus.device import GpuDevice, if_readable
 from gpubench_ops.host.launchers import ask_engine
 from gpubench_ops.host.supervisor import supervise
+from gpubench_ops.llama.backends import backend_of, monitored_vendors
 from gpubench_ops.llama.gguf.model_files import find_models
 from gpubench_ops.llama.logs.devices import parse_device_list
-from gpubench_ops.llama.placement import DEVICE_PREFIXES
 from gpubench_ops.records import Backend, Place
 
 _MODEL_FOLDERS = ("models", "~/models", "~/.cache/llama.cpp", "~/.lmstudio/models", "/models", "/srv/models")
@@ -50,6 +50,7 @@ def _backend_in_name(text: str) -> Backend | None:
         "vulkan": "vulkan|radv|amdvlk",
         "hip": r"rocm|therock|\bhip\b",
         "cuda": "cuda",
+        "sycl": "sycl|oneapi",
     }
     return next((backend for backend, word in words.items() if re.search(word, text, re.IGNORECASE)), None)
 
@@ -66,16 +67,13 @@ def backend_of_programs(folder: Path) -> Backend:
             with supervise(Place(), None, whole_host=False) as supervisor:
                 listing = supervisor.ask([folder / name, "--list-devices"], name)
             ids = [device.id for device in parse_device_list(listing.text) if "llvmpipe" not in device.name]
-            return next(
-                (b for id_ in ids for b, prefix in DEVICE_PREFIXES.items() if id_.startswith(prefix)), "cpu"
-            )
+            return backend_of(ids[0]) if ids else "cpu"
     return "cpu"
 
 
 def gpu_for(backend: Backend, gpus: Sequence[GpuDevice]) -> GpuDevice | None:
     """Returns the GPU with the most memory of those that the backend can drive. That is seldom an iGPU."""
-    vendors = {"cuda": ["nvidia"], "hip": ["amd"], "vulkan": ["nvidia", "amd"], "cpu": []}[backend]
-    fitting = [gpu for gpu in gpus if gpu.identity.vendor in vendors]
+    fitting = [gpu for gpu in gpus if gpu.identity.vendor in monitored_vendors(backend)]
     return max(fitting, key=lambda gpu: if_readable(gpu.total_mib) or 0, default=None)
 
 

@@ -19,7 +19,7 @@ from gpubench_ops.night.inventory import backend_of_programs, gpu_for
 from gpubench_ops.night.planning import Plan, plan_all
 from gpubench_ops.records import Purpose, utc_now
 from gpubench_ops.records.patterns import matches
-from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.runner.registry import all_suites, runs_a_build
 
 log = logging.getLogger(__name__)
 
@@ -79,8 +79,11 @@ def _with_programs(config: Config, host: str, request: Request) -> Config:
     return config.replace(hosts={**config.hosts, host: settings})
 
 
-def at_ref(config: Config, host: str, ref: str) -> Config:
-    """Returns the config with only the environments that have a git source, each set to build this ref."""
+def at_ref(config: Config, host: str, ref: str, *, of_projects: bool = False) -> Config:
+    """Returns the config with only the environments that have a git source, each set to build this ref.
+
+    The user's own projects run in any environment, so `of_projects` keeps them all.
+    """
     try:
         sources = {
             name: SourceConfig(**dict(source) | {"ref": ref})
@@ -89,6 +92,8 @@ def at_ref(config: Config, host: str, ref: str) -> Config:
         }
     except ValueError:
         raise InputError(f"{ref!r} is not a branch, tag, commit or pr/NUMBER") from None
+    if of_projects:
+        return config.replace(sources={**config.sources, **sources})
     settings = config.hosts[host]
     building = {n: e.replace(build=True) for n, e in settings.environments.items() if e.source in sources}
     if not building:
@@ -140,12 +145,17 @@ def plan_request(config: Config, host: str, request: Request) -> Plan:
         config = _with_programs(config, host, request)
     if request.ref:
         _check_environments(config, host, request)
-        config = at_ref(config, host, request.ref)
+        named = [all_suites()[name] for name in request.suites if name in all_suites()]
+        config = at_ref(
+            config, host, request.ref, of_projects=bool(named) and all(s.runs_projects for s in named)
+        )
         _check_environments(config, host, request, " with a git `source`")
     catalogue = Catalogue(
         config, host, config.night_of(utc_now()), Purpose.MANUAL, selection_for(config, host, request)
     )
     jobs = [candidate.job for candidate in catalogue.candidates()]
+    if request.ref and request.suites and not any(map(runs_a_build, jobs)) and jobs:
+        raise InputError("a ref needs a benchmark with a git `source`, and none of these has one")
     catalogue.problems += _models_at(_model_paths(request)).problems
     if not jobs:
         names = [model.name for model in catalogue.models]

@@ -167,7 +167,7 @@ def _size_mib(job: Job) -> float:
 
 def _with_expectations(candidates: Sequence[Candidate], pasts: Mapping[str, CasePast]) -> list[Candidate]:
     def work(job: Job) -> tuple[str, ...]:
-        return job.suite, job.model.name, job.part, job.gpu.name
+        return *job.work, job.gpu.name
 
     anywhere_s: dict[tuple[str, ...], list[float]] = defaultdict(list)
     for job in (candidate.job for candidate in candidates):

@@ -54,7 +54,9 @@ class Load:
 
 
 def _runs_alone(job: Job) -> bool:
-    return job.task is not Task.MEASURE or all_suites()[job.suite].needs.whole_host or job.gpu.name == NO_GPU
+    if job.task is not Task.MEASURE or job.gpu.name == NO_GPU or job.gpu.members:
+        return True
+    return all_suites()[job.suite].needs.whole_host
 
 
 def expected_s(job: Job, past: CasePast | None, size_gib: float, elsewhere_s: Sequence[float] = ()) -> float:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -45,16 +45,31 @@ def carry_out(config: Config, plan: Plan, folder: Path) -> list[Result]:
     for problem in plan.problems:
         log.warning("%s", problem)
     results = run_all(plan.builds)
+    for phase in _phases(plan.jobs):
+        results += _side_by_side(phase, run_all)
+    return results
+
+
+def _phases(jobs: Sequence[Job]) -> list[Sequence[Job]]:
+    """Keeps the jobs on several GPUs apart from the others, whose time they would spend waiting for a lock."""
+    phases = dict.fromkeys((job.pinned, job.gpu.name if job.gpu.members else "") for job in jobs)
+    if not any(group for _, group in phases):
+        return [jobs]
+    return [
+        [job for job in jobs if (job.pinned, job.gpu.name if job.gpu.members else "") == phase]
+        for phase in sorted(phases, key=lambda phase: (not phase[0], phase[1]))
+    ]
+
+
+def _side_by_side(jobs: Sequence[Job], run_all: Callable[[Sequence[Job]], list[Result]]) -> list[Result]:
     queues: dict[str, list[Job]] = defaultdict(list)
-    for job in plan.jobs:
+    for job in jobs:
         queues[job.gpu.name].append(job)
     if len(queues) <= 1:
-        return results + run_all(plan.jobs)
+        return run_all(jobs)
     with ThreadPoolExecutor(len(queues)) as pool:
         try:
-            return results + [
-                result for finished in pool.map(run_all, queues.values()) for result in finished
-            ]
+            return [result for finished in pool.map(run_all, queues.values()) for result in finished]
         except BaseException:
             cancelled.set()  # Ctrl-C reaches only this thread
             raise

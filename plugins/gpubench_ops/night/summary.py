@@ -14,7 +14,9 @@ from gpubench_ops.night.spool import load_spool
 from gpubench_ops.quality import gate
 from gpubench_ops.records import Job, Result, Status, Task, utc_now
 from gpubench_ops.records.job import HOST_COMMANDS
-from gpubench_ops.reports.markdown import points_table, table, text
+from gpubench_ops.records.metric import GPU_VRAM_MIB
+from gpubench_ops.reports.markdown import cell, points_of, points_table, table, text
+from gpubench_ops.runner.llama_runs import PresetFacts
 from gpubench_ops.runner.suite import NIGHTLY_POINT
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.results import StoredResult, read_results
@@ -103,17 +105,27 @@ def _summarise(plan: Plan, results: list[StoredResult], warehouse: Warehouse | N
     if plan.jobs and all(job.environment.backend == "cpu" for job in plan.jobs):
         parts.append("No GPU was used: these are CPU numbers.")
     parts += _sections(results, warehouse, folder)
-    parts += map(text, plan.notes)
+    parts += map(text, [*plan.notes, *_flags_not_passed(results)])
     if problems := _problems(plan, results, missing):
         parts += ["## Failed, missing, quarantined or deferred", table(["job", "what", "why"], problems)]
     write_atomically(folder / "report.md", "\n\n".join(parts) + "\n")
     return Summary(plan, results, missing, folder / "report.md")
 
 
+def _flags_not_passed(results: Sequence[StoredResult]) -> list[str]:
+    names = {(s.result.job.suite, name) for s in results for name in PresetFacts.of(s.result).not_passed}
+    return [
+        f"The program that {suite} runs has no flag for {name}, so it ran without."
+        for suite, name in sorted(names)
+    ]
+
+
 def _sections(results: Sequence[StoredResult], warehouse: Warehouse | None, folder: Path) -> Iterator[str]:
     """Yields each suite's part of the report, and then the nightly points."""
     # A job that gave no number at all is listed once, among the problems.
     measured = [s for s in results if s.result.job.suite and (s.result.status is Status.OK or _has_values(s))]
+    by_gpu = [row for stored in measured for row in _memory_by_gpu(stored)]
+    measured = list(map(_without_memory_by_gpu, measured))
     whole = [stored for stored in measured if stored.result.job.part != NIGHTLY_POINT]
     for suite in sorted({stored.result.job.suite for stored in whole}):
         own = [stored for stored in whole if stored.result.job.suite == suite]
@@ -121,6 +133,19 @@ def _sections(results: Sequence[StoredResult], warehouse: Warehouse | None, fold
         yield module.report(own, warehouse, folder) if module else f"## {text(suite)}\n\n{points_table(own)}"
     if nightly := [stored for stored in measured if stored.result.job.part == NIGHTLY_POINT]:
         yield f"## Nightly points between full runs\n\n{points_table(nightly)}"
+    if by_gpu:
+        yield f"## Peak VRAM on each GPU\n\n{table(['job', 'test', 'MiB'], by_gpu)}"
+
+
+def _memory_by_gpu(stored: StoredResult) -> list[tuple[str, str, str]]:
+    points = (point for point in points_of(stored) if point.metric == GPU_VRAM_MIB.name)
+    return [(stored.result.job.label, point.label, cell(stored, point)) for point in points]
+
+
+def _without_memory_by_gpu(stored: StoredResult) -> StoredResult:
+    """They come last in a result, so the other measurements keep their positions."""
+    own = [one for one in stored.result.measurements if one.metric != GPU_VRAM_MIB.name]
+    return StoredResult(stored.result.replace(measurements=own), stored.held_back)
 
 
 def _has_values(stored: StoredResult) -> bool:

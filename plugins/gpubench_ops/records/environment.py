@@ -2,11 +2,10 @@
 
 from datetime import datetime
 from pathlib import Path
-from typing import Literal
 
 from gpubench_ops.records.base import Record
 
-Backend = Literal["cpu", "vulkan", "cuda", "hip"]
+Backend = str  # cpu, vulkan, cuda, hip, sycl, or any other of ggml's
 
 
 class Place(Record):
@@ -20,14 +19,18 @@ class Place(Record):
     variables: dict[str, str] = {}
 
 
-class Source(Record):
-    """llama.cpp's source: exactly one of a git URL, a local tree and an archive."""
+class Origin(Record):
+    """Where code comes from: exactly one of a git URL, a local tree and an archive."""
 
     git: str | None = None
     ref: str = "HEAD"
     path: Path | None = None
     archive: str | None = None
     sha256: str | None = None
+
+
+class Source(Origin):
+    project: str | None = None  # its name in the config, if it is the user's own code and not llama.cpp
 
 
 class Revision(Record):
@@ -41,9 +44,10 @@ class Revision(Record):
 
 
 class Recipe(Record):
-    """How to build llama.cpp for an environment."""
+    """How to build llama.cpp for an environment, or a project of the user's."""
 
     source: Source
+    command: tuple[str, ...] = ()  # what builds a project, if anything does
     cmake: dict[str, str] = {}
     build_in: Place | None = None
     jobs: int | None = None
@@ -67,3 +71,8 @@ class Environment(Record):
     @property
     def label(self) -> str:
         return f"{self.name}+{self.variant}" if self.variant else self.name
+
+    @property
+    def project(self) -> str | None:
+        """The user's project that a job builds and runs here, in place of llama.cpp."""
+        return self.recipe.source.project if self.recipe else None

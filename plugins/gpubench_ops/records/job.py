@@ -1,5 +1,6 @@
 """A unit of work: one suite on one model in one environment, or a build or command around that."""
 
+from collections.abc import Sequence
 from datetime import date
 from enum import StrEnum
 from pathlib import Path
@@ -7,14 +8,15 @@ from typing import Any, Literal
 
 from pydantic import AwareDatetime, Field, JsonValue, model_validator
 
-from gpubench_ops.records.base import Record, content_id, new_id
+from gpubench_ops.records.base import Record, Scalar, content_id, new_id
 from gpubench_ops.records.control import Control
 from gpubench_ops.records.environment import Environment, Revision
 from gpubench_ops.records.first_release import whole_job
-from gpubench_ops.records.measurement import Point
+from gpubench_ops.records.measurement import Point, params_label
 from gpubench_ops.records.status import Purpose
 
 NO_GPU = "cpu"
+GROUP_MARK = "+"  # between the names of GPUs that work together; no name holds one
 IDLE_MIB = 512  # a desktop holds less; a CUDA context holds more
 
 
@@ -24,6 +26,15 @@ class Gpu(Record):
     name: str = NO_GPU
     device: str | None = None
     idle_mib: float = IDLE_MIB  # what other processes may hold while it counts as idle
+    members: "tuple[Gpu, ...]" = ()  # if it stands for several
+
+    @classmethod
+    def group(cls, members: "Sequence[Gpu]") -> "Gpu":
+        """Returns the GPU that stands for these, which one job uses together."""
+        if len(members) == 1:
+            return members[0]
+        name = GROUP_MARK.join(member.name for member in members)
+        return cls(name=name, idle_mib=sum(member.idle_mib for member in members), members=tuple(members))
 
 
 class Model(Record):
@@ -71,6 +82,7 @@ class Job(Record):
     environment: Environment
     model: Model = Model(name="")
     part: str = ""  # tells apart one suite's jobs on the same model
+    flags: dict[str, Scalar] = {}  # a preset's llama.cpp settings; its points have them as parameters
     revision: Revision | None = None
     kept: str | None = None  # an earlier build of the environment's own llama.cpp, to run from its kept copy
     source_error: str | None = None  # why there is no revision, though the environment builds
@@ -106,8 +118,25 @@ class Job(Record):
 
     @property
     def label(self) -> str:
-        names = (self.name, self.environment.label, self.model.name, self.part)
+        names = (self.name, self.environment.label, self.model.name, self.part, params_label(self.flags))
         return " / ".join(name for name in names if name)
+
+    @property
+    def work(self) -> tuple[str, ...]:
+        """What it measures, in whichever environment."""
+        return self.suite, self.model.name, self.part, params_label(self.flags)
+
+    @property
+    def subject(self) -> str:
+        """Its model, with the settings of any preset."""
+        return f"{self.model.name} ({params_label(self.flags)})" if self.flags else self.model.name
+
+    @property
+    def build_key(self) -> str:
+        """The same for all jobs that one build serves."""
+        recipe = self.environment.recipe
+        built = (recipe.source.project, recipe.command) if recipe else None
+        return content_id(self.environment.label, built, self.revision and self.revision.commit)
 
     @property
     def control_id(self) -> str:

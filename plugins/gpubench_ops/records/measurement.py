@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
 from gpubench_ops.records.base import Record, Scalar
@@ -10,6 +10,10 @@ from gpubench_ops.records.status import Status
 from gpubench_ops.records.units import conversion_factor
 
 Direction = Literal["higher", "lower"]
+
+
+def params_label(params: Mapping[str, object]) -> str:
+    return " ".join(f"{name}={value}" for name, value in sorted(params.items()))
 
 
 class Measurement(Record):
@@ -82,7 +86,7 @@ class Point(Record):
 
     @property
     def label(self) -> str:
-        return " ".join([self.test, *(f"{name}={value}" for name, value in sorted(self.params.items()))])
+        return f"{self.test} {params_label(self.params)}".strip()
 
     def measured(
         self, samples: Iterable[Sequence[float]], *, marks: Iterable[str] = (), runs: Iterable[int] = ()

@@ -48,6 +48,8 @@ GPU_US = Metric(name="gpu_us", unit="us", better="lower", quantity="speed")  # a
 PEAK_VRAM_MIB = Metric(
     name="peak_vram_mib", unit="MiB", better="lower", quantity="memory", repeats_exactly=True
 )
+# One GPU's part of a job on several. The total is what is watched.
+GPU_VRAM_MIB = PEAK_VRAM_MIB.replace(name="gpu_vram_mib", watched=False)
 PEAK_RAM_MIB = Metric(
     name="peak_ram_mib", unit="MiB", better="lower", quantity="memory", min_change_pct=_NOISY_MIN_CHANGE_PCT
 )

@@ -58,6 +58,7 @@ class Telemetry(Record):
 
     peak_vram_mib: float | None = None
     vram_source: str | None = None
+    vram_by_gpu_mib: tuple[float | None, ...] = ()  # each one's peak, where a job has several
     total_vram_mib: float | None = None
     peak_ram_mib: float | None = None
     mean_power_w: float | None = None

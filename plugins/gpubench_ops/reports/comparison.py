@@ -76,7 +76,7 @@ def _failures(failures: Sequence[Failure]) -> str:
         (f.model, f.test, f.status.value, " ".join(b[:10] for b in f.builds), f.reason or "")
         for f in failures
     ]
-    return table(["model", "test", "status", "llama.cpp", "reason"], rows)
+    return table(["model", "test", "status", "build", "reason"], rows)
 
 
 def _comparison(comparison: DriverComparison) -> list[str]:
@@ -104,7 +104,7 @@ def _method(verdict: DriverVerdict) -> str:
         )
     count = len(verdict.dates)
     span = f"{min(verdict.dates)} to {max(verdict.dates)} ({count} dates)" if count > 1 else verdict.dates[0]
-    return f"Backfill of {span}, paired by llama.cpp commit. The intervals allow for night-to-night noise."
+    return f"Backfill of {span}, paired by commit. The intervals allow for night-to-night noise."
 
 
 def verdict_markdown(verdict: DriverVerdict) -> str:

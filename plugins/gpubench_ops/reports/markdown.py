@@ -15,6 +15,11 @@ def text(value: object) -> str:
     return re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", plain)
 
 
+def code_block(command: str) -> str:
+    """Returns one line as an indented block, which no text inside it can end."""
+    return "    " + re.sub(r"[\x00-\x1f\x7f-\x9f]", "?", command)
+
+
 def number(value: float) -> str:
     if abs(value) >= 1000:
         return f"{value:,.0f}"

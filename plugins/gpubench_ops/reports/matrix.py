@@ -4,13 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import date, timedelta
-from typing import Literal
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from gpubench_ops.analysis.change import change_between
 from gpubench_ops.analysis.noise import Noise, night_noise
+from gpubench_ops.analysis.ranking import Rank, standings
 from gpubench_ops.records import TOKENS_PER_S, Metric, Point, content_id
 from gpubench_ops.records.change import Observation
 from gpubench_ops.records.history import Night
@@ -49,7 +48,7 @@ class Cell:
     latest: Night
     observation: Observation
     noise: Noise
-    rank: Literal["best", "tie", "behind"] | None = None  # None without a value, or without a rival
+    rank: Rank | None = None  # None without a value, or without a rival
     gap_pct: float | None = None  # against the best
     ubatches: tuple["Cell", ...] = ()  # where several were measured
 
@@ -166,17 +165,13 @@ def _at_best_ubatch(cells: list[Cell], metric: Metric) -> Cell:
 
 
 def _ranked(cells: Sequence[Cell], metric: Metric) -> list[Cell]:
-    """Ranks each cell against the leader. It ties unless it, or a faster one, is shown to be worse."""
+    """Ranks each cell against the leader."""
     ordered = _best_first(cells, metric)
     if len(ordered) < 2:
         return list(cells)
-    leader, ranked, behind = ordered[0], {}, False
-    for cell in ordered[1:]:
-        noise = leader.noise, cell.noise
-        change = change_between([leader.observation], [cell.observation], metric, "unpaired", noise=noise)
-        behind = behind or change.outcome == "worse"
-        ranked[cell.series.id] = replace(cell, rank="behind" if behind else "tie", gap_pct=change.change_pct)
-    ranked[leader.series.id] = replace(
-        leader, rank="tie" if ranked[ordered[1].series.id].rank == "tie" else "best"
-    )
+    found = standings([(cell.observation, cell.noise) for cell in ordered], metric)
+    ranked = {
+        cell.series.id: replace(cell, rank=rank, gap_pct=gap_pct)
+        for cell, (rank, gap_pct) in zip(ordered, found, strict=True)
+    }
     return [ranked.get(cell.series.id, cell) for cell in cells]

@@ -67,6 +67,7 @@ class Attempt:
         measurements += [
             p.failed(status, reason, runs=failed_runs) for p in self.job.points if p not in recorded
         ]
+        measurements += bench.memory_by_gpu() if bench else []
         failure = _first_failure(measurements)
         if failure and (ending is None or ending.status is Status.DEFERRED):
             status, reason = failure.status, f"{failure.point.label}: {failure.reason}"

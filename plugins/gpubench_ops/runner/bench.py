@@ -29,6 +29,7 @@ from gpubench_ops.records import (
     Status,
 )
 from gpubench_ops.records.facts import Facts
+from gpubench_ops.records.metric import GPU_VRAM_MIB
 
 
 def memory_metric(environment: Environment) -> Metric:
@@ -40,6 +41,7 @@ class Bench:
     """One job's means of running processes, and all that it has recorded so far."""
 
     llama: LlamaInstall  # set for a suite that needs llama.cpp
+    project_folder: Path | None = None  # the built tree of a workload that has a `source`
 
     def __init__(self, job: Job, supervisor: Supervisor, folder: Path, scratch: Path) -> None:
         self.job = job
@@ -79,6 +81,19 @@ class Bench:
         if peaks:
             return point.measured(peaks, runs=runs)
         return point.unknown(sampled[-1].unknown.get(point.metric, "not sampled"), runs=runs)
+
+    def memory_by_gpu(self) -> list[Measurement]:
+        """Returns each GPU's own peak for every peak of VRAM that was recorded, where the job has several."""
+        found = []
+        for total in (one for one in self.measurements if one.metric == PEAK_VRAM_MIB.name and one.value):
+            each = [peaks for index in total.runs if (peaks := self.runs[index].telemetry.vram_by_gpu_mib)]
+            for gpu, peaks in zip(self.job.gpu.members, zip(*each, strict=True), strict=False):
+                point, samples = (
+                    GPU_VRAM_MIB.at(total.test, **total.params, gpu=gpu.name),
+                    [[p] for p in peaks if p],
+                )
+                found += [point.measured(samples, runs=total.runs)] if samples else []
+        return found
 
     def run(
         self,

@@ -1,18 +1,28 @@
 """Runs llama.cpp's programs for a suite, and holds them to the job's GPU."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.supervisor import Finished
 from gpubench_ops.llama import kept
-from gpubench_ops.llama.dialect import UnsupportedFlag, bench_arguments, completion_arguments
+from gpubench_ops.llama.dialect import (
+    bench_arguments,
+    can_stay_off_gpu,
+    completion_arguments,
+    run_settings,
+    server_arguments,
+)
 from gpubench_ops.llama.install import Program
 from gpubench_ops.llama.logs.bench_output import parse_bench
-from gpubench_ops.llama.logs.facts import load_time_s, parse_build
+from gpubench_ops.llama.logs.bench_row import BenchRow
+from gpubench_ops.llama.logs.facts import context_settings, load_time_s, parse_build
 from gpubench_ops.llama.logs.failures import classify
 from gpubench_ops.llama.logs.vulkan_timings import PROFILING_VARIABLES
+from gpubench_ops.llama.options import UnsupportedFlag
 from gpubench_ops.llama.placement import Placement, find_placement
+from gpubench_ops.llama.settings import Settings, contradiction
 from gpubench_ops.records import Scalar, Status
 from gpubench_ops.records.facts import Facts
 from gpubench_ops.runner.bench import Bench
@@ -27,19 +37,28 @@ class DeviceFacts(Facts):
     coopmat: str | None = None
 
 
+class PresetFacts(Facts):
+    not_passed: tuple[str, ...] = ()  # the flags that are for another of llama.cpp's programs than this job's
+    server_arguments: tuple[str, ...] = ()  # those that give llama-server the same settings
+
+
 class LlamaRuns:
-    """Runs llama.cpp on a job's model. A run on the wrong device raises JobFailed, so no number of it is kept."""
+    """Runs llama.cpp on a job's model, with its preset's flags.
+
+    A run on the wrong device, or with other settings, raises JobFailed, so that no number of it is kept.
+    """
 
     def __init__(self, bench: Bench) -> None:
         assert bench.job.model.path, "a llama.cpp suite plans model files"
         self._bench = bench
         self._model = bench.inside(bench.job.model.path)
         self._device = bench.llama.device()
+        self._on_gpu = bench.job.environment.backend != "cpu"
 
     def llama_bench(
         self,
         tests: Sequence[str],
-        params: Mapping[str, Scalar],
+        params: Settings,
         *,
         repetitions: int,
         label: str,
@@ -48,6 +67,8 @@ class LlamaRuns:
         ubatches: Sequence[int] = (),
     ) -> Finished:
         """Runs these tests in one process, at each of any `ubatches`. It is `ok` only if each printed a row."""
+        program = self._bench.llama.bench
+        params = self._settings(program, params)
         arguments = partial(
             bench_arguments,
             tests=tests,
@@ -58,22 +79,74 @@ class LlamaRuns:
             ubatches=ubatches,
         )
         variables = PROFILING_VARIABLES if profiled else None
-        finished = self._run(self._bench.llama.bench, arguments, label, variables)
+        finished = self._run(program, arguments, label, variables)
         if rows := parse_bench(finished.stdout):
             self._note_build(rows[0].build_commit)
             self._check_placement(finished)
+            self._check_rows(finished, rows, params, ubatches or [None])
         printed = [row.test for row in rows]
         if finished.ok and any(printed.count(test) < (len(ubatches) or 1) for test in tests):
             return self._bench.set_status(finished, Status.NO_RESULT, "llama-bench printed no row")
         return finished
+
+    def _check_rows(
+        self, finished: Finished, rows: Sequence[BenchRow], params: Settings, ubatches: Sequence[int | None]
+    ) -> None:
+        usable = self._on_gpu or can_stay_off_gpu(self._bench.llama.help(self._bench.llama.bench))
+        if rows[0].gpu_backends and not usable:
+            self._refuse(finished, Status.UNSUPPORTED, "this build cannot be kept off its GPU for a CPU run")
+        asked = run_settings(params, gpu=self._on_gpu, device=self._device)
+        for row in rows:
+            swept = {"n_ubatch": own} if (own := row.params.get("n_ubatch")) and own in ubatches else {}
+            # Older builds are kept off the GPU with this switch.
+            off_gpu = {} if self._on_gpu else {"no_op_offload": row.params.get("no_op_offload", 0)}
+            self._check_settings(finished, off_gpu | asked | swept, row.params)
+        if max(map([row.test for row in rows].count, {row.test for row in rows})) > len(ubatches):
+            reason = "llama-bench ran a test more than once, so it took some flag's value for a list"
+            self._refuse(finished, Status.ENVIRONMENT_ERROR, reason)
+
+    def _check_settings(self, finished: Finished, asked: Settings, reported: Settings) -> None:
+        if wrong := contradiction(asked, reported):
+            reason = f"{wrong}; if a wrapper or a variable sets that, move it to a preset"
+            self._refuse(finished, Status.ENVIRONMENT_ERROR, reason)
+
+    def _refuse(self, finished: Finished, status: Status, reason: str) -> None:
+        self._bench.set_status(finished, status, reason)
+        raise JobFailed(status, reason)
+
+    def _settings(self, program: Program, params: Settings) -> dict[str, Scalar]:
+        """Returns a run's own parameters, and those of the preset's flags that are for its program."""
+        flags, llama = self._bench.job.flags, self._bench.llama
+        if not flags:
+            return dict(params)
+        try:
+            own = llama.own_settings(program, flags)
+            not_passed = [name for name in flags if not llama.own_settings(program, {name: flags[name]})]
+        except UnsupportedFlag as error:
+            raise JobFailed(Status.UNSUPPORTED, f"{program.path}: {error}") from error
+        if not_passed:
+            self._bench.note(PresetFacts(not_passed=tuple(not_passed)))
+        return {name: value for name, value in params.items() if name not in flags} | own
+
+    def note_server_arguments(self, params: Settings) -> None:
+        """Records how llama-server would be given these parameters, if the build has llama-completion to ask."""
+        llama = self._bench.llama
+        with suppress(JobFailed, UnsupportedFlag):
+            arguments = server_arguments(
+                llama.help(llama.completion),
+                model=self._model,
+                gpu=self._on_gpu,
+                device=self._device,
+                params=llama.own_settings(llama.completion, {**params, **self._bench.job.flags}),
+            )
+            self._bench.note(PresetFacts(server_arguments=tuple(arguments)))
 
     def completion(
         self,
         *,
         context: int,
         label: str,
-        n_ubatch: int | None = None,
-        kv_type: str | None = None,
+        params: Settings | None = None,
         prompt: str = "Hello",
         prepare: Callable[[], None] = lambda: None,
     ) -> Finished:
@@ -81,21 +154,22 @@ class LlamaRuns:
 
         A run whose log is cut short is repeated, and `prepare` is called before every try.
         """
-        arguments = partial(
-            completion_arguments, context=context, n_ubatch=n_ubatch, kv_type=kv_type, prompt=prompt
-        )
+        program = self._bench.llama.completion
+        params = self._settings(program, params or {})
+        arguments = partial(completion_arguments, context=context, params=params, prompt=prompt)
         for _ in range(_COMPLETION_TRIES):
             prepare()
-            finished = self._run(self._bench.llama.completion, arguments, label, None)
+            finished = self._run(program, arguments, label, None)
             if not finished.ok:
                 return finished
             if load_time_s(finished.text) is not None:
                 self._note_build(build.commit if (build := parse_build(finished.text)) else None)
                 self._check_placement(finished)
+                self._check_settings(finished, {"flash_attn": 1, **params}, context_settings(finished.text))
                 return finished
             self._bench.set_status(finished, Status.OK, "not counted: its log ends before the load time")
         detail = f"it exited without a load time, {_COMPLETION_TRIES} times in a row"
-        if self._bench.llama.completion.path.endswith("llama-cli"):
+        if program.path.endswith("llama-cli"):
             detail += "; a recent llama-cli prints none, so install llama-completion beside it"
         return self._bench.set_status(finished, Status.NO_RESULT, detail)
 
@@ -106,10 +180,9 @@ class LlamaRuns:
         label: str,
         variables: Mapping[str, str] | None,
     ) -> Finished:
-        on_gpu = self._bench.job.environment.backend != "cpu"
         try:
             flags = arguments(
-                self._bench.llama.help(program), model=self._model, gpu=on_gpu, device=self._device
+                self._bench.llama.help(program), model=self._model, gpu=self._on_gpu, device=self._device
             )
         except UnsupportedFlag as error:
             raise JobFailed(Status.UNSUPPORTED, f"{program.path}: {error}") from error
@@ -135,9 +208,9 @@ class LlamaRuns:
         return find_placement(
             finished.text,
             self._bench.job.environment,
-            address=gpu.identity.address if gpu else None,
-            vendor=gpu.identity.vendor if gpu else None,
+            gpus=[member.identity for member in gpu.members] if gpu else [],
             device=self._device,
+            settings=self._bench.job.flags,
         )
 
     def _check_placement(self, finished: Finished) -> None:
@@ -145,8 +218,7 @@ class LlamaRuns:
         bench, placement = self._bench, self._placement(finished)
         bench.runs[finished.index] = finished.run.replace(backend=placement.backend)
         if placement.status is not Status.OK:
-            bench.set_status(finished, placement.status, placement.reason)
-            raise JobFailed(placement.status, str(placement.reason))
+            self._refuse(finished, placement.status, str(placement.reason))
         if banner := placement.banner:
             bench.add_to_fingerprint(
                 capabilities=placement.capabilities, gpu_name=bench.fingerprint.gpu_name or banner.name

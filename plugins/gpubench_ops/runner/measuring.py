@@ -15,15 +15,16 @@ from gpubench_ops.host.gpus import find_gpus, select_gpu
 from gpubench_ops.host.gpus.device import GpuDevice
 from gpubench_ops.host.supervisor import cancelled, supervise
 from gpubench_ops.llama import kept
-from gpubench_ops.llama.build.builder import Builder
 from gpubench_ops.llama.build.cache import Build
+from gpubench_ops.llama.build.projects import builder_for
 from gpubench_ops.llama.gguf.metadata import read_metadata
 from gpubench_ops.llama.gguf.model_files import content_hash
 from gpubench_ops.llama.install import LlamaInstall
 from gpubench_ops.records import Job, Purpose, Result, Status
 from gpubench_ops.runner.attempt import Attempt, attempt
 from gpubench_ops.runner.bench import Bench
-from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.runner.job_gpu import device_of
+from gpubench_ops.runner.registry import all_suites, runs_a_build
 from gpubench_ops.runner.survey import survey
 
 
@@ -51,13 +52,13 @@ def _measure(
         raise InputError(f"this installation has no version {job.suite_version} of a suite {job.suite!r}")
     settings = suite.settings_type.model_validate(job.settings)
     environment, needs = job.environment, suite.needs_for(settings, job.model)
-    gpu = select_gpu(job.gpu.device) if needs.gpu and environment.backend != "cpu" else None
+    gpu = device_of(job.gpu, environment.backend) if needs.gpu else None
     more_gpus = [found for address in suite.more_gpus(settings) if (found := select_gpu(address))]
-    if needs.programs and job.source_error:
+    if runs_a_build(job) and job.source_error:
         raise JobFailed(Status.BUILD_FAILED, job.source_error)
     if needs.model:
         read_metadata(str(job.model.path))  # names a file that is missing or cut short
-    build = _build(job, this, check_in) if needs.programs and job.revision else None
+    build = _build(job, this, check_in) if runs_a_build(job) and job.revision else None
     # Without a GPU to key the lock on, only having the whole host keeps other jobs away.
     whole_host = needs.whole_host or gpu is None
     with (
@@ -77,6 +78,12 @@ def _measure(
             bench.add_to_fingerprint(model_hash=model_hash)
         if needs.programs:
             _find_llama(bench, needs.programs, build)
+        elif build:
+            bench.project_folder = build.bin_dir
+        if build:
+            bench.add_to_fingerprint(
+                build=build.commit, build_options=build.options, toolchain=build.toolchain
+            )
         suite.measure(job, settings, bench)
         if needs.programs and job.purpose is Purpose.NIGHTLY and not (build or job.kept):
             _keep_llama(bench)
@@ -84,7 +91,7 @@ def _measure(
 
 def _build(job: Job, this: Attempt, check_in: Callable[[], None]) -> Build:
     assert job.revision
-    builder = Builder(job.environment, job.revision, this.folder, check_in=check_in)
+    builder = builder_for(job.environment, job.revision, this.folder, check_in=check_in)
     this.other_runs = builder.runs
     return builder.ensure()
 
@@ -100,9 +107,7 @@ def _find_llama(bench: Bench, programs: Sequence[str], build: Build | None) -> N
         supervisor, bench.job.environment, built, circumstances=circumstances, programs=programs
     )
     bench.mounts += bench.llama.mounts
-    if build:
-        bench.add_to_fingerprint(build=build.commit, build_options=build.options, toolchain=build.toolchain)
-    else:
+    if not build:
         bench.add_to_fingerprint(build=bench.llama.commit())
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpubench_ops.discovery import suite_modules
 from gpubench_ops.records import Job, Metric, Point
-from gpubench_ops.records.metric import SHARED_METRICS
+from gpubench_ops.records.metric import GPU_VRAM_MIB, SHARED_METRICS
 
 if TYPE_CHECKING:
     from gpubench_ops.runner.suite import Needs, Suite
@@ -22,11 +22,16 @@ def needs_of(job: Job) -> "Needs":
     return suite.needs_for(suite.settings_type.model_validate(job.settings), job.model)
 
 
+def runs_a_build(job: Job) -> bool:
+    """Tells whether a job that measures runs code with commits: llama.cpp, or a project of the user's."""
+    return bool(all_suites()[job.suite].needs.programs or job.environment.project)
+
+
 @cache
 def all_metrics() -> dict[str, Metric]:
     """Returns the shared metrics and every suite's own, by name."""
     own = [metric for suite in all_suites().values() for metric in suite.metrics]
-    return {metric.name: metric for metric in (*own, *SHARED_METRICS)}
+    return {metric.name: metric for metric in (*own, *SHARED_METRICS, GPU_VRAM_MIB)}
 
 
 def metric_of(point: Point) -> Metric:

@@ -1,14 +1,16 @@
 """What a suite states about itself: its settings, needs, metrics and cadence, and how it measures."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 from pydantic import Field
 
+from gpubench_ops.llama.settings import Settings
 from gpubench_ops.records import Environment, Job, Metric, Model, Point, Record
 from gpubench_ops.runner.bench import Bench
+from gpubench_ops.runner.user_commands import UserProject
 
 NIGHTLY_POINT = "nightly point"  # the `part` of the small case that runs between a rare suite's full ones
 
@@ -33,6 +35,7 @@ class Case:
     points: Sequence[Point]
     part: str = ""
     every_days: int = 1  # set by `Suite.scheduled`
+    flags: Settings = field(default_factory=dict)  # set by `Suite.under`
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class Suite(ABC, Generic[S]):
     needs: Needs = Needs()  # the most that any of its cases needs
     metrics: tuple[Metric, ...]  # all that its points use
     independent_points: bool = False  # whether some of a case's points can be measured without the rest
+    runs_projects: bool = False  # whether a case can have a `source` of the user's; see `projects`
     every_days: int = 1  # how often a case runs, unless the settings say
 
     @property
@@ -68,8 +72,8 @@ class Suite(ABC, Generic[S]):
 
     @property
     def has_control(self) -> bool:
-        """Whether a night runs its cases in pairs with an earlier build."""
-        return bool(self.needs.programs) and self.independent_points
+        """Whether a night runs its cases in pairs with an earlier build, where they run a build at all."""
+        return self.runs_projects or (bool(self.needs.programs) and self.independent_points)
 
     @abstractmethod
     def plan(self, settings: S, environment: Environment, models: Sequence[Model]) -> list[Case]:
@@ -78,6 +82,19 @@ class Suite(ABC, Generic[S]):
     @abstractmethod
     def measure(self, job: Job, settings: S, bench: Bench) -> None:
         """Records `job.points`, which may be fewer than were planned, in `job.repeats` processes each."""
+
+    def under(self, case: Case, flags: Settings) -> Case:
+        """Returns a llama.cpp case under a preset's flags. They become parameters of its points, and so name them."""
+        points = (point.replace(params={**point.params, **flags}) for point in case.points)
+        return replace(case, points=list(dict.fromkeys(points)), flags=flags)
+
+    def projects(self, settings: S) -> Mapping[str, UserProject]:
+        """Returns the part of each workload's settings that says where its code is, by the case's model name."""
+        return {}
+
+    def metrics_for(self, settings: S) -> Sequence[Metric]:
+        """Returns its metrics, with any that the settings declare."""
+        return self.metrics
 
     def needs_for(self, settings: S, model: Model) -> Needs:
         """Returns what the case of one model or workload needs."""
@@ -99,7 +116,7 @@ class Suite(ABC, Generic[S]):
         """Returns the cases with their cadence, after a nightly case for each that has a nightly point."""
         every_days = settings.every_days or self.every_days
         nightly = [
-            Case(case.model, [point], NIGHTLY_POINT)
+            Case(case.model, [point], NIGHTLY_POINT, flags=case.flags)
             for case in cases
             if every_days > 1 and (point := self.nightly_point(case.points))
         ]

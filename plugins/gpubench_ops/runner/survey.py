@@ -11,9 +11,10 @@ from gpubench_ops.records import Environment
 _SURVEY = """[ -r /etc/os-release ] && . /etc/os-release && echo "os: $PRETTY_NAME"
 [ "$1" = hip ] && echo "driver: ROCm $(cat "${ROCM_PATH:-/opt/rocm}/.info/version" || hipconfig --version)"
 [ "$1" = vulkan ] && vulkaninfo --summary
+[ "$1" = sycl ] && sycl-ls
 true"""
 _SECRET = re.compile("TOKEN(?!IZER|S)|SECRET|PASSW|CREDENTIAL|KEY", re.IGNORECASE)
-_PCI_VENDORS = {"amd": "0x1002"}
+_PCI_VENDORS = {"amd": "0x1002", "intel": "0x8086"}
 
 
 def hide_secrets(variables: dict[str, str]) -> dict[str, str]:
@@ -48,7 +49,15 @@ def survey(supervisor: Supervisor, environment: Environment) -> dict[str, str | 
     answer = supervisor.script_output(_SURVEY, user_space, label="survey")
     found = dict(re.findall(r"^(os|driver): (.*\S)", answer, re.MULTILINE))
     vulkan = vulkan_driver(answer, gpu.identity.vendor if gpu else None)
+    level_zero = re.search(r"^\[\w*level_zero:gpu.* \[(\d[^\]]*)\]\s*$", answer, re.MULTILINE)
     drivers = [
-        name for name in (found.get("driver"), vulkan, fields.get("driver")) if name and name != "ROCm"
+        name
+        for name in (
+            found.get("driver"),
+            vulkan,
+            level_zero and f"Level Zero {level_zero[1]}",
+            fields.get("driver"),
+        )
+        if name and name != "ROCm"
     ]
     return {**fields, "os": found.get("os"), "driver": ", ".join(drivers) or None}

@@ -4,10 +4,13 @@ import re
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Self
+
+from pydantic import model_validator
 
 from gpubench_ops.errors import BadEnvironment
 from gpubench_ops.llama.logs.failures import classify_any_program
-from gpubench_ops.records import Status
+from gpubench_ops.records import Record, Status
 from gpubench_ops.runner.bench import Bench, memory_metric
 from gpubench_ops.runner.measured_process import MeasuredProcess
 
@@ -20,6 +23,27 @@ _OUT_OF_MEMORY = re.compile(
     r"|DefaultCPUAllocator: (?:can't allocate|not enough) memory"
 )
 _OUT_OF_MEMORY_IF_FAILED = re.compile(r"(?i:out of memory)|\bMemoryError\b|Cannot allocate memory")
+
+
+class UserProject(Record):
+    """Where a workload's commands run: in a `folder`, or in one commit of a `source` once `build` has run there."""
+
+    environments: tuple[str, ...] = ("*",)
+    folder: Path | None = None
+    source: str | None = None
+    build: UserCommand | None = None
+    setup: UserCommand | None = None
+
+    @model_validator(mode="after")
+    def _one_place(self) -> Self:
+        if self.build and not self.source:
+            raise ValueError("`build` needs a `source` to build from; `setup` runs in a `folder`")
+        if self.folder and self.source:
+            raise ValueError("give a folder or a source, not both: a source is checked out as the folder")
+        return self
+
+    def folder_in(self, bench: Bench) -> Path | None:
+        return bench.project_folder or self.folder
 
 
 def classify_command(text: str, exit_code: int | None) -> tuple[Status, str | None]:
@@ -50,9 +74,11 @@ def argv_of(command: UserCommand, values: Mapping[str, object]) -> list[str]:
     return [filled(word, quoted=False) for word in command]
 
 
-def set_up(bench: Bench, command: UserCommand | None, folder: Path | None) -> None:
-    if command:
-        done = bench.run(argv_of(command, {}), label="set-up", cwd=folder, sampled=False)
+def set_up(bench: Bench, project: UserProject) -> None:
+    if project.setup:
+        done = bench.run(
+            argv_of(project.setup, {}), label="set-up", cwd=project.folder_in(bench), sampled=False
+        )
         if not done.ok:
             raise BadEnvironment(f"the set-up step failed: {done.reason}")
 

@@ -5,15 +5,17 @@ Results are never rewritten. Only `Series.joins_id` is, so a join can be undone.
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
 from gpubench_ops.errors import InputError
+from gpubench_ops.llama.settings import SUITE_PARAMS, is_default
 from gpubench_ops.warehouse.tables.aliases import Alias
-from gpubench_ops.warehouse.tables.results import MeasurementRow, ResultRow, Series
+from gpubench_ops.warehouse.tables.results import FingerprintRow, MeasurementRow, ResultRow, Series
 
 UNKNOWN = "unknown"  # the host or GPU of an import that names none
 ALIAS_KINDS = ("environment", "variant", "model", "host", "gpu")
@@ -54,12 +56,20 @@ class SeriesName(NamedTuple):
         return self._replace(**names)
 
     def could_be(self, live: "SeriesName") -> bool:
-        """Whether the live series agrees with all that this one states of its host, GPU and parameters."""
+        """Whether the live series agrees with all that this one states, and has no preset's setting besides."""
+        stated, own = json.loads(self.params), json.loads(live.params)
         return (
             self.host in (UNKNOWN, live.host)
             and self.gpu in (UNKNOWN, live.gpu)
-            and json.loads(self.params).items() <= json.loads(live.params).items()
+            and stated.items() <= own.items()
+            and own.keys() - stated.keys() <= SUITE_PARAMS
         )
+
+    def guesses(self, live: "SeriesName", threads: str | None) -> int:
+        """Counts the settings that would have to be assumed of this series, if it were the live one."""
+        stated, own = json.loads(self.params), json.loads(live.params)
+        assumed = (name for name in own.keys() - stated.keys() if not is_default(name, own[name]))
+        return sum(-1 if name == "n_threads" and str(own[name]) == threads else 1 for name in assumed)
 
     @property
     def always_stated(self) -> "SeriesName":
@@ -76,11 +86,27 @@ class LiveSeries:
             name = SeriesName.of(dict(row)).renamed(self.aliases)
             self._by_names[name.always_stated].add(name)
 
-    def matching(self, imported: SeriesName) -> list[SeriesName]:
-        """An import joins a live series only if there is exactly one: a wrong guess would raise alerts."""
+    def matching(self, imported: SeriesName, threads: Callable[[], str | None]) -> list[SeriesName]:
+        """An import joins a live series only if there is exactly one: a wrong guess would raise alerts.
+
+        `threads` gives those that its logs state, which are not part of its name.
+        """
         name = imported.renamed(self.aliases)
         candidates = self._by_names.get(name.always_stated, set())
-        return [name] if name in candidates else sorted(filter(name.could_be, candidates))
+        found = [name] if name in candidates else sorted(filter(name.could_be, candidates))
+        if len({(live.host, live.gpu) for live in found}) != 1 or len(found) == 1:
+            return found
+        stated = threads()
+        fewest = min(name.guesses(live, stated) for live in found)
+        return [live for live in found if name.guesses(live, stated) == fewest]
+
+
+def _threads_of(session: Session, series_id: int) -> str | None:
+    """Returns the threads that all of an imported series' logs state."""
+    ids = select(ResultRow.fingerprint_id).join(MeasurementRow).filter_by(series_id=series_id)
+    fields = session.scalars(select(FingerprintRow.fields).where(FingerprintRow.id.in_(ids)))
+    threads = {one.get("threads") for one in fields}
+    return threads.pop() if len(threads) == 1 else None
 
 
 def read_aliases(session: Session) -> dict[tuple[str, str], str]:
@@ -122,7 +148,11 @@ def update_joins(session: Session, models: set[str] | None = None) -> int:
     for row in session.execute(query):
         own = SeriesName.of(row._asdict())
         name = own.renamed(live.aliases)
-        if row.imported and not row.nightly and len(matches := live.matching(own)) == 1:
+        if (
+            row.imported
+            and not row.nightly
+            and len(matches := live.matching(own, partial(_threads_of, session, row.id))) == 1
+        ):
             name = matches[0]
         histories[name].append(((own != name, not row.nightly, row.id), row))
     moves = []

@@ -88,7 +88,7 @@ def load_results(
     by_id = {result.id: result for result in results}
     known = known_ids(session, list(by_id))
     new = [result for result in by_id.values() if result.id not in known]
-    placed = _place_in_series(session, new)
+    placed, changed_models = _place_in_series(session, new)
     fingerprint_ids = _fingerprint_ids(session, new)
     _insert(session, ResultRow, list(map(_result_row, new, fingerprint_ids)))
     rows = [
@@ -96,6 +96,8 @@ def load_results(
         for p, series in placed
     ]
     _insert(session, MeasurementRow, rows)
+    if changed_models:
+        update_joins(session, changed_models)
     for result in new:
         texts = logs(result).items()
         zipped = [{"result_id": result.id, "name": n, "gzipped": gzip.compress(t, 6)} for n, t in texts]
@@ -153,8 +155,10 @@ class _Entry(NamedTuple):
         return self.result.job.purpose is Purpose.NIGHTLY, self.result.job.night, self.result.started_at
 
 
-def _place_in_series(session: Session, results: Sequence[Result]) -> list[tuple[_Entry, Series]]:
-    """Returns each measurement with its series. It adds the series that are new, and updates the others."""
+def _place_in_series(
+    session: Session, results: Sequence[Result]
+) -> tuple[list[tuple[_Entry, Series]], set[str]]:
+    """Returns each measurement with its series, and the models whose series it added or updated."""
     entries = [_Entry(r, n, normalised(m)) for r in results for n, m in enumerate(r.measurements)]
     kinds: list[Hashable] = [(r.job.purpose, series_handle(r.job, m), m.unit) for r, _, m in entries]
     newest: dict[Hashable, _Entry] = {}
@@ -170,8 +174,7 @@ def _place_in_series(session: Session, results: Sequence[Result]) -> list[tuple[
             _describe(session, series[kind], entry)
     if changed := {one.model for one in series.values() if one.id is None or session.is_modified(one)}:
         session.flush()
-        update_joins(session, changed)
-    return [(entry, series[kind]) for kind, entry in zip(kinds, entries, strict=True)]
+    return [(entry, series[kind]) for kind, entry in zip(kinds, entries, strict=True)], changed
 
 
 def _stored_units(session: Session, metric: str) -> list[str]:

@@ -59,7 +59,7 @@ def test_gpus_toolboxes_models_and_programs_are_found(programs, tmp_path, gdn_mo
     assert [gpu.device for gpu in host.gpus.values()] == ["0000:01:00.0", "0000:02:00.0"]
     assert host.models == (tmp_path / "models",)
     assert {
-        name: (e.kind, e.backend, e.gpu, e.container or e.bin_dir) for name, e in host.environments.items()
+        name: (e.kind, e.backend, *e.gpu, e.container or e.bin_dir) for name, e in host.environments.items()
     } == {
         "rocm-7rc": ("distrobox", "hip", "gpu0", "llama-rocm-7rc"),
         "vulkan-radv": ("toolbox", "vulkan", "gpu1", "llama-vulkan-radv"),

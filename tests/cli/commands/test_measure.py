@@ -34,9 +34,9 @@ def test_json_is_alone_on_stdout_and_missing_vram_has_a_reason(capfd):
 def test_without_json_each_stream_stays_its_own(capfd):
     assert main(["measure", "sh", "-c", "echo result; echo banner >&2"]) == 0
     printed = capfd.readouterr()
-    assert printed.out.split()[:3] == ["result", "status", "ok"]
-    assert "peak VRAM       unknown: no GPU" in printed.out
-    assert printed.err == "banner\n"
+    assert printed.out == "result\n"
+    assert printed.err.split()[:3] == ["banner", "status", "ok"]
+    assert "peak VRAM       unknown: no GPU" in printed.err
 
 
 @pytest.mark.parametrize(

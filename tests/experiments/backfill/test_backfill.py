@@ -112,7 +112,7 @@ def test_an_environment_with_only_its_own_llama_is_measured_once_and_says_so(mac
     assert len(stored_results()) == 2 and outcomes(verdict.comparisons[0])["pp8"] == ("worse", -50, 1)
     markdown = verdict_markdown(verdict)
     assert "radv can only run its own llama.cpp, so it is measured once" in markdown
-    assert "every nightly llama.cpp case is used" in markdown and "different builds" not in markdown
+    assert "every nightly case that runs a build is used" in markdown and "different builds" not in markdown
 
 
 def test_a_toolbox_whose_own_llama_differs_too_says_that_it_may_be_the_cause(machine):

@@ -14,7 +14,7 @@ from gpubench_ops.llama.build import cache as build_cache
 from gpubench_ops.llama.build.builder import Builder
 from gpubench_ops.llama.build.source import resolve
 from gpubench_ops.records import Environment, Place, Recipe, Source, Status
-from tests.llama.tiny_source import CMAKE_LISTS, library, write_tree
+from tests.llama.tiny_source import CMAKE_LISTS, FILES, library, write_tree
 from tests.needs import missing
 
 
@@ -200,3 +200,33 @@ def test_a_bad_limit_is_named(monkeypatch, setting):
     monkeypatch.setenv("GPUBENCH_BUILD_CACHE_GIB", setting)
     with pytest.raises(InputError, match="GPUBENCH_BUILD_CACHE_GIB"):
         build_cache.limit_bytes()
+
+
+@pytest.mark.parametrize(("cli", "switch"), [("llama-cli", "GGML_HIPBLAS"), ("main", "LLAMA_HIPBLAS")])
+def test_a_tree_of_2024_gets_its_examples_its_libraries_and_its_own_option_names(tmp_path, cli, switch):
+    lists = f"""cmake_minimum_required(VERSION 3.14)
+project(llama.cpp C)
+option({switch} "" OFF)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${{CMAKE_BINARY_DIR}}/bin)
+add_library(llama SHARED llama.c)
+target_compile_definitions(llama PRIVATE FAST="${{{switch}}}")
+if (LLAMA_BUILD_EXAMPLES)
+  set(TARGET {cli})
+  foreach(name llama-bench ${{TARGET}})
+    add_executable(${{name}} examples/llama-bench/main.c)
+    target_link_libraries(${{name}} llama)
+  endforeach()
+endif()
+"""
+    files = {
+        "CMakeLists.txt": lists,
+        "llama.c": library("old"),
+        "examples/llama-bench/main.c": FILES["tools/main.c"],
+    }
+    source = Source(path=write_tree(tmp_path / "tree", files))
+    recipe = Recipe(source=source, cmake={"ROCM_PATH": "none"})
+    build = Builder(
+        Environment(name="e", backend="hip", recipe=recipe), resolve(source), tmp_path / "logs"
+    ).ensure()
+    shutil.rmtree(build.bin_dir.parents[2] / "work")
+    assert subprocess.check_output([build.bin_dir / "llama-cli"], text=True) == "old ON\n"

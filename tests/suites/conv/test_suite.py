@@ -4,14 +4,12 @@ import json
 import sys
 from datetime import date
 from pathlib import Path
-from types import SimpleNamespace
 
 import psutil
 import pytest
 from sqlalchemy import select
 
 from gpubench_ops.host import gpus
-from gpubench_ops.host.gpus.device import Identity
 from gpubench_ops.night.running import fails_the_run, final_results
 from gpubench_ops.night.spool import load_spool, spool_folder
 from gpubench_ops.records import Environment, Job, Place, Purpose, Status
@@ -21,13 +19,13 @@ from gpubench_ops.suites.conv.storing import store
 from gpubench_ops.suites.conv.suite import SUITE, ConvSettings, collection_in
 from gpubench_ops.suites.conv.tables import ConvVersionRow
 from gpubench_ops.warehouse.results import read_results
+from tests.llama_jobs import IdleGpu
 
 
 def made_up_gpu(number):
-    identity = Identity(f"0000:0{number}:00.0", "made up", "amd")
-    return SimpleNamespace(
-        identity=identity, selecting_variables=lambda: {"ROCR_VISIBLE_DEVICES": str(number)}
-    )
+    gpu = IdleGpu("made up", address=f"0000:0{number}:00.0")
+    gpu.selecting_variables = lambda: {"ROCR_VISIBLE_DEVICES": str(number)}
+    return gpu
 
 
 @pytest.fixture

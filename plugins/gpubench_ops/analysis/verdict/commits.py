@@ -37,7 +37,7 @@ class _Cause:
 def _name(step: Step) -> str:
     if step.is_culprit:
         return f"commit {short(step.new.commit)} ({step.new.subject})"
-    return f"llama.cpp {short(step.old.commit)}..{short(step.new.commit)}"
+    return f"a commit in {short(step.old.commit)}..{short(step.new.commit)}"
 
 
 def _left_after(gain: Trial, losses: Sequence[_Cause]) -> int:

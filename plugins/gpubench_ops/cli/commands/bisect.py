@@ -4,6 +4,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Command, Context
+from gpubench_ops.cli.llama_options import with_llama_options
 from gpubench_ops.cli.narrowing import add_narrowing, narrowing_of
 from gpubench_ops.errors import InputError
 
@@ -62,7 +63,11 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
         found = [_of_alert(arguments.alert, context)]
     else:
         found = bisect_between(
-            context.config, context.warehouse, context.host, *ends, narrowing_of(arguments)
+            with_llama_options(context.config, arguments),
+            context.warehouse,
+            context.host,
+            *ends,
+            narrowing_of(arguments),
         )
     culprits = [one.culprit.commit for one in found if one.culprit]
     document = {

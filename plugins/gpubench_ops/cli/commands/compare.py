@@ -3,6 +3,7 @@
 import argparse
 
 from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Command, Context
+from gpubench_ops.cli.llama_options import has_llama_options, with_llama_options
 from gpubench_ops.cli.narrowing import add_narrowing, narrowing_of
 from gpubench_ops.errors import InputError
 
@@ -32,6 +33,10 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     from gpubench_ops.warehouse.comparison import compare_stored
 
     sides, narrowing = (arguments.old, arguments.new), narrowing_of(arguments)
+    if arguments.measure:
+        context.config = with_llama_options(context.config, arguments)
+    elif has_llama_options(arguments):
+        raise InputError("flags, presets, sizes and repeats choose what to measure, so they need --measure")
     if arguments.measure and set(sides) <= {e.label for e in context.config.environments(context.host)}:
         return _measure_environments(arguments, context)
     if arguments.measure:

@@ -103,7 +103,10 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
         raise InputError("name the command to measure, as in: gpubench measure -- llama-bench -m model.gguf")
     run = _supervised(words, arguments)
     document = run.model_dump(mode="json", include={"command", "status", "detail", "exit_code", "wall_s"})
-    context.show(document | run.telemetry.model_dump(mode="json"), _summary(run))
+    if arguments.json:
+        context.show(document | run.telemetry.model_dump(mode="json"), "")
+    else:  # stdout is the command's own, so that it can be piped
+        sys.stderr.write(_summary(run) + "\n")
     return FOUND_A_PROBLEM if run.status.is_failure else FINE
 
 

@@ -24,6 +24,7 @@ def _job_document(job: "Job") -> dict[str, object]:
         "environment": job.environment.label,
         "model": job.model.name,
         "part": job.part,
+        "flags": job.flags,
         "gpu": job.gpu.name,
         "pinned": job.pinned,
         "minutes": round((job.expected_s or 0) / 60, 2),

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Command, Context
+from gpubench_ops.cli.llama_options import add_llama_options, has_llama_options, with_llama_options
 
 if TYPE_CHECKING:
     from gpubench_ops.night.summary import Summary
@@ -26,6 +27,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help="write results and report here, with no warehouse"
     )
+    add_llama_options(parser)
     parser.add_argument("--host", help="which of the config's hosts this machine is")
 
 
@@ -34,7 +36,7 @@ def summary_document(summary: "Summary") -> dict[str, object]:
         stored.result.model_dump(
             mode="json", include={"id", "status", "detail", "measurements", "fingerprint"}
         )
-        | {"job": stored.result.job.label, "quarantined": stored.held_back}
+        | {"job": stored.result.job.label, "flags": stored.result.job.flags, "quarantined": stored.held_back}
         for stored in summary.results
     ]
     return {
@@ -53,7 +55,8 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     request = Request(arguments.suites, arguments.model, arguments.env, arguments.ref, arguments.bin_dir)
     if request.bin_dir and not context.optional_config:
         context.config = bare_config()
-    if request.is_manual or arguments.out:
+    if request.is_manual or arguments.out or has_llama_options(arguments):
+        context.config = with_llama_options(context.config, arguments)
         summary = night.run_request(context.config, context.host, request, out=arguments.out)
         context.show(summary_document(summary), f"{summary.report.read_text()}\nReport: {summary.report}")
         return FOUND_A_PROBLEM if summary.red else FINE

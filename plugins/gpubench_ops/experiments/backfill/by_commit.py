@@ -152,7 +152,7 @@ def _against(
                 no_partner[day].append(f"{case.target.job.suite} / {case.target.job.model.name}")
     changed = differences((old[-1].result, new[-1].result) for old, new in paired)
     old_job = first.job if own_past or not first.baseline else first.baseline
-    other_build = "The two sides ran different builds of llama.cpp, so the driver may not be the cause."
+    other_build = "The two sides ran different builds, so the driver may not be the cause."
     return DriverComparison(
         host=first.job.host,
         old=Side(environment=old_job.environment.label, driver=driver),

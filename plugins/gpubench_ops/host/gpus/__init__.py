@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from gpubench_ops.errors import BadEnvironment, GpuMissing
-from gpubench_ops.host.gpus import amdgpu, nvml
+from gpubench_ops.host.gpus import amdgpu, nvml, unmonitored
 from gpubench_ops.host.gpus.device import GpuDevice
 
 SOURCES: list[Callable[[], list[GpuDevice]]] = [nvml.find, amdgpu.find]
@@ -22,6 +22,8 @@ def select_gpu(device: str | None) -> GpuDevice | None:
         names = (gpu.identity.address, gpu.identity.address.removeprefix("0000:"), gpu.identity.uuid or "?")
         if device and device.lower() in (name.lower() for name in names):
             return gpu
+    if device and (other := unmonitored.at_address(device)):
+        return other
     listing = ", ".join(f"{gpu.identity.address} ({gpu.identity.name})" for gpu in present) or "none"
     if device:
         raise GpuMissing(f"GPU {device} is not there; found: {listing}")

@@ -40,6 +40,11 @@ class GpuDevice(ABC):
     lists_host_pids = False  # even when gpubench itself runs in a container
     may_list_too_little = False  # a process may hold memory that its figure lacks
 
+    @property
+    def members(self) -> "tuple[GpuDevice, ...]":
+        """The physical GPUs that it stands for."""
+        return (self,)
+
     @abstractmethod
     def used_mib(self) -> float: ...
 

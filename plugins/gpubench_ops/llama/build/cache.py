@@ -13,6 +13,7 @@ from gpubench_ops.home import state_folder, write_atomically
 from gpubench_ops.records import Record
 from gpubench_ops.records.commits import same_commit
 
+PROJECT_TREE = "tree"
 CCACHE_SHARE = 0.25  # of the size limit; a round number, not measured
 _TONIGHT_S = 12 * 3600
 
@@ -40,10 +41,21 @@ def entry_folder(key: str) -> Path:
 def find(key: str) -> Build | None:
     folder = entry_folder(key)
     build = _read(folder)
-    if build is None or not (folder / "bin" / "llama-bench").exists():
+    is_project = (folder / PROJECT_TREE).is_dir()
+    if build is None or not (is_project or (folder / "bin" / "llama-bench").exists()):
         return None
     os.utime(folder)  # the least recently used goes first
-    return build.replace(bin_dir=folder / "bin")
+    return build.replace(bin_dir=folder / (PROJECT_TREE if is_project else "bin"))
+
+
+def note_latest(environment: str, build: Build) -> None:
+    write_atomically(state_folder("builds", "latest") / environment, build.bin_dir.parent.name)
+
+
+def latest(environment: str) -> Build | None:
+    """Returns the llama.cpp that was last built for an environment, if the cache still has it."""
+    path = state_folder("builds", "latest") / environment
+    return find(path.read_text()) if path.exists() else None
 
 
 def _read(entry: Path) -> Build | None:
@@ -71,6 +83,16 @@ def store(key: str, build: Build) -> Build:
     draft.rename(entry_folder(key))
     (state_folder("builds", "failed") / key).unlink(missing_ok=True)
     return build.replace(bin_dir=entry_folder(key) / "bin")
+
+
+def store_in_place(key: str, build: Build) -> Build:
+    """Marks what was built in the entry's own folder as whole."""
+    for folder, _, _ in os.walk(build.bin_dir):
+        with suppress(OSError):  # a container's user may own some of it
+            flush(Path(folder))
+    write_atomically(entry_folder(key) / "build.json", build.model_dump_json())
+    (state_folder("builds", "failed") / key).unlink(missing_ok=True)
+    return build
 
 
 def store_failure(key: str, reason: str, text: str) -> None:

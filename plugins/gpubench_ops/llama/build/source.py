@@ -18,6 +18,7 @@ from gpubench_ops.errors import BuildFailed, JobFailed
 from gpubench_ops.home import state_folder, write_atomically
 from gpubench_ops.llama.build.git_mirror import GitMirror, git, without_password
 from gpubench_ops.llama.build.source_files import (
+    Contents,
     SourceFile,
     check_size,
     files_in_archive,
@@ -42,22 +43,23 @@ def resolve(source: Source, as_of: datetime | None = None) -> Revision:
         return GitMirror(source).tip(source.ref)
     return Revision(
         source=source,
-        commit=_snapshot(files_in_folder(source.path, _known_to_git(source.path))),
+        commit=_snapshot(files_in_folder(source.path, _known_to_git(source.path), llama=not source.project)),
         subject=str(source.path),
     )
 
 
 def check_out(revision: Revision, folder: Path) -> None:
+    contents: Contents = "project" if revision.source.project else "llama.cpp"
     if not revision.commit.startswith(SNAPSHOT_PREFIX):
         with tempfile.TemporaryDirectory(dir=state_folder("scratch")) as scratch:
             GitMirror(revision.source).write_tar(revision.commit, Path(scratch, "tree.tar"))
-            sync(files_in_archive(Path(scratch, "tree.tar")), folder)
+            sync(files_in_archive(Path(scratch, "tree.tar"), contents), folder)
         return
     snapshot = _snapshot_path(revision.commit)
     if not snapshot.exists() and not same_commit(resolve(revision.source).commit, revision.commit):
         raise BuildFailed(f"the source no longer has the contents of {revision.commit}")
     snapshot.touch()
-    sync(files_in_archive(snapshot), folder)
+    sync(files_in_archive(snapshot, contents), folder)
 
 
 def _is_clean_checkout(folder: Path) -> bool:
@@ -107,9 +109,11 @@ def _archive_revision(source: Source) -> Revision:
         raise BuildFailed(f"{path}: {error.strerror}") from error
     if source.sha256 and digest != source.sha256.lower():
         raise BuildFailed(f"{without_password(location)} has SHA-256 {digest}, not {source.sha256}")
-    known = state_folder("builds", "snapshots") / f"{digest}.name"
+    known = state_folder("builds", "snapshots") / f"{digest}{'.project' * bool(source.project)}.name"
     if not (known.exists() and _snapshot_path(known.read_text()).exists()):
-        write_atomically(known, _snapshot(files_in_archive(path)))
+        write_atomically(
+            known, _snapshot(files_in_archive(path, "packed project" if source.project else "llama.cpp"))
+        )
     _snapshot_path(known.read_text()).touch()
     name = without_password(location).partition("?")[0].rpartition("/")[2]
     return Revision(source=source, commit=known.read_text(), subject=name)

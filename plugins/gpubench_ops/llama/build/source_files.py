@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Literal
 
 from gpubench_ops.errors import BuildFailed
 
@@ -24,7 +25,11 @@ _UNREADABLE = (
     RuntimeError,
     ValueError,
 )
-_NEVER_BUILT = (".gguf", ".safetensors", ".pyc")
+_MODELS = (".gguf", ".safetensors")
+# Tools leave these files in the folders that they fill: CMake, Python and Cargo.
+_SIGNS_OF_A_BUILD = ("CMakeCache.txt", "pyvenv.cfg", "CACHEDIR.TAG")
+# What a tree holds: llama.cpp, a project at the top, or a project that may be packed in one folder.
+Contents = Literal["llama.cpp", "project", "packed project"]
 
 
 @dataclass(frozen=True)
@@ -34,9 +39,10 @@ class SourceFile:
     executable: bool = False
 
 
-def _wanted(name: PurePosixPath) -> bool:
+def _wanted(name: PurePosixPath, *, llama: bool) -> bool:
     # macOS packs a `._name` beside each file, which CMake's globs would compile.
-    return ".git" not in name.parts and name.suffix not in _NEVER_BUILT and not name.name.startswith("._")
+    is_litter = ".git" in name.parts or name.name.startswith("._") or name.suffix == ".pyc"
+    return not (is_litter or (llama and name.suffix in _MODELS))
 
 
 def check_size(where: Path | str, sizes: Iterable[int]) -> None:
@@ -48,59 +54,68 @@ def check_size(where: Path | str, sizes: Iterable[int]) -> None:
             raise BuildFailed(f"{where}: a source may hold {limits} at most")
 
 
-def _root(where: Path, names: Iterable[PurePosixPath]) -> PurePosixPath:
-    """llama.cpp's own top folder, which an archive may keep anywhere, as under vendor/."""
+def _root(where: Path, names: Iterable[PurePosixPath], contents: Contents) -> PurePosixPath:
+    """Returns the source's own top folder. An archive may keep llama.cpp anywhere, as under vendor/."""
     listed = set(names)
     if outside := next((name for name in listed if name.is_absolute() or ".." in name.parts), None):
         raise BuildFailed(f"{where}: {outside} lies outside the archive")
+    if contents != "llama.cpp":
+        firsts = {name.parts[0] if name.parts[1:] else "." for name in listed}
+        return PurePosixPath(firsts.pop() if len(firsts) == 1 and contents == "packed project" else ".")
     tops = sorted(
         (name.parent for name in listed if name.name == "CMakeLists.txt"), key=lambda top: len(top.parts)
     )
     if not tops:
         raise BuildFailed(f"{where} holds no CMakeLists.txt, so it is not llama.cpp's source")
-    return next((top for top in tops if top / "include/llama.h" in listed), tops[0])
+    return next((top for top in tops if {top / "include/llama.h", top / "llama.h"} & listed), tops[0])
 
 
-def _walk(folder: Path) -> Iterator[Path]:
+def _walk(folder: Path, *, llama: bool) -> Iterator[Path]:
     for parent, subfolders, names in os.walk(folder):
         subfolders[:] = [
             name
             for name in subfolders
-            if not name.startswith(".")
-            and not any(Path(parent, name, sign).exists() for sign in ("CMakeCache.txt", "pyvenv.cfg"))
+            if not (name.startswith(".") if llama else name == ".git")
+            and not any(Path(parent, name, sign).exists() for sign in _SIGNS_OF_A_BUILD)
         ]
         yield from (Path(parent, name) for name in names)
 
 
-def files_in_folder(folder: Path, names: Iterable[str] | None = None) -> Iterator[SourceFile]:
-    """Yields the named files, or else all files outside builds and hidden folders."""
-    if not (folder / "CMakeLists.txt").is_file():
+def files_in_folder(
+    folder: Path, names: Iterable[str] | None = None, *, llama: bool = True
+) -> Iterator[SourceFile]:
+    """Yields the named files, or else all files outside builds and llama.cpp's hidden folders."""
+    if not ((folder / "CMakeLists.txt").is_file() if llama else folder.is_dir()):
         problem = (
             "holds no CMakeLists.txt, so it is not llama.cpp's source" if folder.is_dir() else "is no folder"
         )
         raise BuildFailed(f"{folder} {problem}")
-    listed = _walk(folder) if names is None else {folder / name for name in names}
-    paths = [path for path in listed if path.is_file() and _wanted(PurePosixPath(path.relative_to(folder)))]
+    listed = _walk(folder, llama=llama) if names is None else {folder / name for name in names}
+    paths = [
+        path
+        for path in listed
+        if path.is_file() and _wanted(PurePosixPath(path.relative_to(folder)), llama=llama)
+    ]
     check_size(folder, (path.stat().st_size for path in paths))
     for path in paths:
         yield SourceFile(PurePosixPath(path.relative_to(folder)), path.read_bytes(), os.access(path, os.X_OK))
 
 
-def files_in_archive(path: Path) -> Iterator[SourceFile]:
+def files_in_archive(path: Path, contents: Contents = "llama.cpp") -> Iterator[SourceFile]:
     try:
-        yield from _files_in_tar(path) if tarfile.is_tarfile(path) else _files_in_zip(path)
+        yield from (_files_in_tar if tarfile.is_tarfile(path) else _files_in_zip)(path, contents)
     except _UNREADABLE as error:
         raise BuildFailed(f"{path} cannot be read as a tar or zip archive: {error}") from error
 
 
-def _files_in_tar(path: Path) -> Iterator[SourceFile]:
+def _files_in_tar(path: Path, contents: Contents) -> Iterator[SourceFile]:
     with tarfile.open(path) as archive:
         check_size(path, (member.size for member in archive))
         _check_ending(archive)
         members = {PurePosixPath(member.name): member for member in archive if not member.isdir()}
-        root = _root(path, members)
+        root = _root(path, members, contents)
         for name, member in members.items():
-            if name.is_relative_to(root) and _wanted(name):
+            if name.is_relative_to(root) and _wanted(name, llama=contents == "llama.cpp"):
                 try:
                     file = archive.extractfile(member)
                 except (KeyError, RecursionError):  # a link that leads to nothing in the archive
@@ -117,7 +132,7 @@ def _check_ending(archive: tarfile.TarFile) -> None:
         raise tarfile.ReadError("it is damaged or cut short")
 
 
-def _files_in_zip(path: Path) -> Iterator[SourceFile]:
+def _files_in_zip(path: Path, contents: Contents) -> Iterator[SourceFile]:
     with zipfile.ZipFile(path) as archive:
         members = {
             PurePosixPath(member.filename.replace("\\", "/")): member  # as Windows PowerShell writes names
@@ -125,9 +140,9 @@ def _files_in_zip(path: Path) -> Iterator[SourceFile]:
             if not member.filename.endswith(("/", "\\"))
         }
         check_size(path, (member.file_size for member in members.values()))
-        root = _root(path, members)
+        root = _root(path, members, contents)
         for name, member in members.items():
-            if name.is_relative_to(root) and _wanted(name):
+            if name.is_relative_to(root) and _wanted(name, llama=contents == "llama.cpp"):
                 yield SourceFile(
                     name.relative_to(root), archive.read(member), bool(member.external_attr >> 16 & 0o100)
                 )

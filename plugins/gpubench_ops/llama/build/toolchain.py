@@ -9,13 +9,13 @@ from pathlib import Path
 from gpubench_ops.errors import BadEnvironment
 from gpubench_ops.home import state_folder
 from gpubench_ops.host.supervisor import Supervisor
-from gpubench_ops.records import Backend, Environment, Place, Recipe
+from gpubench_ops.records import Backend, Place, Recipe
 
 _BACKEND_COMPILERS: dict[Backend, tuple[str, ...]] = {
-    "cpu": (),
     "vulkan": ("glslc",),
     "cuda": ("nvcc",),
     "hip": ("hipconfig",),
+    "sycl": ("icpx",),
 }
 # With one of these CMake finds the backend's compiler, wherever it is.
 _SDK_SETTINGS = re.compile(r"CUDA|HIP|ROCM|VULKAN", re.IGNORECASE)
@@ -52,8 +52,8 @@ class MissingTools(BadEnvironment):
         self.finding, self.fix = finding, fix
 
 
-def build_place(environment: Environment, recipe: Recipe) -> Place:
-    place = recipe.build_in or environment.place
+def with_our_tools(place: Place) -> Place:
+    """Returns the place to build in."""
     if place.kind != "host":
         return place
     # CMake and Ninja are installed beside this Python. A PATH that the user chose keeps its order.
@@ -68,7 +68,7 @@ def find_toolchain(supervisor: Supervisor, backend: Backend, recipe: Recipe) -> 
     image = supervisor.launcher.prepare()
     chosen = {name: value for name, value in sorted(recipe.cmake.items()) if name.endswith("_COMPILER")}
     cxx = chosen.pop("CMAKE_CXX_COMPILER", "")
-    compilers = [*_BACKEND_COMPILERS[backend], *chosen.values()]
+    compilers = [*_BACKEND_COMPILERS.get(backend, ()), *chosen.values()]
     answer = supervisor.script_output(_ASK, state_folder("builds"), cxx, *compilers, label="toolchain")
     tools = dict(re.findall(r"^tool (\S+): (.*?)\r?$", answer, re.MULTILINE))
     helpers = frozenset(re.findall(r"^has (\w+)", answer, re.MULTILINE))
@@ -85,7 +85,10 @@ def _check_tools(place: Place, backend: Backend, found: set[str], settings: list
         "C++ compiler": "c++" in found,
         "cmake": "cmake" in found,
         "make or ninja": bool({"make", "ninja"} & found),
-        **{f"{name} (for {backend})": located or name in found for name in _BACKEND_COMPILERS[backend]},
+        **{
+            f"{name} (for {backend})": located or name in found
+            for name in _BACKEND_COMPILERS.get(backend, ())
+        },
     }
     where = place.container or place.image or " ".join(place.prefix[:1]) or "this host"
     if lacking := [name for name, present in needed.items() if not present]:

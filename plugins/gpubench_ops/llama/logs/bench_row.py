@@ -25,6 +25,7 @@ _BACKEND_FLAGS = {
     "rpc": "RPC",
     "blas": "BLAS",
 }
+_CPU_BACKENDS = {"cpu", "blas", "openblas", "rpc"}
 _NOT_PARAMS = {
     *_BACKEND_FLAGS,
     *("gpu_blas", "backends", "build_commit", "build_number", "cpu_info", "gpu_info"),
@@ -53,6 +54,13 @@ class BenchRow:
     build_commit: str | None = None
     build_number: int | None = None
     test_time: datetime | None = None
+    # Before `backends`, and so in forks such as ik_llama.cpp, `gpu_info` is empty on Vulkan.
+    lists_every_gpu: bool = True
+
+    @property
+    def gpu_backends(self) -> list[str]:
+        names = (name.strip() for name in (self.backends or "").split(","))
+        return [name for name in names if name and name.lower() not in _CPU_BACKENDS]
 
 
 def bench_test_name(n_prompt: int, n_gen: int, depth: int = 0) -> str:
@@ -98,6 +106,7 @@ def row_from_fields(fields: Mapping[str, object], line: int) -> BenchRow | None:
         build_commit=_text(fields.get("build_commit")),
         build_number=None if build_number is None else int(build_number),
         test_time=_time(fields.get("test_time")),
+        lists_every_gpu="cuda" not in fields,
     )
 
 

@@ -127,6 +127,11 @@ def classify_any_program(text: str, exit_code: int | None) -> tuple[Status, str 
     return (Status.OK, None) if excused else (status, detail)
 
 
+def gave_up_without_a_cause(text: str) -> bool:
+    """Tells whether llama-bench said only that a step failed. It gives the cause only when it is verbose."""
+    return "failed to" in (classify(text, 1)[1] or "")
+
+
 def no_gpu_line(text: str) -> str | None:
     """The line in which a backend says that it found no GPU. Another backend may have found one."""
     return next((line for line in _lines(text) if _NO_GPU.search(line)), None)

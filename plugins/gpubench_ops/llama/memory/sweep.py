@@ -25,7 +25,7 @@ def sweep_point(metric: Metric, run: RunShape) -> Point:
 
 
 def run_shape(params: Mapping[str, Scalar]) -> RunShape:
-    return RunShape(int(params["context"]), int(params["n_ubatch"]), str(params["kv_type"]))
+    return RunShape(int(params["context"]), int(params["n_ubatch"]), str(params.get("kv_type", "f16")))
 
 
 @dataclass(frozen=True)
@@ -53,12 +53,12 @@ class Sweep:
 def read_sweep(result: Result, left_out: Container[int] = ()) -> Sweep | None:
     """Reads a result as a sweep, without the measurements at the `left_out` positions.
 
-    Returns None if it has no peak, or an unknown architecture.
+    Returns None if it has no peak, an unknown architecture, or a preset's flags, which predictions do not model.
     """
-    kept = [m for position, m in enumerate(result.measurements) if position not in left_out]
+    kept = [m for position, m in enumerate(result.measurements) if position not in left_out and m.watched]
     peaks = [Peak(run_shape(m.params), m.value) for m in kept if m.value is not None]
     layout, job = SweepFacts.of(result).memory_layout, result.job
-    if layout is None or not peaks:
+    if layout is None or job.flags or not peaks:
         return None
     return Sweep(
         host=job.host,

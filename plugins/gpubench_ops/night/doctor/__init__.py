@@ -23,14 +23,16 @@ def examine(config: Config, host: str) -> Iterator[Check]:
         yield from state.check_gpu(config, host, name)
     for folder in settings.models:
         yield from inputs.check_models(folder)
-    for name in dict.fromkeys(e.source for e in settings.environments.values() if e.source):
+    projects = [job.environment.project for job in jobs]
+    for name in dict.fromkeys(filter(None, [*(e.source for e in settings.environments.values()), *projects])):
         log.info("Checking the source %s", name)
-        yield inputs.check_source(name, config.sources[name])
+        yield inputs.check_source(name, config.sources[name], llama=name not in projects)
     for environment in config.environments(host):
         log.info("Checking %s", environment.label)
-        own = [job for job in jobs if job.environment == environment]
+        own = [job for job in jobs if job.environment.label == environment.label]
         yield from check_environment(environment, settings.gpu_of(environment.name), own)
     yield from inputs.check_suites(config, catalogue, jobs)
+    yield from inputs.check_presets(config, catalogue, jobs)
     yield state.check_warehouse(config)
     yield from state.check_spool()
     yield from state.check_expectations()

@@ -8,15 +8,18 @@ from functools import partial
 from pathlib import Path
 
 from gpubench_ops.errors import JobFailed
-from gpubench_ops.host.gpus import select_gpu
 from gpubench_ops.host.gpus.device import GpuDevice
 from gpubench_ops.host.supervisor import Supervisor, supervise
-from gpubench_ops.llama.build.toolchain import MissingTools, build_place, find_toolchain
-from gpubench_ops.llama.dialect import UnsupportedFlag, bench_arguments, completion_arguments
+from gpubench_ops.llama.backends import backend_of, device_prefix
+from gpubench_ops.llama.build import cache as build_cache
+from gpubench_ops.llama.build.toolchain import MissingTools, find_toolchain, with_our_tools
+from gpubench_ops.llama.dialect import bench_arguments, completion_arguments
 from gpubench_ops.llama.install import LlamaInstall
-from gpubench_ops.llama.placement import DEVICE_PREFIXES
+from gpubench_ops.llama.options import Options, UnsupportedFlag
+from gpubench_ops.llama.settings import items_of
 from gpubench_ops.night.doctor.check import Check, fine, problem, warning
 from gpubench_ops.records import Environment, Gpu, Job, Place, Recipe, Status
+from gpubench_ops.runner.job_gpu import device_of
 from gpubench_ops.runner.registry import all_suites, needs_of
 from gpubench_ops.runner.survey import survey
 
@@ -25,6 +28,7 @@ _DEVICE_FIXES = {
     "vulkan": "install a Vulkan driver there; a container needs --device /dev/dri and the video and render groups",
     "cuda": "use a CUDA build; a container needs --device nvidia.com/gpu=all (podman) or --gpus all (docker)",
     "hip": "use a HIP build; a container needs --device /dev/kfd --device /dev/dri and the video and render groups",
+    "sycl": "use a SYCL build, with oneAPI's variables set; a container needs --device /dev/dri",
 }
 # Each raises UnsupportedFlag if the program's --help lacks a flag that measuring will pass.
 _USUAL_ARGUMENTS = {
@@ -52,7 +56,7 @@ def _supervisor_if_free(place: Place, gpu: GpuDevice | None) -> Iterator[Supervi
 def check_environment(environment: Environment, gpu: Gpu, jobs: Sequence[Job]) -> Iterator[Check]:
     subject, device = f"environment {environment.label}", None
     with suppress(JobFailed):  # the GPU's own check reports it
-        device = None if environment.backend == "cpu" else select_gpu(gpu.device)
+        device = device_of(gpu, environment.backend)
     programs = {program for job in jobs for program in needs_of(job).programs}
     if not (jobs or environment.python):  # it has no models yet, but is plainly meant for llama.cpp
         programs = {"llama-bench", "llama-completion"}
@@ -62,6 +66,7 @@ def check_environment(environment: Environment, gpu: Gpu, jobs: Sequence[Job]) -
             yield from _check_model_access(subject, supervisor, jobs)
             if programs and not environment.build:
                 yield _check_llama(f"llama.cpp in {environment.label}", supervisor, environment, programs)
+            yield from _check_flags(f"presets in {environment.label}", supervisor, environment, jobs)
             yield from _check_pythons(f"Python in {environment.label}", supervisor, environment, jobs)
         if environment.build and environment.recipe:
             yield from _check_toolchain(f"toolchain of {environment.label}", environment, environment.recipe)
@@ -130,20 +135,53 @@ def _check_llama(
     finding = f"{Path(found[min(programs)].path).parent}, build {llama.commit() or 'unknown'}"
     if listed is None:
         return fine(subject, finding)
-    prefix = DEVICE_PREFIXES[environment.backend]
+    backend = environment.backend
     usable = [
-        d for d in listed if d.id.startswith(prefix) and (environment.device or "llvmpipe" not in d.name)
+        d
+        for d in listed
+        if backend_of(d.id, backend) == backend and (environment.device or "llvmpipe" not in d.name)
     ]
     if not usable:
-        return problem(
-            subject, f"it sees no {prefix} GPU, and would run on the CPU", _DEVICE_FIXES[environment.backend]
-        )
-    chosen = next((d for d in usable if device in (None, d.id)), None)
-    if chosen is None:
+        fix = _DEVICE_FIXES.get(backend, f"use a build with {backend}, and give the environment the GPU")
+        return problem(subject, f"it sees no {device_prefix(backend)} GPU, and would run on the CPU", fix)
+    wanted = items_of("devices", device) if device else [d.id for d in usable]
+    chosen = [d for d in usable if d.id in wanted]
+    if len(chosen) < len(wanted):
         return problem(
             subject, f"it has no {device}", f"set `device` to one of: {', '.join(d.id for d in usable)}"
         )
-    return fine(subject, f"{finding}, on {chosen.id} ({chosen.name})")
+    return fine(subject, f"{finding}, on {' and '.join(f'{d.id} ({d.name})' for d in chosen)}")
+
+
+def _check_flags(
+    subject: str, supervisor: Supervisor, environment: Environment, jobs: Sequence[Job]
+) -> Iterator[Check]:
+    """Checks that the programs take the presets' flags. A llama.cpp that gpubench builds is asked as last built."""
+    wanted = {(name, flag) for job in jobs for name in needs_of(job).programs for flag in job.flags.items()}
+    built = build_cache.latest(environment.label) if environment.build else None
+    if wanted and environment.build and not built:
+        yield warning(
+            subject, "their flags are unchecked, since nothing is built yet", "ask again after a run"
+        )
+    elif wanted:
+        llama, faults = (
+            LlamaInstall(supervisor, environment, built.bin_dir if built else None, circumstances="doctor"),
+            [],
+        )
+        for name, flag in sorted(wanted, key=str):
+            try:
+                program = llama.program(name)
+                for setting, value in llama.own_settings(program, dict([flag])).items():
+                    if setting != "load_mode":  # the dialect has older spellings of it
+                        Options(llama.help(program)).spell(setting, value)
+            except UnsupportedFlag as error:
+                faults.append(str(error))
+            except JobFailed:  # the check of the programs reports it
+                return
+        fix = "correct the flag, keep the preset from this environment, or use a llama.cpp that has it"
+        yield from (problem(subject, fault, fix) for fault in dict.fromkeys(faults))
+        if not faults:
+            yield fine(subject, f"llama.cpp takes {', '.join(sorted({name for _, (name, _) in wanted}))}")
 
 
 def _check_pythons(
@@ -180,7 +218,7 @@ def _check_torch(subject: str, supervisor: Supervisor, python: str, *, on_gpu: b
 
 
 def _check_toolchain(subject: str, environment: Environment, recipe: Recipe) -> Iterator[Check]:
-    place = build_place(environment, recipe)
+    place = with_our_tools(recipe.build_in or environment.place)
     try:
         with _supervisor_if_free(place, None) as supervisor:
             toolchain = find_toolchain(supervisor, environment.backend, recipe)

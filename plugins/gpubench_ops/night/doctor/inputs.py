@@ -15,7 +15,8 @@ from gpubench_ops.llama.gguf.metadata import read_metadata
 from gpubench_ops.llama.gguf.model_files import find_models
 from gpubench_ops.night.cases import Catalogue
 from gpubench_ops.night.doctor.check import Check, fine, problem, warning
-from gpubench_ops.records import Job, Source
+from gpubench_ops.records import Job
+from gpubench_ops.records.environment import Origin
 from gpubench_ops.records.patterns import matches
 from gpubench_ops.runner.registry import all_suites
 
@@ -45,14 +46,16 @@ def check_models(folder: Path) -> Iterator[Check]:
         )
 
 
-def check_source(name: str, source: Source) -> Check:
+def check_source(name: str, source: Origin, *, llama: bool) -> Check:
     """Checks that a source can be reached. The first clone or download is left to the night."""
     subject = f"source {name}"
     if source.git or (source.path and source.ref != "HEAD"):
         return _check_git(subject, source.git or str(source.path), source.ref)
     if source.path:
-        if (source.path / "CMakeLists.txt").is_file():
+        if (source.path / "CMakeLists.txt").is_file() or (source.path.is_dir() and not llama):
             return fine(subject, str(source.path))
+        if not llama:
+            return problem(subject, f"{source.path} is no folder", "set `path` to the top of the project")
         return problem(
             subject, f"{source.path} has no CMakeLists.txt", "set `path` to the top of a llama.cpp tree"
         )
@@ -99,3 +102,11 @@ def check_suites(config: Config, catalogue: Catalogue, jobs: Sequence[Job]) -> I
             elif needs.torch:
                 fix = "set `python` in an environment that has torch"
             yield warning(subject, "has no job on this host", fix)
+
+
+def check_presets(config: Config, catalogue: Catalogue, jobs: Sequence[Job]) -> Iterator[Check]:
+    cases = [job for job in jobs if all_suites()[job.suite].needs.programs]
+    for name, preset in config.presets.items():
+        if not any(preset.applies_to(job.suite, job.environment, job.model.name) for job in cases):
+            fix = "see that its `models`, `environments` and `suites` match some"
+            yield warning(f"preset {name}", f"applies to no job on {catalogue.host}", fix)

@@ -8,6 +8,7 @@ from gpubench_ops.errors import InputError, JobFailed, TemporaryError
 from gpubench_ops.home import home, state_folder
 from gpubench_ops.host.gpus import select_gpu
 from gpubench_ops.host.gpus.device import if_readable
+from gpubench_ops.host.gpus.unmonitored import UnmonitoredGpu
 from gpubench_ops.night.doctor.check import Check, fine, problem, warning
 from gpubench_ops.night.gpu_health import why_busy
 from gpubench_ops.night.host_state import read_host_state
@@ -29,6 +30,10 @@ def check_gpu(config: Config, host: str, name: str) -> Iterator[Check]:
     if device is None:
         fix = "see that `nvidia-smi` works, or that the amdgpu module is loaded"
         yield warning(subject, "no NVIDIA or AMD GPU answers, so there will be no VRAM or power figures", fix)
+        return
+    if isinstance(device, UnmonitoredGpu):
+        finding = f"{device.identity.name} at {device.identity.address}; its VRAM and power will be unknown"
+        yield fine(subject, finding)
         return
     total = if_readable(device.total_mib)
     memory = f", {total:,.0f} MiB" if total else ""

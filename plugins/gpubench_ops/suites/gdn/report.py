@@ -8,13 +8,14 @@ from gpubench_ops.llama.logs.bench_row import bench_test_sizes
 from gpubench_ops.records import GPU_US, KERNEL_US, PEAK_VRAM_MIB, TOKENS_PER_S, Measurement
 from gpubench_ops.reports.markdown import cell, number, table, text
 from gpubench_ops.runner.bench import memory_metric
-from gpubench_ops.suites.gdn.suite import GdnFacts, GdnSettings
+from gpubench_ops.suites.gdn.ranking import rankings, usual_ubatch
+from gpubench_ops.suites.gdn.suite import GdnFacts
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.results import StoredResult
 
 
 def report(results: Sequence[StoredResult], warehouse: Warehouse | None, folder: Path) -> str:
-    return "\n\n".join(["## Throughput", *map(gdn_report, results)])
+    return "\n\n".join(["## Throughput", *map(gdn_report, results), *rankings(results, warehouse)])
 
 
 def _in_order(measurement: Measurement) -> tuple[int, int, int]:
@@ -64,13 +65,13 @@ def gdn_report(stored: StoredResult) -> str:
     speeds = [m for m in measurements if m.metric == TOKENS_PER_S.name]
     memory = memory_metric(result.job.environment)
     with_memory = {m.point.label for m in measurements if m.metric == memory.name}
-    usual = GdnSettings.model_validate(result.job.settings).ubatch
+    usual = usual_ubatch(result.job)
     swept = sorted(
         (m for m in speeds if m.point.label in with_memory), key=lambda m: int(m.params["n_ubatch"])
     )
     plain = sorted((m for m in speeds if m.params["n_ubatch"] == usual), key=_in_order)
     parts = [
-        f"### {text(result.job.model.name)} in {text(result.job.environment.label)}",
+        f"### {text(result.job.subject)} in {text(result.job.environment.label)}",
         _setting_table(stored),
     ]
     if plain:

@@ -3,6 +3,7 @@
 import re
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
@@ -12,7 +13,9 @@ from gpubench_ops.llama.gguf.metadata import read_metadata
 from gpubench_ops.llama.logs.bench_output import parse_bench
 from gpubench_ops.llama.logs.bench_row import bench_test_name
 from gpubench_ops.llama.logs.facts import GdnMode, gdn_mode
+from gpubench_ops.llama.logs.failures import gave_up_without_a_cause
 from gpubench_ops.llama.logs.vulkan_timings import op_time, repetition_times, total_us
+from gpubench_ops.llama.settings import Settings
 from gpubench_ops.records import (
     GPU_US,
     KERNEL_US,
@@ -102,11 +105,24 @@ class Gdn(Suite[GdnSettings]):
             points += [GPU_US.at(test, **settings.params()) for test in profiled]
         return list(dict.fromkeys(points))
 
+    def under(self, case: Case, flags: Settings) -> Case:
+        """Leaves out the context, which llama-bench sizes to each test, and ubatches that the batch would lower."""
+        flags = {name: value for name, value in flags.items() if name != "context"}
+        usual, batch = case.points[1].params["n_ubatch"] if case.points[1:] else 0, flags.get("n_batch")
+        points = [
+            point
+            for point in case.points
+            if not batch
+            or (ubatch := point.params.get("n_ubatch", usual)) == usual
+            or int(ubatch) <= int(batch)
+        ]
+        return super().under(replace(case, points=points), flags)
+
     def measure(self, job: Job, settings: GdnSettings, bench: Bench) -> None:
-        trials = trials_of([point for point in job.points if point != _WARM_UP])
-        runner = _TrialRunner(bench, settings.samples)
-        if _WARM_UP in job.points and not job.warm_up:
-            bench.record(_WARM_UP.unknown("this job has no warm-up"))
+        trials = trials_of([point for point in job.points if point.test != _WARM_UP.test])
+        runner = _TrialRunner(bench, settings)
+        if (warm_up := _warm_up_point(job)) and not job.warm_up:
+            bench.record(warm_up.unknown("this job has no warm-up"))
         try:
             # Neighbouring processes are alike, so each point's repeats are spread over the whole job.
             for repeat in range(1, job.repeats + 1):
@@ -122,12 +138,18 @@ class Gdn(Suite[GdnSettings]):
                 bench.note(ProfileFacts(profiles=profiles))
 
 
+def _warm_up_point(job: Job) -> Point | None:
+    return next((point for point in job.points if point.test == _WARM_UP.test), None)
+
+
 class _TrialRunner:
-    def __init__(self, bench: Bench, samples: int) -> None:
+    def __init__(self, bench: Bench, settings: GdnSettings) -> None:
         self._bench = bench
         self._llama = LlamaRuns(bench)
-        self._samples = samples
-        self._profiled_samples = min(samples, _MOST_PROFILED_SAMPLES)
+        self._samples = settings.samples
+        self._profiled_samples = min(settings.samples, _MOST_PROFILED_SAMPLES)
+        if bench.job.warm_up:
+            self._llama.note_server_arguments(settings.params())
 
     def warm_up(self, processes: list[list[Trial]]) -> list[list[Trial]]:
         """Runs a verbose process, which compiles shaders and shows the GDN mode. Returns the processes left.
@@ -161,9 +183,9 @@ class _TrialRunner:
             raise JobFailed(first.run.status, first.reason)
 
     def _record_warm_up(self, first: Finished) -> None:
-        if _WARM_UP in self._bench.job.points:
-            whole = _WARM_UP.measured([[first.run.wall_s or 0]], runs=[first.index])
-            self._bench.record(whole if first.ok else _WARM_UP.unknown(first.reason, runs=[first.index]))
+        if point := _warm_up_point(self._bench.job):
+            whole = point.measured([[first.run.wall_s or 0]], runs=[first.index])
+            self._bench.record(whole if first.ok else point.unknown(first.reason, runs=[first.index]))
 
     def repeat(self, process: Sequence[Trial], number: int) -> None:
         """Runs a process's tests once. After a failure, a new process goes on with the tests that are left."""
@@ -211,7 +233,7 @@ class _TrialRunner:
 
     def _diagnosed(self, trial: Trial, failed: Finished) -> Finished:
         """Runs a failed test again verbosely, since only then does llama-bench say that memory ran out."""
-        if failed.run.status is Status.CRASHED and "failed to" in failed.reason:
+        if failed.run.status is Status.CRASHED and gave_up_without_a_cause(failed.text):
             again = self._run([trial], "diagnosis", verbose=True)
             return failed if again.ok else again
         return failed

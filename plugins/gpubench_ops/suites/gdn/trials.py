@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gpubench_ops.host.supervisor import Finished
-from gpubench_ops.llama.dialect import DEFAULT_BATCH
 from gpubench_ops.llama.logs.bench_row import bench_test_sizes
 from gpubench_ops.llama.logs.vulkan_timings import KernelTime
+from gpubench_ops.llama.settings import DEFAULT_BATCH
 from gpubench_ops.records import GPU_US, KERNEL_US, TOKENS_PER_S, Point, Scalar
 from gpubench_ops.records.metric import SHARED_METRICS
 

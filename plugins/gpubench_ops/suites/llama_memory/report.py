@@ -24,14 +24,14 @@ def sweep_report(stored: StoredResult) -> str:
     peak = "Peak VRAM (MiB)" if on_gpu else "Peak host memory (MiB)"
     rows = [
         [
-            *(m.params["context"], m.params["n_ubatch"], m.params["kv_type"]),
+            *(m.params["context"], m.params["n_ubatch"], m.params.get("kv_type", "as set")),
             cell(stored, m.point),
             *_parts(m, sweep),
         ]
         for m in result.measurements
     ]
     paragraphs = [
-        f"### {text(job.model.name)} in {text(job.environment.label)} on {text(job.host)}",
+        f"### {text(job.subject)} in {text(job.environment.label)} on {text(job.host)}",
         table(["Context", "Ubatch", "KV", peak, "Weights and caches", "Overhead"], rows),
     ]
     if result.detail:

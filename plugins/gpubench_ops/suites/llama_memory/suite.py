@@ -1,6 +1,7 @@
 """llama.cpp's peak memory by context, ubatch and KV type, one axis at a time."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated
 
 import psutil
@@ -14,6 +15,7 @@ from gpubench_ops.llama.memory.layout import MemoryLayout, memory_layout
 from gpubench_ops.llama.memory.prediction import predict
 from gpubench_ops.llama.memory.sizes import KV_TYPES, LARGEST_CONTEXT, MIB, RunShape, can_cache_as
 from gpubench_ops.llama.memory.sweep import SweepFacts, run_shape, sweep_point
+from gpubench_ops.llama.settings import Settings
 from gpubench_ops.records import (
     PEAK_RAM_MIB,
     PEAK_VRAM_MIB,
@@ -83,9 +85,9 @@ def _prefill(llama: LlamaRuns, run: RunShape, label: str) -> Finished:
     """Runs a prompt of one whole ubatch, since only then does a backend take all its scratch memory."""
     # Tokenizers part letters from digits, so each character is one token.
     prompt = ("a1" * run.n_ubatch)[: max(min(run.n_ubatch, run.context - _SPARE_TOKENS), 1)]
-    return llama.completion(
-        context=run.context, n_ubatch=run.n_ubatch, kv_type=run.kv_type, prompt=prompt, label=label
-    )
+    kv_types = {} if run.kv_type == "f16" else {"type_k": run.kv_type, "type_v": run.kv_type}
+    params: Settings = {"n_ubatch": run.n_ubatch, **kv_types}
+    return llama.completion(context=run.context, params=params, prompt=prompt, label=label)
 
 
 class _SweepRunner:
@@ -150,6 +152,19 @@ class LlamaMemory(Suite[LlamaMemorySettings]):
             Case(model, [sweep_point(metric, run) for run in _runs(settings, _layout(model), on_gpu=on_gpu)])
             for model in models
         ]
+
+    def under(self, case: Case, flags: Settings) -> Case:
+        """Drops the axis of KV types if the preset chooses its own, or lacks the flash attention that they need."""
+        if flags.keys() & {"type_k", "type_v"} or flags.get("flash_attn") == 0:
+            points = [
+                point.replace(
+                    params={name: value for name, value in point.params.items() if name != "kv_type"}
+                )
+                for point in case.points
+                if point.params["kv_type"] == "f16"
+            ]
+            case = replace(case, points=points)
+        return super().under(case, flags)
 
     def measure(self, job: Job, settings: LlamaMemorySettings, bench: Bench) -> None:
         runner = _SweepRunner(job, bench)

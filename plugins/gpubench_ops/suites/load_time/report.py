@@ -21,5 +21,5 @@ def report(results: Sequence[StoredResult], warehouse: Warehouse | None, folder:
             wall, load, memory = (cell(stored, metric.at(state, **params)) for metric in metrics)
             if memory[0].isdigit():
                 memory += " host" if job.environment.backend == NO_GPU else " VRAM"
-            rows.append([job.model.name, job.environment.label, state, wall, load, memory])
+            rows.append([job.subject, job.environment.label, state, wall, load, memory])
     return f"## Load time\n\n{table(_HEADER, rows)}"

@@ -12,7 +12,7 @@ from gpubench_ops.records import NO_GPU, Record, Status, content_id, new_id
 from gpubench_ops.runner.bench import Bench
 from gpubench_ops.runner.forked import forked
 from gpubench_ops.runner.measured_process import MeasuredProcess
-from gpubench_ops.runner.user_commands import UserCommand, argv_of, mentions, run_command, set_up
+from gpubench_ops.runner.user_commands import UserCommand, UserProject, argv_of, mentions, run_command, set_up
 
 _INFERENCE = Path(__file__).parent / "workloads" / "inference.py"
 _TFT_BATCH = 32
@@ -22,14 +22,12 @@ _REPORT_LIMIT_MIB = 64
 Positive = Annotated[FiniteFloat, Field(gt=0)]
 
 
-class QuantizedWorkload(Record):
+class QuantizedWorkload(UserProject):
     """What to quantize. With neither `model` nor commands, it is the built-in Temporal Fusion Transformer."""
 
     model: str | None = Field(None, pattern=r"^[\w.]+:\w+$")
     f32_command: UserCommand | None = None
     int8_command: UserCommand | None = None
-    folder: Path | None = None
-    setup: UserCommand | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -37,6 +35,8 @@ class QuantizedWorkload(Record):
             raise ValueError("give both f32_command and int8_command, or neither")
         if self.model and self.f32_command:
             raise ValueError("give either a model or the two commands")
+        if self.source and not (self.model or self.f32_command):
+            raise ValueError("source needs a model, or the two commands")
         return self
 
     @property
@@ -67,7 +67,7 @@ class Inference:
 @contextmanager
 def inference_runner(workload: QuantizedWorkload, bench: Bench) -> Iterator[Inference]:
     """Sets a workload up, and gives the means to run it in a fresh process."""
-    set_up(bench, workload.setup, workload.folder)
+    set_up(bench, workload)
     bench.add_to_fingerprint(
         model_hash=content_id(workload.model, workload.f32_command, workload.int8_command)
     )
@@ -76,7 +76,7 @@ def inference_runner(workload: QuantizedWorkload, bench: Bench) -> Iterator[Infe
         return
     model = {
         "factory": workload.model,
-        "folder": bench.inside(workload.folder) if workload.folder else None,
+        "folder": bench.inside(folder) if (folder := workload.folder_in(bench)) else None,
         "batch_size": _TFT_BATCH_ON_CPU if bench.job.environment.backend == NO_GPU else _TFT_BATCH,
     }
     with forked(bench, _INFERENCE) as torch:
@@ -96,7 +96,7 @@ def _run_command(
     path = bench.scratch / f"{new_id()}.json"
     # A command has no warm-up of its own, so its first inference serves as one.
     argv = argv_of(command, {"inferences": inferences + 1, "report": bench.inside(path)})
-    outcome = run_command(bench, argv, f"{precision}, {inferences} inferences", workload.folder)
+    outcome = run_command(bench, argv, f"{precision}, {inferences} inferences", workload.folder_in(bench))
     if not (outcome.ok and mentions(command, "report")):
         return outcome
     try:

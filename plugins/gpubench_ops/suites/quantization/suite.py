@@ -1,7 +1,7 @@
 """What INT8 saves against F32, what it costs, and whether its memory holds steady."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from pydantic import Field
@@ -25,6 +25,7 @@ from gpubench_ops.runner.forked import ALLOCATED_MIB, runs_torch
 from gpubench_ops.runner.measured_process import MeasuredProcess, marked, measurement_of, repeated
 from gpubench_ops.runner.spread import spread_marks
 from gpubench_ops.runner.suite import Case, Needs, Suite, SuiteSettings
+from gpubench_ops.runner.user_commands import UserProject
 from gpubench_ops.suites.quantization.runs import Inference, Positive, QuantizedWorkload, inference_runner
 
 F32, INT8, BOTH = "f32", "int8", "int8 against f32"
@@ -84,6 +85,7 @@ def _memory_metrics(environment: Environment) -> list[Metric]:
 class Quantization(Suite[QuantizationSettings]):
     settings_type = QuantizationSettings
     needs = Needs(torch=True)
+    runs_projects = True
     metrics = (
         *(metric for peak, derived in _NET_AND_GROWTH.items() for metric in (peak, *derived)),
         ALLOCATED_MIB,
@@ -93,6 +95,9 @@ class Quantization(Suite[QuantizationSettings]):
         PROCESS_RATIO,
         OUTPUT_ERROR,
     )
+
+    def projects(self, settings: QuantizationSettings) -> Mapping[str, UserProject]:
+        return settings.workloads
 
     def needs_for(self, settings: QuantizationSettings, model: Model) -> Needs:
         return Needs(torch=settings.workloads[model.name].is_torch)

@@ -7,12 +7,12 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from gpubench_ops.records import Record, content_id
+from gpubench_ops.records import content_id
 from gpubench_ops.records.facts import Facts
 from gpubench_ops.runner.bench import Bench
 from gpubench_ops.runner.forked import forked
 from gpubench_ops.runner.measured_process import MeasuredProcess
-from gpubench_ops.runner.user_commands import UserCommand, argv_of, mentions, run_command, set_up
+from gpubench_ops.runner.user_commands import UserCommand, UserProject, argv_of, mentions, run_command, set_up
 
 MAMBA2 = Path(__file__).parent / "workloads" / "mamba2.py"
 BATCH_SIZES = (32, 64, 96, 128, 144, 160, 180, 200, 220)
@@ -25,12 +25,10 @@ BatchSize = Annotated[int, Field(ge=1, le=10**9)]
 Mib = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
-class SweepWorkload(Record):
+class SweepWorkload(UserProject):
     """What to sweep. With no `command`, it is the built-in Mamba-2 training step."""
 
     command: UserCommand | None = None
-    folder: Path | None = None
-    setup: UserCommand | None = None
     observe_s: float | None = Field(None, gt=0)
     data: Path | None = None
     batch_sizes: tuple[BatchSize, ...] = Field(BATCH_SIZES, max_length=200)
@@ -41,8 +39,8 @@ class SweepWorkload(Record):
         if len(set(self.batch_sizes)) < 3:
             raise ValueError("a formula needs at least 3 different batch_sizes")
         if self.command is None:
-            if self.observe_s:
-                raise ValueError("observe_s needs a command")
+            if self.observe_s or self.source:
+                raise ValueError(f"{'source' if self.source else 'observe_s'} needs a command")
         elif not mentions(self.command, "batch_size"):
             raise ValueError("the command has no {batch_size} placeholder")
         elif self.data:
@@ -64,14 +62,14 @@ def mamba2_size(card_mib: float | None) -> dict[str, int]:
 @contextmanager
 def batch_runner(workload: SweepWorkload, bench: Bench) -> Iterator[Callable[[int], MeasuredProcess]]:
     """Gives a function that runs one batch size in a fresh process."""
-    set_up(bench, workload.setup, workload.folder)
+    set_up(bench, workload)
     if command := workload.command:
         bench.add_to_fingerprint(model_hash=content_id(command, workload.observe_s))
         yield lambda batch: run_command(
             bench,
             argv_of(command, {"batch_size": batch}),
             f"batch {batch}",
-            workload.folder,
+            workload.folder_in(bench),
             workload.observe_s,
         )
         return

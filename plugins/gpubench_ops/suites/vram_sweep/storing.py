@@ -20,7 +20,9 @@ _ATTEMPTS_CONSIDERED = 7  # bounds the query; a sweep that failed this often in 
 def store(warehouse: Warehouse, stored: StoredResult, folder: Path) -> None:
     """Gives a nightly sweep's formula a version, if the quality gate held nothing of the sweep back."""
     assessment = SweepFacts.of(stored.result).assessment
-    if assessment and stored.result.job.purpose is Purpose.NIGHTLY and not stored.held_back:
+    job = stored.result.job
+    is_first = job.position is None or job.position.pair == 0  # of a night's pairs with its control
+    if assessment and job.purpose is Purpose.NIGHTLY and is_first and not stored.held_back:
         with warehouse.writing() as session:
             _store_formula(session, stored.result, assessment)
 
@@ -34,7 +36,8 @@ def versioned(session: Session, result: Result, assessment: Assessment) -> Versi
     """Returns a fit as it was stored. One that was not, such as a manual run's, is compared with the current
     version.
     """
-    if row := session.get(VramFormulaRow, result.id):
+    same_job = select(VramFormulaRow).join(ResultRow).where(ResultRow.job_id == result.job.id)
+    if row := session.get(VramFormulaRow, result.id) or (result.job.position and session.scalar(same_job)):
         return Versioned(Assessment.model_validate(row.assessment), row.version)
     return Versioned(_compared(assessment, _current(session, result)), None)
 

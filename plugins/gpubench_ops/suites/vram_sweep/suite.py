@@ -1,6 +1,6 @@
 """Peak memory at a range of batch sizes, the formula through them, and a run of the batch that it advises."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Self
 
@@ -22,6 +22,7 @@ from gpubench_ops.runner.bench import Bench, memory_metric
 from gpubench_ops.runner.forked import ALLOCATED_MIB, runs_torch
 from gpubench_ops.runner.measured_process import MeasuredProcess, marked, measurement_of, repeated
 from gpubench_ops.runner.suite import Case, Needs, Suite, SuiteSettings
+from gpubench_ops.runner.user_commands import UserProject
 from gpubench_ops.suites.vram_sweep.points import (
     DERIVED_METRICS,
     VERIFICATION,
@@ -57,8 +58,12 @@ class VramSweepSettings(SuiteSettings):
 class VramSweep(Suite[VramSweepSettings]):
     settings_type = VramSweepSettings
     needs = Needs(torch=True)
+    runs_projects = True
     metrics = (PEAK_VRAM_MIB, PEAK_RAM_MIB, ALLOCATED_MIB, RESERVED_MIB, *DERIVED_METRICS)
     every_days = 7  # a sweep takes long, and its result seldom changes
+
+    def projects(self, settings: VramSweepSettings) -> Mapping[str, UserProject]:
+        return settings.workloads
 
     def needs_for(self, settings: VramSweepSettings, model: Model) -> Needs:
         return Needs(torch=settings.workloads[model.name].command is None)

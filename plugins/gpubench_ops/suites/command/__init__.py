@@ -1,0 +1,1 @@
+"""Any program's own numbers."""

@@ -4,9 +4,9 @@ import re
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, model_validator
 
 from gpubench_ops.errors import BadEnvironment
 from gpubench_ops.llama.logs.failures import classify_any_program
@@ -14,8 +14,18 @@ from gpubench_ops.records import Record, Status
 from gpubench_ops.runner.bench import Bench, memory_metric
 from gpubench_ops.runner.measured_process import MeasuredProcess
 
+
+def _line_or_words(command: object) -> object:
+    is_words = isinstance(command, list | tuple) and all(isinstance(word, str) for word in command)
+    if not (isinstance(command, str) or is_words):
+        raise ValueError(
+            "should be a line for `sh`, or a list of arguments; quote one that starts with a bracket"
+        )
+    return command
+
+
 # Text runs in a shell. A list is a program and its arguments.
-UserCommand = str | tuple[str, ...]
+UserCommand = Annotated[str | tuple[str, ...], BeforeValidator(_line_or_words)]
 
 _OUT_OF_MEMORY = re.compile(
     r"(?:CUDA|HIP|ROCm)(?: error:)? out of memory|OutOfMemoryError|RESOURCE_EXHAUSTED|ResourceExhaustedError"

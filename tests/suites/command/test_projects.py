@@ -192,6 +192,7 @@ def test_a_frameworks_benchmarks_are_found_and_one_that_goes_is_missed(project):
         ({"source": "mime"}, r"benchmarks.b.source: .*did you mean 'mine'"),
         ({"source": None}, "`build` needs a `source`"),
         ({"folder": "."}, "not both"),
+        ({"command": {}}, "benchmarks.b.command: should be a line"),
         ({"command": ""}, "benchmarks.b.command"),
         ({"metrics": {"m": {"better": "higher", "pattern": "("}}}, "m.pattern: not a regular expression"),
         ({"metrics": {"m": {"better": "higher", "pattern": "rate"}}}, "needs one group"),

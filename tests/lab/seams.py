@@ -32,9 +32,24 @@ from tests.lab.world import Commit, Message, Series, World
 _FLAGS = "model output repetitions n-prompt n-gen ubatch-size flash-attn mmap n-gpu-layers device verbose"
 _HELP = "\n".join(f"  --{flag} <x>" for flag in _FLAGS.split())
 _LLAMA_BENCH = Program("llama-bench", "simulated")
-_INSTALL = SimpleNamespace(bench=_LLAMA_BENCH, device=lambda: None, help=lambda program: _HELP, mounts=[])
 _TICK = timedelta(microseconds=1)
 _KEPT = "gpubench_ops.llama.kept"
+
+
+class _Install:
+    """A llama.cpp that has llama-bench alone."""
+
+    bench, mounts = _LLAMA_BENCH, ()
+
+    @property
+    def completion(self) -> Program:
+        raise JobFailed(Status.ENVIRONMENT_ERROR, "no llama-completion")
+
+    def device(self) -> None:
+        return None
+
+    def help(self, program: Program) -> str:
+        return _HELP
 
 
 class _Supervisor:
@@ -200,7 +215,7 @@ class Seams:
             this.start_clock()
             supervisor = _Supervisor(self.world, job, commit, check_in)
             bench = this.bench = Bench(job, cast(Any, supervisor), this.folder, this.folder)
-            bench.llama = cast(Any, _INSTALL)
+            bench.llama = cast(Any, _Install())
             fields = {**self._survey(job), "build": commit.id, "model_hash": job.model.name}
             bench.fingerprint = Fingerprint.from_flat(fields)
             suite.measure(job, suite.settings_type.model_validate(job.settings), bench)

@@ -155,12 +155,20 @@ def two_losses(series, first, second):
 
 
 @pytest.mark.parametrize("accepted", [False, True])
-def test_a_fix_of_one_of_two_equal_losses_ends_only_the_later(series, accepted):
+def test_a_fix_that_may_be_of_either_of_two_losses_ends_neither(series, accepted):
     first, second = two_losses(series, 0.9, 0.9)
     series.accepted = frozenset([second] * accepted)
     series.push(1 / 0.9)
-    (left,) = (found for found in series.quiet(2).findings if not found.over)
-    assert (left.culprit, left.partly_mended) == (first, None)
+    verdict = series.quiet(2)
+    assert blamed(verdict) == [first, second]
+    assert verdict.findings[0].partly_mended
+
+
+def test_the_fix_of_a_large_accepted_loss_does_not_end_a_smaller_one(series):
+    first, second = two_losses(series, 0.8, 0.4)
+    series.accepted = frozenset([second])
+    series.push(0.97 / 0.4)
+    assert first in blamed(series.quiet(2))
 
 
 def test_a_loss_is_resolved_under_a_later_one_that_was_accepted(series):

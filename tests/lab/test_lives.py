@@ -202,3 +202,13 @@ def test_accepting_a_loss_with_no_culprit_yet_does_not_silence_another_model(lab
     lab.triage(lab.alerts[0], "accept")
     lab.quiet_nights(4)
     assert all(any(model in message.body for message in world.messages) for model in ("beta", "gamma"))
+
+
+def test_muting_one_commit_does_not_stop_the_search_for_the_next(lab):
+    world = settle(lab)
+    world.next_day()
+    world.push(Effect("speed", world.of("beta"), -10))
+    lab.night()
+    lab.triage(lab.alerts[0], "mute")
+    culprits = night_with(lab, Effect("speed", world.of("alpha"), -10))
+    assert culprits <= set(lab.oracle.named)

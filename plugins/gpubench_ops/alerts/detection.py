@@ -188,8 +188,11 @@ def _remember(
     watch: Watch, verdict: Verdict, nights: Sequence[Night], members: Sequence[AlertMember]
 ) -> None:
     """Keeps what the verdict wants measured, and what the next night's plan needs."""
+    # A muted commit that has not been tried on this series may not be its cause.
     states = {
-        member.alert.state for member in members if member.stands and member.alert.kind != "improvement"
+        member.alert.state if member.verified or not member.alert.culprit else OPEN
+        for member in members
+        if member.stands and member.alert.kind != "improvement"
     }
     requests = [r for r in verdict.requests if not (states == {MUTED} and r.aim in ("list", "search"))]
     suspect = verdict.suspect

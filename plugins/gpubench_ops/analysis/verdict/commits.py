@@ -159,18 +159,23 @@ class Commits:
     def _ended_by(self, gain: Step, live: list[_Cause], named: _Cause | None) -> list[_Cause] | None:
         """Returns the causes whose baseline the gain reaches, or else one that it reverts. None while pairs are needed.
 
-        Of two causes of one size, it is the later that ends: only its baseline has been measured again.
+        A gain that has the size of two different causes may have mended either, so it ends neither.
         """
-        is_reverted = named is not None and _left_after(gain.trial, [named]) == 0
+        alike = [cause for cause in live if _left_after(gain.trial, [cause]) == 0]
+        is_reverted = named in alike
+
+        def explains(causes: list[_Cause]) -> bool:
+            return _left_after(gain.trial, causes) == 0 and all(cause in causes for cause in alike)
+
         for at, cause in enumerate(live):
-            is_their_size = not is_reverted and _left_after(gain.trial, live[at:]) == 0
-            if (not at or is_their_size) and (back := self._is_back(cause, gain)) is not False:
+            is_tried = not at or (not is_reverted and explains(live[at:]))
+            if is_tried and (back := self._is_back(cause, gain)) is not False:
                 return live[at:] if back else None
         if named and is_reverted and len(live) > 1:
             return [named]
         # Losses that were accepted since are part of the baseline.
         accepted = sum(cause.step.trial.size for cause in live if self._is_accepted(cause))
-        if accepted and _left_after(gain.trial, self.standing) <= 0:
+        if accepted and explains(self.standing):
             back = self._is_back(live[0], gain, accepted)
             return None if back is None else self.standing * back
         return []

@@ -176,3 +176,14 @@ def test_a_loss_is_resolved_under_a_later_one_that_was_accepted(series):
     series.accepted = frozenset([second])
     series.push(1.01 / 0.6)
     assert blamed(series.quiet(2)) == [second]
+
+
+def test_an_unchecked_loss_that_comes_and_goes_ends_no_earlier_one_and_blames_no_driver(series):
+    series.push(0.7)
+    (found,) = nights_without_time(series, 4).findings
+    for driver, factor, sizes in (("2", 0.4, [-30, -60]), ("3", 1.5, [-30, -40]), ("4", 1 / 0.6, [-30])):
+        series.driver = driver
+        series.push(factor)
+        standing = [later for later in nights_without_time(series, 3).findings if not later.over]
+        assert [later.change.change_pct for later in standing] == pytest.approx(sizes, abs=3)
+        assert (standing[0].first_bad, {later.cause for later in standing}) == (found.first_bad, {"code"})

@@ -64,7 +64,7 @@ def _judge_level(evidence: Evidence, verdict: Verdict) -> None:
             commits.effects[index] += code.unexpected(index)
         suspicion = Suspicion(suspects[0], code.unexpected(suspects[-1]))
 
-    machine = Machine(code, commits.effects)
+    machine = Machine(code, code.with_nightly_effects(commits.effects, [*code.moves, *filter(None, [move])]))
     unchecked = machine.unchecked()
     if not suspects and (recent := machine.suspicion()):
         cleared = code.clears(recent.first, len(code.points) - 1, recent.size)

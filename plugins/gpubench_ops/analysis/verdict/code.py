@@ -30,6 +30,7 @@ _SAME_BUILD_PAIRS = 20  # the weight of knowing that the control is the anchor i
 _KNOWN_NOISE = 4  # degrees of freedom; with fewer, a night runs two pairs
 _ONSET_DOUBT = 2  # points by which a small step in the history may be misplaced
 _CANDIDATES = 3
+_LEVELS_APART = 2  # times the loss that is sought
 _CONTROL_POINTS, _HELD_SHARE = 10, 0.3  # the control held if it moved by less than this share of a step
 
 
@@ -40,7 +41,11 @@ class Move:
     start: int
     end: int
     trial: Trial
-    measured: bool = True  # false if only the nights' pairs with the control show it
+    first_worse: int | None = None  # its first point, if only the nights' pairs with the control show it
+
+    @property
+    def measured(self) -> bool:
+        return self.first_worse is None
 
 
 class Code:
@@ -214,23 +219,47 @@ class Code:
         return worse
 
     def unchecked_move(self, *, mending: bool) -> Move | None:
-        """Returns the move that two or more nights' pairs prove by themselves, where no check has had time."""
+        """Returns the move that two or more nights' pairs prove by themselves, where no check has had time.
+
+        The loss may have changed since, so the nights are taken level by level, and the latest level gives its size.
+        """
         worse, last = self._worse_points(mending=mending), len(self.points) - 1
         if len(worse) < 2:
             return None
-        factor = math.exp(self._sign * self.expectation(worse[0], mending=False).difference)
-        # The latest two first, since a second loss would make all of them together look like noise.
-        for first in dict.fromkeys((worse[-2], worse[0])):
-            nights = (self._nightly.get(point.night, ()) for point in self.points[first:])
+        expected = self.expectation(worse[0], mending=False)
+        sizes = {index: statistics.median(self._differences(index, self.control)) for index in worse}
+        levels = [worse[:1]]
+        for index in worse[1:]:
+            if abs(sizes[index] - sizes[levels[-1][-1]]) > _LEVELS_APART * expected.loss:
+                levels.append([])
+            levels[-1].append(index)
+        factor, trials = math.exp(self._sign * expected.difference), []
+        for level in levels:
+            # With the nights between that did not look worse, or the choice itself would prove a loss.
+            nights = (self._nightly.get(point.night, ()) for point in self.points[level[0] : level[-1] + 1])
             pairs = (pair for night in nights for pair in night if pair.old_build == self.control)
-            trial = self._trial_of(
-                tuple(
-                    p._replace(old=p.old._replace(value=p.old.value and p.old.value * factor)) for p in pairs
-                )
+            shifted = (
+                p._replace(old=p.old._replace(value=p.old.value and p.old.value * factor)) for p in pairs
             )
-            if trial.direction > 0:
-                return Move(self._anchors[-1] or 0, last, trial, measured=False)
-        return None
+            trials.append(self._trial_of(tuple(shifted)))
+        is_proven = any(trial.direction > 0 for trial in trials)
+        return Move(self._anchors[-1] or 0, last, trials[-1], worse[0]) if is_proven else None
+
+    def with_nightly_effects(self, effects: list[float], moves: list[Move]) -> list[float]:
+        """Returns the code's effect on each point, taken from the night's own pairs inside a move that they belie.
+
+        Until a move is searched it counts as one step, though several commits on several nights may have made it.
+        """
+        found = list(effects)
+        for move in moves:
+            for index in range(move.start + 1, move.end + (not move.measured)):
+                if not (differences := self._differences(index)):
+                    continue
+                control = self._nightly[self.points[index].night][0].old_build
+                if control in self.builds:
+                    own = found[self.builds.index(control)] + statistics.median(differences)
+                    found[index] = own if abs(own - found[index]) > move.trial.sought else found[index]
+        return found
 
     def requests(self, *, suspected: bool, mending: bool) -> list[Request]:
         """Returns the check that is under way or due, and the link if it needs pairs."""
@@ -256,6 +285,8 @@ class Code:
 
     def onset(self, move: Move) -> int:
         """Returns the point at which the nights' pairs most likely began to show a move."""
+        if move.first_worse is not None:
+            return move.first_worse
         nights = [
             (i, statistics.fmean(found))
             for i in range(move.start + 1, move.end)

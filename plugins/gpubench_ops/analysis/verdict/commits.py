@@ -89,7 +89,7 @@ class Commits:
             self.effects[index:] = [effect + step.trial.size for effect in self.effects[index:]]
             if step in rebased or (rebased and not step.new.is_child):
                 continue
-            if step.trial.direction > 0:
+            if step.trial.direction > 0 or not move.measured:
                 causes.append(_Cause(step, index, search, move.measured, step.old.build))
                 self._causes.append(causes[-1])
             elif not self.standing:

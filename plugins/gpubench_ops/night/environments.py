@@ -8,6 +8,7 @@ from pathlib import Path
 from gpubench_ops.config import Config
 from gpubench_ops.errors import BadEnvironment, BuildFailed, JobFailed
 from gpubench_ops.host.supervisor import Command, Supervisor, supervise
+from gpubench_ops.llama.build import cache as build_cache
 from gpubench_ops.llama.build.projects import builder_for
 from gpubench_ops.llama.install import LlamaInstall
 from gpubench_ops.night.cases import with_revisions
@@ -75,6 +76,8 @@ def build(job: Job, results: Path, check_in: Callable[[], None]) -> Result:
         this.fingerprint = Fingerprint(
             build=built.commit, build_options=built.options, toolchain=built.toolchain
         )
+        if job.purpose is Purpose.NIGHTLY and not job.environment.project:
+            build_cache.note_latest(job.environment.label, built)
         if not builder.runs:
             log.info("Reusing the build of %s for %s", built.commit[:17], job.environment.label)
     return this.result

@@ -77,12 +77,6 @@ class Builder(CachedBuilder[Toolchain]):
         switch = {} if backend == "cpu" else {cmake_switches(backend)[0]: "ON"}
         return {**switch, **(_SYCL_COMPILERS if backend == "sycl" else {}), **self._recipe.cmake}
 
-    def ensure(self, *, retry: bool = False) -> Build:
-        build = super().ensure(retry=retry)
-        if retry:  # so it is tonight's build, or an experiment's
-            build_cache.note_latest(self._environment.label, build)
-        return build
-
     def _find_tools(self, supervisor: Supervisor) -> tuple[Toolchain, str]:
         backend = self._environment.backend
         toolchain = find_toolchain(supervisor, backend, self._recipe)

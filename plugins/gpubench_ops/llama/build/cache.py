@@ -53,7 +53,7 @@ def note_latest(environment: str, build: Build) -> None:
 
 
 def latest(environment: str) -> Build | None:
-    """Returns the llama.cpp that was last built for an environment, if the cache still has it."""
+    """Returns the llama.cpp that an environment's latest night built, if the cache still has it."""
     path = state_folder("builds", "latest") / environment
     return find(path.read_text()) if path.exists() else None
 

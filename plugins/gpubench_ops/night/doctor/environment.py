@@ -161,7 +161,7 @@ def _check_flags(
     built = build_cache.latest(environment.label) if environment.build else None
     if wanted and environment.build and not built:
         yield warning(
-            subject, "their flags are unchecked, since nothing is built yet", "ask again after a run"
+            subject, "their flags are unchecked, since nothing is built yet", "ask again after a night"
         )
     elif wanted:
         llama, faults = (

@@ -47,7 +47,7 @@ class Machine:
             return load_s * (1 + job.repeats * len({point.test for point in job.points}))
         if job.suite == "llama_memory":
             return sum(load_s + int(p.params["n_ubatch"]) / pp for p in (job.points[0], *job.points))
-        trials, seconds = trials_of(job.points), 0.0
+        trials, seconds = trials_of([p for p in job.points if p.watched]), 0.0
         for repeat in range(job.repeats):
             for process in processes_of(trials, first=not repeat):
                 sizes = [bench_test_sizes(trial.test) for trial in process]

@@ -102,6 +102,14 @@ class OneSeries:
             self.verdict = judge(self.evidence())
         return self.verdict
 
+    def more_nightly_pairs(self, count: int) -> None:
+        last = next(pair for pair in reversed(self._pairs) if pair.purpose is Purpose.NIGHTLY)
+        for _ in range(count):
+            self._pair(last.night, last.purpose, last.old_build, last.new_build)
+
+    def hold_back(self, index: int) -> None:
+        self._nights[index] = self._nights[index]._replace(quarantine="held back")
+
     def evidence(self) -> Evidence:
         return Evidence(
             TOKENS_PER_S, self._nights, self._fingerprints, self._attempts, self._reruns, self._pairs, self._ranges,

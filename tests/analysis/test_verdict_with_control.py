@@ -187,3 +187,13 @@ def test_an_unchecked_loss_that_comes_and_goes_ends_no_earlier_one_and_blames_no
         standing = [later for later in nights_without_time(series, 3).findings if not later.over]
         assert [later.change.change_pct for later in standing] == pytest.approx(sizes, abs=3)
         assert (standing[0].first_bad, {later.cause for later in standing}) == (found.first_bad, {"code"})
+
+
+def test_leaving_out_one_regressions_night_keeps_the_next_regression(series):
+    series.push(0.9)
+    series.quiet(2)
+    series.more_nightly_pairs(3)
+    second = series.push(0.8)
+    series.quiet(2)
+    series.hold_back(10)
+    assert second in blamed(judge(series.evidence()))

@@ -6,6 +6,7 @@ it no longer runs, so slow creep adds up against it.
 
 import math
 import statistics
+from bisect import bisect_left
 from collections import defaultdict
 from dataclasses import dataclass
 from datetime import date
@@ -79,14 +80,19 @@ class Code:
         checked: dict[str, list[str]] = defaultdict(list)
         for old, new in self._checks:
             checked[new].append(old)
+        lost = self._lost_anchors()
         for index, (point, build) in enumerate(zip(self.points, self.builds, strict=True)):
             if anchor is None and point.night in self._nightly and build:
                 control = self._nightly[point.night][0].old_build
                 anchor = seen.get(control, index - 1 if index and self.builds[index - 1] else index)
-            starts = [anchor, *(seen[old] for old in checked.get(build or "", ()) if old in seen)]
             floor = self.moves[-1].end if self.moves else 0
-            for start in (start for start in starts if start is not None and start >= floor):
-                before = self.builds[start]
+            starts = [] if anchor is None else [(anchor, self.builds[anchor])]
+            for old in checked.get(build or "", ()):
+                if old in seen:
+                    starts.append((seen[old], old))
+                elif old in lost and (not self.moves or lost[old] > self.moves[-1].start):
+                    starts.append((max(floor, min(lost[old], index - 1)), old))
+            for start, before in (one for one in starts if floor <= one[0] < index):
                 is_paired = before and build and before != build and self.trials.count(before, build) > 1
                 if is_paired and (trial := self.trials.of(str(before), str(build))).direction:
                     self.moves.append(Move(start, index, trial))
@@ -101,6 +107,21 @@ class Code:
                     anchor,
                 )
             self._anchors.append(anchor)
+
+    def _lost_anchors(self) -> dict[str, int]:
+        """Returns the former anchors whose nights have been excluded since, each with the point that follows it.
+
+        What later builds were proven to do against them still holds.
+        """
+        nights, kept = [point.night for point in self.points], set(self.builds)
+        lost = {
+            build: bisect_left(nights, night.night)
+            for night in self.evidence.nights
+            if not night.valid and (build := self.evidence.build(night)) and build not in kept
+        }
+        return {
+            new: lost[new] for old, new in self.trials if new in lost and self.trials.of(old, new).direction
+        }
 
     @cached_property
     def _broken_since(self) -> dict[str | None, date]:

@@ -18,7 +18,9 @@ _GOOD_NIGHTS, _MOST_NIGHTS = 4, 3
 
 
 def main() -> int:
-    logging.basicConfig(format="  %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("  %(message)s"))
+    logging.getLogger("gpubench_ops").addHandler(handler)
     for name in ("demo", "experiments.investigator"):
         logging.getLogger(f"gpubench_ops.{name}").setLevel(logging.INFO)
     with tempfile.TemporaryDirectory() as folder:

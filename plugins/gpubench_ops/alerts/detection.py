@@ -32,7 +32,7 @@ from gpubench_ops.warehouse.results import point_of
 from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember, CommitRange, Watch
 from gpubench_ops.warehouse.tables.results import MeasurementRow, ResultRow, Series
 
-# A series is no longer measured once it has missed three turns. Cases that take turns wait up to 19 nights.
+# A series is no longer measured once it has missed three turns. Cases that take turns wait up to 18 nights.
 _STALE_TURNS, _STALE_SOONEST, _STALE_LATEST = 3, timedelta(days=21), timedelta(days=60)
 _SERIES_AT_A_TIME = 200
 

@@ -19,7 +19,7 @@ from gpubench_ops.records import Metric, Purpose, Status
 from gpubench_ops.records.change import Change, Observation
 from gpubench_ops.records.history import BuildPair
 
-# The chance that two builds which are alike are ever called different. The bound is loose: see docs/figures.md.
+# The chance that two builds which are alike are ever called different.
 _ALPHA = 1e-4
 # Two processes that were slow by chance can agree.
 _FEWEST_PAIRS = 3

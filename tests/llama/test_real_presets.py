@@ -89,7 +89,7 @@ def test_a_model_runs_on_an_rpc_server_and_fails_without_it(llama_builds, run, t
     finally:
         server.kill()
         server.wait()
-    assert any("RPC0" in path.read_text() for path in tmp_path.glob("out/*/*warm-up.log"))
+    assert any(b"RPC0" in path.read_bytes() for path in tmp_path.glob("out/*/*warm-up.log"))
     results = run(programs, f"rpc=127.0.0.1:{port}")
     assert not any(m["value"] for result in results for m in result["measurements"])
 
@@ -107,4 +107,4 @@ def test_llama_server_starts_with_the_winners_command_line(llama_builds, run, tm
     is_up = server.poll() is None
     server.kill()
     server.wait()
-    assert is_up, (tmp_path / "server.log").read_text()
+    assert is_up, (tmp_path / "server.log").read_text(errors="replace")

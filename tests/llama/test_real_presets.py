@@ -13,6 +13,7 @@ from gpubench_ops.cli.main import main
 from tests.llama.gguf_models import write_model
 from tests.llama_jobs import set_gpus
 from tests.tools import RPC_SERVER
+from tests.warehouse_fixtures import free_port
 
 pytestmark = pytest.mark.llama
 
@@ -61,11 +62,6 @@ def test_a_wrapper_that_adds_a_flag_is_caught(llama_builds, run, tmp_path, added
     results = run(wrappers)
     assert [result["status"] for result in results] == ["environment_error"] * 2
     assert all("llama.cpp reports" in result["detail"] for result in results)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def started(command, port, log):

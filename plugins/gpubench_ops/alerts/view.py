@@ -13,6 +13,7 @@ from gpubench_ops.analysis.kernels import SlowedKernel
 from gpubench_ops.config.alert_settings import Severity
 from gpubench_ops.records import Job, Record, Scalar, Task
 from gpubench_ops.records.bisection import Bisection
+from gpubench_ops.records.measurement import point_label
 from gpubench_ops.runner.registry import all_suites
 from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember, BisectionRow, Watch
 from gpubench_ops.warehouse.tables.results import ResultRow, Series
@@ -52,9 +53,7 @@ class SeriesView(Record):
 
     @property
     def test_label(self) -> str:
-        return " ".join(
-            [self.test or "", *(f"{name}={value}" for name, value in sorted(self.params.items()))]
-        )
+        return point_label(self.test or "", self.params)
 
 
 class AlertView(Record):

@@ -5,7 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from gpubench_ops.errors import InputError
 from gpubench_ops.llama.logs.bench_row import bench_test_sizes
 from gpubench_ops.llama.options import Options, UnsupportedFlag
-from gpubench_ops.llama.settings import DEFAULT_BATCH, OUR_DEFAULTS, SETTINGS, Settings, fits_itself, items_of
+from gpubench_ops.llama.settings import (
+    OUR_DEFAULTS,
+    SETTINGS,
+    Settings,
+    fits_itself,
+    items_of,
+    with_batch_for_ubatch,
+)
 from gpubench_ops.records import Scalar
 
 COMPLETION_PROGRAMS = ("llama-completion", "llama-cli")
@@ -16,9 +23,7 @@ _AS_MMAP: Mapping[Scalar, int] = {"none": 0, "mmap": 1}  # the load modes that o
 
 def run_settings(settings: Settings, *, gpu: bool, device: str | None) -> dict[str, Scalar]:
     """Returns these settings with gpubench's own for all that they leave open: the load mode and the devices."""
-    whole = dict(settings)
-    if int(whole.get("n_ubatch", 0)) > DEFAULT_BATCH:
-        whole.setdefault("n_batch", whole["n_ubatch"])  # else llama.cpp quietly lowers the ubatch
+    whole = with_batch_for_ubatch(settings)
     whole.setdefault("load_mode", OUR_DEFAULTS["load_mode"])
     servers = items_of("rpc", whole["rpc"]) if "rpc" in whole else []
     if not fits_itself(whole):

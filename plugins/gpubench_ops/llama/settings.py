@@ -144,12 +144,18 @@ def is_default(name: str, value: Scalar) -> bool:
     return OUR_DEFAULTS.get(name) == value or (name in SETTINGS and SETTINGS[name].is_default(value))
 
 
+def with_batch_for_ubatch(settings: Settings) -> dict[str, Scalar]:
+    """Raises an unstated batch size to the ubatch, which llama.cpp would otherwise quietly lower."""
+    whole = dict(settings)
+    if int(whole.get("n_ubatch", 0)) > DEFAULT_BATCH:
+        whole.setdefault("n_batch", whole["n_ubatch"])
+    return whole
+
+
 def naming_settings(settings: Settings) -> dict[str, Scalar]:
     """Returns the settings that make a run another than the default one, in the order of their names."""
     kept = {name: value for name, value in settings.items() if not is_default(name, value)}
-    if int(kept.get("n_ubatch", 0)) > DEFAULT_BATCH:
-        kept.setdefault("n_batch", kept["n_ubatch"])  # else llama.cpp quietly lowers the ubatch
-    return dict(sorted(kept.items()))
+    return dict(sorted(with_batch_for_ubatch(kept).items()))
 
 
 def default_of(name: str) -> Scalar:

@@ -16,6 +16,10 @@ def params_label(params: Mapping[str, object]) -> str:
     return " ".join(f"{name}={value}" for name, value in sorted(params.items()))
 
 
+def point_label(test: str, params: Mapping[str, object]) -> str:
+    return f"{test} {params_label(params)}" if params else test
+
+
 class Measurement(Record):
     """One point's outcome. Without a value it has a reason, and its status says whether that is a failure."""
 
@@ -86,7 +90,7 @@ class Point(Record):
 
     @property
     def label(self) -> str:
-        return f"{self.test} {params_label(self.params)}".strip()
+        return point_label(self.test, self.params).strip()
 
     def measured(
         self, samples: Iterable[Sequence[float]], *, marks: Iterable[str] = (), runs: Iterable[int] = ()

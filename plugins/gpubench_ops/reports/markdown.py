@@ -6,18 +6,20 @@ from collections.abc import Container, Iterable, Sequence
 from gpubench_ops.records import Point, Status
 from gpubench_ops.warehouse.results import StoredResult
 
+# A control character would act on the terminal that prints the report.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+
 
 def text(value: object) -> str:
     """Escapes what Markdown or HTML would act on. An underscore inside a word is harmless."""
-    # A control character would act on the terminal that prints the report.
-    plain = re.sub(r"[\x00-\x1f\x7f-\x9f]", "?", " ".join(str(value).split()))
+    plain = _CONTROL.sub("?", " ".join(str(value).split()))
     plain = plain.replace("&", "&amp;").replace("<", "&lt;")
     return re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", plain)
 
 
 def code_block(command: str) -> str:
     """Returns one line as an indented block, which no text inside it can end."""
-    return "    " + re.sub(r"[\x00-\x1f\x7f-\x9f]", "?", command)
+    return "    " + _CONTROL.sub("?", command)
 
 
 def number(value: float) -> str:

@@ -13,6 +13,7 @@ from gpubench_ops.analysis.ranking import Rank, standings
 from gpubench_ops.records import TOKENS_PER_S, Metric, Point, content_id
 from gpubench_ops.records.change import Observation
 from gpubench_ops.records.history import Night
+from gpubench_ops.records.measurement import point_label
 from gpubench_ops.warehouse.catalogue import watched_series
 from gpubench_ops.warehouse.history import read_histories
 from gpubench_ops.warehouse.observations import observe_histories
@@ -86,8 +87,8 @@ _ContestKey = tuple[str, str, str]
 
 def _key(series: Series) -> _ContestKey:
     place = series.host if series.gpu == "unknown" else f"{series.host} / {series.gpu}"
-    settings = [f"{name}={value}" for name, value in sorted(series.params.items()) if name != UBATCH]
-    return place, " ".join([series.test, *settings]), series.metric
+    settings = {name: value for name, value in series.params.items() if name != UBATCH}
+    return place, point_label(series.test, settings), series.metric
 
 
 def _follow_joined_imports(session: Session, groups: dict[_ContestKey, list[Series]]) -> None:

@@ -92,8 +92,8 @@ class LlamaRuns:
     def _check_rows(
         self, finished: Finished, rows: Sequence[BenchRow], params: Settings, ubatches: Sequence[int | None]
     ) -> None:
-        usable = self._on_gpu or can_stay_off_gpu(self._bench.llama.help(self._bench.llama.bench))
-        if rows[0].gpu_backends and not usable:
+        llama = self._bench.llama
+        if rows[0].gpu_backends and not self._on_gpu and not can_stay_off_gpu(llama.help(llama.bench)):
             self._refuse(finished, Status.UNSUPPORTED, "this build cannot be kept off its GPU for a CPU run")
         asked = run_settings(params, gpu=self._on_gpu, device=self._device)
         for row in rows:

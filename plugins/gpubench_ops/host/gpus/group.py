@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from gpubench_ops.host.gpus.device import GpuDevice, Identity
 
 
-def _joined(values: Sequence[str | None], mark: str = " + ") -> str | None:
-    return mark.join(dict.fromkeys(filter(None, values))) or None
+def _joined(values: Sequence[str | None]) -> str | None:
+    return " + ".join(dict.fromkeys(filter(None, values))) or None
 
 
 class GpuGroup(GpuDevice):

@@ -6,6 +6,7 @@ from typing import Any
 from sqlalchemy import ForeignKey, Index, false
 from sqlalchemy.orm import Mapped, mapped_column
 
+from gpubench_ops.records.measurement import point_label
 from gpubench_ops.warehouse.tables.base import Base, RowId
 
 
@@ -39,7 +40,7 @@ class Series(Base):
 
     @property
     def test_label(self) -> str:
-        return " ".join([self.test, *(f"{name}={value}" for name, value in sorted(self.params.items()))])
+        return point_label(self.test, self.params)
 
 
 class FingerprintRow(Base):

@@ -11,7 +11,7 @@ from gpubench_ops.alerts.lifecycle import ACCEPTED, standing
 from gpubench_ops.alerts.neighbours import environments_that_held, settings_that_held
 from gpubench_ops.analysis.kernels import SlowedKernel
 from gpubench_ops.config.alert_settings import Severity
-from gpubench_ops.records import Job, Record, Scalar, Task
+from gpubench_ops.records import Job, Record, Scalar, Status, Task
 from gpubench_ops.records.bisection import Bisection
 from gpubench_ops.records.measurement import point_label
 from gpubench_ops.runner.registry import all_suites
@@ -82,7 +82,8 @@ def severity_of(alert: Alert) -> Severity:
         return "low"
     large = any(abs(m.change_pct or 0) >= _CRITICAL_PCT and not m.provisional for m in alert.members)
     host_stopped = any(member.test == Task.GPU_CHECK and member.series_id is None for member in alert.members)
-    return "critical" if host_stopped or (large and alert.kind == "regression") else "warning"
+    is_wrong = any(member.status == Status.WRONG_OUTPUT for member in alert.members)
+    return "critical" if host_stopped or is_wrong or (large and alert.kind == "regression") else "warning"
 
 
 def read_bisection(session: Session, bisection_id: str | None) -> Bisection | None:

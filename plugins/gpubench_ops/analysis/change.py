@@ -40,9 +40,15 @@ def change_between(
     else:
         whole = [(a, b) for a, b in zip(old, new, strict=True) if a.value is not None and b.value is not None]
         before, after = [a for a, _ in whole], [b for _, b in whole]
-    if _fails(old) or _fails(new) or not (before and after):
+    has_values = bool(before and after) and not (_fails(old) or _fails(new))
+    if metric.has_limit or not has_values:
         outcome: Outcome = "not measured"
-        if _fails(new) and old_basis.values and not _fails(old):
+        if has_values:
+            # A side that passes, far from the other, may have mended it. The other then fails in the next pair.
+            may_mend = design == "adjacent pairs" and len(old) == 1
+            is_far = abs(_values(after)[-1] - _values(before)[-1]) >= metric.min_change > 0
+            outcome = "undecided" if may_mend and is_far else "same"
+        elif _fails(new) and old_basis.values and not _fails(old):
             outcome = "newly failing"
         elif _fails(old) and old_basis.failure not in _NEVER_STARTED and new_basis.values and not _fails(new):
             outcome = "mended"

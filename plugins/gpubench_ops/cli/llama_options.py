@@ -60,7 +60,6 @@ def with_llama_options(config: "Config", arguments: argparse.Namespace) -> "Conf
     from pydantic import ValidationError
 
     from gpubench_ops.config.validation import suggestion
-    from gpubench_ops.runner.registry import all_suites
 
     presets = {"flags": _preset_of(arguments.flag)} if arguments.flag else config.presets
     for name in (name for name in arguments.preset if name not in presets):
@@ -74,8 +73,7 @@ def with_llama_options(config: "Config", arguments: argparse.Namespace) -> "Conf
         sizes |= {"prompts": prompts, "other_prompts": prompts, "generations": generations}
         sizes |= {"sweep_ubatches": [], "kernel_prompt": None}
     repeats = {} if arguments.repeats is None else {"repeats": arguments.repeats}
-    named = (name for name in getattr(arguments, "suites", ()) if name in all_suites())
-    suites = {name: all_suites()[name].settings_type() for name in named} | config.suites
+    suites = config.with_suites(getattr(arguments, "suites", ())).suites
     try:
         suites = {
             name: one.replace(**repeats, **(sizes if name == "gdn" else {})) for name, one in suites.items()

@@ -141,7 +141,12 @@ def _suite_settings(document: Document, name: str, values: object, config: Confi
 
 
 def _environments(config: Config) -> set[str]:
-    return {name for host in config.hosts for e in config.environments(host) for name in (e.name, e.label)}
+    return {
+        label
+        for host in config.hosts.values()
+        for name, environment in host.environments.items()
+        for label in (name, *(f"{name}+{variant}" for variant in environment.variants))
+    }
 
 
 def _check_patterns(document: Document, at: Location, patterns: Iterable[str], known: set[str]) -> None:

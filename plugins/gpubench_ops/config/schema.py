@@ -3,6 +3,7 @@
 import difflib
 import re
 import shlex
+from collections.abc import Sequence
 from datetime import date, datetime
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -13,11 +14,14 @@ from pydantic_core import PydanticKnownError
 
 from gpubench_ops.config.alert_settings import AlertSettings
 from gpubench_ops.config.presets import Preset, within_the_limit
+from gpubench_ops.config.validation import suggestion
+from gpubench_ops.errors import InputError
 from gpubench_ops.host.launchers import KINDS
 from gpubench_ops.llama.backends import KNOWN_BACKENDS
 from gpubench_ops.records import NO_GPU, Backend, Environment, Gpu, Place, Recipe, Record, Source
 from gpubench_ops.records.environment import Origin
 from gpubench_ops.records.job import IDLE_MIB
+from gpubench_ops.runner.registry import all_suites, programs_of
 
 UPSTREAM = "https://github.com/ggml-org/llama.cpp"
 
@@ -208,13 +212,13 @@ class Config(Record):
     def environments(self, host: str) -> list[Environment]:
         """Returns a host's environments, each followed by its variants."""
         return [
-            self._environment(name, settings, variant, changes)
+            self._environment(host, name, settings, variant, changes)
             for name, settings in self.hosts[host].environments.items()
             for variant, changes in {"": VariantConfig(), **settings.variants}.items()
         ]
 
     def _environment(
-        self, name: str, settings: EnvironmentConfig, variant: str, changes: VariantConfig
+        self, host: str, name: str, settings: EnvironmentConfig, variant: str, changes: VariantConfig
     ) -> Environment:
         recipe = None
         if settings.source:
@@ -224,7 +228,7 @@ class Config(Record):
                 build_in=settings.build_in.place() if settings.build_in else None,
                 jobs=settings.build_jobs,
             )
-        return Environment(
+        environment = Environment(
             name=name,
             variant=variant,
             place=settings.place(**changes.variables),
@@ -236,3 +240,12 @@ class Config(Record):
             python=settings.python,
             refresh=settings.refresh,
         )
+        running = (suite for suite, chosen in self.suites.items() if chosen.runs_in(host, environment))
+        return environment.replace(programs=programs_of(running))
+
+    def with_suites(self, names: Sequence[str]) -> "Config":
+        """Returns the config with these suites too. One that it lacks has its default settings."""
+        for name in (name for name in names if name not in all_suites()):
+            raise InputError(f"there is no suite {name!r}; {suggestion(name, all_suites())}")
+        lacking = {name: all_suites()[name].settings_type() for name in names if name not in self.suites}
+        return self.replace(suites=self.suites | lacking) if lacking else self

@@ -56,7 +56,7 @@ def _measured(
 ) -> list[BuildPair]:
     if (builds := (request.old, request.new)) not in experiments:
         log.info("Bisecting: measuring %s against %s", short(request.new), short(request.old))
-        experiments[builds] = Experiment(at_commit(job, request.old), at_commit(job, request.new))
+        experiments[builds] = Experiment.apart(at_commit(job, request.old), at_commit(job, request.new))
     experiment = experiments[builds]
     enough = experiment.pairs_run + request.times
     experimenter.run(experiment, lambda _: job.points if experiment.pairs_run < enough else ())

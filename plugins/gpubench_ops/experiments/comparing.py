@@ -101,7 +101,7 @@ def _between_builds(config: Config, host: str, old: str, new: str, narrowing: Na
         if same_commit(*commits):
             raise InputError(f"{old} and {new} are the same commit")
         before, after = (at_commit(job.replace(points=points), commit) for commit in commits)
-        experiments.append(Experiment(before, after))
+        experiments.append(Experiment.apart(before, after))
     found = {experiment.new.environment.project for experiment in experiments}
     if errors := [error for project, error in unknown if project in found or not found]:
         raise errors[0]
@@ -169,7 +169,7 @@ def _between_environments(
     for name in sorted(names):
         before, after = jobs.get((old, *name)), jobs.get((new, *name))
         if before and after and (points := [p for p in after.points if p.watched and p in before.points]):
-            experiments.append(Experiment(before, after.replace(points=points)))
+            experiments.append(Experiment.apart(before, after.replace(points=points)))
     if not experiments:
         raise InputError(
             "\n".join([*chosen.problems, f"{old} and {new} have no case in common for this choice"])

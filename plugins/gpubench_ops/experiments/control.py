@@ -75,6 +75,8 @@ def _wants_a_pair(experiment: Experiment, point: Point, expected: Expectation, j
     if old.value is None or new.value is None:
         has_crashed = Status.CRASHED in (old.failure, new.failure) and point not in job.known_failures
         return has_crashed and len(pairs) < _CRASHES_TRIED
+    if metric_of(point).has_limit:
+        return False
     # `repeats` counts the processes of both sides.
     fewest = 1 if metric_of(point).repeats_exactly else max(expected.fewest_pairs, job.repeats // 2)
     if len(pairs) < fewest:

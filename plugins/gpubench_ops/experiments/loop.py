@@ -21,6 +21,7 @@ from gpubench_ops.quality import gate
 from gpubench_ops.records import Job, Metric, Point, Result, Status, new_id, utc_now
 from gpubench_ops.records.change import Change, Pair, observations_of
 from gpubench_ops.records.job import PairPosition, SideName
+from gpubench_ops.runner.registry import all_suites
 
 _SIDES: tuple[SideName, SideName] = ("old", "new")
 
@@ -41,6 +42,12 @@ class Experiment:
     pairs_run: int = 0
     results: list[tuple[Result, Result]] = field(default_factory=list)
 
+    @classmethod
+    def apart(cls, old: Job, new: Job) -> "Experiment":
+        """Returns one that is no part of a case's history: the new side's output is held to the old side's."""
+        id_ = new_id()
+        return cls(old.replace(references=[id_]), new.replace(references=[id_]), id_)
+
     def change(self, point: Point, metric: Metric, alpha: float) -> Change:
         pairs = self.pairs[point]
         return change_between(
@@ -49,6 +56,8 @@ class Experiment:
 
     def next_order(self) -> Sequence[SideName]:
         """Says which side goes first. Each two pairs are one AB and one BA, in random order, so drift cancels."""
+        if all_suites()[self.new.suite].holds_to_reference:  # the old side records it, if there is none
+            return _SIDES
         block, second = divmod(self.pairs_run, 2)
         return _SIDES if random.Random(f"{self.id} {block}").randrange(2) == second else _SIDES[::-1]
 
@@ -59,7 +68,7 @@ StopRule = Callable[[Experiment], Sequence[Point]]
 
 def is_settled(change: Change) -> bool:
     """Tells whether more pairs would add nothing: the change is decided, or a side has lacked a value often enough."""
-    if change.change_pct is not None:
+    if change.has_values:
         return change.outcome != "undecided"
     unbuilt = Status.BUILD_FAILED in (change.old_basis.failure, change.new_basis.failure)
     return (

@@ -18,7 +18,10 @@ def job_of(session: Session, config: Config, result_id: str) -> Job:
     environment = next((e for e in configured if e.label == job.environment.label), None)
     if environment is None:
         raise JobFailed(Status.ENVIRONMENT_ERROR, f"the config no longer has {job.environment.label}")
-    job = with_project(config, job.replace(environment=environment))
+    programs = sorted(
+        {*environment.programs, *job.environment.programs}
+    )  # its suite may have left the config
+    job = with_project(config, job.replace(environment=environment.replace(programs=programs)))
     revision, recipe = job.revision, job.environment.recipe
     if revision and recipe:
         revision = revision.replace(source=recipe.source)

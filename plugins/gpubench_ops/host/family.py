@@ -6,6 +6,7 @@ command carries a marker in its environment, which its descendants inherit where
 
 import logging
 import os
+import re
 import signal
 import time
 from contextlib import suppress
@@ -33,6 +34,12 @@ def read_proc(pid: int, name: str) -> bytes:
         return Path(f"/proc/{pid}/{name}").read_bytes()
     except OSError:
         return b""
+
+
+def status_mib(pid: int, field: str) -> float | None:
+    """Returns a size in /proc/PID/status, such as VmRSS."""
+    size = re.search(field.encode() + rb":\s+(\d+) kB", read_proc(pid, "status"))
+    return int(size[1]) / 1024 if size else None
 
 
 def describe(pid: int) -> str:

@@ -1,14 +1,13 @@
 """Samples a GPU and the job's host memory while a process runs."""
 
 import dataclasses
-import re
 import statistics
 import threading
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from gpubench_ops.host.family import Family, read_proc
+from gpubench_ops.host.family import Family, status_mib
 from gpubench_ops.host.gpus.device import GpuDevice, Unreadable
 from gpubench_ops.host.vram_watch import VramWatch
 from gpubench_ops.records import Telemetry, TracePoint
@@ -64,6 +63,14 @@ class Sampler:
             return Telemetry(peak_ram_mib=self._peak_ram_mib or None, unknown=self._unknown)
         return self._gpu_telemetry(self._gpu, self._vram)
 
+    def spent_j(self) -> float | None:
+        """Returns the GPU's energy so far: by its counter, or else by its mean power."""
+        now = self._read("energy_j", self._gpu.energy_j) if self._gpu else None
+        if self._first_energy is not None and now is not None and now > self._first_energy:
+            return now - self._first_energy
+        powers = [point.power_w for point in self._trace if point.power_w is not None]
+        return statistics.fmean(powers) * (time.perf_counter() - self._started) if powers else None
+
     def _gpu_telemetry(self, gpu: GpuDevice, watch: VramWatch) -> Telemetry:
         elapsed_s = time.perf_counter() - self._started
         if not self._trace:
@@ -81,10 +88,7 @@ class Sampler:
         clocks = [point.clock_mhz for point in self._trace if point.clock_mhz is not None]
         temperatures = [point.temperature_c for point in self._trace if point.temperature_c is not None]
         mean_power = statistics.fmean(powers) if powers else None
-        last_energy = self._read("energy_j", gpu.energy_j)
-        energy = None if mean_power is None else mean_power * elapsed_s
-        if self._first_energy is not None and last_energy is not None and last_energy > self._first_energy:
-            energy = last_energy - self._first_energy
+        energy = self.spent_j()
         total = self._read("total_vram_mib", gpu.total_mib)
         known = {"energy_j": energy, "mean_power_w": mean_power}
         return Telemetry(
@@ -146,9 +150,8 @@ class Sampler:
     def _read_ram(self, members: set[int]) -> None:
         for pid in members:
             # The kernel's high-water mark misses no peak, but an older process set its own before we looked.
-            field = b"VmRSS" if pid in self._running_before else b"VmHWM"
-            if size := re.search(field + rb":\s+(\d+) kB", read_proc(pid, "status")):
-                self._peak_ram_mib = max(self._peak_ram_mib, int(size[1]) / 1024)
+            size = status_mib(pid, "VmRSS" if pid in self._running_before else "VmHWM")
+            self._peak_ram_mib = max(self._peak_ram_mib, size or 0)
 
     def _read_sensors(self, gpu: GpuDevice) -> None:
         vram, self._recent_vram = self._recent_vram, None

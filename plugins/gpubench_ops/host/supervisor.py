@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 Judge = Callable[[str, int | None], tuple[Status, str | None]]
 
+STUCK = "a process survived SIGKILL, so it is stuck in the kernel"
 _HEARTBEAT_S = 30
 _CHECK_IN_S = 1.0
 _ASK_TIMEOUT_S = 120
@@ -140,7 +141,7 @@ class Supervisor:
             if status not in (Status.DEVICE_LOST, Status.OUT_OF_MEMORY) or cancelled.is_set():
                 status, detail = interruption
         if not ended:
-            status, detail = Status.DEVICE_LOST, "a process survived SIGKILL, so it is stuck in the kernel"
+            status, detail = Status.DEVICE_LOST, STUCK
         run = Run(
             label=command.label,
             command=tuple(map(str, command.argv)),

@@ -129,14 +129,43 @@ def completion_arguments(
 ) -> list[str]:
     """Returns the arguments for one of COMPLETION_PROGRAMS to load a model, answer once and log its buffers."""
     options = Options(help_text)
-    settings = run_settings({"context": context, "flash_attn": 1, **(params or {})}, gpu=gpu, device=device)
-    arguments = options.need("--model", model) + options.need("--prompt", prompt)
+    arguments = _loading(options, model, {"context": context, **(params or {})}, gpu=gpu, device=device)
+    arguments += options.need("--prompt", prompt)
     arguments += options.if_listed("--n-predict", 1) or options.need("--predict", 1)
-    arguments += _spelled(options, settings, gpu=gpu)
     arguments += options.if_listed("--no-conversation") + options.if_listed("--single-turn")
+    return arguments + options.need("--verbose")
+
+
+def _loading(options: Options, model: str, params: Settings, *, gpu: bool, device: str | None) -> list[str]:
+    """Returns the arguments that load a model with just these settings, which all but llama-bench share."""
+    settings = run_settings({"flash_attn": 1, **params}, gpu=gpu, device=device)
+    arguments = options.need("--model", model) + _spelled(options, settings, gpu=gpu)
     if "fit" not in settings and options.knows("fit"):
         arguments += options.spell("fit", int(fits_itself(settings)))
-    return arguments + options.need("--verbose")
+    return arguments
+
+
+def perplexity_arguments(
+    help_text: str, *, model: str, gpu: bool, device: str | None, params: Settings, text: str, logits: str
+) -> list[str]:
+    """Returns llama-perplexity's arguments to record the logits of one context's worth of a text."""
+    options = Options(help_text)
+    # A batch above the context would hold several sequences.
+    arguments = _loading(options, model, {**params, "n_batch": params["context"]}, gpu=gpu, device=device)
+    arguments += options.need("--file", text) + options.need("--chunks", 1)
+    arguments += options.need("--kl-divergence-base", logits)
+    return arguments + options.if_listed("--no-warmup") + options.need("--verbose")
+
+
+def serving_arguments(
+    help_text: str, *, model: str, gpu: bool, device: str | None, params: Settings, listening: Sequence[str]
+) -> list[str]:
+    """Returns llama-server's arguments for a measurement. `listening` comes last, so that no preset overrides it."""
+    options = Options(help_text)
+    arguments = _loading(options, model, params, gpu=gpu, device=device)
+    # Since mid-2026 the devices and buffers are logged only from level 4, and `--verbose` logs every token.
+    arguments += options.if_listed("--verbosity", 4) if "4: trace" in help_text else []
+    return [*arguments, *options.if_listed("--offline"), *listening]
 
 
 def server_arguments(

@@ -44,7 +44,7 @@ class LlamaInstall:
         circumstances: object,
         programs: Sequence[str] = (),
     ) -> None:
-        """Looks for llama-bench, llama-completion and any further `programs`.
+        """Looks for llama-bench, llama-completion, the environment's programs and any further ones.
 
         Answers are cached on disk until the programs or the `circumstances`, such as the driver, change.
         With None for them, the programs are asked every time.
@@ -54,7 +54,7 @@ class LlamaInstall:
         self._circumstances = circumstances
         self.mounts = [built] if built else []
         self._folder = supervisor.launcher.inside(built) if built else environment.bin_dir
-        names = dict.fromkeys(["llama-bench", *COMPLETION_PROGRAMS, *programs])
+        names = dict.fromkeys(["llama-bench", *COMPLETION_PROGRAMS, *environment.programs, *programs])
         found = self._run(
             ["sh", "-c", _FIND_PROGRAMS, "sh", f"{self._folder}/" if self._folder else "", *names]
         )
@@ -76,9 +76,9 @@ class LlamaInstall:
 
     def commit(self) -> str | None:
         """Returns the commit that the programs report."""
-        if not self.programs.keys() & COMPLETION_PROGRAMS:
-            return None
-        build = parse_build(self._ask(self.completion, "--version"))
+        # llama-bench has no --version.
+        teller = next((p for name, p in self.programs.items() if name != "llama-bench"), None)
+        build = parse_build(self._ask(teller, "--version")) if teller else None
         return build.commit if build else None
 
     def devices(self) -> list[ListedDevice] | None:
@@ -121,7 +121,7 @@ class LlamaInstall:
 
     def _asked_about_flags(self) -> list[Program]:
         completion = [self.completion] if self.programs.keys() & COMPLETION_PROGRAMS else []
-        return [*completion, *([self.bench] if "llama-bench" in self.programs else [])]
+        return [*completion, *(p for name, p in self.programs.items() if name not in COMPLETION_PROGRAMS)]
 
     def program(self, wanted: str) -> Program:
         """Returns a program, or raises JobFailed. In older builds, llama-cli stands in for llama-completion."""

@@ -95,12 +95,14 @@ def check_backends(build: str, program: Program, text: str) -> None:
 
 
 def keep(supervisor: Supervisor, environment: Environment, build: str, programs: Sequence[str]) -> None:
-    """Copies the environment's llama.cpp, with any further `programs`, unless this build is kept already.
+    """Copies the environment's llama.cpp, with any further `programs`, unless they are kept already.
 
     A failure is only a warning, and is not tried again the same night.
     """
     name = f"{build}.{_key(environment)}"
-    if not re.fullmatch(r"[\w-]+", build) or has_copy(environment, build) or cache.recent_failure(name):
+    copy = _find(environment, build)
+    is_kept = copy and all((copy / "bin" / program).exists() for program in programs)
+    if not re.fullmatch(r"[\w-]+", build) or is_kept or cache.recent_failure(name):
         return
     draft = home() / "builds" / "kept" / f"{name}.{new_id()}"
     try:
@@ -110,7 +112,7 @@ def keep(supervisor: Supervisor, environment: Environment, build: str, programs:
             if failure.status not in (Status.CANCELLED, Status.DEFERRED):
                 cache.store_failure(name, failure.reason, "")
             raise
-        entry = state_folder("builds", "kept") / name
+        entry = copy or state_folder("builds", "kept") / name
         shutil.rmtree(entry, ignore_errors=True)
         cache.flush(draft / "bin" / _FILES)
         draft.rename(entry)

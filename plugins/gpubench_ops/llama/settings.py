@@ -72,11 +72,14 @@ _NAMES = {
     for setting in SETTINGS.values()
     for spelling in (setting.name, *setting.flags)
 }
+# llama-bench has none of these, so they are no Setting.
+_SERVER_NAMES = {"np": "parallel", "kvu": "kv_unified"}
 _SEPARATORS = {"tensor_buft_overrides": ";", "rpc": ","}
 _NOT_SETTINGS = {
     "the suite's own keys choose the tests": "p n_prompt prompt n n_gen n_predict predict pg d n_depth r repetitions",
     "the host's `models` choose the model": "m model mu model_url hf hfr hf_repo hff hf_file dr docker_repo",
     "gpubench reads the output, and sets its form": "o output oe output_err v verbose progress log_disable log_file",
+    "gpubench chooses where its server listens, and under which name": "port alias a",
     "it would end the program before it measures": "h help usage version list_devices",
     "a series' name would give the secret away": "hft hf_token api_key",
 }
@@ -94,6 +97,9 @@ def parse_setting(flag: str, text: str) -> tuple[str, Scalar]:
     opposite = _NAMES.get(name.removeprefix("no_") if name.startswith("no_") else f"no_{name}")
     if name not in _NAMES and opposite and SETTINGS[opposite].kind == "switch":
         name, text = opposite, str(1 - _switch(flag, text))
+    name = _SERVER_NAMES.get(name, name)
+    if name in ("no_kv_unified", "no_kvu"):
+        name, text = "kv_unified", "false" if _switch(flag, text) else "true"
     if name in ("cmoe", "cpu_moe"):
         name, text = "n_cpu_moe", str(999 * _switch(flag, text))
     if name not in _NAMES:
@@ -167,6 +173,20 @@ def default_of(name: str) -> Scalar:
 def fits_itself(settings: Settings) -> bool:
     """Tells whether llama.cpp is left to choose how much goes on the GPU."""
     return bool(settings.keys() & {"fit_target", "fit_min_ctx"} or SWITCH_WORDS.get(str(settings.get("fit"))))
+
+
+def speculates(settings: Settings) -> bool:
+    """Tells whether the settings turn on speculative decoding."""
+    drafting = {
+        "md",
+        "model_draft",
+        "spec_draft_model",
+        "hfd",
+        "hf_repo_draft",
+        "spec_draft_hf",
+        "spec_default",
+    }
+    return settings.get("spec_type", "none") != "none" or any(settings.get(name) for name in drafting)
 
 
 def contradiction(asked: Settings, reported: Settings) -> str | None:

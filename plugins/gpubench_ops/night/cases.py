@@ -6,7 +6,6 @@ from datetime import date, datetime
 from functools import cache, cached_property
 
 from gpubench_ops.config import Config
-from gpubench_ops.config.validation import suggestion
 from gpubench_ops.errors import InputError, JobFailed
 from gpubench_ops.llama.build.source import resolve
 from gpubench_ops.night.model_names import HostModels, host_models
@@ -85,16 +84,14 @@ class Catalogue:
 
     def candidates(self) -> list[Candidate]:
         found = []
-        for name in self.selection.suites or self.config.suites:
-            if name not in all_suites():
-                raise InputError(f"there is no suite {name!r}; {suggestion(name, all_suites())}")
-            settings = self.config.suites.get(name) or all_suites()[name].settings_type()
-            if not matches(settings.hosts, self.host):
-                continue
-            for environment in self.config.environments(self.host):
-                names = (environment.name, environment.label)
-                if matches(settings.environments, *names) and matches(self.selection.environments, *names):
-                    found += self._candidates(name, settings, environment)
+        config = self.config.with_suites(self.selection.suites)
+        environments = [
+            e for e in config.environments(self.host) if matches(self.selection.environments, e.name, e.label)
+        ]
+        for name in self.selection.suites or config.suites:
+            for environment in environments:
+                if config.suites[name].runs_in(self.host, environment):
+                    found += self._candidates(name, config.suites[name], environment)
         # A model's jobs follow one another, so that it is read from disk less often.
         return sorted(found, key=lambda candidate: candidate.job.model.name)
 

@@ -15,7 +15,7 @@ from gpubench_ops.errors import InputError
 from gpubench_ops.llama.build import cache as build_cache
 from gpubench_ops.llama.gguf.model_files import shards
 from gpubench_ops.night.cases import Candidate, Catalogue, Selection, with_revisions
-from gpubench_ops.night.controls import with_controls
+from gpubench_ops.night.controls import with_accepted_output, with_controls
 from gpubench_ops.night.environments import Surveys, build_jobs
 from gpubench_ops.night.host_state import read_host_state
 from gpubench_ops.night.known_failures import rest_known_failures
@@ -108,10 +108,12 @@ def plan_night(
         job.replace(deadline=started + window * (1 if job.pinned else MEASURING_SHARE))
         for job in (with_revisions(rotation.tonight, as_of) if resolve else rotation.tonight)
     ]
-    if warehouse and resolve and purpose is Purpose.NIGHTLY and config.alerts.control:
+    if warehouse and resolve and purpose is Purpose.NIGHTLY:
         with warehouse.reading() as session:
-            build_cache.protect(needed_builds(session))
-            jobs = with_controls(session, jobs, surveys)
+            jobs = with_accepted_output(session, jobs)
+            if config.alerts.control:
+                build_cache.protect(needed_builds(session))
+                jobs = with_controls(session, jobs, surveys)
     builds = [
         job.replace(expected_s=builds_s[job.case], deadline=started + window) for job in build_jobs(jobs)
     ]

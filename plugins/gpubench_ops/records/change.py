@@ -80,6 +80,11 @@ class Change(Record):
         return self.outcome in ("worse", "newly failing")
 
     @property
+    def has_values(self) -> bool:
+        """Whether both sides gave values, which were compared."""
+        return self.outcome in ("worse", "better", "same", "undecided")
+
+    @property
     def why_no_value(self) -> str | None:
         """Says why a side has no value."""
         sides = {"old": (self.old, self.old_basis), "new": (self.new, self.new_basis)}

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic import AwareDatetime, Field, JsonValue, model_validator
 
 from gpubench_ops.records.base import Record, Scalar, content_id, new_id
+from gpubench_ops.records.commits import SHORTEST_COMMIT, SNAPSHOT_PREFIX
 from gpubench_ops.records.control import Control
 from gpubench_ops.records.environment import Environment, Revision
 from gpubench_ops.records.first_release import whole_job
@@ -98,6 +99,9 @@ class Job(Record):
     deadline: AwareDatetime | None = None  # the end of the host's window
     position: PairPosition | None = None
     control: Control | None = None
+    references: tuple[
+        str, ...
+    ] = ()  # whose output its own is held to: the first that is on disk, or else its case's
 
     @model_validator(mode="before")
     @classmethod
@@ -147,3 +151,8 @@ class Job(Record):
     def case(self) -> str:
         """What stays the same about this job from night to night."""
         return content_id(self.host, self.gpu.name, self.label)
+
+    def reference_at(self, build: str | None) -> str:
+        """Returns the name under which the case's output at one build is kept, however long its commit is spelt."""
+        is_commit = build and not build.startswith(SNAPSHOT_PREFIX)
+        return content_id(self.case, build[:SHORTEST_COMMIT] if build and is_commit else build)

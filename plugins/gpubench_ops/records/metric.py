@@ -17,12 +17,13 @@ class Metric(Record):
     name: str
     unit: str
     better: Direction
-    quantity: Literal["speed", "memory", "other"] = "other"
+    quantity: Literal["speed", "memory", "output", "other"] = "other"
     watched: bool = True  # false for a number that is kept, but never alerts
     min_change_pct: float = DEFAULT_MIN_CHANGE_PCT
     min_change: float = 0.0
     repeats_exactly: bool = False  # the same build on the same machine gives the same value
     non_finite_fails: bool = False  # NaN or infinity is the program's failure, not a faulty reading
+    has_limit: bool = False  # its suite fails a value beyond a limit, and the values within it are all alike
 
     def at(self, test: str, **params: Scalar) -> Point:
         """Returns the point that measures this metric on a test."""

@@ -16,6 +16,7 @@ class Status(StrEnum):
     CANCELLED = "cancelled"
     DEFERRED = "deferred"
     NO_RESULT = "no_result"
+    WRONG_OUTPUT = "wrong_output"
 
     @property
     def is_failure(self) -> bool:

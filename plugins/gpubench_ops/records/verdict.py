@@ -68,7 +68,7 @@ class DriverComparison(Record):
             if r.outcome == "not measured"
         )
         return self.replace(
-            changes=[row for row in rows if row.change_pct is not None],
+            changes=[row for row in rows if row.has_values],
             new_failures=_failures((row, row.new_basis) for row in rows if row.outcome == "newly failing"),
             mended_failures=_failures((row, row.old_basis) for row in rows if row.outcome == "mended"),
             notes=[*self.notes, *dict.fromkeys(unmeasured)],

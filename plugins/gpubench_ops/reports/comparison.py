@@ -86,7 +86,7 @@ def _comparison(comparison: DriverComparison) -> list[str]:
     if comparison.new_failures:
         parts += ["### New failures", _failures(comparison.new_failures)]
     quantities = {name: metric.quantity for name, metric in all_metrics().items()}
-    for quantity in ("speed", "memory", "other"):
+    for quantity in ("speed", "memory", "output", "other"):
         if own := [c for c in comparison.changes if quantities.get(c.metric, "other") == quantity]:
             parts += [f"### {quantity.capitalize()}", _changes(own)]
     if comparison.mended_failures:

@@ -10,9 +10,10 @@ from pathlib import Path
 from pydantic import JsonValue
 
 from gpubench_ops.errors import JobFailed
+from gpubench_ops.host.family import status_mib
 from gpubench_ops.host.process import Process
 from gpubench_ops.host.sampler import Sampler
-from gpubench_ops.host.supervisor import Command, Finished, Judge, Supervisor, cancelled
+from gpubench_ops.host.supervisor import STUCK, Command, Finished, Judge, Supervisor, cancelled
 from gpubench_ops.llama.install import LlamaInstall
 from gpubench_ops.llama.logs.failures import classify_any_program
 from gpubench_ops.records import (
@@ -27,9 +28,12 @@ from gpubench_ops.records import (
     Point,
     Run,
     Status,
+    Telemetry,
 )
 from gpubench_ops.records.facts import Facts
 from gpubench_ops.records.metric import GPU_VRAM_MIB
+
+_LAST_OUTPUT_S = 0.1
 
 
 def memory_metric(environment: Environment) -> Metric:
@@ -137,23 +141,42 @@ class Bench:
 
     @contextmanager
     def serve(
-        self, argv: Sequence[str | Path], *, label: str, variables: Mapping[str, str] | None = None
+        self,
+        argv: Sequence[str | Path],
+        *,
+        label: str,
+        variables: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+        sampled: bool = False,
     ) -> Iterator["Server"]:
         """Keeps a process running for the block. The suite times it, and calls `check_in` while it waits."""
-        index = self._reserve(label)
-        command = self._command(index, argv, variables)
-        process = self.supervisor.start(command, self.supervisor.new_family())
+        index, family = self._reserve(label), self.supervisor.new_family()
+        sampler = Sampler(self.supervisor.gpu, family) if sampled else None
+        command = dataclasses.replace(self._command(index, argv, variables), cwd=cwd)
+        process = self.supervisor.start(command, family)
         try:
-            yield Server(self, process, index)
+            if sampler:
+                sampler.start()
+            yield Server(self, process, index, sampler)
         finally:
-            exited = process.wait(0)
-            wall_s = process.elapsed_s()
-            process.stop()
-            status, detail = Status.OK, None
-            if exited:
-                status, detail = classify_any_program(process.log.text(), process.exit_code)
+            exited, wall_s = process.wait(0), process.elapsed_s()
+            try:
+                ended = process.stop()
+            finally:
+                telemetry = sampler.finish() if sampler else Telemetry()
+            status, detail = self.runs[index].status, self.runs[index].detail
+            if not ended:
+                status, detail = Status.DEVICE_LOST, STUCK
+            elif status is Status.CANCELLED:  # the suite has set none
+                status, detail = Status.OK, None
+                if exited:
+                    status, detail = classify_any_program(process.log.text(), process.exit_code)
             self.runs[index] = self.runs[index].replace(
-                status=status, detail=detail, wall_s=wall_s, command=tuple(map(str, argv))
+                status=status,
+                detail=detail,
+                wall_s=wall_s,
+                command=tuple(map(str, argv)),
+                telemetry=telemetry,
             )
 
     def _reserve(self, label: str) -> int:
@@ -183,17 +206,41 @@ class Window:
 
 
 class Server:
-    def __init__(self, bench: Bench, process: Process, index: int) -> None:
-        self._bench = bench
-        self._process = process
+    def __init__(self, bench: Bench, process: Process, index: int, sampler: Sampler | None) -> None:
+        self._bench, self._process, self._index, self._sampler = bench, process, index, sampler
         self._log = bench.runs[index].log
 
     def alive(self) -> bool:
         self._bench.check_in()
         return not self._process.wait(0)
 
+    def wait(self, seconds: float) -> None:
+        """Gives it time to exit, and for its last output to be read."""
+        if self._process.wait(seconds):
+            time.sleep(_LAST_OUTPUT_S)
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._process.exit_code
+
     def text(self) -> str:
         return self._process.log.text()
+
+    def so_far(self) -> Finished:
+        return Finished(self._bench.runs[self._index], self.text(), self._process.stdout.text(), self._index)
+
+    def set_status(self, status: Status, detail: str) -> None:
+        self._bench.set_status(self.so_far(), status, detail)
+
+    def spent_j(self) -> float | None:
+        """Returns the GPU's energy since the server started, if it is sampled."""
+        return self._sampler.spent_j() if self._sampler else None
+
+    def ram_mib(self) -> float | None:
+        """Returns the host memory that it holds now."""
+        return max(
+            filter(None, (status_mib(pid, "VmRSS") for pid in self._process.family.workers())), default=None
+        )
 
     @contextmanager
     def window(self, label: str) -> Iterator[Window]:

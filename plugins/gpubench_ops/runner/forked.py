@@ -13,6 +13,7 @@ from typing import Any
 
 from gpubench_ops.errors import BadEnvironment, JobFailed
 from gpubench_ops.home import write_atomically
+from gpubench_ops.host.supervisor import STUCK
 from gpubench_ops.records import NO_GPU, PEAK_VRAM_MIB, Environment, Status
 from gpubench_ops.records.facts import Facts
 from gpubench_ops.runner.bench import Bench, Server
@@ -110,7 +111,7 @@ class Workload:
 
     def _lost(self) -> tuple[Status, str]:
         if self._server.alive():
-            return Status.DEVICE_LOST, "the process survived SIGKILL, so it is stuck in the kernel"
+            return Status.DEVICE_LOST, STUCK
         return Status.CRASHED, "the process that forks the workload has ended"
 
     def _ending(self, number: int, answer: dict[str, Any], timeout_s: float) -> tuple[Status, str | None]:

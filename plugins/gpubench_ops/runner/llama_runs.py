@@ -1,8 +1,10 @@
 """Runs llama.cpp's programs for a suite, and holds them to the job's GPU."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.supervisor import Finished
@@ -11,8 +13,10 @@ from gpubench_ops.llama.dialect import (
     bench_arguments,
     can_stay_off_gpu,
     completion_arguments,
+    perplexity_arguments,
     run_settings,
     server_arguments,
+    serving_arguments,
 )
 from gpubench_ops.llama.install import Program
 from gpubench_ops.llama.logs.bench_output import parse_bench
@@ -54,6 +58,7 @@ class LlamaRuns:
         self._model = bench.inside(bench.job.model.path)
         self._device = bench.llama.device()
         self._on_gpu = bench.job.environment.backend != "cpu"
+        self._own_flags: dict[Program, dict[str, Scalar]] = {}
 
     def llama_bench(
         self,
@@ -119,14 +124,22 @@ class LlamaRuns:
         flags, llama = self._bench.job.flags, self._bench.llama
         if not flags:
             return dict(params)
-        try:
-            own = llama.own_settings(program, flags)
-            not_passed = [name for name in flags if not llama.own_settings(program, {name: flags[name]})]
-        except UnsupportedFlag as error:
-            raise JobFailed(Status.UNSUPPORTED, f"{program.path}: {error}") from error
-        if not_passed:
-            self._bench.note(PresetFacts(not_passed=tuple(not_passed)))
-        return {name: value for name, value in params.items() if name not in flags} | own
+        if program not in self._own_flags:
+            try:
+                own = {name: llama.own_settings(program, {name: value}) for name, value in flags.items()}
+            except UnsupportedFlag as error:
+                raise JobFailed(Status.UNSUPPORTED, f"{program.path}: {error}") from error
+            if not_passed := tuple(name for name, taken in own.items() if not taken):
+                self._bench.note(PresetFacts(not_passed=not_passed))
+            self._own_flags[program] = {
+                k: self._inside(v) for taken in own.values() for k, v in taken.items()
+            }
+        return {name: value for name, value in params.items() if name not in flags} | self._own_flags[program]
+
+    def _inside(self, value: Scalar) -> Scalar:
+        """A flag may name a file of the host's, such as a draft model."""
+        is_file = isinstance(value, str) and value.startswith("/") and os.path.isfile(value)  # noqa: PTH113
+        return self._bench.inside(Path(str(value))) if is_file else value
 
     def note_server_arguments(self, params: Settings) -> None:
         """Records how llama-server would be given these parameters, if the build has llama-completion to ask."""
@@ -163,15 +176,52 @@ class LlamaRuns:
             if not finished.ok:
                 return finished
             if load_time_s(finished.text) is not None:
-                self._note_build(build.commit if (build := parse_build(finished.text)) else None)
-                self._check_placement(finished)
-                self._check_settings(finished, {"flash_attn": 1, **params}, context_settings(finished.text))
+                self.check_load(finished, params)
                 return finished
             self._bench.set_status(finished, Status.OK, "not counted: its log ends before the load time")
         detail = f"it exited without a load time, {_COMPLETION_TRIES} times in a row"
         if program.path.endswith("llama-cli"):
             detail += "; a recent llama-cli prints none, so install llama-completion beside it"
         return self._bench.set_status(finished, Status.NO_RESULT, detail)
+
+    def perplexity(self, text: Path, logits: Path, params: Settings, *, label: str) -> Finished:
+        """Has llama-perplexity record a text's logits. Whether it did, only that file shows."""
+        program = self._bench.llama.program("llama-perplexity")
+        params = self._settings(program, params) | {"n_ubatch": params["n_ubatch"]}
+        files = {"text": self._bench.inside(text), "logits": self._bench.inside(logits)}
+        finished = self._run(program, partial(perplexity_arguments, params=params, **files), label, None)
+        if finished.ok:
+            self.check_load(finished, params)
+        return finished
+
+    def server_command(self, params: Settings, listening: Sequence[str]) -> tuple[list[str], Settings]:
+        """Returns llama-server's command line, and the settings that it gives."""
+        llama = self._bench.llama
+        program = llama.program("llama-server")
+        params = self._settings(program, params)
+        if "kv_unified" not in self._bench.job.flags and "--kv-unified" not in llama.help(program):
+            # An older server divides its context among the slots.
+            del params["kv_unified"]
+            params["context"] = int(params["context"]) * int(
+                1 if "context" in self._bench.job.flags else params["parallel"]
+            )
+        return self._argv(program, partial(serving_arguments, params=params, listening=listening)), params
+
+    def check_load(self, finished: Finished, params: Settings) -> None:
+        """Holds a log that describes a model's load to the job's GPU and settings."""
+        self._note_build(build.commit if (build := parse_build(finished.text)) else None)
+        self._check_placement(finished)
+        self._check_settings(finished, {"flash_attn": 1, **params}, context_settings(finished.text))
+
+    def _argv(self, program: Program, arguments: Callable[..., list[str]]) -> list[str]:
+        help_text = self._bench.llama.help(program)
+        try:
+            return [
+                program.path,
+                *arguments(help_text, model=self._model, gpu=self._on_gpu, device=self._device),
+            ]
+        except UnsupportedFlag as error:
+            raise JobFailed(Status.UNSUPPORTED, f"{program.path}: {error}") from error
 
     def _run(
         self,
@@ -180,15 +230,8 @@ class LlamaRuns:
         label: str,
         variables: Mapping[str, str] | None,
     ) -> Finished:
-        try:
-            flags = arguments(
-                self._bench.llama.help(program), model=self._model, gpu=self._on_gpu, device=self._device
-            )
-        except UnsupportedFlag as error:
-            raise JobFailed(Status.UNSUPPORTED, f"{program.path}: {error}") from error
-        finished = self._bench.run(
-            [program.path, *flags], label=label, variables=variables, classifier=classify
-        )
+        argv = self._argv(program, arguments)
+        finished = self._bench.run(argv, label=label, variables=variables, classifier=classify)
         if wanted := self._bench.job.kept:
             kept.check_backends(wanted, program, finished.text)
         # A large model that fell back to the CPU is too slow to finish.

@@ -112,10 +112,8 @@ def _find_llama(bench: Bench, programs: Sequence[str], build: Build | None) -> N
 
 
 def _keep_llama(bench: Bench) -> None:
-    """Keeps the programs of every suite, since one copy serves them all."""
     if build := bench.fingerprint.build:
-        programs = [name for suite in all_suites().values() for name in suite.needs.programs]
-        kept.keep(bench.supervisor, bench.job.environment, build, programs)
+        kept.keep(bench.supervisor, bench.job.environment, build, list(bench.llama.programs))
 
 
 def _main() -> int:

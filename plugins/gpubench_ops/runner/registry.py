@@ -1,5 +1,6 @@
 """Finds the suites and their metrics. A suite is a folder of `gpubench_ops/suites/` whose `suite.py` sets `SUITE`."""
 
+from collections.abc import Iterable
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,11 @@ def needs_of(job: Job) -> "Needs":
     """Returns what a job that measures cannot run without."""
     suite = all_suites()[job.suite]
     return suite.needs_for(suite.settings_type.model_validate(job.settings), job.model)
+
+
+def programs_of(suites: Iterable[str]) -> tuple[str, ...]:
+    """Returns the llama.cpp programs that these suites run."""
+    return tuple(sorted({program for name in suites for program in all_suites()[name].needs.programs}))
 
 
 def runs_a_build(job: Job) -> bool:

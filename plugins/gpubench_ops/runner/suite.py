@@ -9,6 +9,7 @@ from pydantic import Field
 
 from gpubench_ops.llama.settings import Settings
 from gpubench_ops.records import Environment, Job, Metric, Model, Point, Record
+from gpubench_ops.records.patterns import matches
 from gpubench_ops.runner.bench import Bench
 from gpubench_ops.runner.user_commands import UserProject
 
@@ -25,6 +26,9 @@ class SuiteSettings(Record):
     every_days: int | None = Field(None, ge=1)
     repeats: int = Field(3, ge=1, le=100)
     timeout_s: float = Field(1800, gt=0)
+
+    def runs_in(self, host: str, environment: Environment) -> bool:
+        return matches(self.hosts, host) and matches(self.environments, environment.name, environment.label)
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,7 @@ class Suite(ABC, Generic[S]):
     metrics: tuple[Metric, ...]  # all that its points use
     independent_points: bool = False  # whether some of a case's points can be measured without the rest
     runs_projects: bool = False  # whether a case can have a `source` of the user's; see `projects`
+    holds_to_reference: bool = False  # whether it compares its output with that of `Job.references`
     every_days: int = 1  # how often a case runs, unless the settings say
 
     @property

@@ -42,7 +42,10 @@ def judge(evidence: Evidence, limits: Limits = ()) -> Verdict:
     verdict = Verdict(
         [*failures.findings, *troubles], failures.requests, failures.suspect and Suspect(failures.suspect)
     )
-    if evidence.metric.watched and evidence.points:
+    if evidence.metric.has_limit and evidence.points:
+        needed = [build for request in verdict.requests for build in (request.old, request.new)]
+        verdict.outlook = Code(evidence).outlook(mending=False, needed=needed)
+    elif evidence.metric.watched and evidence.points:
         _judge_level(evidence, verdict)
     verdict.requests.sort(key=lambda request: request.aim == "link")
     if not evidence.is_live:

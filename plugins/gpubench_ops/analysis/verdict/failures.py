@@ -204,7 +204,7 @@ class Failures:
 
     def _finding(self, stretch: _Stretch) -> Finding | None:
         evidence, first = self._evidence, self._nights[stretch.first]
-        is_build = stretch.status is Status.BUILD_FAILED
+        is_build, is_wrong = stretch.status is Status.BUILD_FAILED, stretch.status is Status.WRONG_OUTPUT
         earlier = [
             n
             for n in self._nights[: stretch.first]
@@ -226,7 +226,7 @@ class Failures:
             "failure",
             first,
             earlier[-1] if earlier else None,
-            ": ".join(said if earlier else ["it has never run", *said]),
+            ": ".join(said if earlier else [f"it has never {'passed' if is_wrong else 'run'}", *said]),
             # Where the build changes every night, only running the old one can blame the code.
             cause=cause_of(changed, code_cleared="build" not in evidence.notable(changed, first)),
             changed=changed,

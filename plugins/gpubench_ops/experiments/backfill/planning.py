@@ -105,7 +105,7 @@ def plan_backfill(
     jobs = [job.replace(repeats=job.repeats * repeats_factor) for job in jobs]
     with warehouse.reading() as session:
         jobs = _at_the_date(session, jobs, as_of)
-    targets = [Target.of(job, surveys.of(job), in_baseline(config, job)) for job in jobs]
+    targets = [Target.of(job, surveys.of(job), in_baseline(config, job)).with_references() for job in jobs]
     spooled = spooled_results()
     with warehouse.reading() as session:
         left = [lacking(session, target, spooled, thorough=repeats_factor > 1) for target in targets]

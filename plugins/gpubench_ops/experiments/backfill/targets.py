@@ -40,6 +40,14 @@ class Target(Record):
             job=job, stack=stack, commit=job.revision.commit if job.revision else own, baseline=baseline
         )
 
+    def with_references(self) -> "Target":
+        """Holds its output to what the same commit gave in the baseline, or else here on an earlier driver."""
+        jobs = [job for job in (self.baseline, self.job) if job]
+        names = [job.reference_at(self.commit) for job in jobs]
+        # An old commit may have had other output than today's, and rightly so.
+        names[1:1] = [] if self.job.revision else [job.case for job in jobs]
+        return self.replace(job=self.job.replace(references=names))
+
     def same_commit(self, result: Result) -> bool:
         ours, theirs = self.commit, result.fingerprint.build
         if not (ours and theirs):

@@ -5,6 +5,7 @@ import re
 import shutil
 import time
 from collections.abc import Sequence
+from itertools import combinations
 from pathlib import Path
 
 from gpubench_ops.errors import BuildFailed
@@ -17,19 +18,20 @@ from gpubench_ops.llama.build import cache as build_cache
 from gpubench_ops.llama.build.cache import Build
 from gpubench_ops.llama.build.cached_builder import CachedBuilder
 from gpubench_ops.llama.build.failures import classify_build
-from gpubench_ops.llama.build.layout import OLDEST_CLI, TreeLayout
+from gpubench_ops.llama.build.layout import TreeLayout
 from gpubench_ops.llama.build.source import check_out
 from gpubench_ops.llama.build.toolchain import EXTEND_PATH, Toolchain, find_toolchain, with_our_tools
 from gpubench_ops.records import Backend, Place, content_id
 
 log = logging.getLogger(__name__)
 
+_PROGRAMS = {"llama-bench", "llama-perplexity", "llama-server"}
 _SYCL_COMPILERS = {"CMAKE_C_COMPILER": "icx", "CMAKE_CXX_COMPILER": "icpx"}
 _FIXED_OPTIONS = {
     "CMAKE_BUILD_TYPE": "Release",
     "CMAKE_BUILD_RPATH_USE_ORIGIN": "ON",  # the programs find their libraries wherever they are copied
     # Nothing that is not measured, and nothing that downloads.
-    **{f"LLAMA_BUILD_{part}": "OFF" for part in ("TESTS", "EXAMPLES", "SERVER", "APP", "UI")},
+    **{f"LLAMA_BUILD_{part}": "OFF" for part in ("TESTS", "EXAMPLES", "APP", "UI")},
     **{f"LLAMA_{part}": "OFF" for part in ("USE_PREBUILT_UI", "OPENSSL", "CURL")},
 }
 _CMAKE = f"""{EXTEND_PATH}
@@ -77,6 +79,18 @@ class Builder(CachedBuilder[Toolchain]):
         switch = {} if backend == "cpu" else {cmake_switches(backend)[0]: "ON"}
         return {**switch, **(_SYCL_COMPILERS if backend == "sycl" else {}), **self._recipe.cmake}
 
+    @property
+    def _programs(self) -> set[str]:
+        return set(self._environment.programs) - {"llama-completion"}
+
+    def _keys(self, setup: str) -> list[str]:
+        """A build that has further programs serves too."""
+        others = sorted(_PROGRAMS - self._programs)
+        extras = (extra for count in range(len(others) + 1) for extra in combinations(others, count))
+        return [
+            content_id(self._revision.commit, setup, sorted({*self._programs, *extra})) for extra in extras
+        ]
+
     def _find_tools(self, supervisor: Supervisor) -> tuple[Toolchain, str]:
         backend = self._environment.backend
         toolchain = find_toolchain(supervisor, backend, self._recipe)
@@ -110,19 +124,21 @@ class Builder(CachedBuilder[Toolchain]):
         # llama.cpp would find a ccache that is off the PATH, and then fail to start it.
         ccache = {"GGML_CCACHE": "ON" if "ccache" in toolchain.helpers else "OFF"}
         of_the_tree = layout.options(backend, supervisor.launcher.inside(programs))
-        chosen = _FIXED_OPTIONS | ccache | of_the_tree | self._options
+        targets = layout.targets(self._programs)
+        server = {"LLAMA_BUILD_SERVER": "ON" if "llama-server" in targets else "OFF"}
+        chosen = _FIXED_OPTIONS | server | ccache | of_the_tree | self._options
         options = [f"-D{name}={value}" for name, value in chosen.items()]
         generator = "Ninja" if "ninja" in toolchain.helpers else "Unix Makefiles"
         arguments: list[str | Path] = ["-S", source, "-B", output, "-G", generator, *options]
         self._step(supervisor, self._cmake(supervisor, "configure", arguments, work), key)
         configured.write_text(layout.cmake_digest)
         jobs = str(self._recipe.jobs or compile_jobs())
-        arguments = ["--build", output, "--parallel", jobs, "--target", *layout.targets]
+        arguments = ["--build", output, "--parallel", jobs, "--target", *targets.values()]
         self._step(supervisor, self._cmake(supervisor, "compile", arguments, work), key)
-        if absent := [name for name in layout.targets if not (programs / name).exists()]:
+        if absent := [name for name in targets.values() if not (programs / name).exists()]:
             raise BuildFailed(f"the build left no {' or '.join(absent)} in its bin folder")
-        if OLDEST_CLI in layout.targets:
-            (programs / OLDEST_CLI).rename(programs / "llama-cli")
+        for name, target in targets.items():
+            (programs / target).rename(programs / name)
         return Build(
             commit=self._revision.commit,
             options=" ".join(f"{name}={value}" for name, value in sorted(self._options.items())) or "default",

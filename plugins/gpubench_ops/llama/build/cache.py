@@ -42,7 +42,7 @@ def find(key: str) -> Build | None:
     folder = entry_folder(key)
     build = _read(folder)
     is_project = (folder / PROJECT_TREE).is_dir()
-    if build is None or not (is_project or (folder / "bin" / "llama-bench").exists()):
+    if build is None or not (is_project or any(folder.glob("bin/llama-*"))):
         return None
     os.utime(folder)  # the least recently used goes first
     return build.replace(bin_dir=folder / (PROJECT_TREE if is_project else "bin"))

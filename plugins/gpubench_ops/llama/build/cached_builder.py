@@ -45,6 +45,10 @@ class CachedBuilder(ABC, Generic[Tools]):
     def _build(self, supervisor: Supervisor, tools: Tools, setup: str, key: str) -> Build:
         """Builds the revision into the cache, under `key`."""
 
+    def _keys(self, setup: str) -> list[str]:
+        """Returns the keys of the cached builds that would serve. A new one is stored under the first."""
+        return [content_id(self._revision.commit, setup)]
+
     def ensure(self, *, retry: bool = False) -> Build:
         """Returns the build, and compiles it if it is not cached.
 
@@ -52,11 +56,12 @@ class CachedBuilder(ABC, Generic[Tools]):
         """
         with supervise(self._place, None, whole_host=False, check_in=self._check_in) as supervisor:
             tools, setup = self._find_tools(supervisor)
-        key = content_id(self._revision.commit, setup)
-        if build := build_cache.find(key):
+        keys = self._keys(setup)
+        key = keys[0]
+        if build := next(filter(None, map(build_cache.find, keys)), None):
             return build
         with supervise(self._place, None, whole_host=True, check_in=self._check_in) as supervisor:
-            if build := build_cache.find(key):
+            if build := next(filter(None, map(build_cache.find, keys)), None):
                 return build
             if not retry and (failure := build_cache.recent_failure(key)):
                 self._fail_as_before(*failure)

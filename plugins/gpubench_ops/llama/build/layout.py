@@ -2,12 +2,13 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from gpubench_ops.llama.backends import cmake_switches
 from gpubench_ops.records import Backend
 
-OLDEST_CLI = "main"
+_OLDEST_NAMES = {"llama-cli": "main", "llama-perplexity": "perplexity", "llama-server": "server"}
 
 
 class TreeLayout:
@@ -20,14 +21,17 @@ class TreeLayout:
     def cmake_digest(self) -> str:
         return hashlib.sha256(self._cmake_text).hexdigest()
 
-    @property
-    def targets(self) -> list[str]:
-        if (self._source / "tools/completion").is_dir():
-            return ["llama-bench", "llama-completion"]
-        return [
-            "llama-bench",
-            OLDEST_CLI if re.search(rb"set\(TARGET main\)", self._cmake_text) else "llama-cli",
-        ]
+    def targets(self, programs: Iterable[str]) -> dict[str, str]:
+        """Returns the CMake target of each of these programs, and of the one that completes a prompt."""
+        has_completion = (self._source / "tools/completion").is_dir()
+        names = {*programs} - {"llama-completion"} | {"llama-completion" if has_completion else "llama-cli"}
+        declared = set(map(bytes.decode, re.findall(rb"set\(TARGET (\S+)\)", self._cmake_text)))
+        return {
+            name: _OLDEST_NAMES[name]
+            if _OLDEST_NAMES.get(name) in declared and name not in declared
+            else name
+            for name in sorted(names)
+        }
 
     def options(self, backend: Backend, bin_dir: str) -> dict[str, str]:
         """Returns the options that this tree needs beside today's."""

@@ -58,6 +58,12 @@ def context_settings(text: str) -> dict[str, Scalar]:
     return found
 
 
+def reserved_outputs(text: str) -> int | None:
+    """Returns the tokens for which logits are reserved. Builds before 9460 do not say, and reserve a ubatch's."""
+    found = re.search(r"\bn_outputs_max += (\d+)", text)
+    return int(found[1]) if found else None
+
+
 def load_time_s(text: str) -> float | None:
     """llama.cpp's own load time, which runs to the end of the first evaluation."""
     found = re.findall(r": +load time = +(\d+(?:[.,]\d+)?) ms", plain(text))

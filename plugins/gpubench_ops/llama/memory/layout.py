@@ -2,9 +2,10 @@
 
 import re
 from collections import Counter
+from pathlib import Path
 
 from gpubench_ops.errors import InputError
-from gpubench_ops.llama.gguf.metadata import GgufFacts
+from gpubench_ops.llama.gguf.metadata import GgufFacts, read_metadata
 from gpubench_ops.llama.memory import architectures
 from gpubench_ops.records import Record
 
@@ -41,6 +42,14 @@ class MemoryLayout(Record):
         """Tells whether two layouts take the same memory. A renamed copy does, and another quantization does not."""
         exact = ("architecture", "weight_bytes", "caches", "state_bytes")
         return all(getattr(self, name) == getattr(other, name) for name in exact)
+
+
+def layout_if_known(path: Path | str) -> MemoryLayout | None:
+    """Returns None for an unknown architecture or an unreadable file, which a suite still tries to measure."""
+    try:
+        return memory_layout(read_metadata(path))
+    except InputError:
+        return None
 
 
 def memory_layout(facts: GgufFacts) -> MemoryLayout:

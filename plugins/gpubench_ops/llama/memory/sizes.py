@@ -9,6 +9,7 @@ MIB = 1 << 20
 CONTEXT_STEP = 256  # llama.cpp rounds every cache up to this
 LARGEST_CONTEXT = 1 << 30
 MOST_SEQUENCES = 256
+SERVER_SLOTS = 4  # unless it is told a number, llama-server has so many, in one unified cache
 # Values in a block, and its bytes.
 KV_TYPES = {
     "f32": (1, 4),
@@ -43,14 +44,14 @@ class RunShape:
     @property
     def cells(self) -> int:
         """Tokens that one sequence's cache holds."""
-        return _padded(_padded(self.context) // self.sequences)
+        return padded(padded(self.context) // self.sequences)
 
     @property
     def tokens_at_once(self) -> int:
         return min(self.n_ubatch, self.context)
 
 
-def _padded(tokens: int) -> int:
+def padded(tokens: int) -> int:
     return -(-tokens // CONTEXT_STEP) * CONTEXT_STEP
 
 
@@ -71,7 +72,7 @@ def kv_mib(layout: MemoryLayout, run: RunShape) -> float:
         )
     values = 0
     for cache, layers in layout.caches:
-        cells = min(run.cells, _padded(cache.window + run.tokens_at_once)) if cache.window else run.cells
+        cells = min(run.cells, padded(cache.window + run.tokens_at_once)) if cache.window else run.cells
         values += layers * cells * cache.heads * (cache.key_size + cache.value_size)
     return run.sequences * values // block * block_bytes / MIB
 

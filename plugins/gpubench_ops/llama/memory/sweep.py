@@ -18,6 +18,7 @@ class SweepFacts(Facts):
     buffers: tuple[
         dict[str, Scalar], ...
     ] = ()  # each point's parameters, and the sizes that llama.cpp printed
+    reserved_outputs: int | None = None  # the tokens that a server reserved logits for, if it said
 
 
 def sweep_point(metric: Metric, run: RunShape) -> Point:

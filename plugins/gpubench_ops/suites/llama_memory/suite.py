@@ -7,11 +7,10 @@ from typing import Annotated
 import psutil
 from pydantic import AfterValidator, Field
 
-from gpubench_ops.errors import InputError, JobFailed
+from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.supervisor import Finished
-from gpubench_ops.llama.gguf.metadata import read_metadata
 from gpubench_ops.llama.logs.buffers import parse_buffers
-from gpubench_ops.llama.memory.layout import MemoryLayout, memory_layout
+from gpubench_ops.llama.memory.layout import MemoryLayout, layout_if_known
 from gpubench_ops.llama.memory.prediction import predict
 from gpubench_ops.llama.memory.sizes import KV_TYPES, LARGEST_CONTEXT, MIB, RunShape, can_cache_as
 from gpubench_ops.llama.memory.sweep import SweepFacts, run_shape, sweep_point
@@ -56,14 +55,6 @@ class LlamaMemorySettings(SuiteSettings):
     repeats: int = Field(1, ge=1, le=100)  # the same run allocates the same buffers
 
 
-def _layout(model: Model) -> MemoryLayout | None:
-    """Returns a model's memory layout, or None for an unknown architecture, which can still be measured."""
-    try:
-        return memory_layout(read_metadata(str(model.path)))
-    except InputError:
-        return None
-
-
 def _runs(settings: LlamaMemorySettings, layout: MemoryLayout | None, *, on_gpu: bool) -> list[RunShape]:
     """Returns the runs of a sweep, which varies one axis at a time."""
     longest = (layout and layout.trained_context) or LARGEST_CONTEXT
@@ -93,7 +84,7 @@ def _prefill(llama: LlamaRuns, run: RunShape, label: str) -> Finished:
 class _SweepRunner:
     def __init__(self, job: Job, bench: Bench) -> None:
         self.job, self.bench, self.llama = job, bench, LlamaRuns(bench)
-        self.layout = _layout(job.model)
+        self.layout = layout_if_known(str(job.model.path))
         self.too_large: list[RunShape] = []
         self.buffers: list[dict[str, Scalar]] = []
         bench.note(SweepFacts(memory_layout=self.layout))
@@ -149,7 +140,13 @@ class LlamaMemory(Suite[LlamaMemorySettings]):
     ) -> list[Case]:
         metric, on_gpu = memory_metric(environment), environment.backend != "cpu"
         return [
-            Case(model, [sweep_point(metric, run) for run in _runs(settings, _layout(model), on_gpu=on_gpu)])
+            Case(
+                model,
+                [
+                    sweep_point(metric, run)
+                    for run in _runs(settings, layout_if_known(str(model.path)), on_gpu=on_gpu)
+                ],
+            )
             for model in models
         ]
 

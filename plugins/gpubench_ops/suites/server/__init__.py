@@ -1,0 +1,1 @@
+"""llama-server, as its clients see it."""

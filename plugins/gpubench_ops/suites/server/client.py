@@ -1,0 +1,134 @@
+"""A small streaming client for llama-server, with vLLM's definitions of latency."""
+
+import http.client
+import json
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from gpubench_ops.host.endpoint import Endpoint
+
+_LONGEST_LINE = 2**24
+_GREEDY = {"temperature": 0, "top_k": 1, "seed": 1, "ignore_eos": True}
+
+
+class BadAnswer(Exception):
+    """The server refused a request, or answered with less than it was asked for."""
+
+
+class Unreachable(BadAnswer):
+    """The connection could not be made, or ended before the answer did."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    """One streamed generation. `arrivals_s` has each chunk's time since the request was sent."""
+
+    arrivals_s: tuple[float, ...]
+    generated: int
+    prompt_tokens: int
+    processed: int  # those of the prompt that were not taken from the cache
+    drafted: int = 0
+    accepted: int = 0
+
+    @property
+    def ttft_ms(self) -> float:
+        return 1000 * self.arrivals_s[0]
+
+    @property
+    def tpot_ms(self) -> float:
+        """The time for each output token after the first."""
+        return 1000 * (self.arrivals_s[-1] - self.arrivals_s[0]) / (self.generated - 1)
+
+    @property
+    def gaps_ms(self) -> list[float]:
+        """Between the chunks that hold text. The last chunk only ends the stream."""
+        return [1000 * (later - earlier) for earlier, later in pairwise(self.arrivals_s[:-1])]
+
+    @property
+    def streamed(self) -> bool:
+        """The server holds back half a character, so a random model's answer may come all at the end."""
+        return len(self.arrivals_s) > 1
+
+
+class Client:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+
+    @contextmanager
+    def _response(self, path: str, body: object = None) -> Iterator[http.client.HTTPResponse]:
+        try:
+            with closing(http.client.HTTPConnection("127.0.0.1")) as connection:
+                connection.sock = self._endpoint.connect()
+                content = None if body is None else json.dumps(body).encode()
+                connection.request(
+                    "POST" if content else "GET", path, content, {"Content-Type": "application/json"}
+                )
+                with connection.getresponse() as response:
+                    if response.status != 200:
+                        said = response.read(300).decode(errors="replace")
+                        raise BadAnswer(f"it refused {path} with status {response.status}: {said}")
+                    yield response
+        except (OSError, http.client.HTTPException) as error:
+            raise Unreachable(f"the connection for {path} broke: {error!r}") from None
+        except (ValueError, LookupError, TypeError) as error:
+            raise BadAnswer(f"its answer to {path} is not llama-server's: {error!r}") from None
+
+    def is_ready(self, alias: str) -> bool:
+        """The alias tells our server from any other that has taken its port."""
+        try:
+            with self._response("/health"), self._response("/v1/models") as response:
+                return alias.encode() in response.read(_LONGEST_LINE)
+        except BadAnswer as error:
+            if isinstance(error, Unreachable) or "status 503" in str(error):
+                return False
+            raise
+
+    def tokenize(self, text: str, *, at_start: bool) -> list[int]:
+        with self._response("/tokenize", {"content": text, "add_special": at_start}) as response:
+            return list(map(int, json.load(response)["tokens"]))
+
+    def stream(self, prompt: Sequence[int], count: int, *, cached: bool = False) -> Reply:
+        body = {**_GREEDY, "prompt": prompt, "n_predict": count, "cache_prompt": cached, "stream": True}
+        sent, arrivals = time.perf_counter(), []
+        with self._response("/completion", body) as response:
+            while line := response.readline(_LONGEST_LINE):
+                now = time.perf_counter()
+                kind, _, content = line.decode(errors="replace").partition(":")
+                if kind not in ("data", "error"):
+                    continue
+                chunk = json.loads(content)
+                if kind == "error" or "error" in chunk:
+                    raise BadAnswer(f"it sent an error in mid-stream: {content.strip()[:300]}")
+                arrivals.append(now - sent)
+                if chunk.get("stop"):
+                    timings = _whole(chunk, count)
+                    drafts = (int(timings.get(name, 0)) for name in ("draft_n", "draft_n_accepted"))
+                    return Reply(tuple(arrivals), count, len(prompt), int(timings["prompt_n"]), *drafts)
+        raise Unreachable(f"the stream ended after {len(arrivals)} chunks, without its last one")
+
+    def generate(self, prompt: Sequence[int], count: int) -> list[int]:
+        """Returns the tokens of a greedy answer. A stream would leave out those that are half a character."""
+        body = {**_GREEDY, "prompt": prompt, "n_predict": count, "cache_prompt": False, "return_tokens": True}
+        with self._response("/completion", body) as response:
+            answer = json.loads(response.read().decode(errors="replace"))
+            _whole(answer, count)
+            return list(map(int, answer.get("tokens", ())))
+
+    def likeliest(self, prompt: Sequence[int], count: int) -> list[int]:
+        """Returns the likeliest next tokens, by a batched pass over the whole prompt, if the server names any."""
+        body = {**_GREEDY, "prompt": prompt, "n_predict": 1, "cache_prompt": False, "n_probs": count}
+        with self._response("/completion", body) as response:
+            steps = json.loads(response.read().decode(errors="replace")).get("completion_probabilities", [])
+            return [int(one["id"]) for step in steps[:1] for one in step.get("top_logprobs", ())]
+
+
+def _whole(last_chunk: Any, count: int) -> Any:
+    """Returns an answer's timings. A server that stops early, despite `ignore_eos`, looks very fast."""
+    timings = last_chunk["timings"]
+    if timings["predicted_n"] != count:
+        raise BadAnswer(f"it generated {timings['predicted_n']} tokens, not the {count} that were asked for")
+    return timings

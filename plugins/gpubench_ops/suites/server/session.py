@@ -1,0 +1,85 @@
+"""One life of llama-server: it is started, waited for, sent requests under a deadline, and always ended."""
+
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+from gpubench_ops.errors import JobFailed
+from gpubench_ops.host.endpoint import LOOPBACK, SOCKET_NAME, Endpoint, free_port
+from gpubench_ops.llama.logs.failures import classify
+from gpubench_ops.llama.settings import Settings
+from gpubench_ops.records import Status, new_id
+from gpubench_ops.runner.bench import Bench, Server
+from gpubench_ops.runner.llama_runs import LlamaRuns
+from gpubench_ops.suites.server.client import BadAnswer, Client, Unreachable
+
+T = TypeVar("T")
+
+_CHECK_IN_S = 0.5
+_POLL_S = 0.05
+_EXIT_WAIT_S = 10  # after it drops a connection, for its last words; a debugger may be writing a backtrace
+
+
+class Session:
+    def __init__(self, server: Server, client: Client, timeout_s: float) -> None:
+        self.server, self.client = server, client
+        self._timeout_s, self._deadline = timeout_s, time.monotonic() + timeout_s
+
+    def ask(self, requests: Sequence[Callable[[], T]], at_once: int = 1) -> list[T]:
+        """Makes the requests, a new one as soon as one ends. Raises JobFailed if the server fails any."""
+        pool = ThreadPoolExecutor(at_once)
+        futures = [pool.submit(request) for request in requests]
+        try:
+            while True:
+                done, left = wait(futures, _CHECK_IN_S, FIRST_EXCEPTION)
+                for future in done:
+                    future.result()
+                if not left:
+                    return [future.result() for future in futures]
+                self._check_running("answering")
+        except BadAnswer as error:
+            self._fail(error)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)  # ending the server frees the threads that wait
+
+    def wait_until_ready(self, alias: str) -> None:
+        while not self.ask([lambda: self.client.is_ready(alias)])[0]:
+            self._check_running("loading")
+            time.sleep(_POLL_S)
+
+    def _check_running(self, doing: str) -> None:
+        if not self.server.alive():
+            self._end(Status.CRASHED, f"llama-server exited while {doing}")
+        if time.monotonic() > self._deadline:
+            self._end(Status.TIMEOUT, f"llama-server was still {doing} after {self._timeout_s:.4g} s")
+
+    def _fail(self, error: BadAnswer) -> NoReturn:
+        is_gone = isinstance(error, Unreachable)
+        self.server.wait(_EXIT_WAIT_S if is_gone else _POLL_S)
+        self._end(Status.CRASHED if is_gone else Status.NO_RESULT, f"llama-server: {error}")
+
+    def _end(self, status: Status, reason: str) -> NoReturn:
+        """What the server logged, or how it exited, says more than what its client saw."""
+        logged, detail = classify(self.server.text(), self.server.exit_code)
+        is_cause = self.server.exit_code or logged in (Status.DEVICE_LOST, Status.OUT_OF_MEMORY)
+        if is_cause and logged is not Status.OK:
+            status, reason = logged, f"{reason}: {detail}"
+        self.server.set_status(status, reason)
+        raise JobFailed(status, reason)
+
+
+@contextmanager
+def serving(bench: Bench, llama: LlamaRuns, params: Settings, label: str) -> Iterator[Session]:
+    folder, alias = Path(tempfile.mkdtemp(dir=bench.scratch)), f"gpubench-{new_id()}"
+    port = free_port() if bench.supervisor.launcher.shares_loopback() else None
+    listening = ["--host", LOOPBACK, "--port", str(port)] if port else ["--host", SOCKET_NAME]
+    argv, params = llama.server_command(params, [*listening, "--alias", alias])
+    with bench.serve(argv, label=label, cwd=None if port else folder, sampled=True) as server:
+        session = Session(server, Client(Endpoint(folder, port)), bench.job.timeout_s)
+        session.wait_until_ready(alias)
+        llama.check_load(server.so_far(), params)
+        yield session

@@ -61,6 +61,14 @@ def llama_builds():
 
 
 @pytest.fixture(scope="session")
+def trained_model(llama_builds):
+    path = llama_builds["current"].parents[1] / "smollm2-135m-q8_0.gguf"
+    if not path.exists():
+        missing("a trained model (make test-tools)")
+    return path
+
+
+@pytest.fixture(scope="session")
 def gdn_model(tmp_path_factory):
     from gpubench_ops.llama.gguf.synthetic_model import write_gdn_model
 

@@ -29,6 +29,9 @@ DEFAULTS = {
     "fault_calls": "",  # such as "2,3": only in these calls, counted from 1 in the `calls` file
     "slow_when": "",  # a regular expression for its arguments, under which it has half the speed
     "reports": "{}",  # JSON: fields of a row that differ from what was asked, as behind a wrapper
+    "wrong": "",  # all or decode: other logits there; nan; or beside: the server's garbage among other requests
+    "rounding": "0",  # harmless noise on the logits, as of another kernel
+    "cache": "kept",  # or "lost": the server processes a second turn from its start
     "calls": "",  # a file that gets a JSON line for each measuring call
 }
 CRASHES = {
@@ -45,6 +48,8 @@ SHARED_FLAGS = (
 FLAGS = {
     "llama-bench": f"{SHARED_FLAGS} --repetitions --n-prompt --n-gen --n-depth --progress --delay",
     "llama-completion": f"{SHARED_FLAGS} --ctx-size --prompt --n-predict",
+    "llama-perplexity": f"{SHARED_FLAGS} --ctx-size --file --chunks --kl-divergence-base",
+    "llama-server": f"{SHARED_FLAGS} --ctx-size --host --port --alias",
 }
 SWITCHES = ("--verbose", "--list-devices", "--version", "--help")
 
@@ -93,6 +98,7 @@ class Fake:
         old_mmap = "--mmap <0|1>" if self.program == "llama-bench" else "--no-mmap"
         mmap = "--load-mode <auto|none|mmap>" if self.settings["mmap_flag"] == "--load-mode" else old_mmap
         choices = ["--flash-attn <on|off|auto>", "--output <csv|json|jsonl|md>", mmap]
+        choices += ["--parallel N", "--kv-unified", "--spec-type TYPE"] * (self.program == "llama-server")
         return [*FLAGS[self.program].split(), *SWITCHES, *choices]
 
     def fault(self, situation):
@@ -115,7 +121,8 @@ class Fake:
                 print(f"  {device}: {name} (8192 MiB, 8000 MiB free)")
         else:
             self.count_call()
-            self.bench() if self.program == "llama-bench" else self.complete()
+            jobs = {"llama-bench": self.bench, "llama-completion": self.complete, "llama-server": self.serve}
+            jobs.get(self.program, self.record_logits)()
 
     def count_call(self):
         if self.settings["calls"]:
@@ -138,7 +145,7 @@ class Fake:
         if fault == "no_model":
             self.stop(fault)
         used = re.split("[,/]", self.option("--device", ",".join(self.devices)))
-        if "--verbose" in self.words:
+        if "--verbose" in self.words or self.program == "llama-server":
             self.describe_model([device for device in used if device in self.devices])
         time.sleep(float(self.settings["sleep_s"]))
 
@@ -173,6 +180,40 @@ class Fake:
         print("Hello!")
         if fault != "cut_log":
             log(f"common_perf_print: load time = {1000 * float(self.settings['load_s']) * self.scale:.2f} ms")
+
+    def record_logits(self):
+        import math
+        import struct
+
+        path = "decode" if self.option("--ubatch-size") == "1" else "batch"
+        fault = self.fault(f"perplexity {path}")
+        self.load(fault)
+        self.stop(fault)
+        log(f"build_info: b1-{self.settings['build']}")
+        context, words = int(self.option("--ctx-size")), 16
+        tokens = [at % words for at in range(context)]
+        rows = []
+        for at in range(context // 2, context - 1):
+            likeliest = (tokens[at + 1] + (self.settings["wrong"] in ("all", path))) % words
+            logits = [
+                6 * (w == likeliest) + random.gauss(0, float(self.settings["rounding"])) for w in range(words)
+            ]
+            scale, total = (max(logits) - min(logits)) / 65535, math.log(sum(map(math.exp, logits)))
+            codes = [round((logit - min(logits)) / scale) for logit in logits]
+            offset = math.nan if self.settings["wrong"] == "nan" else min(logits) - total
+            rows.append(struct.pack(f"<2f{words}H", scale, offset, *codes))
+        with open(self.option("--kl-divergence-base"), "wb") as file:  # noqa: PTH123
+            file.write(struct.pack(f"<8s3i{context}i", b"_logits_", context, words, 1, *tokens))
+            file.write(b"".join(rows[: 3 if fault == "cut_log" else None]))
+
+    def serve(self):
+        sys.path.append(os.path.dirname(__file__))  # noqa: PTH120
+        import fake_server
+
+        self.load(self.fault("server"))
+        self.stop(self.fault("server"))
+        log(f"build_info: b1-{self.settings['build']}")
+        fake_server.serve(self)
 
     def bench(self):
         sizes = [(int(size), 0) for size in self.option("--n-prompt").split(",") if size != "0"]

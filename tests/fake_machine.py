@@ -30,7 +30,7 @@ HOST = "box"
 SMALL_GDN = {"prompts": [8], "generations": [4], "sweep_ubatches": [], "kernel_prompt": None, "repeats": 1}
 _CMAKE_LISTS = """cmake_minimum_required(VERSION 3.14)
 project(llama.cpp NONE)
-foreach(name llama-bench llama-completion)
+foreach(name llama-bench llama-completion llama-perplexity llama-server)
   add_custom_target(${name} COMMAND ${CMAKE_COMMAND} -E copy ${CMAKE_SOURCE_DIR}/tools/${name} bin/${name})
 endforeach()
 """

@@ -6,6 +6,8 @@ hosts:
 suites:
   load_time: {}
   gdn: {samples: 2}
+  output: {}
+  server: {prompt: 128, generation: 16}
   llama_memory: {}
   vram_sweep: {}
   quantization: {}

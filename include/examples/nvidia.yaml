@@ -34,5 +34,8 @@ hosts:
 suites:
   load_time:
     repeats: 3
+  output: {}
+  server:
+    repeats: 3
   gdn:
     repeats: 3

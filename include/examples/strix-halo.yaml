@@ -45,6 +45,9 @@ hosts:
 suites:
   load_time:
     repeats: 3
+  output: {}
+  server:
+    repeats: 3
   gdn:
     # depths: [0, 32768]  # long context takes minutes a test
     repeats: 3

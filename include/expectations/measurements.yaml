@@ -22,3 +22,15 @@ expectations:
   - type: expect_column_values_to_be_between
     description: was not alone on the GPU
     kwargs: {column: others_over_idle_mib, max_value: 0}
+  - type: expect_column_values_to_be_between
+    description: not a possible share
+    kwargs: {column: share_pct, min_value: 0, max_value: 100}
+  - type: expect_column_values_to_be_between
+    description: a divergence cannot be negative
+    kwargs: {column: kl_divergence, min_value: 0}
+  - type: expect_column_values_to_be_between
+    description: not a possible perplexity
+    kwargs: {column: perplexity, min_value: 0.999}
+  - type: expect_column_values_to_be_between
+    description: not a possible energy use
+    kwargs: {column: tokens_per_j, min_value: 0, strict_min: true}

@@ -23,7 +23,9 @@ _MODULES = {
         "GdnOperator",
         "LlamaMemoryOperator",
         "LoadTimeOperator",
+        "OutputOperator",
         "QuantizationOperator",
+        "ServerOperator",
         "VramSweepOperator",
     ),
 }

@@ -122,6 +122,14 @@ class GdnOperator(JobOperator):
     suite = "gdn"
 
 
+class OutputOperator(JobOperator):
+    suite = "output"
+
+
+class ServerOperator(JobOperator):
+    suite = "server"
+
+
 class LlamaMemoryOperator(JobOperator):
     suite = "llama_memory"
 

@@ -74,6 +74,7 @@ def title(alert: AlertView) -> str:
         what = f"{lead.test} {lead.metric} {lead.change_pct:+.1f}%"
     else:
         what = " ".join(filter(None, [lead.test, lead.metric if alert.kind == "budget" else lead.status]))
+        what = what.replace(str(lead.status), str(lead.status).replace("_", " "))
     where = ", ".join(
         name for name in (lead.environment_label or lead.host, lead.model, params_label(alert.flags)) if name
     )

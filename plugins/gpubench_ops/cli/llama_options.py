@@ -22,7 +22,7 @@ def _counts(text: str) -> list[int]:
         ) from None
 
 
-def add_llama_options(parser: argparse.ArgumentParser) -> None:
+def add_flag_options(parser: argparse.ArgumentParser) -> None:
     chosen = parser.add_mutually_exclusive_group()
     chosen.add_argument(
         "--flag",
@@ -32,6 +32,10 @@ def add_llama_options(parser: argparse.ArgumentParser) -> None:
         help="a llama.cpp flag, in place of the presets: ncmoe=10,20 tries both",
     )
     chosen.add_argument("--preset", action="append", default=[], metavar="NAME", help="only this preset")
+
+
+def add_llama_options(parser: argparse.ArgumentParser) -> None:
+    add_flag_options(parser)
     for name, what in zip(_SIZES, ("prompt sizes", "tokens to generate", "context depths"), strict=True):
         parser.add_argument(f"--{name}", type=_counts, metavar="N,N", help=f"gdn's {what}; 0 for none")
     parser.add_argument("--repeats", type=int, metavar="N", help="processes for each point")
@@ -55,16 +59,21 @@ def _preset_of(flags: list[str]) -> "Preset":
         raise InputError(f"--flag: {error}") from None
 
 
+def presets_of(arguments: argparse.Namespace, known: "dict[str, Preset]") -> "dict[str, Preset]":
+    """Returns what --flag or --preset chooses, or else all that are known."""
+    from gpubench_ops.config.validation import suggestion
+
+    presets = {"flags": _preset_of(arguments.flag)} if arguments.flag else known
+    for name in (name for name in arguments.preset if name not in presets):
+        raise InputError(f"there is no preset {name!r}; {suggestion(name, presets)}")
+    return {name: preset for name, preset in presets.items() if name in (arguments.preset or presets)}
+
+
 def with_llama_options(config: "Config", arguments: argparse.Namespace) -> "Config":
     """Returns the config with these options' presets, sizes and repeats."""
     from pydantic import ValidationError
 
-    from gpubench_ops.config.validation import suggestion
-
-    presets = {"flags": _preset_of(arguments.flag)} if arguments.flag else config.presets
-    for name in (name for name in arguments.preset if name not in presets):
-        raise InputError(f"there is no preset {name!r}; {suggestion(name, presets)}")
-    presets = {name: preset for name, preset in presets.items() if name in (arguments.preset or presets)}
+    presets = presets_of(arguments, config.presets)
     sizes: dict[str, object] = {name: given for name in _SIZES if (given := getattr(arguments, name))}
     if sizes.keys() & {"prompts", "generations"}:  # just these tests, with no sweep or profile
         prompts, generations = ([n for n in getattr(arguments, name) or () if n] for name in _SIZES[:2])

@@ -163,8 +163,8 @@ def serving_arguments(
     """Returns llama-server's arguments for a measurement. `listening` comes last, so that no preset overrides it."""
     options = Options(help_text)
     arguments = _loading(options, model, params, gpu=gpu, device=device)
-    # Since mid-2026 the devices and buffers are logged only from level 4, and `--verbose` logs every token.
-    arguments += options.if_listed("--verbosity", 4) if "4: trace" in help_text else []
+    # The builds that have this switch log devices and buffers only from level 4. In older ones that logs each token.
+    arguments += options.if_listed("--verbosity", 4) if "--no-log-prefix" in help_text else []
     return [*arguments, *options.if_listed("--offline"), *listening]
 
 

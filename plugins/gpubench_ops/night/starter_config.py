@@ -41,6 +41,9 @@ suites:
     repeats: 3
     # models: ["Qwen*", "!*BF16*"]
     # depths: [0, 32768]
+  output: {}  # whether the logits are still right
+  server:  # llama-server's latency, prompt cache and memory
+    repeats: 3
 """
 
 

@@ -19,8 +19,11 @@ from gpubench_ops.records.metric import SHARED_METRICS
 from gpubench_ops.runner.normalising import normalised
 from gpubench_ops.runner.registry import all_metrics
 
-# The column `time_or_memory`. A suite's own metrics are left out: a difference or a fitted term may be zero.
-_TIMES_AND_PEAKS = [metric.name for metric in SHARED_METRICS if metric.better == "lower"]
+# Columns of several metrics. Most suites' own are left out: a difference or a fitted term may be zero.
+_KINDS = {
+    "time_or_memory": [*(m.name for m in SHARED_METRICS if m.better == "lower"), "ttft_ms", "tpot_ms"],
+    "share_pct": ["same_top_pct", "cache_reuse_pct", "draft_accepted_pct", "plausible_pct"],
+}
 
 
 def _row(result: Result, measurement: Measurement) -> dict[str, Any]:
@@ -61,7 +64,8 @@ def quarantine(results: Sequence[Result]) -> dict[tuple[str, int], str]:
     frame = pd.DataFrame([_row(result, measurement) for result, _, measurement in valued])
     for metric in all_metrics():
         frame[metric] = frame["value"].where(frame["metric"] == metric)
-    frame["time_or_memory"] = frame["value"].where(frame["metric"].isin(_TIMES_AND_PEAKS))
+    for column, metrics in _KINDS.items():
+        frame[column] = frame["value"].where(frame["metric"].isin(metrics))
     failures = validate("measurements", frame)
     # Whatever an edited suite leaves out, these have no number that a history could use.
     reasons = {(r.id, position): "not finite" for r, position, m in valued if m.non_finite}

@@ -213,6 +213,11 @@ class LlamaRuns:
         self._check_placement(finished)
         self._check_settings(finished, {"flash_attn": 1, **params}, context_settings(finished.text))
 
+    def check_server(self, so_far: Finished, params: Settings) -> None:
+        if wanted := self._bench.job.kept:
+            kept.check_backends(wanted, self._bench.llama.program("llama-server"), so_far.text)
+        self.check_load(so_far, params)
+
     def _argv(self, program: Program, arguments: Callable[..., list[str]]) -> list[str]:
         help_text = self._bench.llama.help(program)
         try:

@@ -4,7 +4,6 @@ import threading
 from pathlib import Path
 
 from gpubench_ops.config import Config, find_config, load_config
-from gpubench_ops.config.alert_settings import AlertSettings
 from gpubench_ops.errors import InputError, TemporaryError
 from gpubench_ops.warehouse import Warehouse, open_warehouse
 
@@ -18,14 +17,14 @@ class Sources:
         self._config: Config | None = None
         self._warehouses: dict[str | None, Warehouse] = {}
 
-    def open(self) -> tuple[Warehouse, AlertSettings]:
+    def open(self) -> tuple[Warehouse, Config | None]:
         try:
             with self._lock:
                 config = self._current_config()
                 url = config.warehouse_url if config else None
                 if url not in self._warehouses:
                     self._warehouses[url] = open_warehouse(url)
-                return self._warehouses[url], config.alerts if config else AlertSettings()
+                return self._warehouses[url], config
         except InputError as error:  # the server's fault, and not the visitor's
             raise TemporaryError(str(error)) from error
 

@@ -7,6 +7,7 @@ from urllib.parse import quote, urlencode
 from fastapi import Depends, HTTPException, Path, Query, Request
 from fastapi.responses import HTMLResponse, RedirectResponse, Response
 
+from gpubench_ops.config import Config
 from gpubench_ops.config.alert_settings import AlertSettings
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.web.rendering import render
@@ -32,7 +33,11 @@ class Visit:
     request: Request
     visitor: Visitor
     warehouse: Warehouse
-    settings: AlertSettings
+    config: Config | None
+
+    @property
+    def settings(self) -> AlertSettings:
+        return self.config.alerts if self.config else AlertSettings()
 
     def page(self, template: str, **values: Any) -> Response:
         common = {"root": root_of(self.request), "visitor": self.visitor, "this_page": self._this_page}

@@ -61,7 +61,9 @@ def test_embeddings_are_on_the_gpu_only_as_the_output_layer(layout_of):
         layout_of("llama", SMALL, tensors),
         layout_of("llama", SMALL, tensors | {"output.weight": (4096, 64)}),
     )
-    assert [model_mib(layout, on_gpu=gpu) for layout in (tied, untied) for gpu in (True, False)] == [
+    assert [
+        model_mib(layout, RunShape(512), on_gpu=gpu) for layout in (tied, untied) for gpu in (True, False)
+    ] == [
         3,
         3,
         3,
@@ -75,8 +77,8 @@ def test_a_layout_survives_json(layout_of):
 
 
 def test_what_is_not_understood_is_refused(layout_of):
-    with pytest.raises(UnknownArchitecture, match="'rwkv7' is not known"):
-        layout_of("rwkv7", SMALL)
+    with pytest.raises(UnknownArchitecture, match="'llada' is not known"):
+        layout_of("llada", SMALL)
     with pytest.raises(InputError, match=r"m\.gguf: mamba\.ssm\.conv_kernel is missing"):
         layout_of("mamba", SMALL)
     with pytest.raises(InputError, match="1 values for 2 layers"):

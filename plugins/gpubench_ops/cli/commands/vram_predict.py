@@ -2,10 +2,12 @@
 
 import argparse
 import logging
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpubench_ops.cli.command import FINE, Command, Context
+from gpubench_ops.cli.llama_options import add_flag_options, presets_of
 
 if TYPE_CHECKING:
     from gpubench_ops.llama.memory.fit import Fit
@@ -21,9 +23,11 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--kv-type", type=str.lower, default="f16", metavar="TYPE", help="such as q8_0 (default: f16)"
     )
+    parser.add_argument("--parallel", type=int, metavar="N", help="sequences that divide the context")
     parser.add_argument(
-        "--parallel", type=int, default=1, metavar="N", help="sequences that share the context"
+        "--server", action="store_true", help="llama-server; without --parallel, four slots in one cache"
     )
+    add_flag_options(parser)
     parser.add_argument(
         "--budget-mib", type=float, metavar="N", help="also give the largest context that fits"
     )
@@ -35,21 +39,32 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     from gpubench_ops.errors import InputError
     from gpubench_ops.llama.gguf.metadata import read_metadata
     from gpubench_ops.llama.memory.fit import will_it_fit
+    from gpubench_ops.llama.memory.flags import asked_run
     from gpubench_ops.llama.memory.layout import memory_layout
-    from gpubench_ops.llama.memory.sizes import RunShape
 
     layout = memory_layout(read_metadata(arguments.model))
     tokens = layout.trained_context if arguments.ctx is None else arguments.ctx
     if tokens is None:
         raise InputError.at(arguments.model, None, "states no context length: give --ctx")
-    run = RunShape(tokens, arguments.ubatch, arguments.kv_type, arguments.parallel)
+    presets = presets_of(arguments, context.config.presets if arguments.preset else {})
+    flags, *others = [flags for preset in presets.values() for flags in preset.combinations()] or [{}]
+    if others:
+        raise InputError(
+            f"those are {1 + len(others)} combinations of flags: give one, with --flag NAME=VALUE"
+        )
+    run = asked_run(tokens, arguments.ubatch, arguments.kv_type, arguments.parallel, arguments.server, flags)
     wanted = {"environment": arguments.env, "host": arguments.host}
     fit = will_it_fit(layout, run, _sweeps(context), budget_mib=arguments.budget_mib, **wanted)
-    heading = (
-        f"{arguments.model.name} ({layout.architecture}): context {run.context:,}, ubatch {run.n_ubatch}"
-    )
-    document = {"architecture": layout.architecture, **vars(run), **fit.model_dump()}
-    context.show(document, "\n".join([f"{heading}, KV {run.kv_type}", *_lines(fit)]))
+    said = [
+        f"context {run.context:,}",
+        f"ubatch {run.n_ubatch}",
+        f"KV {'/'.join(dict.fromkeys(run.cache_types))}",
+    ]
+    if run.server:
+        said.append(f"llama-server, slots: {run.sequences}{' in one cache' * run.unified}")
+    document = {"architecture": layout.architecture, **asdict(run), **fit.model_dump()}
+    heading = f"{arguments.model.name} ({layout.architecture}): {', '.join(said)}"
+    context.show(document, "\n".join([heading, *_lines(fit)]))
     return FINE
 
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from gguf import GGUFWriter
 
 _VOCABULARY = 512
+_FIRST_BYTE = 3  # after the unknown, start and end tokens
 _ATTENTION_INTERVAL = 4
 _CONV_KERNEL = 4
 
@@ -107,6 +108,10 @@ def _add_weights(writer: "GGUFWriter", shape: Shape) -> None:
             writer.add_tensor(name, np.full(size, value, np.float32))
         else:
             matrix = pool[: math.prod(size)].reshape(size)
+            if name == "token_embd.weight":
+                # Also the output layer. Some servers refuse to answer with half a UTF-8 character, so none is likely.
+                matrix = matrix.copy()
+                matrix[_FIRST_BYTE + 0x80 : _FIRST_BYTE + 0x100] = 0
             writer.add_tensor(name, matrix.astype(np.float32) if "conv1d" in name else matrix)
 
 

@@ -11,6 +11,7 @@ class Window:
     full_layer_first: bool = False
     default_size: int = 0
     fixed_size: int | None = None
+    only_with_layers: int | None = None
 
 
 def _names(text: str) -> frozenset[str]:
@@ -24,14 +25,17 @@ FULL_ATTENTION = _names("""
     granitemoe grok grovemoe hunyuan-dense hunyuan-moe hy_v3 internlm2 jais jais2 llama maincoder minicpm
     minicpm3 minimax-m2 mistral3 mistral4 mpt nemotron olmo olmoe openelm orion phi2 phi3 phimoe plamo plm
     qwen qwen2 qwen2moe qwen2vl qwen3 qwen3moe qwen3vl qwen3vlmoe refact seed_oss smollm3 stablelm starcoder
-    starcoder2 xverse
+    starcoder2 xverse chameleon cogvlm deepseek2-ocr graniteswitch hrm_text hunyuan_vl nanbeige paddleocr
+    pangu-embedded talkie deepseek32 glm-dsa hy_v4 minimax-m3
 """)
 
 SLIDING_WINDOW = {
     "afmoe": Window(4),
     "cohere2": Window(4),
     "cohere2moe": Window(4, full_layer_first=True),
+    "dots3note": Window(None),
     "exaone-moe": Window(4),
+    "exaone4": Window(4, default_size=4096, only_with_layers=64),
     "gemma2": Window(2, default_size=4096),
     "gemma3": Window(6),
     "gemma3n": Window(5),
@@ -51,14 +55,19 @@ SLIDING_WINDOW = {
     "step35": Window(None),
 }
 
-ALL_RECURRENT = _names("mamba mamba2")
-ATTENTION_AT_INTERVALS = _names("qwen3next qwen35 qwen35moe")
-RECURRENT_WITHOUT_KV_HEADS = _names("granitehybrid jamba kimi-linear lfm2 lfm2moe plamo2")
+RWKV = _names("arwkv7 rwkv6 rwkv6qwen2 rwkv7")
+ALL_RECURRENT = _names("mamba mamba2") | RWKV
+# With the interval that holds unless the file states one.
+ATTENTION_AT_INTERVALS = {"qwen3next": 4, "qwen35": 4, "qwen35moe": 4, "qwen4exp": 4, "minimax-01": 8}
+DELTA_ATTENTION = _names("bailingmoe3 glm5-next kimi-k3 kimi-linear")  # Kimi's KDA
+RECURRENT_WITHOUT_KV_HEADS = _names("granitehybrid jamba lfm2 lfm2moe plamo2") | DELTA_ATTENTION
 # A layer is attention, or recurrent, or only a feed-forward block.
 ONE_BLOCK_A_LAYER = _names("nemotron_h nemotron_h_moe")
 BOTH_IN_EVERY_LAYER = _names("falcon-h1")
 # With `key_length_mla` in the file, these cache one compressed key and no values.
-LATENT_ATTENTION = _names("deepseek2 kimi-linear mistral4")
+LATENT_ATTENTION = _names("deepseek2 deepseek32 dots3note glm-dsa hy_v4 mistral4") | DELTA_ATTENTION
+# Sparse attention keeps a second, small key for each token, by which it chooses those to attend to.
+INDEXED = _names("deepseek32 dots3note glm-dsa glm5-next hy_v4 minimax-m3 qwen4exp")
 
 UNDERSTOOD = FULL_ATTENTION.union(
     SLIDING_WINDOW,
@@ -67,4 +76,5 @@ UNDERSTOOD = FULL_ATTENTION.union(
     RECURRENT_WITHOUT_KV_HEADS,
     ONE_BLOCK_A_LAYER,
     BOTH_IN_EVERY_LAYER,
+    ["deepseek4"],
 )

@@ -37,15 +37,27 @@ class Overhead:
 
 
 class Calibration:
-    """One model's peaks in one environment: of the GPU's memory, or with `on_gpu=False` of the host's."""
+    """One model's peaks in one environment: of the GPU's memory, or with `on_gpu=False` of the host's.
 
-    def __init__(self, layout: MemoryLayout, peaks: Iterable[Peak], *, on_gpu: bool = True) -> None:
-        self.layout, self.on_gpu = layout, on_gpu
+    `logits_for_slots` says that the build's server reserves logits for its slots alone.
+    """
+
+    def __init__(
+        self,
+        layout: MemoryLayout,
+        peaks: Iterable[Peak],
+        *,
+        on_gpu: bool = True,
+        logits_for_slots: bool = False,
+    ) -> None:
+        self.layout, self.on_gpu, self._logits_for_slots = layout, on_gpu, logits_for_slots
+        peaks = list(peaks)
         overheads: dict[RunShape, list[float]] = defaultdict(list)
         for peak in peaks:
             overheads[_rounded(peak.run)].append(peak.mib - exact_mib(layout, peak.run, on_gpu=on_gpu))
         if not overheads:
             raise InputError("a calibration needs at least one measured peak")
+        self.first = min((peak.run for peak in peaks), key=lambda run: run.context)
         self._measured = {run: statistics.median(values) for run, values in overheads.items()}
         settings = Counter((run.n_ubatch, run.kv_type) for run in self._measured)
         (self._ubatch, self._kv_type), _ = settings.most_common(1)[0]
@@ -56,6 +68,33 @@ class Calibration:
         )
 
     def overhead(self, run: RunShape) -> Overhead:
+        found = self._of_server(run) if run.server else self._interpolated(run)
+        moved = ["estimated: the sweep kept another part of the model on the host"] * (
+            run.offload != self.first.offload
+        )
+        return Overhead(found.mib, (*found.notes, *moved))
+
+    def _of_server(self, run: RunShape) -> Overhead:
+        """A server is measured at one size, so only the backend's own memory is learnt, and the rest is estimated."""
+        first, notes = self.first, []
+        measured = self._measured[_rounded(first)]
+        if not first.server:
+            notes.append(
+                "estimated from llama-completion's sweep: the server suite would calibrate it better"
+            )
+        elif (run.cells, run.n_ubatch, run.sequences) != (first.cells, first.n_ubatch, first.sequences):
+            notes.append(
+                f"estimated: the server was measured at context {first.context:,}, ubatch {first.n_ubatch}"
+            )
+        if not self._logits_for_slots:
+            notes.append("before build 9460, as here, the server reserves logits for a whole ubatch")
+        wanted, had = (
+            estimated_compute_mib(self.layout, replace(one, server=one.server and self._logits_for_slots))
+            for one in (run, first)
+        )
+        return Overhead(measured + wanted - had + self._kv_type_change(_rounded(run), notes), tuple(notes))
+
+    def _interpolated(self, run: RunShape) -> Overhead:
         notes = ["the sweep ran one sequence; several may need more scratch memory"] * (run.sequences > 1)
         run = _rounded(run)
         if run in self._measured:

@@ -32,16 +32,16 @@ class Prediction:
 
 
 def predict(layout: MemoryLayout, run: RunShape, calibration: Calibration | None = None) -> Prediction:
-    """Predicts a run's memory with all layers on one GPU, or on the host if the calibration was measured there."""
+    """Predicts a run's memory on the GPU, or on the host if the calibration was measured there."""
     estimate = Overhead(memory_sizes.estimated_compute_mib(layout, run), (_UNCALIBRATED,))
     overhead = calibration.overhead(run) if calibration else estimate
-    notes = list(overhead.notes)
+    notes, on_gpu = list(overhead.notes), calibration.on_gpu if calibration else True
     if layout.trained_context and run.context > layout.trained_context * run.sequences:
         notes.append(f"the model was trained for a context of {layout.trained_context:,}")
     return Prediction(
-        model_mib=memory_sizes.model_mib(layout, on_gpu=calibration.on_gpu if calibration else True),
-        kv_mib=memory_sizes.kv_mib(layout, run),
-        recurrent_mib=memory_sizes.recurrent_mib(layout, run),
+        model_mib=memory_sizes.model_mib(layout, run, on_gpu=on_gpu),
+        kv_mib=memory_sizes.kv_mib(layout, run, on_gpu=on_gpu),
+        recurrent_mib=memory_sizes.recurrent_mib(layout, run, on_gpu=on_gpu),
         overhead_mib=overhead.mib,
         notes=tuple(notes),
     )
@@ -52,15 +52,13 @@ def largest_context(
     run: RunShape,
     budget_mib: float,
     calibration: Calibration | None = None,
-    *,
-    below: int | None = None,
 ) -> int | None:
     """Returns the largest context that fits a budget, up to the trained one, or None if none fits."""
     if not (math.isfinite(budget_mib) and budget_mib > 0):
         raise InputError(f"the budget must be a positive number of MiB, not {budget_mib}")
-    step = CONTEXT_STEP * run.sequences
-    limit = min((layout.trained_context or LARGEST_CONTEXT) * run.sequences, LARGEST_CONTEXT)
-    contexts = range(step, min(max(limit, step) + 1, below or LARGEST_CONTEXT + 1), step)
+    step = CONTEXT_STEP * run.streams
+    limit = min((layout.trained_context or LARGEST_CONTEXT) * run.streams, LARGEST_CONTEXT)
+    contexts = range(step, max(limit, step) + 1, step)
 
     def total_mib(context: int) -> float:
         return predict(layout, replace(run, context=context), calibration).total_mib

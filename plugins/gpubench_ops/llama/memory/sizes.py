@@ -1,9 +1,12 @@
 """The sizes of llama.cpp's buffers for one way of running a model, with flash attention on."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
 
 from gpubench_ops.errors import InputError
+from gpubench_ops.llama.memory.caches import CacheShape
 from gpubench_ops.llama.memory.layout import MemoryLayout
+from gpubench_ops.records import Scalar
 
 MIB = 1 << 20
 CONTEXT_STEP = 256  # llama.cpp rounds every cache up to this
@@ -25,26 +28,51 @@ KV_TYPES = {
 
 
 @dataclass(frozen=True)
+class Offload:
+    """What of a model stays on the host: llama.cpp's -ngl, -ncmoe and -nkvo."""
+
+    gpu_layers: int | None = None  # None for all
+    cpu_moe_layers: int = 0
+    kv_on_host: bool = False
+
+
+@dataclass(frozen=True)
 class RunShape:
-    """llama.cpp's -c, -ub, -ctk and -ctv, and -np. The sequences divide the context among them."""
+    """llama.cpp's -c, -ub, -ctk and -np. The sequences divide the context among them, unless it is `unified`."""
 
     context: int
     n_ubatch: int = 512
     kv_type: str = "f16"
     sequences: int = 1
+    _: KW_ONLY
+    server: bool = False
+    unified: bool = False
+    value_type: str | None = None  # -ctv, where it is not `kv_type`
+    swa_full: bool = False
+    offload: Offload = Offload()
+    other_flags: tuple[tuple[str, Scalar], ...] = ()  # those whose effect only a measurement can give
 
     def __post_init__(self) -> None:
         limits = {"context": LARGEST_CONTEXT, "n_ubatch": LARGEST_CONTEXT, "sequences": MOST_SEQUENCES}
         for name, limit in limits.items():
             if not 1 <= getattr(self, name) <= limit:
                 raise InputError(f"{name} must be from 1 to {limit:,}, not {getattr(self, name)}")
-        if self.kv_type not in KV_TYPES:
-            raise InputError(f"no KV type {self.kv_type!r}; choose from {', '.join(KV_TYPES)}")
+        for name in (name for name in self.cache_types if name not in KV_TYPES):
+            raise InputError(f"no KV type {name!r}; choose from {', '.join(KV_TYPES)}")
+
+    @property
+    def cache_types(self) -> tuple[str, str]:
+        return self.kv_type, self.value_type or self.kv_type
+
+    @property
+    def streams(self) -> int:
+        """The number of separate caches."""
+        return 1 if self.unified else self.sequences
 
     @property
     def cells(self) -> int:
-        """Tokens that one sequence's cache holds."""
-        return padded(padded(self.context) // self.sequences)
+        """Tokens that one stream's cache holds."""
+        return padded(padded(self.context) // self.streams)
 
     @property
     def tokens_at_once(self) -> int:
@@ -60,33 +88,69 @@ def can_cache_as(layout: MemoryLayout, kv_type: str) -> bool:
     return not any(cache.key_size % block or cache.value_size % block for cache, _ in layout.caches)
 
 
-def model_mib(layout: MemoryLayout, *, on_gpu: bool = True) -> float:
-    return (layout.gpu_weight_bytes if on_gpu else layout.weight_bytes) / MIB
-
-
-def kv_mib(layout: MemoryLayout, run: RunShape) -> float:
-    block, block_bytes = KV_TYPES[run.kv_type]
-    if not can_cache_as(layout, run.kv_type):
+def _layers_on_gpu(layout: MemoryLayout, offload: Offload) -> range:
+    """The output layer goes to the GPU first, and then the others from the last one back."""
+    if not layout.layers:
         raise InputError(
-            f"this model's cache cannot be {run.kv_type}: its head size is no multiple of {block}"
+            "this sweep is too old to tell the layers apart: ask with the model file, or sweep again"
         )
-    values = 0
-    for cache, layers in layout.caches:
-        cells = min(run.cells, padded(cache.window + run.tokens_at_once)) if cache.window else run.cells
-        values += layers * cells * cache.heads * (cache.key_size + cache.value_size)
-    return run.sequences * values // block * block_bytes / MIB
+    count = len(layout.layers)
+    return range(0 if offload.gpu_layers is None else max(count + 1 - offload.gpu_layers, 0), count)
 
 
-def recurrent_mib(layout: MemoryLayout, run: RunShape) -> float:
-    return run.sequences * layout.state_bytes / MIB
+def model_mib(layout: MemoryLayout, run: RunShape, *, on_gpu: bool = True) -> float:
+    if not on_gpu:
+        return layout.weight_bytes / MIB
+    if run.offload == Offload():
+        return layout.gpu_weight_bytes / MIB
+    there, experts_from = _layers_on_gpu(layout, run.offload), run.offload.cpu_moe_layers
+    on_host = sum(
+        layer.weight_bytes if at not in there else layer.expert_bytes * (at < experts_from)
+        for at, layer in enumerate(layout.layers)
+    )
+    return 0 if run.offload.gpu_layers == 0 else (layout.gpu_weight_bytes - on_host) / MIB
+
+
+def _cached(
+    layout: MemoryLayout, run: RunShape, on_gpu: bool
+) -> tuple[Iterable[tuple[CacheShape, int]], float]:
+    """Returns the caches in the memory that is asked about, and the bytes of one sequence's state there."""
+    if not on_gpu or run.offload == Offload():
+        return layout.caches, layout.state_bytes
+    there = [layout.layers[at] for at in _layers_on_gpu(layout, run.offload) if not run.offload.kv_on_host]
+    return [(cache, 1) for layer in there for cache in layer.caches], sum(one.state_bytes for one in there)
+
+
+def kv_mib(layout: MemoryLayout, run: RunShape, *, on_gpu: bool = True) -> float:
+    for name in (name for name in run.cache_types if not can_cache_as(layout, name)):
+        block = KV_TYPES[name][0]
+        raise InputError(f"this model's cache cannot be {name}: its head size is no multiple of {block}")
+    key_bytes, value_bytes = (KV_TYPES[name][1] / KV_TYPES[name][0] for name in run.cache_types)
+    total = 0.0
+    for cache, layers in _cached(layout, run, on_gpu)[0]:
+        streams = run.sequences if cache.never_unified else run.streams
+        cells = padded(-(-run.cells // cache.tokens_a_cell))
+        if cache.window and not run.swa_full:
+            cells = min(cells, padded(cache.window * (run.sequences // streams) + run.tokens_at_once))
+        cell_bytes = cache.heads * (cache.key_size * key_bytes + cache.value_size * value_bytes)
+        total += streams * layers * cells * cell_bytes
+    return total / MIB
+
+
+def recurrent_mib(layout: MemoryLayout, run: RunShape, *, on_gpu: bool = True) -> float:
+    return run.sequences * _cached(layout, run, on_gpu)[1] / MIB
 
 
 def exact_mib(layout: MemoryLayout, run: RunShape, *, on_gpu: bool = True) -> float:
     """Returns the weights, KV cache and recurrent state, which the metadata gives exactly."""
-    return model_mib(layout, on_gpu=on_gpu) + kv_mib(layout, run) + recurrent_mib(layout, run)
+    return sum(part(layout, run, on_gpu=on_gpu) for part in (model_mib, kv_mib, recurrent_mib))
 
 
 def estimated_compute_mib(layout: MemoryLayout, run: RunShape) -> float:
     """Estimates the activations and the attention mask. The true size depends on the backend and the build."""
-    mask_bytes = 4 * run.cells if layout.caches else 0
-    return run.tokens_at_once * (layout.activation_bytes + mask_bytes) / MIB
+    cells = run.cells if layout.caches else 0
+    if run.server and layout.hidden_bytes:
+        # Since build 9460 a server reserves logits for its slots, and not for each token of a ubatch.
+        hidden = run.tokens_at_once * (layout.hidden_bytes + 2 * cells)
+        return max(hidden, run.sequences * layout.activation_bytes) / MIB
+    return run.tokens_at_once * (layout.activation_bytes + 4 * cells) / MIB

@@ -5,19 +5,30 @@ from dataclasses import dataclass
 from datetime import date
 
 from gpubench_ops.llama.memory.calibration import Calibration, Peak
+from gpubench_ops.llama.memory.flags import under_flags
 from gpubench_ops.llama.memory.layout import MemoryLayout
+from gpubench_ops.llama.memory.prediction import predict
 from gpubench_ops.llama.memory.sizes import RunShape
-from gpubench_ops.records import PEAK_VRAM_MIB, Metric, Point, Result, Scalar, Status
+from gpubench_ops.records import (
+    PEAK_RAM_MIB,
+    PEAK_VRAM_MIB,
+    Job,
+    Measurement,
+    Metric,
+    Point,
+    Result,
+    Scalar,
+    Status,
+)
 from gpubench_ops.records.facts import Facts
 
-SUITE_NAME = "llama_memory"
+SUITE_NAME, SERVER_SUITE_NAME = "llama_memory", "server"
 
 
 class SweepFacts(Facts):
     memory_layout: MemoryLayout | None = None  # None for an architecture that cannot be predicted
-    buffers: tuple[
-        dict[str, Scalar], ...
-    ] = ()  # each point's parameters, and the sizes that llama.cpp printed
+    # Each point's parameters, and the sizes that llama.cpp printed.
+    buffers: tuple[dict[str, Scalar], ...] = ()
     reserved_outputs: int | None = None  # the tokens that a server reserved logits for, if it said
 
 
@@ -45,21 +56,45 @@ class Sweep:
     def label(self) -> str:
         return f"{self.environment} on {self.host} ({self.gpu}), {self.night}"
 
-    def failed_context(self, run: RunShape) -> int | None:
-        """The smallest context that ran out of memory with this KV type and no larger a ubatch."""
-        alike = (r for r in self.out_of_memory if r.kv_type == run.kv_type and r.n_ubatch <= run.n_ubatch)
-        return min((failed.context for failed in alike), default=None)
+    @property
+    def place(self) -> tuple[str, str, str]:
+        return self.host, self.gpu, self.environment
+
+    def need_mib(self, run: RunShape) -> float:
+        return predict(self.calibration.layout, run, self.calibration).total_mib
+
+
+def shape_of(job: Job, params: Mapping[str, Scalar]) -> RunShape:
+    """Returns the run that gave one of a job's points."""
+    if job.suite != SERVER_SUITE_NAME:
+        return under_flags(run_shape(params), job.flags)
+    run = RunShape(int(params["context"]), sequences=int(params["parallel"]), server=True)
+    return under_flags(run, {"kv_unified": 1, **job.flags})
+
+
+def _memory_points(result: Result, left_out: Container[int]) -> list[Measurement]:
+    """Those of the GPU's memory, if there are any, or else the host's."""
+    kept = [m for position, m in enumerate(result.measurements) if position not in left_out and m.watched]
+    metric = (
+        PEAK_VRAM_MIB if any(m.metric == PEAK_VRAM_MIB.name for m in result.measurements) else PEAK_RAM_MIB
+    )
+    return [m for m in kept if m.metric == metric.name]
+
+
+def failed_runs(result: Result, left_out: Container[int] = ()) -> tuple[RunShape, ...]:
+    """Returns the runs that ran out of memory. Under flags that are not modelled, what they needed is unknown."""
+    points = [m for m in _memory_points(result, left_out) if m.status is Status.OUT_OF_MEMORY]
+    return tuple(run for m in points if not (run := shape_of(result.job, m.params)).other_flags)
 
 
 def read_sweep(result: Result, left_out: Container[int] = ()) -> Sweep | None:
     """Reads a result as a sweep, without the measurements at the `left_out` positions.
 
-    Returns None if it has no peak, an unknown architecture, or a preset's flags, which predictions do not model.
+    Returns None if it has no peak, or an unknown architecture.
     """
-    kept = [m for position, m in enumerate(result.measurements) if position not in left_out and m.watched]
-    peaks = [Peak(run_shape(m.params), m.value) for m in kept if m.value is not None]
-    layout, job = SweepFacts.of(result).memory_layout, result.job
-    if layout is None or job.flags or not peaks:
+    kept, facts, job = _memory_points(result, left_out), SweepFacts.of(result), result.job
+    peaks = [Peak(shape_of(job, m.params), m.value) for m in kept if m.value is not None]
+    if facts.memory_layout is None or not peaks:
         return None
     return Sweep(
         host=job.host,
@@ -67,6 +102,11 @@ def read_sweep(result: Result, left_out: Container[int] = ()) -> Sweep | None:
         environment=job.environment.label,
         model=job.model.name,
         night=job.night,
-        calibration=Calibration(layout, peaks, on_gpu=kept[0].metric == PEAK_VRAM_MIB.name),
-        out_of_memory=tuple(run_shape(m.params) for m in kept if m.status is Status.OUT_OF_MEMORY),
+        calibration=Calibration(
+            facts.memory_layout,
+            peaks,
+            on_gpu=kept[0].metric == PEAK_VRAM_MIB.name,
+            logits_for_slots=facts.reserved_outputs is not None,
+        ),
+        out_of_memory=failed_runs(result, left_out),
     )

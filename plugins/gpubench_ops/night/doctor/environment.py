@@ -13,7 +13,12 @@ from gpubench_ops.host.supervisor import Supervisor, supervise
 from gpubench_ops.llama.backends import backend_of, device_prefix
 from gpubench_ops.llama.build import cache as build_cache
 from gpubench_ops.llama.build.toolchain import MissingTools, find_toolchain, with_our_tools
-from gpubench_ops.llama.dialect import bench_arguments, completion_arguments
+from gpubench_ops.llama.dialect import (
+    bench_arguments,
+    completion_arguments,
+    perplexity_arguments,
+    serving_arguments,
+)
 from gpubench_ops.llama.install import LlamaInstall
 from gpubench_ops.llama.options import Options, UnsupportedFlag
 from gpubench_ops.llama.settings import items_of
@@ -34,6 +39,8 @@ _DEVICE_FIXES = {
 _USUAL_ARGUMENTS = {
     "llama-bench": partial(bench_arguments, tests=["pp512"], repetitions=1, params={"flash_attn": 1}),
     "llama-completion": partial(completion_arguments, context=512),
+    "llama-perplexity": partial(perplexity_arguments, params={"context": 512}, text="t", logits="l"),
+    "llama-server": partial(serving_arguments, params={"context": 512, "parallel": 4}, listening=()),
 }
 _UNREADABLE = 'for file in "$@"; do [ -r "$file" ] || echo "unreadable: $file"; done'
 _TORCH = "import torch; print('torch', torch.__version__, 'sees', torch.cuda.device_count(), 'GPU')"

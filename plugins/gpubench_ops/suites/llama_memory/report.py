@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gpubench_ops.llama.memory.fit import will_it_fit
 from gpubench_ops.llama.memory.sizes import RunShape, exact_mib
-from gpubench_ops.llama.memory.sweep import Sweep, read_sweep, run_shape
+from gpubench_ops.llama.memory.sweep import Sweep, read_sweep, shape_of
 from gpubench_ops.records import PEAK_VRAM_MIB, Measurement
 from gpubench_ops.reports.markdown import cell, number, table, text
 from gpubench_ops.warehouse import Warehouse
@@ -26,7 +26,7 @@ def sweep_report(stored: StoredResult) -> str:
         [
             *(m.params["context"], m.params["n_ubatch"], m.params.get("kv_type", "as set")),
             cell(stored, m.point),
-            *_parts(m, sweep),
+            *_parts(m, shape_of(job, m.params), sweep),
         ]
         for m in result.measurements
     ]
@@ -38,15 +38,15 @@ def sweep_report(stored: StoredResult) -> str:
         paragraphs.append(text(f"{result.status.value}: {result.detail}"))
     memory_mib = next(filter(None, (run.telemetry.total_vram_mib for run in result.runs)), None)
     if sweep and memory_mib:
-        paragraphs.append(_advice(sweep, run_shape(result.measurements[0].params), memory_mib))
+        paragraphs.append(_advice(sweep, shape_of(job, result.measurements[0].params), memory_mib))
     return "\n\n".join(paragraphs)
 
 
-def _parts(measurement: Measurement, sweep: Sweep | None) -> tuple[str, str]:
-    if sweep is None or measurement.value is None:
+def _parts(measurement: Measurement, run: RunShape, sweep: Sweep | None) -> tuple[str, str]:
+    if sweep is None or measurement.value is None or run.other_flags:
         return "-", "-"
     calibration = sweep.calibration
-    exact = exact_mib(calibration.layout, run_shape(measurement.params), on_gpu=calibration.on_gpu)
+    exact = exact_mib(calibration.layout, run, on_gpu=calibration.on_gpu)
     return number(exact), number(measurement.value - exact)
 
 

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, Field
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.supervisor import Finished
 from gpubench_ops.llama.logs.buffers import parse_buffers
+from gpubench_ops.llama.logs.facts import reserved_outputs
 from gpubench_ops.llama.memory.layout import MemoryLayout, layout_if_known
 from gpubench_ops.llama.memory.prediction import predict
 from gpubench_ops.llama.memory.sizes import KV_TYPES, LARGEST_CONTEXT, MIB, RunShape, can_cache_as
@@ -107,7 +108,9 @@ class _SweepRunner:
             if not finished.ok:
                 return self._failed(point, finished, must_fit=must_fit)
         self.buffers.append({**point.params, **parse_buffers(finished.text)})
-        self.bench.note(SweepFacts(buffers=tuple(self.buffers)))
+        self.bench.note(
+            SweepFacts(buffers=tuple(self.buffers), reserved_outputs=reserved_outputs(finished.text))
+        )
         return self.bench.memory(point, indexes)
 
     def would_exhaust_host(self, run: RunShape) -> bool:

@@ -81,5 +81,5 @@ def serving(bench: Bench, llama: LlamaRuns, params: Settings, label: str) -> Ite
     with bench.serve(argv, label=label, cwd=None if port else folder, sampled=True) as server:
         session = Session(server, Client(Endpoint(folder, port)), bench.job.timeout_s)
         session.wait_until_ready(alias)
-        llama.check_load(server.so_far(), params)
+        llama.check_server(server.so_far(), params)
         yield session

@@ -111,6 +111,7 @@ class ServerSuite(Suite[ServerSettings]):
         params: dict[str, Scalar] = {
             name: own[name] for name in ("context", "parallel", "n_threads") if name in own
         }
+        bench.note(SweepFacts(memory_layout=layout_if_known(str(job.model.path))))
         try:
             for repeat in range(1, job.repeats + 1):
                 run = len(bench.runs)
@@ -221,8 +222,7 @@ def _of_load(metric: str, load: Load) -> Samples:
 
 def _note_memory(bench: Bench, log: str, params: Settings) -> None:
     buffers = {**params, **parse_buffers(log)}
-    layout = layout_if_known(str(bench.job.model.path))
-    bench.note(SweepFacts(memory_layout=layout, buffers=(buffers,), reserved_outputs=reserved_outputs(log)))
+    bench.note(SweepFacts(buffers=(buffers,), reserved_outputs=reserved_outputs(log)))
 
 
 def _record(bench: Bench, found: dict[Point, list[tuple[int, Samples]]]) -> None:

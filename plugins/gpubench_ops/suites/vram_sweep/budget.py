@@ -7,10 +7,10 @@ from typing import Literal
 from gpubench_ops.records import Record, Status
 from gpubench_ops.suites.vram_sweep.formula import BatchRun, Formula
 
-LARGEST_BATCH = 10**9
+REACH = 4  # advice goes to so many times the largest batch that was measured: past that a line is a guess
 MAX_CHECKS = 3  # the recommended batch, halfway back, and then one that is known to run
 
-Limit = Literal["budget", "out_of_memory", "measured_over_budget"]
+Limit = Literal["budget", "out_of_memory", "measured_over_budget", "reach"]
 Verification = Literal["not_run", "verified", "failed", "card_too_small"]
 
 
@@ -77,7 +77,7 @@ def verify(
 def _ceiling(formula: Formula, budget_mib: float, checks: tuple[BatchRun, ...]) -> tuple[float, int, Limit]:
     """Returns what the upper bound may reach, the largest batch that no run rules out, and what limits it."""
     allowance = budget_mib
-    ceilings: list[tuple[int, Limit]] = [(LARGEST_BATCH, "budget")]
+    ceilings: list[tuple[int, Limit]] = [(REACH * formula.span[1], "reach")]
     if formula.out_of_memory_at is not None:
         ceilings.append((formula.out_of_memory_at - 1, "out_of_memory"))
     fits = max((point.batch_size for point in formula.points if point.mib <= budget_mib), default=0)

@@ -7,7 +7,7 @@ from urllib.parse import quote
 from gpubench_ops.records import Status
 from gpubench_ops.reports.markdown import table, text
 from gpubench_ops.suites.vram_sweep.assessment import Assessment, Difference
-from gpubench_ops.suites.vram_sweep.budget import Recommendation
+from gpubench_ops.suites.vram_sweep.budget import REACH, Recommendation
 from gpubench_ops.suites.vram_sweep.formula import BatchRun, Estimate, Formula
 
 Columns = Mapping[str, Mapping[int, float]]
@@ -16,6 +16,7 @@ _LIMITS = {
     "budget": "",
     "out_of_memory": " A run that was out of memory sets this limit.",
     "measured_over_budget": " A run that was measured over the budget sets this limit.",
+    "reach": f" Advice stops at {REACH} times the largest batch that was measured: sweep larger ones for more.",
 }
 
 
@@ -57,8 +58,9 @@ def _advice(advice: Recommendation, formula: Formula, card_mib: float | None) ->
     checks = ", ".join(f"batch {check.batch_size}: {_outcome(check)}" for check in advice.checks)
     if advice.max_batch is None:
         return f"**No batch is safe within {budget}.**{_LIMITS[advice.limited_by]} {checks}".rstrip()
+    claim = "the data can show to be" if advice.limited_by == "reach" else "is"
     sentences = [
-        f"**Batch {advice.max_batch}** is the largest that is safe within {budget}:",
+        f"**Batch {advice.max_batch}** is the largest that {claim} safe within {budget}:",
         f"{advice.predicted_mib:,.0f} MiB predicted, {advice.upper_mib:,.0f} at most.{_LIMITS[advice.limited_by]}",
     ]
     if advice.extrapolated:

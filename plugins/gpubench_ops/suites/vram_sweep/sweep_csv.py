@@ -6,7 +6,6 @@ from pathlib import Path
 from gpubench_ops.errors import InputError
 from gpubench_ops.host.files import Row, read_table
 from gpubench_ops.records import Status
-from gpubench_ops.suites.vram_sweep.budget import LARGEST_BATCH
 from gpubench_ops.suites.vram_sweep.formula import BatchRun
 
 MAX_ROWS = 100_000
@@ -20,6 +19,7 @@ _STATUSES = {
     "timedout": Status.TIMEOUT,
     "skipped": Status.DEFERRED,
 }
+LARGEST_BATCH = 10**9
 
 
 def read_sweep(path: Path) -> list[BatchRun]:

@@ -7,8 +7,10 @@ from pydantic import BaseModel, field_validator
 
 from gpubench_ops.errors import InputError
 from gpubench_ops.llama.memory.fit import Fit, will_it_fit
-from gpubench_ops.llama.memory.sizes import KV_TYPES, RunShape
+from gpubench_ops.llama.memory.flags import asked_run
+from gpubench_ops.llama.memory.sizes import KV_TYPES
 from gpubench_ops.llama.memory.sweep import Sweep
+from gpubench_ops.llama.settings import Settings
 from gpubench_ops.records import content_id
 from gpubench_ops.suites.vram_sweep.storing import latest_batch_sweep_ids, read_batch_sweep
 from gpubench_ops.warehouse.memory_sweeps import latest_sweeps
@@ -26,39 +28,58 @@ class Question(BaseModel):
     context: int = 8192
     ubatch: int = 512
     kv_type: str = "f16"
-    parallel: int = 1
-    budget_mib: float | None = None
+    parallel: int | None = None
+    server: bool = False
+    preset: str = ""
+    budget_gb: float | None = None  # as a card is sold: 1,024 MiB each
+    budget_mib: float | None = None  # in the links of release 0.1.0
     page: PageNumber = 1
 
-    @field_validator("budget_mib", mode="before")
+    @field_validator("budget_mib", "budget_gb", "parallel", mode="before")
     @classmethod
     def _blank_is_none(cls, typed: object) -> object:
-        return typed or None
+        return None if typed == "" else typed
+
+    @property
+    def budget(self) -> float | None:
+        return self.budget_mib if self.budget_gb is None else 1024 * self.budget_gb
 
 
-def _answer(question: Question, sweeps: dict[str, Sweep]) -> Fit:
-    if (sweep := sweeps.get(question.sweep)) is None:
+def _answer(question: Question, sweeps: dict[str, list[Sweep]], presets: dict[str, Settings]) -> Fit:
+    if not (own := sweeps.get(question.sweep)):
         raise InputError("that model has no recent sweep; choose another")
-    run = RunShape(question.context, question.ubatch, question.kv_type, question.parallel)
-    where = {"environment": sweep.environment, "host": sweep.host}
-    return will_it_fit(sweep.calibration.layout, run, [sweep], budget_mib=question.budget_mib, **where)
+    if question.preset and question.preset not in presets:
+        raise InputError("that preset is no longer in the config; choose another")
+    sizes = question.context, question.ubatch, question.kv_type, question.parallel
+    run = asked_run(*sizes, question.server, presets.get(question.preset, {}))
+    newest = max(own, key=lambda sweep: sweep.night)
+    where = {"environment": newest.environment, "host": newest.host}
+    return will_it_fit(newest.calibration.layout, run, own, budget_mib=question.budget, **where)
 
 
 @router.get("/vram")
 def vram(visit: Visiting, question: Annotated[Question, Query()]) -> Response:
+    presets: dict[str, Settings] = {
+        f"{name}: {' '.join(f'{flag}={value}' for flag, value in flags.items())}": flags
+        for name, preset in (visit.config.presets if visit.config else {}).items()
+        for flags in filter(None, preset.combinations())
+    }
+    sweeps: dict[str, list[Sweep]] = {}
     with visit.warehouse.reading() as session:
-        sweeps = {content_id(s.host, s.gpu, s.environment, s.model)[:12]: s for s in latest_sweeps(session)}
+        for sweep in latest_sweeps(session):
+            sweeps.setdefault(content_id(*sweep.place, sweep.model)[:12], []).append(sweep)
         listed = page_of(latest_batch_sweep_ids(session), question.page, _FITS_A_PAGE)
         fits = [read_batch_sweep(session, result_id) for result_id in listed.items]
     answer = problem = None
     try:
-        answer = _answer(question, sweeps) if question.sweep else None
+        answer = _answer(question, sweeps, presets) if question.sweep else None
     except InputError as error:
         problem = str(error)
     return visit.page(
         "vram.html",
         question=question,
-        sweeps=sweeps,
+        sweeps={key: max(own, key=lambda sweep: sweep.night) for key, own in sweeps.items()},
+        presets=presets,
         kv_types=KV_TYPES,
         answer=answer,
         problem=problem,

@@ -1,0 +1,160 @@
+"""The output and server suites on this machine's real llama.cpp: false alarms, cost, memory and latency.
+
+With several --bin-dir, the nights take them in turn, as an environment that is upgraded in place.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from drill_lab import Lab
+from sqlalchemy import true
+from torch_jobs import say, target
+
+from gpubench_ops.host.endpoint import Endpoint, free_port
+from gpubench_ops.host.gpus import find_gpus
+from gpubench_ops.host.machine import cpu_name
+from gpubench_ops.llama.memory.fit import will_it_fit
+from gpubench_ops.llama.memory.sweep import read_sweep
+from gpubench_ops.night.inventory import backend_of_programs
+from gpubench_ops.records import Purpose, Result, Status
+from gpubench_ops.suites.server.client import Client
+from gpubench_ops.warehouse.results import read_results
+
+_SERVED = (
+    {"context": 32768},
+    {"context": 8192, "n_ubatch": 2048, "parallel": 1},
+    {"context": 65536, "type_k": "q8_0", "type_v": "q8_0"},
+)
+
+
+def nightly(lab: Lab, suite: str) -> list[Result]:
+    with lab.warehouse.reading() as session:
+        results = [stored.result for stored in read_results(session, true())]
+    return [r for r in results if (r.job.suite, r.job.purpose) == (suite, Purpose.NIGHTLY)]
+
+
+def quiet(lab: Lab, arguments: argparse.Namespace) -> bool:
+    lab.config["suites"] = {name: json.loads(getattr(arguments, name)) for name in arguments.suites}
+    for night in range(arguments.rounds):
+        lab.host["environments"]["here"]["bin_dir"] = str(arguments.bin_dir[night % len(arguments.bin_dir)])
+        lab.night()
+    results = [result for name in arguments.suites for result in nightly(lab, name)]
+    divergences = [
+        m.value for r in results for m in r.measurements if m.metric == "kl_divergence" and m.value
+    ]
+    say(f"the largest KL divergence is {max(divergences, default=0):.2g}")
+    all_ran = target(f"all {len(results)} jobs succeed", {r.status for r in results} == {Status.OK})
+    return (
+        target(f"{arguments.rounds} nights send nothing: {len(lab.messages)}", not lab.messages) and all_ran
+    )
+
+
+def cost(lab: Lab, _: argparse.Namespace) -> bool:
+    lab.config["suites"] = {"output": {}, "gdn": {}}
+    lab.night()
+    last = (nightly(lab, suite)[-1] for suite in ("output", "gdn"))
+    output, gdn = ((result.finished_at - result.started_at).total_seconds() for result in last)
+    return target(f"output takes {output:.1f} s, and gdn {gdn:.1f} s", output <= gdn)
+
+
+def memory(lab: Lab, _: argparse.Namespace) -> bool:
+    """The usual server job calibrates, and the other sizes are held out."""
+    lab.config["suites"] = {"server": {"repeats": 1}}
+    lab.config["presets"] = {f"p{at}": {"flags": flags} for at, flags in enumerate([{}, *_SERVED])}
+    lab.night()
+    del lab.config["presets"]
+    results = {json.dumps(result.job.flags): result for result in nightly(lab, "server")}
+    usual, met = read_sweep(results.pop("{}")), []
+    for flags, result in results.items():
+        own = read_sweep(result)
+        if not (own and usual):
+            return target(f"{flags}: {result.detail}", False)
+        run, layout = own.calibration.first, own.calibration.layout
+        peak = own.need_mib(run)
+        predicted = will_it_fit(layout, run, [usual], environment="here").total_mib
+        error = 100 * (predicted / peak - 1)
+        met.append(target(f"{flags}: peak {peak:,.0f} MiB, predicted {error:+.1f}%", abs(error) <= 3))
+    return all(met)
+
+
+def latency(_: Lab, arguments: argparse.Namespace) -> bool:
+    """Our client and curl take turns with the same requests. The server answers with its first token."""
+    port, count, ratios = free_port(), 64, []
+    command = [
+        arguments.bin_dir[0] / "llama-server",
+        "-m",
+        arguments.model,
+        "--port",
+        str(port),
+        "--alias",
+        "own",
+    ]
+    with subprocess.Popen([*command, "--host", "127.0.0.1"], stderr=subprocess.DEVNULL) as server:
+        try:
+            client = Client(Endpoint(Path(), port))
+            while not client.is_ready("own") and server.poll() is None:
+                time.sleep(0.1)
+            for number in range(arguments.rounds + 1):
+                prompt = [40 + (number + at) % 80 for at in range(512)]
+                body = {"prompt": prompt, "n_predict": count, "cache_prompt": False, "stream": True}
+                body |= {"temperature": 0, "top_k": 1, "ignore_eos": True}
+                curl = [
+                    "curl",
+                    "-sN",
+                    "-H",
+                    "Expect:",
+                    "--trace-time",
+                    "--trace-ascii",
+                    "-",
+                    "-o",
+                    "/dev/null",
+                ]
+                trace = subprocess.check_output(
+                    [*curl, "-d", json.dumps(body), f"http://127.0.0.1:{port}/completion"], text=True
+                ).splitlines()
+                sent, first, last = (
+                    sum(60**at * float(part) for at, part in enumerate(reversed(line.split()[0].split(":"))))
+                    for line in (
+                        next(line for line in trace if "=> Send header" in line),
+                        next(line for line in trace if "<= Recv data" in line),
+                        next(line for line in reversed(trace) if "<= Recv data" in line),
+                    )
+                )
+                ours = client.stream(prompt, count)
+                ratios.append((ours.ttft_ms / (first - sent), ours.tpot_ms * (count - 1) / (last - first)))
+        finally:
+            server.kill()
+    ttft, tpot = (statistics.median(own) / 10 - 100 for own in zip(*ratios[1:], strict=True))
+    return target(
+        f"against curl: first token {ttft:+.1f}%, per token {tpot:+.1f}%", max(abs(ttft), abs(tpot)) <= 3
+    )
+
+
+def main() -> int:
+    checks = {check.__name__: check for check in (quiet, cost, memory, latency)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("checks", nargs="+", choices=checks)
+    parser.add_argument("--bin-dir", type=lambda text: Path(text).absolute(), action="append", required=True)
+    parser.add_argument("--model", type=Path, required=True, help="a trained model")
+    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--suites", nargs="+", default=["output", "server"], help="those of `quiet`")
+    for suite in ("output", "server"):
+        parser.add_argument(f"--{suite}", default="{}", metavar="JSON", help="its settings in `quiet`")
+    arguments = parser.parse_args()
+    backend, gpus = backend_of_programs(arguments.bin_dir[0]), find_gpus()
+    say(f"{gpus[0].identity.name if gpus else cpu_name()}, {backend}, {arguments.model.name}")
+    host = {"models": [str(arguments.model.absolute())], "gpus": {"gpu0": {}}}
+    host["environments"] = {"here": {"backend": backend, "bin_dir": str(arguments.bin_dir[0])}}
+    with tempfile.TemporaryDirectory() as folder:
+        lab = Lab(Path(folder), host, {})
+        return not all([checks[name](lab, arguments) for name in arguments.checks])  # noqa: C419
+
+
+if __name__ == "__main__":
+    sys.exit(main())

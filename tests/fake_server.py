@@ -1,0 +1,69 @@
+"""The llama-server of tests/fake_llama.py. Its faults, for `fault_when="request"`, are those of CRASHES, and
+hang, refuse and short.
+"""
+
+import json
+import os
+import sys
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def begin(self, status=200):
+        self.send_response(status)
+        self.end_headers()
+
+    def answer(self, document, status=200):
+        self.begin(status)
+        self.wfile.write(json.dumps(document).encode())
+
+    def do_GET(self):
+        self.answer({"status": "ok", "data": [{"id": self.server.fake.option("--alias")}]})
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path == "/tokenize":
+            return self.answer({"tokens": list(body["content"].encode()[:2000])})
+        fake, prompt = self.server.fake, body["prompt"]
+        fault = fake.fault(f"request {body['n_predict']}")
+        if fault == "refuse":
+            return self.answer({"error": "no slot is free"}, 500)
+        known = self.server.cached if body["cache_prompt"] and fake.settings["cache"] == "kept" else []
+        reused = len(known) if prompt[: len(known)] == known else 0
+        self.server.cached = prompt
+        count = body["n_predict"] - (fault == "short")
+        drafts = {"draft_n": 10, "draft_n_accepted": 7} if fake.option("--spec-type") else {}
+        last = {"stop": True, "timings": {"prompt_n": len(prompt) - reused, "predicted_n": count, **drafts}}
+        if body.get("stream"):
+            return self.stream(len(prompt) - reused, count, last, fault)
+        self.server.running += 1
+        time.sleep(0.05 * (count > 1))
+        is_garbage = fake.settings["wrong"] == "beside" and self.server.running > 1
+        time.sleep(0.05 * (count > 1))
+        self.server.running -= 1
+        ranks = [{"top_logprobs": [{"id": 7}]}]
+        return self.answer({**last, "tokens": [7 + is_garbage] * count, "completion_probabilities": ranks})
+
+    def stream(self, processed, count, last, fault):
+        fake = self.server.fake
+        self.begin()
+        time.sleep(processed / float(fake.settings["pp"]) / fake.scale)
+        for index in range(count):
+            time.sleep(bool(index) / float(fake.settings["tg"]) / fake.scale)
+            self.wfile.write(b'data: {"content": "a"}\n\n')
+            try:
+                fake.stop(fault)
+            except SystemExit as stopped:
+                sys.stderr.flush()
+                os._exit(stopped.code)
+        self.wfile.write(f"data: {json.dumps(last)}\n\n".encode())
+
+
+def serve(fake):
+    server = ThreadingHTTPServer((fake.option("--host"), int(fake.option("--port"))), Handler)
+    server.fake, server.cached, server.running = fake, [], 0
+    server.serve_forever()

@@ -1,0 +1,50 @@
+"""Whole nights in which one commit of several spoils the output or the server. The llama.cpp is fake."""
+
+from datetime import timedelta
+
+import pytest
+
+from gpubench_ops.alerts.listing import list_alerts
+from gpubench_ops.alerts.wording import title
+from gpubench_ops.experiments.investigation import follow_up_night
+from gpubench_ops.records import utc_now
+from gpubench_ops.warehouse import open_warehouse
+from tests.fake_machine import HOST, at_one
+
+# Its latencies are those of sleeping threads on a busy machine, so they are kept from alerting.
+SERVER = {"prompt": 8, "generation": 4, "requests": 1, "concurrency": [1], "first_turns": [192], "repeats": 1}
+UNWATCHED = dict.fromkeys(("ttft_ms", "tpot_ms", "tokens_per_s", "peak_ram_mib"), 900)
+
+
+def night_after(machine, days_ago, *behaviours):
+    date = utc_now().date() - timedelta(days=days_ago)
+    commits = [
+        machine.commit(at_one(date) - timedelta(hours=12 - at), tg=1000, pp=100000, **behaviour)
+        for at, behaviour in enumerate(behaviours)
+    ]
+    summary = machine.run_night(date)
+    warehouse = open_warehouse()
+    follow_up_night(machine.config, warehouse, HOST, within_window=False)
+    with warehouse.reading() as session:
+        return commits, list_alerts(session).alerts, summary
+
+
+@pytest.mark.parametrize("wrong", ["all", "decode", "nan"])
+def test_wrong_output_in_two_models_is_one_alert_that_names_its_commit(machine, wrong):
+    machine.add_environment("radv", builds=True)
+    machine.add_models("gemma")
+    machine.write_config(suites={"output": {}})
+    assert night_after(machine, 4, {})[1] == ()
+    commits, (alert,), _ = night_after(machine, 3, {"rounding": 0.1}, *[{"wrong": wrong}] * 3)
+    assert commits[1][:7] in title(alert)
+    assert (alert.severity, "wrong output" in title(alert)) == ("critical", True)
+    assert night_after(machine, 2, {"rounding": 0.1})[1] == ()
+
+
+def test_a_server_that_loses_its_cache_is_told_with_its_commit(machine):
+    machine.add_environment("radv", builds=True)
+    machine.write_config(suites={"server": SERVER}, alerts={"min_change_pct": UNWATCHED})
+    assert night_after(machine, 4, {})[1] == ()
+    commits, (alert,), _ = night_after(machine, 3, {}, {"cache": "lost"}, {"cache": "lost"})
+    assert {series.metric for series in alert.series} == {"cache_reuse_pct"}
+    assert commits[1][:7] in title(alert)

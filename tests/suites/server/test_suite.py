@@ -1,0 +1,109 @@
+"""The server suite, on a fake llama-server whose speed and faults are set, and on real builds."""
+
+import numpy as np
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpubench_ops.llama.memory.sweep import read_sweep
+from gpubench_ops.quality import gate
+from gpubench_ops.records import Status
+from gpubench_ops.runner.measuring import measure
+from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.runner.suite import Case
+from gpubench_ops.suites.server.client import Reply
+from gpubench_ops.suites.server.traffic import percentile
+from tests import fake_llama
+from tests.llama_jobs import job_for, run_suite
+
+SMALL = {"prompt": 40, "generation": 6, "requests": 2, "first_turns": (192,), "threads": 1}
+
+
+@pytest.fixture
+def serve(tmp_path, gdn_model):
+    def run(settings=None, **behaviour):
+        programs = fake_llama.install(tmp_path / "bin", **{"devices": "", "pp": 4000, "tg": 200} | behaviour)
+        result = run_suite("server", programs, gdn_model, tmp_path / "out", **SMALL | (settings or {}))
+        assert not [p for p in psutil.Process().children(recursive=True) if "llama-server" in p.cmdline()]
+        return result
+
+    return run
+
+
+def found(result, metric, **params):
+    return [m for m in result.measurements if m.metric == metric and params.items() <= m.params.items()]
+
+
+def test_it_keeps_each_requests_latency_at_each_concurrency(serve):
+    result = serve({"repeats": 2})
+    assert (result.status, gate.quarantine([result])) == (Status.OK, {})
+    for concurrency, requests in ((1, 2), (4, 8)):
+        (first_token,) = found(result, "ttft_ms", concurrency=concurrency)
+        assert [len(process) for process in first_token.samples] == [requests] * 2
+        assert first_token.value >= 10  # 40 tokens at 4,000 a second
+    assert [m.value for m in found(result, "cache_reuse_pct")] == [75]  # 192 of 256
+
+
+def test_latencies_follow_vllms_definitions():
+    reply = Reply((0.5, 0.6, 0.9, 0.9), generated=3, prompt_tokens=8, processed=8)
+    assert (reply.ttft_ms, reply.tpot_ms, *reply.gaps_ms) == pytest.approx((500, 200, 100, 300))
+
+
+@given(st.lists(st.floats(0, 1e4), min_size=1, max_size=50))
+def test_the_tail_is_numpys(values):
+    assert percentile(values, 99) == pytest.approx(np.percentile(values, 99))
+
+
+def test_a_lost_cache_is_measured_as_none_reused(serve):
+    assert [m.value for m in found(serve(cache="lost"), "cache_reuse_pct")] == [0]
+
+
+def test_garbage_beside_other_requests_is_wrong_output(serve):
+    judged = {m.test: m.status for m in found(serve(wrong="beside"), "plausible_pct")}
+    assert judged == {"greedy-alone": Status.OK, "greedy-beside-others": Status.WRONG_OUTPUT}
+
+
+@pytest.mark.parametrize(
+    ("fault", "when", "status", "said"),
+    [
+        ("hang", "server", Status.TIMEOUT, "still loading"),
+        ("hang", "request 6", Status.TIMEOUT, "still answering"),
+        ("out_of_memory", "server", Status.OUT_OF_MEMORY, "exited while loading"),
+        ("crash", "request 6", Status.CRASHED, "llama-server"),
+        ("device_lost", "request 6", Status.DEVICE_LOST, "DeviceLost"),
+        ("refuse", "request 6", Status.NO_RESULT, "status 500"),
+        ("short", "request 6", Status.NO_RESULT, "5 tokens, not the 6"),
+    ],
+)
+def test_a_fault_is_a_stored_failure_and_the_server_is_ended(serve, fault, when, status, said):
+    result = serve({"timeout_s": 3} if fault == "hang" else {}, fault=fault, fault_when=when)
+    assert result.status is status
+    assert said in result.detail
+    assert all(m.value is None for m in found(result, "tokens_per_s"))
+
+
+def test_a_crash_of_the_second_process_is_not_hidden_by_the_first(serve, tmp_path):
+    result = serve(
+        {"repeats": 2}, fault="crash", fault_when="request 6", fault_calls="2", calls=tmp_path / "calls"
+    )
+    assert result.status is Status.CRASHED
+
+
+def test_speculation_adds_its_acceptance(tmp_path, gdn_model):
+    job = job_for("server", fake_llama.install(tmp_path / "bin", devices="", tg=500), gdn_model, **SMALL)
+    case = all_suites()["server"].under(Case(job.model, job.points), {"spec_type": "ngram-mod"})
+    result = measure(job.replace(points=case.points, flags=case.flags), tmp_path / "out")
+    assert [m.value for m in found(result, "draft_accepted_pct")] == [70, 70]
+
+
+@pytest.mark.parametrize("build", ["9222", "current"])
+def test_a_real_server_reuses_a_hybrid_models_cache_and_calibrates_memory(
+    llama_builds, gdn_model, tmp_path, build
+):
+    result = run_suite("server", llama_builds[build], gdn_model, tmp_path, **SMALL)
+    assert result.status is Status.OK, result.detail
+    assert found(result, "cache_reuse_pct")[0].value > 70
+    assert result.facts["buffers"][0]["host_kv_mib"] > 0
+    assert (result.facts.get("reserved_outputs") is not None) == (build == "current")
+    assert read_sweep(result).calibration.first.server

@@ -17,7 +17,7 @@ from torch_jobs import say, target
 from gpubench_ops.host.machine import cpu_name
 
 _GATE = "    return ggml_glu_impl(ctx, a, b, GGML_GLU_OP_SWIGLU, false);\n"
-_REUSE = "if (slot.task->params.cache_prompt) {"
+_REUSE = "if (slot.task->params.cache_prompt && !is_stateless_task) {"
 _FAULTS = {
     "everywhere": ("ggml/src/ggml.c", _GATE, _GATE.replace("SWIGLU", "REGLU")),
     "in decode": (

@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from airflow.sdk import DAG, Context, Param
-from airflow.sdk.exceptions import AirflowSkipException
+from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 
 from gpubench_ops.airflow.base import dag_settings, on_host, patterns_in, patterns_param
 from gpubench_ops.airflow.host_operators import HostOperator
-from gpubench_ops.airflow.names import COMPARE_DAG
+from gpubench_ops.airflow.names import COMPARE_DAG, VERDICT_KEY
 from gpubench_ops.config import Config, load_config, local_host
 from gpubench_ops.records.verdict import MAX_PAIRS
 
@@ -36,6 +36,9 @@ class CompareOperator(HostOperator):
             max_pairs=params.get("max_pairs", MAX_PAIRS),
         )
         self.log.info("%s\nReport: %s", verdict_markdown(verdict), report_path(verdict))
+        context["ti"].xcom_push(VERDICT_KEY, verdict.id)
+        if all(comparison.is_empty for comparison in verdict.comparisons):
+            raise AirflowFailException(f"nothing could be compared: see {report_path(verdict)}")
         return verdict.id
 
 

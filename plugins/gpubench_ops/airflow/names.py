@@ -15,6 +15,9 @@ ANALYSIS_DAG = "gpubench_analysis"
 COMPARE_DAG = "gpubench_compare"
 RESULTS_ASSET = "gpubench_results"
 BUILD_STAGE = "build"
+# What a task tells its link, through XCom.
+VERDICT_KEY = "verdict_id"
+JOB_KEY = "job_id"
 
 
 def gpu_names(config: Config, host: str) -> list[str]:

@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from gpubench_ops.alerts.kernels import kernels_slowed_between
 from gpubench_ops.alerts.lifecycle import ACCEPTED, standing
 from gpubench_ops.alerts.neighbours import environments_that_held, settings_that_held
-from gpubench_ops.analysis.kernels import SlowedKernel
+from gpubench_ops.reports.answer import kernel_line
 from gpubench_ops.config.alert_settings import Severity
 from gpubench_ops.records import Job, Record, Scalar, Status, Task
 from gpubench_ops.records.bisection import Bisection
@@ -134,7 +134,7 @@ def view_alert(session: Session, alert: Alert) -> AlertView:
         else (),
         project=_project_of(job),
         flags=job.flags if job else {},
-        kernels=tuple(map(_kernel_line, kernels[:_KERNELS_SHOWN])),
+        kernels=tuple(map(kernel_line, kernels[:_KERNELS_SHOWN])),
         reproduce=_reproduce(session, lead, job, changed.get("build") if alert.cause == "code" else None)
         if lead
         else None,
@@ -158,14 +158,6 @@ def view_suspects(session: Session) -> list[SeriesView]:
         )
         for watch, series in rows
     ]
-
-
-def _kernel_line(kernel: SlowedKernel) -> str:
-    change = kernel.change
-    if change is None:
-        return f"{kernel.name} (new, {kernel.added_us:,.0f} us)"
-    interval = "" if change.low_pct is None else f", {change.low_pct:+.1f}% to {change.high_pct:+.1f}%"
-    return f"{kernel.name} ({change.change_pct:+.1f}%{interval})"
 
 
 def _job_of(session: Session, member: AlertMember | None) -> Job | None:

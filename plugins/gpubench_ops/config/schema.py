@@ -18,6 +18,7 @@ from gpubench_ops.config.validation import suggestion
 from gpubench_ops.errors import InputError
 from gpubench_ops.host.launchers import KINDS
 from gpubench_ops.llama.backends import KNOWN_BACKENDS
+from gpubench_ops.llama.build.git_mirror import pull_request_ref
 from gpubench_ops.records import NO_GPU, Backend, Environment, Gpu, Place, Recipe, Record, Source
 from gpubench_ops.records.environment import Origin
 from gpubench_ops.records.job import IDLE_MIB
@@ -75,7 +76,7 @@ class SourceConfig(Origin):
     def _pull_request(cls, ref: str) -> str:
         if not re.fullmatch(r"[\w#][^\s:~^?*\[\\]*", ref):
             raise ValueError("not a branch, tag, commit or pr/NUMBER")
-        return re.sub(r"^(?:pr/|#)(\d+)$", r"refs/pull/\1/head", ref, flags=re.IGNORECASE)
+        return pull_request_ref(ref)
 
 
 class PlaceConfig(Record):

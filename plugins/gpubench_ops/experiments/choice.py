@@ -99,6 +99,10 @@ def choose(
         jobs = [c.job for c in candidates if choice.suites or _is_nightly_build(c)]
         which = "case of these suites" if choice.suites else "nightly case that runs a build"
         notes += [f"None of these cases is pinned on {host}, so every {which} is used."] if jobs else []
+    if not choice.suites:  # a driver that gives other logits is worse, however fast
+        cases = {(job.environment.label, job.subject) for job in jobs}
+        checks = (c.job for c in candidates if all_suites()[c.job.suite].holds_to_reference)
+        jobs += [job for job in checks if job not in jobs and (job.environment.label, job.subject) in cases]
     used = {job.environment.name for job in jobs}
     notes += [
         f"{name} names a baseline, but no suite has a pinned case for it: see the suites' `environments`."

@@ -136,7 +136,7 @@ class Experimenter:
                 self._built.add(job.build_key)
 
     def _process(self, job: Job) -> Result:
-        key = (job.case, job.revision.commit if job.revision else job.kept)
+        key = (job.case, job.revision.commit if job.revision else job.kept or job.environment.bin_dir)
         # A failure here is an answer, so it counts as known and is not retried.
         result = self._attempt(
             job.replace(known_failures=job.points, repeats=1, warm_up=self.warms_up and key not in self._warm)

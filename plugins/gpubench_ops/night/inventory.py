@@ -40,12 +40,18 @@ def find_containers() -> list[Container]:
                 for line in listing.splitlines():
                     name, _, image = line.partition(" ")
                     found.setdefault(
-                        name, Container(name, kind, _backend_in_name(name) or _backend_in_name(image))
+                        name, Container(name, kind, backend_in_name(name) or backend_in_name(image))
                     )
     return sorted(found.values(), key=lambda container: container.name)
 
 
-def _backend_in_name(text: str) -> Backend | None:
+def has_container(engine: str, name: str) -> bool:
+    with suppress(JobFailed):
+        return bool(ask_engine(engine, "container", "inspect", "--format", "{{.Id}}", name))
+    return False
+
+
+def backend_in_name(text: str) -> Backend | None:
     words: dict[Backend, str] = {
         "vulkan": "vulkan|radv|amdvlk",
         "hip": r"rocm|therock|\bhip\b",

@@ -49,19 +49,18 @@ def bare_config() -> Config:
     return Config(hosts={host_name(): HostConfig(environments={LOCAL: EnvironmentConfig()})}, suites=suites)
 
 
-def _on_the_host(settings: HostConfig, folder: Path) -> HostConfig:
-    """Returns the host with one environment, which runs the folder's programs on the GPU that they see."""
-    backend, present = backend_of_programs(folder), find_gpus()
-    if backend == "cpu":
+def on_the_host(settings: HostConfig, local: EnvironmentConfig) -> HostConfig:
+    """Returns the host with this environment alone, on the GPU that suits its backend."""
+    present = find_gpus()
+    if local.backend == "cpu":
         if present:
-            log.warning("The llama.cpp in %s sees no GPU, so these will be CPU numbers", folder)
-        return settings.replace(environments={LOCAL: EnvironmentConfig(bin_dir=str(folder))})
-    fitting = gpu_for(backend, present)
+            log.warning("This llama.cpp has no backend for the GPU, so these will be CPU numbers")
+        return settings.replace(environments={LOCAL: local})
+    fitting = gpu_for(local.backend, present)
     gpus = settings.gpus or {"gpu0": GpuConfig(device=fitting.identity.address if fitting else None)}
     names = (fitting.identity.address, fitting.identity.uuid) if fitting else ()
     gpu = next((name for name, configured in gpus.items() if configured.device in names), None)
-    local = EnvironmentConfig(bin_dir=str(folder), backend=backend, gpu=gpu)
-    return settings.replace(environments={LOCAL: local}, gpus=gpus)
+    return settings.replace(environments={LOCAL: local.replace(gpu=gpu)}, gpus=gpus)
 
 
 def _with_programs(config: Config, host: str, request: Request) -> Config:
@@ -73,7 +72,7 @@ def _with_programs(config: Config, host: str, request: Request) -> Config:
     else:
         if not any((folder / name).exists() for name in ("llama-bench", "llama-completion", "llama-cli")):
             raise InputError.at(folder, None, "holds no llama-bench, llama-completion or llama-cli")
-        settings = _on_the_host(settings, folder)
+        settings = on_the_host(settings, EnvironmentConfig(bin_dir=str(folder), backend=backend_of_programs(folder)))
         suites = {name: s.replace(environments=("*",)) for name, s in config.suites.items()}
         config = config.replace(suites=suites)
     return config.replace(hosts={**config.hosts, host: settings})

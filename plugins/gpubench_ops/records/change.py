@@ -143,3 +143,7 @@ class Comparison(Record):
     evidence: str
     series: tuple[SeriesChange, ...]
     unmatched: tuple[SeriesChange, ...] = ()
+    # Only where the sides were measured for it.
+    setup: dict[str, tuple[str, str]] = {}  # what each side ran on and with, old and new
+    kernels: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()

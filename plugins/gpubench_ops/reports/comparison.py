@@ -34,12 +34,17 @@ def rests_on(change: Change) -> str:
     return "; ".join(filter(None, parts))
 
 
-def _size(change: Change) -> str:
+def change_size(change: Change) -> str:
     if change.change_pct is None:
         return "-"
     if change.low_pct is None or change.high_pct is None:
         return f"{change.change_pct:+.1f}% (unbounded)"
     return f"{change.change_pct:+.1f}% ({change.low_pct:+.1f}% to {change.high_pct:+.1f}%)"
+
+
+def outcome_in_words(change: Change) -> str:
+    said = change.why_no_value or (change.change_pct is not None and change_size(change))
+    return f"{change.outcome}, {said}" if said else change.outcome
 
 
 def _changes(changes: Sequence[SeriesChange]) -> str:
@@ -48,7 +53,7 @@ def _changes(changes: Sequence[SeriesChange]) -> str:
         [
             *(" / ".join(filter(None, [c.place, c.environment])), c.model, c.test, c.metric),
             *("-" if value is None else number(value) for value in (c.old, c.new)),
-            *(_size(c), c.outcome, rests_on(c)),
+            *(change_size(c), c.outcome, rests_on(c)),
         ]
         for c in worst_first(changes)
     ]
@@ -118,7 +123,7 @@ def verdict_message(verdict: DriverVerdict) -> str:
     for comparison in verdict.comparisons:
         findings = [f"{f.model} {f.test}: now {f.status.value}" for f in comparison.new_failures]
         findings += [
-            f"{c.model} {c.test} {c.metric}: {_size(c)}, {c.outcome}"
+            f"{c.model} {c.test} {c.metric}: {change_size(c)}, {c.outcome}"
             for c in worst_first(comparison.changes)
             if c.outcome in ("worse", "better")
         ]

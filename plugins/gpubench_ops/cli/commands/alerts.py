@@ -1,14 +1,18 @@
 """`gpubench alerts`: lists, shows and triages alerts, and tries their routes."""
 
 import argparse
+import logging
 from datetime import date
 
 from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Command, Context
 from gpubench_ops.errors import InputError
 
+log = logging.getLogger(__name__)
+
 _ACTIONS = {
     "list": "the alerts that are not over (the default)",
     "show": "one alert, with its evidence",
+    "upstream": "its facts as Markdown, with plain llama.cpp commands",
     "ack": "seen: it stays open",
     "accept": "its level is the new baseline",
     "mute": "quiet until a date",
@@ -76,7 +80,7 @@ def _exclude(arguments: argparse.Namespace, context: Context) -> int:
 
 
 def _triage(arguments: argparse.Namespace, context: Context) -> int:
-    from gpubench_ops.alerts import triage, wording
+    from gpubench_ops.alerts import triage, upstream, wording
     from gpubench_ops.alerts.view import view_alert
     from gpubench_ops.reports.links import dashboard_link
 
@@ -93,6 +97,11 @@ def _triage(arguments: argparse.Namespace, context: Context) -> int:
         ):
             change(session, alert_id, arguments.note)
         alert = view_alert(session, triage.find_alert(session, alert_id))
+        if arguments.action == "upstream":
+            markdown = upstream.upstream_markdown(session, alert)
+            log.warning(upstream.POLICY)
+            context.show({"markdown": markdown}, markdown)
+            return FINE
     body = wording.body(alert, dashboard_link(f"alerts/{alert.id}", context.alert_settings.base_url))
     results = [
         f"Latest result: {series.bad_result_id}" for series in alert.series[:1] if series.bad_result_id

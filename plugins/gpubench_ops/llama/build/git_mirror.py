@@ -27,6 +27,11 @@ def without_password(text: str) -> str:
     return _SECRET_PARAMETER.sub("***", _USER_AND_PASSWORD.sub("", text))
 
 
+def pull_request_ref(ref: str) -> str:
+    """Spells `pr/123` or `#123` as GitHub's ref. Any other name stays as it is."""
+    return re.sub(r"^(?:pr/|#)(\d+)$", r"refs/pull/\1/head", ref, flags=re.IGNORECASE)
+
+
 def git(folder: Path, *arguments: str) -> str:
     inherited = {name: value for name, value in os.environ.items() if name not in _OTHER_REPOSITORY}
     try:
@@ -91,6 +96,20 @@ class GitMirror:
         if found := self._log("-1", "--first-parent", *before, local):
             return found[0]
         raise JobFailed(Status.BUILD_FAILED, f"{ref} has no commit as old as {as_of:%Y-%m-%d %H:%M} UTC")
+
+    def named(self, name: str) -> Revision:
+        """Returns the commit of a name as people type it: a ref, `pr/NUMBER` or a hash, with any `~1` or `^`."""
+        ref, steps = re.fullmatch(r"(.*?)([~^][~^\d]*|)", name, re.DOTALL).groups()  # type: ignore[union-attr]
+        try:
+            tip = self.tip(pull_request_ref(ref)).commit
+            return self.revision(git(self._folder, "rev-parse", "--verify", f"{tip}{steps}^{{commit}}"))
+        except JobFailed as failure:
+            if not re.search("find remote ref|invalid refspec|single revision", failure.reason):
+                raise
+        raise JobFailed(Status.BUILD_FAILED, f"{without_password(self._url)} has no such branch, tag or commit")
+
+    def merge_base(self, one: str, other: str) -> str:
+        return git(self._folder, "merge-base", one, other)
 
     def revision(self, commit: str) -> Revision:
         if not self.has(commit):

@@ -1,0 +1,214 @@
+"""Turns a question about two sides into the experiments that answer it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+
+from gpubench_ops.config import Config
+from gpubench_ops.config.schema import UPSTREAM, EnvironmentConfig, SourceConfig
+from gpubench_ops.config.validation import suggestion
+from gpubench_ops.errors import InputError
+from gpubench_ops.experiments.choice import Choice, choose
+from gpubench_ops.experiments.loop import Experiment
+from gpubench_ops.experiments.sides import Builds, Side, resolve_builds
+from gpubench_ops.host.gpus import find_gpus
+from gpubench_ops.host.launchers import KINDS
+from gpubench_ops.night.cases import Catalogue, Selection, with_revisions
+from gpubench_ops.night.inventory import backend_in_name, backend_of_programs, buildable_backend, has_container
+from gpubench_ops.night.manual import LOCAL, Request, on_the_host, selection_for
+from gpubench_ops.records import Backend, Job, Purpose, Source, utc_now
+from gpubench_ops.records.patterns import matches
+from gpubench_ops.runner.registry import all_suites, runs_a_build
+
+OUTPUT = "output"
+# A container that is to replace another is checked for speed, load, memory and output, whatever the nights run.
+_CONTAINER_SUITES = ("gdn", "load_time", OUTPUT)
+
+
+@dataclass(frozen=True)
+class Question:
+    """`environments` and `tests` are patterns, and `models` are patterns or files. Empty means all."""
+
+    old: Side
+    new: Side
+    environments: Sequence[str] = ()
+    models: Sequence[str] = ()
+    suites: Sequence[str] = ()
+    tests: Sequence[str] = ()
+    backend: Backend | None = None
+    exact: bool = False
+    checks_output: bool = True
+
+    @property
+    def has_container(self) -> bool:
+        return bool(self.old.container or self.new.container)
+
+
+@dataclass
+class Design:
+    config: Config
+    experiments: list[Experiment]
+    notes: list[str] = field(default_factory=list)
+
+
+def _checking_output(config: Config, question: Question) -> Config:
+    is_llama = any(all_suites()[name].needs.programs for name in config.suites)
+    return config.with_suites([OUTPUT] if is_llama and question.checks_output and not question.suites else question.suites)
+
+
+def _everywhere(config: Config) -> Config:
+    """Also in an environment that the suites' patterns leave out of the night."""
+    return config.replace(suites={name: s.replace(environments=("*",)) for name, s in config.suites.items()})
+
+
+def _jobs(config: Config, host: str, selection: Selection) -> tuple[list[Job], list[str]]:
+    catalogue = Catalogue(config, host, config.night_of(utc_now()), Purpose.MANUAL, selection)
+    return [candidate.job for candidate in catalogue.candidates()], catalogue.problems
+
+
+def _narrowed(job: Job, question: Question) -> Job:
+    tests = question.tests or ["*"]
+    return job.replace(points=[p for p in job.points if p.watched and matches(tests, p.test)])
+
+
+def _with_output(chosen: list[Job], everything: Sequence[Job], question: Question) -> list[Job]:
+    """Fast and wrong is no gain, so the output of each model that is measured is checked, whatever the tests."""
+    others = [job for job in chosen if job.suite != OUTPUT and all_suites()[job.suite].needs.programs]
+    if question.suites or not question.checks_output or not others:
+        return chosen
+    wanted = {(job.environment.label, job.subject) for job in others}
+    checks = (job for job in everything if job.suite == OUTPUT and (job.environment.label, job.subject) in wanted)
+    return [*(j for j in chosen if j.suite != OUTPUT), *(_narrowed(j, Question(question.old, question.new)) for j in checks)]
+
+
+def _on_this_machine(config: Config, host: str, question: Question) -> Config:
+    """Returns the config with one environment on the host, for sides that no environment of its own can run."""
+    sides = (question.old, question.new)
+    backends = {backend_of_programs(side.programs) for side in sides if side.programs}
+    if len(backends) > 1 and not question.backend:
+        raise InputError(f"the folders use {' and '.join(sorted(backends))}: make each an environment, and compare those")
+    buildable = next(filter(None, map(buildable_backend, find_gpus())), "cpu")
+    local = EnvironmentConfig(backend=question.backend or next(iter(backends), buildable))
+    if not all(side.programs for side in sides):
+        config = config.replace(sources=config.sources or {"upstream": SourceConfig(git=UPSTREAM)})
+        local = local.replace(source=next(iter(config.sources)))
+    return _everywhere(config.replace(hosts={**config.hosts, host: on_the_host(config.hosts[host], local)}))
+
+
+def between_builds(config: Config, host: str, question: Question, *, configured: bool = True) -> Design:
+    sides = (question.old, question.new)
+    builds_something = not all(side.programs for side in sides)
+    if not configured or (not question.environments and any(side.programs for side in sides)):
+        config = _on_this_machine(config, host, question)
+    config = _checking_output(config, question)
+    request = Request(question.suites, question.models, question.environments)
+    everything, problems = _jobs(config, host, selection_for(config, host, request))
+    everything = [j for j in everything if runs_a_build(j) and (j.environment.recipe or not builds_something)]
+    if any(side.programs for side in sides):
+        everything = [job for job in everything if not job.environment.project]
+    chosen = [own for job in everything if (own := _narrowed(job, question)).points]
+
+    @cache
+    def builds_of(source: Source | None) -> Builds | InputError:
+        try:
+            return resolve_builds(*sides, source, exact=question.exact)
+        except InputError as error:  # they may be another project's commits
+            return error
+
+    design, unknown = Design(config, [], problems), []
+    for job in _with_output(chosen, everything, question):
+        builds = builds_of(job.environment.recipe.source if job.environment.recipe else None)
+        if isinstance(builds, InputError):
+            unknown.append((job.environment.project, builds))
+        else:
+            design.experiments.append(Experiment.apart(*builds.jobs(job)))
+            design.notes += [note for note in builds.notes if note not in design.notes]
+    found = {experiment.new.environment.project for experiment in design.experiments}
+    if errors := [error for project, error in unknown if project in found or not found]:
+        raise errors[0]
+    if not design.experiments:
+        lack = " in an environment with a `source` to build from" * (builds_something and configured)
+        hint = "" if configured or question.models else "; give --model FILE.gguf"
+        raise InputError("\n".join([*(problems if configured else []), f"no chosen model and test runs{lack}{hint}"]))
+    return design
+
+
+def _with_containers(config: Config, host: str, question: Question) -> tuple[Config, list[str]]:
+    """Returns the config with an environment for each side that has none, and the two sides' labels.
+
+    A container takes the settings of the environment that it is compared with, but runs its own llama.cpp.
+    """
+    settings, sides = config.hosts[host], (question.old, question.new)
+    known = {e.label: e for e in config.environments(host)}
+    for name in (side.name for side in sides if side.is_revision and side.name not in known):
+        raise InputError(f"{host} has no environment {name!r}; {suggestion(name, known)}")
+    model = next((known[side.name] for side in sides if side.name in known), None)
+    added, labels = {}, []
+    for side, role in zip(sides, ("old", "new"), strict=True):
+        if side.name in known:
+            labels.append(side.name)
+            continue
+        if side.tree:
+            raise InputError(f"{side.name} is a source tree: a container is compared with built programs")
+        like = settings.environments[model.name] if model else EnvironmentConfig()
+        kind, name = side.container or ("host", "")
+        backend = question.backend or (backend_of_programs(side.programs) if side.programs else backend_in_name(name))
+        if not (backend or model):
+            raise InputError(f"the name {side.name} shows no backend: give --backend, such as vulkan or cpu")
+        backend = backend or like.backend
+        is_image = "image" in KINDS[kind].needs and not has_container(kind, name)
+        is_alike = (like.kind, bool(like.image), like.backend) == (kind, is_image, backend)
+        own = EnvironmentConfig.model_validate(
+            {"kind": kind, "backend": backend, "gpu": like.gpu}
+            | ({"image" if is_image else "container": name} if name else {"bin_dir": str(side.programs)})
+            | ({"variables": model.place.variables, "device": like.device} if model and backend == like.backend else {})
+            | ({"options": like.options, "bin_dir": like.bin_dir} if is_alike and name else {})
+            | ({"options": gpu_options(kind, backend)} if is_image and not is_alike else {})
+        )
+        labels.append(f"{role}-{kind}")
+        added[labels[-1]] = own
+        if backend != "cpu" and not settings.gpus:
+            settings = settings.replace(gpus=on_the_host(settings, own).gpus)
+    kept = {name: e for name, e in settings.environments.items() if model or name != LOCAL}
+    return config.replace(hosts={**config.hosts, host: settings.replace(environments=kept | added)}), labels
+
+
+def gpu_options(engine: str, backend: Backend) -> list[str]:
+    """Returns what gives an image the GPUs of a backend."""
+    if backend == "cuda":
+        return ["--gpus", "all"] if engine == "docker" else ["--device", "nvidia.com/gpu=all"]
+    devices = {"cpu": [], "hip": ["/dev/kfd", "/dev/dri"]}.get(backend, ["/dev/dri"])
+    groups = ["--group-add", "keep-groups"] * (engine == "podman" and bool(devices))
+    return [*(word for device in devices for word in ("--device", device)), *groups]
+
+
+def between_environments(config: Config, host: str, question: Question) -> Design:
+    if question.old.name == question.new.name:
+        raise InputError(f"choose two different environments, not {question.old.name!r} twice")
+    config, (old, new) = _with_containers(config, host, question)
+    if question.has_container and not question.suites:
+        config = config.with_suites(_CONTAINER_SUITES)
+    config = _everywhere(_checking_output(config, question))
+    selection = selection_for(config, host, Request(question.suites, question.models, (old, new)))
+    everything, problems = _jobs(config, host, selection)
+    notes: list[str] = []
+    if selection.model_files:
+        chosen = [job for job in everything if question.suites or runs_a_build(job)]
+    else:
+        choice = Choice(environments=(old, new), suites=tuple(question.suites), models=tuple(question.models))
+        pinned = choose(config, host, config.night_of(utc_now()), Purpose.MANUAL, choice)
+        # A case that is pinned on one side only is run on both.
+        works, notes = {job.work for job in pinned.jobs}, pinned.notes
+        subjects = {job.subject for job in pinned.jobs if question.has_container}
+        chosen = [j for j in everything if j.work in works or (j.suite in _CONTAINER_SUITES and j.subject in subjects)]
+    chosen = _with_output([own for job in chosen if (own := _narrowed(job, question)).points], everything, question)
+    jobs = {(job.environment.label, job.work): job for job in with_revisions(chosen, None)}
+    experiments = []
+    for work in sorted({work for _, work in jobs}):
+        before, after = jobs.get((old, work)), jobs.get((new, work))
+        if before and after and (points := [point for point in after.points if point in before.points]):
+            experiments.append(Experiment.apart(before, after.replace(points=points)))
+    if not experiments:
+        names = f"{question.old.name} and {question.new.name}"
+        raise InputError("\n".join([*problems, f"{names} have no case in common for this choice"]))
+    return Design(config, experiments, notes)

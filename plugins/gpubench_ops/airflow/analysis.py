@@ -10,7 +10,8 @@ from airflow.sdk import DAG, AssetOrTimeSchedule, Context, CronTriggerTimetable,
 from gpubench_ops.airflow.base import RESULTS, GpubenchOperator, dag_settings, on_host
 from gpubench_ops.airflow.names import ANALYSIS_DAG, gpu_names, in_turns, pool_name, task_name
 from gpubench_ops.airflow.wiring import PickOperator
-from gpubench_ops.config import Config, load_config
+from gpubench_ops.config import Config
+from gpubench_ops.config.loading import last_good_config
 from gpubench_ops.errors import TemporaryError
 from gpubench_ops.records.job import GROUP_MARK
 
@@ -24,13 +25,17 @@ class DetectOperator(GpubenchOperator):
 
     def work(self, config: Config, context: Context) -> dict[str, list[str]]:
         from gpubench_ops.alerts.detection import analyse
+        from gpubench_ops.alerts.listing import list_alerts
         from gpubench_ops.experiments.investigation import places_with_work
         from gpubench_ops.warehouse import open_warehouse
 
         warehouse = open_warehouse(config.warehouse_url)
         analyse(warehouse, config.alerts)
         with warehouse.reading() as session:
-            return {pool_name(host, gpu): [gpu] for host, gpu in places_with_work(session)}
+            places = sorted(places_with_work(session))
+            self.log.info("%s", list_alerts(session).text())
+        self.log.info("To be measured again on: %s", ", ".join(map(" / ".join, places)) or "no GPU")
+        return {pool_name(host, gpu): [gpu] for host, gpu in places}
 
 
 class InvestigateOperator(GpubenchOperator):
@@ -57,11 +62,12 @@ class DeliverOperator(GpubenchOperator):
 
         if undelivered := tell(open_warehouse(config.warehouse_url), config.alerts):
             raise TemporaryError("\n".join(map(str, undelivered)))
+        self.log.info("No message waits. Routes: %s", ", ".join(config.alerts.routes) or "none in the config")
 
 
 def analysis_dag(config_path: str | Path | None = None, **dag_arguments: Any) -> DAG:
     """Runs on new results, and daily in case it missed some. Further arguments go to Airflow's DAG."""
-    config = load_config(config_path)
+    config, _ = last_good_config(config_path)
     daily = CronTriggerTimetable("0 12 * * *", timezone=config.timezone)
     # No max_active_runs: under a limit of 1, Airflow strands events. The tasks take turns instead.
     usual: dict[str, Any] = {

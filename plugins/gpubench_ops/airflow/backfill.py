@@ -15,6 +15,8 @@ from gpubench_ops.airflow.base import (
     run_name,
 )
 from gpubench_ops.airflow.job_operators import JobOperator, finish_as
+from gpubench_ops.airflow.links import VerdictLink
+from gpubench_ops.airflow.names import VERDICT_KEY
 from gpubench_ops.config import Config
 from gpubench_ops.records import content_id
 
@@ -66,9 +68,12 @@ def plan_date(config: Config, host: str, context: Context, suites: Sequence[str]
         backfill = plan_backfill(config, host, warehouse, as_of=as_of, choice=choice)
         if driver:
             agreed_before.touch()
-    except WrongDriver:
+    except WrongDriver as error:
         if not agreed_before.exists():
-            raise
+            raise WrongDriver(
+                f"{error}. If you did not type it, the run has it from an earlier backfill:"
+                ' tick "Override parameters on existing runs" in the form'
+            ) from None
         backfill = plan_backfill(config, host, warehouse, as_of=as_of, choice=Choice(suites=tuple(suites)))
         backfill = backfill.noting(f"The parameters of the earlier backfill for {driver} were ignored.")
     open_date(warehouse, run_name(context), backfill.date)
@@ -81,17 +86,22 @@ class BackfillOperator(JobOperator):
     suite = "backfill"
 
     def work(self, config: Config, context: Context) -> None:
+        from gpubench_ops.experiments.backfill.closing import reopen_date
         from gpubench_ops.experiments.backfill.planning import GaveWay, run_backfill_job
         from gpubench_ops.night.host_session import host_held_for
         from gpubench_ops.night.spool import spool_folder
         from gpubench_ops.night.standalone import warehouse_if_up
         from gpubench_ops.records import utc_now
 
-        job = self.planned_job(context)
-        _wait_for_other_runs(job.host)
+        jobs, again = self.planned_jobs(config, context)
+        _wait_for_other_runs(jobs[0].host)
+        warehouse, results = warehouse_if_up(config), []
+        if again and warehouse:  # its date's verdict is written, and would stay as it was
+            reopen_date(warehouse, run_name(context), jobs[0].host)
         try:
-            with host_held_for(config, job, run_name(context), spool_folder()):
-                results = run_backfill_job(config, warehouse_if_up(config), job)
+            with host_held_for(config, jobs[0], run_name(context), spool_folder()):
+                for job in jobs:
+                    results += run_backfill_job(config, warehouse, job, failures_too=again)
         except GaveWay:
             raise come_back_later(utc_now()) from None
         finish_as(results, context)
@@ -99,6 +109,8 @@ class BackfillOperator(JobOperator):
 
 class DriverVerdictOperator(GpubenchOperator):
     """Ends every run. The last run of a backfill writes its verdict; if that never ran, the next night does."""
+
+    operator_extra_links = (VerdictLink(),)
 
     def work(self, config: Config, context: Context) -> str:
         from gpubench_ops.experiments.backfill.closing import close_backfill, finish_date
@@ -117,6 +129,7 @@ class DriverVerdictOperator(GpubenchOperator):
         if verdict is None:
             raise AirflowSkipException("another run has written the verdict")
         self.log.info("%s\nReport: %s", verdict_markdown(verdict), report_path(verdict))
+        context["ti"].xcom_push(VERDICT_KEY, verdict.id)
         return verdict.id
 
 

@@ -10,7 +10,8 @@ from airflow.sdk import Asset, BaseOperator, Context, Param, conf
 from airflow.sdk.exceptions import AirflowFailException, AirflowRescheduleException
 
 from gpubench_ops.airflow.names import RESULTS_ASSET
-from gpubench_ops.config import Config, load_config
+from gpubench_ops.config import Config
+from gpubench_ops.config.loading import last_good_config
 from gpubench_ops.errors import InputError, JobFailed
 from gpubench_ops.host.supervisor import cancelled
 from gpubench_ops.records import utc_now
@@ -19,6 +20,10 @@ RESULTS = Asset(RESULTS_ASSET)
 
 _SHORTEST_PAUSE = timedelta(seconds=10)
 _LONGEST_PAUSE = timedelta(minutes=5)
+
+
+def airflow_url() -> str:
+    return str(conf.get("api", "base_url", fallback="") or f"http://127.0.0.1:{conf.get('api', 'port')}")
 
 
 def dag_settings(config: Config) -> dict[str, Any]:
@@ -76,14 +81,25 @@ class GpubenchOperator(BaseOperator):
     def __init__(self, *, config_path: str | Path | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.config_path = config_path and str(config_path)
+        self.config_fault: str | None = None
 
     def execute(self, context: Context) -> Any:
         cancelled.clear()
         logging.getLogger("gpubench_ops").setLevel(logging.INFO)
+        logging.getLogger("great_expectations").setLevel(logging.WARNING)
         try:
-            return self.work(load_config(self.config_path), context)
+            config, self.config_fault = last_good_config(self.config_path)
+            if self.config_fault:
+                self.log.error("%s", self.config_fault)
+            alerts = config.alerts.replace(base_url=config.alerts.base_url or airflow_url())
+            return self.work(config.replace(alerts=alerts), context)
         except (InputError, JobFailed) as error:
             raise AirflowFailException(str(error)) from None
+
+    def need_todays_config(self) -> None:
+        """Somebody who asks for work by hand means the file as it is now, and not its last good version."""
+        if self.config_fault:
+            raise AirflowFailException(self.config_fault.rpartition(" (")[0])
 
     def work(self, config: Config, context: Context) -> Any:
         raise NotImplementedError

@@ -8,13 +8,17 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 
 from gpubench_ops.airflow.base import dag_settings, on_host, patterns_in, patterns_param
 from gpubench_ops.airflow.host_operators import HostOperator
+from gpubench_ops.airflow.links import VerdictLink
 from gpubench_ops.airflow.names import COMPARE_DAG, VERDICT_KEY
-from gpubench_ops.config import Config, load_config, local_host
+from gpubench_ops.config import Config, local_host
+from gpubench_ops.config.loading import last_good_config
 from gpubench_ops.records.verdict import MAX_PAIRS
 
 
 class CompareOperator(HostOperator):
     """Compares the run's parameters `old` and `new`, and returns the verdict's id."""
+
+    operator_extra_links = (VerdictLink(),)
 
     def work(self, config: Config, context: Context) -> str:
         from gpubench_ops.experiments.comparing import compare_environments
@@ -22,6 +26,7 @@ class CompareOperator(HostOperator):
         from gpubench_ops.reports.comparison import verdict_markdown
         from gpubench_ops.warehouse import open_warehouse
 
+        self.need_todays_config()
         host, params = local_host(config, self.host), context["params"]
         if params.get("host", host) != host:
             raise AirflowSkipException(f"the comparison is on {params['host']}")
@@ -69,7 +74,7 @@ def _form(config: Config) -> dict[str, Param]:
 
 def compare_dag(config_path: str | Path | None = None, **dag_arguments: Any) -> DAG:
     """Further arguments, such as `dag_id`, go to Airflow's DAG."""
-    config = load_config(config_path)
+    config, _ = last_good_config(config_path)
     usual: dict[str, Any] = {
         "dag_id": COMPARE_DAG,
         "schedule": None,

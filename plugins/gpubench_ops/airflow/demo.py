@@ -15,6 +15,7 @@ from gpubench_ops.home import home, state_folder, write_atomically
 from gpubench_ops.host.gpus import find_gpus
 from gpubench_ops.llama.gguf.synthetic_model import write_gdn_model
 from gpubench_ops.night.inventory import backend_of_programs, buildable_backend
+from gpubench_ops.night.report_head import head_of
 from gpubench_ops.records import Backend
 from gpubench_ops.shipped import INCLUDE
 
@@ -119,7 +120,7 @@ def main() -> int:
             argv, env=airflow.variables(), stdout=output, stderr=output, pass_fds=[terminal]
         )
     for folder in set(state_folder("reports").iterdir()) - earlier:
-        print(f"\n{(folder / 'report.md').read_text()}\nReport: {folder / 'report.md'}")
+        print(f"\n{head_of(folder / 'report.md')}\n\nReport, with every number: {folder / 'report.md'}")
     if night.returncode:
         print(f"The night did not end green: see {airflow.log_path('demo')}")
     else:

@@ -10,7 +10,7 @@ from airflow.sdk.exceptions import AirflowFailException
 
 from gpubench_ops.airflow.backfill import plan_date
 from gpubench_ops.airflow.base import GpubenchOperator, come_back_later, is_backfill, moment_of, run_name
-from gpubench_ops.airflow.names import BUILD_STAGE, backfill_stage, suite_stage
+from gpubench_ops.airflow.names import BUILD_STAGE, IDLE_KEY, backfill_stage, suite_stage
 from gpubench_ops.config import Config, local_host
 from gpubench_ops.records import Job, Purpose, Task, utc_now
 
@@ -71,6 +71,8 @@ class PlanOperator(HostOperator):
         for job in (*plan.builds, *plan.jobs):
             stages[_stage_of(job, context)].append(ticket(plan_id, job))
         context["ti"].xcom_push("plan_id", plan_id)
+        if not plan.jobs:
+            context["ti"].xcom_push(IDLE_KEY, " ".join((*plan.notes, *plan.problems)) or "No job is due.")
         return dict(stages)
 
     def _plan_night(self, config: Config, host: str, context: Context) -> "Plan":
@@ -130,19 +132,20 @@ class QualityCheckOperator(GpubenchOperator):
         self.plan_id = plan_id
 
     def work(self, config: Config, context: Context) -> list[str]:
+        from gpubench_ops.night.report_head import head_of
         from gpubench_ops.night.retention import prune_after_night
         from gpubench_ops.night.saved_plans import read_plan
         from gpubench_ops.night.spool import load_spool, spool_problems
         from gpubench_ops.night.summary import store_and_summarise
         from gpubench_ops.warehouse import open_warehouse
 
-        warehouse = open_warehouse(config.warehouse_url)
+        warehouse, faults = open_warehouse(config.warehouse_url), list(filter(None, [self.config_fault]))
         if not self.plan_id:
             self.log.info("Loaded %d results", len(load_spool(warehouse)))
-            return spool_problems()
+            return faults + spool_problems()
         summary = store_and_summarise(read_plan(self.plan_id), warehouse)
         if summary.plan.purpose is Purpose.NIGHTLY:
             prune_after_night(config, warehouse)
-        self.log.info("%s\nReport: %s", summary.report.read_text(), summary.report)
-        failures = [f"{result.job.label}: {result.status.value}" for result in summary.failures]
-        return failures + [f"{job.label}: missing" for job in summary.missing] + spool_problems()
+        self.log.info("%s\nReport: %s", head_of(summary.report), summary.report)
+        faults += [f"{result.job.label}: {result.in_words}" for result in summary.failures]
+        return faults + [f"{job.label}: missing" for job in summary.missing] + spool_problems()

@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 
-from gpubench_ops.airflow.base import GpubenchOperator, is_backfill, run_name
+from gpubench_ops.airflow.base import GpubenchOperator, airflow_url, is_backfill, moment_of, run_name
 from gpubench_ops.airflow.links import ResultLink
+from gpubench_ops.airflow.names import JOB_KEY, RESULT_KEY
 from gpubench_ops.config import Config, local_host
 from gpubench_ops.host.supervisor import cancelled
 from gpubench_ops.records import Job, Purpose, Result, Status
+from gpubench_ops.reports.links import dashboard_link
 
 if TYPE_CHECKING:
     from gpubench_ops.night.saved_plans import Ticket
@@ -55,35 +57,50 @@ class JobOperator(GpubenchOperator):
     def work(self, config: Config, context: Context) -> None:
         from gpubench_ops.experiments.control import run_planned
         from gpubench_ops.night.host_session import host_held_for, host_taken
+        from gpubench_ops.night.progress import Progress
+        from gpubench_ops.night.saved_plans import progress_at
         from gpubench_ops.night.spool import spool_folder
 
-        jobs = [self.planned_job(context)] if self.job else self._manual_jobs(config)
+        jobs = self.planned_jobs(config, context)[0] if self.job else self._manual_jobs(config)
         host = jobs[0].host if jobs else local_host(config, self.host)
         results: list[Result] = []
+        progress = progress_at(self.job) if self.job else Progress(jobs)
         with (
             host_held_for(config, jobs[0], run_name(context), spool_folder())
             if self.job
             else host_taken(config, host, Purpose.MANUAL, spool_folder())
         ):
             for job in (job for job in jobs if not (results and cancelled.is_set())):
+                progress.begin(job)
                 results += run_planned(
                     job, spool_folder(), idle_wait_s=60 * config.hosts[host].idle_wait_minutes
                 )
+                progress.end(job, results)
         finish_as(results, context)
 
-    def planned_job(self, context: Context) -> Job:
-        from gpubench_ops.night.saved_plans import redeem
+    def planned_jobs(self, config: Config, context: Context) -> tuple[list[Job], bool]:
+        """Returns the ticket's jobs, and whether this is a second try at them."""
+        from gpubench_ops.night.saved_plans import as_configured_now, redeem
 
         assert self.job
         context["job_label"] = self.job["label"]  # type: ignore[typeddict-unknown-key]
-        job = redeem(self.job)
-        if is_backfill(context) and job.purpose is not Purpose.BACKFILL:
+        if not self.job["job"]:
+            raise AirflowSkipException("an earlier use of this run had more jobs than this one")
+        jobs, again = redeem(self.job, context["ti"].try_number)
+        if is_backfill(context) and jobs[0].purpose is not Purpose.BACKFILL:
             raise AirflowSkipException("this job is left over from the date's own night")
-        return job
+        # Now, since Airflow takes nothing more from a task that it has ended.
+        context["ti"].xcom_push(JOB_KEY, jobs[0].id)
+        context["ti"].xcom_push(ResultLink().xcom_key, dashboard_link(f"jobs/{jobs[0].id}", airflow_url()))
+        if again:
+            self.need_todays_config()
+            jobs = [as_configured_now(config, job, moment_of(context)) for job in jobs]
+        return jobs, again
 
     def _manual_jobs(self, config: Config) -> Sequence[Job]:
         from gpubench_ops.night.manual import Request, plan_request
 
+        self.need_todays_config()
         return plan_request(
             config, local_host(config, self.host), Request([self.suite], self.models, self.environments)
         ).jobs
@@ -95,8 +112,8 @@ def finish_as(results: Sequence[Result], context: Context) -> None:
 
     outcomes = final_results(results)
     if outcomes and not cancelled.is_set():  # Airflow takes no more from a task that it has ended
-        context["ti"].xcom_push("result_id", outcomes[-1].id)
-    lines = [f"{r.job.label}: {r.status.value}: {r.detail}" for r in outcomes if r.status is not Status.OK]
+        context["ti"].xcom_push(RESULT_KEY, outcomes[-1].id)
+    lines = [f"{r.job.label}: {r.in_words}" for r in outcomes if r.status is not Status.OK]
     if any(map(fails_the_run, outcomes)):
         raise AirflowFailException("\n".join(lines))
     if len(lines) == len(outcomes):  # deferred, or a known failure

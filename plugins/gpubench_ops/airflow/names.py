@@ -18,6 +18,8 @@ BUILD_STAGE = "build"
 # What a task tells its link, through XCom.
 VERDICT_KEY = "verdict_id"
 JOB_KEY = "job_id"
+RESULT_KEY = "result_id"
+IDLE_KEY = "why_nothing_runs"
 
 
 def gpu_names(config: Config, host: str) -> list[str]:

@@ -18,8 +18,9 @@ from gpubench_ops.airflow.names import (
     pool_name,
     suite_stage,
 )
-from gpubench_ops.airflow.wiring import PickOperator, ShowFailuresOperator
-from gpubench_ops.config import Config, load_config
+from gpubench_ops.airflow.wiring import PickTicketsOperator, ShowFailuresOperator
+from gpubench_ops.config import Config
+from gpubench_ops.config.loading import last_good_config
 from gpubench_ops.records import NO_GPU
 from gpubench_ops.records.patterns import matches
 from gpubench_ops.runner.registry import all_suites
@@ -41,7 +42,7 @@ The last date's `driver_verdict` task compares new with old, and sends one messa
 
 def nightly_dag(config_path: str | Path | None = None, **dag_arguments: Any) -> DAG:
     """Returns the DAG of gpubench.yaml's night. Further arguments, such as `dag_id`, go to Airflow's DAG."""
-    config = load_config(config_path)
+    config, _ = last_good_config(config_path)
     usual: dict[str, Any] = {
         "dag_id": NIGHTLY_DAG,
         "schedule": config.schedule,
@@ -71,8 +72,9 @@ def _host_tasks(config: Config, host: str, shared: dict[str, Any]) -> QualityChe
 
     def stage(name: str, suite: str, **arguments: Any) -> Any:
         # Neither pool nor queue can vary by map index, so each GPU has tasks of its own.
-        tickets = PickOperator(
+        tickets = PickTicketsOperator(
             task_id=f"{host}.{name}_jobs",
+            mapped_task=f"{host}.{name}",
             plan_task=plan.task_id,
             stage=name,
             trigger_rule="all_done",  # if planning fails, a reused run must not keep its earlier tickets

@@ -70,7 +70,7 @@ def announce(session: Session, settings: AlertSettings) -> None:
                 key=f"digest {host} {night}",
                 severity="info",
                 title=line,
-                body=dashboard_link("", settings.base_url),
+                body=dashboard_link("", settings.base_url) or "`gpubench alerts` has the details.",
             )
 
 

@@ -27,6 +27,7 @@ from gpubench_ops.warehouse.evidence import (
     read_measured,
 )
 from gpubench_ops.warehouse.history import HISTORY_ID
+from gpubench_ops.warehouse.moves import latest_move
 from gpubench_ops.warehouse.nights import night_before
 from gpubench_ops.warehouse.results import point_of
 from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember, CommitRange, Watch
@@ -139,6 +140,7 @@ def _examine(session: Session, rows: Sequence[tuple[Watch, Series]], settings: A
         else:
             record(session, series, verdict, own, nights)
         _remember(watch, verdict, nights, own)
+        watch.moved_night, watch.moved_pct = latest_move(nights, series) if series.watched else (None, None)
     session.flush()
     if _culprits(session) - culprits:  # the series that are still searching should try it first
         session.execute(update(Watch).where(Watch.next_step.in_(("list", "search"))).values(stale=True))

@@ -22,15 +22,14 @@ class Listing(Record):
         """Acknowledging an alert does not mend it; muting or accepting it does silence it."""
         return any(alert.kind in kinds and alert.state in (OPEN, ACKNOWLEDGED) for alert in self.alerts)
 
-    def text(self) -> str:
+    def text(self, *, every_suspect: bool = False) -> str:
         lines = [f"{alert.id:>4}  {alert.state:<12}  {wording.title(alert)}" for alert in self.alerts]
         lines = lines or ["No open alerts."]
-        if self.suspected:
+        if shown := self.suspected[: None if every_suspect else _SUSPECTS_SHOWN]:
             lines += ["", "Suspected, and not told to anyone:"]
-            lines += [f"  {wording.series_line(s)}; {s.evidence}" for s in self.suspected[:_SUSPECTS_SHOWN]]
-            lines += [f"  and {len(self.suspected) - _SUSPECTS_SHOWN} more"] * (
-                len(self.suspected) > _SUSPECTS_SHOWN
-            )
+            lines += [f"  {wording.series_line(s)}; {s.evidence}" for s in shown]
+        if left := len(self.suspected) - len(shown):
+            lines.append(f"  and {left} more: `gpubench alerts --all`")
         return "\n".join([*lines, *self.undelivered])
 
 

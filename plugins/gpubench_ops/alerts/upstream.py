@@ -14,8 +14,16 @@ from gpubench_ops.reports.answer import setup_of, setup_table, without_folders
 from gpubench_ops.reports.markdown import table, text
 from gpubench_ops.warehouse.results import read_result
 
-POLICY = "llama.cpp forbids automated and machine-written posts. Check these facts, and write the report yourself."
-_OURS_ALONE = {"--alias": 1, "--host": 1, "--port": 1, "--output": 1, "--progress": 0}  # with their number of values
+POLICY = (
+    "llama.cpp forbids automated and machine-written posts. Check these facts, and write the report yourself."
+)
+_OURS_ALONE = {
+    "--alias": 1,
+    "--host": 1,
+    "--port": 1,
+    "--output": 1,
+    "--progress": 0,
+}  # with their number of values
 
 
 def _result(session: Session, result_id: str | None) -> Result | None:
@@ -25,7 +33,14 @@ def _result(session: Session, result_id: str | None) -> Result | None:
 
 def _plain(command: tuple[str, ...]) -> Iterator[str]:
     """Leaves out the container's command in front, and what only gpubench needs."""
-    start = next((at for at, word in enumerate(command) if word.rpartition("/")[2].startswith("llama-") and "/" in word), 0)
+    start = next(
+        (
+            at
+            for at, word in enumerate(command)
+            if word.rpartition("/")[2].startswith("llama-") and "/" in word
+        ),
+        0,
+    )
     words = iter(command[start:])
     yield f"build/bin/{next(words).rpartition('/')[2]}"
     for word in words:
@@ -36,7 +51,9 @@ def _plain(command: tuple[str, ...]) -> Iterator[str]:
 
 
 def _commands(alert: AlertView, lead: SeriesView, bad: Result) -> list[str]:
-    own = [m for m in bad.measurements if (m.test, m.metric, m.params) == (lead.test, lead.metric, lead.params)]
+    own = [
+        m for m in bad.measurements if (m.test, m.metric, m.params) == (lead.test, lead.metric, lead.params)
+    ]
     runs = [bad.runs[at] for m in own for at in m.runs if at < len(bad.runs)] or bad.runs[-1:]
     lines = list(dict.fromkeys(shlex.join(_plain(run.command)) for run in runs if run.command))
     hints = {
@@ -74,13 +91,18 @@ def upstream_markdown(session: Session, alert: AlertView) -> str:
         ]
         for s in alert.series
     ]
-    checks_output = "wrong" if any(s.status == "wrong_output" for s in alert.series) else "not part of this alert"
+    checks_output = (
+        "wrong" if any(s.status == "wrong_output" for s in alert.series) else "not part of this alert"
+    )
     parts = [
         setup_table(setup),
-        alert.bisection and text(f"First bad commit: {bisection_line(alert.bisection.replace(case=lead.test_label))}"),
+        alert.bisection
+        and text(f"First bad commit: {bisection_line(alert.bisection.replace(case=lead.test_label))}"),
         table(["model", "test", "metric", "first bad night", "change"], rows),
         text(f"Evidence: {lead.evidence}. Output: {checks_output}."),
-        "\n".join(text(line) for line in [f"Kernels that slowed: {'; '.join(alert.kernels)}"] if alert.kernels),
+        "\n".join(
+            text(line) for line in [f"Kernels that slowed: {'; '.join(alert.kernels)}"] if alert.kernels
+        ),
     ]
     facts = without_folders("\n\n".join(filter(None, parts)))
     # An indented block, which no backticks in a name can end.

@@ -2,18 +2,19 @@
 
 import shlex
 from datetime import date, datetime
+from typing import get_args
 
-from sqlalchemy import select
+from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.alerts.kernels import kernels_slowed_between
-from gpubench_ops.alerts.lifecycle import ACCEPTED, standing
+from gpubench_ops.alerts.lifecycle import ACCEPTED, LISTED, standing
 from gpubench_ops.alerts.neighbours import environments_that_held, settings_that_held
-from gpubench_ops.reports.answer import kernel_line
 from gpubench_ops.config.alert_settings import Severity
 from gpubench_ops.records import Job, Record, Scalar, Status, Task
 from gpubench_ops.records.bisection import Bisection
 from gpubench_ops.records.measurement import point_label
+from gpubench_ops.reports.answer import kernel_line
 from gpubench_ops.runner.registry import all_suites
 from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember, BisectionRow, Watch
 from gpubench_ops.warehouse.tables.results import ResultRow, Series
@@ -56,6 +57,19 @@ class SeriesView(Record):
         return point_label(self.test or "", self.params)
 
 
+class StepView(Record):
+    at: datetime | None
+    who: str | None
+    action: str
+    note: str | None
+
+    def __str__(self) -> str:
+        said = " ".join(
+            filter(None, [self.action, self.who and f"by {self.who}", self.at and f"on {self.at:%F}"])
+        )
+        return f"{said}: {self.note}" if self.note else said
+
+
 class AlertView(Record):
     id: int
     kind: str
@@ -67,7 +81,8 @@ class AlertView(Record):
     series: tuple[SeriesView, ...]  # the largest change first
     opened_at: datetime
     muted_until: date | None
-    note: str | None
+    note: str | None  # the latest
+    triage: tuple[StepView, ...] = ()
     bisection: Bisection | None
     held: tuple[str, ...]  # environments that ran the same test, and did not move
     held_settings: tuple[str, ...] = ()  # the same for other settings, in the lead's own environment
@@ -84,6 +99,17 @@ def severity_of(alert: Alert) -> Severity:
     host_stopped = any(member.test == Task.GPU_CHECK and member.series_id is None for member in alert.members)
     is_wrong = any(member.status == Status.WRONG_OUTPUT for member in alert.members)
     return "critical" if host_stopped or is_wrong or (large and alert.kind == "regression") else "warning"
+
+
+def most_urgent_first(session: Session) -> list[Alert]:
+    """Returns the alerts that are not over."""
+
+    def urgency(alert: Alert) -> tuple[object, ...]:
+        largest = max((abs(member.change_pct or 0) for member in alert.members), default=0)
+        severity = get_args(Severity).index(severity_of(alert))
+        return alert.kind == "improvement", LISTED.index(alert.state), severity, -largest, -alert.id
+
+    return sorted(session.scalars(select(Alert).where(Alert.state.in_(LISTED))), key=urgency)
 
 
 def read_bisection(session: Session, bisection_id: str | None) -> Bisection | None:
@@ -123,6 +149,7 @@ def view_alert(session: Session, alert: Alert) -> AlertView:
             name: getattr(alert, name)
             for name in ("id", "kind", "state", "cause", "opened_at", "muted_until", "note")
         },
+        triage=tuple(StepView.model_validate(step, from_attributes=True) for step in alert.steps),
         severity=severity_of(alert),
         provisional=bool(members) and all(member.provisional for member in standing(alert) or members),
         changed=changed,
@@ -142,9 +169,9 @@ def view_alert(session: Session, alert: Alert) -> AlertView:
 
 
 def view_suspects(session: Session) -> list[SeriesView]:
-    """The series that look worse, but have not been proven so."""
+    """The series that look worse, but have not been proven so. The largest change comes first."""
     query = select(Watch, Series).join(Series).where(Watch.first_bad_date.is_not(None))
-    rows = session.execute(query.order_by(Series.id))
+    rows = session.execute(query.order_by(func.coalesce(func.abs(Watch.change_pct), 0).desc(), Series.id))
     return [
         SeriesView(
             **{name: getattr(series, name) for name in ("host", "model", "test", "params", "metric")},

@@ -4,6 +4,7 @@ from gpubench_ops.alerts.view import AlertView, SeriesView
 from gpubench_ops.records.bisection import Bisection
 from gpubench_ops.records.commits import short
 from gpubench_ops.records.measurement import params_label
+from gpubench_ops.records.result import show_command
 
 _SERIES_SHOWN = 8
 _CAUSES = {"code": "the code", "driver": "the driver", "environment": "the environment", "host": "the host"}
@@ -73,7 +74,8 @@ def title(alert: AlertView) -> str:
     if lead.change_pct is not None and alert.kind != "budget":
         what = f"{lead.test} {lead.metric} {lead.change_pct:+.1f}%"
     else:
-        what = " ".join(filter(None, [lead.test, lead.metric if alert.kind == "budget" else lead.status]))
+        said = f"{lead.metric} {lead.evidence}" if alert.kind == "budget" else lead.status
+        what = " ".join(filter(None, [lead.test, said]))
         what = what.replace(str(lead.status), str(lead.status).replace("_", " "))
     where = ", ".join(
         name for name in (lead.environment_label or lead.host, lead.model, params_label(alert.flags)) if name
@@ -82,7 +84,7 @@ def title(alert: AlertView) -> str:
     return f"{kind}: {what} ({where}){more}" + ("" if alert.kind == "missing" else f": {_cause(alert)}")
 
 
-def body(alert: AlertView, link: str) -> str:
+def body(alert: AlertView, link: str | None) -> str:
     lines = [f"Cause: {alert.cause}"]
     if alert.bisection and alert.cause == "code":
         lines[0] += f", {bisection_line(alert.bisection)}"
@@ -94,11 +96,14 @@ def body(alert: AlertView, link: str) -> str:
     if len(alert.series) > _SERIES_SHOWN:
         lines.append(f"- and {len(alert.series) - _SERIES_SHOWN} more")
     extras = {
-        "Held": ", ".join(alert.held),
-        "Held under other settings": "; ".join(alert.held_settings),
+        "Did not move in": ", ".join(alert.held),
+        "Did not move under": "; ".join(alert.held_settings),
         "Kernels that slowed": "; ".join(alert.kernels),
-        "Note": alert.note,
+        "Triage": "; ".join(map(str, alert.triage)),
         "Reproduce": alert.reproduce,
-        "Details": f"{link} or `gpubench alerts show {alert.id}`",
+        "Log": next(
+            (f"`{show_command(s.bad_result_id)}`" for s in alert.series if s.status and s.bad_result_id), None
+        ),
+        "Details": " or ".join(filter(None, [link, f"`gpubench alerts show {alert.id}`"])),
     }
     return "\n".join([*lines, "", *(f"{name}: {value}" for name, value in extras.items() if value)])

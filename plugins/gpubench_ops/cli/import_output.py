@@ -140,7 +140,7 @@ def _summary(report: ImportReport, dry_run: bool) -> str:
     parts += [f"{known:,} already there"] * bool(known)
     if quarantined := sum(file.quarantined for file in report.files):
         parts.append(f"{counted(quarantined, 'measurement')} quarantined")
-    parts.append(f"{joined:,} of {len(report.series):,} series join a live one")
+    parts.append(f"{joined:,} of {len(report.series):,} series continue one that gpubench measures here")
     if left_out := sum(file.state != "read" for file in report.files):
         parts.append(f"{counted(left_out, 'file')} left out")
     return "; ".join(parts) + "."

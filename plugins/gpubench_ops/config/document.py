@@ -38,11 +38,11 @@ class Document:
     YAML's own guesses would turn `ON` into true, `6.40` into 6.4 and `0000:01:00.0` into 60.0.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, text: str | None = None) -> None:
         self.path = path
         self._lines: dict[Location, int] = {}
         self._count = 0
-        text = read_text(path, limit_mib=1)
+        self.text = text = read_text(path, limit_mib=1) if text is None else text
         try:
             root = yaml.compose(text, yaml.SafeLoader)
             self.values = self._value(root, ()) if root else {}

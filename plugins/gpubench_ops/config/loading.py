@@ -4,6 +4,7 @@ import logging
 import os
 import socket
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from gpubench_ops.config.document import Document, Location
 from gpubench_ops.config.schema import Config, HostConfig
 from gpubench_ops.config.validation import anchored_path, suggestion, validated
 from gpubench_ops.errors import InputError
-from gpubench_ops.home import home
+from gpubench_ops.home import home, write_atomically
+from gpubench_ops.records import content_id
 from gpubench_ops.records.patterns import matches
 from gpubench_ops.runner.registry import all_metrics, all_suites
 
@@ -29,16 +31,43 @@ def find_config(path: Path | str | None = None) -> Path | None:
     )
 
 
-def load_config(path: Path | str | None = None) -> Config:
+def _found(path: Path | str | None) -> Path:
     if (found := find_config(path)) is None:
         raise InputError(f"no {CONFIG_NAME} here or in {home()}; `gpubench init` writes one")
-    document = Document(found)
+    return found
+
+
+def load_config(path: Path | str | None = None) -> Config:
+    return _config_of(Document(_found(path)))
+
+
+def last_good_config(path: Path | str | None = None) -> tuple[Config, str | None]:
+    """Returns the config, or else the last version of it that this function could load and what is wrong now.
+
+    Every task of a night reads the file again, and a typo in mid-night must not leave the host taken.
+    """
+    found = _found(path)
+    copy = home() / "configs" / f"{content_id(str(found))}.yaml"
+    try:
+        document = Document(found)
+        config = _config_of(document)
+    except InputError as error:
+        with suppress(OSError, InputError):
+            return _config_of(Document(found, copy.read_text())), f"{error} (its last good version is used)"
+        raise error from None
+    with suppress(OSError):  # a process that only parses DAGs may have no state folder to write to
+        if not copy.exists() or copy.read_text() != document.text:
+            write_atomically(copy, document.text, mode=0o600)
+    return config, None
+
+
+def _config_of(document: Document) -> Config:
     values: Any = document.values
     if isinstance(values, dict):
         # A top-level `x-name` key only holds a YAML anchor.
         values = {name: value for name, value in values.items() if not name.startswith("x-")}
         values.setdefault("suites", {name: {} for name in DEFAULT_SUITES})
-        _anchor_locations(values, found.parent)
+        _anchor_locations(values, document.path.parent)
     config = validated(Config, values, document)
     for name, host in config.hosts.items():
         _check_host(document, ("hosts", name), host, config)

@@ -49,7 +49,11 @@ def by_hand(config: Config, warehouse: Warehouse, host: str) -> Iterator[Experim
 
 def _is_precise(change: Change, precision_pct: float) -> bool:
     """A change that matters is worth knowing the size of."""
-    if change.outcome not in ("worse", "better", "same") or change.change_pct is None or precision_pct == math.inf:
+    if (
+        change.outcome not in ("worse", "better", "same")
+        or change.change_pct is None
+        or precision_pct == math.inf
+    ):
         return True
     if change.low_pct is None or change.high_pct is None:
         return False
@@ -57,7 +61,11 @@ def _is_precise(change: Change, precision_pct: float) -> bool:
 
 
 def until_decided(
-    experimenter: Experimenter, experiment: Experiment, alpha: float, max_pairs: int, precision_pct: float = math.inf
+    experimenter: Experimenter,
+    experiment: Experiment,
+    alpha: float,
+    max_pairs: int,
+    precision_pct: float = math.inf,
 ) -> dict[Point, SeriesChange]:
     """Measures each of the new side's points until it is decided that precisely, or has had `max_pairs`."""
     changes: dict[Point, SeriesChange] = {}
@@ -67,7 +75,9 @@ def until_decided(
         for point in points.copy():
             change = experiment.change(point, experimenter.config.alerts.metric(point), alpha)
             changes[point] = named(change, experiment.old, experiment.new, point)
-            if (is_settled(change) and _is_precise(change, precision_pct)) or experiment.pairs_run >= max_pairs:
+            if (
+                is_settled(change) and _is_precise(change, precision_pct)
+            ) or experiment.pairs_run >= max_pairs:
                 points.remove(point)
                 log.info("  %s %s: %s", point.label, point.metric, outcome_in_words(change))
         if points:
@@ -79,7 +89,9 @@ def until_decided(
     return changes
 
 
-def _answer(design: Design, warehouse: Warehouse, host: str, question: Question, effort: Effort, by: By) -> Comparison:
+def _answer(
+    design: Design, warehouse: Warehouse, host: str, question: Question, effort: Effort, by: By
+) -> Comparison:
     alpha = ALPHA / sum(len(experiment.new.points) for experiment in design.experiments)
     with by_hand(design.config, warehouse, host) as experimenter:
         rows = [
@@ -88,7 +100,9 @@ def _answer(design: Design, warehouse: Warehouse, host: str, question: Question,
             for row in until_decided(experimenter, experiment, alpha, *effort).values()
         ]
     vague = sum(not _is_precise(row, effort.precision_pct) for row in rows)
-    short_of = f"{vague} of the changes are not known within {effort.precision_pct:g} points: allow more with --max-pairs."
+    short_of = (
+        f"{vague} of the changes are not known within {effort.precision_pct:g} points: raise --max-pairs."
+    )
     pairs = [pair for experiment in design.experiments for pair in experiment.results]
     return Comparison(
         by=by,
@@ -97,7 +111,9 @@ def _answer(design: Design, warehouse: Warehouse, host: str, question: Question,
         evidence="adjacent pairs of runs, measured now; the 95% intervals hold for all rows together",
         series=tuple(worst_first(rows)),
         setup=setup_of(pairs),
-        kernels=[line for experiment in design.experiments for line in kernels_that_moved(experiment.results)],
+        kernels=[
+            line for experiment in design.experiments for line in kernels_that_moved(experiment.results)
+        ],
         notes=[*design.notes, *[short_of] * bool(vague)],
     )
 
@@ -113,8 +129,13 @@ def bisect_between(
     config: Config, warehouse: Warehouse, host: str, good: str, bad: str, narrowing: Narrowing
 ) -> list[Bisection]:
     """Searches on the first chosen case that is worse, or newly failing, at `bad`, for each of its culprits."""
-    chosen = (() if tuple(patterns) == ("*",) else patterns for patterns in (narrowing.environments, narrowing.models))
-    question = Question(Side(good), Side(bad), *chosen, tests=narrowing.tests, exact=True, checks_output=False)
+    chosen = (
+        () if tuple(patterns) == ("*",) else patterns
+        for patterns in (narrowing.environments, narrowing.models)
+    )
+    question = Question(
+        Side(good), Side(bad), *chosen, tests=narrowing.tests, exact=True, checks_output=False
+    )
     experiments, unmeasured = between_builds(config, host, question).experiments, []
     with by_hand(config, warehouse, host) as experimenter:
         for experiment in experiments:

@@ -1,6 +1,7 @@
 """From new results to delivered alerts: detect, measure again, find the cause, tell."""
 
 import logging
+from contextlib import suppress
 from datetime import datetime, timedelta
 
 from sqlalchemy import select
@@ -17,6 +18,7 @@ from gpubench_ops.experiments.investigator import Investigator
 from gpubench_ops.experiments.loop import Experimenter, OutOfTime
 from gpubench_ops.llama.build import cache as build_cache
 from gpubench_ops.night.host_session import host_taken
+from gpubench_ops.night.report_head import add_alerts
 from gpubench_ops.night.rotation import MEASURING_SHARE
 from gpubench_ops.night.spool import load_spool, spool_folder
 from gpubench_ops.records import Job, Purpose, utc_now
@@ -83,6 +85,8 @@ def investigate(config: Config, warehouse: Warehouse, place: Place, *, within_wi
 def tell(warehouse: Warehouse, settings: AlertSettings) -> list[outbox.Undelivered]:
     with warehouse.writing() as session:
         announce(session, settings)
+    with warehouse.reading() as session, suppress(OSError):  # a report must not keep a message back
+        add_alerts(session)
     return outbox.deliver(warehouse, settings)
 
 

@@ -14,7 +14,12 @@ from gpubench_ops.experiments.sides import Builds, Side, resolve_builds
 from gpubench_ops.host.gpus import find_gpus
 from gpubench_ops.host.launchers import KINDS
 from gpubench_ops.night.cases import Catalogue, Selection, with_revisions
-from gpubench_ops.night.inventory import backend_in_name, backend_of_programs, buildable_backend, has_container
+from gpubench_ops.night.inventory import (
+    backend_in_name,
+    backend_of_programs,
+    buildable_backend,
+    has_container,
+)
 from gpubench_ops.night.manual import LOCAL, Request, on_the_host, selection_for
 from gpubench_ops.records import Backend, Job, Purpose, Source, utc_now
 from gpubench_ops.records.patterns import matches
@@ -53,7 +58,9 @@ class Design:
 
 def _checking_output(config: Config, question: Question) -> Config:
     is_llama = any(all_suites()[name].needs.programs for name in config.suites)
-    return config.with_suites([OUTPUT] if is_llama and question.checks_output and not question.suites else question.suites)
+    return config.with_suites(
+        [OUTPUT] if is_llama and question.checks_output and not question.suites else question.suites
+    )
 
 
 def _everywhere(config: Config) -> Config:
@@ -77,8 +84,13 @@ def _with_output(chosen: list[Job], everything: Sequence[Job], question: Questio
     if question.suites or not question.checks_output or not others:
         return chosen
     wanted = {(job.environment.label, job.subject) for job in others}
-    checks = (job for job in everything if job.suite == OUTPUT and (job.environment.label, job.subject) in wanted)
-    return [*(j for j in chosen if j.suite != OUTPUT), *(_narrowed(j, Question(question.old, question.new)) for j in checks)]
+    checks = (
+        job for job in everything if job.suite == OUTPUT and (job.environment.label, job.subject) in wanted
+    )
+    return [
+        *(j for j in chosen if j.suite != OUTPUT),
+        *(_narrowed(j, Question(question.old, question.new)) for j in checks),
+    ]
 
 
 def _on_this_machine(config: Config, host: str, question: Question) -> Config:
@@ -86,7 +98,9 @@ def _on_this_machine(config: Config, host: str, question: Question) -> Config:
     sides = (question.old, question.new)
     backends = {backend_of_programs(side.programs) for side in sides if side.programs}
     if len(backends) > 1 and not question.backend:
-        raise InputError(f"the folders use {' and '.join(sorted(backends))}: make each an environment, and compare those")
+        raise InputError(
+            f"the folders use {' and '.join(sorted(backends))}: make each an environment, and compare those"
+        )
     buildable = next(filter(None, map(buildable_backend, find_gpus())), "cpu")
     local = EnvironmentConfig(backend=question.backend or next(iter(backends), buildable))
     if not all(side.programs for side in sides):
@@ -129,7 +143,9 @@ def between_builds(config: Config, host: str, question: Question, *, configured:
     if not design.experiments:
         lack = " in an environment with a `source` to build from" * (builds_something and configured)
         hint = "" if configured or question.models else "; give --model FILE.gguf"
-        raise InputError("\n".join([*(problems if configured else []), f"no chosen model and test runs{lack}{hint}"]))
+        raise InputError(
+            "\n".join([*(problems if configured else []), f"no chosen model and test runs{lack}{hint}"])
+        )
     return design
 
 
@@ -152,7 +168,9 @@ def _with_containers(config: Config, host: str, question: Question) -> tuple[Con
             raise InputError(f"{side.name} is a source tree: a container is compared with built programs")
         like = settings.environments[model.name] if model else EnvironmentConfig()
         kind, name = side.container or ("host", "")
-        backend = question.backend or (backend_of_programs(side.programs) if side.programs else backend_in_name(name))
+        backend = question.backend or (
+            backend_of_programs(side.programs) if side.programs else backend_in_name(name)
+        )
         if not (backend or model):
             raise InputError(f"the name {side.name} shows no backend: give --backend, such as vulkan or cpu")
         backend = backend or like.backend
@@ -161,7 +179,11 @@ def _with_containers(config: Config, host: str, question: Question) -> tuple[Con
         own = EnvironmentConfig.model_validate(
             {"kind": kind, "backend": backend, "gpu": like.gpu}
             | ({"image" if is_image else "container": name} if name else {"bin_dir": str(side.programs)})
-            | ({"variables": model.place.variables, "device": like.device} if model and backend == like.backend else {})
+            | (
+                {"variables": model.place.variables, "device": like.device}
+                if model and backend == like.backend
+                else {}
+            )
             | ({"options": like.options, "bin_dir": like.bin_dir} if is_alike and name else {})
             | ({"options": gpu_options(kind, backend)} if is_image and not is_alike else {})
         )
@@ -200,8 +222,14 @@ def between_environments(config: Config, host: str, question: Question) -> Desig
         # A case that is pinned on one side only is run on both.
         works, notes = {job.work for job in pinned.jobs}, pinned.notes
         subjects = {job.subject for job in pinned.jobs if question.has_container}
-        chosen = [j for j in everything if j.work in works or (j.suite in _CONTAINER_SUITES and j.subject in subjects)]
-    chosen = _with_output([own for job in chosen if (own := _narrowed(job, question)).points], everything, question)
+        chosen = [
+            j
+            for j in everything
+            if j.work in works or (j.suite in _CONTAINER_SUITES and j.subject in subjects)
+        ]
+    chosen = _with_output(
+        [own for job in chosen if (own := _narrowed(job, question)).points], everything, question
+    )
     jobs = {(job.environment.label, job.work): job for job in with_revisions(chosen, None)}
     experiments = []
     for work in sorted({work for _, work in jobs}):

@@ -73,7 +73,9 @@ def _in_checkout(checkout: Path, name: str) -> str | None:
 def _merge_base(folder: Path | GitMirror, old: str, new: str) -> str | None:
     """Returns where two commits parted, or None if one descends from the other or they have no common past."""
     with suppress(JobFailed):
-        base = git(folder, "merge-base", old, new) if isinstance(folder, Path) else folder.merge_base(old, new)
+        base = (
+            git(folder, "merge-base", old, new) if isinstance(folder, Path) else folder.merge_base(old, new)
+        )
         return None if base in (old, new) else base
     return None
 
@@ -89,7 +91,9 @@ class Builds:
     def jobs(self, job: Job) -> tuple[Job, Job]:
         def on(side: Side, revision: Revision | None) -> Job:
             if side.programs:
-                return job.replace(environment=job.environment.replace(bin_dir=str(side.programs), build=False))
+                return job.replace(
+                    environment=job.environment.replace(bin_dir=str(side.programs), build=False)
+                )
             assert revision
             return job.replace(revision=revision) if revision.subject else at_commit(job, revision.commit)
 
@@ -134,7 +138,9 @@ def resolve_builds(old: Side, new: Side, source: Source | None, *, exact: bool) 
             )
     if checkout and new.is_revision and local[new.name] == _in_checkout(checkout, "HEAD"):
         has_edits = git(checkout, "status", "--porcelain", "--untracked-files=no")
-        notes += ["The checkout's uncommitted edits are left out: give its folder to measure them."] * bool(has_edits)
+        notes += ["The checkout's uncommitted edits are left out: give its folder to measure them."] * bool(
+            has_edits
+        )
     if (before and after and same_commit(before.commit, after.commit)) or (old.programs and old == new):
         raise InputError(" ".join([f"{old.name} and {new.name} are the same commit.", *notes]))
     return Builds(sides, (before, after), tuple(notes))

@@ -72,7 +72,9 @@ def _with_programs(config: Config, host: str, request: Request) -> Config:
     else:
         if not any((folder / name).exists() for name in ("llama-bench", "llama-completion", "llama-cli")):
             raise InputError.at(folder, None, "holds no llama-bench, llama-completion or llama-cli")
-        settings = on_the_host(settings, EnvironmentConfig(bin_dir=str(folder), backend=backend_of_programs(folder)))
+        settings = on_the_host(
+            settings, EnvironmentConfig(bin_dir=str(folder), backend=backend_of_programs(folder))
+        )
         suites = {name: s.replace(environments=("*",)) for name, s in config.suites.items()}
         config = config.replace(suites=suites)
     return config.replace(hosts={**config.hosts, host: settings})

@@ -27,6 +27,10 @@ from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.cases import CasePast, read_case_pasts
 
 _FIRST_BUILD_S = 600
+_TOO_LATE = (
+    "Nothing runs: this night's window closed at {:%Y-%m-%d %H:%M %Z}, before the run began."
+    " Trigger the DAG to run a night now, or wait for the next."
+)
 
 
 class Deferral(Record):
@@ -125,7 +129,9 @@ def plan_night(
         jobs=tuple(jobs),
         deferred=(*resting, *(Deferral(job=job, reason=reason) for job, reason in rotation.deferred)),
         problems=(*catalogue.problems, *_overfull(rotation, pasts, window)),
-        notes=(f"Nothing runs while {state.refusal}.",) if state.refusal else (),
+        notes=(f"Nothing runs while {state.refusal}.",)
+        if state.refusal
+        else (_TOO_LATE.format(started + window),) * bool(refusal),
         started=started,
         window_ends=started + window,
     )

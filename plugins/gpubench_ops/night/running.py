@@ -92,8 +92,6 @@ def run_job(
     """Every attempt is a result; `final_results` picks the outcome. `give_way` may raise JobFailed to end it."""
     if job.purpose is Purpose.NIGHTLY and read_host_state(job.host).is_old_night(job.night):
         job = job.replace(purpose=Purpose.BACKFILL)  # later nights' history is not rewritten
-    if not job.position or (job.purpose is Purpose.NIGHTLY and not job.position.pair):
-        log.info("%s", job.label)
     attempts = [_attempt(job, results, idle_wait_s, give_way)]
     first = attempts[0]
     if retry and job.task is Task.MEASURE and first.status is Status.CRASHED and fails_the_run(first):
@@ -101,7 +99,7 @@ def run_job(
         attempts.append(_attempt(_unfinished(job, first), results, idle_wait_s, give_way))
     last = attempts[-1]
     if last.status is not Status.OK:
-        log.warning("  %s: %s", last.status.value, last.detail)
+        log.warning("  %s", last.in_words)
     hung = any(run.status in (Status.DEVICE_LOST, Status.TIMEOUT) for r in attempts for run in r.runs)
     if hung and job.gpu.name != NO_GPU and job.task is Task.MEASURE:
         attempts += _stop_host_if_dead(job, results)

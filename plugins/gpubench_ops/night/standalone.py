@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
 from pathlib import Path
 
 from gpubench_ops.config import Config
@@ -12,6 +13,7 @@ from gpubench_ops.host.supervisor import cancelled
 from gpubench_ops.night.host_session import host_taken
 from gpubench_ops.night.manual import Request, plan_request
 from gpubench_ops.night.planning import Plan, plan_night
+from gpubench_ops.night.progress import Progress
 from gpubench_ops.night.retention import prune_after_night
 from gpubench_ops.night.spool import spool_folder
 from gpubench_ops.night.summary import Summary, store_and_summarise, summarise_files
@@ -34,13 +36,15 @@ def carry_out(config: Config, plan: Plan, folder: Path) -> list[Result]:
     """The builds, then each GPU's jobs, the GPUs side by side."""
     idle_wait_s = 60 * config.hosts[plan.host].idle_wait_minutes
 
+    progress = Progress([*plan.builds, *plan.jobs])
+
     def run_all(jobs: Sequence[Job]) -> list[Result]:
-        return [
-            result
-            for job in jobs
-            if not cancelled.is_set()
-            for result in run_planned(job, folder, idle_wait_s=idle_wait_s)
-        ]
+        results = []
+        for job in takewhile(lambda _: not cancelled.is_set(), jobs):
+            progress.begin(job)
+            results += (own := run_planned(job, folder, idle_wait_s=idle_wait_s))
+            progress.end(job, own)
+        return results
 
     for problem in plan.problems:
         log.warning("%s", problem)

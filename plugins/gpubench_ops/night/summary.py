@@ -9,10 +9,11 @@ from sqlalchemy import and_, or_
 from gpubench_ops.discovery import suite_module
 from gpubench_ops.home import state_folder, write_atomically
 from gpubench_ops.night.planning import Plan
+from gpubench_ops.night.report_head import DETAILS, NOT_ANALYSED, overview_section, problems_section
 from gpubench_ops.night.running import fails_the_run, final_results
 from gpubench_ops.night.spool import load_spool
 from gpubench_ops.quality import gate
-from gpubench_ops.records import Job, Result, Status, Task, utc_now
+from gpubench_ops.records import Job, Purpose, Result, Status, Task, utc_now
 from gpubench_ops.records.job import HOST_COMMANDS
 from gpubench_ops.records.metric import GPU_VRAM_MIB
 from gpubench_ops.reports.markdown import cell, points_of, points_table, table, text
@@ -104,11 +105,12 @@ def _summarise(plan: Plan, results: list[StoredResult], warehouse: Warehouse | N
     parts = [f"# {text(plan.host)}, {plan.night}"]
     if plan.jobs and all(job.environment.backend == "cpu" for job in plan.jobs):
         parts.append("No GPU was used: these are CPU numbers.")
-    parts += _sections(results, warehouse, folder)
     parts += map(text, [*plan.notes, *_flags_not_passed(results)])
-    if problems := _problems(plan, results, missing):
-        parts += ["## Failed, missing, quarantined or deferred", table(["job", "what", "why"], problems)]
-    write_atomically(folder / "report.md", "\n\n".join(parts) + "\n")
+    parts += [NOT_ANALYSED] * bool(warehouse and plan.purpose is Purpose.NIGHTLY)
+    parts += [problems_section(plan, results, missing), overview_section(results)]
+    if details := list(_sections(results, warehouse, folder)):
+        parts += [DETAILS, *details]
+    write_atomically(folder / "report.md", "\n\n".join(filter(None, parts)) + "\n")
     return Summary(plan, results, missing, folder / "report.md")
 
 
@@ -150,29 +152,3 @@ def _without_memory_by_gpu(stored: StoredResult) -> StoredResult:
 
 def _has_values(stored: StoredResult) -> bool:
     return any(measurement.value is not None for measurement in stored.result.measurements)
-
-
-def _problems(
-    plan: Plan, results: Sequence[StoredResult], missing: Sequence[Job]
-) -> list[tuple[str, str, str]]:
-    rows = [("", "set-up", problem) for problem in plan.problems]
-    for stored in results:
-        result = stored.result
-        if result.status is not Status.OK:
-            known = " (known)" if result.status.is_failure and not fails_the_run(result) else ""
-            rows.append((result.job.label, result.status.value + known, result.detail or ""))
-        rows += [
-            (result.job.label, "quarantined", reason) for reason in dict.fromkeys(stored.held_back.values())
-        ]
-        unknown = (
-            f"{m.test} {m.metric}: {m.reason}"
-            for m in result.measurements
-            if m.value is None and m.status is Status.OK
-        )
-        rows += [
-            (result.job.label, "unknown", reason)
-            for reason in dict.fromkeys(unknown)
-            if result.status is Status.OK
-        ]
-    rows += [(job.label, "missing", "planned, but no result arrived") for job in missing]
-    return rows + [(deferral.job.label, "deferred", deferral.reason) for deferral in plan.deferred]

@@ -7,6 +7,8 @@ from pydantic import ConfigDict
 from gpubench_ops.records.base import Record
 from gpubench_ops.records.result import Result
 
+MODEL_BYTES = "model_bytes"  # the key under which any result gives its model's size
+
 
 class Facts(Record):
     """A typed view of some keys of `Result.facts`. Give each field a default: a job may end before it is known."""

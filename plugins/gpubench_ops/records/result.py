@@ -10,6 +10,10 @@ from gpubench_ops.records.measurement import Measurement
 from gpubench_ops.records.status import Status
 
 
+def show_command(result_id: str) -> str:
+    return f"gpubench show {result_id[:12]}"
+
+
 class Fingerprint(Record):
     """What a number depends on besides its series. None is unknown."""
 
@@ -99,6 +103,12 @@ class Result(Record):
     measurements: tuple[Measurement, ...] = ()
     runs: tuple[Run, ...] = ()
     facts: dict[str, JsonValue] = {}  # what a suite learnt besides numbers, such as the GDN mode
+
+    @property
+    def in_words(self) -> str:
+        """How it ended, and for a failure where its log is."""
+        said = ": ".join(filter(None, [self.status.value, self.detail]))
+        return f"{said} ({show_command(self.id)})" if self.status.is_failure else said
 
     @property
     def cut_short(self) -> bool:

@@ -67,7 +67,9 @@ def kernels_that_moved(pairs: Sequence[tuple[Result, Result]]) -> list[str]:
     for test in dict.fromkeys(test for old, _ in profiles for test in old):
         both = [(old[test], new[test]) for old, new in profiles if old.get(test) and new.get(test)]
         where = f"{pairs[0][1].job.subject}, {test}"
-        lines += [f"{where}: slower: {kernel_line(kernel)}" for kernel in slowed_kernels(both)[:_KERNELS_SHOWN]]
+        lines += [
+            f"{where}: slower: {kernel_line(kernel)}" for kernel in slowed_kernels(both)[:_KERNELS_SHOWN]
+        ]
         for kernel in slowed_kernels([(new, old) for old, new in both])[:_KERNELS_SHOWN]:
             was = kernel.change and (kernel.change.old, kernel.change.new)
             size = f"{100 * (was[0] / was[1] - 1):+.1f}%" if was and was[0] and was[1] else "gone"
@@ -76,7 +78,10 @@ def kernels_that_moved(pairs: Sequence[tuple[Result, Result]]) -> list[str]:
 
 
 def setup_table(setup: dict[str, tuple[str, str]]) -> str:
-    rows = [(name, old or "unknown", "the same" if old == new else new or "unknown") for name, (old, new) in setup.items()]
+    rows = [
+        (name, old or "unknown", "the same" if old == new else new or "unknown")
+        for name, (old, new) in setup.items()
+    ]
     return table(["", "old", "new"], rows)
 
 
@@ -105,8 +110,14 @@ def answer_markdown(comparison: Comparison) -> str:
     places = len({row.environment for row in rows}) > 1
     sized = [row for row in rows if row.has_values and _quantity(row) != "output"]
     lists = {
-        title: dict.fromkeys(f"{_name(r, places)}, {r.test}: {r.why_no_value}" for r in rows if r.outcome == outcome)
-        for title, outcome in (("New failures", "newly failing"), ("Mended", "mended"), ("Not compared", "not measured"))
+        title: dict.fromkeys(
+            f"{_name(r, places)}, {r.test}: {r.why_no_value}" for r in rows if r.outcome == outcome
+        )
+        for title, outcome in (
+            ("New failures", "newly failing"),
+            ("Mended", "mended"),
+            ("Not compared", "not measured"),
+        )
     } | {"Kernels that moved": dict.fromkeys(comparison.kernels)}
     changes = [
         [
@@ -119,7 +130,9 @@ def answer_markdown(comparison: Comparison) -> str:
     parts = [
         f"### {text(comparison.new)} against {text(comparison.old)}: {tally(row.outcome for row in rows)}",
         setup_table(comparison.setup),
-        table(["model", "test", "metric", "old", "new", "change", "outcome", "pairs"], changes) if changes else "",
+        table(["model", "test", "metric", "old", "new", "change", "outcome", "pairs"], changes)
+        if changes
+        else "",
         _output(rows),
         *(
             "\n".join([f"**{title}:**", "", *(f"- {text(line)}" for line in lines)])

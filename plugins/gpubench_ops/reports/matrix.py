@@ -14,15 +14,14 @@ from gpubench_ops.records import TOKENS_PER_S, Metric, Point, content_id
 from gpubench_ops.records.change import Observation
 from gpubench_ops.records.history import Night
 from gpubench_ops.records.measurement import point_label
-from gpubench_ops.warehouse.catalogue import watched_series
+from gpubench_ops.reports.overview import UBATCH, USUAL_TESTS
+from gpubench_ops.warehouse.catalogue import model_sizes_gib, read_fingerprints, watched_series
 from gpubench_ops.warehouse.history import read_histories
 from gpubench_ops.warehouse.observations import observe_histories
 from gpubench_ops.warehouse.results import point_of
 from gpubench_ops.warehouse.tables.results import Series
 
 CURRENT = timedelta(days=30)
-UBATCH = "n_ubatch"
-_USUAL_TESTS = ("pp512", "tg128")
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,7 @@ class Contest:
     test: str
     metric: str
     series: tuple[Series, ...]
+    older_models: int = 0  # those that are left out, as they are no longer measured
 
     @property
     def id(self) -> str:
@@ -52,6 +52,13 @@ class Cell:
     rank: Rank | None = None  # None without a value, or without a rival
     gap_pct: float | None = None  # against the best
     ubatches: tuple["Cell", ...] = ()  # where several were measured
+    history: Sequence[Night] = ()
+
+    @property
+    def spread_pct(self) -> float | None:
+        """Half the range of the night's processes."""
+        repeats = self.observation.repeats
+        return 50 * (max(repeats) - min(repeats)) / self.value if self.value and len(repeats) > 1 else None
 
     @property
     def value(self) -> float | None:
@@ -68,6 +75,15 @@ class Matrix:
     contest: Contest
     environments: list[str]
     rows: dict[str, dict[str, Cell]]  # by model, then environment
+    fingerprints: dict[str, dict[str, str]]  # of the cells' latest results, by id
+    sizes_gib: dict[str, float]  # of the models, where that is known
+
+    def setup(self, environment: str, field: str) -> list[str]:
+        """Returns the builds, drivers or the like that a column's values come from, the latest first."""
+        cells = [row[environment] for row in self.rows.values() if environment in row]
+        newest_first = sorted(cells, key=lambda cell: cell.latest.night, reverse=True)
+        found = (self.fingerprints[cell.latest.fingerprint_id].get(field) for cell in newest_first)
+        return list(dict.fromkeys(filter(None, found)))
 
     @property
     def cells(self) -> list[Cell]:
@@ -109,25 +125,31 @@ def _follow_joined_imports(session: Session, groups: dict[_ContestKey, list[Seri
             groups[key] += heads
 
 
-def read_contests(session: Session) -> list[Contest]:
-    """Returns the contests, the usual speed tests first. A series that its GPU has not run for 30 days is left out."""
+def read_contests(session: Session, *, older_too: bool = False) -> list[Contest]:
+    """Returns the contests, the usual speed tests first. A series is older if its GPU has run 30 days without it."""
     found = watched_series(session)
     newest: dict[tuple[str, str], date] = {}
     for series, night in found:
         newest[series.host, series.gpu] = max(night, newest.get((series.host, series.gpu), night))
     groups: dict[_ContestKey, list[Series]] = defaultdict(list)
+    models: dict[_ContestKey, set[str]] = defaultdict(set)
     for series, night in found:
-        if newest[series.host, series.gpu] - night <= CURRENT:
-            groups[_key(series)].append(series)
+        models[key := _key(series)].add(series.model)
+        if older_too or newest[series.host, series.gpu] - night <= CURRENT:
+            groups[key].append(series)
     _follow_joined_imports(session, groups)
 
     def prominence(contest: Contest) -> tuple[object, ...]:
         own = contest.series[0]
         last = newest[own.host, own.gpu].toordinal()
-        usual = (own.metric != TOKENS_PER_S.name, own.test not in _USUAL_TESTS, -len(contest.series))
+        usual = (own.metric != TOKENS_PER_S.name, own.test not in USUAL_TESTS, -len(contest.series))
         return -last, contest.place, *usual, contest.metric, contest.test
 
-    return sorted((Contest(*key, tuple(members)) for key, members in groups.items()), key=prominence)
+    contests = (
+        Contest(*key, tuple(members), len(models[key] - {series.model for series in members}))
+        for key, members in groups.items()
+    )
+    return sorted(contests, key=prominence)
 
 
 def read_matrix(
@@ -139,7 +161,7 @@ def read_matrix(
         own = {series.id: series for series in contest.series if series.model == model}
         observed = observe_histories(session, own)
         cells = [
-            Cell(own[id_], nights[-1], observed[id_][-1], night_noise(observed[id_], metric))
+            Cell(own[id_], nights[-1], observed[id_][-1], night_noise(observed[id_], metric), history=nights)
             for id_, nights in read_histories(session, list(own)).items()
             if nights
         ]
@@ -149,7 +171,14 @@ def read_matrix(
             tried[cell.series.environment_label][cell.ubatch] = cell
         entrants = [_at_best_ubatch(list(cells.values()), metric) for cells in tried.values()]
         rows[model] = dict(zip(tried, _ranked(entrants, metric), strict=True))
-    return Matrix(contest, sorted({name for row in rows.values() for name in row}), rows)
+    latest = {model: [cell.latest for cell in row.values()] for model, row in rows.items()}
+    return Matrix(
+        contest,
+        sorted({name for row in rows.values() for name in row}),
+        rows,
+        read_fingerprints(session, (night.fingerprint_id for nights in latest.values() for night in nights)),
+        model_sizes_gib(session, (night.result_id for nights in latest.values() for night in nights)),
+    )
 
 
 def _best_first(cells: Sequence[Cell], metric: Metric) -> list[Cell]:

@@ -18,9 +18,10 @@ from gpubench_ops.llama import kept
 from gpubench_ops.llama.build.cache import Build
 from gpubench_ops.llama.build.projects import builder_for
 from gpubench_ops.llama.gguf.metadata import read_metadata
-from gpubench_ops.llama.gguf.model_files import content_hash
+from gpubench_ops.llama.gguf.model_files import content_hash, shards
 from gpubench_ops.llama.install import LlamaInstall
 from gpubench_ops.records import Job, Purpose, Result, Status
+from gpubench_ops.records.facts import MODEL_BYTES
 from gpubench_ops.runner.attempt import Attempt, attempt
 from gpubench_ops.runner.bench import Bench
 from gpubench_ops.runner.job_gpu import device_of
@@ -76,6 +77,7 @@ def _measure(
         if needs.model:
             model_hash = content_hash(str(job.model.path), state_folder("cache", "models"))
             bench.add_to_fingerprint(model_hash=model_hash)
+            bench.facts[MODEL_BYTES] = sum(file.stat().st_size for file in shards(str(job.model.path)))
         if needs.programs:
             _find_llama(bench, needs.programs, build)
         elif build:

@@ -1,17 +1,27 @@
 """Finds series and results, for people who browse."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import date
+from functools import cache
+from itertools import combinations
+from operator import itemgetter
 from typing import Any
 
-from sqlalchemy import ColumnElement, Select, Text, cast, func, or_, select
+from sqlalchemy import ColumnElement, Select, Text, cast, func, literal, or_, select
 from sqlalchemy.orm import Session
 
+from gpubench_ops.records import Status
+from gpubench_ops.records.commits import SHORTEST_COMMIT
+from gpubench_ops.records.facts import MODEL_BYTES
 from gpubench_ops.warehouse.history import HISTORY_ID
 from gpubench_ops.warehouse.nights import IS_WATCHED
 from gpubench_ops.warehouse.tables.results import FingerprintRow, LogRow, MeasurementRow, ResultRow, Series
 
 _MOST_WORDS = 12
+_SHORTEST_ID = 4
+_NAMES_TRIED = 30
+_FAILURES = [status.value for status in Status if status.is_failure]
 _NAMES_OFFERED = 300
 _LAST_NIGHT = (
     select(func.max(MeasurementRow.night)).where(MeasurementRow.series_id == Series.id).scalar_subquery()
@@ -34,10 +44,33 @@ def find_series(words: str) -> Select[Any]:
 
 
 def find_results(words: str, night: date | None) -> Select[Any]:
+    """Each word must be part of a name, the status, the date or the build, or start the id."""
     r = ResultRow
-    names = (r.host, r.gpu, r.environment, r.variant, r.suite, r.model, r.status, r.purpose)
-    query = select(r).where(*_has_words(words, *names)).order_by(r.night.desc(), r.started_at.desc(), r.id)
+    names = (
+        r.host,
+        r.gpu,
+        r.environment,
+        r.variant,
+        r.suite,
+        r.model,
+        r.status,
+        r.purpose,
+        cast(r.night, Text),
+    )
+    query = select(r).order_by(r.night.desc(), r.started_at.desc(), r.id)
+    for word in words.replace("+", " ").split()[:_MOST_WORDS]:
+        ways = [*_has_words(word, *names), *[r.status.in_(_FAILURES)] * (word.lower() == "failed")]
+        if len(word) >= _SHORTEST_ID:  # a shorter word starts some id by chance
+            ways += [r.id.istartswith(word, autoescape=True), r.fingerprint_id.in_(_of_build(word))]
+        query = query.where(or_(*ways))
     return query.where(r.night == night) if night else query
+
+
+def _of_build(word: str) -> Select[Any]:
+    """A commit may be stored in full and typed short, or the other way round."""
+    build = FingerprintRow.build
+    is_its_start = (func.length(build) >= SHORTEST_COMMIT) & literal(word.lower()).startswith(build)
+    return select(FingerprintRow.id).where(build.istartswith(word, autoescape=True) | is_its_start)
 
 
 def series_by_id(session: Session, ids: Iterable[int]) -> dict[int, Series]:
@@ -82,6 +115,13 @@ def read_fingerprints(session: Session, ids: Iterable[str]) -> dict[str, dict[st
     return {row.id: row.fields for row in session.execute(query)}
 
 
+def model_sizes_gib(session: Session, result_ids: Iterable[str]) -> dict[str, float]:
+    """Returns the size of each model, from the latest of these results that states it."""
+    size = ResultRow.document["facts"][MODEL_BYTES].as_float()
+    query = select(ResultRow.model, size).where(ResultRow.id.in_(set(result_ids))).order_by(ResultRow.night)
+    return {model: found / 2**30 for model, found in session.execute(query) if found}
+
+
 def measurement_rows(session: Session, result_id: str) -> Sequence[MeasurementRow]:
     """In the order of the result's measurements."""
     return session.scalars(
@@ -99,17 +139,43 @@ def previous_result(session: Session, own: ResultRow) -> ResultRow | None:
     return session.scalar(query.order_by(ResultRow.night.desc(), ResultRow.started_at.desc()).limit(1))
 
 
-def comparable_names(session: Session, by: str) -> list[str]:
-    """The dates, environments, drivers or builds that there are, the most recent first."""
+def comparable_names(session: Session, by: str) -> dict[str, date]:
+    """Returns the dates, environments, drivers or builds that there are, each with its last night, latest first."""
     if by == "date":
         nights = select(ResultRow.night).distinct().where(IS_WATCHED).order_by(ResultRow.night.desc())
-        return [str(night) for night in session.scalars(nights.limit(_NAMES_OFFERED))]
+        return {str(night): night for night in session.scalars(nights.limit(_NAMES_OFFERED))}
     if by == "environment":
-        newest_first = sorted(
-            watched_series(session), key=lambda s: (-s[1].toordinal(), s[0].environment_label)
+        last = {
+            series.environment_label: night
+            for series, night in sorted(watched_series(session), key=itemgetter(1))
+        }
+        return dict(sorted(last.items(), key=lambda one: (-one[1].toordinal(), one[0]))[:_NAMES_OFFERED])
+    name, night = _name_column(by), func.max(ResultRow.night)
+    query = select(name, night).join(ResultRow).where(name.is_not(None)).group_by(name)
+    return {
+        row[0]: row[1] for row in session.execute(query.order_by(night.desc(), name).limit(_NAMES_OFFERED))
+    }
+
+
+def _name_column(by: str) -> Any:
+    return FingerprintRow.driver if by == "driver" else FingerprintRow.build
+
+
+def usual_pair(session: Session, by: str, names: Mapping[str, date]) -> tuple[str, str] | None:
+    """Returns the latest old and new name that have a test in common."""
+    tests: dict[str, set[object]] = defaultdict(set)
+    for series, _ in watched_series(session) if by == "environment" else ():
+        tests[series.environment_label].add((series.host, series.suite, series.model, series.test_label))
+
+    @cache
+    def tests_of(name: str) -> set[object]:
+        if by == "environment":
+            return tests[name]
+        query = (
+            select(HISTORY_ID).select_from(ResultRow).join(MeasurementRow).join(Series).join(FingerprintRow)
         )
-        return list(dict.fromkeys(series.environment_label for series, _ in newest_first))[:_NAMES_OFFERED]
-    name = FingerprintRow.driver if by == "driver" else FingerprintRow.build
-    query = select(name).join(ResultRow).where(name.is_not(None)).group_by(name)
-    found = session.scalars(query.order_by(func.max(ResultRow.night).desc(), name).limit(_NAMES_OFFERED))
-    return list(filter(None, found))
+        query = query.where(ResultRow.night == names[name], Series.watched)
+        return set(session.scalars(query.where(IS_WATCHED if by == "date" else _name_column(by) == name)))
+
+    pairs = combinations(list(names)[:_NAMES_TRIED], 2)
+    return next(((old, new) for new, old in pairs if tests_of(old) & tests_of(new)), None)

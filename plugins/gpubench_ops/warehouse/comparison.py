@@ -57,6 +57,8 @@ def compare_stored(
 ) -> Comparison:
     """Compares A and B. Without `by`, they are the first kind of thing that the warehouse has both of."""
     series = {one.id: one for one in session.scalars(select(Series))}
+    if narrowing and series and not any(matches(narrowing.models, one.model) for one in series.values()):
+        raise InputError(f"no model matches {', '.join(narrowing.models)}")
     known: set[str] = set()
     for kind in (by,) if by else get_args(By):
         sides = [_read_side(session, kind, name, series) for name in (old, new)]

@@ -1,24 +1,20 @@
 """What one night's jobs came to."""
 
-import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date, timedelta
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, exists, func, select
+from sqlalchemy import exists, func, select
 from sqlalchemy.orm import Session
 
-from gpubench_ops.analysis.scale import percent_change
-from gpubench_ops.records import WATCHED_PURPOSES, Job, Purpose, Status
+from gpubench_ops.records import TOKENS_PER_S, WATCHED_PURPOSES, Job, Point, Purpose, Status
 from gpubench_ops.records.history import latest_possible_night
-from gpubench_ops.warehouse.history import HISTORY_ID
 from gpubench_ops.warehouse.tables.results import MeasurementRow, PlannedJob, ResultRow, Series
 
 IS_WATCHED = ResultRow.purpose.in_([purpose.value for purpose in WATCHED_PURPOSES])
 _IS_PLANNED = PlannedJob.purpose == Purpose.NIGHTLY.value
-_NIGHTS_COMPARED = 7
 _HOST_REMEMBERED = timedelta(days=14)
 
 
@@ -32,18 +28,6 @@ class Quarantined(NamedTuple):
     series: Series
     value: float | None
     reason: str
-
-
-class Move(NamedTuple):
-    """A night's value, and how far it lies from the median of the nights before it.
-
-    The distance is cheap enough to sort every series by. Only a Change says whether it means anything.
-    """
-
-    history_id: int
-    value: float
-    earlier_nights: int
-    distance_pct: float
 
 
 @dataclass(frozen=True)
@@ -153,28 +137,18 @@ def _silent(session: Session, night: date) -> dict[str, date]:
     return {host: last for host, last in sorted(latest.items()) if last < night}
 
 
-def read_moves(session: Session, night: date) -> list[Move]:
-    """Returns every watched value of the night, the largest move first."""
-    first = night
-    for _ in range(_NIGHTS_COMPARED):
-        first = night_before(session, first) or first
-    values = _values(session, ResultRow.night.between(first, night))
-    moves = []
-    for history_id, by_night in values.items():
-        if (value := by_night.pop(night, None)) is not None:
-            usual = statistics.median(by_night.values() or [value])
-            moves.append(Move(history_id, value, len(by_night), abs(percent_change(usual, value))))
-    return sorted(moves, key=lambda move: (-move.distance_pct, move.history_id))
-
-
-def _values(session: Session, when: ColumnElement[bool]) -> dict[int, dict[date, float]]:
+def read_speeds(session: Session, result_ids: Sequence[str]) -> dict[str, dict[Point, float]]:
+    """Returns each result's valid, watched speeds."""
     row = MeasurementRow
-    query = select(HISTORY_ID, row.night, row.value).select_from(ResultRow).join(row).join(Series)
-    valid = (row.value.is_not(None), row.quarantine.is_(None), row.excluded.is_(None))
-    values: dict[int, dict[date, float]] = defaultdict(dict)
-    for history_id, night, value in session.connection().execute(
-        query.where(when, IS_WATCHED, Series.watched, *valid).order_by(ResultRow.started_at, row.id)
-    ):
-        assert value is not None
-        values[history_id][night] = value
-    return values
+    valid = (
+        row.quarantine.is_(None),
+        row.excluded.is_(None),
+        Series.watched,
+        Series.metric == TOKENS_PER_S.name,
+    )
+    query = select(row.result_id, row.value, Series.test, Series.params).join(Series)
+    speeds: dict[str, dict[Point, float]] = defaultdict(dict)
+    for result_id, value, test, params in session.execute(query.where(row.result_id.in_(result_ids), *valid)):
+        if value is not None:
+            speeds[result_id][TOKENS_PER_S.at(test, **params)] = value
+    return speeds

@@ -9,6 +9,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session, undefer
 
+from gpubench_ops.errors import InputError
 from gpubench_ops.records import Fingerprint, Measurement, Point, Result
 from gpubench_ops.warehouse.tables.results import FingerprintRow, LogRow, MeasurementRow, ResultRow, Series
 
@@ -70,3 +71,12 @@ def _assemble(
     )
     reasons = {position: m.quarantine or m.excluded for position, (m, _) in enumerate(rows)}
     return StoredResult(result, {position: reason for position, reason in reasons.items() if reason})
+
+
+def whole_id(session: Session, start: str) -> str:
+    """Returns the id of the one result whose id starts so. Six characters are the fewest."""
+    matching = select(ResultRow.id).where(ResultRow.id.startswith(start, autoescape=True)).limit(2)
+    found = session.scalars(matching).all() if len(start) >= 6 else []
+    if len(found) != 1:
+        raise InputError(f"{'several results have' if found else 'no result has'} an id like {start!r}")
+    return found[0]

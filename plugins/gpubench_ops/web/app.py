@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 
 from gpubench_ops.discovery import modules_of
 from gpubench_ops.errors import InputError, TemporaryError
-from gpubench_ops.web.rendering import render
+from gpubench_ops.web.rendering import render, stylesheet
 from gpubench_ops.web.sources import Sources
 from gpubench_ops.web.visit import Visitor, root_of
 
@@ -58,7 +58,9 @@ def _explain(request: Request, error: Exception) -> Response:
         status, message = 400, "; ".join(f"{fault['loc'][-1]}: {fault['msg']}" for fault in error.errors())
     else:
         status, message = 400 if isinstance(error, InputError) else 503, str(error)
-    return HTMLResponse(render("error.html", root=root_of(request), status=status, message=message), status)
+    # Whoever is not let in cannot fetch the stylesheet either.
+    values = {"status": status, "message": message, "own_style": stylesheet(), "path": request.url.path}
+    return HTMLResponse(render("error.html", root=root_of(request), **values), status)
 
 
 def check_request(request: Request, *, may_edit: bool) -> None:

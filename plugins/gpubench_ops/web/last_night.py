@@ -4,25 +4,25 @@ from collections.abc import Callable, Iterable, Sequence
 from datetime import date
 from typing import Any, NamedTuple
 
-from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from gpubench_ops.alerts.lifecycle import ACKNOWLEDGED, LISTED, OPEN, STALE
+from gpubench_ops.alerts.lifecycle import ACKNOWLEDGED, OPEN, STALE
 from gpubench_ops.alerts.outbox import undelivered
-from gpubench_ops.alerts.view import AlertView, severity_of, view_alert, view_suspects
+from gpubench_ops.alerts.view import AlertView, most_urgent_first, view_alert, view_suspects
 from gpubench_ops.analysis.change import ALPHA, change_between
 from gpubench_ops.analysis.noise import night_noise
-from gpubench_ops.records import TOKENS_PER_S, Metric, Point, utc_now
+from gpubench_ops.records import TOKENS_PER_S, Metric, Point, Status, utc_now
 from gpubench_ops.records.change import Change
+from gpubench_ops.reports.overview import Entry, Overview, overview, worst_models_first
 from gpubench_ops.warehouse.catalogue import series_by_id
 from gpubench_ops.warehouse.history import read_histories
+from gpubench_ops.warehouse.moves import Move, read_moves
 from gpubench_ops.warehouse.nights import (
-    Move,
     NightOutcome,
     night_after,
     night_before,
-    read_moves,
     read_night,
+    read_speeds,
 )
 from gpubench_ops.warehouse.observations import observe_histories
 from gpubench_ops.warehouse.results import point_of
@@ -34,7 +34,7 @@ _QUIET_ALERTS_SHOWN = 2
 _MOVES_SHOWN = 10
 _MOVES_CONSIDERED = 500
 _TREND_POINTS = 30
-_URGENCY = ("critical", "warning", "info", "low")
+_MODELS_SHOWN = 15
 
 
 class Headline(NamedTuple):
@@ -59,21 +59,25 @@ def alert_trends(session: Session, alerts: Sequence[AlertView]) -> dict[int, lis
 
 
 def last_night(
-    session: Session, metric_of: Callable[[Point], Metric], night: date | None = None
+    session: Session, metric_of: Callable[[Point], Metric], night: date | None = None, *, whole: bool = False
 ) -> dict[str, Any]:
-    """Returns the page's values. Alerts and suspects are as they stand now, so an earlier night shows none."""
+    """Returns the page's values. Alerts and suspects are as they stand now, so an earlier night shows none.
+
+    With `whole`, no list is cut short: it is for a page that cannot link to the rest.
+    """
     latest = night_before(session)
     if (night := night or latest) is None:
         return {"outcome": None}
     outcome, is_latest = read_night(session, night), night == latest
-    active = _most_urgent_first(session) if is_latest else []
+    active = most_urgent_first(session) if is_latest else []
     pressing = [a for a in active if a.kind != "improvement" and a.state in (OPEN, ACKNOWLEDGED)]
     # Good news and muted alerts must not push the night's failures off the screen.
-    listed = active[: min(_ALERTS_SHOWN, len(pressing) + _QUIET_ALERTS_SHOWN)]
+    listed = active if whole else active[: min(_ALERTS_SHOWN, len(pressing) + _QUIET_ALERTS_SHOWN)]
     alerts = [view_alert(session, alert) for alert in listed]
-    suspects = sorted(view_suspects(session), key=lambda s: -abs(s.change_pct or 0)) if is_latest else []
-    moves = read_moves(session, night)
-    shown = _moves_shown(session, night, moves, metric_of)
+    suspects = view_suspects(session) if is_latest else []
+    measured, moves = read_moves(session, night)
+    shown = _moves_shown(session, night, moves, measured, metric_of)
+    table, more_models = read_overview(session, outcome, None if whole else _MODELS_SHOWN)
     return {
         "outcome": outcome,
         "is_latest": is_latest,
@@ -88,33 +92,62 @@ def last_night(
         "alert_count": len(active),
         "suspects": suspects,
         "undelivered": undelivered(session) if is_latest else [],
-        "measured": len(moves),
+        "measured": measured,
+        "overview": table,
+        "more_models": more_models,
         "moves": shown,
         "trends": trends(session, (move.history_id for move, _, _ in shown), night)
         | alert_trends(session, alerts),
     }
 
 
-def _most_urgent_first(session: Session) -> list[Alert]:
-    return sorted(
-        session.scalars(select(Alert).where(Alert.state.in_(LISTED))),
-        key=lambda a: (a.kind == "improvement", LISTED.index(a.state), _URGENCY.index(severity_of(a)), -a.id),
-    )
+def read_overview(
+    session: Session, outcome: NightOutcome, most: int | None, name_of: Callable[[str], str] = str
+) -> tuple[Overview, int]:
+    """Returns the night's table for at most so many models, the worst first, and how many more there are."""
+    results = [row for row in outcome.results if row.model]
+    models = worst_models_first((row.model, Status(row.status)) for row in results)
+    shown = set(models[:most])
+    results = [row for row in results if row.model in shown]
+    speeds, several_hosts = read_speeds(session, [row.id for row in results]), len(outcome.hosts) > 1
+    entries = [
+        Entry(
+            row.model,
+            f"{name_of(row.host)} / " * several_hosts
+            + "+".join(filter(None, [row.environment, row.variant])),
+            *(row.suite, Status(row.status), row.id, speeds.get(row.id, {})),
+        )
+        for row in results
+    ]
+    return overview(entries), len(models) - len(shown)
 
 
 def _moves_shown(
-    session: Session, night: date, moves: list[Move], metric_of: Callable[[Point], Metric]
+    session: Session, night: date, moves: list[Move], measured: int, metric_of: Callable[[Point], Metric]
 ) -> list[tuple[Move, Series, Change | None]]:
-    """Picks the largest moves, and compares each with its earlier nights. On a first night, speeds come first."""
-    series = series_by_id(session, (move.history_id for move in moves[:_MOVES_CONSIDERED]))
+    """Picks the largest moves, and compares each with its earlier nights. On a first night, speeds come first.
+
+    Half of the places are kept for losses, which a night of large gains would hide.
+    """
+    losses = [move for move in moves if move.gain_pct < 0][: _MOVES_SHOWN // 2]
+    moves = list(dict.fromkeys([*losses, *moves[:_MOVES_CONSIDERED]]))
+    series = series_by_id(session, (move.history_id for move in moves))
 
     def interest(move: Move) -> tuple[object, ...]:
         own = series[move.history_id]
         usual = own.params.get("n_ubatch", 512) == 512
         is_speed = own.metric == TOKENS_PER_S.name
-        return -move.distance_pct, not move.earlier_nights, not is_speed, not usual, own.model, own.test
+        return (
+            move not in losses,
+            -abs(move.gain_pct),
+            not move.earlier_nights,
+            not is_speed,
+            not usual,
+            own.model,
+            own.test,
+        )
 
-    picked = sorted(moves[:_MOVES_CONSIDERED], key=interest)[:_MOVES_SHOWN]
+    picked = sorted(moves, key=interest)[:_MOVES_SHOWN]
     histories = observe_histories(session, [move.history_id for move in picked])
 
     def change_of(move: Move) -> Change | None:
@@ -124,12 +157,14 @@ def _moves_shown(
         *before, tonight = (one for one in valued if one.night and one.night <= night)
         metric = metric_of(point_of(series[move.history_id]))
         noise = night_noise(before, metric)
-        alpha = ALPHA / len(moves)  # these were picked as the largest of them all
+        alpha = ALPHA / measured  # these were picked as the largest of them all
         recent = before[-move.earlier_nights :]
         return change_between(recent, [tonight], metric, "unpaired", alpha=alpha, noise=(noise, noise))
 
     shown = [(move, series[move.history_id], change_of(move)) for move in picked]
-    return sorted(shown, key=lambda row: -abs(row[2].change_pct or 0) if row[2] else 0)
+    return sorted(
+        shown, key=lambda row: (row[0].gain_pct >= 0, -abs(row[2].change_pct or 0) if row[2] else 0)
+    )
 
 
 def _headline(

@@ -80,3 +80,7 @@ _templates.globals["wording"] = wording
 
 def render(template: str, **values: Any) -> str:
     return _templates.get_template(template).render(values)
+
+
+def stylesheet() -> str:
+    return (STATIC / "dashboard.css").read_text()

@@ -63,7 +63,7 @@ def over_budget(evidence: Evidence, limits: Limits) -> Finding | None:
         over[0],
         good[-1] if good else None,
         f"{value:,.6g} {evidence.metric.unit} is outside its budget"
-        + ("" if limit is None else f" of {limit:,.6g}"),
+        + (f" of {limit:,.6g}" if limit is not None else f" ({over[-1].reason})" if over[-1].reason else ""),
         cause=cause_of(evidence.notable(changed, over[0])),
         changed=changed,
         change=Change(outcome="worse", old=limit, new=value, change_pct=100 * (value / limit - 1))

@@ -30,7 +30,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("id", nargs="?", metavar="ID")
     parser.add_argument("--until", type=date.fromisoformat, metavar="YYYY-MM-DD", help="for mute")
     parser.add_argument("--note", help="kept with the alert or the excluded result")
-    parser.add_argument("--all", action="store_true", help="list those that are over too")
+    parser.add_argument("--all", action="store_true", help="list those that are over too, and every suspect")
 
 
 def _list(arguments: argparse.Namespace, context: Context) -> int:
@@ -39,7 +39,7 @@ def _list(arguments: argparse.Namespace, context: Context) -> int:
 
     with context.warehouse.reading() as session:
         listing = list_alerts(session, None if arguments.all else LISTED)
-    context.show(listing.model_dump(mode="json"), listing.text())
+    context.show(listing.model_dump(mode="json"), listing.text(every_suspect=arguments.all))
     return FINE
 
 
@@ -80,22 +80,24 @@ def _exclude(arguments: argparse.Namespace, context: Context) -> int:
 
 
 def _triage(arguments: argparse.Namespace, context: Context) -> int:
+    import psutil
+
     from gpubench_ops.alerts import triage, upstream, wording
     from gpubench_ops.alerts.view import view_alert
     from gpubench_ops.reports.links import dashboard_link
 
     if not arguments.id.isdecimal():
         raise InputError(f"an alert's id is a number, not {arguments.id!r}")
-    alert_id = int(arguments.id)
+    alert_id, who = int(arguments.id), psutil.Process().username()
     with context.warehouse.writing() as session:
         if arguments.action == "mute":
             if arguments.until is None:
                 raise InputError("mute needs --until YYYY-MM-DD")
-            triage.mute(session, alert_id, arguments.until, arguments.note)
+            triage.mute(session, alert_id, arguments.until, arguments.note, who)
         elif change := {"ack": triage.acknowledge, "accept": triage.accept, "reopen": triage.reopen}.get(
             arguments.action
         ):
-            change(session, alert_id, arguments.note)
+            change(session, alert_id, arguments.note, who)
         alert = view_alert(session, triage.find_alert(session, alert_id))
         if arguments.action == "upstream":
             markdown = upstream.upstream_markdown(session, alert)

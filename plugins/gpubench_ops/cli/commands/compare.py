@@ -33,12 +33,21 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("new", metavar="B", help="another of the same kind")
     parser.add_argument("--measure", action="store_true", help="run both now, in pairs")
     add_narrowing(parser)
-    parser.add_argument("--suite", dest="suites", action="append", default=[], metavar="NAME", help="only this suite")
     parser.add_argument(
-        "--precision", type=float, metavar="POINTS", help="measure until each change is known this well (default: 2)"
+        "--suite", dest="suites", action="append", default=[], metavar="NAME", help="only this suite"
     )
-    parser.add_argument("--max-pairs", type=int, metavar="N", help="but no more than so many pairs (default: 30)")
-    parser.add_argument("--exact", action="store_true", help="compare with A itself, and not with the merge base")
+    parser.add_argument(
+        "--precision",
+        type=float,
+        metavar="POINTS",
+        help="measure until each change is known this well (default: 2)",
+    )
+    parser.add_argument(
+        "--max-pairs", type=int, metavar="N", help="but no more than so many pairs (default: 30)"
+    )
+    parser.add_argument(
+        "--exact", action="store_true", help="compare with A itself, and not with the merge base"
+    )
     parser.add_argument("--backend", help="that of a side which is not in the config, if it cannot be seen")
 
 
@@ -84,7 +93,11 @@ def _measure(arguments: argparse.Namespace, context: Context) -> int:
         answer = compare_builds(*place, question, effort, configured=configured)
         document = answer.model_dump(mode="json")
     context.show(document, answer_markdown(answer))
-    lacking = _unchecked(answer.series) if question.has_container and not (question.suites or question.tests) else []
+    lacking = (
+        _unchecked(answer.series)
+        if question.has_container and not (question.suites or question.tests)
+        else []
+    )
     if lacking:
         log.error("This is no pass: nothing was compared for %s", ", ".join(lacking))
     return FOUND_A_PROBLEM if lacking or fails_a_gate(answer.series) else FINE
@@ -98,7 +111,9 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     if arguments.measure:
         return _measure(arguments, context)
     if has_llama_options(arguments) or any(getattr(arguments, name) for name in _ONLY_TO_MEASURE):
-        raise InputError("flags, presets, suites, sizes and repeats choose what to measure, so they need --measure")
+        raise InputError(
+            "flags, presets, suites, sizes and repeats choose what to measure, so they need --measure"
+        )
     with context.warehouse.reading() as session:
         comparison = compare_stored(
             session,

@@ -1,4 +1,4 @@
-"""gpubench report"""
+"""`gpubench report`: the site."""
 
 import argparse
 from pathlib import Path
@@ -11,6 +11,9 @@ from gpubench_ops.errors import InputError
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, metavar="DIR", help="instead of reports/html in the state folder")
     parser.add_argument("--date", type=date_option, metavar="DATE", help="this night instead of the last")
+    parser.add_argument(
+        "--private", action="store_true", help="add host names, notes, failures' messages and dashboard links"
+    )
 
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:
@@ -25,9 +28,9 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
         if (night := arguments.date) and not read_night(session, night).hosts:
             nearest = night_before(session, night) or night_after(session, night)
             raise InputError(f"nothing ran on {night}" + (f"; try {nearest}" if nearest else ""))
-        files = write_report(session, context.alert_settings, folder, night)
-    context.show({"files": [str(path) for path in files]}, "\n".join(f"Wrote {path}" for path in files))
+        files = write_report(session, context.alert_settings, folder, night, private=arguments.private)
+    context.show({"files": [str(path) for path in files]}, f"Wrote {len(files)} files. Open {files[0]}")
     return FINE
 
 
-COMMAND = Command("report", "write Last night and Matrix as static HTML", _add_arguments, _run)
+COMMAND = Command("report", "write the results as a site for a static host", _add_arguments, _run)

@@ -66,12 +66,13 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
 def _after_the_night(summary: "Summary", context: Context) -> int:
     from gpubench_ops.alerts.listing import list_alerts
     from gpubench_ops.experiments.investigation import follow_up_night
+    from gpubench_ops.night.report_head import head_of
     from gpubench_ops.night.spool import spool_problems
 
     follow_up_night(context.config, context.warehouse, context.host)
     with context.warehouse.reading() as session:
         listing = list_alerts(session)
-    text = f"{summary.report.read_text()}\n{listing.text()}\n\nReport: {summary.report}"
+    text = "\n\n".join([head_of(summary.report), *listing.undelivered, f"Report: {summary.report}"])
     context.show(summary_document(summary) | listing.model_dump(mode="json"), text)
     return FOUND_A_PROBLEM if summary.red or spool_problems() or listing.has_open("regression") else FINE
 

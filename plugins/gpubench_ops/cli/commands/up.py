@@ -3,12 +3,28 @@
 import argparse
 import sys
 import time
+from datetime import datetime
+from typing import TYPE_CHECKING
+from zoneinfo import ZoneInfo
 
 from gpubench_ops.cli.command import FINE, Command, Context
+
+if TYPE_CHECKING:
+    from gpubench_ops.config import Config
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--port", type=int, default=8080, help="on 127.0.0.1 (default: 8080)")
+
+
+def _nights(config: "Config") -> str:
+    from croniter import croniter
+
+    upcoming = croniter(config.schedule, datetime.now(ZoneInfo(config.timezone))).get_next(datetime)
+    return (
+        f"The next night starts at {upcoming:%Y-%m-%d %H:%M %Z}. A host's first night runs at once;"
+        " after that, a night whose window has closed measures nothing. Trigger gpubench_nightly to run one now."
+    )
 
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:
@@ -23,7 +39,7 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
         context.show(
             {"url": airflow.url, "user": "admin", "password_file": airflow.password_file},
             f"Airflow is up at {airflow.url}\nLog in as admin; the password is in {airflow.password_file}\n"
-            "Ctrl-C stops it.",
+            f"{_nights(context.config)}\nCtrl-C stops it.",
         )
         sys.stdout.flush()
         try:

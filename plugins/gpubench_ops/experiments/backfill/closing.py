@@ -1,5 +1,7 @@
 """Keeps a backfill's dates until the last one is done, then writes its one verdict and sends its one message."""
 
+from pathlib import Path
+
 from sqlalchemy import delete, select, update
 
 from gpubench_ops.alerts import outbox
@@ -7,6 +9,8 @@ from gpubench_ops.config import Config
 from gpubench_ops.experiments.backfill.by_commit import judge_backfill
 from gpubench_ops.experiments.backfill.planning import BackfillDate
 from gpubench_ops.experiments.driver_verdicts import write_report
+from gpubench_ops.home import state_folder, write_atomically
+from gpubench_ops.records import content_id
 from gpubench_ops.records.verdict import DriverVerdict
 from gpubench_ops.reports.comparison import verdict_message
 from gpubench_ops.warehouse import Warehouse
@@ -19,6 +23,17 @@ def open_date(warehouse: Warehouse, run: str, day: BackfillDate) -> None:
     row = BackfillDateRow(run=run, host=day.host, finished=False, document=day.model_dump(mode="json"))
     with warehouse.writing() as session:
         session.merge(row)
+    write_atomically(_kept(run, day.host), day.model_dump_json(), mode=0o600)
+
+
+def _kept(run: str, host: str) -> Path:
+    return state_folder("plans") / f"{content_id(run, host)}.date"  # it goes when its plan does
+
+
+def reopen_date(warehouse: Warehouse, run: str, host: str) -> None:
+    """Makes a date wait for a verdict again, for when one of its jobs runs a second time."""
+    if (kept := _kept(run, host)).exists():
+        open_date(warehouse, run, BackfillDate.model_validate_json(kept.read_bytes()))
 
 
 def finish_date(warehouse: Warehouse, run: str) -> dict[str, bool]:

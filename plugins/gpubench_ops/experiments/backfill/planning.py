@@ -1,5 +1,6 @@
 """Plans and runs one date of a backfill: that date's llama.cpp, on today's driver."""
 
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ from gpubench_ops.runner.registry import all_suites
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.results import read_results
 from gpubench_ops.warehouse.tables.results import ResultRow
+
+log = logging.getLogger(__name__)
 
 
 class GaveWay(TemporaryError):
@@ -136,7 +139,9 @@ def plan_backfill(
     return Backfill(plan, BackfillDate(host=host, night=night, targets=shown, notes=notes))
 
 
-def run_backfill_job(config: Config, warehouse: Warehouse | None, job: Job) -> list[Result]:
+def run_backfill_job(
+    config: Config, warehouse: Warehouse | None, job: Job, *, failures_too: bool = False
+) -> list[Result]:
     """Measures what the job still lacks. If another run takes the host, it stops and raises GaveWay."""
     gave_way = False
 
@@ -150,9 +155,10 @@ def run_backfill_job(config: Config, warehouse: Warehouse | None, job: Job) -> l
     if warehouse and not read_host_state(job.host).refusal:
         target, spooled = Target.of(job, Surveys().of(job)), spooled_results()
         with warehouse.reading() as session:
-            left = lacking(session, target, spooled)
+            left = lacking(session, target, spooled, failures_too=failures_too)
     if left is None:
         return [refused(job, spool_folder(), JobFailed(Status.DEFERRED, "it has been measured meanwhile"))]
+    log.info("%s, at the commit of %s", job.label, job.night)
     idle_wait_s = 60 * config.hosts[job.host].idle_wait_minutes
     results = run_job(left, spool_folder(), idle_wait_s=idle_wait_s, give_way=give_way)
     if gave_way:

@@ -20,7 +20,8 @@ INTERRUPTED = (Status.DEFERRED, Status.CANCELLED)
 
 # Other runs may have used other programs, or a single process, under the environment's name.
 _COMPARABLE = [Purpose.NIGHTLY.value, Purpose.BACKFILL.value]
-_SAYS_NOTHING = (*INTERRUPTED, Status.BUILD_FAILED, Status.ENVIRONMENT_ERROR)
+# These say that the job did not reach the driver, and nothing of how the driver does.
+_SAYS_NOTHING = (*INTERRUPTED, Status.BUILD_FAILED, Status.ENVIRONMENT_ERROR, Status.CPU_FALLBACK)
 _LATEST_RESULTS = 60
 
 
@@ -99,11 +100,16 @@ def _settles(measurement: Measurement, result: Result) -> bool:
 
 
 def lacking(
-    session: Session, target: Target, spooled: Sequence[StoredResult], *, thorough: bool = False
+    session: Session,
+    target: Target,
+    spooled: Sequence[StoredResult],
+    *,
+    thorough: bool = False,
+    failures_too: bool = False,
 ) -> Job | None:
     """Returns the target's job, cut down to the points that have no answer yet.
 
-    With `thorough`, a stored result with too few repeats does not count.
+    With `thorough`, a stored result with too few repeats does not count. With `failures_too`, nor does a failure.
     """
     job = target.job
     settled = {
@@ -111,7 +117,9 @@ def lacking(
         for stored in (*spooled, *results_of(session, job, target.commit))
         if target.is_met_by(stored.result) and not (thorough and stored.result.job.repeats < job.repeats)
         for position, measurement in enumerate(stored.result.measurements)
-        if position not in stored.held_back and _settles(measurement, stored.result)
+        if position not in stored.held_back
+        and _settles(measurement, stored.result)
+        and not (failures_too and measurement.is_failure)
     }
     wanted = [point for point in job.points if point.watched] or job.points
     if settled.issuperset(wanted):

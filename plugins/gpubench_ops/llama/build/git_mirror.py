@@ -106,7 +106,9 @@ class GitMirror:
         except JobFailed as failure:
             if not re.search("find remote ref|invalid refspec|single revision", failure.reason):
                 raise
-        raise JobFailed(Status.BUILD_FAILED, f"{without_password(self._url)} has no such branch, tag or commit")
+        raise JobFailed(
+            Status.BUILD_FAILED, f"{without_password(self._url)} has no such branch, tag or commit"
+        )
 
     def merge_base(self, one: str, other: str) -> str:
         return git(self._folder, "merge-base", one, other)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from sqlalchemy import Select, func, insert, or_, select
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, aliased
 
 from gpubench_ops.records import content_id, utc_now
 from gpubench_ops.suites.conv.dataset import cells, row_text
@@ -89,7 +89,15 @@ def current_versions(session: Session) -> list[ConvVersionRow]:
 def find_versions(*, unchanged_too: bool) -> Select[Any]:
     row = ConvVersionRow
     query = select(row).order_by(row.created_at.desc())
-    return query if unchanged_too else query.where(or_(row.added > 0, row.removed > 0, ~row.published))
+    earlier = aliased(row)
+    before = select(earlier.sha256).where(
+        earlier.folder == row.folder, earlier.published, earlier.created_at < row.created_at
+    )
+    # The files also change where only the tests' names do.
+    differs = row.sha256 != before.order_by(earlier.created_at.desc()).limit(1).scalar_subquery()
+    return (
+        query if unchanged_too else query.where(or_(row.added > 0, row.removed > 0, ~row.published, differs))
+    )
 
 
 def stored_changes(session: Session, version: ConvVersionRow) -> list[ShapeChange]:

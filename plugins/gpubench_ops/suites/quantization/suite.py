@@ -152,6 +152,9 @@ def _with_budget_marks(measurement: Measurement, limit: float, configured: bool)
     if measurement.value is None:
         return measurement
     missed = measurement.value > limit if measurement.better == "lower" else measurement.value < limit
+    if missed:
+        bound = "at most" if measurement.better == "lower" else "at least"
+        measurement = measurement.replace(reason=f"{bound} {limit:g} {measurement.unit}")
     return marked(measurement, *["over_budget"] * missed, *["budget_configured"] * configured)
 
 

@@ -72,7 +72,8 @@ def derived_measurement(
     if point.test == DECLARED:
         declared = next(one for one in assessment.declared if one.batch_size == point.params["batch_size"])
         over = ["over_budget"] * (declared.significant and declared.change_pct > 0)
-        return point.measured([[declared.predicted_mib]], marks=[*over, "budget_configured"], runs=runs)
+        found = point.measured([[declared.predicted_mib]], marks=[*over, "budget_configured"], runs=runs)
+        return found.replace(reason=f"{declared.declared_mib:,.0f} MiB is declared") if over else found
     advice = next(one for one in assessment.recommendations if one.budget_mib == point.params["budget_mib"])
     if point.test == VERIFICATION:
         return _verification(point, advice, checks)
@@ -82,7 +83,12 @@ def derived_measurement(
         "over_budget": advice.max_batch is None or advice.verdict == "failed",
         "budget_configured": configured,
     }
-    return point.measured([[advice.max_batch or 0]], marks=filter(marks.get, marks), runs=runs)
+    found = point.measured([[advice.max_batch or 0]], marks=filter(marks.get, marks), runs=runs)
+    return (
+        found.replace(reason=f"it must fit in {advice.budget_mib:,.0f} MiB")
+        if marks["over_budget"]
+        else found
+    )
 
 
 def _coefficient(point: Point, formula: "Formula", runs: Sequence[int]) -> Measurement:

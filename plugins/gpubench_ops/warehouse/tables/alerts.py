@@ -23,7 +23,7 @@ class Alert(Base):
     opened_at: Mapped[datetime]
     closed_at: Mapped[datetime | None]
     muted_until: Mapped[date | None]
-    note: Mapped[str | None]
+    note: Mapped[str | None]  # the latest
     # Since when it is held back for runs that may tell its cause. NULL: ready to be told.
     held_since: Mapped[datetime | None]
     bisection_id: Mapped[str | None] = mapped_column(ForeignKey("bisections.id"))
@@ -32,6 +32,20 @@ class Alert(Base):
     members: Mapped[list["AlertMember"]] = relationship(
         back_populates="alert", lazy="selectin", order_by="AlertMember.id"
     )
+    steps: Mapped[list["TriageStep"]] = relationship(order_by="TriageStep.id")
+
+
+class TriageStep(Base):
+    """What somebody did with an alert. Of release 0.1.0's triage only the last note is known."""
+
+    __tablename__ = "triage_steps"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    alert_id: Mapped[int] = mapped_column(ForeignKey("alerts.id"), index=True)
+    at: Mapped[datetime | None]
+    who: Mapped[str | None]
+    action: Mapped[str]
+    note: Mapped[str | None]
 
 
 class AlertMember(Base):
@@ -94,6 +108,9 @@ class Watch(Base):
         ForeignKey("results.id")
     )  # only release 0.1.0 wrote it
     new_result_id: Mapped[str | None] = mapped_column(ForeignKey("results.id"))
+    # Its latest value against those before, so that a page need not read every history to find the largest moves.
+    moved_night: Mapped[date | None]
+    moved_pct: Mapped[float | None]  # positive is better
 
 
 class Rerun(Base):

@@ -67,12 +67,12 @@ def act(
     note: Annotated[str, Form(max_length=2000)] = "",
     until: Annotated[date | None, Form()] = None,
 ) -> Response:
-    signed = f"{note.strip()} ({visit.visitor.name})" if note.strip() else None
+    signed = note.strip() or None, visit.visitor.name
     with visit.warehouse.writing() as session:
         if action != "mute":
-            _ACTIONS[action](session, alert_id, signed)
+            _ACTIONS[action](session, alert_id, *signed)
         elif until:
-            triage.mute(session, alert_id, until, signed)
+            triage.mute(session, alert_id, until, *signed)
         else:
             raise InputError("give the date until which to mute the alert")
     return visit.redirect("alerts", alert_id)

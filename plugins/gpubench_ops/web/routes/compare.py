@@ -7,7 +7,7 @@ from sqlalchemy import select
 
 from gpubench_ops.errors import InputError
 from gpubench_ops.records.change import By
-from gpubench_ops.warehouse.catalogue import comparable_names
+from gpubench_ops.warehouse.catalogue import comparable_names, usual_pair
 from gpubench_ops.warehouse.comparison import Narrowing, compare_stored
 from gpubench_ops.warehouse.paging import page_of, read_page
 from gpubench_ops.warehouse.tables.verdicts import VerdictRow
@@ -41,10 +41,13 @@ def compare(
                 problem = str(error)
         rows = [*comparison.series, *comparison.unmatched] if comparison else []
         newest = select(VerdictRow).order_by(VerdictRow.made_at.desc())
+        names = comparable_names(session, by)
+        if not (old and new) and len(names) > 1:
+            old, new = usual_pair(session, by, names) or list(names)[1::-1]
         return visit.page(
             "compare.html",
             form={"by": by, "old": old, "new": new, "model": model},
-            names=list(dict.fromkeys([*comparable_names(session, by), *filter(None, (old, new))])),
+            names={**names, **{name: None for name in (old, new) if name and name not in names}},
             comparison=comparison,
             problem=problem,
             tally=Counter(row.outcome for row in rows),

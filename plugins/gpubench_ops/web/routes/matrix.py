@@ -12,9 +12,11 @@ _MODELS_A_PAGE = 25
 
 
 @router.get("/matrix")
-def matrix(visit: Visiting, test: str = "", q: Words = "", page: PageNumber = 1) -> Response:
+def matrix(
+    visit: Visiting, test: str = "", q: Words = "", older: bool = False, page: PageNumber = 1
+) -> Response:
     with visit.warehouse.reading() as session:
-        contests = read_contests(session)
+        contests = read_contests(session, older_too=older)
         if not contests:
             return visit.page("matrix.html", matrix=None)
         wanted = next((contest for contest in contests if test in ("", contest.id)), None)
@@ -23,4 +25,4 @@ def matrix(visit: Visiting, test: str = "", q: Words = "", page: PageNumber = 1)
         models = [model for model in contest.models if all(word in model.casefold() for word in words)]
         listed = page_of(models, page, _MODELS_A_PAGE)
         table = read_matrix(session, contest, listed.items, visit.settings.metric)
-        return visit.page("matrix.html", matrix=table, contests=contests, listed=listed, q=q)
+        return visit.page("matrix.html", matrix=table, contests=contests, listed=listed, q=q, older=older)

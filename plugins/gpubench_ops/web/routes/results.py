@@ -5,6 +5,7 @@ from datetime import date
 from typing import Annotated
 
 from fastapi import APIRouter, Form, Response
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.alerts import triage
@@ -22,19 +23,38 @@ from gpubench_ops.web.visit import PageNumber, RowNumber, Visiting, Words, downl
 
 router = APIRouter()
 
+_HINT = "A task's result arrives when its host's quality check has run."
 _LOG_END = 200_000  # characters of each end that a page shows
 
 
 def _stored(session: Session, result_id: str) -> StoredResult:
-    hint = "A task's result arrives when its host's quality check has run."
-    return found(read_result(session, result_id), f"The warehouse has no result {result_id}. {hint}")
+    return found(read_result(session, result_id), f"The warehouse has no result {result_id}. {_HINT}")
 
 
 @router.get("/results")
 def all_results(visit: Visiting, q: Words = "", night: date | None = None, page: PageNumber = 1) -> Response:
     with visit.warehouse.reading() as session:
         listed = read_page(session, catalogue.find_results(q, night), page)
-        return visit.page("result_list.html", q=q, night=night, listed=listed)
+        fingerprints = catalogue.read_fingerprints(session, (row.fingerprint_id for row in listed.items))
+        return visit.page("result_list.html", q=q, night=night, listed=listed, fingerprints=fingerprints)
+
+
+@router.get("/jobs/{job_id}")
+def of_job(visit: Visiting, job_id: str) -> Response:
+    latest = select(ResultRow.id).filter_by(job_id=job_id).order_by(ResultRow.finished_at.desc()).limit(1)
+    with visit.warehouse.reading() as session:
+        return visit.redirect(
+            "results", found(session.scalar(latest), f"This job has no result yet. {_HINT}")
+        )
+
+
+@router.get("/results/{result_id}/log")
+def telling_log(visit: Visiting, result_id: str) -> Response:
+    """The log of the process that failed, or else of the last. With no log, the result says why it failed."""
+    with visit.warehouse.reading() as session:
+        runs, kept = _stored(session, result_id).result.runs, catalogue.log_names(session, result_id)
+    logged = [(run.status.is_failure, position) for position, run in enumerate(runs) if run.log in kept]
+    return visit.redirect("results", result_id, *(("logs", max(logged)[1]) if logged else ()))
 
 
 def _most_telling(runs: dict[int, Run]) -> int | None:

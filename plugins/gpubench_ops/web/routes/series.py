@@ -63,5 +63,4 @@ def one_series(
 @router.get("/suspects")
 def suspects(visit: Visiting, page: PageNumber = 1) -> Response:
     with visit.warehouse.reading() as session:
-        largest_first = sorted(view_suspects(session), key=lambda suspect: -abs(suspect.change_pct or 0))
-        return visit.page("suspects.html", listed=page_of(largest_first, page))
+        return visit.page("suspects.html", listed=page_of(view_suspects(session), page))

@@ -1,0 +1,85 @@
+"""One night as one table: models by environments, with their main speeds and whatever failed."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gpubench_ops.records import TOKENS_PER_S, Point, Status
+from gpubench_ops.records.measurement import point_label
+
+USUAL_TESTS = ("pp512", "tg128")
+UBATCH = "n_ubatch"
+
+
+class Entry(NamedTuple):
+    """What came of one job."""
+
+    model: str
+    environment: str
+    suite: str
+    status: Status
+    result_id: str
+    values: Mapping[Point, float]  # the valid ones
+
+
+@dataclass
+class Cell:
+    speed: float | None = None
+    result_id: str | None = None
+    failures: list[Entry] = field(default_factory=list)
+    otherwise: str = "-"  # with no speed and no failure
+
+
+class Row(NamedTuple):
+    model: str
+    test: str  # empty for a model with no speed
+    cells: list[Cell]
+
+
+class Overview(NamedTuple):
+    environments: list[str]
+    rows: list[Row]
+
+
+def _speeds(entries: Iterable[Entry]) -> dict[str, dict[str, tuple[float, str]]]:
+    """Returns each llama-bench test's speed and result in each environment, at its best ubatch."""
+    speeds: dict[str, dict[str, tuple[float, str]]] = defaultdict(dict)
+    for entry in entries:
+        for point, value in entry.values.items():
+            if point.metric == TOKENS_PER_S.name and point.watched and point.test[:2] in ("pp", "tg"):
+                own = speeds[point_label(point.test, {k: v for k, v in point.params.items() if k != UBATCH})]
+                own[entry.environment] = max((value, entry.result_id), own.get(entry.environment, (0, "")))
+    return speeds
+
+
+def _rows(model: str, entries: Sequence[Entry], environments: Sequence[str]) -> list[Row]:
+    speeds = _speeds(entries)
+    by_prominence = sorted(
+        speeds, key=lambda t: (-len(speeds[t]), t.split()[0] not in USUAL_TESTS, len(t), t)
+    )
+    tests = [test for kind in ("pp", "tg") for test in [t for t in by_prominence if t.startswith(kind)][:1]]
+    rows = [
+        Row(model, test, [Cell(*speeds[test].get(name, (None, None))) for name in environments])
+        for test in tests or [""]
+    ]
+    for cell, name in zip(rows[0].cells, environments, strict=True):
+        own = [entry for entry in entries if entry.environment == name]
+        cell.failures = [entry for entry in own if entry.status.is_failure]
+        if own and not cell.result_id:
+            cell.otherwise, cell.result_id = max(own, key=lambda e: e.status).status.value, own[0].result_id
+    return rows
+
+
+def worst_models_first(jobs: Iterable[tuple[str, Status]]) -> list[str]:
+    failures: Counter[str] = Counter()
+    for model, status in jobs:
+        failures[model] += status.is_failure
+    return sorted(filter(None, failures), key=lambda model: (-failures[model], model.casefold()))
+
+
+def overview(entries: Sequence[Entry]) -> Overview:
+    environments = sorted({entry.environment for entry in entries if entry.model})
+    models = worst_models_first((entry.model, entry.status) for entry in entries)
+    rows = (_rows(model, [e for e in entries if e.model == model], environments) for model in models)
+    return Overview(environments, [row for own in rows for row in own])

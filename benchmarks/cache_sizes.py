@@ -25,10 +25,10 @@ def outcome(server: Path, model: Path) -> str:
         return f"refused: {error}"
     for unified in (False, True):
         flags = f"-c {CONTEXT} -np {SLOTS} {'-kvu' if unified else '-no-kvu'} -fa on -fit off -v --no-warmup"
-        command = [server, "-m", model, *flags.split(), "--host", "127.0.0.1", "--port", "0"]
+        command = [str(server), "-m", str(model), *flags.split(), "--host", "127.0.0.1", "--port", "0"]
         with subprocess.Popen(command, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL) as process:
             lines = []
-            for line in process.stderr:
+            for line in process.stderr or ():
                 lines.append(line.decode(errors="replace"))
                 if b"sched_reserve" in line:  # the caches are allocated
                     break

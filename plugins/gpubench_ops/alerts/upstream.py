@@ -96,8 +96,9 @@ def upstream_markdown(session: Session, alert: AlertView) -> str:
     )
     parts = [
         setup_table(setup),
-        alert.bisection
-        and text(f"First bad commit: {bisection_line(alert.bisection.replace(case=lead.test_label))}"),
+        ""
+        if not alert.bisection
+        else text(f"First bad commit: {bisection_line(alert.bisection.replace(case=lead.test_label))}"),
         table(["model", "test", "metric", "first bad night", "change"], rows),
         text(f"Evidence: {lead.evidence}. Output: {checks_output}."),
         "\n".join(

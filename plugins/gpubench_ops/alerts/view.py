@@ -65,7 +65,9 @@ class StepView(Record):
 
     def __str__(self) -> str:
         said = " ".join(
-            filter(None, [self.action, self.who and f"by {self.who}", self.at and f"on {self.at:%F}"])
+            filter(
+                None, [self.action, self.who and f"by {self.who}", f"on {self.at:%F}" if self.at else None]
+            )
         )
         return f"{said}: {self.note}" if self.note else said
 

@@ -129,12 +129,11 @@ def bisect_between(
     config: Config, warehouse: Warehouse, host: str, good: str, bad: str, narrowing: Narrowing
 ) -> list[Bisection]:
     """Searches on the first chosen case that is worse, or newly failing, at `bad`, for each of its culprits."""
-    chosen = (
-        () if tuple(patterns) == ("*",) else patterns
-        for patterns in (narrowing.environments, narrowing.models)
+    environments, models = (
+        () if tuple(own) == ("*",) else own for own in (narrowing.environments, narrowing.models)
     )
     question = Question(
-        Side(good), Side(bad), *chosen, tests=narrowing.tests, exact=True, checks_output=False
+        Side(good), Side(bad), environments, models, tests=narrowing.tests, exact=True, checks_output=False
     )
     experiments, unmeasured = between_builds(config, host, question).experiments, []
     with by_hand(config, warehouse, host) as experimenter:

@@ -188,8 +188,9 @@ class LlamaRuns:
         """Has llama-perplexity record a text's logits. Whether it did, only that file shows."""
         program = self._bench.llama.program("llama-perplexity")
         params = self._settings(program, params) | {"n_ubatch": params["n_ubatch"]}
-        files = {"text": self._bench.inside(text), "logits": self._bench.inside(logits)}
-        finished = self._run(program, partial(perplexity_arguments, params=params, **files), label, None)
+        inside = self._bench.inside
+        arguments = partial(perplexity_arguments, params=params, text=inside(text), logits=inside(logits))
+        finished = self._run(program, arguments, label, None)
         if finished.ok:
             self.check_load(finished, params)
         return finished

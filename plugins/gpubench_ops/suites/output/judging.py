@@ -44,7 +44,9 @@ def judge_output(
 ) -> Judgement:
     """Both passes must be finite. `limit` takes the place of the one that follows from the floor."""
     digest = batch.digest()
-    itself = _check(decode, digest, "its own batched pass", limit or limit_for(reference and reference.floor))
+    itself = _check(
+        decode, digest, "its own batched pass", limit or limit_for(reference.floor if reference else None)
+    )
     own = Reference(label, itself.divergence.kl if itself.divergence else 0, digest, decode.digest())
     if reference is None:
         return Judgement({BATCH: Check(), DECODE: Check(), BOTH: itself}, own)

@@ -75,7 +75,11 @@ class Output(Suite[OutputSettings]):
 
     def plan(self, settings: OutputSettings, environment: Environment, models: Sequence[Model]) -> list[Case]:
         passage(settings.text, settings.context)  # names a file that cannot be read
-        params = {"context": settings.context, "n_ubatch": settings.ubatch, **passage_params(settings.text)}
+        params: Settings = {
+            "context": settings.context,
+            "n_ubatch": settings.ubatch,
+            **passage_params(settings.text),
+        }
         points = [
             m.at(test, **params) for test in (BATCH, DECODE, BOTH) for m in (KL_DIVERGENCE, SAME_TOP_PCT)
         ]

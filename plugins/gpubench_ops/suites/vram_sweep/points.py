@@ -73,7 +73,7 @@ def derived_measurement(
         declared = next(one for one in assessment.declared if one.batch_size == point.params["batch_size"])
         over = ["over_budget"] * (declared.significant and declared.change_pct > 0)
         found = point.measured([[declared.predicted_mib]], marks=[*over, "budget_configured"], runs=runs)
-        return found.replace(reason=f"{declared.declared_mib:,.0f} MiB is declared") if over else found
+        return found.replace(reason=f"{declared.expected_mib:,.0f} MiB is declared") if over else found
     advice = next(one for one in assessment.recommendations if one.budget_mib == point.params["budget_mib"])
     if point.test == VERIFICATION:
         return _verification(point, advice, checks)

@@ -21,11 +21,20 @@ COPY --chown=gpubench dags /opt/gpubench/dags
 USER gpubench
 WORKDIR /var/lib/gpubench
 
+# Ubuntu 24.04's glslc and headers are too old for coopmat2 and integer dot products, and llama.cpp would build
+# without them, saying nothing.
+FROM mambaorg/micromamba:2 AS vulkan
+USER root
+RUN micromamba create --yes --prefix /opt/vulkan --channel conda-forge \
+        shaderc libvulkan-headers libvulkan-loader spirv-headers
+
 # What builds llama.cpp for Vulkan, beside the base image's own compiler.
 FROM server AS worker
 USER root
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        ccache g++ glslc libegl1 libvulkan-dev libxext6 mesa-vulkan-drivers spirv-headers vulkan-tools \
+        ccache g++ libegl1 libxext6 mesa-vulkan-drivers vulkan-tools \
     && rm -rf /var/lib/apt/lists/*
+COPY --from=vulkan /opt/vulkan /opt/vulkan
+ENV VULKAN_SDK=/opt/vulkan PATH=$PATH:/opt/vulkan/bin
 USER gpubench

@@ -172,7 +172,7 @@ services:
       context: .
       target: worker
       args:
-        BASE: ${ROCM_IMAGE:-rocm/dev-ubuntu-24.04:7.1-complete}
+        BASE: ${ROCM_IMAGE:-rocm/dev-ubuntu-24.04:7.2.4-complete}
     devices: [/dev/kfd, /dev/dri]
     group_add: ["${VIDEO_GID:-44}", "${RENDER_GID:-992}"]
 

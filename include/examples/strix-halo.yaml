@@ -17,21 +17,23 @@ x-vulkan: &vulkan
 hosts:
   halo:
     gpus:
-      # The only GPU needs no `device`. The desktop shares its memory.
-      radeon-8060s: {idle_mib: 1024}
+      # The only GPU needs no `device`. A desktop at rest may share it.
+      radeon-8060s: {}
     models: [~/models]
     window_hours: 7
     environments:
-      rocm-6.4.2:
+      # Upstream no longer has the containers llama-rocm-6.4.2, llama-rocm-7beta and llama-rocm-7rc.
+      # If you still do, add each like these.
+      rocm-6.4.4:
         <<: *rocm
-        container: llama-rocm-6.4.2
-      rocm-7beta:
+        container: llama-rocm-6.4.4
+      therock-nightly:
         <<: *rocm
-        container: llama-rocm-7beta
-      rocm-7rc:
+        container: llama-therock-nightly
+      rocm-7.14:
         <<: *rocm
-        container: llama-rocm-7rc
-        variants:  # measured besides the plain environment, as rocm-7rc+hblt0
+        container: llama-rocm-7.14
+        variants:  # measured besides the plain environment, as rocm-7.14+hblt0
           hblt0:
             variables: {ROCBLAS_USE_HIPBLASLT: "0"}
       vulkan-amdvlk:

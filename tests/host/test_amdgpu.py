@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpubench_ops.host.gpus import amdgpu
-from gpubench_ops.host.gpus.amdgpu import parse_fdinfo
 from gpubench_ops.host.gpus.device import Unreadable, if_readable
+from gpubench_ops.host.gpus.drm_clients import parse_fdinfo
 from tests.llama.tiny_source import write_tree
 
 ADDRESS = "0000:c1:00.0"

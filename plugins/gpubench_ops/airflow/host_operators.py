@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime, timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Context
@@ -77,16 +78,16 @@ class PlanOperator(HostOperator):
 
     def _plan_night(self, config: Config, host: str, context: Context) -> "Plan":
         from gpubench_ops.night.planning import plan_night
-        from gpubench_ops.night.standalone import warehouse_if_up
+        from gpubench_ops.night.standalone import plan_with_what_is_up
 
         started = _window_opens(config, host, context)
         if utc_now() < started + timedelta(hours=config.hosts[host].window_hours):
             session = self.session(config, context)
             session.open()
             session.begin_night()
-        warehouse = warehouse_if_up(config)
-        plan = plan_night(
-            config, host, warehouse, as_of=moment_of(context), started=started, suites=self.suites
+        plan = plan_with_what_is_up(
+            config,
+            partial(plan_night, config, host, as_of=moment_of(context), started=started, suites=self.suites),
         )
         plan.announce()
         self.log.info(

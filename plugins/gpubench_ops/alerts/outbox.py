@@ -2,18 +2,26 @@
 
 import logging
 import re
+import urllib.parse
 import urllib.request
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
 from sqlalchemy import or_, select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.alerts.lifecycle import ACKNOWLEDGED, OPEN
 from gpubench_ops.config.alert_settings import AlertSettings, revealed
+from gpubench_ops.host.secrets import request_for
 from gpubench_ops.records import utc_now
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.tables.alerts import Alert, Delivery, Message
+
+if TYPE_CHECKING:
+    import apprise
+
+log = logging.getLogger(__name__)
 
 HEARTBEAT = "heartbeat"  # a severity, and the name of its one route
 GIVE_UP_AFTER = timedelta(days=7)
@@ -73,6 +81,7 @@ def deliver(warehouse: Warehouse, settings: AlertSettings) -> list[Undelivered]:
         key = (delivery.message_key, delivery.route)
         if _claim(warehouse, key):
             error = send(settings, delivery.route, message.severity, message.title, message.body)
+            log.info("%s to %s: %s", "Not sent" if error else "Sent", delivery.route, message.title)
             with warehouse.writing() as session:
                 row = session.get_one(Delivery, key)
                 row.sending_since, row.error, row.sent_at = None, error, None if error else utc_now()
@@ -113,44 +122,56 @@ def _claim(warehouse: Warehouse, key: tuple[str, str]) -> bool:
 
 def send(settings: AlertSettings, route: str, severity: str, title: str, body: str) -> str | None:
     """What went wrong, or None. The text never holds the route's URL, which may be a secret."""
-    is_heartbeat = severity == HEARTBEAT
-    secret = (
-        settings.heartbeat
-        if is_heartbeat
-        else settings.routes[route].url
-        if route in settings.routes
-        else None
-    )
-    if secret is None:
+    is_heartbeat, known = severity == HEARTBEAT, settings.routes.get(route)
+    if (secret := settings.heartbeat if is_heartbeat else known.url if known else None) is None:
         return _NO_ROUTE
     url = revealed(secret)
+    try:
+        fault = fault_in(url, is_heartbeat=is_heartbeat)
+        return fault or (_ping(url) if is_heartbeat else _notify(url, severity, title, body))
+    except Exception as error:  # it must stop no other route, and its text may quote the URL
+        return f"sending failed with {type(error).__name__}"
+
+
+def fault_in(url: str, *, is_heartbeat: bool) -> str | None:
+    """Says why nothing can be sent to a URL, as far as that shows without sending."""
     if unset := re.search(r"\$\{(\w+)\}", url):
         return f"the variable {unset[1]} is not set"
-    return _ping(url) if is_heartbeat else _notify(url, severity, title, body)
+    if not is_heartbeat:
+        return None if _sender(url) else "Apprise does not understand the route's URL"
+    try:
+        parts = urllib.parse.urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        return "the heartbeat is not a valid URL; write a / or # in its password as %2F or %23"
+    return None if is_valid else "the heartbeat is not an http or https URL"
 
 
 def _ping(url: str) -> str | None:
-    if not url.startswith(("http://", "https://")):
-        return "the heartbeat is not an http or https URL"
     try:
-        urllib.request.urlopen(url, timeout=15).close()
+        urllib.request.urlopen(request_for(url), timeout=15).close()
     except OSError as error:
         return str(error)
-    except ValueError:
-        return "the heartbeat is not a valid URL"
     return None
 
 
-def _notify(url: str, severity: str, title: str, body: str) -> str | None:
+def _sender(url: str) -> "apprise.Apprise":
     import apprise
 
     apprise.logger.propagate = False  # it logs URLs
     for name in ("apprise", "urllib3"):
         logging.getLogger(name).setLevel(logging.WARNING)
     sender = apprise.Apprise()
-    if not sender.add(url):
-        return "Apprise does not understand the route's URL"
-    kind = apprise.NotifyType(_APPRISE_TYPES.get(severity, "info"))
+    sender.add(url)
+    for service in sender if "overflow=" not in url else ():
+        service.overflow_mode = apprise.OverflowMode.SPLIT  # a service refuses a message over its limit
+    return sender
+
+
+def _notify(url: str, severity: str, title: str, body: str) -> str | None:
+    import apprise
+
+    sender, kind = _sender(url), apprise.NotifyType(_APPRISE_TYPES.get(severity, "info"))
     with apprise.LogCapture(level=logging.WARNING, fmt="%(message)s") as warnings:  # type: ignore[no-untyped-call]
         if sender.notify(body=body, title=title, notify_type=kind, body_format=apprise.NotifyFormat.TEXT):
             return None

@@ -10,7 +10,16 @@ Cause = Literal["code", "driver", "environment", "host", "unknown"]
 _FIELDS: dict[Cause, tuple[str, ...]] = {
     "code": ("build",),
     "driver": ("driver",),
-    "environment": ("image", "toolchain", "build_options", "variables", "capabilities", "model_hash"),
+    "environment": (
+        "image",
+        "toolchain",
+        "build_options",
+        "variables",
+        "capabilities",
+        "model_hash",
+        "integer_dot",
+        "llama_settings",
+    ),
     "host": (
         "kernel",
         "kernel_options",
@@ -22,11 +31,17 @@ _FIELDS: dict[Cause, tuple[str, ...]] = {
         "power_limit_w",
         "max_clock_mhz",
         "performance_level",
+        "gtt_gib",
+        *(f"firmware_{block}" for block in ("imu", "mec", "mes", "rlc", "sdma", "smc")),
     ),
 }
 _CAUSE_OF_FIELD = {name: cause for cause, names in _FIELDS.items() for name in names}
 # When the key changed, changes in these fields are its effects and not rival causes.
-_SIDE_EFFECTS = {"driver": {"gpu_name", "capabilities"}, "image": {"build"}}
+_SIDE_EFFECTS = {"driver": {"gpu_name", "capabilities", "integer_dot"}, "image": {"build"}}
+
+
+def is_known_field(name: str) -> bool:
+    return name in _CAUSE_OF_FIELD
 
 
 def changed_fields(

@@ -32,6 +32,7 @@ class JsonOutput:
         rest = {
             "dry_run": dry_run,
             "files": [asdict(file) for file in report.files],
+            "hints": report.hints,
             "series": [
                 {"series": name.label, "live_matches": [live.label for live in matches]}
                 for name, matches in report.series.items()
@@ -97,6 +98,7 @@ def printable(text: str) -> str:
 
 def problem_lines(report: ImportReport) -> list[str]:
     lines = [f"Warning: {file.path}: {warning}" for file in report.files for warning in file.warnings]
+    lines += [f"Hint: {hint}" for hint in report.hints]
     for state, heading in _LEFT_OUT.items():
         lines += [f"{heading}: {file.cause}" for file in report.files if file.state == state]
     return [printable(line) for line in lines]

@@ -1,11 +1,13 @@
 """The gpubench command: parses arguments, and turns expected errors into messages and exit codes."""
 
 import argparse
+import errno
 import json
 import logging
 import os
 import signal
 import sys
+import tempfile
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -13,6 +15,7 @@ from pathlib import Path
 from gpubench_ops.cli.command import BAD_INPUT, FOUND_A_PROBLEM, Command, Context
 from gpubench_ops.discovery import modules_of
 from gpubench_ops.errors import InputError, JobFailed, TemporaryError
+from gpubench_ops.home import home
 
 _GROUPS = {"vram": "fit a VRAM formula, or predict a llama.cpp run's memory"}
 
@@ -89,9 +92,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (JobFailed, TemporaryError) as error:
         return _fail(arguments, str(error), FOUND_A_PROBLEM)
     except OSError as error:
-        return _fail(
-            arguments, f"{error.filename}: {error.strerror}" if error.filename else str(error), BAD_INPUT
-        )
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        place = error.filename or is_full * f"the output, {home()} or {tempfile.gettempdir()}"
+        return _fail(arguments, f"{place}: {error.strerror}" if place else str(error), BAD_INPUT)
     except KeyboardInterrupt:
         return _fail(arguments, "interrupted", 130)
     finally:

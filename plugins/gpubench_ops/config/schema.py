@@ -146,6 +146,9 @@ class GpuConfig(Record):
     device: str | None = None
     idle_mib: float = Field(IDLE_MIB, gt=0)
 
+    def named(self, name: str) -> Gpu:
+        return Gpu(name=name, **dict(self), allows_a_desktop="idle_mib" not in self.model_fields_set)
+
 
 class HostConfig(Record):
     gpus: dict[Name, GpuConfig] = {}
@@ -163,7 +166,7 @@ class HostConfig(Record):
             return Gpu(name=NO_GPU)
         # In the host's order, so that two environments on the same GPUs have one group.
         names = [name for name in self.gpus if name in settings.gpu] or [next(iter(self.gpus))]
-        return Gpu.group([Gpu(name=name, **dict(self.gpus[name])) for name in names])
+        return Gpu.group([self.gpus[name].named(name) for name in names])
 
 
 class RetentionConfig(Record):

@@ -6,16 +6,35 @@ import re
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 
 from gpubench_ops.errors import BadEnvironment
+from gpubench_ops.home import state_folder
 from gpubench_ops.host.limit_tag import tagging
-from gpubench_ops.records import Place
+from gpubench_ops.records import Place, content_id
 
 _ENGINE_TIMEOUT_S = 60
 _FIRST_START_TIMEOUT_S = 900  # distrobox installs packages when it first starts a container
 # The shell only changes folder: the command and its arguments stay arguments.
 _IN_FOLDER = ("sh", "-c", 'cd "$1" && shift && exec "$@"', "sh")
+_SHADER_CACHES = (
+    *(
+        "MESA_SHADER_CACHE_DIR",
+        "AMD_VK_PIPELINE_CACHE_PATH",
+        "AMD_COMGR_CACHE_DIR",
+        "MIOPEN_CUSTOM_CACHE_DIR",
+    ),
+    *(
+        "__GL_SHADER_DISK_CACHE_PATH",
+        "CUDA_CACHE_PATH",
+        "TRITON_CACHE_DIR",
+        "SYCL_CACHE_DIR",
+        "NEO_CACHE_DIR",
+    ),
+)
+# `toolbox run` takes 127, "not found", to be about its own command, finds that, and reports success.
+_WITHOUT_127 = ("sh", "-c", '"$@"; code=$?; exit $((code == 127 ? 126 : code))', "sh")
 _KILL_MARKED = (
     'for file in $(grep -ls "$1" /proc/[0-9]*/environ); do'
     ' pid=${file#/proc/}; kill -9 "${pid%/environ}"; done 2>/dev/null'
@@ -38,7 +57,9 @@ def ask_engine(*command: str, timeout_s: float = _ENGINE_TIMEOUT_S) -> str:
     except subprocess.TimeoutExpired:
         raise BadEnvironment(f"{command[0]} gave no answer in {timeout_s:g} s") from None
     if done.returncode:
-        raise BadEnvironment(f"{' '.join(command[:3])}: {done.stderr.strip()[-1000:]}")
+        raise BadEnvironment(
+            f"{' '.join(command[: 3 if command[0] in KINDS else 1])}: {done.stderr.strip()[-1000:]}"
+        )
     return done.stdout.strip()
 
 
@@ -152,7 +173,10 @@ class Podman(Prefix):
     def entry(self, marker: str, mounts: Sequence[Path]) -> list[str]:
         if not self.place.image:
             return [self.engine, "exec", *self.place.options, str(self.place.container)]
-        volumes = [word for folder in _folders_to_mount(mounts) for word in _bind(folder)]
+        # The container goes with each process, and the shaders that the warm-up compiled must not.
+        shaders = state_folder("cache", "shaders", content_id(self.engine, self.place.image))
+        volumes = [word for folder in _folders_to_mount([*mounts, shaders]) for word in _bind(folder)]
+        volumes += [word for name in _SHADER_CACHES for word in ("--env", f"{name}={shaders}")]
         # In lower case, the name does not make the engine's own helpers look like the job's.
         run = [self.engine, "run", "--rm", "--pull=never", "--name", marker.lower(), "--entrypoint="]
         return [*run, *self.run_options(), *volumes, *self.place.options, self.place.image]
@@ -169,12 +193,20 @@ class Podman(Prefix):
         return ["--time", "0"]
 
 
+@cache
+def _is_rootless(engine: str) -> bool:
+    return "name=rootless" in ask_engine(engine, "info", "--format", "{{.SecurityOptions}}")
+
+
 class Docker(Podman):
     engine = "docker"
 
     def run_options(self) -> list[str]:
-        # Otherwise builds belong to root, and the job's processes cannot be read from the host.
-        return [*super().run_options(), "--user", f"{os.getuid()}:{os.getgid()}"]
+        return [*super().run_options(), *self.as_this_user()]
+
+    def as_this_user(self) -> list[str]:
+        """Without these options builds belong to root. In rootless Docker it is root that is this user."""
+        return [] if _is_rootless(self.engine) else ["--user", f"{os.getuid()}:{os.getgid()}"]
 
     def no_grace_options(self) -> list[str]:
         return []
@@ -194,7 +226,7 @@ class Toolbox(Podman):
         return str(real) if all(real.is_relative_to(home.resolve()) for home in homes) else f"/run/host{real}"
 
     def entry(self, marker: str, mounts: Sequence[Path]) -> list[str]:
-        return ["toolbox", "run", *self.place.options, "-c", str(self.place.container), "--"]
+        return ["toolbox", "run", *self.place.options, "-c", str(self.place.container), "--", *_WITHOUT_127]
 
 
 class Distrobox(Toolbox):

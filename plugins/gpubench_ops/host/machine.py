@@ -36,6 +36,15 @@ def compile_jobs() -> int:
     return max(1, min(cpus, memory // _BYTES_PER_COMPILER))
 
 
+def host_room_mib() -> float:
+    """Returns the memory that a new process can take, within a container's limit too."""
+    room = psutil.virtual_memory().available
+    if (limit := _text("/sys/fs/cgroup/memory.max")).isdigit():
+        held = re.search(r"^anon (\d+)", _text("/sys/fs/cgroup/memory.stat"), re.MULTILINE)
+        room = min(room, int(limit) - (int(held[1]) if held else 0))
+    return room / 2**20
+
+
 def machine_fingerprint() -> dict[str, str | None]:
     options = sorted(word for word in _text("/proc/cmdline").split() if _KERNEL_OPTION.match(word))
     governor = _text("/sys/devices/system/cpu/cpu0/cpufreq/scaling_governor")

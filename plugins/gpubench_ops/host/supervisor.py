@@ -28,6 +28,8 @@ STUCK = "a process survived SIGKILL, so it is stuck in the kernel"
 _HEARTBEAT_S = 30
 _CHECK_IN_S = 1.0
 _ASK_TIMEOUT_S = 120
+_RENDER_NODES = 'for node in /dev/dri/renderD*; do (: <"$node") 2>/dev/null && echo "${node##*/}"; done; true'
+_LIBRARIES_FIRST = ("sh", "-c", 'export LD_LIBRARY_PATH="$1:$LD_LIBRARY_PATH"; shift; exec "$@"', "sh")
 
 # Set from a signal handler or by Airflow's on_kill; every wait in this process then gives up.
 cancelled = threading.Event()
@@ -93,15 +95,27 @@ class Supervisor:
         self.gpu = gpu
         self._marker = marker
         self._numbers = itertools.count()
+        self._selecting: dict[str, str] | None = None
+        self.libraries: str | None = None  # a folder in the place, searched before its LD_LIBRARY_PATH
 
     def new_family(self) -> Family:
         marker = f"{self._marker}_{next(self._numbers)}_"
         return Family(marker, self.launcher, older=frozenset(all_pids()))
 
+    def _selecting_variables(self) -> dict[str, str]:
+        if self._selecting is None:
+            self._selecting = self.gpu.selecting_variables() if self.gpu else {}
+            if (
+                self.gpu and "ROCR_VISIBLE_DEVICES" in self._selecting
+            ):  # an index, among the GPUs that it can open
+                self.gpu.restrict_to(self.ask(["sh", "-c", _RENDER_NODES], "render nodes").stdout.split())
+                self._selecting = self.gpu.selecting_variables()
+        return self._selecting
+
     def start(self, command: Command, family: Family) -> Process:
-        selecting = self.gpu.selecting_variables() if self.gpu else {}
+        selecting = self._selecting_variables()
         words = self.launcher.command(
-            command.argv,
+            [*_LIBRARIES_FIRST, self.libraries, *command.argv] if self.libraries else command.argv,
             marker=family.marker,
             variables={**selecting, **self.launcher.place.variables, **command.variables},
             cwd=command.cwd,

@@ -102,6 +102,8 @@ class VramWatch:
         peak, source, reason = self._choose_peak([others[pid] for pid in newcomers])
         # Other users' processes may be hidden, but their memory is in the baseline.
         unlisted = None if self._baseline is None else max(0, self._baseline - self._own_at_start)
+        # Two processes that share a buffer both list it, though the device holds it once.
+        listed_twice = 0 if unlisted is None else max(0, sum(self._others_at_start.values()) - unlisted)
         return VramOutcome(
             peak,
             source and f"{self._gpu.source}: {source}",
@@ -109,7 +111,7 @@ class VramWatch:
             others=tuple(
                 f"{self._names[pid]}{f', {mib:.0f} MiB' if mib else ''}" for pid, mib in others.items()
             ),
-            others_mib=max(sum(others.values()), unlisted or 0) if others else unlisted,
+            others_mib=max(sum(others.values()) - listed_twice, unlisted or 0) if others else unlisted,
         )
 
     def _lists_foreign_pids(self) -> bool:

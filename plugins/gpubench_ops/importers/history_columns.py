@@ -51,10 +51,19 @@ _UNIT = re.compile(r"(?<!_per)_(s|ms|us|ns|mib|gib)$")
 _STATUS_WORDS = {
     **{status.value: status for status in Status},
     **dict.fromkeys(["success", "succeeded", "pass", "passed", "done", "complete", "completed"], Status.OK),
+    **dict.fromkeys(["successful", "good", "finished", "valid", "exit_0"], Status.OK),
+    **dict.fromkeys(["skip", "skipped"], Status.DEFERRED),
     **dict.fromkeys(["fail", "failed", "failure", "error", "crash", "mem_fault"], Status.CRASHED),
     **dict.fromkeys(["rocm_error", "hsa_aperture"], Status.CRASHED),
     **dict.fromkeys(["hang", "gpu_hang"], Status.DEVICE_LOST),
     "oom": Status.OUT_OF_MEMORY,
+}
+# For longer phrases, such as `FAILED (exit 134)`. None of them can make a row good.
+_FAILURE_PHRASES = {
+    r"time[d_]*out": Status.TIMEOUT,
+    r"out_of_mem|(?:^|_)oom|killed|sigkill": Status.OUT_OF_MEMORY,
+    r"device_?lost|hang|hung": Status.DEVICE_LOST,
+    r"fail|error|crash|abort|fault|core_dump|^exit_(?:code_)?[1-9]": Status.CRASHED,
 }
 
 
@@ -63,6 +72,7 @@ class Layout:
     table: Table
     params: tuple[str, ...]
     fingerprint: tuple[str, ...]
+    has_status: bool
     is_export: bool  # then its cells are escaped, and not every row belongs in a history
 
     def text(self, row: Row, column: str) -> str | None:
@@ -91,11 +101,20 @@ def open_history(path: Path, options: ImportOptions) -> Layout:
     is_export = {"purpose", "params", "result_id"} <= set(table.columns)
     own = {*COLUMNS, *_NO_CAUSES, *(EXPORT_COLUMNS if is_export else ())} - {*_FINGERPRINT_COLUMNS}
     fingerprint = tuple(column for column in table.columns if column not in {*own, *params, *ignored})
-    return Layout(table, params, fingerprint, is_export)
+    return Layout(
+        table,
+        params,
+        fingerprint,
+        "status" in table.columns and not ignored & {*aliases["status"]},
+        is_export,
+    )
 
 
 def status_of(word: str | None) -> Status | None:
-    return _STATUS_WORDS.get(column_name(word)) if word else Status.OK
+    """Returns None for a word that it does not know."""
+    name = column_name(word) if word else "ok"
+    found = (status for phrase, status in _FAILURE_PHRASES.items() if re.search(phrase, name))
+    return _STATUS_WORDS.get(name) or next(found, None)
 
 
 def params_of(row: Row, layout: Layout) -> dict[str, Scalar]:
@@ -129,7 +148,7 @@ def point_of(row: Row, layout: Layout, default: Direction | None) -> tuple[str, 
         raise row.error(f"the test {test!r} has no metric; name one in a column called metric")
     name = name or TOKENS_PER_S.name
     suite = THROUGHPUT_SUITE if from_llama_bench else OTHER_SUITE
-    unit = row.text("unit")
+    unit = row.text("unit") or row.unit("value")
     if shared := _SHARED.get(column_name(name)):
         unit = shared.unit if unit is None or _SHARED.get(column_name(unit)) == shared else unit
         if conversion_factor(unit, shared.unit) is None:

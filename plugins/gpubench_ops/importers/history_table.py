@@ -5,6 +5,7 @@ The rows are sorted into results in a temporary SQLite file, so memory does not 
 
 import datetime as dt
 import sqlite3
+import tempfile
 import unicodedata
 from collections.abc import Iterator
 from contextlib import closing
@@ -14,6 +15,8 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+from gpubench_ops.analysis.attribution import is_known_field
+from gpubench_ops.errors import InputError
 from gpubench_ops.host.files import Row
 from gpubench_ops.importers.file_names import storable
 from gpubench_ops.importers.history_columns import (
@@ -45,6 +48,7 @@ from gpubench_ops.records import (
     Status,
     content_id,
 )
+from gpubench_ops.records.history import latest_possible_night
 from gpubench_ops.warehouse.joining import UNKNOWN
 
 _NAME_COLUMNS = ("host", "gpu", "environment", "variant", "model")
@@ -67,8 +71,13 @@ def read_history_table(path: Path, options: ImportOptions) -> Reading:
         scratch.executescript(_SCHEMA)
         scratch.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, ?)", history.rows())
         warnings = (*history.settle_collisions(scratch), *history.lookalikes())
-    except BaseException:
+        warnings += tuple(history.doubts(scratch))
+    except BaseException as error:
         scratch.close()
+        if isinstance(error, sqlite3.OperationalError):
+            raise InputError.at(
+                path, None, f"it cannot be sorted in {tempfile.gettempdir()}: {error}"
+            ) from None
         raise
     if history.left_out:
         warnings += (
@@ -85,9 +94,10 @@ class _History:
         self.options = options
         columns = layout.table.columns
         self.date_from: DateSource = "contents" if "date" in columns else "option"
-        self.fields = (*layout.fingerprint, *(["status"] if "status" in columns else []))
+        self.fields = (*layout.fingerprint, *(["status"] if layout.has_status else []))
         self.source = storable(layout.table.path.absolute())
         self.left_out = 0
+        self.latest = latest_possible_night()
         # A subject is a suite, host, GPU, environment, variant and model: what one result is about.
         self.subjects: dict[tuple[str, ...], int] = {}
         self.series: dict[tuple[int, Point, Direction], int] = {}
@@ -98,28 +108,30 @@ class _History:
         naming += ("suite", "params") if self.layout.is_export else ()
         spelling_of = itemgetter(*(positions[column] for column in naming if column in positions))
         fields = [positions[column] for column in self.fields]
-        spellings: dict[object, tuple[int, int]] = {}
+        spellings: dict[object, tuple[int, int, str]] = {}
         for row in self.layout.table:
             if self.layout.is_export and not self.layout.is_history(row):
                 self.left_out += 1
                 continue
-            spelling = spelling_of(row.cells)
+            spelling = spelling_of(row.cells), row.unit("value")
             if spelling not in spellings:
                 spellings[spelling] = self._identify(row)
-            subject, series = spellings[spelling]
+            subject, series, unit = spellings[spelling]
             moment = self._moment(row)
             cells = _SEPARATOR.join([row.cells[position].replace(_SEPARATOR, " ") for position in fields])
             second = int(moment.timestamp())
-            yield moment.toordinal(), series, second, row.line, subject, cells, row.number("value")
+            yield moment.toordinal(), series, second, row.line, subject, cells, row.number("value", unit)
 
     def _moment(self, row: Row) -> dt.datetime:
         if moment := row.moment("date"):
+            if moment.date() > self.latest:  # one mistyped year would make every other series look long ended
+                raise row.error(f"{moment:%Y-%m-%d} is in the future")
             return moment
         if self.date_from == "contents" or self.options.date is None:
             raise row.error("the date is empty")
         return dt.datetime.combine(self.options.date, dt.time(), dt.UTC)
 
-    def _identify(self, row: Row) -> tuple[int, int]:
+    def _identify(self, row: Row) -> tuple[int, int, str]:
         host, gpu, environment, variant, model = (
             self.layout.text(row, column) if option is None else option
             for column, option in zip(_NAME_COLUMNS, self.options.names, strict=True)
@@ -135,7 +147,7 @@ class _History:
         point = Point(test=test, metric=metric, unit=unit, better=better, params=params)
         names = (suite, host or UNKNOWN, gpu or UNKNOWN, environment, variant or "", model)
         subject = self.subjects.setdefault(names, len(self.subjects))
-        return subject, self.series.setdefault((subject, point, better), len(self.series))
+        return subject, self.series.setdefault((subject, point, better), len(self.series)), unit
 
     def lookalikes(self) -> Iterator[str]:
         """Names that differ only in case or a stray mark are most likely one, but only the user knows."""
@@ -145,6 +157,25 @@ class _History:
                 other = first.setdefault(unicodedata.normalize("NFKC", name).casefold().strip(" .,;"), name)
                 if other != name:
                     yield f"the {column}s {other!r} and {name!r} make separate series; is that meant?"
+
+    def doubts(self, scratch: sqlite3.Connection) -> Iterator[str]:
+        """Names the status words that are not known, and the columns that would make every cause unknown."""
+        (nights,) = scratch.execute("SELECT count(DISTINCT night) FROM rows").fetchone()
+        seen: dict[str, set[str]] = {name: set() for name in self.fields}
+        for (cells,) in scratch.execute("SELECT DISTINCT fields FROM rows LIMIT 100000"):
+            for name, cell in zip(self.fields, cells.split(_SEPARATOR), strict=False):
+                seen[name].add(cell)
+        if unknown := sorted(word for word in seen.pop("status", ()) if status_of(word) is None):
+            yield (
+                f"the status {', '.join(map(repr, unknown[:5]))[:200]} is not known, so those rows count as failed;"
+                " write ok, or use --ignore status"
+            )
+        for name, cells in seen.items():
+            if not is_known_field(name) and len(cells - {""}) >= max(2, nights / 2):
+                yield (
+                    f"the column {name} keeps changing, so no alert could name a cause; use --ignore {name},"
+                    f" or --param {name} if it is a test's setting"
+                )
 
     def settle_collisions(self, scratch: sqlite3.Connection) -> tuple[str, ...]:
         """Rows of one series and night become successive attempts. Exact repeats are dropped."""
@@ -198,8 +229,9 @@ class _History:
         self, job: Job, moment: dt.datetime, fields: dict[str, str], values: list[tuple[Point, float | None]]
     ) -> ImportedRun:
         status = status_of(fields.get("status"))
-        word = fields.pop("status", None) if status else None  # an unknown word stays a fingerprint field
-        status = status or Status.OK
+        word = fields.pop("status", None)
+        if status is None:
+            status, values = Status.NO_RESULT, [(point, None) for point, _ in values]
         detail = None if status is Status.OK else f"the table says {word}"
         result = Result(
             id=job.id,
@@ -229,7 +261,11 @@ def _job_parts(names: tuple[str, ...], default_host: str) -> dict[str, Any]:
 
 def _measurement(point: Point, value: float | None, status: Status, detail: str | None) -> Measurement:
     # A failed run keeps the rows that it finished, but a 0 beside a failure is no result.
-    if value is None or status is Status.CPU_FALLBACK or (status is not Status.OK and value <= 0):
+    if (
+        value is None
+        or status in (Status.CPU_FALLBACK, Status.DEFERRED)
+        or (status is not Status.OK and value <= 0)
+    ):
         return point.failed(status, detail or "the table gives no value")
     return Measurement(**vars(point), value=value, samples=((value,),))
 

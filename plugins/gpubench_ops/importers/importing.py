@@ -2,12 +2,13 @@
 
 import gc
 import logging
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import date, timedelta
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeGuard
 
 from gpubench_ops.errors import InputError
 from gpubench_ops.importers import (
@@ -17,18 +18,28 @@ from gpubench_ops.importers import (
     find_files,
     read_file,
 )
+from gpubench_ops.importers.earlier_imports import EarlierImports
+from gpubench_ops.importers.file_names import storable
+from gpubench_ops.importers.log_run import READER
+from gpubench_ops.importers.near_names import alias_hints
 from gpubench_ops.quality import gate
 from gpubench_ops.records import Measurement, Purpose, Result, utc_now
+from gpubench_ops.records.facts import MODEL_BYTES
 from gpubench_ops.runner.normalising import normalised
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.joining import LiveSeries, SeriesName
 from gpubench_ops.warehouse.loading import known_ids, load_results, series_handle, series_identity
+from gpubench_ops.warehouse.undoing import imported_from, make_way, undo_imports, undone_ids
 
 log = logging.getLogger(__name__)
 
 _BATCH_ROWS = 20_000
 _BATCH_LOG_CHARACTERS = 32 * 2**20
 _PROGRESS_EVERY_ROWS = 200_000
+_READ_OTHERWISE = (
+    "an earlier release imported it and read it in another way, so nothing was added;"
+    " to replace that, use `gpubench import --undo` on it, and import it again"
+)
 _NO_DATE = "no date in its contents or path: give --date YYYY-MM-DD, or put it in a folder of that name"
 
 
@@ -65,6 +76,7 @@ class ImportReport:
     files: list[FileReport] = field(default_factory=list)
     # Each imported series, and the live ones that it fits. It joins one only if it fits no other.
     series: dict[SeriesName, list[SeriesName]] = field(default_factory=dict)
+    hints: list[str] = field(default_factory=list)
 
 
 def import_paths(
@@ -84,7 +96,31 @@ def import_paths(
             else:
                 importing.add_file(found, options)
         importing.flush()
+    live = importing.live
+    importing.report.hints += alias_hints(
+        (name.renamed(live.aliases) for name in importing.report.series), live.names
+    )
     return importing.report
+
+
+def undo_paths(
+    paths: Sequence[Path], options: ImportOptions, warehouse: Warehouse, *, dry_run: bool = False
+) -> int:
+    """Takes back what was imported from these paths, or from copies of their files. Returns how many runs."""
+    ids: set[str] = set()
+    earlier = EarlierImports(warehouse)
+    for file in (found for found in find_files(paths) if isinstance(found, Path)):
+        with suppress(InputError):  # it may have been moved or changed since, and is then found by its path
+            runs = read_file(file, options).runs
+            ids |= earlier.read_otherwise(runs) if _is_log(runs) else set()
+            ids |= {run.result.id for run in runs}
+    with warehouse.writing() as session:
+        ids = ids.union(*(imported_from(session, storable(path.absolute())) for path in paths))
+        return undo_imports(session, ids, dry_run=dry_run)
+
+
+def _is_log(runs: Iterable[ImportedRun]) -> TypeGuard[list[ImportedRun]]:
+    return isinstance(runs, list) and all(READER in run.result.facts for run in runs)
 
 
 @contextmanager
@@ -108,10 +144,12 @@ class _Import:
         self._dry_run = dry_run
         self._on_run = on_run
         with warehouse.reading() as session:
-            self._live = LiveSeries(session)
+            self.live = LiveSeries(session)
         self._batch: list[tuple[Path, FileReport, ImportedRun]] = []
         self._rows = self._log_characters = self._rows_done = 0
         self._joins: dict[Hashable, SeriesName | None] = {}
+        self._earlier = EarlierImports(warehouse)
+        self._sizes: dict[str, tuple[object, Path]] = {}
         self._log_ids: set[str] = set()
         self._log_points: dict[tuple[Hashable, date], Path] = {}
 
@@ -125,6 +163,10 @@ class _Import:
             file.cause = str(error)
             return
         file.format, file.warnings = reading.format, list(reading.warnings)
+        if _is_log(reading.runs) and self._earlier.read_otherwise(reading.runs):
+            file.warnings = [_READ_OTHERWISE]
+            file.runs = len(reading.runs)
+            return
         for run in reading.runs:
             self._batch.append((path, file, run))
             self._rows += 1 + len(run.result.measurements)
@@ -137,11 +179,13 @@ class _Import:
         dated = {run.result.id: run for _, _, run in reversed(self._batch) if run.date_from}
         with self._warehouse.reading() as session:
             known = known_ids(session, list(dated))
+            known -= undone_ids(session, known)
         results = [run.result for run in reversed(dated.values()) if run.result.id not in known]
         held_back: dict[tuple[str, int], str] = {}
         if results and not self._dry_run:
             held_back = gate.quarantine(results)
             with self._warehouse.writing() as session:
+                make_way(session, [result.id for result in results])
                 results = load_results(
                     session,
                     results,
@@ -173,7 +217,7 @@ class _Import:
         handle = series_handle(job, measurement)
         if handle not in self._joins:
             name = SeriesName.of(series_identity(job, measurement) | {"unit": normalised(measurement).unit})
-            matches = self.report.series[name] = self._live.matching(
+            matches = self.report.series[name] = self.live.matching(
                 name, lambda: result.fingerprint.extra.get("threads")
             )
             self._joins[handle] = matches[0] if len(matches) == 1 else None
@@ -186,6 +230,12 @@ class _Import:
         if not is_log or not outcome.run.date_from or result.id in self._log_ids:
             return
         self._log_ids.add(result.id)
+        if size := result.facts.get(MODEL_BYTES):
+            first_size, first = self._sizes.setdefault(result.job.model.name, (size, outcome.path))
+            if not math.isclose(float(str(size)), float(str(first_size)), rel_tol=0.02):
+                file.warnings.append(
+                    f"its model has another size than that of the same name in {first}; use --model"
+                )
         points = [(series_handle(result.job, m), result.job.night) for m in result.measurements]
         if other := next((self._log_points[point] for point in points if point in self._log_points), None):
             file.warnings.append(

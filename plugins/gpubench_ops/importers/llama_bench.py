@@ -8,20 +8,27 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpubench_ops.errors import InputError
+from gpubench_ops.host.files import column_name
+from gpubench_ops.host.files.numbers import parse_number, split_unit
+from gpubench_ops.importers import batch_tables
 from gpubench_ops.importers.bench_params import series_params, varied_settings
 from gpubench_ops.importers.log_run import LogRun, to_result
-from gpubench_ops.importers.reading import THROUGHPUT_SUITE, ImportOptions, Reading
+from gpubench_ops.importers.reading import OTHER_SUITE, THROUGHPUT_SUITE, ImportOptions, Reading
+from gpubench_ops.importers.repeats import told_apart
+from gpubench_ops.importers.sql_rows import BENCH_TABLES, inserted
 from gpubench_ops.llama.logs.bench_output import parse_bench
-from gpubench_ops.llama.logs.bench_row import BenchRow
+from gpubench_ops.llama.logs.bench_row import BenchRow, row_from_fields
 from gpubench_ops.llama.logs.devices import parse_banners
 from gpubench_ops.llama.logs.failures import classify
 from gpubench_ops.records import TOKENS_PER_S, Point, Status
+from gpubench_ops.records.units import conversion_factor
 
 _HEADER = re.compile(r"\|[ *]*test[ *]*\|[ *]*t/s|^(?=.*\bn_gen\b).*\bavg_ts\b", re.IGNORECASE | re.MULTILINE)
+_LLAMA_BENCH = "llama-bench"
 _FOOTER = re.compile(r"\s*build: \w+ \(\d+\)\s*$")
 _EXIT = re.compile(r"failed \(exit (\d{1,3})\)")
 _LOOKS_LIKE_A_ROW = re.compile(
-    r'\| *[\d.,]+ [MG]iB *\||"build_commit" *:'
+    r'\| *[\d.,]+ [MG]iB *\||"build_commit" *:|^INSERT INTO (?:llama_bench|test) |^(?:\| *\d+ *){3}\||"n_kv_max":'
     r'|^"?[0-9a-f]{7,12}"?[,;\t]"?\d+\W|\d"?[,;\t]"?\d{4}-\d\d-\d\dT[\d:]{8}Z"?[,;\t]"?\d'
 )
 
@@ -68,12 +75,22 @@ class _Process:
 
 
 def has_bench_output(text: str) -> bool:
-    return bool(_HEADER.search(text) or re.search(r'"(?:avg_ts|build_commit)" *:', text))
+    return bool(
+        _HEADER.search(text)
+        or batch_tables.SIGN.search(text)
+        or re.search(r'"(?:avg_ts|build_commit)" *:', text)
+    )
 
 
 def read_llama_bench(path: Path, text: str, options: ImportOptions) -> Reading:
-    processes = _processes(text)
-    rows = [row for process in processes for row in process.rows]
+    sql = (row_from_fields(fields, line) for line, fields in inserted(text, BENCH_TABLES))
+    rows = sorted(
+        [*parse_bench(text), *filter(None, sql), *batch_tables.batch_rows(text)], key=lambda r: r.line
+    )
+    # A spreadsheet's row of totals names no model.
+    rows = [row for row in rows if row.model_file or row.model_type or row.tool != _LLAMA_BENCH] or rows
+    rows, warnings = told_apart(rows, text)
+    processes = _processes(text, rows)
     models = {row.model_file or row.model_type for row in rows}
     if options.model and len(models) > 1:
         raise InputError.at(path, None, f"it holds {len(models)} models, so --model cannot name them")
@@ -84,10 +101,10 @@ def read_llama_bench(path: Path, text: str, options: ImportOptions) -> Reading:
     runs = [to_result(run, path, options) for run in _runs(processes, shares_file=len(models) > 1)]
     unread = [str(number) for process in processes for number in process.unread_lines()]
     warning = f"left out results that are cut short or unreadable, on line {', '.join(unread[:10])}"
-    return Reading("llama-bench", runs, (warning,) if unread else ())
+    return Reading(rows[0].tool if rows else _LLAMA_BENCH, runs, (*warnings, *[warning] * bool(unread)))
 
 
-def _processes(text: str) -> list[_Process]:
+def _processes(text: str, rows: Sequence[BenchRow]) -> list[_Process]:
     """A log that was appended to holds several, each ending in a footer or a report of its failure."""
     lines = text.split("\n")
     ends = [number for number, line in enumerate(lines, 1) if _FOOTER.match(line) or _EXIT.search(line)]
@@ -99,9 +116,7 @@ def _processes(text: str) -> list[_Process]:
         else:
             processes.append(process)
     starts = [process.start for process in processes]
-    rows = parse_bench(text)
-    # A spreadsheet's row of totals names no model.
-    for row in [row for row in rows if row.model_file or row.model_type] or rows:
+    for row in rows:
         processes[bisect.bisect_right(starts, row.line) - 1].rows.append(row)
     return processes
 
@@ -132,7 +147,21 @@ def _runs(processes: Sequence[_Process], *, shares_file: bool) -> Iterator[LogRu
 
 def _identity(row: BenchRow) -> tuple[object, ...]:
     night = row.test_time and row.test_time.date()
-    return row.model_file or row.model_type, row.build_commit, row.backends, row.gpu_info, night
+    return row.model_file or row.model_type, row.build_commit, row.backends, row.gpu_info, night, row.tool
+
+
+def _point_under(heading: str, test: str) -> Point:
+    """Names the results under a heading such as `ttfr (ms)` or `peak t/s`."""
+    metric = column_name(heading.replace("t/s", TOKENS_PER_S.name))
+    if "t/s" in heading:
+        return Point(test=test, metric=metric, unit=TOKENS_PER_S.unit, better="higher")
+    return Point(test=test, metric=metric, unit="ms" if "(ms)" in heading else "s", better="lower")
+
+
+def _bytes(size: str | None) -> int | None:
+    number, unit = split_unit(size or "")
+    value, factor = parse_number(number), conversion_factor(unit or "bytes", "bytes")
+    return round(value * factor) if value and factor else None
 
 
 def _run(
@@ -141,13 +170,18 @@ def _run(
     varied = varied_settings(rows)
     samples: dict[Point, list[tuple[float, ...]]] = defaultdict(list)
     for row in rows:
-        samples[TOKENS_PER_S.at(row.test, **series_params(row, varied))].append(row.samples or (row.mean,))
+        params = series_params(row, varied)
+        samples[TOKENS_PER_S.at(row.test).replace(params=params)].append(row.samples or (row.mean,))
+        for heading, value in row.measured.items():
+            samples[_point_under(heading, row.test).replace(params=params)].append((value,))
     first = rows[0]
     backends, gpu_backends = first.backends, first.gpu_backends
     threads = None if "n_threads" in varied else first.params.get("n_threads")
     fingerprint = {"build": first.build_commit, "device": first.gpu_info, "threads": threads}
     return LogRun(
-        THROUGHPUT_SUITE,
+        THROUGHPUT_SUITE
+        if first.tool == _LLAMA_BENCH
+        else OTHER_SUITE,  # another tool's pp512 is another test
         text,
         *outcome,
         measurements=[point.measured(processes, runs=[0]) for point, processes in samples.items()],
@@ -155,6 +189,7 @@ def _run(
         times=[row.test_time for row in rows if row.test_time],
         model_file=first.model_file,
         model_type=first.model_type,
+        model_bytes=_bytes(first.model_size),
         shares_file=shares_file,
         backend=gpu_backends[0] if gpu_backends else "cpu" if backends else None,
         on_cpu=bool(backends) and not gpu_backends,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
+from gpubench_ops.errors import InputError
 from gpubench_ops.host.files import read_text
 from gpubench_ops.importers.file_names import moment_in_path, names_a_gpu, parse_file_name, storable
 from gpubench_ops.importers.reading import DateSource, ImportedRun, ImportOptions
@@ -28,9 +29,12 @@ from gpubench_ops.records import (
     Status,
     content_id,
 )
+from gpubench_ops.records.facts import MODEL_BYTES
+from gpubench_ops.records.history import latest_possible_night
 from gpubench_ops.warehouse.joining import UNKNOWN
 
 _LOG_NAME = "imported.log"
+READER = "reader"  # a fact that the imports of release 0.1.0 lack
 _MODEL_PATH = re.compile(r"(?:tensors from |model '|loading model ')([^'\n]{1,500}?\.gguf)", re.IGNORECASE)
 _CAMPAIGN_FILE = "run_metadata.txt"
 _CAMPAIGN_FIELDS = {"kernel": "kernel", "image_digest": "image"}
@@ -51,6 +55,7 @@ class LogRun:
     times: Sequence[dt.datetime] = ()
     model_file: str | None = None
     model_type: str | None = None
+    model_bytes: int | None = None
     shares_file: bool = False  # with other models, so that the file's name cannot be this one's
     backend: str | None = None
     on_cpu: bool | None = None
@@ -61,6 +66,8 @@ class LogRun:
 def to_result(run: LogRun, path: Path, options: ImportOptions) -> ImportedRun:
     model, environment, labels = _names(run, path, options)
     moment, date_from = _date(run, path, options)
+    if moment.date() > latest_possible_night():  # it would make every other series look long ended
+        raise InputError.at(path, None, f"its date, {moment:%Y-%m-%d}, is in the future")
     # Rows with their own times are unique. Rounded, undated ones can recur in any environment or night.
     place = None if run.times else (model, environment.label, labels, moment.date())
     evidence = run.evidence if run.measurements else (run.status, run.text.split())
@@ -71,7 +78,12 @@ def to_result(run: LogRun, path: Path, options: ImportOptions) -> ImportedRun:
         measurements = tuple(
             m.point.failed(status, f"{m.value:g} {m.unit} on the CPU", runs=[0]) for m in measurements
         )
-    facts: dict[str, JsonValue] = {"imported_from": storable(path.absolute()), "date_from": date_from}
+    facts: dict[str, JsonValue] = {
+        "imported_from": storable(path.absolute()),
+        "date_from": date_from,
+        READER: 2,
+    }
+    facts |= {MODEL_BYTES: run.model_bytes} if run.model_bytes else {}
     result = Result(
         id=result_id,
         job=Job(

@@ -9,12 +9,14 @@ from gpubench_ops.errors import InputError
 from gpubench_ops.host.files import MissingColumnsError, NotTextError, read_text
 from gpubench_ops.host.files.csv_table import TABLE_LIMIT_MIB
 from gpubench_ops.host.files.text import open_text
+from gpubench_ops.importers import backend_ops
 from gpubench_ops.importers.file_names import parse_file_name
 from gpubench_ops.importers.history_table import read_history_table
 from gpubench_ops.importers.llama_bench import has_bench_output, read_llama_bench
 from gpubench_ops.importers.load_log import is_load_log, read_load_log
 from gpubench_ops.importers.reading import ImportOptions, Reading
 from gpubench_ops.importers.result_file import is_result_file, read_result_file
+from gpubench_ops.importers.sql_rows import database_as_json, is_database
 from gpubench_ops.llama.logs.devices import parse_banners
 from gpubench_ops.llama.logs.failures import classify
 from gpubench_ops.llama.logs.text import plain
@@ -24,7 +26,7 @@ from gpubench_ops.runner.attempt import RESULT_FILE
 _STDERR = re.compile(r"\.(?:stderr(?:\.log|\.txt)?|err)$")
 _STDOUT_SUFFIXES = (".jsonl", ".json", ".csv", ".md", ".log", ".stdout.log", ".stdout", ".out")
 _BINARY_SUFFIXES = (".gguf", ".parquet", ".safetensors")
-_FORMATS = "llama-bench output, a load-time log, a result file or a history table"
+_FORMATS = "a llama.cpp benchmark's output, a load-time log, a result file or a history table"
 
 
 class UnrecognisedError(InputError):
@@ -70,6 +72,12 @@ def read_file(path: Path, options: ImportOptions) -> Reading:
     """Raises InputError before any run is given out, so a file loads whole or not at all."""
     if path.suffix in _BINARY_SUFFIXES:
         raise UnrecognisedError.at(path, None, "not a text file")
+    if path.is_file() and is_database(path):
+        if rows := database_as_json(path):
+            return read_llama_bench(path, rows, options)
+        raise UnrecognisedError.at(
+            path, None, "a database with no rows of llama-bench; for a backup, see `restore`"
+        )
     try:
         with open_text(path, limit_mib=TABLE_LIMIT_MIB) as stream:
             head = stream.read(65_536)
@@ -99,6 +107,8 @@ def _read_log(path: Path, options: ImportOptions) -> Reading | None:
     stderr = None if is_stderr else _beside(path, stem, (".stderr.log", ".stderr.txt", ".stderr", ".err"))
     if stderr:
         text += "\n" + plain(read_text(stderr))
+    if backend_ops.SIGN.search(text):
+        return backend_ops.read_backend_ops(path, text, options)
     if has_bench_output(text):
         return read_llama_bench(path, text, options)
     if is_load_log(text):

@@ -25,7 +25,9 @@ for name in "$@"; do
   stamp=$(stat -Lc '%n %s %y' "${path%/*}"/*llama* "${path%/*}"/../lib*/libllama* 2>/dev/null |
     { cksum || md5sum; } 2>/dev/null | tr ' ' -)
   echo "program $name $stamp $path"
-done"""
+done
+[ -z "$LD_LIBRARY_PATH" ] || echo "has a library path"
+"""
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,10 @@ class LlamaInstall:
             raise JobFailed(found.run.status, found.reason)
         lines = re.findall(r"^program (\S+) (\S+) (.+?)\r?$", found.stdout, re.MULTILINE)
         self.programs = {name: Program(path, stamp) for name, stamp, path in lines}
+        # That path comes before the programs' own, and may hold another llama.cpp's libraries. Whoever sets it in
+        # the config beside a `bin_dir` means it.
+        is_meant = not built and "LD_LIBRARY_PATH" in environment.place.variables
+        supervisor.libraries = self._folder if "has a library path" in found.stdout and not is_meant else None
 
     @property
     def bench(self) -> Program:

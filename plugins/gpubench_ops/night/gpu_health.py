@@ -13,7 +13,7 @@ from gpubench_ops.llama.backends import monitored_vendors
 from gpubench_ops.llama.build.builder import Builder
 from gpubench_ops.llama.install import LlamaInstall
 from gpubench_ops.llama.logs.devices import parse_device_list
-from gpubench_ops.records import Job, Status
+from gpubench_ops.records import Gpu, Job, Status
 from gpubench_ops.runner.job_gpu import device_of
 from gpubench_ops.runner.registry import all_suites
 
@@ -21,10 +21,23 @@ log = logging.getLogger(__name__)
 
 RESET_WAIT_S = 60.0  # a driver that recovers from a hang takes some seconds to reset the GPU
 _POLL_S = 1.0
+_BUSY_PCT = 30  # a desktop at rest shows up to 11
+_ACTIVITY_S = 1.5
+_NOBODY_MIB = 64
 _MEMORY_TOLERANCE = 0.98  # a sweep fills the GPU, and must not be deferred because a desktop grew a little
 
 
-def why_busy(gpu: GpuDevice, idle_mib: float, expected_mib: float | None = None) -> str | None:
+def is_working(gpu: GpuDevice) -> bool:
+    """A driver averages its figure over up to a second, so our own last process may still be in it."""
+    until = time.monotonic() + _ACTIVITY_S
+    while (if_readable(gpu.busy_pct) or 0) >= _BUSY_PCT:
+        if time.monotonic() > until:
+            return True
+        time.sleep(_ACTIVITY_S / 20)
+    return False
+
+
+def why_busy(gpu: GpuDevice, configured: Gpu, expected_mib: float | None = None) -> str | None:
     """Says what holds the GPU. Returns None if it is idle, with room for a job of the expected size."""
     gpu.look_for_processes(None)
     others = if_readable(gpu.processes) or {}
@@ -34,11 +47,16 @@ def why_busy(gpu: GpuDevice, idle_mib: float, expected_mib: float | None = None)
     # A job that would not fit on the empty GPU either is run, and its failure stored.
     needed = _MEMORY_TOLERANCE * (expected_mib or 0)
     too_full = total and others and total - used < needed < total
-    if used <= idle_mib and not too_full:
+    holds_little = used <= configured.tolerated_mib(total) and not too_full
+    if holds_little and not (used > _NOBODY_MIB and is_working(gpu)):
         return None
     largest = sorted(others, key=lambda pid: -(others[pid] or 0))[:3]
     names = ", ".join(describe(pid) for pid in largest) or "a process that this user cannot see"
-    return f"{used:.0f} MiB of the GPU is held by {names}"
+    return (
+        f"the GPU is kept busy by {names}"
+        if holds_little
+        else f"{used:.0f} MiB of the GPU is held by {names}"
+    )
 
 
 def wait_until_idle(gpu: GpuDevice, job: Job, wait_s: float, check_in: Callable[[], None]) -> None:
@@ -47,9 +65,7 @@ def wait_until_idle(gpu: GpuDevice, job: Job, wait_s: float, check_in: Callable[
     # How a job's memory is split among several GPUs is not known beforehand.
     expected_mib = None if job.gpu.members else job.expected_mib
     each = list(zip(gpu.members, job.gpu.members or [job.gpu], strict=True))
-    while in_the_way := next(
-        filter(None, (why_busy(one, own.idle_mib, expected_mib) for one, own in each)), None
-    ):
+    while in_the_way := next(filter(None, (why_busy(one, own, expected_mib) for one, own in each)), None):
         if time.monotonic() >= give_up_at:
             raise JobFailed(Status.DEFERRED, in_the_way)
         if not announced:

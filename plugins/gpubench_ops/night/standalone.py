@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 
@@ -30,6 +31,15 @@ def warehouse_if_up(config: Config) -> Warehouse | None:
     except WarehouseUnavailable as outage:
         log.warning("%s; results will wait in the spool", outage)
         return None
+
+
+def plan_with_what_is_up(config: Config, plan: Callable[[Warehouse | None], Plan]) -> Plan:
+    """A warehouse that opens may still fail when it is read, as when a page is damaged."""
+    try:
+        return plan(open_warehouse(config.warehouse_url))
+    except WarehouseUnavailable as outage:
+        log.warning("%s; results will wait in the spool", outage)
+        return plan(None)
 
 
 def carry_out(config: Config, plan: Plan, folder: Path) -> list[Result]:
@@ -83,8 +93,8 @@ def run_night(config: Config, host: str, suites: Sequence[str] = ()) -> Summary:
     started = utc_now()
     with host_taken(config, host, Purpose.NIGHTLY, spool_folder()) as session:
         session.begin_night()
-        plan = plan_night(
-            config, host, warehouse_if_up(config), as_of=started, started=started, suites=suites
+        plan = plan_with_what_is_up(
+            config, partial(plan_night, config, host, as_of=started, started=started, suites=suites)
         )
         plan.announce()
         carry_out(config, plan, spool_folder())

@@ -11,11 +11,13 @@ from gpubench_ops.config.schema import UPSTREAM
 from gpubench_ops.errors import InputError
 from gpubench_ops.home import write_atomically
 from gpubench_ops.host.gpus import find_gpus
-from gpubench_ops.host.gpus.device import GpuDevice
+from gpubench_ops.host.gpus.device import GpuDevice, if_readable
 from gpubench_ops.night import inventory
+from gpubench_ops.night.gpu_health import is_working
 from gpubench_ops.night.inventory import Container
 from gpubench_ops.night.manual import LOCAL, host_name
-from gpubench_ops.records import Backend
+from gpubench_ops.records import Backend, Gpu
+from gpubench_ops.records.job import IDLE_MIB
 
 _TOP = f"""\
 # gpubench's settings. `gpubench doctor` checks them against this machine; docs/configuration.md lists every key.
@@ -119,12 +121,23 @@ def _environments(found: Found) -> Iterator[str]:
     yield from _entry(LOCAL, keys, commented=unneeded)
 
 
+def _idle_memory(gpu: GpuDevice) -> tuple[str, str]:
+    """Returns an `idle_mib` with room for the desktop to grow, and a remark on what was measured."""
+    used, total = if_readable(gpu.used_mib) or 0, if_readable(gpu.total_mib)
+    if used < IDLE_MIB / 2:
+        return "", ""
+    if is_working(gpu) or (total and used > total / 2):
+        return "", f"; {used:,.0f} MiB are in use by more than a desktop: have `before` stop that"
+    idle_mib = max(1.25 * used + 256, Gpu(allows_a_desktop=True).tolerated_mib(total))
+    return f", idle_mib: {idle_mib:.0f}", f"; {used:,.0f} MiB are in use at rest"
+
+
 def _gpus(found: Found) -> Iterator[str]:
     if found.gpus:
         yield "gpus:"
         for number, gpu in enumerate(found.gpus):
-            name = " ".join(gpu.identity.name.split())
-            yield f"  gpu{number}: {{device: {_scalar(gpu.identity.address)}}}  # {name}"
+            name, (key, remark) = " ".join(gpu.identity.name.split()), _idle_memory(gpu)
+            yield f"  gpu{number}: {{device: {_scalar(gpu.identity.address)}{key}}}  # {name}{remark}"
     elif found.backend != "cpu" or any(container.backend for container in found.containers):
         yield "gpus:"
         yield "  gpu0: {}  # no NVIDIA or AMD GPU answered, so there will be no VRAM or power figures"

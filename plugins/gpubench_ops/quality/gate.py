@@ -45,7 +45,7 @@ def _row(result: Result, measurement: Measurement) -> dict[str, Any]:
         "share_of_gpu_memory": value / total if is_vram and total and value is not None else math.nan,
         "backend_expected": expected,
         "backend_used": used,
-        "others_over_idle_mib": max(others, default=math.nan) - job.gpu.idle_mib,
+        "others_over_idle_mib": max(others, default=math.nan) - job.gpu.tolerated_mib(total),
     }
 
 

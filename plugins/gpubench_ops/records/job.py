@@ -18,7 +18,8 @@ from gpubench_ops.records.status import Purpose
 
 NO_GPU = "cpu"
 GROUP_MARK = "+"  # between the names of GPUs that work together; no name holds one
-IDLE_MIB = 512  # a desktop holds less; a CUDA context holds more
+IDLE_MIB = 512  # a CUDA context holds more
+_DESKTOP_MIB = 5120  # the four desktops that are known hold up to 4,255
 
 
 class Gpu(Record):
@@ -27,6 +28,7 @@ class Gpu(Record):
     name: str = NO_GPU
     device: str | None = None
     idle_mib: float = IDLE_MIB  # what other processes may hold while it counts as idle
+    allows_a_desktop: bool = False  # nobody has set `idle_mib`
     members: "tuple[Gpu, ...]" = ()  # if it stands for several
 
     @classmethod
@@ -35,7 +37,12 @@ class Gpu(Record):
         if len(members) == 1:
             return members[0]
         name = GROUP_MARK.join(member.name for member in members)
-        return cls(name=name, idle_mib=sum(member.idle_mib for member in members), members=tuple(members))
+        idle_mib, unset = sum(one.idle_mib for one in members), any(one.allows_a_desktop for one in members)
+        return cls(name=name, idle_mib=idle_mib, allows_a_desktop=unset, members=tuple(members))
+
+    def tolerated_mib(self, total_mib: float | None) -> float:
+        """Returns what other processes may hold of a GPU of this size, as long as they do no work on it."""
+        return max(self.idle_mib, min((total_mib or 0) / 3, _DESKTOP_MIB) if self.allows_a_desktop else 0)
 
 
 class Model(Record):

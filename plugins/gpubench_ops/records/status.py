@@ -31,6 +31,7 @@ class Purpose(StrEnum):
     BISECTION = "bisection"
     BACKFILL = "backfill"
     IMPORTED = "imported"
+    UNDONE = "undone"  # an import that was taken back
 
 
 WATCHED_PURPOSES = (Purpose.NIGHTLY, Purpose.IMPORTED)

@@ -13,12 +13,11 @@ from pydantic import ValidationError
 from gpubench_ops.errors import BadEnvironment, InputError, JobFailed, TemporaryError
 from gpubench_ops.filelock import lock, try_lock
 from gpubench_ops.home import write_atomically
-from gpubench_ops.llama.build.git_mirror import without_password
+from gpubench_ops.host.secrets import HIDDEN, hide_in_command, hide_secrets, without_password
 from gpubench_ops.records import Fingerprint, Job, Measurement, Result, Run, Status, new_id, utc_now
 from gpubench_ops.records.job import HOST_COMMANDS
 from gpubench_ops.runner.bench import Bench
 from gpubench_ops.runner.normalising import normalised
-from gpubench_ops.runner.survey import hide_secrets
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +34,10 @@ def without_secrets(job: Job) -> Job:
     def cleaned(value: object, key: str = "") -> object:
         if isinstance(value, dict):
             return hide_secrets(value) if key == "variables" else {k: cleaned(v, k) for k, v in value.items()}
+        if isinstance(value, tuple) and key == "prefix":  # any of its words may be a password, as for sshpass
+            return (*value[:1], *[HIDDEN] * bool(value[1:]))
+        if isinstance(value, tuple) and key in ("options", "refresh", "command"):
+            return hide_in_command(value)
         return without_password(value) if isinstance(value, str) and key in ("git", "archive") else value
 
     return Job.model_validate(cleaned(job.model_dump()))

@@ -34,6 +34,7 @@ from gpubench_ops.records.facts import Facts
 from gpubench_ops.records.metric import GPU_VRAM_MIB
 
 _LAST_OUTPUT_S = 0.1
+_MANAGED = "GGML_CUDA_ENABLE_UNIFIED_MEMORY"  # with any value, even 0
 
 
 def memory_metric(environment: Environment) -> Metric:
@@ -80,11 +81,21 @@ class Bench:
 
     def memory(self, point: Point, runs: Sequence[int]) -> Measurement:
         """Returns the measurement of these processes' peaks, for a point of `memory_metric`."""
+        if point.metric == PEAK_VRAM_MIB.name and self._uses_managed_memory():
+            return point.unknown(f"with {_MANAGED} the driver does not count llama.cpp's memory", runs=runs)
         sampled = [self.runs[index].telemetry for index in runs]
         peaks = [[peak] for telemetry in sampled if (peak := getattr(telemetry, point.metric)) is not None]
         if peaks:
             return point.measured(peaks, runs=runs)
         return point.unknown(sampled[-1].unknown.get(point.metric, "not sampled"), runs=runs)
+
+    def _uses_managed_memory(self) -> bool:
+        variables = f"{self.fingerprint.variables} {self.fingerprint.extra.get('llama_settings')}"
+        return (
+            hasattr(self, "llama")
+            and self.job.environment.backend in ("cuda", "hip")
+            and _MANAGED in variables
+        )
 
     def memory_by_gpu(self) -> list[Measurement]:
         """Returns each GPU's own peak for every peak of VRAM that was recorded, where the job has several."""
@@ -127,6 +138,11 @@ class Bench:
         self.runs[index] = finished.run
         finished.raise_if_interrupted()
         return finished
+
+    def not_run(self, label: str, status: Status, reason: str) -> Finished:
+        """Puts on record a process that is not started, since it is sure to fail."""
+        self.runs.append(Run(label=label, status=status, detail=reason))
+        return Finished(self.runs[-1], "", "", len(self.runs) - 1)
 
     def set_status(self, finished: Finished, status: Status, detail: str | None) -> Finished:
         """Corrects a run's status, when its output shows more than its exit did."""

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -20,20 +21,23 @@ from gpubench_ops.llama.dialect import (
 )
 from gpubench_ops.llama.install import Program
 from gpubench_ops.llama.logs.bench_output import parse_bench
-from gpubench_ops.llama.logs.bench_row import BenchRow
+from gpubench_ops.llama.logs.bench_row import BenchRow, bench_test_sizes
 from gpubench_ops.llama.logs.facts import context_settings, load_time_s, parse_build
 from gpubench_ops.llama.logs.failures import classify
 from gpubench_ops.llama.logs.vulkan_timings import PROFILING_VARIABLES
+from gpubench_ops.llama.memory.sizes import RunShape
 from gpubench_ops.llama.options import UnsupportedFlag
 from gpubench_ops.llama.placement import Placement, find_placement
 from gpubench_ops.llama.settings import Settings, contradiction
 from gpubench_ops.records import Scalar, Status
 from gpubench_ops.records.facts import Facts
 from gpubench_ops.runner.bench import Bench
+from gpubench_ops.runner.host_room import why_llama_is_too_large
 
 # llama-completion exits without flushing its log, so on a busy CPU one good run in ten lacks its last lines.
 # At that rate, eight tries all fail once in 10^8 loads.
 _COMPLETION_TRIES = 8
+_ANY_RUN = RunShape(context=4096, n_ubatch=512)  # where its settings do not say
 
 
 class DeviceFacts(Facts):
@@ -84,7 +88,9 @@ class LlamaRuns:
             ubatches=ubatches,
         )
         variables = PROFILING_VARIABLES if profiled else None
-        finished = self._run(program, arguments, label, variables)
+        largest = {"context": max(sum(bench_test_sizes(test)) for test in tests)}
+        largest |= {"n_ubatch": max(ubatches)} if ubatches else {}
+        finished = self._run(program, arguments, label, params | largest, variables)
         if rows := parse_bench(finished.stdout):
             self._note_build(rows[0].build_commit)
             self._check_placement(finished)
@@ -172,7 +178,7 @@ class LlamaRuns:
         arguments = partial(completion_arguments, context=context, params=params, prompt=prompt)
         for _ in range(_COMPLETION_TRIES):
             prepare()
-            finished = self._run(program, arguments, label, None)
+            finished = self._run(program, arguments, label, {"context": context} | params)
             if not finished.ok:
                 return finished
             if load_time_s(finished.text) is not None:
@@ -190,7 +196,7 @@ class LlamaRuns:
         params = self._settings(program, params) | {"n_ubatch": params["n_ubatch"]}
         inside = self._bench.inside
         arguments = partial(perplexity_arguments, params=params, text=inside(text), logits=inside(logits))
-        finished = self._run(program, arguments, label, None)
+        finished = self._run(program, arguments, label, params)
         if finished.ok:
             self.check_load(finished, params)
         return finished
@@ -206,6 +212,8 @@ class LlamaRuns:
             params["context"] = int(params["context"]) * int(
                 1 if "context" in self._bench.job.flags else params["parallel"]
             )
+        if reason := why_llama_is_too_large(self._bench, replace(_ANY_RUN, server=True), params):
+            raise JobFailed(Status.OUT_OF_MEMORY, reason)
         return self._argv(program, partial(serving_arguments, params=params, listening=listening)), params
 
     def check_load(self, finished: Finished, params: Settings) -> None:
@@ -234,9 +242,12 @@ class LlamaRuns:
         program: Program,
         arguments: Callable[..., list[str]],
         label: str,
-        variables: Mapping[str, str] | None,
+        sizes: Settings,
+        variables: Mapping[str, str] | None = None,
     ) -> Finished:
         argv = self._argv(program, arguments)
+        if reason := why_llama_is_too_large(self._bench, _ANY_RUN, sizes):
+            return self._bench.not_run(label, Status.OUT_OF_MEMORY, reason)
         finished = self._bench.run(argv, label=label, variables=variables, classifier=classify)
         if wanted := self._bench.job.kept:
             kept.check_backends(wanted, program, finished.text)
@@ -270,6 +281,8 @@ class LlamaRuns:
             self._refuse(finished, placement.status, str(placement.reason))
         if banner := placement.banner:
             bench.add_to_fingerprint(
-                capabilities=placement.capabilities, gpu_name=bench.fingerprint.gpu_name or banner.name
+                capabilities=placement.capabilities,
+                integer_dot=banner.properties.get("int dot"),
+                gpu_name=bench.fingerprint.gpu_name or banner.name,
             )
             bench.note(DeviceFacts(device=f"{banner.id}: {banner.name}", coopmat=banner.coopmat))

@@ -3,24 +3,24 @@
 import re
 
 from gpubench_ops.host.machine import machine_fingerprint
+from gpubench_ops.host.secrets import hide_secrets
 from gpubench_ops.host.supervisor import Supervisor
-from gpubench_ops.llama.build.git_mirror import without_password
 from gpubench_ops.records import Environment
 
 # AMD's driver is mostly in user space, so it belongs to the environment.
-_SURVEY = """[ -r /etc/os-release ] && . /etc/os-release && echo "os: $PRETTY_NAME"
-[ "$1" = hip ] && echo "driver: ROCm $(cat "${ROCM_PATH:-/opt/rocm}/.info/version" || hipconfig --version)"
+_SURVEY = r"""[ -r /etc/os-release ] && . /etc/os-release && echo "os: $PRETTY_NAME"
+rocm=${ROCM_PATH:-/opt/rocm}
+[ "$1" = hip ] && echo "driver: ROCm $(cat "$rocm"/.info/version || cat "$rocm"/core/.info/version ||
+  { cat "$rocm"/core-*/.info/version | tail -n 1 | grep .; } || hipconfig --version)"
 [ "$1" = vulkan ] && vulkaninfo --summary
 [ "$1" = sycl ] && sycl-ls
+for file in /etc/llama.cpp/config.ini "${XDG_CONFIG_HOME:-$HOME/.config}/llama.cpp/config.ini"; do
+  [ -r "$file" ] && sed 's/^/llama: /' "$file" && echo
+done
+env | grep -E '^(LLAMA_ARG_|GGML_)' | sort | sed 's/^/llama: /'
 true"""
-_SECRET = re.compile("TOKEN(?!IZER|S)|SECRET|PASSW|CREDENTIAL|KEY", re.IGNORECASE)
+_SETTING = re.compile(r"^llama: *([\w-]+) *= *(.*?)\s*$", re.MULTILINE)
 _PCI_VENDORS = {"amd": "0x1002", "intel": "0x8086"}
-
-
-def hide_secrets(variables: dict[str, str]) -> dict[str, str]:
-    return {
-        name: "***" if _SECRET.search(name) else without_password(value) for name, value in variables.items()
-    }
 
 
 def vulkan_driver(summary: str, vendor: str | None) -> str | None:
@@ -60,4 +60,12 @@ def survey(supervisor: Supervisor, environment: Environment) -> dict[str, str | 
         )
         if name and name != "ROCm"
     ]
-    return {**fields, "os": found.get("os"), "driver": ", ".join(drivers) or None}
+    # What llama.cpp takes from its config.ini or from variables that gpubench did not set.
+    inherited = {k: v for k, v in _SETTING.findall(answer) if k not in environment.place.variables}
+    return {
+        **fields,
+        "os": found.get("os"),
+        "driver": ", ".join(drivers) or None,
+        "llama_settings": " ".join(f"{name}={value}" for name, value in hide_secrets(inherited).items())
+        or "none",
+    }

@@ -3,7 +3,7 @@
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +14,7 @@ from sqlalchemy.orm import Session
 from gpubench_ops.errors import InputError, TemporaryError
 from gpubench_ops.filelock import lock
 from gpubench_ops.home import state_folder
+from gpubench_ops.records import content_id
 
 MIGRATIONS = Path(__file__).parent / "migrations"
 _WRITER_LOCK = 0x67707562  # any number that other programs in the database do not use
@@ -30,6 +31,16 @@ _POSTGRES_OPTIONS = {"connect_timeout": 10, "keepalives_idle": 60, "keepalives_i
 
 class WarehouseUnavailable(TemporaryError):
     """The database is down, full or locked. Results wait in the spool."""
+
+
+class WarehouseUnusable(WarehouseUnavailable, InputError):
+    """It is damaged, too new or forbidden. Results wait as in an outage, but only a person can end it."""
+
+
+def _is_damaged_or_forbidden(error: BaseException) -> bool:
+    damaged = getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+    # PostgreSQL's codes for a missing privilege, no schema to create in, and corrupt data.
+    return damaged or getattr(error, "sqlstate", None) in ("42501", "3F000", "XX001", "XX002")
 
 
 class Warehouse:
@@ -64,19 +75,33 @@ class Warehouse:
     def _outages(self) -> Iterator[None]:
         try:
             yield
-        except (DBAPIError, sqlite3.OperationalError) as error:
+        except (DBAPIError, sqlite3.DatabaseError) as error:
+            cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
+            if _is_damaged_or_forbidden(getattr(error, "orig", error)):
+                raise WarehouseUnusable(f"{self.name} cannot be read as a warehouse: {cause}") from error
             is_outage = isinstance(error, OperationalError | InterfaceError | sqlite3.OperationalError)
             # PostgreSQL's class 54 is a row that passes one of its limits, which no waiting mends.
             is_too_large = str(getattr(getattr(error, "orig", None), "sqlstate", "")).startswith("54")
             if is_too_large or not (is_outage or getattr(error, "connection_invalidated", False)):
                 raise
-            cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
             raise WarehouseUnavailable(f"the warehouse {self.name} is unavailable: {cause}") from error
 
     def set_journal(self, mode: Literal["WAL", "DELETE"]) -> None:
         """For SQLite, and outside any transaction."""
         with self._outages(), self.engine.connect() as connection:
             connection.connection.cursor().execute(f"PRAGMA journal_mode = {mode}")
+
+    def check(self) -> None:
+        """Raises WarehouseUnusable if a page of SQLite's is damaged, or if PostgreSQL's role may not write."""
+        with self.reading() as session:
+            if self.engine.dialect.name == "sqlite":
+                found = str(session.scalar(text("PRAGMA quick_check(1)")))
+                fault = None if found == "ok" else f"is damaged: {found.splitlines()[-1]}"
+            else:
+                may_write = session.scalar(text("SELECT has_table_privilege('results', 'INSERT')"))
+                fault = None if may_write else "does not let this role add results"
+        if fault:
+            raise WarehouseUnusable(f"{self.name} {fault}")
 
     def close(self) -> None:
         self.engine.dispose()
@@ -157,16 +182,35 @@ def migrate(warehouse: Warehouse, revision: str = "head") -> None:
         command.upgrade(config, revision)
 
 
+def _refuse_if_emptied(warehouse: Warehouse) -> None:
+    """SQLite takes a file of no bytes for a new database, which would hide the loss of every night so far."""
+    url = warehouse.engine.url
+    if url.get_backend_name() != "sqlite" or not url.database:
+        return
+    path = Path(url.database).absolute()
+    seen = state_folder("cache", "warehouses") / content_id(str(path))
+    with lock(state_folder() / ".warehouse.lock"):
+        if not path.exists():
+            warehouse.set_journal("WAL")  # gives it its first bytes, before another process can look
+        elif not path.stat().st_size and (seen.exists() or path == state_folder() / "warehouse.db"):
+            raise WarehouseUnusable(
+                f"{path} has been cut to 0 bytes: restore a backup, or delete it to start anew"
+            )
+        with suppress(OSError):
+            seen.touch()
+
+
 def open_warehouse(configured_url: str | None = None) -> Warehouse:
     """$GPUBENCH_WAREHOUSE comes first, then the config's URL, then SQLite in the state folder."""
     warehouse = connect(warehouse_url(configured_url))
     known = known_revisions()
+    _refuse_if_emptied(warehouse)
     try:
         revision = revision_of(warehouse)
     except DBAPIError as error:
-        raise InputError(f"{warehouse.name} cannot be read as a warehouse: {error.orig}") from None
+        raise WarehouseUnusable(f"{warehouse.name} cannot be read as a warehouse: {error.orig}") from None
     if revision is not None and revision not in known:
-        raise InputError(
+        raise WarehouseUnusable(
             f"{warehouse.name} was written by a newer gpubench (format {revision}): upgrade this one"
         )
     if revision != known[-1]:

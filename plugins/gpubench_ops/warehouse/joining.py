@@ -86,6 +86,10 @@ class LiveSeries:
             name = SeriesName.of(dict(row)).renamed(self.aliases)
             self._by_names[name.always_stated].add(name)
 
+    @property
+    def names(self) -> list[SeriesName]:
+        return list(self._by_names)
+
     def matching(self, imported: SeriesName, threads: Callable[[], str | None]) -> list[SeriesName]:
         """An import joins a live series only if there is exactly one: a wrong guess would raise alerts.
 

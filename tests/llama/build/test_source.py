@@ -15,8 +15,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from gpubench_ops.errors import JobFailed
+from gpubench_ops.host.secrets import without_password
 from gpubench_ops.llama.build import source_files
-from gpubench_ops.llama.build.git_mirror import GitMirror, without_password
+from gpubench_ops.llama.build.git_mirror import GitMirror
 from gpubench_ops.llama.build.source import check_out, resolve
 from gpubench_ops.records import Source, Status
 from tests.llama.tiny_source import FILES, commit, git, library, read_tree, write_tree

@@ -24,6 +24,9 @@ def _column(text: str) -> tuple[str, str]:
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="files and folders")
     parser.add_argument("--dry-run", action="store_true", help="show what they hold, and store nothing")
+    parser.add_argument(
+        "--undo", action="store_true", help="take what was imported from them out of every history"
+    )
     parser.add_argument("--date", type=date_option, help="for files with none in their contents or path")
     names = parser.add_argument_group("names, in place of the files' own")
     for name in ("host", "gpu", "env", "variant", "model"):
@@ -70,11 +73,28 @@ def _options(arguments: argparse.Namespace, context: Context) -> "ImportOptions"
     )
 
 
+def _undo(arguments: argparse.Namespace, context: Context, options: "ImportOptions") -> int:
+    from gpubench_ops.alerts.detection import analyse
+    from gpubench_ops.importers.importing import undo_paths
+    from gpubench_ops.reports.markdown import counted
+
+    count = undo_paths(arguments.paths, options, context.warehouse, dry_run=arguments.dry_run)
+    if not count:
+        raise InputError(f"no import from {', '.join(map(str, arguments.paths))} is in any history")
+    if not arguments.dry_run:
+        analyse(context.warehouse, context.alert_settings)
+    said = f"{'Would take' if arguments.dry_run else 'Took'} {counted(count, 'run')} out of every history."
+    context.show({"undone": count, "dry_run": arguments.dry_run}, said)
+    return FINE
+
+
 def _run(arguments: argparse.Namespace, context: Context) -> int:
     from gpubench_ops.cli.import_output import JsonOutput, TextOutput, problem_lines
     from gpubench_ops.importers.importing import import_paths
 
     options, dry_run = _options(arguments, context), arguments.dry_run
+    if arguments.undo:
+        return _undo(arguments, context, options)
     with tempfile.TemporaryFile("w+", encoding="utf-8") as scratch:
         output = JsonOutput(scratch) if arguments.json else TextOutput()
         report = import_paths(arguments.paths, options, context.warehouse, dry_run=dry_run, on_run=output.add)

@@ -30,8 +30,10 @@ def _nights(config: "Config") -> str:
 def _run(arguments: argparse.Namespace, context: Context) -> int:
     from gpubench_ops.airflow.local import LocalAirflow
     from gpubench_ops.config import find_config
+    from gpubench_ops.night.standalone import warehouse_if_up
 
-    context.warehouse.close()  # a bad config or warehouse is reported now, not in a task's log
+    if warehouse := warehouse_if_up(context.config):  # a fault is reported now, and not in a task's log
+        warehouse.close()
     config_path = find_config(arguments.config)
     assert context.config and config_path
     airflow = LocalAirflow(config_path, arguments.port)

@@ -4,15 +4,19 @@ import csv
 import datetime as dt
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import TextIO
 
 from gpubench_ops.errors import InputError
 from gpubench_ops.host.files import dates, numbers
 from gpubench_ops.host.files.csv_header import CsvHeader, find_header
 from gpubench_ops.host.files.text import open_text
+from gpubench_ops.records.units import conversion_factor
 
 TABLE_LIMIT_MIB = 2048
+_LONGEST_LINE = 2**20
 
 
 def read_table(
@@ -45,6 +49,7 @@ class Table:
         self._limit_mib = limit_mib
         self._marks: dict[str | None, set[str]] = {}
         self._orders: dict[str, set[dates.Order]] = {}
+        self._year_first: dict[str, bool] = {}
         self._moments: dict[tuple[str, str], dt.datetime] = {}
 
     def __iter__(self) -> Iterator["Row"]:
@@ -54,7 +59,7 @@ class Table:
         header, line = self.header, self.header.line + 1
         heading, width = list(header.cells), max(header.positions.values()) + 1
         with open_text(self.path, limit_mib=self._limit_mib) as stream:
-            body = islice(stream, header.line, None)
+            body = islice(self._lines(stream), header.line, None)
             reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True, strict=True)
             try:
                 for raw in reader:
@@ -68,6 +73,14 @@ class Table:
             except csv.Error as error:
                 raise InputError.at(self.path, line, f"a quote is unclosed or misplaced ({error})") from None
 
+    def _lines(self, stream: TextIO) -> Iterator[str]:
+        for number, line in enumerate(iter(partial(stream.readline, _LONGEST_LINE), ""), 1):
+            if len(line) == _LONGEST_LINE:
+                raise InputError.at(
+                    self.path, number, f"the line is over the limit of {_LONGEST_LINE:,} characters"
+                )
+            yield line
+
     def _cells(self, column: str | None) -> Iterator[str]:
         if column is None:
             return (cell for _, cells in islice(self._rows(), 1000) for cell in cells)
@@ -79,6 +92,11 @@ class Table:
         if column not in self._marks:
             self._marks[column] = numbers.decimal_marks(self._cells(column))
         return self._marks[column]
+
+    def _may_be_year_first(self, column: str) -> bool:
+        if column not in self._year_first:
+            self._year_first[column] = dates.may_be_year_first(self._cells(column))
+        return self._year_first[column]
 
     def moment(self, column: str, text: str, line: int) -> dt.datetime:
         if known := self._moments.get((column, text)):
@@ -94,6 +112,13 @@ class Table:
         moment = day_first or month_first
         if moment is None:
             raise InputError.at(self.path, line, f"{column} {text[:60]!r} is not a date; write YYYY-MM-DD")
+        if (
+            (other := dates.with_short_year_first(text))
+            and other != moment
+            and self._may_be_year_first(column)
+        ):
+            cause = f"{column} {text!r} could be {moment:%Y-%m-%d} or {other:%Y-%m-%d}"
+            raise InputError.at(self.path, line, f"{cause}; write dates as YYYY-MM-DD")
         if len(self._moments) < 100_000:
             self._moments[column, text] = moment
         return moment
@@ -127,9 +152,16 @@ class Row:
         cell = self.cells[position]
         return (cell if cell.isascii() else unicodedata.normalize("NFC", cell).replace("\xa0", " ")) or None
 
-    def number(self, column: str) -> float | None:
-        """Reads a cell as a finite number. NA, N/A, NaN, null and a dash count as empty."""
-        return self._number(column, whole=False)
+    def number(self, column: str, unit: str | None = None) -> float | None:
+        """Reads a cell as a finite number. NA, N/A, NaN, null and a dash count as empty.
+
+        The cell may give a spread, and a unit that converts to `unit`.
+        """
+        return self._number(column, whole=False, unit=unit)
+
+    def unit(self, column: str) -> str | None:
+        """Returns the unit that a cell gives after its number."""
+        return numbers.split_unit(self.text(column) or "")[1]
 
     def integer(self, column: str) -> int | None:
         value = self._number(column, whole=True)
@@ -146,17 +178,20 @@ class Row:
         moment = self.moment(column)
         return None if moment is None else moment.date()
 
-    def _number(self, column: str, *, whole: bool) -> float | None:
-        text = self.text(column)
-        if text is None:
+    def _number(self, column: str, *, whole: bool, unit: str | None = None) -> float | None:
+        cell = self.text(column)
+        if cell is None:
             return None
-        if not text.isascii():
-            text = text.translate(numbers.PLAIN_SIGNS)
+        text, stated = numbers.split_unit(cell if cell.isascii() else cell.translate(numbers.PLAIN_SIGNS))
         mark = numbers.ambiguous_mark(text)
         value = numbers.parse_number(text, self._decimal_mark(column, text, mark, whole) if mark else ".,")
-        if value is None and text.lower() not in numbers.NO_NUMBER:
-            raise self.error(f"{column} {text[:60]!r} is not a number; write it like 1234.5, with no unit")
-        return value
+        if value is None and cell.lower() not in numbers.NO_NUMBER:
+            raise self.error(f"{column} {cell[:60]!r} is not a number; write it like 1234.5")
+        if value is None or stated is None:
+            return value
+        if not (factor := conversion_factor(stated, unit or "")):
+            raise self.error(f"{column} {cell!r} is not a number{f' in {unit}' if unit else ' with no unit'}")
+        return float(value * factor)
 
     def _decimal_mark(self, column: str, text: str, mark: str, whole: bool) -> str:
         proven = self.table.decimal_marks(column)

@@ -18,6 +18,8 @@ _TIME = re.compile(
 _WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*[.,]* +")
 _YEAR_FIRST = re.compile(r"(\d{4})([-/. ]?)(\d\d)\2(\d\d)|(\d{4})[-/.] ?(\d\d?)[-/.] ?(\d\d?)\.?")
 _YEAR_LAST = re.compile(r"(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d{4}|\d\d)")
+_SHORT = re.compile(r"(\d\d)([-/])(\d\d)\2(\d\d)")
+_FIRST_YEAR = 2020
 _SPREADSHEET_EPOCH = datetime(1899, 12, 30, tzinfo=UTC)
 
 
@@ -88,3 +90,19 @@ def orders(cells: Iterable[str]) -> set[Order]:
             elif int(match[3]) > 12 >= int(match[1]):
                 proven.add("month")
     return proven or ({"day"} if separators == {"."} else set())
+
+
+def with_short_year_first(text: str) -> datetime | None:
+    """Reads 26-01-10 as a day of 2026, if that is a year in which a benchmark can have run."""
+    day_text, time = _split(text)
+    match = _SHORT.fullmatch(day_text)
+    if not (match and _FIRST_YEAR <= _year(match[1]) <= datetime.now(UTC).year):
+        return None
+    try:
+        return _at_time((_year(match[1]), int(match[3]), int(match[4])), time)
+    except ValueError:
+        return None
+
+
+def may_be_year_first(cells: Iterable[str]) -> bool:
+    return all(with_short_year_first(cell) for cell in set(cells) if _SHORT.fullmatch(_split(cell)[0]))

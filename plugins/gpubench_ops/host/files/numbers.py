@@ -11,6 +11,13 @@ PLAIN_SIGNS = {0x2212: "-", **{code + 0xFEE0: chr(code) for code in range(ord("+
 _NO_SPACES = str.maketrans("", "", _SPACES)
 _SHAPE = str.maketrans("12345678", "99999999")
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
+_ANNOTATED = re.compile(r"(.*?\d)(?: *(?:±|\+/?-) *[\d.,]+)? *([A-Za-z%\u00b5\u03bc][A-Za-z/_]*)?")
+
+
+def split_unit(text: str) -> tuple[str, str | None]:
+    """Parts a cell such as `1991 MiB` or `1126.4 ± 3.2 t/s` into its number and its unit. The spread is dropped."""
+    found = _ANNOTATED.fullmatch(text) if len(text) < 60 and text.strip("0123456789.,") else None
+    return (found[1], found[2]) if found else (text, None)
 
 
 def _spelling(mark: str, other: str) -> re.Pattern[str]:
@@ -39,7 +46,9 @@ def decimal_marks(cells: Iterable[str]) -> set[str]:
     """Returns the decimal marks that these cells prove to be in use."""
     marks = set()
     for shape in {cell.translate(_SHAPE) for cell in cells if len(cell) < 40}:
-        fitting = [mark for mark, spelling in _SPELLINGS.items() if spelling.fullmatch(shape.strip())]
+        fitting = [
+            mark for mark, spelling in _SPELLINGS.items() if spelling.fullmatch(split_unit(shape.strip())[0])
+        ]
         if len(fitting) == 1:
             marks.add(fitting[0])
     return marks

@@ -1,37 +1,22 @@
 """AMD GPUs, through amdgpu's sysfs files and DRM fdinfo."""
 
 import re
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from gpubench_ops.host.gpus.apu_metrics import ApuThrottling, is_of_an_apu
 from gpubench_ops.host.gpus.device import MIB, GpuDevice, Identity, Unreadable, if_readable
-
-_MIB_PER_UNIT = {"": 2**-20, "KiB": 2**-10, "MiB": 1.0, "GiB": 2.0**10}
-_SIZE = re.compile(r"([0-9]{1,20})\s*(KiB|MiB|GiB|)")
+from gpubench_ops.host.gpus.drm_clients import DrmClients
 
 _THERMAL_MARGIN_C = 1
-
-
-@dataclass(frozen=True)
-class DrmClient:
-    address: str | None
-    client_id: str | None
-    memory_mib: float | None  # VRAM and GTT: on an APU the model sits in GTT
-
-
-def parse_fdinfo(text: str) -> DrmClient:
-    """Reads the memory of one DRM client from the text of /proc/PID/fdinfo/FD."""
-    fields = {
-        name.strip(): value.strip() for name, _, value in (line.partition(":") for line in text.splitlines())
-    }
-    sizes = []
-    for region in ("vram", "gtt"):
-        # New kernels print the same figure under both names.
-        value = fields.get(f"drm-resident-{region}") or fields.get(f"drm-memory-{region}", "")
-        if size := _SIZE.fullmatch(value):
-            sizes.append(int(size[1]) * _MIB_PER_UNIT[size[2]])
-    return DrmClient(fields.get("drm-pdev"), fields.get("drm-client-id"), sum(sizes) if sizes else None)
+# From Kaveri to Strix Halo and the MI300A. A newer APU is known by its `gpu_metrics`.
+_APU_IDS = re.compile(
+    r"1002:(13[01].|98[357].|98E4|15D[8D]|15E7|163[68F]|164[CDE]|1681|1435|150[6E]|15BF|15C8|190[012]|13C0|13FE"
+    r"|1586|1114|74A0)"
+)
+_FIRMWARE = ("imu", "mec", "mes", "rlc", "sdma", "smc")  # the blocks that compute depends on
+_UNRECLAIMABLE = ("AnonPages", "Shmem", "SUnreclaim", "KernelStack", "PageTables", "Hugetlb")
 
 
 def _text(path: Path) -> str:
@@ -56,54 +41,69 @@ class AmdDevice(GpuDevice):
         self._folder = folder
         self._root = root
         self._hwmon = next(folder.glob("hwmon/hwmon*"), folder / "hwmon")
-        self._open_files: dict[int, list[Path]] = {}
+        self._throttling = ApuThrottling()
+        self._reachable: Collection[str] = ()
         uevent = dict(line.partition("=")[::2] for line in _text(folder / "uevent").splitlines())
         if uevent.get("DRIVER") != "amdgpu" or "PCI_SLOT_NAME" not in uevent:
             raise Unreadable("not an amdgpu device")
         name = if_readable(lambda: _text(folder / "product_name")) or f"AMD {uevent.get('PCI_ID', 'GPU')}"
         self.identity = Identity(address=uevent["PCI_SLOT_NAME"].lower(), name=name, vendor="amd")
+        pci_id = uevent.get("PCI_ID")
+        self.shares_host_memory = (
+            not pci_id or bool(_APU_IDS.fullmatch(pci_id)) or is_of_an_apu(self._metrics())
+        )
+        # A discrete card's GTT is host memory across the bus, and no room to advise anybody to use.
+        self._regions = ("vram", "gtt") if self.shares_host_memory else ("vram",)
+        self._clients = DrmClients(root / "proc", self.identity.address, with_gtt=self.shares_host_memory)
 
-    def _vram_and_gtt_mib(self, figure: str) -> float:
-        return sum(_number(self._folder / f"mem_info_{region}_{figure}") for region in ("vram", "gtt")) / MIB
+    @property
+    def render_nodes(self) -> list[Path]:
+        return [self._root / "dev/dri" / path.name for path in self._folder.glob("drm/renderD*")]
+
+    def _metrics(self) -> bytes:
+        with suppress(OSError):
+            return b"" if self._is_asleep() else (self._folder / "gpu_metrics").read_bytes()
+        return b""
+
+    def _is_asleep(self) -> bool:
+        return if_readable(lambda: _text(self._folder / "power/runtime_status")) == "suspended"
+
+    @contextmanager
+    def _awake(self) -> Iterator[None]:
+        """A card with no display sleeps, and its sensors answer nothing until somebody opens it."""
+        with ExitStack() as opened:
+            with suppress(OSError):
+                for node in self.render_nodes if self._is_asleep() else ():
+                    opened.enter_context(node.open("rb", buffering=0))
+            yield
+
+    def _mib(self, region: str, figure: str) -> float:
+        return _number(self._folder / f"mem_info_{region}_{figure}") / MIB
 
     def used_mib(self) -> float:
-        return self._vram_and_gtt_mib("used")
+        return sum(self._mib(region, "used") for region in self._regions)
 
     def total_mib(self) -> float:
-        return self._vram_and_gtt_mib("total")
+        return sum(self._mib(region, "total") for region in self._regions)
+
+    def room_mib(self) -> float:
+        """The driver keeps the pages of freed buffers for the next, and MemAvailable counts them as taken."""
+        try:
+            kib = dict(re.findall(r"^(\w+): +(\d+)", _text(self._root / "proc/meminfo"), re.MULTILINE))
+            held_kib = sum(int(kib.get(name, 0)) for name in _UNRECLAIMABLE)
+            on_host = (int(kib["MemTotal"]) - held_kib) / 1024 - self._mib("gtt", "used")
+            return on_host + self._mib("vram", "total") - self._mib("vram", "used")
+        except (Unreadable, KeyError):
+            return super().room_mib()
+
+    def busy_pct(self) -> float:
+        return 0 if self._is_asleep() else _number(self._folder / "gpu_busy_percent")
 
     def look_for_processes(self, pids: set[int] | None) -> None:
-        proc = self._root / "proc"
-        found = {} if pids is None else dict(self._open_files)
-        for pid in pids if pids is not None else (int(path.name) for path in proc.glob("[0-9]*")):
-            files = []
-            with suppress(OSError):
-                for link in (proc / str(pid) / "fd").iterdir():
-                    with suppress(OSError):
-                        if link.readlink().is_relative_to("/dev/dri"):
-                            files.append(proc / str(pid) / "fdinfo" / link.name)
-            if files:
-                found[pid] = files
-        self._open_files = found
+        self._clients.look_for(pids)
 
     def processes(self) -> dict[int, float | None]:
-        memory: dict[int, float | None] = {}
-        counted = set()
-        for pid, files in self._open_files.items():
-            for file in files:
-                try:
-                    client = parse_fdinfo(_text(file))
-                except Unreadable:
-                    continue
-                key = client.client_id or file
-                if (
-                    client.address in (self.identity.address, None)
-                    and client.memory_mib
-                    and key not in counted
-                ):
-                    counted.add(key)  # a duplicated or inherited descriptor is the same client
-                    memory[pid] = (memory.get(pid) or 0) + client.memory_mib
-        return memory
+        return self._clients.memory(if_readable(self.used_mib))
 
     def power_w(self) -> float:
         average = if_readable(lambda: _number(self._hwmon / "power1_average"))
@@ -119,7 +119,9 @@ class AmdDevice(GpuDevice):
         return _number(self._hwmon / "freq1_input") / 1e6
 
     def throttling(self) -> set[str]:
-        """sysfs has no flag for it, so this tells whether the GPU sits at a limit."""
+        """An APU says so itself. For a discrete card this tells whether it sits at a limit."""
+        if self.shares_host_memory and (said := self._throttling.reasons(self._metrics())) is not None:
+            return said
         hot = if_readable(
             lambda: self.temperature_c() >= _number(self._hwmon / "temp1_crit") / 1000 - _THERMAL_MARGIN_C
         )
@@ -129,29 +131,50 @@ class AmdDevice(GpuDevice):
         return {reason for reason, reached in (("thermal slowdown", hot), ("power cap", capped)) if reached}
 
     def fingerprint(self) -> dict[str, str | None]:
-        cap = if_readable(lambda: _number(self._hwmon / "power1_cap"))
-        clocks = re.findall(r"(\d+)Mhz", if_readable(lambda: _text(self._folder / "pp_dpm_sclk")) or "")
+        def text(name: str) -> str | None:
+            return if_readable(lambda: _text(self._folder / name))
+
+        with self._awake():
+            cap = if_readable(lambda: _number(self._hwmon / "power1_cap"))
+            clocks = map(int, re.findall(r"(\d+)Mhz", text("pp_dpm_sclk") or ""))
+            level = text("power_dpm_force_performance_level")
+            firmware = {name: text(f"fw_version/{name}_fw_version") for name in _FIRMWARE}
+        gtt_mib = if_readable(lambda: self._mib("gtt", "total"))
         return {
             "gpu_name": self.identity.name,
             # Only a module built outside the kernel tree has a version.
             "driver": if_readable(lambda: "amdgpu " + _text(self._root / "sys/module/amdgpu/version")),
             "power_limit_w": f"{cap / 1e6:g}" if cap else None,
-            "max_clock_mhz": clocks[-1] if clocks else None,
-            "performance_level": if_readable(
-                lambda: _text(self._folder / "power_dpm_force_performance_level")
-            ),
+            "max_clock_mhz": str(max(clocks, default=0) or "") or None,
+            "performance_level": level,
+            # As it is in effect, whether the kernel's command line set it or modprobe.d.
+            "gtt_gib": f"{gtt_mib / 1024:.0f}" if gtt_mib else None,
+            **{
+                f"firmware_{name}": version
+                for name, version in firmware.items()
+                if (version or "").strip("0x")
+            },
         }
 
+    def restrict_to(self, render_nodes: Collection[str]) -> None:
+        self._reachable = render_nodes
+
     def selecting_variables(self) -> dict[str, str]:
-        """ROCm numbers the GPUs in the order of the compute driver's nodes."""
-        render_nodes = {path.name.removeprefix("renderD") for path in self._folder.glob("drm/renderD*")}
+        """ROCm numbers the GPUs in the order of the compute driver's nodes, and skips those that it cannot open."""
+        own = {node.name for node in self.render_nodes}
         nodes = (self._root / "sys/class/kfd/kfd/topology/nodes").glob("*/properties")
-        minors = []
+        names = []
         for node in sorted(nodes, key=lambda path: int(path.parent.name)):
             with suppress(Unreadable):
-                minors += re.findall(r"^drm_render_minor ([1-9]\d*)", _text(node), re.MULTILINE)
-        mine = [index for index, minor in enumerate(minors) if minor in render_nodes]
-        return {"ROCR_VISIBLE_DEVICES": str(mine[0])} if mine and len(minors) > 1 else {}
+                minors = re.findall(r"^drm_render_minor ([1-9]\d*)", _text(node), re.MULTILINE)
+                names += [f"renderD{minor}" for minor in minors]
+        if len(names) < 2 or own.isdisjoint(names):
+            return {}
+        seen = [name for name in names if name in (self._reachable or names)]
+        # Past the end it selects none, which is better than another GPU under this one's name.
+        return {
+            "ROCR_VISIBLE_DEVICES": str(next((at for at, name in enumerate(seen) if name in own), len(seen)))
+        }
 
 
 def find(root: Path = Path("/")) -> list[GpuDevice]:

@@ -1,9 +1,11 @@
 """What a telemetry source tells about one GPU. Sources only read: nothing here changes a setting."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import TypeVar
+
+from gpubench_ops.host.machine import host_room_mib
 
 MIB = 2**20
 T = TypeVar("T")
@@ -39,6 +41,7 @@ class GpuDevice(ABC):
     identity: Identity
     lists_host_pids = False  # even when gpubench itself runs in a container
     may_list_too_little = False  # a process may hold memory that its figure lacks
+    shares_host_memory = False  # then too large a run is not refused: the kernel kills a process
 
     @property
     def members(self) -> "tuple[GpuDevice, ...]":
@@ -57,6 +60,17 @@ class GpuDevice(ABC):
 
     def look_for_processes(self, pids: set[int] | None) -> None:
         """Lets a source whose list is costly refresh it, for these pids or for all."""
+        return
+
+    def busy_pct(self) -> float:
+        raise Unreadable("the driver does not say how busy the GPU is")
+
+    def room_mib(self) -> float:
+        """Returns what a new process can take before the host runs out, where the GPU shares its memory."""
+        return host_room_mib()
+
+    def restrict_to(self, render_nodes: Collection[str]) -> None:
+        """Tells a source that numbers its GPUs which of them the job's place can open."""
         return
 
     @abstractmethod

@@ -1,7 +1,7 @@
 """Several GPUs that one job uses, read as one."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from gpubench_ops.host.gpus.device import GpuDevice, Identity
 
@@ -23,6 +23,7 @@ class GpuGroup(GpuDevice):
         )
         self.lists_host_pids = any(member.lists_host_pids for member in members)
         self.may_list_too_little = any(member.may_list_too_little for member in members)
+        self.shares_host_memory = all(member.shares_host_memory for member in members)
 
     @property
     def members(self) -> tuple[GpuDevice, ...]:
@@ -44,6 +45,10 @@ class GpuGroup(GpuDevice):
     def look_for_processes(self, pids: set[int] | None) -> None:
         for member in self.members:
             member.look_for_processes(pids)
+
+    def restrict_to(self, render_nodes: Collection[str]) -> None:
+        for member in self.members:
+            member.restrict_to(render_nodes)
 
     def power_w(self) -> float:
         return sum(member.power_w() for member in self.members)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import pynvml
@@ -30,6 +31,16 @@ def _call(function: Callable[..., Any], *arguments: object, **keywords: object) 
         raise kind(f"NVML: {error}") from error
 
 
+def _call_newer(newer: Callable[[], Any], older: Callable[[], Any]) -> Any:
+    """CUDA 14 drops calls whose successors an older driver does not have yet."""
+    try:
+        return _call(newer)
+    except Unreadable as error:
+        if getattr(error.__cause__, "value", None) != pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:
+            raise
+    return _call(older)
+
+
 class NvmlDevice(GpuDevice):
     source = "nvml"
     lists_host_pids = True
@@ -44,15 +55,23 @@ class NvmlDevice(GpuDevice):
             vendor="nvidia",
             uuid=if_readable(lambda: _call(pynvml.nvmlDeviceGetUUID, handle)),
         )
+        self.shares_host_memory = self._has_no_memory_of_its_own()
 
     def _memory(self) -> Any:
         # Version 1 counts what the driver reserves; version 2 agrees with nvidia-smi.
+        read = partial(pynvml.nvmlDeviceGetMemoryInfo, self._handle)
+        return _call_newer(partial(read, version=pynvml.nvmlMemory_v2), read)
+
+    def _has_no_memory_of_its_own(self) -> bool:
+        """So a DGX Spark answers."""
         try:
-            return _call(pynvml.nvmlDeviceGetMemoryInfo, self._handle, version=pynvml.nvmlMemory_v2)
+            self._memory()
         except Unreadable as error:
-            if getattr(error.__cause__, "value", None) != pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:
-                raise
-        return _call(pynvml.nvmlDeviceGetMemoryInfo, self._handle)
+            return bool(getattr(error.__cause__, "value", None) == pynvml.NVML_ERROR_NOT_SUPPORTED)
+        return False
+
+    def busy_pct(self) -> float:
+        return float(_call(pynvml.nvmlDeviceGetUtilizationRates, self._handle).gpu)
 
     def used_mib(self) -> float:
         return float(self._memory().used / MIB)
@@ -76,13 +95,20 @@ class NvmlDevice(GpuDevice):
         return float(_call(pynvml.nvmlDeviceGetTotalEnergyConsumption, self._handle) / 1000)
 
     def temperature_c(self) -> float:
-        return float(_call(pynvml.nvmlDeviceGetTemperature, self._handle, pynvml.NVML_TEMPERATURE_GPU))
+        calls = (pynvml.nvmlDeviceGetTemperatureV, pynvml.nvmlDeviceGetTemperature)
+        return float(
+            _call_newer(*(partial(call, self._handle, pynvml.NVML_TEMPERATURE_GPU) for call in calls))
+        )
 
     def clock_mhz(self) -> float:
         return float(_call(pynvml.nvmlDeviceGetClockInfo, self._handle, pynvml.NVML_CLOCK_SM))
 
     def throttling(self) -> set[str]:
-        active = _call(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, self._handle)
+        calls = (
+            pynvml.nvmlDeviceGetCurrentClocksEventReasons,
+            pynvml.nvmlDeviceGetCurrentClocksThrottleReasons,
+        )
+        active = _call_newer(*(partial(call, self._handle) for call in calls))
         return {reason for bit, reason in _THROTTLE_REASONS.items() if active & bit}
 
     def fingerprint(self) -> dict[str, str | None]:

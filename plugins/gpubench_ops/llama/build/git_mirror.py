@@ -10,21 +10,13 @@ from pathlib import Path
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.filelock import lock
 from gpubench_ops.home import state_folder
+from gpubench_ops.host.secrets import without_password
 from gpubench_ops.records import Revision, Source, Status, content_id
 
 _TIMEOUT_S = 1800
 _COMMIT = re.compile(r"[0-9a-f]{7,40}")
 _FORMAT = "--format=%H%x00%P%x00%cI%x00%s"
-# People paste passwords that hold an @ or a slash. Digits after the colon are a port.
-_USER_AND_PASSWORD = re.compile(r"(?<=://)(?:[^/\s:]+:(?!\d+/)\S*@|[^/\s]*@)")
-_SECRET_PARAMETER = re.compile(
-    r"(?:(?<=token=)|(?<=signature=)|(?<=sig=)|(?<=key=)|(?<=password=))[^&\s'\"]+", re.IGNORECASE
-)
 _OTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")  # set inside a git hook
-
-
-def without_password(text: str) -> str:
-    return _SECRET_PARAMETER.sub("***", _USER_AND_PASSWORD.sub("", text))
 
 
 def pull_request_ref(ref: str) -> str:
@@ -94,8 +86,18 @@ class GitMirror:
             return self.revision(ref)
         before = [f"--before={as_of.isoformat()}"] if as_of and not is_tag else []
         if found := self._log("-1", "--first-parent", *before, local):
+            if ref.startswith("refs/pull/") and found != self._log("-1", local):
+                self._check_is_its_own(found[0], ref, as_of)
             return found[0]
         raise JobFailed(Status.BUILD_FAILED, f"{ref} has no commit as old as {as_of:%Y-%m-%d %H:%M} UTC")
+
+    def _check_is_its_own(self, revision: Revision, ref: str, as_of: datetime | None) -> None:
+        """A rebase dates all of a pull request's commits anew. What is older is the branch that it is meant for."""
+        if self.merge_base(revision.commit, self.tip("HEAD").commit) == revision.commit:
+            reason = (
+                f"{ref} had none of its present commits on {as_of:%Y-%m-%d}: it was rebased or opened later"
+            )
+            raise JobFailed(Status.BUILD_FAILED, reason)
 
     def named(self, name: str) -> Revision:
         """Returns the commit of a name as people type it: a ref, `pr/NUMBER` or a hash, with any `~1` or `^`."""

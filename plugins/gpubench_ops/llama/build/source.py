@@ -1,6 +1,5 @@
 """Turns a source into one revision, and a revision into files."""
 
-import base64
 import hashlib
 import http.client
 import io
@@ -16,7 +15,8 @@ from pathlib import Path
 
 from gpubench_ops.errors import BuildFailed, JobFailed
 from gpubench_ops.home import state_folder, write_atomically
-from gpubench_ops.llama.build.git_mirror import GitMirror, git, without_password
+from gpubench_ops.host.secrets import request_for, without_password
+from gpubench_ops.llama.build.git_mirror import GitMirror, git
 from gpubench_ops.llama.build.source_files import (
     Contents,
     SourceFile,
@@ -131,7 +131,7 @@ def _download(url: str, sha256: str | None) -> Path:
         return path
     log.info("Downloading %s", without_password(url))
     try:
-        with urllib.request.urlopen(_request(url), timeout=120) as response:
+        with urllib.request.urlopen(request_for(url), timeout=120) as response:
             check_size(without_password(url), [int(response.headers.get("Content-Length") or 0)])
             content = bytearray()
             while chunk := response.read(2**20):
@@ -143,17 +143,6 @@ def _download(url: str, sha256: str | None) -> Path:
     except (OSError, http.client.HTTPException) as error:
         raise BuildFailed(without_password(f"cannot download {url} ({error})")) from None
     return path
-
-
-def _request(url: str) -> urllib.request.Request:
-    """Returns a request with the URL's login in a header, since urllib would take it for part of the host's name."""
-    parts = urllib.parse.urlsplit(url)
-    login, _, server = parts.netloc.rpartition("@")
-    request = urllib.request.Request(parts._replace(netloc=server).geturl())
-    if login:
-        secret = base64.b64encode(urllib.parse.unquote_to_bytes(login if ":" in login else f"{login}:"))
-        request.add_unredirected_header("Authorization", f"Basic {secret.decode()}")
-    return request
 
 
 def revision_of(source: Source, build: str) -> Revision:

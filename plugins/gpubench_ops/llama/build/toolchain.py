@@ -8,6 +8,7 @@ from pathlib import Path
 
 from gpubench_ops.errors import BadEnvironment
 from gpubench_ops.home import state_folder
+from gpubench_ops.host.launchers import Docker
 from gpubench_ops.host.supervisor import Supervisor
 from gpubench_ops.records import Backend, Place, Recipe
 
@@ -36,6 +37,18 @@ echo "setting cc=$(version ${{CC:-cc}})"
 env | grep -E '^(CC|CXX|CUDACXX|CUDAHOSTCXX|CUDAARCHS|HIPCXX|(C|CXX|CPP|LD|CUDA|HIP)FLAGS)=' | sed 's/^/setting /'
 true"""
 
+# llama.cpp leaves out the shaders of any extension that its glslc lacks, and says so only in CMake's chatter.
+SHADER_EXTENSIONS = ("GL_KHR_cooperative_matrix", "GL_NV_cooperative_matrix2", "GL_EXT_integer_dot_product")
+SPIRV_HEADERS = "SPIRV-Headers"
+_ASK_VULKAN = rf"""PATH="${{VULKAN_SDK:+$VULKAN_SDK/bin:}}$PATH"
+for name in "$@"; do
+  printf '#version 460\n#extension %s : require\nvoid main() {{}}\n' "$name" |
+    glslc -fshader-stage=compute --target-env=vulkan1.3 -o /dev/null - 2>&1 | grep -q 'not supported' && echo "$name"
+done
+echo '#include <spirv/unified1/spirv.hpp>' | ${{CXX:-c++}} -I"$VULKAN_SDK/include" -E -x c++ - >/dev/null 2>&1 ||
+  echo {SPIRV_HEADERS}
+true"""
+
 
 @dataclass(frozen=True)
 class Toolchain:
@@ -54,6 +67,8 @@ class MissingTools(BadEnvironment):
 
 def with_our_tools(place: Place) -> Place:
     """Returns the place to build in."""
+    if place.kind == "docker" and place.container:  # a later --user of the config's own wins
+        return place.replace(options=[*Docker(place).as_this_user(), *place.options])
     if place.kind != "host":
         return place
     # CMake and Ninja are installed beside this Python. A PATH that the user chose keeps its order.
@@ -99,3 +114,13 @@ def _check_tools(place: Place, backend: Backend, found: set[str], settings: list
         )
     if "folder" not in found:
         raise MissingTools(f"{where} does not see {state_folder('builds')}", "Mount it at that path")
+
+
+def lacking_for_vulkan(supervisor: Supervisor, recipe: Recipe) -> list[str]:
+    """Returns which of SHADER_EXTENSIONS and SPIRV_HEADERS a place lacks, unless CMake is told where to look."""
+    if any(
+        re.search("VULKAN|SPIRV|PREFIX_PATH", name.upper().removeprefix("GGML_VULKAN"))
+        for name in recipe.cmake
+    ):
+        return []
+    return supervisor.script_output(_ASK_VULKAN, *SHADER_EXTENSIONS, label="shaders").split()

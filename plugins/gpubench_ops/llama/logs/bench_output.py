@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from gpubench_ops.host.files.numbers import PLAIN_SIGNS, ambiguous_mark, parse_number
 from gpubench_ops.llama.logs.bench_row import BenchRow, row_from_fields
-from gpubench_ops.llama.logs.text import plain
+from gpubench_ops.llama.logs.text import decimal, plain
 
 _JSON_NAMES = {
     "model": "model_type",
@@ -43,6 +43,7 @@ _FOOTER = re.compile(r"\s*build: (\w+) \((\d{1,9})\)\s*")
 _OBJECT_START = re.compile(r'\{(?=\s*"| *\n)')
 _MEMBER = re.compile(r'\s*(?:\{\s*$|\}|"\w+"\s*:)')
 _COUNT = re.compile(r"n_\w+|build_number")
+_MEASURED = re.compile(r"t/s|\(m?s\)")
 _LONGEST_OBJECT = 1 << 17
 
 
@@ -63,10 +64,13 @@ def _as_printed(row: BenchRow) -> tuple[str | None, str, str]:
 
 def _json_rows(text: str) -> Iterator[BenchRow]:
     line, counted = 1, 0
-    for start in _OBJECT_START.finditer(text):
-        line += text.count("\n", counted, start.start())
-        counted = start.start()
-        rest = text[counted : counted + _LONGEST_OBJECT]
+    starts = [found.start() for found in _OBJECT_START.finditer(text)]
+    # A row holds no further objects, though a name or a log line within it may look like the start of one.
+    for start, end in zip(starts, [*starts[3:], *[len(text)] * 3], strict=False):
+        line += text.count("\n", counted, start)
+        counted = start
+        if "avg_ts" not in (rest := text[start : min(end, start + _LONGEST_OBJECT)]):
+            continue
         fields = _decode(rest) or _decode(_without_log_lines(rest))
         if row := row_from_fields(fields, line):
             yield row
@@ -139,17 +143,21 @@ def _csv_cells(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
+def markdown_cells(line: str) -> list[str]:
+    return [cell.strip(" \t*`") for cell in re.split(r"(?<!\\)\|", line)]
+
+
 def _markdown_rows(lines: list[str]) -> list[BenchRow]:
     rows: list[BenchRow] = []
     names: list[str] = []
-    table_start = 0
+    table_start = header = 0
     for number, line in enumerate(lines, 1):
-        cells = [cell.strip(" \t*`") for cell in re.split(r"(?<!\\)\|", line)]
+        cells = markdown_cells(line)
         if {"test", "t/s"} <= {cell.lower() for cell in cells}:
             names = [_JSON_NAMES.get(cell.lower(), cell.lower()) for cell in cells]
             if len(cells) > 1 and cells[1].lower() == "model":
                 names[0] = ""  # a quote mark or a log line before the table
-            table_start = len(rows)
+            table_start, header = len(rows), number
         elif footer := _FOOTER.fullmatch(line):
             # Only the last table's: an earlier one without a footer is another run's, which crashed.
             rows[table_start:] = [
@@ -158,7 +166,7 @@ def _markdown_rows(lines: list[str]) -> list[BenchRow]:
             ]
             table_start = len(rows)
         elif len(cells) == len(names) and (row := _markdown_row(names, cells, number)):
-            rows.append(row)
+            rows.append(replace(row, table=header))
     return rows
 
 
@@ -168,4 +176,10 @@ def _markdown_row(names: list[str], cells: list[str], number: int) -> BenchRow |
     # With no bar after it, only the deviation's two decimals show that the line is whole.
     if not speed or (names[-1] == "t/s" and not re.search(r"[.,]\d\d$", speed[2] or "")):
         return None
-    return row_from_fields({**fields, "avg_ts": speed[1], "stddev_ts": speed[2]}, number)
+    # llama-benchy has llama-bench's table, with further results where that has settings.
+    others = {
+        name: _SPEED.fullmatch(str(fields.pop(name))) for name in list(fields) if _MEASURED.search(name)
+    }
+    row = row_from_fields({**fields, "avg_ts": speed[1], "stddev_ts": speed[2]}, number)
+    measured = {name: decimal(found[1]) for name, found in others.items() if found}
+    return replace(row, tool="llama-benchy", measured=measured) if row and others else row

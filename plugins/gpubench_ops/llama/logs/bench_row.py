@@ -14,6 +14,8 @@ from gpubench_ops.records import Scalar
 _TEST = re.compile(
     r"(?:pp ?(\d{1,10})(?: ?\+ ?tg ?(\d{1,10}))?|tg ?(\d{1,10}))(?: ?@ ?d ?(\d{1,10}))?", re.IGNORECASE
 )
+# ik_llama.cpp's name for generation at a depth. Its JSON gives the depth as `n_prompt`.
+_IK_DEPTH = re.compile(r"tg ?(\d{1,10}) ?@ ?pp ?(\d{1,10})", re.IGNORECASE)
 # Before `backends`, a row had one flag for each.
 _BACKEND_FLAGS = {
     "cuda": "CUDA",
@@ -56,6 +58,10 @@ class BenchRow:
     test_time: datetime | None = None
     # Before `backends`, and so in forks such as ik_llama.cpp, `gpu_info` is empty on Vulkan.
     lists_every_gpu: bool = True
+    model_size: str | None = None  # in bytes, or as a table rounds it
+    table: int = 0  # the line of its Markdown table's header
+    tool: str = "llama-bench"
+    measured: dict[str, float] = field(default_factory=dict)  # further columns of results, by their headings
 
     @property
     def gpu_backends(self) -> list[str]:
@@ -107,11 +113,14 @@ def row_from_fields(fields: Mapping[str, object], line: int) -> BenchRow | None:
         build_number=None if build_number is None else int(build_number),
         test_time=_time(fields.get("test_time")),
         lists_every_gpu="cuda" not in fields,
+        model_size=_text(fields.get("model_size")),
     )
 
 
 def _test(fields: Mapping[str, object]) -> str | None:
     try:
+        if after_a_prompt := _IK_DEPTH.fullmatch(str(fields.get("test")).strip()):
+            return bench_test_name(0, int(after_a_prompt[1]), int(after_a_prompt[2]))
         if "n_prompt" not in fields:
             return bench_test_name(*bench_test_sizes(str(fields.get("test"))))
         sizes = (fields["n_prompt"], fields.get("n_gen"), fields.get("n_depth", 0))

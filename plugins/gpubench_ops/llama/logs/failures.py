@@ -89,6 +89,10 @@ _NO_GPU = _any_of(
 )
 # A cause comes before its effects: a wrong device is also a rejected flag, and a lost one also aborts.
 _CAUSES = (
+    (
+        Status.OUT_OF_MEMORY,
+        _any_of("Not enough memory for command submission"),
+    ),  # RADV then gives the device up
     (Status.DEVICE_LOST, _DEVICE_LOST),
     (Status.OUT_OF_MEMORY, _OUT_OF_MEMORY),
     (Status.ENVIRONMENT_ERROR, _ENVIRONMENT),
@@ -155,7 +159,10 @@ def _lines(text: str) -> list[str]:
 def _from_exit_code(exit_code: int, lines: list[str]) -> tuple[Status, str]:
     number = -exit_code if exit_code < 0 else exit_code - 128  # as a shell or container reports a signal
     if number == signal.SIGKILL:
-        return Status.CRASHED, "killed by SIGKILL, which the kernel sends when the host runs out of memory"
+        return (
+            Status.OUT_OF_MEMORY,
+            "killed by SIGKILL, which the kernel sends when the host runs out of memory",
+        )
     if number in list(signal.Signals):
         return Status.CRASHED, f"killed by {signal.Signals(number).name}"
     status = Status.ENVIRONMENT_ERROR if exit_code in (125, 126, 127) else Status.CRASHED

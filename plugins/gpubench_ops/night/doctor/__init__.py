@@ -34,6 +34,7 @@ def examine(config: Config, host: str) -> Iterator[Check]:
     yield from inputs.check_suites(config, catalogue, jobs)
     yield from inputs.check_presets(config, catalogue, jobs)
     yield state.check_warehouse(config)
+    yield from state.check_routes(config)
     yield from state.check_spool()
     yield from state.check_expectations()
     yield from state.check_pause(host)

@@ -12,7 +12,13 @@ from gpubench_ops.host.gpus.device import GpuDevice
 from gpubench_ops.host.supervisor import Supervisor, supervise
 from gpubench_ops.llama.backends import backend_of, device_prefix
 from gpubench_ops.llama.build import cache as build_cache
-from gpubench_ops.llama.build.toolchain import MissingTools, find_toolchain, with_our_tools
+from gpubench_ops.llama.build.toolchain import (
+    SPIRV_HEADERS,
+    MissingTools,
+    find_toolchain,
+    lacking_for_vulkan,
+    with_our_tools,
+)
 from gpubench_ops.llama.dialect import (
     bench_arguments,
     completion_arguments,
@@ -229,6 +235,7 @@ def _check_toolchain(subject: str, environment: Environment, recipe: Recipe) -> 
     try:
         with _supervisor_if_free(place, None) as supervisor:
             toolchain = find_toolchain(supervisor, environment.backend, recipe)
+            lacking = lacking_for_vulkan(supervisor, recipe) if environment.backend == "vulkan" else []
     except MissingTools as missing:
         yield problem(subject, missing.finding, missing.fix)
         return
@@ -238,6 +245,14 @@ def _check_toolchain(subject: str, environment: Environment, recipe: Recipe) -> 
         yield problem(subject, failure.reason, _how_to_start(place))
         return
     yield fine(subject, toolchain.description)
+    if SPIRV_HEADERS in lacking:
+        fix = "install spirv-headers (Fedora: spirv-headers-devel), or set VULKAN_SDK"
+        yield problem(
+            subject, f"has no {SPIRV_HEADERS}, without which llama.cpp does not build for Vulkan", fix
+        )
+    if extensions := [name for name in lacking if name != SPIRV_HEADERS]:
+        finding = f"its glslc lacks {', '.join(extensions)}, so builds will be slower on a GPU that has them"
+        yield warning(subject, finding, "install the Vulkan SDK or conda-forge's shaderc, and set VULKAN_SDK")
     if "ccache" not in toolchain.helpers:
         yield warning(
             subject, "has no ccache, so going back to an old commit compiles it anew", "install ccache"

@@ -10,7 +10,8 @@ from pathlib import Path
 from gpubench_ops.config import Config
 from gpubench_ops.errors import InputError, JobFailed
 from gpubench_ops.home import state_folder
-from gpubench_ops.llama.build.git_mirror import git, without_password
+from gpubench_ops.host.secrets import without_password
+from gpubench_ops.llama.build.git_mirror import git
 from gpubench_ops.llama.gguf.metadata import read_metadata
 from gpubench_ops.llama.gguf.model_files import find_models
 from gpubench_ops.night.cases import Catalogue

@@ -1,12 +1,19 @@
 """Checks the GPUs, and what gpubench keeps: the warehouse, the spool, edited expectations and a pause."""
 
+import os
 import shutil
-from collections.abc import Iterator
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
 
+from gpubench_ops.alerts.outbox import HEARTBEAT, fault_in
 from gpubench_ops.config import Config
+from gpubench_ops.config.alert_settings import revealed
 from gpubench_ops.errors import InputError, JobFailed, TemporaryError
 from gpubench_ops.home import home, state_folder
 from gpubench_ops.host.gpus import select_gpu
+from gpubench_ops.host.gpus.amdgpu import AmdDevice
 from gpubench_ops.host.gpus.device import if_readable
 from gpubench_ops.host.gpus.unmonitored import UnmonitoredGpu
 from gpubench_ops.night.doctor.check import Check, fine, problem, warning
@@ -16,6 +23,7 @@ from gpubench_ops.night.spool import spool_folder
 from gpubench_ops.quality import gate
 from gpubench_ops.runner.attempt import RESULT_FILE
 from gpubench_ops.warehouse import open_warehouse
+from gpubench_ops.warehouse.connection import WarehouseUnusable
 
 _LEAST_FREE_GIB = 2
 
@@ -38,20 +46,49 @@ def check_gpu(config: Config, host: str, name: str) -> Iterator[Check]:
     total = if_readable(device.total_mib)
     memory = f", {total:,.0f} MiB" if total else ""
     yield fine(subject, f"{device.identity.name} at {device.identity.address}{memory}")
-    if in_the_way := why_busy(device, gpu.idle_mib):
+    if isinstance(device, AmdDevice):
+        yield from check_access(subject, [*device.render_nodes, Path("/dev/kfd")])
+    if in_the_way := why_busy(device, gpu.named(name)):
         fix = "stop it before the night (the host's `before` command can), or raise `idle_mib` if it is the desktop"
         yield warning(subject, f"is not idle, so jobs would wait and be deferred: {in_the_way}", fix)
 
 
+def check_access(subject: str, nodes: Iterable[Path]) -> Iterator[Check]:
+    """A login lends its user the GPU until they log out. A service that lingers needs the node's group."""
+    for node in filter(Path.exists, nodes):
+        facts = node.stat()
+        by_group = facts.st_gid in (os.getgid(), *os.getgroups()) and facts.st_mode & stat.S_IWGRP
+        if not (os.getuid() in (0, facts.st_uid) or by_group or facts.st_mode & stat.S_IWOTH):
+            fix = f"run `sudo usermod -aG {node.group()} $USER`, and reboot"
+            if os.access(node, os.W_OK):
+                yield warning(subject, f"{node} is yours only while you are logged in at the screen", fix)
+            else:
+                yield problem(subject, f"this user cannot open {node}", fix)
+
+
 def check_warehouse(config: Config) -> Check:
     try:
-        warehouse = open_warehouse(config.warehouse_url)
+        with closing(open_warehouse(config.warehouse_url)) as warehouse:
+            warehouse.check()
+    except WarehouseUnusable as fault:
+        return problem("warehouse", str(fault), "see docs/warehouse.md; until then results wait in the spool")
     except TemporaryError as outage:
         return problem("warehouse", str(outage), "start the database; until then results wait in the spool")
     except InputError as error:
         return problem("warehouse", str(error), "correct `warehouse` in the config, or $GPUBENCH_WAREHOUSE")
-    warehouse.close()
     return fine("warehouse", warehouse.name)
+
+
+def check_routes(config: Config) -> Iterator[Check]:
+    """Sends nothing."""
+    urls = {f"route {name}": route.url for name, route in config.alerts.routes.items()}
+    for subject, url in (urls | {HEARTBEAT: config.alerts.heartbeat}).items():
+        if url and (fault := fault_in(revealed(url), is_heartbeat=subject == HEARTBEAT)):
+            yield problem(subject, fault, "correct it under `alerts`: see docs/alerts.md")
+        elif url:
+            yield fine(
+                subject, "its URL is understood" + "; `gpubench alerts test` tries it" * (subject in urls)
+            )
 
 
 def check_spool() -> Iterator[Check]:

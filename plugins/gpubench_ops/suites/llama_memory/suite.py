@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated
 
-import psutil
 from pydantic import AfterValidator, Field
 
 from gpubench_ops.errors import JobFailed
@@ -12,8 +11,7 @@ from gpubench_ops.host.supervisor import Finished
 from gpubench_ops.llama.logs.buffers import parse_buffers
 from gpubench_ops.llama.logs.facts import reserved_outputs
 from gpubench_ops.llama.memory.layout import MemoryLayout, layout_if_known
-from gpubench_ops.llama.memory.prediction import predict
-from gpubench_ops.llama.memory.sizes import KV_TYPES, LARGEST_CONTEXT, MIB, RunShape, can_cache_as
+from gpubench_ops.llama.memory.sizes import KV_TYPES, LARGEST_CONTEXT, RunShape, can_cache_as
 from gpubench_ops.llama.memory.sweep import SweepFacts, run_shape, sweep_point
 from gpubench_ops.llama.settings import Settings
 from gpubench_ops.records import (
@@ -28,6 +26,7 @@ from gpubench_ops.records import (
     Status,
 )
 from gpubench_ops.runner.bench import Bench, memory_metric
+from gpubench_ops.runner.host_room import why_llama_is_too_large
 from gpubench_ops.runner.llama_runs import LlamaRuns
 from gpubench_ops.runner.suite import Case, Needs, Suite, SuiteSettings
 
@@ -99,8 +98,8 @@ class _SweepRunner:
             return point.failed(
                 Status.OUT_OF_MEMORY, "not run: a smaller one ran out of memory", marks=["expected"]
             )
-        if self.would_exhaust_host(run):
-            return point.unknown("not run: it would not fit in the host's free memory")
+        if reason := self.would_exhaust_host(run):  # free memory comes and goes, so that is no bound to keep
+            return point.unknown(reason)
         indexes = []
         for _ in range(self.job.repeats):
             finished = _prefill(self.llama, run, point.label)
@@ -113,11 +112,8 @@ class _SweepRunner:
         )
         return self.bench.memory(point, indexes)
 
-    def would_exhaust_host(self, run: RunShape) -> bool:
-        """Tells whether a CPU run would not fit in free memory. The kernel would kill a process, perhaps not ours."""
-        if self.job.environment.backend != "cpu" or self.layout is None:
-            return False
-        return bool(predict(self.layout, run).total_mib * MIB > psutil.virtual_memory().available)
+    def would_exhaust_host(self, run: RunShape) -> str | None:
+        return why_llama_is_too_large(self.bench, run, self.job.flags)
 
     def _failed(self, point: Point, finished: Finished, *, must_fit: bool) -> Measurement:
         out_of_memory = finished.run.status is Status.OUT_OF_MEMORY

@@ -1,16 +1,17 @@
 """The processes of a batch sweep: the built-in Mamba-2 training step, or a user's command."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from gpubench_ops.records import content_id
+from gpubench_ops.records import Status, content_id
 from gpubench_ops.records.facts import Facts
 from gpubench_ops.runner.bench import Bench
 from gpubench_ops.runner.forked import forked
+from gpubench_ops.runner.host_room import room_mib, why_too_large
 from gpubench_ops.runner.measured_process import MeasuredProcess
 from gpubench_ops.runner.user_commands import UserCommand, UserProject, argv_of, mentions, run_command, set_up
 
@@ -61,7 +62,37 @@ def mamba2_size(card_mib: float | None) -> dict[str, int]:
 
 @contextmanager
 def batch_runner(workload: SweepWorkload, bench: Bench) -> Iterator[Callable[[int], MeasuredProcess]]:
-    """Gives a function that runs one batch size in a fresh process."""
+    """Gives a function that runs one batch size in a fresh process, unless the host could not hold it."""
+    done: dict[int, MeasuredProcess] = {}
+    with _launcher(workload, bench) as launch:
+
+        def run(batch: int) -> MeasuredProcess:
+            if reason := _why_not(batch, done, room_mib(bench)):
+                return MeasuredProcess(
+                    bench.not_run(f"batch {batch}", Status.OUT_OF_MEMORY, reason).index,
+                    Status.OUT_OF_MEMORY,
+                    reason,
+                )
+            done[batch] = launch(batch)
+            return done[batch]
+
+        yield run
+
+
+def _why_not(batch: int, done: Mapping[int, MeasuredProcess], room: float | None) -> str | None:
+    if room is None:
+        return None
+    if any(size <= batch and one.status is Status.OUT_OF_MEMORY for size, one in done.items()):
+        return "not run: a smaller batch ran out of memory"
+    peaks = sorted((size, one.mib) for size, one in done.items() if one.mib)
+    if len(peaks) < 2 or batch <= peaks[-1][0]:
+        return None
+    (first, low), (last, high) = peaks[0], peaks[-1]
+    return why_too_large(high + (high - low) / (last - first) * (batch - last), room)
+
+
+@contextmanager
+def _launcher(workload: SweepWorkload, bench: Bench) -> Iterator[Callable[[int], MeasuredProcess]]:
     set_up(bench, workload)
     if command := workload.command:
         bench.add_to_fingerprint(model_hash=content_id(command, workload.observe_s))

@@ -55,7 +55,7 @@ def _reading(row: Row) -> BatchRun:
     # nvidia-smi puts its reason in brackets: [N/A], [Insufficient Permissions].
     if status is not Status.OK or re.fullmatch(r"\[\D*\]", cell):
         return BatchRun(batch_size=batch, status=status)
-    mib = row.number("peak_vram_mib")
+    mib = row.number("peak_vram_mib", "MiB")
     if mib is not None and not 0 <= mib <= MAX_MIB:
         raise row.error(f"peak_vram_mib {cell!r} must be from 0 to {MAX_MIB:,}; is it in MiB?")
     return BatchRun(batch_size=batch, mib=mib or None)  # No process runs in 0 MiB: the poll missed it.

@@ -1,0 +1,51 @@
+"""Keeps a run from being launched that the host cannot hold.
+
+On a CPU, an APU or a DGX Spark nothing refuses too large a run. The kernel kills a process instead, and often takes
+the user's systemd and every toolbox with it.
+"""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from gpubench_ops.errors import InputError
+from gpubench_ops.host.machine import host_room_mib
+from gpubench_ops.llama.gguf.model_files import shards
+from gpubench_ops.llama.memory.flags import under_flags
+from gpubench_ops.llama.memory.layout import layout_if_known
+from gpubench_ops.llama.memory.prediction import predict
+from gpubench_ops.llama.memory.sizes import MIB, Offload, RunShape
+from gpubench_ops.llama.settings import Settings, fits_itself
+from gpubench_ops.records import NO_GPU
+from gpubench_ops.runner.bench import Bench
+
+_SHARE = 0.97  # the rest is for the driver's own memory, and for the desktop to grow
+
+
+def room_mib(bench: Bench) -> float | None:
+    """Returns None where the GPU has memory of its own, and its driver refuses what does not fit."""
+    gpu = bench.supervisor.gpu
+    if gpu and gpu.shares_host_memory:
+        return _SHARE * gpu.room_mib()
+    return _SHARE * host_room_mib() if bench.job.environment.backend == NO_GPU else None
+
+
+def why_too_large(need_mib: float, room: float | None) -> str | None:
+    if room is None or need_mib <= room:
+        return None
+    return f"not run: it needs about {need_mib:,.0f} MiB, and the host has room for {room:,.0f}"
+
+
+def why_llama_is_too_large(bench: Bench, run: RunShape, settings: Settings) -> str | None:
+    """Counts the weights, the caches and the compute buffer, wherever in the shared memory they go."""
+    room, path = room_mib(bench), Path(bench.job.model.path or "")
+    if room is None or "rpc" in settings or fits_itself(settings):
+        return None
+    # On a CPU, mapped weights are read again whenever the kernel needs their pages.
+    is_mapped = settings.get("load_mode") == "mmap" and bench.job.environment.backend == NO_GPU
+    need = 0 if is_mapped else sum(file.stat().st_size for file in shards(path)) / MIB
+    with suppress(InputError):  # of a model or flags that cannot be predicted, the weights are still known
+        if layout := layout_if_known(str(path)):
+            parts = predict(layout, replace(under_flags(run, settings), offload=Offload()))
+            need += parts.total_mib - parts.model_mib
+    return why_too_large(need, room)

@@ -22,11 +22,11 @@ USER gpubench
 WORKDIR /var/lib/gpubench
 
 # Ubuntu 24.04's glslc and headers are too old for coopmat2 and integer dot products, and llama.cpp would build
-# without them, saying nothing.
+# without them, saying nothing. A newer glslang writes shaders that conda-forge's optimiser refuses.
 FROM mambaorg/micromamba:2 AS vulkan
 USER root
 RUN micromamba create --yes --prefix /opt/vulkan --channel conda-forge \
-        shaderc libvulkan-headers libvulkan-loader spirv-headers
+        shaderc=2025.5 glslang=16.2 libvulkan-headers libvulkan-loader spirv-headers
 
 # What builds llama.cpp for Vulkan, beside the base image's own compiler.
 FROM server AS worker

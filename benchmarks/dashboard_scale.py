@@ -3,7 +3,7 @@
     python benchmarks/dashboard_scale.py [--postgres postgresql://user@127.0.0.1/postgres]
 
 Fills two warehouses with simulated histories: 500 and 5,000 series of 365 nights. Targets: a series page takes
-at most 1.5 times as long in the larger, and analysing one more night grows no faster than the data, in under
+at most 1.5 times as long in the larger, Last night and the matrix twice, and analysing one more night grows no faster than the data, in under
 1 GiB. Pages are asked of the two in turn, and the small analysis runs before and after the large one, so that a
 busy moment hits both. CPU time and memory are the analysing process's own; a PostgreSQL server's work shows only
 in the wall time.
@@ -39,7 +39,8 @@ from gpubench_ops.web.visit import Visitor
 
 PAGE_LIMIT = 1.5
 FIRST_NIGHT = date(2025, 1, 1)
-OTHER_PAGES = ("", "series", "matrix", "results", "compare?by=build")
+MORNING_PAGES, MORNING_LIMIT = ("", "matrix"), 2
+OTHER_PAGES = ("series", "results", "compare?by=build")
 NOISE = table("simulated_noise", column("id"), column("factor"))
 NOISE_VALUES = 10007  # a prime, so that each series walks through them with its own stride
 
@@ -166,6 +167,15 @@ def pages_hold(name: str, urls: list[str], sizes: list[int], nights: int) -> boo
     print(
         f"{name} series page: {1000 * small:.0f} ms, {1000 * large:.0f} ms: x{large / small:.2f}: {verdict(met)}"
     )
+    for path in MORNING_PAGES:
+        turns = [[page_seconds(client, path, "simulated-") for client in clients] for _ in range(9)]
+        small, large = map(statistics.median, zip(*turns, strict=True))
+        holds = large / small <= MORNING_LIMIT
+        print(
+            f"{name} /{path}: {small:.2f} s, {large:.2f} s: x{large / small:.2f}: {verdict(holds)}",
+            flush=True,
+        )
+        met = met and holds
     for path in OTHER_PAGES:
         print(f"{name} /{path}: " + ", ".join(f"{page_seconds(c, path):.2f} s" for c in clients), flush=True)
     return met
@@ -208,7 +218,7 @@ def main() -> int:
         for url, size in zip(urls, arguments.series, strict=True):
             fill(url, size, arguments.nights)
         case = ("PostgreSQL" if arguments.postgres else "SQLite", urls, arguments.series, arguments.nights)
-        return 0 if all([pages_hold(*case), analysis_holds(*case)]) else 1
+        return 0 if all([analysis_holds(*case), pages_hold(*case)]) else 1
 
 
 if __name__ == "__main__":

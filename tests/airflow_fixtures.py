@@ -111,7 +111,7 @@ def real_airflow(config_path, folder):
 
 
 @contextmanager
-def logged_in_page(airflow):
+def browser_page(**options):
     from playwright.sync_api import sync_playwright
 
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -119,9 +119,15 @@ def logged_in_page(airflow):
         missing("Chromium")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=_QUIET_BROWSER.split())
-        page = browser.new_page(
-            base_url=airflow.url, viewport={"width": 1500, "height": 1100}, timezone_id="UTC"
-        )
+        yield browser.new_page(**options)
+        browser.close()
+
+
+@contextmanager
+def logged_in_page(airflow):
+    with browser_page(
+        base_url=airflow.url, viewport={"width": 1500, "height": 1100}, timezone_id="UTC"
+    ) as page:
         page.set_default_timeout(90_000)
         page.goto("/")
         page.locator("input[name=username]").fill("admin")
@@ -129,4 +135,3 @@ def logged_in_page(airflow):
         page.locator("button[type=submit]").click()
         page.get_by_role("link", name="Dags").first.wait_for()
         yield page
-        browser.close()

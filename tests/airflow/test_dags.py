@@ -19,6 +19,7 @@ from gpubench_ops.airflow.backfill import _runs_left
 from gpubench_ops.airflow.host_operators import _window_opens
 from gpubench_ops.airflow.local import LocalAirflow
 from gpubench_ops.airflow.names import pools
+from gpubench_ops.airflow.wiring import laid_out
 from gpubench_ops.errors import InputError
 from gpubench_ops.night.host_state import changing_host_state
 from gpubench_ops.records import Purpose, utc_now
@@ -195,3 +196,16 @@ def test_tasks_on_several_gpus_never_run_beside_those_on_one_of_them(machine):
                 right.task_id not in left.get_flat_relative_ids(upstream=True) | left.get_flat_relative_ids()
             )
             assert (both.trigger_rule, both.pool in pools(config)) == ("all_done", True)
+
+
+@pytest.mark.parametrize(
+    ("count", "existing", "removed"), [(0, 0, ()), (0, 3, ()), (2, 3, (0, 2)), (2500, 0, ())]
+)
+def test_every_ticket_gets_an_index_that_airflow_will_run(count, existing, removed):
+    tickets = [{"plan": "p", "job": f"j{number}", "label": "radv / qwen"} for number in range(count)]
+    laid = laid_out(tickets, existing, removed, 1024)
+    runnable = (ticket for index, ticket in enumerate(laid) if index not in removed and ticket["job"])
+    assert [job for one in runnable for job in (one["job"], *one.get("more", ()))] == [
+        t["job"] for t in tickets
+    ]
+    assert existing <= len(laid) <= 1024 and bool(laid) == bool(count or existing)

@@ -115,3 +115,11 @@ def test_bad_values(predict, flags, words):
 
 def test_an_unknown_architecture_gets_no_number(predict, tmp_path):
     assert "'novel' is not known" in predict(model=write_gguf(tmp_path / "m.gguf", "novel"), code=2)["error"]
+
+
+def test_the_server_has_four_slots_in_one_cache_and_takes_flags(predict):
+    alone, served = predict(), predict("--server")
+    assert served["kv_mib"] == alone["kv_mib"]
+    assert served["recurrent_mib"] == pytest.approx(4 * alone["recurrent_mib"], abs=0.03)
+    assert predict("--server", "--flag", "ctk=q8_0", "--flag", "ctv=q8_0")["kv_mib"] == 1.59
+    assert "combinations" in predict("--server", "--flag", "ub=256,512", code=2)["error"]

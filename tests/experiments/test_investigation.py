@@ -97,7 +97,7 @@ def lab(tmp_path, gdn_model, webhook, monkeypatch):
     return lab
 
 
-def test_a_slow_commit_is_named_in_one_message_and_its_revert_resolves_it(lab, webhook):
+def test_a_slow_commit_is_named_in_one_message_and_its_revert_resolves_it(lab, webhook, capsys, tmp_path):
     lab.good_nights()
     assert lab.count("confirmation") == 0
     lab.commit("Rename a flag")
@@ -114,6 +114,10 @@ def test_a_slow_commit_is_named_in_one_message_and_its_revert_resolves_it(lab, w
     (message,) = webhook.received
     assert f"{culprit[:12]} (Add a bounds check)" in message["title"]
     assert f"gpubench compare {parent[:12]} {culprit[:12]} --measure" in message["message"]
+    assert main(["alerts", "upstream", str(alert.id)]) == 0
+    facts, policy = capsys.readouterr()
+    assert f"for commit in {parent[:12]} {culprit[:12]}; do" in facts and "build/bin/llama-bench " in facts
+    assert "-10.0%" in facts and str(tmp_path) not in facts and "write the report yourself" in policy
 
     lab.commit("Revert the bounds check")
     assert lab.night().alerts == ()

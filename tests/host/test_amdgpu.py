@@ -1,15 +1,36 @@
+import re
 import shutil
+import struct
 
+import psutil
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpubench_ops.analysis.attribution import cause_of, changed_fields
+from gpubench_ops.config.schema import GpuConfig
 from gpubench_ops.host.gpus import amdgpu
 from gpubench_ops.host.gpus.device import Unreadable, if_readable
 from gpubench_ops.host.gpus.drm_clients import parse_fdinfo
+from gpubench_ops.host.vram_watch import VramWatch
+from gpubench_ops.night.doctor.bundle import write_bundle
+from gpubench_ops.night.gpu_health import why_busy
+from gpubench_ops.night.starter_config import Found, starter_config
+from gpubench_ops.records import Place
+from tests.host.watching import run
 from tests.llama.tiny_source import write_tree
 
 ADDRESS = "0000:c1:00.0"
+DISCRETE = f"DRIVER=amdgpu\nPCI_ID=1002:744C\nPCI_SLOT_NAME={ADDRESS}\n"
+
+
+def sizes(**regions):
+    return {
+        f"mem_info_{region}_{figure}": str(mib * 2**20)
+        for region, both in regions.items()
+        for figure, mib in zip(("used", "total"), both, strict=True)
+    }
 
 
 def real_gpu(shared_data, root, name):
@@ -40,8 +61,8 @@ def client(number, mib, address=ADDRESS):
     [
         ("strixpoint", "0000:c1:00.0", 4255, 16191, 9.087, 38, 848),
         ("phoenix", "0000:64:00.0", 1416, 34074, 3.103, 25, 800),
-        ("rx580", "0000:09:00.0", 600, 12052, 41.045, 44, 798.08),
-        ("r7-240", "0000:01:00.0", 584, 5929, None, 52, 400),
+        ("rx580", "0000:09:00.0", 512, 4096, 41.045, 44, 798.08),
+        ("r7-240", "0000:01:00.0", 472, 2048, None, 52, 400),
     ],
 )
 def test_real_sysfs_trees(shared_data, tmp_path, name, address, used, total, power, heat, clock):
@@ -80,6 +101,7 @@ def test_each_client_of_this_gpu_counts_once(tmp_path):
     gpu.look_for_processes(None)
     assert gpu.processes() == {70: 120, 80: 9}
     shutil.rmtree(tmp_path / "proc/80")
+    gpu.look_for_processes(None)
     assert gpu.processes() == {70: 120}
 
 
@@ -116,3 +138,128 @@ def test_fdinfo_units(vram, gtt, unit):
 @given(st.text())
 def test_other_text_gives_no_figure(text):
     assert parse_fdinfo(text).memory_mib is None
+
+
+@pytest.mark.parametrize("name", ["strixpoint", "phoenix", "rx580", "r7-240"])
+def test_a_real_desktop_at_rest_is_idle_and_init_allows_for_it(shared_data, tmp_path, name):
+    gpu = real_gpu(shared_data, tmp_path, name)
+    assert why_busy(gpu, GpuConfig().named("gpu0")) is None
+    assert gpu.shares_host_memory == (name in ("strixpoint", "phoenix"))
+    written = yaml.safe_load(starter_config(Found([gpu], [], [], None, "vulkan")))
+    (host,) = written["hosts"].values()
+    assert gpu.used_mib() + 256 < host["gpus"]["gpu0"]["idle_mib"] < gpu.total_mib() / 2
+
+
+def test_work_a_model_and_a_stated_limit_each_make_it_busy(tmp_path, monkeypatch):
+    monkeypatch.setattr("gpubench_ops.night.gpu_health._ACTIVITY_S", 0.01)
+
+    def busy(used_mib, busy_pct, **configured):
+        files = sizes(vram=(used_mib, 24_000)) | {"uevent": DISCRETE, "gpu_busy_percent": str(busy_pct)}
+        return why_busy(made_gpu(tmp_path, **files), GpuConfig(**configured).named("gpu0"))
+
+    assert busy(900, 5) is None and "kept busy" in busy(900, 97)
+    assert "20000 MiB" in busy(20_000, 0) and "900 MiB" in busy(900, 5, idle_mib=512)
+
+
+def test_a_buffer_shared_with_the_compositor_counts_once(tmp_path):
+    gpu = made_gpu(tmp_path, **sizes(vram=(100, 512), gtt=(300, 8000)))
+    open_file(tmp_path, 70, 3, client(1, 380))
+    open_file(tmp_path, 80, 3, client(2, 350))
+    assert VramWatch(gpu, lambda pid: False).outcome().others_mib == 400
+
+
+def test_a_discrete_card_counts_what_was_evicted_and_not_its_gtt(tmp_path):
+    gpu = made_gpu(tmp_path, uevent=DISCRETE)
+    open_file(tmp_path, 70, 3, client(1, 9000) + "drm-resident-vram: 3000 MiB\namd-evicted-vram: 500 MiB\n")
+    gpu.look_for_processes({70})
+    assert gpu.processes() == {70: 3500}
+
+
+def test_only_the_jobs_fdinfo_is_read_and_only_when_memory_moves(tmp_path, monkeypatch):
+    monkeypatch.setattr("gpubench_ops.host.gpus.drm_clients._FRESH_S", 3600)
+    gpu = made_gpu(tmp_path, **sizes(vram=(0, 512), gtt=(30, 8000)))
+    for pid in (70, 80):
+        open_file(tmp_path, pid, 3, client(pid, 15))
+    gpu.look_for_processes(None)
+    gpu.look_for_processes({70})
+    assert gpu.processes() == {70: 15, 80: 15}
+    for pid in (70, 80):
+        (tmp_path / f"proc/{pid}/fdinfo/3").write_text(client(pid, 50))
+    assert gpu.processes() == {70: 15, 80: 15}
+    made_gpu(tmp_path, **sizes(gtt=(100, 8000)))
+    assert gpu.processes() == {70: 50, 80: 15}
+
+
+def test_firmware_and_gtt_are_causes(tmp_path):
+    def fingerprint(mes, gtt_mib):
+        files = {"fw_version/mes_fw_version": mes, "fw_version/imu_fw_version": "0x00000000"}
+        return made_gpu(tmp_path, **files, **sizes(gtt=(0, gtt_mib))).fingerprint()
+
+    before, after = fingerprint("0x00000080", 126_976), fingerprint("0x00000083", 63_965)
+    changed = changed_fields(before, after)
+    assert changed == {"firmware_mes": ("0x00000080", "0x00000083"), "gtt_gib": ("124", "62")}
+    assert cause_of(changed) == "host" and "firmware_imu" not in after
+
+
+def test_a_sleeping_card_is_idle_and_is_opened_for_its_fingerprint(tmp_path):
+    gpu = made_gpu(
+        tmp_path, uevent=DISCRETE, **{"power/runtime_status": "suspended", "drm/renderD128/dev": ""}
+    )
+    node = write_tree(tmp_path / "dev/dri", {"renderD128": ""}) / "renderD128"
+    with gpu._awake():
+        assert str(node) in [file.path for file in psutil.Process().open_files()]
+    assert gpu.busy_pct() == 0 and gpu.fingerprint()["max_clock_mhz"] is None
+
+
+def test_an_apus_throttling_is_read_from_its_metrics(tmp_path):
+    def table(version, size, at, layout, *values):
+        content = bytearray(size)
+        content[2:4] = version
+        struct.pack_into(layout, content, at, *values)
+        (tmp_path / "sys/class/drm/card1/device/gpu_metrics").write_bytes(content)
+        return gpu.throttling()
+
+    gpu = made_gpu(tmp_path)
+    assert table((3, 0), 264, 228, "<7I", 0, 900, 0, 0, 0, 70, 0) == set()  # those are of earlier runs
+    assert table((3, 0), 264, 228, "<7I", 0, 900, 0, 0, 0, 71, 0) == {"thermal slowdown"}
+    assert table((3, 0), 264, 228, "<7I", 0, 950, 0, 0, 0, 71, 0) == {"power cap"}
+    assert table((2, 2), 128, 120, "<Q", 1 << 4 | 1 << 33) == {"power cap", "thermal slowdown"}
+
+
+def test_rocms_index_is_among_the_nodes_that_the_place_can_open(tmp_path):
+    gpu = made_gpu(tmp_path, **{"drm/renderD129/dev": ""})
+    nodes = {f"{node}/properties": f"drm_render_minor {minor}\n" for node, minor in enumerate([0, 128, 129])}
+    write_tree(tmp_path / "sys/class/kfd/kfd/topology/nodes", nodes)
+    for reachable, index in (("renderD129", "0"), ("renderD128 renderD129", "1"), ("renderD128", "1")):
+        listing = f'case "$*" in *renderD*) echo {reachable};; *) exec "$@";; esac'
+        place = Place(kind="prefix", prefix=("sh", "-c", listing, "sh"))
+        assert run("echo $ROCR_VISIBLE_DEVICES", place=place, gpu=gpu, sampled=False).stdout == f"{index}\n"
+
+
+def test_pages_that_the_driver_keeps_for_reuse_are_room(tmp_path):
+    write_tree(
+        tmp_path / "proc", {"meminfo": "MemTotal: 131072000 kB\nMemAvailable: 9 kB\nAnonPages: 8192000 kB\n"}
+    )
+    assert made_gpu(tmp_path, **sizes(vram=(112, 512), gtt=(1000, 124_000))).room_mib() == 119_400
+
+
+def test_a_bundle_is_a_fixture_that_names_nobody(shared_data, tmp_path):
+    gpu = real_gpu(shared_data, tmp_path / "root", "strixpoint")
+    write_tree(
+        tmp_path / "root/sys/class/kfd/kfd/topology/nodes/1",
+        {"properties": "unique_id 8675309\nsimd_count 32\n"},
+    )
+    open_file(tmp_path / "root", 70, 3, client(1, 100) + "drm-client-name: secretive\n")
+    logs = write_tree(
+        tmp_path / "logs", {"id/run.log": "loading /home/secretive/m.gguf on halo, HF_TOKEN=secretive"}
+    )
+    write_bundle(tmp_path / "b.tar.gz", [], logs, "halo", tmp_path / "root")
+    shutil.unpack_archive(tmp_path / "b.tar.gz", tmp_path / "sent")
+    (sent,) = amdgpu.find(tmp_path / "sent")
+    assert (sent.used_mib(), sent.fingerprint()) == (gpu.used_mib(), gpu.fingerprint())
+    everything = "".join(path.read_text() for path in (tmp_path / "sent").rglob("*") if path.is_file())
+    assert (
+        "100 MiB" in everything
+        and "m.gguf" in everything
+        and not re.search("secretive|8675309|halo", everything)
+    )

@@ -218,3 +218,13 @@ def test_as_an_ordinary_user():
     )
     assert " passed" in report
     assert "skipped" not in report
+
+
+@everywhere("host", *CONTAINERS)
+def test_a_missing_program_is_never_ok(place):
+    assert run(["no-such-program"], place=place).run.status is Status.ENVIRONMENT_ERROR
+
+
+def test_an_images_shader_cache_outlasts_its_container(podman_image):  # noqa: F811
+    script = 'cd "$MESA_SHADER_CACHE_DIR" && ls && touch compiled'
+    assert [run(script, place=podman_image).stdout for _ in range(2)] == ["", "compiled\n"]

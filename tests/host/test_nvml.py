@@ -189,3 +189,20 @@ def test_the_kind_of_a_failure_and_not_its_wording_says_that_a_gpu_is_dead(monke
     monkeypatch.setattr(gpu_health, "RESET_WAIT_S", 0)
     monkeypatch.setattr(gpu_health, "device_of", Mock(side_effect=failure))
     assert gpu_health.probe(made.job()) == fault
+
+
+def test_the_successors_of_deprecated_calls_come_first(library):
+    del library.nvmlDeviceGetTemperature, library.nvmlDeviceGetCurrentClocksThrottleReasons
+    library.nvmlDeviceGetTemperatureV = fills(temperature=70)
+    library.nvmlDeviceGetCurrentClocksEventReasons = gives(0x20)
+    (gpu,) = nvml.find()
+    assert (gpu.temperature_c(), gpu.throttling(), gpu.shares_host_memory) == (
+        70,
+        {"thermal slowdown"},
+        False,
+    )
+
+
+def test_a_gpu_with_no_memory_of_its_own_shares_the_hosts(library):
+    library.nvmlDeviceGetMemoryInfo_v2 = lambda *_: pynvml.NVML_ERROR_NOT_SUPPORTED
+    assert nvml.find()[0].shares_host_memory

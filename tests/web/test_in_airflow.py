@@ -180,3 +180,11 @@ def test_a_task_process_does_not_import_the_dashboard(tmp_path, monkeypatch):
     assert not {"gpubench_ops.web", "gpubench_ops.warehouse", "scipy", "pandas", "plotly"} & set(
         loaded.split()
     )
+
+
+def test_signed_out_the_page_is_styled_and_leads_to_the_login(airflow):
+    with httpx.Client(trust_env=False, follow_redirects=True) as anonymous:
+        page = anonymous.get(f"{airflow.url}/gpubench/matrix")
+        login = anonymous.get(page.url.join(re.search(r'href="([^"]*)">Log in', page.text)[1]))
+    assert page.status_code == 401 and "<style>" in page.text
+    assert login.is_success and login.url.path.startswith("/auth/login")

@@ -1,3 +1,4 @@
+import re
 from datetime import timedelta
 
 import pytest
@@ -32,7 +33,7 @@ def test_each_action(warehouse, client):
         return state(warehouse), text_of(answer.text)
 
     now, page = act("acknowledge", note=" <b>mine</b> ")
-    assert now == "acknowledged" and "<b>mine</b> (ann)" in page
+    assert now == "acknowledged" and re.search(r"acknowledged by ann on \S+: <b>mine</b>", page)
     assert "not in the future" in act("mute", 400, until="2001-01-01")[1]
     assert "give the date" in act("mute", 400, until="")[1]
     assert act("mute", until=str(utc_now().date() + timedelta(days=3)))[0] == "muted"
@@ -84,3 +85,21 @@ def test_excluding_a_result_changes_its_alert_at_once(warehouse, client):
     assert state(warehouse) == "withdrawn"
     client.post(f"results/{bad.id}/include", headers=OWN_PAGE)
     assert state(warehouse) == "open"
+
+
+def test_every_step_is_kept_with_its_author_and_a_double_click_is_one(warehouse, client):
+    regress(warehouse)
+    form = client.get("alerts/1").text.partition("<form")[2].partition("</form>")[0]
+    assert 'name="note"' in form and "alerts/1/mute" in form
+    until = str(utc_now().date() + timedelta(days=3))
+    for action, note in (("mute", "first"), ("reopen", ""), ("accept", "last"), ("accept", "last")):
+        assert client.post(
+            f"alerts/1/{action}", data={"note": note, "until": until}, headers=OWN_PAGE
+        ).is_success
+    (alert,) = checked(warehouse, states=None).alerts
+    steps = [(step.action, step.who, step.note) for step in alert.triage]
+    assert steps == [
+        (f"muted until {until}", "ann", "first"),
+        ("reopened", "ann", None),
+        ("accepted", "ann", "last"),
+    ]

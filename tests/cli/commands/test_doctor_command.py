@@ -196,3 +196,15 @@ def test_what_gpubench_keeps(doctor, home, tmp_path):
 def test_a_running_job_is_neither_waited_for_nor_disturbed(doctor):
     with supervise(Place(), IdleGpu(), whole_host=False):
         assert doctor().startswith("warning environment e: not checked, since a job is running")
+
+
+def test_the_self_test_sees_what_real_llama_allocates(tmp_path, llama_builds, monkeypatch, capsys):
+    environments = {"real": {"bin_dir": str(llama_builds["current"])}}
+    environments["fake"] = {"bin_dir": str(fake_llama.install(tmp_path / "fake", devices="", sleep_s=0.2))}
+    (tmp_path / "own.yaml").write_text(json.dumps({"hosts": {"box": {"environments": environments}}}))
+    bundle = ["--bundle", str(tmp_path / "b.tar.gz")]
+    main(["doctor", "--config", str(tmp_path / "own.yaml"), "--self-test", "--json", *bundle])
+    checks = {check["subject"]: check for check in json.loads(capsys.readouterr().out)["checks"]}
+    assert checks["self-test in real"]["state"] == "ok", checks["self-test in real"]
+    assert checks["self-test in fake"]["state"] == "problem"  # it allocates nothing
+    assert main(["doctor", "--config", str(tmp_path / "own.yaml"), *bundle]) == 2

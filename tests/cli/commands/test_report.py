@@ -1,10 +1,18 @@
+import csv
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
+
+import pytest
 
 from gpubench_ops.cli.main import main
+from gpubench_ops.warehouse import open_warehouse
 from tests import made
+from tests.airflow_fixtures import browser_page
 from tests.alerts.histories import add
+from tests.llama.tiny_source import write_tree
 from tests.web import lab
 from tests.web.reading import links_of, text_of
 
@@ -16,18 +24,64 @@ sys.exit(main(["report", "--out", "site", "--json"]))
 """
 
 
-def test_two_files_that_need_nothing_else(warehouse, gdn_model, tmp_path):
+def test_a_site_needs_nothing_else_and_holds_nothing_private(warehouse, gdn_model, tmp_path, monkeypatch):
     lab.fill(warehouse, gdn_model)
-    done = subprocess.run(
-        [sys.executable, "-c", WITHOUT_A_SERVER], cwd=tmp_path, capture_output=True, text=True
-    )
+    monkeypatch.chdir(tmp_path)
+    assert main(["alerts", "ack", "1", "--note", "my own words"]) == 0
+    done = subprocess.run([sys.executable, "-c", WITHOUT_A_SERVER], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    night, matrix = ((tmp_path / name).read_text() for name in json.loads(done.stdout)["files"])
-    assert "1 regression is open, 1 job failed" in text_of(night)
+    files = {Path(name).name: Path(name).read_text() for name in json.loads(done.stdout)["files"]}
+    night, matrix, data, *_ = files.values()
+    assert "1 regression is open, 1 job failed" in text_of(night) and "driver 570 → 580" in text_of(night)
     assert lab.SCRIPT in text_of(matrix) and 'class="num best"' in matrix
-    for page in (night, matrix):
-        assert "<script" not in page
-        assert {link for link in links_of(page) if link[0] != "#"} == {"index.html", "matrix.html", "data:,"}
+    assert len([row for row in csv.DictReader(data.splitlines()) if row["model"] == lab.SCRIPT]) >= 60
+    for name, page in files.items():
+        assert not re.search(r"my own words|(?<![-\w])box(?![-\w])|made up|\d+ more", page)
+        assert name.endswith(".csv") or lab.SCRIPT not in page
+        assert name.endswith(".csv") or {link for link in links_of(page) if link[0] != "#"} <= {
+            *files,
+            "data:,",
+        }
+    assert main(["report", "--out", "site", "--private"]) == 0
+    assert "my own words" in Path("site/index.html").read_text()
+
+
+def test_it_replaces_only_its_own_files(warehouse, tmp_path, capsys):
+    add(warehouse, [1, 2])
+    site = write_tree(tmp_path / "site", {"index.html": "<title>Mine</title>", "model-zoo.html": "mine"})
+    assert (
+        main(["report", "--out", str(site)]) == 2
+        and "index.html: gpubench did not" in capsys.readouterr().err
+    )
+    assert len(list(site.iterdir())) == 2
+    (site / "index.html").unlink()
+    assert main(["report", "--out", str(site)]) == main(["report", "--out", str(site)]) == 0
+    assert (site / "model-zoo.html").read_text() == "mine"
+
+
+@pytest.mark.slow
+def test_filtering_sorting_and_a_phone_in_a_real_browser(tmp_path):
+    for model, gib, speeds in (("big", 60, (100, 300)), ("small", 4, (900, 200))):
+        for environment, speed in zip(("radv", "rocm"), speeds, strict=True):
+            points = [made.PP512, made.PP512.replace(test="pp512 @ d4096")]
+            job = made.job(model=model, environment=environment, points=points)
+            made.store(
+                open_warehouse(), [made.result(job, [speed, speed / 2], facts={"model_bytes": gib * 2**30})]
+            )
+    assert main(["report", "--out", str(tmp_path / "site")]) == 0
+    with browser_page(viewport={"width": 1280, "height": 800}) as page:
+        page.goto((tmp_path / "site/matrix.html").as_uri())
+        models = page.locator("tbody th a:visible").all_inner_texts
+        assert models() == ["big", "small"]
+        page.get_by_role("button", name="radv").click()
+        assert models() == ["small", "big"]
+        page.get_by_label("Up to GiB").fill("10")
+        assert models() == ["small"]
+        page.set_viewport_size({"width": 360, "height": 740})
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+        assert page.locator("td.best:visible").bounding_box()["x"] < 100
+        page.locator("tbody th a:visible").click()
+        assert page.get_by_text("Speed by depth").is_visible() and page.locator("svg.curve").count() == 3
 
 
 def test_an_earlier_night_and_bad_options(warehouse, home, tmp_path, monkeypatch, capsys):

@@ -5,6 +5,7 @@ import io
 import logging
 import os
 import shutil
+import subprocess
 import tarfile
 import threading
 import zipfile
@@ -298,3 +299,24 @@ def test_any_password_is_taken_out(password):
 def test_a_url_without_a_password_is_left_alone():
     for url in ("https://host:8443/a@b.git", "git@host:a/b.git", "https://host/a.tar?ref=b1234"):
         assert without_password(url) == url
+
+
+def test_a_pull_request_has_no_commit_before_its_last_rebase(tmp_path):
+    def committed(day):
+        moment = march(day).isoformat()
+        variables = os.environ | {"GIT_COMMITTER_DATE": moment, "GIT_AUTHOR_DATE": moment}
+        who = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        subprocess.run(
+            ["git", *who, "commit", "-qm", f"day {day}", "--allow-empty"], cwd=tmp_path, env=variables
+        )
+
+    git(tmp_path, "init", "--quiet", "--initial-branch", "master")
+    committed(1)
+    git(tmp_path, "checkout", "--quiet", "--detach")
+    for day in (5, 7):
+        committed(day)
+    git(tmp_path, "update-ref", "refs/pull/7/head", "HEAD")
+    git(tmp_path, "checkout", "--quiet", "master")
+    source = Source(git=tmp_path.as_uri(), ref="refs/pull/7/head")
+    assert [resolve(source, march(day)).subject for day in (6, 8)] == ["day 5", "day 7"]
+    assert "rebased or opened later" in reason_for(source, march(3))

@@ -252,7 +252,7 @@ def _check_toolchain(subject: str, environment: Environment, recipe: Recipe) -> 
         )
     if extensions := [name for name in lacking if name != SPIRV_HEADERS]:
         finding = f"its glslc lacks {', '.join(extensions)}, so builds will be slower on a GPU that has them"
-        yield warning(subject, finding, "install the Vulkan SDK or conda-forge's shaderc, and set VULKAN_SDK")
+        yield warning(subject, finding, "install LunarG's Vulkan SDK, and set VULKAN_SDK: see docs/builds.md")
     if "ccache" not in toolchain.helpers:
         yield warning(
             subject, "has no ccache, so going back to an old commit compiles it anew", "install ccache"

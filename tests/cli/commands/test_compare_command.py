@@ -1,0 +1,102 @@
+"""`gpubench compare --measure` with no config, on real git and CMake. The fake llama.cpp's speeds are made up."""
+
+import json
+import re
+import subprocess
+
+import pytest
+
+from gpubench_ops.cli.main import main
+from tests import fake_llama
+from tests.container_fixtures import busybox_image, engine  # noqa: F401
+from tests.fake_machine import _CMAKE_LISTS
+from tests.llama_jobs import set_gpus
+
+ONE_TEST = ("--prompts", "8", "--test", "pp8")
+
+
+@pytest.fixture
+def compare(tmp_path, gdn_model, monkeypatch, capsys):
+    set_gpus(monkeypatch)
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words, code=0):
+        found = main(["compare", *map(str, words), "--measure", "--model", str(gdn_model)])
+        said = capsys.readouterr()
+        assert found == code, said.out + said.err
+        return json.loads(said.out) if "--json" in words else said.out or said.err
+
+    return run
+
+
+def programs(folder, **behaviour):
+    return fake_llama.install(folder, devices="", **behaviour)
+
+
+def change_of(answer):
+    return round(next(row["change_pct"] for row in answer["series"] if row["metric"] == "tokens_per_s"))
+
+
+@pytest.fixture
+def branch(tmp_path, monkeypatch, compare):
+    """The branch `mine` gains 8% over where it left master, which has since gained 20%."""
+    tree = tmp_path / "llama.cpp"
+
+    def git(*words):
+        who = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+        subprocess.run(["git", *who, *words], cwd=tree, check=True, capture_output=True)
+
+    def commit(pp):
+        programs(tree / "tools", pp=pp)
+        git("add", "--all")
+        git("commit", "--message", f"Run at {pp}")
+
+    (tree / "tools/completion").mkdir(parents=True)
+    (tree / "tools/completion/main.cpp").touch()
+    (tree / "CMakeLists.txt").write_text(_CMAKE_LISTS)
+    git("init", "--initial-branch", "master")
+    commit(1000)
+    git("branch", "mine")
+    commit(1200)
+    git("checkout", "mine")
+    commit(1080)
+    monkeypatch.chdir(tree)
+    return tree
+
+
+def test_revisions_the_merge_base_and_uncommitted_edits(branch, compare):
+    speed = (*ONE_TEST, "--suite", "gdn", "--json")
+    assert change_of(compare("HEAD~1", "HEAD", *speed)) == 8
+    answer = compare("master", "mine", *speed)
+    assert change_of(answer) == 8 and "master has moved on" in answer["notes"][0]
+    assert change_of(compare("master", "mine", "--exact", *speed, code=1)) == -10
+    programs(branch / "tools", pp=1500)
+    assert change_of(compare("master", ".", *speed)) == 50
+    assert "uncommitted" in " ".join(compare("master", "mine", *speed)["notes"])
+
+
+def test_a_gain_in_noise_comes_back_within_two_points_in_one_block(tmp_path, compare):
+    old, new = (programs(tmp_path / name, pp=pp, noise=0.005) for name, pp in (("old", 1000), ("new", 1080)))
+    block = compare(old, new, *ONE_TEST)
+    change, low, high = map(
+        float, re.search(r"([-+][\d.]+)% \(([-+][\d.]+)% to ([-+][\d.]+)%\)", block).groups()
+    )
+    assert abs(change - 8) < 2 and max(high - change, change - low) <= 2.1
+    assert "**Output:** agrees" in block and "gdn-tiny" in block and str(tmp_path) not in block
+
+
+def test_fast_and_wrong_fails(tmp_path, compare):
+    old, new = programs(tmp_path / "old"), programs(tmp_path / "new", pp=2000, wrong="decode")
+    assert "**Output: wrong**" in compare(old, new, *ONE_TEST, code=1)
+
+
+def test_sides_that_are_nothing_are_named(tmp_path, compare, branch):
+    assert "is no folder" in compare("./nowhere", "master", code=2)
+    assert "above 0" in compare("master", "mine", "--precision", "0", code=2)
+
+
+def test_an_image_that_is_in_no_config_gates_by_its_exit_code(tmp_path, compare, busybox_image):  # noqa: F811
+    """It holds no llama.cpp, so it must not pass as the new side, and nothing is mended if it is the old one."""
+    good, image = programs(tmp_path / "good"), f"podman:{busybox_image}"
+    assert "**New failures:**" in compare(good, image, "--backend", "cpu", "--prompts", "8", code=1)
+    assert "Mended" not in compare(image, good, "--backend", "cpu", "--prompts", "8", code=1)

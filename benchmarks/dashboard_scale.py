@@ -2,11 +2,11 @@
 
     python benchmarks/dashboard_scale.py [--postgres postgresql://user@127.0.0.1/postgres]
 
-Fills two warehouses with simulated histories: 500 and 5,000 series of 365 nights. Targets: a series page takes
-at most 1.5 times as long in the larger, Last night and the matrix twice, and analysing one more night grows no faster than the data, in under
-1 GiB. Pages are asked of the two in turn, and the small analysis runs before and after the large one, so that a
-busy moment hits both. CPU time and memory are the analysing process's own; a PostgreSQL server's work shows only
-in the wall time.
+Fills two warehouses with simulated histories: 500 and 5,000 series of 365 nights. Targets: in the larger a series
+page takes at most 1.5 times as long, and Last night and the matrix twice; analysing one more night grows no faster
+than the data, in under 1 GiB. Pages are asked of the two in turn, and the small analysis runs before and after the
+large one, so that a busy moment hits both. CPU time and memory are the analysing process's own; a PostgreSQL server's
+work shows only in the wall time.
 """
 
 import argparse

@@ -29,7 +29,8 @@ def draft_of(path: Path) -> Iterator[Path]:
         yield draft
         draft.replace(path)
     except OSError as error:
-        error.filename = error.filename or str(path)  # a write to a full disk names no file
+        if error.errno and not error.filename:  # a write to a full disk names no file
+            error.filename = str(path)
         raise
     finally:
         draft.unlink(missing_ok=True)

@@ -187,7 +187,8 @@ def test_which_host_this_is(load, monkeypatch):
 def test_the_strix_halo_example_has_the_five_toolboxes():
     environments = load_config(INCLUDE / "examples/strix-halo.yaml").environments("halo")
     assert {(e.place.kind, e.place.container, e.backend) for e in environments} == {
-        *(("toolbox", f"llama-rocm-{version}", "hip") for version in ("6.4.2", "7beta", "7rc")),
+        *(("toolbox", f"llama-rocm-{version}", "hip") for version in ("6.4.4", "7.14")),
+        ("toolbox", "llama-therock-nightly", "hip"),
         *(("toolbox", f"llama-vulkan-{driver}", "vulkan") for driver in ("amdvlk", "radv")),
     }
 

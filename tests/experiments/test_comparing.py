@@ -12,12 +12,14 @@ from gpubench_ops.warehouse.verdicts import read_verdict
 from tests.fake_machine import HOST, stored_results
 
 
-def compare(machine, old="radv", new="next", *, max_pairs=20, **behaviour):
+def compare(machine, old="radv", new="next", *, max_pairs=20, suites=("gdn",), **behaviour):
     machine.add_models("unpinned")
     machine.add_environment("next")
     machine.set_driver("next", "Mesa 26", **behaviour)
     machine.write_config(gdn={"environments": ["radv"], "pinned": ["radv/qwen"]})
-    return compare_environments(machine.config, HOST, open_warehouse(), old, new, max_pairs=max_pairs)
+    return compare_environments(
+        machine.config, HOST, open_warehouse(), old, new, suites=suites, max_pairs=max_pairs
+    )
 
 
 def test_pairs_are_adjacent_and_balanced_until_each_test_is_decided(machine):
@@ -103,3 +105,8 @@ def test_the_json_keeps_the_keys_of_release_0_1_0(machine):
     released = "suite model test metric unit old new outcome change_pct low_pct high_pct"
     released += " confidence pairs night_noise_pct"
     assert comparison["changes"][0].keys() >= set(released.split())
+
+
+def test_unless_suites_are_named_the_new_side_is_held_to_the_old_ones_output(machine):
+    (comparison,) = compare(machine, suites=(), wrong="all").comparisons
+    assert {failure.status for failure in comparison.new_failures} == {Status.WRONG_OUTPUT}

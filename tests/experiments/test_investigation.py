@@ -232,7 +232,7 @@ def test_compare_and_bisect_by_hand(lab, capsys):
         code = main([*arguments, "--json", "--config", str(lab.config_path)])
         return code, json.loads(capsys.readouterr().out)
 
-    for extra in (["--measure"], []):  # the second finds the first one's results stored
+    for extra in (["--measure", "--suite", "gdn"], []):  # the second finds the first one's results stored
         code, comparison = gpubench("compare", good[:9], bad[:9], *extra)
         changes = {series["test"].split()[0]: round(series["change_pct"]) for series in comparison["series"]}
         assert (code, changes) == (1, {"pp512": -10, "tg128": 0})
@@ -252,7 +252,7 @@ def test_a_commit_that_crashes_one_test_is_newly_failing_wherever_it_is_compared
         code = main([*arguments, "--json", "--config", str(lab.config_path)])
         return code, json.loads(capsys.readouterr().out)
 
-    for extra in (["--measure"], []):
+    for extra in (["--measure", "--suite", "gdn"], []):
         code, comparison = gpubench("compare", good, bad, *extra)
         crash, other = comparison["series"]
         assert (code, crash["test"][:5], crash["outcome"]) == (1, "tg128", "newly failing")

@@ -89,6 +89,7 @@ def test_iks_json_and_sweep(read):
     ("first", "second", "count"),
     [
         ("", "", 1),
+        ("## Before", "## After", 2),
         ("llama-bench -m a.gguf -r 3", "llama-bench -m a.gguf -r 5 | tee log", 1),
         ("$ ./llama-bench -m a.gguf", "$ ./llama-bench -m b.gguf", 2),
         ("llama-bench -m a.gguf", "GGML_VK_DISABLE_COOPMAT=1 llama-bench -m a.gguf", 2),

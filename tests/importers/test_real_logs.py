@@ -54,7 +54,7 @@ def test_the_time_series_loses_no_row(shared_data):
         ("llamacpp/bench_formats/b6865_single_rep.jsonl", Status.OK, 10),
         ("llamacpp/bench_formats/csv_41cols.csv", Status.OK, 6),
         ("llamacpp/bench_formats/csv_41cols_header_only.csv", Status.NO_RESULT, 0),
-        ("llamacpp/bench_formats/dgx_spark_cuda_tables.md", Status.OK, 20),
+        ("llamacpp/bench_formats/dgx_spark_cuda_tables.md", Status.OK, 92),
         ("llamacpp/bench_formats/readme_cuda.csv", Status.OK, 2),
         ("h100-vulkan/ubatch.md", Status.OK, 4),
         ("h100-vulkan/completion-c4096.log", Status.OK, 1),

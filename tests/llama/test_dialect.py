@@ -46,8 +46,8 @@ def completion(help_text):
 def test_flags_follow_the_help():
     assert "--flash-attn 1 --mmap 0" in bench(OLD_BENCH, params={"flash_attn": True})
     assert "--flash-attn on --load-mode none" in bench(NEW_BENCH, params={"flash_attn": 1})
-    assert "--flash-attn --no-mmap" in completion(OLD_COMPLETION)
-    assert "--flash-attn on --load-mode none" in completion(NEW_COMPLETION)
+    assert "--flash-attn --ctx-size 512 --no-mmap" in completion(OLD_COMPLETION)
+    assert "--flash-attn on --ctx-size 512 --load-mode none" in completion(NEW_COMPLETION)
     assert "--fit off" in completion(NEW_COMPLETION)
     assert "--no-mmap" not in completion(NEW_COMPLETION)
 

@@ -77,7 +77,7 @@ def test_a_job_that_found_only_one_of_its_gpus_gives_no_number(pair):
 
 
 def test_one_busy_member_defers_the_job(pair, monkeypatch):
-    set_gpus(monkeypatch, HeldGpu("01:00.0", 1), HeldGpu("02:00.0", 1, used=600))
+    set_gpus(monkeypatch, HeldGpu("01:00.0", 1), HeldGpu("02:00.0", 1, used=6000))
     pair.run_night(NIGHT)
     assert [result.status for result in stored_results()] == [Status.DEFERRED]
 

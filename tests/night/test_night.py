@@ -151,9 +151,7 @@ def test_a_job_waits_for_the_gpu_and_for_enough_free_memory(monkeypatch):
     assert readings == []
     desktop = IdleGpu(used=500)
     desktop.processes = lambda: {1: 500}
-    blocked = [
-        bool(gpu_health.why_busy(desktop, made.job().gpu.idle_mib, mib)) for mib in (7000, 8100, 20000)
-    ]
+    blocked = [bool(gpu_health.why_busy(desktop, made.job().gpu, mib)) for mib in (7000, 8100, 20000)]
     assert blocked == [False, True, False]  # the last could never fit, so its failure is stored
 
 

@@ -162,7 +162,7 @@ def test_a_slowdown_under_one_preset_is_named_and_the_others_hold(machine, capsy
     with open_warehouse().reading() as session:
         (alert,) = list_alerts(session).alerts
     assert f"-50.0% (radv, qwen, type_k=q8_0): commit {culprit[:12]}" in title(alert)
-    assert "Held under other settings: type_k=f16; type_k=q4_0" in body(alert, "")
+    assert "Did not move under: type_k=f16; type_k=q4_0" in body(alert, "")
     assert alert.changed["build"] == (good, culprit)
     assert main([*alert.reproduce.split()[1:], "--json"]) == 1
     (row,) = json.loads(capsys.readouterr().out)["series"]

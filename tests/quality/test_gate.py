@@ -7,6 +7,7 @@ from gpubench_ops.errors import InputError
 from gpubench_ops.quality import gate
 from gpubench_ops.quality.expectations import suite_path
 from gpubench_ops.records import LOAD_S, PEAK_VRAM_MIB, Result, Run, Status, Telemetry
+from gpubench_ops.runner.registry import all_metrics
 from gpubench_ops.warehouse.results import read_result
 from tests import made
 
@@ -40,6 +41,10 @@ def test_every_shipped_expectation_can_fail_and_takes_only_its_own_row():
         "more memory than the GPU has": result(PEAK, 9000),
         "ran on another backend than the environment's": result(backend="cpu"),
         "was not alone on the GPU": result(others_vram_mib=4000),
+        "not a possible share": result(all_metrics()["same_top_pct"].at("batch"), 101),
+        "a divergence cannot be negative": result(all_metrics()["kl_divergence"].at("batch"), -1),
+        "not a possible perplexity": result(all_metrics()["perplexity"].at("batch"), 0.5),
+        "not a possible energy use": result(all_metrics()["tokens_per_j"].at("pp8"), 0),
     }
     shipped = yaml.safe_load(suite_path("measurements").read_text())["expectations"]
     assert bad.keys() == {entry["description"] for entry in shipped}

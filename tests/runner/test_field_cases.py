@@ -1,6 +1,7 @@
 """Kinds of fault from public bug reports, through `gpubench run`, the gate and the warehouse."""
 
 import json
+from pathlib import Path
 
 import psutil
 import pytest
@@ -101,7 +102,7 @@ def test_a_device_lost_at_one_ubatch_keeps_the_other_three(night, warehouse):
     assert outcomes(result, "tokens_per_s") == kept | {("pp2048", 2048): Status.DEVICE_LOST}
     assert [m.status for m in result.measurements if m.is_failure] == [Status.DEVICE_LOST]
     assert night.exit_code == 1
-    assert "| 2048   | device lost |" in night.report
+    assert "| 2048   | device lost |" in Path(night.report.rpartition("Report: ")[2].strip()).read_text()
 
 
 def test_disabled_gdn_is_not_unknown_and_slow_generation_stays_in_its_own_series(night):

@@ -37,6 +37,7 @@ def test_a_suite_lists_exactly_the_metrics_that_it_plans(name, gdn_model):
         environment = Environment(name="e", backend=backend, python="python3")
         remember(environment, "shell", ["BM_copy"])
         cases = suite.plan(settings, environment, [Model(name="m", path=gdn_model)])
+        cases += [suite.under(case, {"spec_type": "ngram-mod"}) for case in cases if name == "server"]
         points += [point for case in cases for point in case.points]
     assert {point.metric for point in points} == {metric.name for metric in suite.metrics}
     for point in points:

@@ -86,7 +86,7 @@ def test_it_gets_an_airflow_task_in_its_gpus_pool(lab, monkeypatch):
     ("needs", "expected"),
     [
         ("torch=True", r"Python in radv: .*No module named torch"),
-        ("programs=('llama-perplexity',)", r"llama.cpp in radv: no llama-perplexity in .*"),
+        ("programs=('llama-imatrix',)", r"llama.cpp in radv: no llama-imatrix in .*"),
         ("programs=('llama-bench',)", ""),
         ("", ""),
     ],

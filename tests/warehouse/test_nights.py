@@ -2,7 +2,8 @@ import pytest
 
 from gpubench_ops.records import Purpose, Status
 from gpubench_ops.warehouse.loading import load_plan
-from gpubench_ops.warehouse.nights import night_before, read_moves, read_night
+from gpubench_ops.warehouse.moves import read_moves
+from gpubench_ops.warehouse.nights import night_before, read_night
 from tests import made
 from tests.alerts.histories import add
 
@@ -39,8 +40,8 @@ def test_moves_are_against_the_seven_nights_before(warehouse):
     add(warehouse, [0] * 17, model="zero")
     add(warehouse, [50], start=16, model="new")
     with warehouse.reading() as session:
-        moves = read_moves(session, made.night(16))
-    assert [(move.distance_pct, move.earlier_nights) for move in moves] == [
+        _, moves = read_moves(session, made.night(16))
+    assert [(move.gain_pct, move.earlier_nights) for move in moves] == [
         (pytest.approx(10), 7),
         (0, 7),
         (0, 0),

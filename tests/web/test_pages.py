@@ -45,7 +45,7 @@ def test_last_night_says_what_went_wrong_and_why(filled, read):
     assert "1 regression is open, 1 job failed, 1 job has no result, 1 value was quarantined" in page
     for words in (
         "driver 570 -> 580",
-        f"crasher radv box gdn crashed segfault in {lab.SCRIPT}",
+        f"crasher radv box gdn crashed log segfault in {lab.SCRIPT}",
         "lost radv box gdn planned at",
         "not a finite number",
         "late radv box gdn the window is full",
@@ -121,9 +121,7 @@ def test_compare_lists_a_newly_failing_test_first(warehouse, read):
     add(warehouse, [100, 100, 100, Status.CRASHED], model="crashes", fingerprint=builds)
     page = read("compare", by="build", old="a" * 40, new="b" * 40)
     assert "1 Newly failing 1 Worse" in page
-    assert re.search(
-        r"crashes .* newly failing .* new: crashed.* slowed .* \N{MINUS SIGN}50.0% .* worse", page
-    )
+    assert re.search(r"newly failing crashes .* new: crashed.* worse slowed .* \N{MINUS SIGN}50.0%", page)
 
 
 def test_a_move_is_worse_only_beyond_its_own_noise(warehouse, read):
@@ -139,10 +137,12 @@ def test_vram_fits_and_answers(filled, client, read):
     assert "800.0 + 150 x batch" in read("vram")
     sweep = re.search(r'<option value="(\w+)"', client.get("vram").text)[1]
     # 5.68 of weights, 3 of cache and 0.21 of state, on the sweep's 300.
-    assert "It takes 308.90 MiB of VRAM. It fits in 400 MiB." in read(
+    assert "It takes 308.90 MiB of VRAM. It fits in 400 MiB" in read(
         "vram", sweep=sweep, context=6144, budget_mib=400
     )
-    assert "does not fit in 200 MiB. No context does." in read("vram", sweep=sweep, budget_mib=200)
+    assert "does not fit in 200 MiB (0.1953 GB). No context does." in read(
+        "vram", sweep=sweep, budget_mib=200
+    )
     assert " fits in" not in read("vram", sweep=sweep, budget_mib="")
     assert "context must be from 1" in read("vram", sweep=sweep, context=0)
     assert "must be a positive number" in read("vram", sweep=sweep, budget_mib="nan")

@@ -171,7 +171,7 @@ class _History:
                 " write ok, or use --ignore status"
             )
         for name, cells in seen.items():
-            if not is_known_field(name) and len(cells - {""}) >= max(2, nights / 2):
+            if not is_known_field(name) and len(cells - {""}) >= max(3, nights / 2):
                 yield (
                     f"the column {name} keeps changing, so no alert could name a cause; use --ignore {name},"
                     f" or --param {name} if it is a test's setting"

@@ -21,7 +21,7 @@ _LONGEST_LINE = 2000
 
 
 def _commands(text: str, tables: Sequence[int]) -> dict[int, tuple[str | None, list[str]]]:
-    """Returns the model and the other words of the command line that stands before each table, where one does."""
+    """Returns the model and the other words of the command line before each table, or else the heading above it."""
     lines, found = text.split("\n"), {}
     for after, table in zip([0, *tables], tables, strict=False):
         between = "\n".join(lines[after : table - 1]).replace("\\\n", " ").split("\n")
@@ -36,6 +36,8 @@ def _commands(text: str, tables: Sequence[int]) -> dict[int, tuple[str | None, l
             ]
             words = list(filter(None, map(str.strip, words)))
             found[table] = model and next(filter(None, model.groups())), hide_in_command(words)
+        elif headings := [line for line in between if line.startswith("##")]:
+            found[table] = None, [headings[-1].strip("# ")]
     return found
 
 

@@ -74,7 +74,7 @@ def test_a_dry_run_shows_values_and_joins_and_stores_nothing(gpubench, tmp_path)
     warehouse = open_warehouse()
     store(warehouse, [result(job(environment="vulkan"), [100])])
     (tmp_path / "qwen__radv.log").write_text(LOG)
-    assert "0 of 2 series join" in gpubench("import", "--dry-run", "old")[1]
+    assert "0 of 2 series continue" in gpubench("import", "--dry-run", "old")[1]
     assert gpubench("alias", "radv", "vulkan")[0] == 0
     assert gpubench("import", "--dry-run", "old")[1].count("would join box / gpu0 / vulkan / qwen") == 2
     code, out, _ = gpubench("import", "--dry-run", "--json", "qwen__radv.log")

@@ -74,7 +74,12 @@ def test_an_existing_file_is_replaced_only_with_force(programs, tmp_path, capsys
     assert "--force" in capsys.readouterr().err
     assert (tmp_path / "mine.yaml").read_text() == "mine"
     assert main(["init", "--config", "mine.yaml", "--force", "--json"]) == 0
-    assert load_config(json.loads(capsys.readouterr().out)["config"]).suites.keys() == {"load_time", "gdn"}
+    assert load_config(json.loads(capsys.readouterr().out)["config"]).suites.keys() == {
+        "load_time",
+        "gdn",
+        "output",
+        "server",
+    }
 
 
 NAMES = st.text("a-_.: #'\"\\é\n{", min_size=1, max_size=5) | st.sampled_from(

@@ -55,8 +55,8 @@ def test_warnings_are_not_failures(lines, exit_code):
 @pytest.mark.parametrize(
     ("exit_code", "status", "words"),
     [
-        (137, Status.CRASHED, "SIGKILL"),
-        (-9, Status.CRASHED, "SIGKILL"),
+        (137, Status.OUT_OF_MEMORY, "SIGKILL"),
+        (-9, Status.OUT_OF_MEMORY, "SIGKILL"),
         (-11, Status.CRASHED, "SIGSEGV"),
         (127, Status.ENVIRONMENT_ERROR, "exit code 127"),
         (3, Status.CRASHED, "exit code 3"),

@@ -176,3 +176,8 @@ def test_a_declared_figure_is_compared_at_its_own_batch():
     assert not against_declared(formula, 144, 13_200).significant
     assert against_declared(formula, 144, 6448).change_pct == pytest.approx(100)
     assert against_declared(formula, 144, 6448).significant
+
+
+def test_advice_stays_within_reach_of_the_data():
+    advice = recommend(fit(sweep()), 10**7)
+    assert (advice.max_batch, advice.limited_by) == (4 * max(BATCHES), "reach")

@@ -17,11 +17,11 @@ TRAINER = """
 import sys, time
 batch = int(sys.argv[1])
 open("ready").close()
-if batch == 40:
+if batch == 45:
     print("torch.OutOfMemoryError: CUDA out of memory. Skipping this batch")
     sys.exit(0)
 held = b"x" * ((batch + 15 * (batch > 100)) * 2**20)
-time.sleep(60 if batch == 50 else float(sys.argv[2]))
+time.sleep(60 if batch == 40 else float(sys.argv[2]))
 """
 
 
@@ -53,12 +53,12 @@ def trainer(tmp_path, seconds, **more):
 
 
 def test_a_command_is_swept_and_each_way_of_failing_is_told_apart(tmp_path):
-    result = swept(tmp_path, trainer(tmp_path, 0.3, batch_sizes=[10, 30, 40, 50]), timeout_s=3)
-    small, large, out_of_memory, hung = of(result, "sweep")
+    result = swept(tmp_path, trainer(tmp_path, 0.3, batch_sizes=[10, 30, 40, 45, 50]), timeout_s=3)
+    small, large, hung, out_of_memory, larger = of(result, "sweep")
     assert large.metric == "peak_ram_mib"
     assert large.value - small.value == pytest.approx(20, abs=1)
     assert (out_of_memory.status, out_of_memory.value) == (Status.OUT_OF_MEMORY, None)
-    assert not out_of_memory.is_failure
+    assert not out_of_memory.is_failure and "not run" in larger.reason
     assert hung.status is result.status is Status.TIMEOUT
 
 

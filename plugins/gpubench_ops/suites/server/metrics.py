@@ -17,5 +17,5 @@ CACHE_REUSE_PCT = Metric(
     name="cache_reuse_pct", unit="%", better="higher", min_change_pct=5, repeats_exactly=True
 )
 # It may be zero or less, so it is the peak that is watched.
-RAM_GROWTH_MIB = Metric(name="ram_growth_mib", unit="MiB", better="lower", quantity="memory", watched=False)
+RAM_GROWTH_MIB = Metric(name="host_growth_mib", unit="MiB", better="lower", quantity="memory", watched=False)
 PLAUSIBLE_PCT = Metric(name="plausible_pct", unit="%", better="higher", quantity="output", has_limit=True)

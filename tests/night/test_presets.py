@@ -165,8 +165,9 @@ def test_a_slowdown_under_one_preset_is_named_and_the_others_hold(machine, capsy
     assert "Did not move under: type_k=f16; type_k=q4_0" in body(alert, "")
     assert alert.changed["build"] == (good, culprit)
     assert main([*alert.reproduce.split()[1:], "--json"]) == 1
-    (row,) = json.loads(capsys.readouterr().out)["series"]
+    row, *output = json.loads(capsys.readouterr().out)["series"]
     assert (row["outcome"], "type_k=q8_0" in row["test"]) == ("worse", True)
+    assert [checked["outcome"] for checked in output] == ["same"] * 3
     machine.set_driver("radv", "Mesa 25.2")
     backfill = plan_backfill(config, HOST, open_warehouse(), as_of=at_one(first), choice=Choice())
     assert [job.flags.get("type_k") for job in backfill.plan.jobs] == [None, "q8_0", "q4_0"]

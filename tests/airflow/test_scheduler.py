@@ -86,7 +86,7 @@ def test_the_compare_dag_gives_a_verdict(airflow):
     assert airflow.finished_runs(COMPARE_DAG)[run]["state"] == "success"
     with open_warehouse().reading() as session:
         (verdict,) = read_verdicts(session)
-    assert verdict.comparisons[0].tally == "1 worse, 1 same"
+    assert verdict.comparisons[0].tally == "1 worse, 4 same"  # three are the output's
 
 
 def start_a_hanging_night(airflow, machine):

@@ -104,4 +104,4 @@ def test_predicted_buffers_are_those_that_llama_cpp_prints(llama_builds, models,
     assert predicted.kv_mib + predicted.recurrent_mib > 1
     assert predicted.kv_mib == pytest.approx(printed.get("host_kv_mib", 0), abs=0.011)
     assert predicted.recurrent_mib == pytest.approx(printed.get("host_recurrent_mib", 0), abs=0.011)
-    assert model_mib(layout, on_gpu=False) == pytest.approx(printed["host_model_mib"], abs=0.011)
+    assert model_mib(layout, shape, on_gpu=False) == pytest.approx(printed["host_model_mib"], abs=0.011)

@@ -79,7 +79,7 @@ def test_todays_results_and_plans_keep_their_meaning(warehouse, change_defaults,
 _NEW_FIELDS = {
     "gpu": {"members", "allows_a_desktop"},
     "revision": {"parent": True, "source": {"project"}},
-    "environment": {"recipe": {"command": True, "programs": True, "source": {"project"}}},
+    "environment": {"programs": True, "recipe": {"command": True, "source": {"project"}}},
 }
 
 
@@ -90,9 +90,8 @@ def test_the_first_releases_backup_keeps_its_meaning(warehouse, change_defaults,
     for path in FIRST_RELEASE.glob("results/*/result.json"):
         written = json.loads(path.read_text())["job"]  # a result file has every field but the settings
         read = jobs[written["id"]].model_dump(mode="json", exclude=_NEW_FIELDS)
-        assert {
-            name: read[name] for name in written.keys() - {"suite", "settings"}
-        }.items() <= written.items()
+        for name in written.keys() - {"suite", "settings"}:
+            assert read[name] == written[name]
     live = [job for job in jobs.values() if job.suite == "gdn" and job.purpose is not Purpose.IMPORTED]
     assert {(s.ubatch, s.samples) for s in (GDN(**job.settings) for job in live)} == {(512, 5)}
 

@@ -106,11 +106,11 @@ def test_each_page_opens_from_the_navigation_bar_by_keyboard(page):
         frame.get_by_label("Pages", exact=True).get_by_role("link", name=tab).press("Enter")
         expect(page).to_have_url(re.compile(f"/plugin/gpubench/gpubench/{tab.lower()}$"))
         expect(frame.locator("main")).to_contain_text(words)
-    frame.get_by_label("Budget, MiB").fill("400")
-    frame.get_by_label("Budget, MiB").press("Enter")
-    expect(page).to_have_url(re.compile("budget_mib=400"))
+    frame.get_by_label("Budget, GB").fill("0.5")
+    frame.get_by_label("Budget, GB").press("Enter")
+    expect(page).to_have_url(re.compile("budget_gb=0.5"))
     page.reload()  # the address alone brings the answer back
-    expect(frame.get_by_role("status")).to_contain_text("It fits in 400 MiB")
+    expect(frame.get_by_role("status")).to_contain_text("It fits in 512 MiB")
     expect(frame.locator(".chart .legend")).to_contain_text("largest safe batch")
 
 
@@ -159,7 +159,9 @@ def test_triage(page, airflow):
     for button, state in (("Acknowledge", "acknowledged"), ("Mute", "muted"), ("Reopen", "open")):
         frame.get_by_role("button", name=button).press("Enter")
         expect(frame.locator("#state")).to_have_text(state)
-    expect(frame.locator("main")).to_contain_text("the vendor knows (admin)")
+    expect(frame.locator("main")).to_contain_text(
+        re.compile(r"acknowledged by admin on \S+ the vendor knows")
+    )
 
 
 def test_a_task_links_to_its_result(page, airflow):

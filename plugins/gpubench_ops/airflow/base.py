@@ -86,7 +86,6 @@ class GpubenchOperator(BaseOperator):
     def execute(self, context: Context) -> Any:
         cancelled.clear()
         logging.getLogger("gpubench_ops").setLevel(logging.INFO)
-        logging.getLogger("great_expectations").setLevel(logging.WARNING)
         try:
             config, self.config_fault = last_good_config(self.config_path)
             if self.config_fault:

@@ -1,5 +1,6 @@
 """Runs an editable Great Expectations suite over a table."""
 
+import logging
 import os
 import re
 from collections import defaultdict
@@ -39,6 +40,8 @@ def _batches() -> Any:
     import great_expectations as gx  # takes seconds, so not at the top
     from great_expectations.data_context.types.base import ProgressBarsConfig
 
+    for name in ("great_expectations", ProgressBarsConfig.__module__):  # the second sets a level of its own
+        logging.getLogger(name).setLevel(logging.WARNING)
     context = gx.get_context(mode="ephemeral")
     context.variables.progress_bars = ProgressBarsConfig(globally=False)
     asset = context.data_sources.add_pandas("gpubench").add_dataframe_asset("rows")

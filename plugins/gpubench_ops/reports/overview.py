@@ -58,7 +58,14 @@ def _rows(model: str, entries: Sequence[Entry], environments: Sequence[str]) -> 
     by_prominence = sorted(
         speeds, key=lambda t: (-len(speeds[t]), t.split()[0] not in USUAL_TESTS, len(t), t)
     )
-    tests = [test for kind in ("pp", "tg") for test in [t for t in by_prominence if t.startswith(kind)][:1]]
+    tests: list[str] = []
+    for kind in ("pp", "tg"):
+        shown: set[str] = set()
+        for test in by_prominence:
+            # One test of a kind will do, unless it leaves an environment with no speed.
+            if test.startswith(kind) and not speeds[test].keys() <= shown:
+                tests.append(test)
+                shown.update(speeds[test])
     rows = [
         Row(model, test, [Cell(*speeds[test].get(name, (None, None))) for name in environments])
         for test in tests or [""]
@@ -66,7 +73,7 @@ def _rows(model: str, entries: Sequence[Entry], environments: Sequence[str]) -> 
     for cell, name in zip(rows[0].cells, environments, strict=True):
         own = [entry for entry in entries if entry.environment == name]
         cell.failures = [entry for entry in own if entry.status.is_failure]
-        if own and not cell.result_id:
+        if own and not any(name in speeds[test] for test in tests):
             cell.otherwise, cell.result_id = max(own, key=lambda e: e.status).status.value, own[0].result_id
     return rows
 
@@ -79,7 +86,10 @@ def worst_models_first(jobs: Iterable[tuple[str, Status]]) -> list[str]:
 
 
 def overview(entries: Sequence[Entry]) -> Overview:
-    environments = sorted({entry.environment for entry in entries if entry.model})
+    usual = {entry.environment for entry in entries if any(p.test in USUAL_TESTS for p in entry.values)}
+    environments = sorted(
+        {e.environment for e in entries if e.model}, key=lambda name: (name not in usual, name)
+    )
     models = worst_models_first((entry.model, entry.status) for entry in entries)
     rows = (_rows(model, [e for e in entries if e.model == model], environments) for model in models)
     return Overview(environments, [row for own in rows for row in own])

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
@@ -12,14 +12,14 @@ from typing import ClassVar, NamedTuple
 from gpubench_ops.errors import InputError
 from gpubench_ops.llama.logs.bench_row import bench_test_name, bench_test_sizes
 from gpubench_ops.reports.markdown import number
-from gpubench_ops.reports.matrix import Matrix
+from gpubench_ops.reports.matrix import CURRENT, Cell, Matrix
 
 Placed = tuple[str, Matrix]  # a matrix, and what its machine is called
 
 
 class Line(NamedTuple):
     name: str
-    style: int  # the same for an environment in all of a model's charts
+    style: int  # the same for an environment in all of a model's charts of one kind
     points: Sequence[tuple[int, float]]
 
 
@@ -75,17 +75,22 @@ class Curve:
         return [(self._x(x), self._y(y), f"{self.x_label(x)}: {number(y)}") for x, y in line.points]
 
 
-def _styles(model: str, matrices: Iterable[Placed]) -> dict[str, int]:
-    names = sorted({name for _, matrix in matrices for name in matrix.rows[model]})
-    return {name: style for style, name in enumerate(names)}
+def _current(row: Mapping[str, Cell]) -> dict[str, Cell]:
+    """A year's retired environments would bury the few that are still run."""
+    newest = max((cell.latest.night for cell in row.values()), default=date.min)
+    return {name: cell for name, cell in sorted(row.items()) if newest - cell.latest.night <= CURRENT}
+
+
+def _styles(names: Iterable[str]) -> dict[str, int]:
+    return {name: style for style, name in enumerate(dict.fromkeys(names))}
 
 
 def history_curves(model: str, matrices: Sequence[Placed]) -> Iterator[Curve]:
-    styles = _styles(model, matrices)
+    styles = _styles(name for _, matrix in matrices for name in _current(matrix.rows[model]))
     for place, matrix in matrices:
         lines = [
             Line(name, styles[name], points)
-            for name, cell in sorted(matrix.rows[model].items())
+            for name, cell in _current(matrix.rows[model]).items()
             if (
                 points := [
                     (n.night.toordinal(), n.value) for n in cell.history if n.valid and n.value is not None
@@ -99,16 +104,17 @@ def history_curves(model: str, matrices: Sequence[Placed]) -> Iterator[Curve]:
 
 def depth_curves(model: str, matrices: Sequence[Placed]) -> Iterator[Curve]:
     """Yields a chart for each test that was run at several depths, with all its other settings alike."""
-    styles = _styles(model, matrices)
     found: dict[tuple[str, str], dict[str, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
     for place, matrix in matrices:
         with suppress(InputError):  # it is no test of llama-bench's
             test = matrix.contest.series[0].test
             *sizes, depth = bench_test_sizes(test)
             title = bench_test_name(*sizes) + matrix.contest.test.removeprefix(test)
-            for name, cell in matrix.rows[model].items():
+            for label, cell in _current(matrix.rows[model]).items():
+                name = label.replace(f"+longctx{depth}", "")  # a history table's variant can repeat the depth
                 if cell.value is not None:
                     found[title, f"{matrix.contest.metric} on {place}"][name][depth] = cell.value
+    styles = _styles(name for curves in found.values() for name in sorted(curves) if len(curves[name]) > 1)
     for (title, subtitle), curves in found.items():
         lines = [
             Line(name, styles[name], sorted(by.items())) for name, by in sorted(curves.items()) if len(by) > 1

@@ -94,3 +94,17 @@ def test_an_earlier_night_and_bad_options(warehouse, home, tmp_path, monkeypatch
     assert main(["report", "--out", "file"]) == main(["report", "--date", "2030-01-01"]) == 2
     errors = capsys.readouterr().err
     assert "--out takes a folder" in errors and f"nothing ran on 2030-01-01; try {made.night(1)}" in errors
+
+
+def test_curves_leave_out_retired_environments_and_join_variants_that_repeat_the_depth(tmp_path):
+    (tmp_path / "history.csv").write_text(
+        "date,env,variant,model,test,ts_mean\n"
+        "2025-08-01,retired,,qwen,tg32 @ d4096,10\n"
+        "2026-01-20,radv,longctx4096,qwen,tg32 @ d4096,40\n"
+        "2026-01-20,radv,longctx8192,qwen,tg32 @ d8192,30\n"
+    )
+    assert main(["import", str(tmp_path / "history.csv")]) == 0
+    assert main(["report", "--out", str(tmp_path / "site")]) == 0
+    (page,) = (path.read_text() for path in (tmp_path / "site").glob("model-*.html"))
+    assert "radv, 4,096: 40" in page and "radv, 8,192: 30" in page and "retired" not in page
+    assert "retired" in (tmp_path / "site/results.csv").read_text()

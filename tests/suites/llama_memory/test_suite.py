@@ -116,7 +116,7 @@ def test_what_would_exhaust_the_host_is_not_run(llama_builds, gdn_model, tmp_pat
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
     result = sweep(gdn_model, llama_builds["current"], tmp_path)
     assert (result.status, result.runs, read_sweep(result)) == (Status.OK, (), None)
-    assert "free memory" in result.measurements[0].reason
+    assert "the host has room for" in result.measurements[0].reason
 
 
 @pytest.mark.llama

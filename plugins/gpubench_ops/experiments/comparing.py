@@ -50,7 +50,7 @@ def by_hand(config: Config, warehouse: Warehouse, host: str) -> Iterator[Experim
 def _is_precise(change: Change, precision_pct: float) -> bool:
     """A change that matters is worth knowing the size of."""
     if (
-        change.outcome not in ("worse", "better", "same")
+        change.outcome not in ("worse", "better", "same", "undecided")
         or change.change_pct is None
         or precision_pct == math.inf
     ):
@@ -100,9 +100,7 @@ def _answer(
             for row in until_decided(experimenter, experiment, alpha, *effort).values()
         ]
     vague = sum(not _is_precise(row, effort.precision_pct) for row in rows)
-    short_of = (
-        f"{vague} of the changes are not known within {effort.precision_pct:g} points: raise --max-pairs."
-    )
+    short_of = f"Not known within {effort.precision_pct:g} points: {vague} of the changes. Raise --max-pairs."
     pairs = [pair for experiment in design.experiments for pair in experiment.results]
     return Comparison(
         by=by,

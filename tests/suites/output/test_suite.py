@@ -1,5 +1,7 @@
 """The output checks, on a fake llama-perplexity whose logits can be spoilt, and on real builds."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -9,8 +11,8 @@ from gpubench_ops.errors import InputError
 from gpubench_ops.quality import gate
 from gpubench_ops.records import Status
 from gpubench_ops.suites.output import references
-from gpubench_ops.suites.output.judging import limit_for
-from gpubench_ops.suites.output.logits import IncompleteLogits, Logits
+from gpubench_ops.suites.output.judging import judge_output, limit_for
+from gpubench_ops.suites.output.logits import Divergence, IncompleteLogits, Logits
 from tests import fake_llama
 from tests.llama_jobs import job_for, run_suite
 
@@ -97,6 +99,20 @@ def test_a_text_must_span_two_ubatches_and_exist(tmp_path, gdn_model):
         job_for("output", tmp_path, gdn_model, context=256)
     with pytest.raises(InputError, match=r"absent\.txt"):
         job_for("output", tmp_path, gdn_model, text=tmp_path / "absent.txt")
+
+
+@pytest.mark.parametrize(("own_floor", "from_reference", "passes"), [(0.02, 0.15, True), (0.09, 0.8, False)])
+def test_a_fault_does_not_excuse_itself_by_its_own_floor(own_floor, from_reference, passes):
+    good, own = (
+        SimpleNamespace(perplexity=13, kl=from_reference),
+        SimpleNamespace(perplexity=14, kl=own_floor),
+    )
+    logits = SimpleNamespace(
+        digest=lambda: own, perplexity=14, divergence_from=lambda d: Divergence(d.kl, 90)
+    )
+    assert (
+        judge_output(logits, logits, references.Reference("old", 0.001, good, good), "new").passed is passes
+    )
 
 
 @given(st.floats(0, 100))

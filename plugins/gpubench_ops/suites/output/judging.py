@@ -9,6 +9,7 @@ BATCH, DECODE, BOTH = "batch", "decode", "decode-vs-batch"
 
 # Another kernel gives about 0.003, another backend up to 0.03, and the faults that were tried over 1.
 HARMLESS_KL, FAULTY_KL = 0.1, 1.0
+_OTHER_BACKEND_KL = 0.03
 _FLOORS = 10  # the limit, in multiples of the floor
 # An output that differs, and predicts the text this much better, has mended its reference. Over 255 tokens, a
 # divergence just past the limit moves perplexity by about 3% by chance.
@@ -50,8 +51,8 @@ def judge_output(
     own = Reference(label, itself.divergence.kl if itself.divergence else 0, digest, decode.digest())
     if reference is None:
         return Judgement({BATCH: Check(), DECODE: Check(), BOTH: itself}, own)
-    # The reference may be another backend's, which rounds less than this one does.
-    limit = limit or limit_for(max(reference.floor, 0 if itself.fault else own.floor))
+    # The reference may be another backend's, which rounds less. But a fault must not excuse itself by its own floor.
+    limit = limit or limit_for(max(reference.floor, 0 if itself.fault else min(own.floor, _OTHER_BACKEND_KL)))
     batched = _check(batch, reference.batch, reference.label, limit)
     checks = {BATCH: batched, DECODE: _check(decode, reference.decode, reference.label, limit), BOTH: itself}
     is_better = digest.perplexity * _MENDS < reference.batch.perplexity

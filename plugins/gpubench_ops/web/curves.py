@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeVar
 
 from gpubench_ops.errors import InputError
 from gpubench_ops.llama.logs.bench_row import bench_test_name, bench_test_sizes
@@ -15,6 +15,7 @@ from gpubench_ops.reports.markdown import number
 from gpubench_ops.reports.matrix import CURRENT, Cell, Matrix
 
 Placed = tuple[str, Matrix]  # a matrix, and what its machine is called
+_Key = TypeVar("_Key", str, int)
 
 
 class Line(NamedTuple):
@@ -75,7 +76,7 @@ class Curve:
         return [(self._x(x), self._y(y), f"{self.x_label(x)}: {number(y)}") for x, y in line.points]
 
 
-def _current(row: Mapping[str, Cell]) -> dict[str, Cell]:
+def _current(row: Mapping[_Key, Cell]) -> dict[_Key, Cell]:
     """A year's retired environments would bury the few that are still run."""
     newest = max((cell.latest.night for cell in row.values()), default=date.min)
     return {name: cell for name, cell in sorted(row.items()) if newest - cell.latest.night <= CURRENT}
@@ -104,7 +105,7 @@ def history_curves(model: str, matrices: Sequence[Placed]) -> Iterator[Curve]:
 
 def depth_curves(model: str, matrices: Sequence[Placed]) -> Iterator[Curve]:
     """Yields a chart for each test that was run at several depths, with all its other settings alike."""
-    found: dict[tuple[str, str], dict[str, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
+    found: dict[tuple[str, str], dict[str, dict[int, Cell]]] = defaultdict(lambda: defaultdict(dict))
     for place, matrix in matrices:
         with suppress(InputError):  # it is no test of llama-bench's
             test = matrix.contest.series[0].test
@@ -113,11 +114,14 @@ def depth_curves(model: str, matrices: Sequence[Placed]) -> Iterator[Curve]:
             for label, cell in _current(matrix.rows[model]).items():
                 name = label.replace(f"+longctx{depth}", "")  # a history table's variant can repeat the depth
                 if cell.value is not None:
-                    found[title, f"{matrix.contest.metric} on {place}"][name][depth] = cell.value
+                    found[title, f"{matrix.contest.metric} on {place}"][name][depth] = cell
     styles = _styles(name for curves in found.values() for name in sorted(curves) if len(curves[name]) > 1)
     for (title, subtitle), curves in found.items():
-        lines = [
-            Line(name, styles[name], sorted(by.items())) for name, by in sorted(curves.items()) if len(by) > 1
-        ]
+        # A depth that was last run months earlier, on another build, would bend the curve.
+        points = {
+            name: [(depth, cell.value or 0) for depth, cell in _current(by).items()]
+            for name, by in curves.items()
+        }
+        lines = [Line(name, styles[name], own) for name, own in sorted(points.items()) if len(own) > 1]
         if lines:
             yield Curve(title, subtitle, lines, "{:,}".format)

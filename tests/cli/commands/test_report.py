@@ -100,6 +100,7 @@ def test_curves_leave_out_retired_environments_and_join_variants_that_repeat_the
     (tmp_path / "history.csv").write_text(
         "date,env,variant,model,test,ts_mean\n"
         "2025-08-01,retired,,qwen,tg32 @ d4096,10\n"
+        "2025-08-01,radv,longctx1024,qwen,tg32 @ d1024,20\n"
         "2026-01-20,radv,longctx4096,qwen,tg32 @ d4096,40\n"
         "2026-01-20,radv,longctx8192,qwen,tg32 @ d8192,30\n"
     )
@@ -107,4 +108,5 @@ def test_curves_leave_out_retired_environments_and_join_variants_that_repeat_the
     assert main(["report", "--out", str(tmp_path / "site")]) == 0
     (page,) = (path.read_text() for path in (tmp_path / "site").glob("model-*.html"))
     assert "radv, 4,096: 40" in page and "radv, 8,192: 30" in page and "retired" not in page
+    assert "radv, 1,024" not in page
     assert "retired" in (tmp_path / "site/results.csv").read_text()

@@ -23,6 +23,7 @@ from gpubench_ops.llama.memory.fit import will_it_fit
 from gpubench_ops.llama.memory.sweep import read_sweep
 from gpubench_ops.night.inventory import backend_of_programs
 from gpubench_ops.records import Purpose, Result, Status
+from gpubench_ops.runner.passage import passage
 from gpubench_ops.suites.server.client import Client
 from gpubench_ops.warehouse.results import read_results
 
@@ -100,8 +101,9 @@ def latency(_: Lab, arguments: argparse.Namespace) -> bool:
             client = Client(Endpoint(Path(), port))
             while not client.is_ready("own") and server.poll() is None:
                 time.sleep(0.1)
+            tokens = client.tokenize(passage(None, 512 + arguments.rounds), at_start=True)
             for number in range(arguments.rounds + 1):
-                prompt = [40 + (number + at) % 80 for at in range(512)]
+                prompt = tokens[number : number + 512]
                 body = {"prompt": prompt, "n_predict": count, "cache_prompt": False, "stream": True}
                 body |= {"temperature": 0, "top_k": 1, "ignore_eos": True}
                 curl = [

@@ -16,6 +16,7 @@ from drill_lab import Lab
 from sqlalchemy import true
 from torch_jobs import say, target
 
+from gpubench_ops.alerts.wording import title
 from gpubench_ops.host.endpoint import Endpoint, free_port
 from gpubench_ops.host.gpus import find_gpus
 from gpubench_ops.host.machine import cpu_name
@@ -27,10 +28,14 @@ from gpubench_ops.runner.passage import passage
 from gpubench_ops.suites.server.client import Client
 from gpubench_ops.warehouse.results import read_results
 
+_GENERATED = 64
 _SERVED = (
     {"context": 32768},
     {"context": 8192, "n_ubatch": 2048, "parallel": 1},
     {"context": 65536, "type_k": "q8_0", "type_v": "q8_0"},
+    {"context": 131072},
+    {"context": 49152, "n_ubatch": 1024, "parallel": 8},
+    {"context": 16384, "n_ubatch": 128, "type_k": "q4_0", "type_v": "q4_0"},
 )
 
 
@@ -44,7 +49,8 @@ def quiet(lab: Lab, arguments: argparse.Namespace) -> bool:
     lab.config["suites"] = {name: json.loads(getattr(arguments, name)) for name in arguments.suites}
     for night in range(arguments.rounds):
         lab.host["environments"]["here"]["bin_dir"] = str(arguments.bin_dir[night % len(arguments.bin_dir)])
-        lab.night()
+        for alert in lab.night():
+            say(f"  open: {title(alert)}")
     results = [result for name in arguments.suites for result in nightly(lab, name)]
     divergences = [
         m.value for r in results for m in r.measurements if m.metric == "kl_divergence" and m.value
@@ -84,55 +90,49 @@ def memory(lab: Lab, _: argparse.Namespace) -> bool:
     return all(met)
 
 
+def curl_ms(port: int, prompt: list[int]) -> tuple[float, float]:
+    """Returns the time to the first token and for each later one. The server's answer begins with its first token."""
+    body = {"prompt": prompt, "n_predict": _GENERATED, "cache_prompt": False, "stream": True}
+    body |= {"temperature": 0, "top_k": 1, "seed": 1, "ignore_eos": True}
+    curl = "curl -sN -H Expect: --trace-time --trace-ascii - -o /dev/null".split()  # noqa: SIM905
+    trace = subprocess.check_output(
+        [*curl, "-d", json.dumps(body), f"http://127.0.0.1:{port}/completion"], text=True
+    ).splitlines()
+    sent, first, last = (
+        sum(60**at * float(part) for at, part in enumerate(reversed(line.split()[0].split(":"))))
+        for line in (
+            next(line for line in trace if "=> Send header" in line),
+            next(line for line in trace if "<= Recv data" in line),
+            next(line for line in reversed(trace) if "<= Recv data" in line),
+        )
+    )
+    return 1000 * (first - sent), 1000 * (last - first) / (_GENERATED - 1)
+
+
+def own_ms(port: int, prompt: list[int]) -> tuple[float, float]:
+    reply = Client(Endpoint(Path(), port)).stream(prompt, _GENERATED)
+    return reply.ttft_ms, reply.tpot_ms
+
+
 def latency(_: Lab, arguments: argparse.Namespace) -> bool:
-    """Our client and curl take turns with the same requests. The server answers with its first token."""
-    port, count, ratios = free_port(), 64, []
-    command = [
-        arguments.bin_dir[0] / "llama-server",
-        "-m",
-        arguments.model,
-        "--port",
-        str(port),
-        "--alias",
-        "own",
-    ]
-    with subprocess.Popen([*command, "--host", "127.0.0.1"], stderr=subprocess.DEVNULL) as server:
+    """Our client and curl take turns at going first. No prompt is sent twice: the server answers a repeat sooner."""
+    port, ratios = free_port(), []
+    command = [arguments.bin_dir[0] / "llama-server", "-m", arguments.model, "--alias", "own"]
+    with subprocess.Popen(
+        [*command, "--host", "127.0.0.1", "--port", str(port)], stderr=subprocess.DEVNULL
+    ) as server:
         try:
             client = Client(Endpoint(Path(), port))
             while not client.is_ready("own") and server.poll() is None:
                 time.sleep(0.1)
-            tokens = client.tokenize(passage(None, 512 + arguments.rounds), at_start=True)
+            tokens = client.tokenize(passage(None, 514 + 2 * arguments.rounds), at_start=True)
             for number in range(arguments.rounds + 1):
-                prompt = tokens[number : number + 512]
-                body = {"prompt": prompt, "n_predict": count, "cache_prompt": False, "stream": True}
-                body |= {"temperature": 0, "top_k": 1, "ignore_eos": True}
-                curl = [
-                    "curl",
-                    "-sN",
-                    "-H",
-                    "Expect:",
-                    "--trace-time",
-                    "--trace-ascii",
-                    "-",
-                    "-o",
-                    "/dev/null",
-                ]
-                trace = subprocess.check_output(
-                    [*curl, "-d", json.dumps(body), f"http://127.0.0.1:{port}/completion"], text=True
-                ).splitlines()
-                sent, first, last = (
-                    sum(60**at * float(part) for at, part in enumerate(reversed(line.split()[0].split(":"))))
-                    for line in (
-                        next(line for line in trace if "=> Send header" in line),
-                        next(line for line in trace if "<= Recv data" in line),
-                        next(line for line in reversed(trace) if "<= Recv data" in line),
-                    )
-                )
-                ours = client.stream(prompt, count)
-                ratios.append((ours.ttft_ms / (first - sent), ours.tpot_ms * (count - 1) / (last - first)))
+                turns = enumerate((own_ms, curl_ms)[:: (-1) ** number], start=2 * number)
+                took = {timed: timed(port, tokens[at : at + 512]) for at, timed in turns}
+                ratios.append([own / curl for own, curl in zip(took[own_ms], took[curl_ms], strict=True)])
         finally:
             server.kill()
-    ttft, tpot = (statistics.median(own) / 10 - 100 for own in zip(*ratios[1:], strict=True))
+    ttft, tpot = (100 * (statistics.median(own) - 1) for own in zip(*ratios[1:], strict=True))
     return target(
         f"against curl: first token {ttft:+.1f}%, per token {tpot:+.1f}%", max(abs(ttft), abs(tpot)) <= 3
     )

@@ -59,7 +59,7 @@ def test_vram_and_weights_repeat_exactly_and_host_memory_does_not():
     sizes = [metric for metric in all_metrics().values() if metric.unit.startswith("MiB")]
     assert {metric.quantity for metric in sizes} == {"memory"}
     assert {metric.name for metric in sizes if not metric.repeats_exactly} == {
-        *("peak_ram_mib", "net_ram_mib", "ram_growth_mib"),
+        *("peak_ram_mib", "net_ram_mib", "ram_growth_mib", "host_growth_mib"),
         *("base_ram_mib", "ram_mib_per_sample", "predicted_ram_mib"),
     }
 

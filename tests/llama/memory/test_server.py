@@ -109,6 +109,24 @@ def test_the_servers_own_peak_calibrates_it_and_an_old_build_keeps_its_logits(la
     assert any("before build 9460" in note for note in old.notes)
 
 
+@pytest.mark.parametrize(
+    ("run", "peak_mib"),
+    [
+        (served(8192), 442.5),
+        (served(32768), 985.6),
+        (served(8192, 2048, 1), 735.4),
+        (replace(served(65536), kv_type="q8_0"), 1126.6),
+    ],
+)
+def test_an_old_servers_masks_and_logits_share_one_buffer(layout_of, run, peak_mib):
+    """The peaks are of SmolLM2-135M under build 9222, on an H200."""
+    shape = {"block_count": 30, "embedding_length": 576, "feed_forward_length": 1536, "vocab_size": 49152}
+    layout = layout_of("llama", shape | {"attention.head_count": 9, "attention.head_count_kv": 3})
+    layout = layout.replace(gpu_weight_bytes=143_025_408)
+    overhead = Calibration(layout, [Peak(served(2816), 324.4)]).overhead(run)
+    assert peak_mib - 0.1 <= exact_mib(layout, run) + overhead.mib <= 1.01 * peak_mib
+
+
 @pytest.mark.parametrize("kv_type", ["f32", "f16", "q8_0", "q4_0"])
 def test_nothing_fits_that_needs_more_than_a_run_that_ran_out_of_memory(layout_of, kv_type):
     layout = layout_of("qwen35", QWEN_9B)

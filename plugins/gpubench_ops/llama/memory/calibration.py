@@ -13,7 +13,7 @@ from itertools import pairwise
 
 from gpubench_ops.errors import InputError
 from gpubench_ops.llama.memory.layout import MemoryLayout
-from gpubench_ops.llama.memory.sizes import MIB, RunShape, estimated_compute_mib, exact_mib
+from gpubench_ops.llama.memory.sizes import MIB, RunShape, estimated_compute_mib, exact_mib, older_compute_mib
 
 Curve = list[tuple[int, float]]
 
@@ -89,7 +89,7 @@ class Calibration:
         if not self._logits_for_slots:
             notes.append("before build 9460, as here, the server reserves logits for a whole ubatch")
         wanted, had = (
-            estimated_compute_mib(self.layout, replace(one, server=one.server and self._logits_for_slots))
+            (estimated_compute_mib if self._logits_for_slots else older_compute_mib)(self.layout, one)
             for one in (run, first)
         )
         return Overhead(measured + wanted - had + self._kv_type_change(_rounded(run), notes), tuple(notes))

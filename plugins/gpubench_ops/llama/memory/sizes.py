@@ -154,3 +154,14 @@ def estimated_compute_mib(layout: MemoryLayout, run: RunShape) -> float:
         hidden = run.tokens_at_once * (layout.hidden_bytes + 2 * cells)
         return max(hidden, run.sequences * layout.activation_bytes) / MIB
     return run.tokens_at_once * (layout.activation_bytes + 4 * cells) / MIB
+
+
+def older_compute_mib(layout: MemoryLayout, run: RunShape) -> float:
+    """Estimates the same for a build that reserves a ubatch's logits, and casts an f32 mask to f16.
+
+    The masks are gone before the logits are made, so the buffer is flat in the context until they outgrow those.
+    """
+    if not layout.hidden_bytes:
+        return estimated_compute_mib(layout, run)
+    masks = 6 * run.cells if layout.caches else 0
+    return run.tokens_at_once * max(layout.activation_bytes, layout.hidden_bytes + masks) / MIB

@@ -3,8 +3,19 @@
 from datetime import UTC, datetime
 from typing import Any, ClassVar
 
-from sqlalchemy import JSON, BigInteger, DateTime, Dialect, Double, Integer, MetaData, Text, TypeDecorator
-from sqlalchemy.orm import DeclarativeBase
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    DateTime,
+    Dialect,
+    Double,
+    Integer,
+    MetaData,
+    Text,
+    TypeDecorator,
+    event,
+)
+from sqlalchemy.orm import DeclarativeBase, InstanceState
 
 # SQLite numbers rows by itself only in a column of type INTEGER.
 RowId = BigInteger().with_variant(Integer(), "sqlite")
@@ -49,3 +60,14 @@ class Base(DeclarativeBase):
         dict[str, Any]: JSON,
         list[Any]: JSON,
     }
+
+
+@event.listens_for(Base, "init", propagate=True, raw=True)
+@event.listens_for(Base, "load", propagate=True, raw=True)
+def _make_state_dict(state: InstanceState[Base], *_: object) -> None:
+    """Makes a row's state take its __dict__ while the row is still in use.
+
+    Python 3.11 makes it on demand, and can collect garbage meanwhile. If that frees the row, SQLAlchemy's clean-up
+    makes a second one over the same memory, and the process soon dies with a segmentation fault.
+    """
+    vars(state)

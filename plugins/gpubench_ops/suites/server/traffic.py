@@ -63,10 +63,14 @@ class Traffic:
     def warm_up(self, prompt: int, at_once: int) -> None:
         """Compiles the shaders of each batch size, and makes the backend take its scratch memory."""
         self._session.ask([partial(self._client.stream, self._prompt(-1, prompt), _SHORT_ANSWER)])
-        others = (self._prompt(-2 - n, min(prompt, _GREEDY_PROMPT)) for n in range(at_once))
-        # Answers of different lengths leave each number of them running for a while.
+        others = (self._prompt(-2 - n, prompt) for n in range(2 * at_once))
+        # Answers of different lengths leave each number of them running for a while. The later prompts then share
+        # their batches with answers, as under load, and those odd sizes have shaders of their own.
         self._session.ask(
-            [partial(self._client.stream, other, _SHORT_ANSWER + 2 * n) for n, other in enumerate(others)],
+            [
+                partial(self._client.stream, other, _SHORT_ANSWER + 2 * (n % at_once))
+                for n, other in enumerate(others)
+            ],
             at_once,
         )
 

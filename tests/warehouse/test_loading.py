@@ -108,3 +108,20 @@ def test_a_file_that_is_no_database_is_named_and_left_alone(home):
     with pytest.raises(InputError, match=r"warehouse\.db"):
         open_warehouse()
     assert (home / "warehouse.db").read_text() == "my notes" * 100
+
+
+def test_the_latest_nights_of_a_history_reach_back_to_its_own_values(warehouse):
+    daily = [made.result(made.job(n, model="daily"), [100 + n]) for n in range(12)]
+    values = {0: 1, 2: 2, 4: 3, 6: 4, 8: Status.CRASHED, 10: Status.CRASHED}
+    failing = [made.result(made.job(n, model="failing"), [value]) for n, value in values.items()]
+    by_hand = [made.result(made.job(n, model="failing", purpose=Purpose.MANUAL), [9]) for n in (7, 9, 11)]
+    made.store(warehouse, [*daily, *failing, *by_hand, made.result(made.job(3, model="young"), [7])])
+    with warehouse.reading() as session:
+        ids = dict(session.execute(select(Series.model, Series.id)).all())
+        read = read_histories(session, list(ids.values()), latest=3)
+        assert read_histories(session, [], latest=3) == {}
+    assert {model: [night.value for night in read[id_]] for model, id_ in ids.items()} == {
+        "daily": [109, 110, 111],
+        "failing": [2, 3, 4, None, None],
+        "young": [7],
+    }

@@ -104,7 +104,7 @@ def test_lists_are_filtered_and_paged(warehouse, client, read):
         assert "100%" in read(path, q="%") and "model" not in read(path, q="%")
         assert "Page 2 of 2 · 60 in all" in read(path, q="model_", page=10**30)
         assert "?q=model_&page=2" in links_of(client.get(path, params={"q": "model_"}).text)
-    assert "Page 3 of 3 · 62 in all" in read("matrix", page=3)
+    assert "Page 5 of 5 · 62 in all" in read("matrix", page=5)
 
 
 def test_compare_and_verdicts(filled, read):

@@ -130,7 +130,8 @@ def _series_view(session: Session, member: AlertMember) -> SeriesView:
     return SeriesView(**fields)
 
 
-def view_alert(session: Session, alert: Alert) -> AlertView:
+def view_alert(session: Session, alert: Alert, *, brief: bool = False) -> AlertView:
+    """A `brief` view is for a list: it does not say what held, which takes every neighbour's history."""
     members = sorted(
         alert.members, key=lambda m: (not m.stands, not m.verified, -abs(m.change_pct or 0), m.id)
     )
@@ -157,9 +158,9 @@ def view_alert(session: Session, alert: Alert) -> AlertView:
         changed=changed,
         series=tuple(_series_view(session, member) for member in members),
         bisection=bisection,
-        held=environments_that_held(session, lead, moved) if lead and is_regression else (),
+        held=environments_that_held(session, lead, moved) if lead and is_regression and not brief else (),
         held_settings=settings_that_held(session, lead, {member.series_id for member in members})
-        if lead and is_regression
+        if lead and is_regression and not brief
         else (),
         project=_project_of(job),
         flags=job.flags if job else {},

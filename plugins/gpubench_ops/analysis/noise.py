@@ -17,7 +17,9 @@ PRIOR_NOISE = 0.01
 _LONGEST_GAP_DAYS = 21
 # With fewer differences of its own, a series' noise is made up to this many with the prior's.
 _ENOUGH_DIFFERENCES = 10
+# Only the latest differences say how noisy a series is.
 _DIFFERENCES_KEPT = 60
+NOISE_NIGHTS = _DIFFERENCES_KEPT + 1
 # A difference beyond 3.5 standard deviations is a step or an outlier (Iglewicz and Hoaglin, 1993).
 _STEP_DEVIATIONS = 3.5
 _DEVIATION_PER_MEDIAN = 1.4826  # for normal noise
@@ -40,11 +42,10 @@ def night_noise(history: Sequence[Observation], metric: Metric, prior: float = P
 
     This is von Neumann's mean square successive difference (1941), without the outliers.
     """
-    valued = [one for one in history if one.value is not None and one.night]
+    valued = [one for one in history if one.value is not None and one.night][-NOISE_NIGHTS:]
     raw = np.array([one.value for one in valued], dtype=np.float64)
     gaps = [(b.night - a.night).days for a, b in pairwise(valued) if a.night and b.night]
     sizes = np.abs(np.diff(Scale.of(raw).forward(raw)))[np.array(gaps) <= _LONGEST_GAP_DAYS] / math.sqrt(2)
-    sizes = sizes[-_DIFFERENCES_KEPT:]
     prior = 0.0 if metric.repeats_exactly else prior
     # The prior has two votes, so that a young series' only difference is not taken for noise when it is a step.
     usual = np.sort([prior, prior, *sizes])[(len(sizes) + 1) // 2]

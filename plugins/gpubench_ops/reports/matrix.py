@@ -8,7 +8,7 @@ from datetime import date, timedelta
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from gpubench_ops.analysis.noise import Noise, night_noise
+from gpubench_ops.analysis.noise import NOISE_NIGHTS, Noise, night_noise
 from gpubench_ops.analysis.ranking import Rank, standings
 from gpubench_ops.records import TOKENS_PER_S, Metric, Point, content_id
 from gpubench_ops.records.change import Observation
@@ -153,16 +153,21 @@ def read_contests(session: Session, *, older_too: bool = False) -> list[Contest]
 
 
 def read_matrix(
-    session: Session, contest: Contest, models: Sequence[str], metric_of: Callable[[Point], Metric]
+    session: Session,
+    contest: Contest,
+    models: Sequence[str],
+    metric_of: Callable[[Point], Metric],
+    *,
+    with_history: bool = False,
 ) -> Matrix:
-    """Ranks the environments for each model, each at its best ubatch."""
+    """Ranks the environments for each model, each at its best ubatch. A cell's history is whole only if asked for."""
     rows, metric = {}, metric_of(point_of(contest.series[0]))
     for model in models:
         own = {series.id: series for series in contest.series if series.model == model}
-        observed = observe_histories(session, own)
+        observed = observe_histories(session, own, NOISE_NIGHTS)
         cells = [
             Cell(own[id_], nights[-1], observed[id_][-1], night_noise(observed[id_], metric), history=nights)
-            for id_, nights in read_histories(session, list(own)).items()
+            for id_, nights in read_histories(session, list(own), None if with_history else 1).items()
             if nights
         ]
         tried: dict[str, dict[int, Cell]] = defaultdict(dict)

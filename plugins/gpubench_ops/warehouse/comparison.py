@@ -12,7 +12,7 @@ from sqlalchemy import ColumnElement, false, select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.analysis.change import ALPHA, change_between
-from gpubench_ops.analysis.noise import Noise, latest_level, night_noise
+from gpubench_ops.analysis.noise import NOISE_NIGHTS, Noise, latest_level, night_noise
 from gpubench_ops.errors import InputError
 from gpubench_ops.records import Metric, Point
 from gpubench_ops.records.change import By, Change, Comparison, Observation, SeriesChange, worst_first
@@ -82,7 +82,7 @@ def compare_stored(
             metric = metric_of(point_of(series[after]))
             noises = {
                 k: night_noise(nights, metric)
-                for k, nights in observe_histories(session, {before, after}).items()
+                for k, nights in observe_histories(session, {before, after}, NOISE_NIGHTS).items()
             }
             noise = noises[before], noises[after]
             change = latest_change(olds[before], news[after], metric, noise, ALPHA / len(matched))

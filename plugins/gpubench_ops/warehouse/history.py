@@ -1,15 +1,16 @@
 """The watched history of a series: one point a night."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from datetime import date
 from typing import Any
 
-from sqlalchemy import func, or_, select
+from sqlalchemy import ColumnElement, false, func, or_, select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.records import WATCHED_PURPOSES, Purpose, Status
 from gpubench_ops.records.history import Night, latest_possible_night
+from gpubench_ops.warehouse.nights import IS_WATCHED
 from gpubench_ops.warehouse.tables.results import FingerprintRow, MeasurementRow, ResultRow, Series
 
 # A series that joins another is read as part of that one's history.
@@ -18,9 +19,35 @@ HISTORY_ID = func.coalesce(Series.joins_id, Series.id)
 NOT_ATTEMPTS = (Status.DEFERRED.value, Status.CANCELLED.value)
 
 
-def read_histories(session: Session, history_ids: Sequence[int]) -> dict[int, list[Night]]:
-    """Returns each history's nights, oldest first. Ask for a few hundred at a time."""
-    attempts = read_attempts(session, history_ids, WATCHED_PURPOSES)
+def rows_of(session: Session, history_ids: Collection[int], latest: int | None = None) -> ColumnElement[bool]:
+    """Selects these histories' measurements, or only as far back as each series' `latest` watched values."""
+    row, wanted = MeasurementRow, or_(Series.id.in_(history_ids), Series.joins_id.in_(history_ids))
+    if latest is None:
+        return row.series_id.in_(session.scalars(select(Series.id).where(wanted)).all())
+    valid = (row.value.is_not(None), row.quarantine.is_(None), row.excluded.is_(None))
+    first = (
+        select(row.night)
+        .distinct()
+        .join(ResultRow)
+        .where(row.series_id == Series.id, row.night <= latest_possible_night(), IS_WATCHED, *valid)
+        .order_by(row.night.desc())
+        .offset(latest - 1)
+        .limit(1)
+    )
+    since: dict[date, list[int]] = defaultdict(list)
+    for series_id, night in session.execute(select(Series.id, first.scalar_subquery()).where(wanted)):
+        since[night or date.min].append(series_id)
+    return or_(false(), *(row.series_id.in_(ids) & (row.night >= night) for night, ids in since.items()))
+
+
+def read_histories(
+    session: Session, history_ids: Sequence[int], latest: int | None = None
+) -> dict[int, list[Night]]:
+    """Returns each history's nights, oldest first. Ask for a few hundred at a time.
+
+    With `latest`, nights before so many values may be left out.
+    """
+    attempts = read_attempts(session, history_ids, WATCHED_PURPOSES, latest=latest)
     return {id_: nights_of(Night(*attempt) for attempt in attempts[id_]) for id_ in history_ids}
 
 
@@ -34,7 +61,11 @@ def nights_of(attempts: Iterable[Night]) -> list[Night]:
 
 
 def read_attempts(
-    session: Session, history_ids: Sequence[int], purposes: Iterable[Purpose], more: Sequence[Any] = ()
+    session: Session,
+    history_ids: Sequence[int],
+    purposes: Iterable[Purpose],
+    more: Sequence[Any] = (),
+    latest: int | None = None,
 ) -> dict[int, list[Sequence[Any]]]:
     """Returns the fields of a Night, and `more` columns, for each history's attempts in the order they began."""
     wanted = or_(Series.id.in_(history_ids), Series.joins_id.in_(history_ids))
@@ -44,7 +75,7 @@ def read_attempts(
         select(row.series_id, row.night, row.value, row.status, row.reason, row.quarantine, row.marks)
         .add_columns(row.result_id, ResultRow.fingerprint_id, ResultRow.purpose, *more)
         .join(ResultRow)
-        .where(row.series_id.in_(members), row.night <= latest_possible_night())
+        .where(rows_of(session, history_ids, latest), row.night <= latest_possible_night())
         .where(row.excluded.is_(None), row.status.not_in(NOT_ATTEMPTS))
         .where(ResultRow.purpose.in_([purpose.value for purpose in purposes]))
         .order_by(ResultRow.started_at, ResultRow.id, row.id)

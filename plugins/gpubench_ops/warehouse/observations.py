@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from datetime import date
 
-from sqlalchemy import ColumnElement, or_, select
+from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.records import Status
 from gpubench_ops.records.change import Observation
 from gpubench_ops.records.history import latest_possible_night
-from gpubench_ops.warehouse.history import HISTORY_ID, NOT_ATTEMPTS
+from gpubench_ops.warehouse.history import HISTORY_ID, NOT_ATTEMPTS, rows_of
 from gpubench_ops.warehouse.nights import IS_WATCHED
 from gpubench_ops.warehouse.tables.results import FingerprintRow, MeasurementRow, ResultRow, Series
 
@@ -55,10 +55,11 @@ def observe(
     return {key: [nights[night] for night in sorted(nights)] for key, nights in histories.items()}
 
 
-def observe_histories(session: Session, history_ids: Collection[int]) -> dict[int, list[Observation]]:
-    """Returns these histories' watched nights."""
-    members = select(Series.id).where(or_(Series.id.in_(history_ids), Series.joins_id.in_(history_ids)))
-    found = observe(session, MeasurementRow.series_id.in_(session.scalars(members).all()), IS_WATCHED)
+def observe_histories(
+    session: Session, history_ids: Collection[int], latest: int | None = None
+) -> dict[int, list[Observation]]:
+    """Returns these histories' watched nights. With `latest`, those before so many values may be left out."""
+    found = observe(session, rows_of(session, history_ids, latest), IS_WATCHED)
     return {history_id: found.get(history_id, []) for history_id in history_ids}
 
 

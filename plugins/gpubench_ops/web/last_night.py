@@ -45,7 +45,9 @@ class Headline(NamedTuple):
 def trends(
     session: Session, history_ids: Iterable[int | None], until: date = date.max
 ) -> dict[int, list[float]]:
-    histories = read_histories(session, list(filter(None, history_ids)))
+    histories = read_histories(
+        session, list(filter(None, history_ids)), _TREND_POINTS if until == date.max else None
+    )
     return {
         history_id: [n.value for n in nights if n.valid and n.value is not None and n.night <= until][
             -_TREND_POINTS:
@@ -73,7 +75,7 @@ def last_night(
     pressing = [a for a in active if a.kind != "improvement" and a.state in (OPEN, ACKNOWLEDGED)]
     # Good news and muted alerts must not push the night's failures off the screen.
     listed = active if whole else active[: min(_ALERTS_SHOWN, len(pressing) + _QUIET_ALERTS_SHOWN)]
-    alerts = [view_alert(session, alert) for alert in listed]
+    alerts = [view_alert(session, alert, brief=True) for alert in listed]
     suspects = view_suspects(session) if is_latest else []
     measured, moves = read_moves(session, night)
     shown = _moves_shown(session, night, moves, measured, metric_of)
@@ -96,7 +98,7 @@ def last_night(
         "overview": table,
         "more_models": more_models,
         "moves": shown,
-        "trends": trends(session, (move.history_id for move, _, _ in shown), night)
+        "trends": trends(session, (move.history_id for move, _, _ in shown), date.max if is_latest else night)
         | alert_trends(session, alerts),
     }
 

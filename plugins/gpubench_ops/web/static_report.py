@@ -79,7 +79,10 @@ class _Site:
         return host if self.private else self.hosts.setdefault(host, f"machine {len(self.hosts) + 1}")
 
     def _placed(self, contests: Sequence[Contest]) -> list[Placed]:
-        matrices = (read_matrix(self.session, one, one.models, self.settings.metric) for one in contests)
+        matrices = (
+            read_matrix(self.session, one, one.models, self.settings.metric, with_history=True)
+            for one in contests
+        )
         return [(self._place(matrix), matrix) for matrix in matrices]
 
     def _place(self, matrix: Matrix) -> str:

@@ -33,7 +33,7 @@ def all_alerts(
     query = select(Alert).where(wanted).order_by(Alert.kind == "improvement", Alert.id.desc())
     with visit.warehouse.reading() as session:
         listed = read_page(session, query, page, _ROWS)
-        alerts = [view_alert(session, alert) for alert in listed.items]
+        alerts = [view_alert(session, alert, brief=True) for alert in listed.items]
         return visit.page(
             "alert_list.html", show=show, listed=listed, alerts=alerts, trends=alert_trends(session, alerts)
         )

@@ -8,7 +8,7 @@ from gpubench_ops.web.visit import PageNumber, Visiting, Words, found
 
 router = APIRouter()
 
-_MODELS_A_PAGE = 25
+_MODELS_A_PAGE = 15
 
 
 @router.get("/matrix")

@@ -9,9 +9,11 @@ import sys
 import sysconfig
 import tarfile
 import tempfile
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import pytest
 
 from gpubench_ops.records import Place, content_id
@@ -75,6 +77,18 @@ def _scratch_folder(**where):
         shutil.rmtree(folder)
 
 
+def _wait_for_clean_ups(root):
+    """When a container ends, conmon starts one more podman, which mounts the storage again."""
+
+    def left():
+        lines = (process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"]))
+        return any("cleanup" in line and str(root) in " ".join(line) for line in lines)
+
+    deadline = time.monotonic() + 30
+    while left() and time.monotonic() < deadline:
+        time.sleep(0.1)
+
+
 def debian_archive():
     archive = _CACHE / f"debian-{content_id(_PACKAGES)[:8]}.tar"
     if not archive.exists():
@@ -119,6 +133,7 @@ def private_engine():
             yield root
         finally:
             subprocess.run(["podman", "rm", "--all", "--force", "--time", "0"], capture_output=True)
+            _wait_for_clean_ups(root)
             if os.geteuid():
                 remove = ["podman", "unshare", "rm", "-rf", "--one-file-system"]  # its files have other uids
                 subprocess.run([*remove, *Path(storage).glob("*/*")], capture_output=True)

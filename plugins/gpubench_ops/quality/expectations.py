@@ -28,6 +28,10 @@ class Failures:
     table: list[str]  # of those about the table as a whole
 
 
+# Here, since it logs hundreds of lines while it is imported.
+logging.getLogger("great_expectations").setLevel(logging.WARNING)
+
+
 def suite_path(name: str) -> Path:
     """A copy in the state folder comes before the one that is shipped."""
     edited = home() / "expectations" / f"{name}.yaml"
@@ -40,8 +44,7 @@ def _batches() -> Any:
     import great_expectations as gx  # takes seconds, so not at the top
     from great_expectations.data_context.types.base import ProgressBarsConfig
 
-    for name in ("great_expectations", ProgressBarsConfig.__module__):  # the second sets a level of its own
-        logging.getLogger(name).setLevel(logging.WARNING)
+    logging.getLogger(ProgressBarsConfig.__module__).setLevel(logging.WARNING)  # it sets a level of its own
     context = gx.get_context(mode="ephemeral")
     context.variables.progress_bars = ProgressBarsConfig(globally=False)
     asset = context.data_sources.add_pandas("gpubench").add_dataframe_asset("rows")

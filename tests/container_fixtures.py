@@ -9,7 +9,6 @@ import sys
 import sysconfig
 import tarfile
 import tempfile
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,6 +16,7 @@ import psutil
 import pytest
 
 from gpubench_ops.records import Place, content_id
+from tests.host.watching import eventually
 from tests.needs import missing
 
 BUSYBOX_IMAGE = "localhost/gpubench-test-busybox"
@@ -84,9 +84,7 @@ def _wait_for_clean_ups(root):
         lines = (process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"]))
         return any("cleanup" in line and str(root) in " ".join(line) for line in lines)
 
-    deadline = time.monotonic() + 30
-    while left() and time.monotonic() < deadline:
-        time.sleep(0.1)
+    eventually(lambda: not left(), 30)
 
 
 def debian_archive():

@@ -84,7 +84,7 @@ def overview_section(results: Sequence[StoredResult]) -> str:
 
 
 def _alerts_section(session: Session) -> str:
-    alerts = [view_alert(session, alert) for alert in most_urgent_first(session)]
+    alerts = [view_alert(session, alert, brief=True) for alert in most_urgent_first(session)]
     lines = [f"- {text(wording.title(a))} ({a.state}; `gpubench alerts show {a.id}`)" for a in alerts]
     parts = ["## Alerts", "\n".join(lines) or "No open alerts."]
     if suspects := view_suspects(session):

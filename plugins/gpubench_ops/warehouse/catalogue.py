@@ -14,7 +14,7 @@ from sqlalchemy.orm import Session
 from gpubench_ops.records import Status
 from gpubench_ops.records.commits import SHORTEST_COMMIT
 from gpubench_ops.records.facts import MODEL_BYTES
-from gpubench_ops.warehouse.history import HISTORY_ID
+from gpubench_ops.warehouse.history import HISTORY_ID, members_of
 from gpubench_ops.warehouse.nights import IS_WATCHED
 from gpubench_ops.warehouse.tables.results import FingerprintRow, LogRow, MeasurementRow, ResultRow, Series
 
@@ -103,9 +103,8 @@ def in_other_environments(session: Session, own: Series) -> list[Series]:
 
 def outside_history(session: Session, history_id: int, limit: int) -> list[tuple[MeasurementRow, ResultRow]]:
     """A series' manual runs, re-runs, backfills and excluded points, newest first."""
-    members = select(Series.id).where(or_(Series.id == history_id, Series.joins_id == history_id))
     row = MeasurementRow
-    query = select(row, ResultRow).join(ResultRow).where(row.series_id.in_(session.scalars(members).all()))
+    query = select(row, ResultRow).join(ResultRow).where(row.series_id.in_(members_of(session, [history_id])))
     query = query.where(or_(~IS_WATCHED, row.excluded.is_not(None))).order_by(ResultRow.started_at.desc())
     return [(measurement, result) for measurement, result in session.execute(query.limit(limit))]
 

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 
 from gpubench_ops.records import WATCHED_PURPOSES, Purpose, Status
 from gpubench_ops.records.history import Night, latest_possible_night
-from gpubench_ops.warehouse.nights import IS_WATCHED
+from gpubench_ops.warehouse.nights import IS_VALID, IS_WATCHED
 from gpubench_ops.warehouse.tables.results import FingerprintRow, MeasurementRow, ResultRow, Series
 
 # A series that joins another is read as part of that one's history.
@@ -19,23 +19,29 @@ HISTORY_ID = func.coalesce(Series.joins_id, Series.id)
 NOT_ATTEMPTS = (Status.DEFERRED.value, Status.CANCELLED.value)
 
 
-def rows_of(session: Session, history_ids: Collection[int], latest: int | None = None) -> ColumnElement[bool]:
-    """Selects these histories' measurements, or only as far back as each series' `latest` watched values."""
-    row, wanted = MeasurementRow, or_(Series.id.in_(history_ids), Series.joins_id.in_(history_ids))
+def members_of(session: Session, history_ids: Collection[int]) -> dict[int, int]:
+    """Returns the series that make up these histories, each with its history's id."""
+    wanted = or_(Series.id.in_(history_ids), Series.joins_id.in_(history_ids))
+    return dict(session.execute(select(Series.id, HISTORY_ID).where(wanted)).all())
+
+
+def rows_of(session: Session, series_ids: Collection[int], latest: int | None = None) -> ColumnElement[bool]:
+    """Selects these series' measurements, or only as far back as each one's `latest` watched values."""
+    row = MeasurementRow
     if latest is None:
-        return row.series_id.in_(session.scalars(select(Series.id).where(wanted)).all())
-    valid = (row.value.is_not(None), row.quarantine.is_(None), row.excluded.is_(None))
+        return row.series_id.in_(series_ids)
     first = (
         select(row.night)
         .distinct()
         .join(ResultRow)
-        .where(row.series_id == Series.id, row.night <= latest_possible_night(), IS_WATCHED, *valid)
+        .where(row.series_id == Series.id, row.night <= latest_possible_night(), IS_WATCHED, IS_VALID)
         .order_by(row.night.desc())
         .offset(latest - 1)
         .limit(1)
     )
     since: dict[date, list[int]] = defaultdict(list)
-    for series_id, night in session.execute(select(Series.id, first.scalar_subquery()).where(wanted)):
+    firsts = select(Series.id, first.scalar_subquery()).where(Series.id.in_(series_ids))
+    for series_id, night in session.execute(firsts):
         since[night or date.min].append(series_id)
     return or_(false(), *(row.series_id.in_(ids) & (row.night >= night) for night, ids in since.items()))
 
@@ -68,14 +74,13 @@ def read_attempts(
     latest: int | None = None,
 ) -> dict[int, list[Sequence[Any]]]:
     """Returns the fields of a Night, and `more` columns, for each history's attempts in the order they began."""
-    wanted = or_(Series.id.in_(history_ids), Series.joins_id.in_(history_ids))
-    members = dict(session.execute(select(Series.id, HISTORY_ID).where(wanted)).all())
+    members = members_of(session, history_ids)
     row = MeasurementRow
     query = (
         select(row.series_id, row.night, row.value, row.status, row.reason, row.quarantine, row.marks)
         .add_columns(row.result_id, ResultRow.fingerprint_id, ResultRow.purpose, *more)
         .join(ResultRow)
-        .where(rows_of(session, history_ids, latest), row.night <= latest_possible_night())
+        .where(rows_of(session, members, latest), row.night <= latest_possible_night())
         .where(row.excluded.is_(None), row.status.not_in(NOT_ATTEMPTS))
         .where(ResultRow.purpose.in_([purpose.value for purpose in purposes]))
         .order_by(ResultRow.started_at, ResultRow.id, row.id)

@@ -11,8 +11,8 @@ from sqlalchemy.orm import Session
 
 from gpubench_ops.analysis.scale import percent_change
 from gpubench_ops.records.history import Night
-from gpubench_ops.warehouse.history import HISTORY_ID
-from gpubench_ops.warehouse.nights import IS_WATCHED, night_before
+from gpubench_ops.warehouse.history import HISTORY_ID, members_of
+from gpubench_ops.warehouse.nights import IS_VALID, IS_WATCHED, night_before
 from gpubench_ops.warehouse.tables.alerts import Watch
 from gpubench_ops.warehouse.tables.results import MeasurementRow, ResultRow, Series
 
@@ -57,9 +57,7 @@ def read_moves(session: Session, night: date) -> tuple[int, list[Move]]:
     tonight = select(Watch.series_id).where(Watch.moved_night == night)
     ends = (tonight.order_by(order).limit(_SHORTLIST) for order in (Watch.moved_pct, Watch.moved_pct.desc()))
     ids = [id_ for query in ends for id_ in session.scalars(query)]
-    members = session.scalars(
-        select(Series.id).where(or_(Series.id.in_(ids), Series.joins_id.in_(ids)))
-    ).all()
+    members = members_of(session, ids)
     chosen = MeasurementRow.series_id.in_(members) & MeasurementRow.night.between(first, night)
     count = session.scalar(select(func.count()).select_from(tonight.subquery()))
     return count or 0, _moves(session, night, chosen)
@@ -70,11 +68,10 @@ def _moves(session: Session, night: date, chosen: ColumnElement[bool]) -> list[M
     query = (
         select(HISTORY_ID, Series.better, row.night, row.value).select_from(ResultRow).join(row).join(Series)
     )
-    valid = (row.value.is_not(None), row.quarantine.is_(None), row.excluded.is_(None))
     values: dict[int, dict[date, float]] = defaultdict(dict)
     directions = {}
     for history_id, better, day, value in session.connection().execute(
-        query.where(chosen, IS_WATCHED, Series.watched, *valid).order_by(ResultRow.started_at, row.id)
+        query.where(chosen, IS_WATCHED, Series.watched, IS_VALID).order_by(ResultRow.started_at, row.id)
     ):
         assert value is not None
         values[history_id][day], directions[history_id] = value, better

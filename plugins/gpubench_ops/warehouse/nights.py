@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import date, timedelta
 from typing import NamedTuple
 
-from sqlalchemy import exists, func, select
+from sqlalchemy import and_, exists, func, select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.records import TOKENS_PER_S, WATCHED_PURPOSES, Job, Point, Purpose, Status
@@ -14,6 +14,9 @@ from gpubench_ops.records.history import latest_possible_night
 from gpubench_ops.warehouse.tables.results import MeasurementRow, PlannedJob, ResultRow, Series
 
 IS_WATCHED = ResultRow.purpose.in_([purpose.value for purpose in WATCHED_PURPOSES])
+IS_VALID = and_(
+    MeasurementRow.value.is_not(None), MeasurementRow.quarantine.is_(None), MeasurementRow.excluded.is_(None)
+)
 _IS_PLANNED = PlannedJob.purpose == Purpose.NIGHTLY.value
 _HOST_REMEMBERED = timedelta(days=14)
 
@@ -140,15 +143,10 @@ def _silent(session: Session, night: date) -> dict[str, date]:
 def read_speeds(session: Session, result_ids: Sequence[str]) -> dict[str, dict[Point, float]]:
     """Returns each result's valid, watched speeds."""
     row = MeasurementRow
-    valid = (
-        row.quarantine.is_(None),
-        row.excluded.is_(None),
-        Series.watched,
-        Series.metric == TOKENS_PER_S.name,
-    )
+    valid = (IS_VALID, Series.watched, Series.metric == TOKENS_PER_S.name)
     query = select(row.result_id, row.value, Series.test, Series.params).join(Series)
     speeds: dict[str, dict[Point, float]] = defaultdict(dict)
     for result_id, value, test, params in session.execute(query.where(row.result_id.in_(result_ids), *valid)):
-        if value is not None:
-            speeds[result_id][TOKENS_PER_S.at(test, **params)] = value
+        assert value is not None
+        speeds[result_id][TOKENS_PER_S.at(test, **params)] = value
     return speeds

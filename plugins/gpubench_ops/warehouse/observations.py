@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 from gpubench_ops.records import Status
 from gpubench_ops.records.change import Observation
 from gpubench_ops.records.history import latest_possible_night
-from gpubench_ops.warehouse.history import HISTORY_ID, NOT_ATTEMPTS, rows_of
+from gpubench_ops.warehouse.history import HISTORY_ID, NOT_ATTEMPTS, members_of, rows_of
 from gpubench_ops.warehouse.nights import IS_WATCHED
 from gpubench_ops.warehouse.tables.results import FingerprintRow, MeasurementRow, ResultRow, Series
 
@@ -59,7 +59,7 @@ def observe_histories(
     session: Session, history_ids: Collection[int], latest: int | None = None
 ) -> dict[int, list[Observation]]:
     """Returns these histories' watched nights. With `latest`, those before so many values may be left out."""
-    found = observe(session, rows_of(session, history_ids, latest), IS_WATCHED)
+    found = observe(session, rows_of(session, members_of(session, history_ids), latest), IS_WATCHED)
     return {history_id: found.get(history_id, []) for history_id in history_ids}
 
 

@@ -78,9 +78,9 @@ class _Site:
     def _host(self, host: str) -> str:
         return host if self.private else self.hosts.setdefault(host, f"machine {len(self.hosts) + 1}")
 
-    def _placed(self, contests: Sequence[Contest]) -> list[Placed]:
+    def _placed(self, contests: Sequence[Contest], *, with_history: bool = False) -> list[Placed]:
         matrices = (
-            read_matrix(self.session, one, one.models, self.settings.metric, with_history=True)
+            read_matrix(self.session, one, one.models, self.settings.metric, with_history=with_history)
             for one in contests
         )
         return [(self._place(matrix), matrix) for matrix in matrices]
@@ -107,7 +107,7 @@ class _Site:
                 script=(STATIC / "site.js").read_text(),
             ),
         )
-        everything = self._placed(self.contests)
+        everything = self._placed(self.contests, with_history=True)
         yield "results.csv", self._data(everything)
         of_model: dict[str, list[Placed]] = defaultdict(list)
         for placed in everything:

@@ -1,8 +1,7 @@
 """Do the alerts stay true in any history, and what do they cost?
 
-    python benchmarks/simulated_lab.py --lives 1000 --jobs 2
+    python benchmarks/simulated_lab.py --jobs 2
     python benchmarks/simulated_lab.py --replay 17
-    python benchmarks/simulated_lab.py --release FOLDER
 
 A simulation. The config, planning, the GDN suite, experiments, the SQLite warehouse, alerts, triage and the
 importer are the product's own. llama.cpp, its builds, git, the route and the clock are those of tests/lab, and
@@ -23,22 +22,18 @@ from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-from first_release_modules import use_release
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from tests.lab.lab import Lab, open_lab
+from tests.lab.lives import Trial, quiet_life, random_life, step_trials
+from tests.lab.rules import FALSE_ALERT, FALSE_IMPROVEMENT, NEVER, RULES
 from tests.lab.world import Noise
-
-# The rest of the lab imports the product, so it is imported only once the release is chosen.
-if TYPE_CHECKING:
-    from tests.lab.lab import Lab
-    from tests.lab.lives import Trial
 
 PARTS = ("lives", "quiet", "step5", "step2", "noisy10")
 TRIALS_WITH_ONE_PAST = 5
-SEEDS_SHOWN = 5
+SEEDS_SHOWN = 12
 
 
 @dataclass(frozen=True)
@@ -51,9 +46,7 @@ class Lived:
     costs: Sequence[tuple[int, float]]  # each quiet night's processes and GPU seconds
 
 
-def live(lab: "Lab", seed: int, *, quiet: bool, nights: int, noise: Noise) -> Lived:
-    from tests.lab.lives import quiet_life, random_life
-
+def live(lab: Lab, seed: int, *, quiet: bool, nights: int, noise: Noise) -> Lived:
     started, costs = time.process_time(), []
     try:
         if quiet:
@@ -68,15 +61,13 @@ def live(lab: "Lab", seed: int, *, quiet: bool, nights: int, noise: Noise) -> Li
     return Lived(seed, breaches, faults, lab.oracle.series_nights, time.process_time() - started, costs)
 
 
-def in_one_lab(work: Callable[["Lab", int], Any], seeds: Iterable[int]) -> list[Any]:
-    from tests.lab.lab import open_lab
-
+def in_one_lab(work: Callable[[Lab, int], Any], seeds: Iterable[int]) -> list[Any]:
     with open_lab() as lab:
         gc.freeze()  # else the collector keeps walking all that was imported
         return [work(lab, seed) for seed in seeds]
 
 
-def for_seeds(work: Callable[["Lab", int], Any], count: int, arguments: argparse.Namespace) -> list[Any]:
+def for_seeds(work: Callable[[Lab, int], Any], count: int, arguments: argparse.Namespace) -> list[Any]:
     seeds, jobs = range(arguments.seed, arguments.seed + count), min(arguments.jobs, count)
     if jobs == 1:
         return in_one_lab(work, seeds)
@@ -100,8 +91,6 @@ def show_cpu(what: str, lives: Sequence[Lived], nights: int) -> None:
 
 def show_lives(arguments: argparse.Namespace, noise: Noise) -> bool:
     """Prints the breaches in random lives, and tells whether the rules that must always hold did."""
-    from tests.lab.rules import NEVER, RULES
-
     work = partial(live, quiet=False, nights=arguments.nights, noise=noise)
     lives: list[Lived] = for_seeds(work, arguments.lives, arguments)
     faults = sum(life.faults for life in lives)
@@ -115,8 +104,6 @@ def show_lives(arguments: argparse.Namespace, noise: Noise) -> bool:
 
 
 def show_quiet(arguments: argparse.Namespace, noise: Noise) -> None:
-    from tests.lab.rules import FALSE_ALERT, FALSE_IMPROVEMENT
-
     work = partial(live, quiet=True, nights=arguments.nights, noise=noise)
     lives: list[Lived] = for_seeds(work, arguments.quiet_lives or arguments.lives, arguments)
     watched = sum(life.series_nights for life in lives)
@@ -132,9 +119,7 @@ def show_quiet(arguments: argparse.Namespace, noise: Noise) -> None:
 
 def show_step(
     arguments: argparse.Namespace, noise: Noise, pct: float, within: int, target: str
-) -> list["Trial"]:
-    from tests.lab.lives import step_trials
-
+) -> list[Trial]:
     # A trial goes on for three nights, so that a late naming's processes count too.
     work = partial(step_trials, trials=TRIALS_WITH_ONE_PAST, pct=pct, nights=3, noise=noise)
     pasts = -(-arguments.trials // TRIALS_WITH_ONE_PAST)
@@ -147,15 +132,13 @@ def show_step(
     return trials
 
 
-def show_processes(trials: Sequence["Trial"]) -> None:
+def show_processes(trials: Sequence[Trial]) -> None:
     extra = [trial.extra_processes for trial in trials if trial.named_on]
     found = f"median {statistics.median(extra):.0f}, most {max(extra):.0f}" if extra else "none"
     row("processes to name a 5% commit among eight", f"{found}, of {len(extra)} named", "50 at most")
 
 
 def replay(arguments: argparse.Namespace, noise: Noise) -> None:
-    from tests.lab.lab import open_lab
-
     with open_lab() as lab:
         try:
             live(
@@ -173,15 +156,14 @@ def positive(text: str) -> int:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--lives", type=positive, default=1000)
+    parser.add_argument("--lives", type=positive, default=300)
     parser.add_argument("--quiet-lives", type=positive, help="as many as --lives by default")
-    parser.add_argument("--nights", type=positive, default=60, help="in each life")
+    parser.add_argument("--nights", type=positive, default=24, help="in each life")
     parser.add_argument("--trials", type=positive, default=200, help="of each step")
     parser.add_argument("--jobs", type=positive, default=1, help="processes to simulate in")
     parser.add_argument("--seed", type=int, default=0, help="the first life's")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--replay", type=int, metavar="SEED", help="prints a life; or `--only quiet`'s")
-    parser.add_argument("--release", type=Path, metavar="FOLDER", help="runs release 42febb4, unpacked there")
     for name, default in vars(Noise()).items():
         parser.add_argument(f"--{name}-pct", type=float, default=default, help=f"noise; {default} by default")
     return parser.parse_args()
@@ -191,8 +173,6 @@ def main() -> int:
     if "PYTHONHASHSEED" not in os.environ:  # the order of a set must not change a life
         os.execve(sys.executable, sys.orig_argv, {**os.environ, "PYTHONHASHSEED": "0"})
     arguments = parse_arguments()
-    if arguments.release:
-        use_release(arguments.release)
     logging.disable(logging.WARNING)
     noise = Noise(**{name: getattr(arguments, f"{name}_pct") for name in vars(Noise())})
     if arguments.replay is not None:
@@ -203,7 +183,7 @@ def main() -> int:
         f" {noise.night:g}% between nights;\n{noise.crashes:g}% of processes crash, and {noise.outliers:g}%"
         f" are outliers. A step slows one series of four; {TRIALS_WITH_ONE_PAST} trials share a quiet past.\n"
     )
-    print(f"| | {'release 42febb4' if arguments.release else 'this version'} | target |\n|---|---|---|")
+    print("| | measured | target |\n|---|---|---|")
     held = show_lives(arguments, noise) if "lives" in arguments.only else True
     if "quiet" in arguments.only:
         show_quiet(arguments, noise)

@@ -46,7 +46,7 @@ class Saved:
     oracle: Oracle
 
 
-def _smallest_model() -> bytes:
+def _smallest_model(name: str) -> bytes:
     """Returns a GGUF file with one key and one tensor, since planning reads every model each night."""
 
     def text(value: str) -> bytes:
@@ -54,18 +54,20 @@ def _smallest_model() -> bytes:
 
     key = text("general.architecture") + struct.pack("<I", 8) + text("llama")
     tensor = text("output.weight") + struct.pack("<IQIQ", 1, 8, 0, 0)
-    return (b"GGUF" + struct.pack("<IQQ", 3, 1, 1) + key + tensor).ljust(256, b"\0")
+    return (b"GGUF" + struct.pack("<IQQ", 3, 1, 1) + key + tensor).ljust(192, b"\0") + text(name).ljust(64)
 
 
 def _summary(alert: AlertView) -> str:
     lines = [
         f"{view.model}/{view.test} {view.status or f'{view.change_pct or 0:+.0f}%'}"
-        + " unverified" * (not getattr(view, "verified", True))
-        + " over" * bool(view.resolved_date)
+        + " unverified" * (not view.verified)
+        + f" {dict(view).get('resolution') or 'over'}" * bool(view.resolved_date)
+        + f" {view.lapsed}" * bool(view.lapsed)
         for view in alert.series
     ]
     cause = (culprit_of(alert) or alert.cause)[:12]
-    return f"alert {alert.id}: {alert.state} {alert.kind}, {cause}: {', '.join(lines)}"
+    kind = "provisional " * alert.provisional + alert.kind
+    return f"alert {alert.id}: {alert.state} {kind}, {cause}: {', '.join(lines)}"
 
 
 class Lab:
@@ -104,12 +106,33 @@ class Lab:
 
     def _use(self, oracle: Oracle) -> None:
         self.oracle, self.world, self.alerts = oracle, oracle.world, ()
-        self._seams.world, setup = self.world, self.world.setup
-        for model in setup.load_s:
-            (self._folder / f"{model}.gguf").write_bytes(_smallest_model())
+        self._seams.world = self.world
+        self._resting: str | None = None
+        self._confirm_minutes: float | None = None
+        for model in self.world.setup.load_s:
+            (self._folder / f"{model}.gguf").write_bytes(_smallest_model(model))
+        self._configure()
+
+    def rest(self, model: str | None) -> None:
+        """Leaves one model out of the nights, as when its turn has not come."""
+        self._resting = model
+        self._configure()
+
+    def allow_re_runs(self, allowed: bool) -> None:
+        self._confirm_minutes = None if allowed else 0
+        self._configure()
+
+    def edit_the_preset(self) -> None:
+        world = self.world
+        world.flash_attn, world.preset_since = 1 - world.flash_attn, world.night
+        world.say("the preset is edited")
+        self._configure()
+
+    def _configure(self) -> None:
+        setup = self.world.setup
         environment = {"source": "upstream", **({"bin_dir": "/simulated"} if setup.own_llama else {})}
         host = {
-            "models": [f"{model}.gguf" for model in setup.load_s],
+            "models": [f"{model}.gguf" for model in setup.load_s if model != self._resting],
             "window_hours": setup.window_hours,
             "environments": {ENVIRONMENT: environment},
         }
@@ -117,7 +140,8 @@ class Lab:
             "hosts": {HOST: host},
             "sources": {"upstream": {"git": "simulated"}},
             "suites": {"gdn": {}},
-            "alerts": {"routes": {"team": {"url": "simulated://"}}},
+            "presets": {"ours": {"flags": {"fa": self.world.flash_attn}}},
+            "alerts": {"routes": {"team": {"url": "simulated://"}}, "confirm_minutes": self._confirm_minutes},
         }
         (self._folder / "gpubench.yaml").write_text(yaml.safe_dump(document))
         self.config = load_config(self._folder / "gpubench.yaml")
@@ -154,14 +178,15 @@ class Lab:
             self.night()
 
     def triage(self, alert: AlertView, action: str) -> None:
-        """Acknowledges an alert, mutes it for five days, or accepts it."""
+        """Acknowledges an alert, mutes it for five days, accepts it or reopens it."""
         self.world.say(f"{action} alert {alert.id}")
         with self.warehouse.writing() as session:
             if action == "mute":
                 triage.mute(session, alert.id, self.world.night + timedelta(days=5))
             else:
-                {"acknowledge": triage.acknowledge, "accept": triage.accept}[action](session, alert.id)
-        self.oracle.triaged(alert, accepted=action == "accept")
+                getattr(triage, action)(session, alert.id)
+        self.oracle.triaged(alert, action)
+        self.look()
 
     def exclude(self, result_id: str, reason: str | None) -> None:
         """Excludes a result, or with no reason includes it again."""
@@ -173,9 +198,10 @@ class Lab:
     def rows_by_hand(self) -> list[str]:
         """Returns tonight's rows of a history table that somebody kept before they had gpubench."""
         world = self.world
+        self.oracle.note_the_day()
         return [
             f"{world.night},{HOST},{ENVIRONMENT},{series.model},{series.test},512,1,{world.head.id},"
-            f"{world.driver.version},{world.process_speed(world.head, series):.2f}"
+            f"{world.machine.driver},{world.process_speed(world.head, series):.2f}"
             for series in world.series
         ]
 

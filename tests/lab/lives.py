@@ -4,24 +4,31 @@ import random
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tests.lab.lab import Lab
+from tests.lab.stories import STORIES, Days
 from tests.lab.world import Effect, Noise, Series, Setup, World
 
 _IMPORTED_NIGHTS = 14
 _NIGHTS_BEFORE_A_STEP = 10
+_NIGHTS_FOR_A_STORY = 8  # with fewer left, none begins
 
 
 def _setup(rng: random.Random, noise: Noise) -> Setup:
+    if rng.random() < 0.1:  # each build has a speed of its own
+        noise = replace(noise, build=1)
     if rng.random() < 0.2:  # the window has room for only one of the two large models
         return Setup({"alpha": 10, "beta": 600, "gamma": 600}, window_hours=1.5, noise=noise)
     return Setup(own_llama=rng.random() < 0.2, noise=noise)
 
 
 class _Life:
-    """Draws each day's events. People's triage has its own stream, since it depends on the product's alerts."""
+    """Draws each day's events, beside one story after another.
+
+    People's triage has its own stream, since it depends on the product's alerts.
+    """
 
     def __init__(self, lab: Lab) -> None:
         self._lab, self._world, self._rng = lab, lab.world, lab.world.events
@@ -32,17 +39,27 @@ class _Life:
     def live(self, nights: int) -> None:
         if self._rng.random() < 0.25:
             self._keep_a_history_by_hand()
+        stories = self._stories(nights)
         for self._day in range(nights):
             self._world.next_day()
             self._triage()
             for event in self._later.pop(self._day, []):
                 event()
+            next(stories, None)
             self._push_commits()
             self._change_the_machine()
             if self._day >= self._away_until:
                 self._lab.night()
             else:
                 self._world.say("no night")
+                self._lab.oracle.note_the_day()
+
+    def _stories(self, nights: int) -> Days:
+        yield from [None] * self._rng.randint(3, 7)
+        for story in self._rng.sample(STORIES, len(STORIES)):
+            if self._day < nights - _NIGHTS_FOR_A_STORY:
+                self._world.say(f"story: {story.__name__}")
+                yield from story(self._lab, self._some_series())
 
     def _after(self, days: int, event: Callable[[], object]) -> None:
         self._later[self._day + days].append(event)
@@ -82,7 +99,7 @@ class _Life:
         if rng.random() < 0.015:
             yield Effect("speed", self._some_series(), rng.choice([5, 10, 25]))
         # A failure behind another one cannot be seen, so they come one at a time.
-        if rng.random() < 0.035 and all(effect.kind == "speed" for effect in world.head.shares):
+        if rng.random() < 0.035 and all(effect.alert_kind != "failure" for effect in world.head.shares):
             one = rng.choice(world.series)
             failures = [
                 Effect("crash", frozenset([one])),
@@ -107,20 +124,21 @@ class _Life:
 
     def _mend(self, effect: Effect, left: float) -> None:
         world = self._world
-        if not world.share(effect):  # a force-push took it out
+        if effect not in world.head.shares:  # a force-push took it out
             return
         world.push_harmless(self._rng.randint(0, 2))
-        if not left and world.share(effect) == 1 and self._rng.random() < 0.5:
+        if not left and world.head.shares[effect] == 1 and self._rng.random() < 0.5:
             world.revert(effect)
         else:
-            world.mend(effect, left)
+            world.mend(effect, left, in_place=self._rng.random() < 0.5)
 
     def _change_the_machine(self) -> None:
         world, rng = self._world, self._rng
         if rng.random() < 0.03:
-            world.upgrade_driver(self._some_series(), rng.choice([0, 0, -15, -30]))
+            pct = rng.choice([0, 0, -15, -30])
+            world.upgrade(*[Effect("speed", self._some_series(), pct)] * bool(pct))
             if rng.random() < 0.5:
-                self._after(rng.randint(2, 14), world.roll_driver_back)
+                self._after(rng.randint(2, 14), world.roll_back)
         if rng.random() < 0.02:
             self._away_until = self._day + rng.randint(1, 5)
         if rng.random() < 0.015:
@@ -139,10 +157,16 @@ class _Life:
         alert, action = rng.choice(waiting), rng.choice(["acknowledge", "mute", "accept", "exclude"])
         if action != "exclude":
             lab.triage(alert, action)
+            if action == "accept" and rng.random() < 0.3:
+                self._after(rng.randint(1, 3), partial(self._take_back, alert.id))
         elif result_id := next((view.bad_result_id for view in alert.series), None):
             lab.exclude(result_id, "looks odd")
             self._after(rng.randint(1, 3), partial(lab.exclude, result_id, None))
         lab.look()
+
+    def _take_back(self, alert_id: int) -> None:
+        for alert in (a for a in self._lab.alerts if a.id == alert_id and a.state == "accepted"):
+            self._lab.triage(alert, "reopen")
 
 
 def random_life(lab: Lab, seed: int, nights: int, noise: Noise) -> None:
@@ -159,7 +183,7 @@ def quiet_life(lab: Lab, seed: int, nights: int, noise: Noise) -> list[tuple[int
         world.next_day()
         world.push_harmless(world.events.randint(1, 8))
         if world.events.random() < 0.03:
-            world.upgrade_driver()
+            world.upgrade()
         lab.night()
         costs.append((world.tonight.processes, world.tonight.gpu_s))
     return costs

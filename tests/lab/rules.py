@@ -1,5 +1,10 @@
-"""Holds what users see, the alerts and the messages, against the truth after every night."""
+"""Holds what users see, the alerts and the messages, against the planted truth after every night.
 
+It knows each cause's present cost on each series, and what the user was told or has accepted. It uses none of
+the product's rules.
+"""
+
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -7,28 +12,28 @@ from dataclasses import dataclass
 from datetime import date, timedelta
 
 from gpubench_ops.alerts.view import AlertView, SeriesView
-from tests.lab.world import Commit, Effect, Level, Message, Series, World
+from tests.lab.world import Commit, Effect, Message, Series, State, World
 
 WRONG_COMMIT = "wrong commit named"
-RESOLVED_WHILE_BAD = "resolved while still bad"
-ACCEPTED_AS_RECOVERED = "accepted reads as recovered"
-FALSE_ALERT = "false alert"
 WRONG_CAUSE = "wrong cause"
-NEVER_TOLD = "never told"
+RESOLVED_WHILE_BAD = "resolved while still bad"
+NEVER_TOLD = "a lasting loss never told"
 DROPPED = "told, still bad, but in no alert"
+FALSE_ALERT = "false alert"
 NEVER_NAMED = "told, but its commit never named"
-STAYS_OPEN = "mended, but still open"
+STAYS_OPEN = "fixed, but still open"
 FALSE_IMPROVEMENT = "false improvement"
 # The rest also happen to a sound product, by chance or for lack of time, and are judged by their rates.
-NEVER = (WRONG_COMMIT, RESOLVED_WHILE_BAD, ACCEPTED_AS_RECOVERED, NEVER_TOLD, DROPPED)
-RULES = (*NEVER, FALSE_ALERT, WRONG_CAUSE, NEVER_NAMED, STAYS_OPEN, FALSE_IMPROVEMENT)
+NEVER = (WRONG_COMMIT, WRONG_CAUSE, RESOLVED_WHILE_BAD, NEVER_TOLD, DROPPED)
+RULES = (*NEVER, FALSE_ALERT, NEVER_NAMED, STAYS_OPEN, FALSE_IMPROVEMENT)
 
 _STILL_BAD_PCT, _MUST_TELL_PCT = 2, 5
-# Nights on which a series is measured. A driver's step shows only against history, so it takes longer.
-_TO_TELL_CODE, _TO_TELL_DRIVER, _TO_NAME, _TO_RESOLVE, _HISTORY_FOR_DRIVER = 4, 7, 8, 7, 5
+_TOLD_SHARE = 0.6  # of a loss, below which what was told is another loss
+# Nights on which a series is measured. A machine's step shows only against history, so it takes longer.
+_TO_TELL_CODE, _TO_TELL_MACHINE, _TO_NAME, _TO_RESOLVE, _HISTORY_FOR_MACHINE = 4, 7, 8, 7, 5
 _MISDATED = timedelta(days=3)  # noise may move a step's date by this much
-_CLOSED = ("resolved", "withdrawn")
-_MACHINE = ("driver", "environment", "host")
+
+Loss = tuple[Effect, Series]
 
 
 @dataclass(frozen=True)
@@ -42,10 +47,14 @@ def culprit_of(alert: AlertView) -> str | None:
     return alert.bisection.culprit.commit if alert.bisection and alert.bisection.culprit else None
 
 
-def _loss_pct(effect: Effect, before: Level, now: Level) -> float:
-    """Returns the loss that shows both in the effect's own factor and in the series' whole speed."""
-    own = now.code / before.code if effect.in_code else now.machine / before.machine
-    return round(100 * (1 - max(own, now.code * now.machine / (before.code * before.machine))), 6)
+def _stands(alert: AlertView, view: SeriesView) -> bool:
+    return (
+        alert.state not in ("resolved", "withdrawn") and not view.resolved_date and view.lapsed != "withdrawn"
+    )
+
+
+def _name(alert: AlertView, view: SeriesView) -> str:
+    return f"alert {alert.id} ({alert.kind}, {view.model}/{view.test})"
 
 
 class Oracle:
@@ -56,45 +65,52 @@ class Oracle:
         self.breaches: dict[tuple[str, object], Breach] = {}
         self.series_nights = 0
         self.named: dict[str, date] = {}  # each commit, and the night on which a message first named it
-        self._levels: dict[Series, list[tuple[date, Level]]] = defaultdict(list)
-        self._told: set[tuple[Effect, Series]] = set()
-        self._triaged: set[Effect] = set()
-        self._bad_nights: Counter[tuple[Effect, Series]] = Counter()
-        self._mended_nights: Counter[tuple[int, Series]] = Counter()
-        self._resolved: set[tuple[int, object]] = set()
-        self._accepted: set[int] = set()
+        self._states: dict[date, State] = {world.night: world.state}
+        self._measured: dict[Series, list[date]] = defaultdict(list)
+        self._told: dict[Loss, float] = defaultdict(float)  # the largest size that somebody was shown
+        self._accepted: dict[int, set[Loss]] = {}  # by alert
+        self._ended: set[Loss] = set()  # said to be over, whether rightly or not
+        self._bad_nights: Counter[Loss] = Counter()
+        self._fixed_nights: Counter[tuple[int, Series]] = Counter()
+        self._resolved: set[object] = set()
         self._messages_read = 0
 
-    def triaged(self, alert: AlertView, *, accepted: bool = False) -> None:
-        """Notes that somebody has dealt with the alert, so its causes need no more telling."""
-        self._triaged |= {effect for view in alert.series for effect in self._near(alert, view)}
-        if accepted:
-            self._accepted.add(alert.id)
+    def triaged(self, alert: AlertView, action: str) -> None:
+        """Notes that somebody has looked at the alert, so what it shows needs no more telling."""
+        shown = self._show(alert)
+        if action == "accept":
+            self._accepted.setdefault(alert.id, set()).update(shown)
+        elif action == "reopen":
+            self._accepted.pop(alert.id, None)
 
     def evidence_changed(self) -> None:
         """Gives the product its time again, after a result was excluded or included."""
         self._bad_nights.clear()
 
+    def note_the_day(self) -> None:
+        self._states[self.world.night] = self.world.state
+
     def check(self, alerts: Sequence[AlertView]) -> None:
         world = self.world
+        self.note_the_day()
         self.series_nights += len(world.tonight.tried)
         for series in world.tonight.measured:
-            self._levels[series].append((world.night, world.level(series)))
+            self._measured[series].append(world.night)
         for message in world.messages[self._messages_read :]:
             self._read(message, alerts)
-        self._messages_read = len(world.messages)
-        resolved: set[tuple[int, object]] = set()
+        self._messages_read, resolved = len(world.messages), set[object]()
         for alert in (a for a in alerts if a.kind in ("regression", "failure", "improvement") and a.series):
-            self._check_commit(alert)
-            self._check_cause(alert)
-            for view in alert.series if alert.kind != "improvement" and alert.state != "withdrawn" else ():
-                key = (alert.id, (view.model, view.test, view.first_bad_date))
-                if not (view.resolved_date or alert.state == "resolved"):
+            if alert.state == "muted":
+                self._show(alert)
+            for view in (v for v in alert.series if alert.state != "withdrawn" and v.lapsed != "withdrawn"):
+                self._check_commit(alert, view)
+                self._check_cause(alert, view)
+                if alert.kind != "improvement" and _stands(alert, view):
                     self._check_open(alert, view)
-                    continue
-                resolved.add(key)
-                if key not in self._resolved:
-                    self._check_resolved(alert, view)
+                elif alert.kind != "improvement":
+                    resolved.add(key := (alert.id, view.series_id, view.first_bad_date))
+                    if key not in self._resolved:
+                        self._check_resolved(alert, view, alerts)
         self._resolved = resolved
         self._check_told(alerts)
 
@@ -110,45 +126,61 @@ class Oracle:
             return world.of()
         return world.of(view.model, test=view.test) or world.of(view.model)
 
-    def _possible(self, alert: AlertView, view: SeriesView) -> list[Effect]:
-        """Returns the effects of the alert's kind that the series has had at any time since it was last good."""
-        start, series = (view.last_good_date or view.first_bad_date) - _MISDATED, self._series(view)
+    def _state_before(self, night: date) -> State:
+        return self._states[max((n for n in self._states if n < night), default=min(self._states))]
+
+    def _arrived(self, alert: AlertView, view: SeriesView, slack: timedelta) -> list[Effect]:
+        """Returns the effects whose cost rose, or for an improvement fell, when the line says that it moved."""
+        start = view.last_good_date - slack if view.last_good_date else date.min
+        nights = [night for night in self._states if start < night <= view.first_bad_date + slack]
+        sign = -1 if alert.kind == "improvement" else 1
         return [
             effect
             for effect in self.world.effects
-            if effect.alert_kind == alert.kind
-            and effect.series & series
-            and (effect.until or date.max) >= start
-            and (effect.kind == "build" or view.model in self.world.setup.load_s)
+            if (effect.alert_kind == "failure") == (alert.kind == "failure")
+            and any(
+                sign * self._states[night].cost_pct(effect, series)
+                > sign * self._state_before(night).cost_pct(effect, series)
+                for night in nights
+                for series in self._series(view)
+            )
         ]
 
-    def _near(self, alert: AlertView, view: SeriesView, slack: timedelta = _MISDATED) -> list[Effect]:
-        """Returns the possible effects that began when the alert says that the series went bad."""
-        start = view.last_good_date - slack if view.last_good_date else date.min
-        return [e for e in self._possible(alert, view) if start < e.since <= view.first_bad_date + slack]
+    def _is_in_code(self, effect: Effect) -> set[bool]:
+        """A commit's cost comes back with the machine too, when the driver that cured it is rolled back."""
+        was_cured = any(effect in state.machine.cures for state in self._states.values())
+        return {effect.in_code, *([False] if was_cured else [])}
 
     def _causes(self, alert: AlertView, view: SeriesView) -> list[Effect]:
-        """Returns what a line is about: its commit's effect if it has one, or else what began at its date."""
-        commit = self.world.commits.get(culprit_of(alert) or "")
-        named = [e for e in self._possible(alert, view) if commit and commit.change.get(e) == 1]
-        dated = self._near(alert, view, timedelta(0)) or self._near(alert, view)
-        dated = [e for e in dated if (e.until or date.max) > view.first_bad_date] or dated
-        return named or [e for e in dated if e.in_code == (alert.cause == "code")] or dated
+        """Returns what a line is about: its commit's effect if it has one, or else what arrived at its date."""
+        commit, series = self.world.commits.get(culprit_of(alert) or ""), self._series(view)
+        if commit and view.verified and alert.cause == "code":
+            return [e for e in commit.change if e.series & series and e.alert_kind == alert.kind]
+        sides = {"code": {True}, "unknown": {True, False}}.get(alert.cause, {False})
+        exact, near = (
+            [e for e in self._arrived(alert, view, slack) if sides & self._is_in_code(e)]
+            for slack in (timedelta(0), _MISDATED)
+        )
+        return exact or near
 
-    def _check_commit(self, alert: AlertView) -> None:
-        if not (name := culprit_of(alert)) or alert.state == "withdrawn":
-            return
-        commit = self.world.commits[name]
-        for view in (view for view in alert.series if getattr(view, "verified", True)):
-            objections = [self._objection(alert, view, commit, s) for s in sorted(self._series(view))]
+    def _check_commit(self, alert: AlertView, view: SeriesView) -> None:
+        if (name := culprit_of(alert)) and view.verified:
+            commit = self.world.commits[name]
+            objections = [self._objection(alert, commit, series) for series in sorted(self._series(view))]
             if all(objections):
-                what = f"alert {alert.id} blames {name[:12]} for {view.model}/{view.test}, {objections[0]}"
+                what = f"{_name(alert, view)} blames {name[:12]}, {objections[0]}"
                 self._breach(WRONG_COMMIT, (alert.id, name), what)
 
-    def _objection(self, alert: AlertView, view: SeriesView, commit: Commit, series: Series) -> str | None:
+    def _objection(self, alert: AlertView, commit: Commit, series: Series) -> str | None:
         world = self.world
-        if commit.parent is None or tuple(alert.changed.get("build", ())) != (commit.parent, commit.id):
+        if (
+            commit.parent is None
+            or not alert.bisection
+            or alert.bisection.narrowed != (commit.parent, commit.id)
+        ):
             return "against a commit that is not its parent"
+        if commit.merged:
+            return "which only merges the commit at fault"
         parent = world.commits[commit.parent]
         if alert.kind == "failure":
             failure = commit.failure(series)
@@ -156,101 +188,158 @@ class Oracle:
             built = failure and failure.kind == "build" and {parent.id, commit.id} <= world.built
             compared = bool(built) or {(parent.id, series), (commit.id, series)} <= world.tried
         else:
-            change = commit.speed(series) - parent.speed(series)
-            guilty = change < -1e-9 if alert.kind == "regression" else change > 1e-9
+            sign = 1 if alert.kind == "regression" else -1
+            guilty = any(
+                sign * State(commit, machine).cost_pct(e, series)
+                > sign * State(parent, machine).cost_pct(e, series)
+                for machine in {state.machine for state in self._states.values()}
+                for e in world.effects
+                if e.alert_kind != "failure"
+            )
             compared = {(parent.id, series), (commit.id, series)} <= world.measured
         if not guilty:
             return "which it does not do that to"
-        return None if compared else "on which it never ran beside its parent"
+        # A machine's alert names the commit that one of its series was searched on.
+        return None if compared or alert.cause != "code" else "on which it never ran beside its parent"
 
-    def _check_cause(self, alert: AlertView) -> None:
-        lead = f"alert {alert.id} ({alert.kind}, {alert.series[0].model}/{alert.series[0].test})"
-        if alert.kind == "improvement":
-            series = {one for view in alert.series for one in self._series(view)}
-            rises = (e for e in self.world.effects if e.kind == "speed" and e.series & series)
-            if not any(effect.pct > 0 or self.world.share(effect) < 1 for effect in rises):
-                self._breach(FALSE_IMPROVEMENT, alert.id, f"{lead} has no true cause")
+    def _check_cause(self, alert: AlertView, view: SeriesView) -> None:
+        if self._causes(alert, view):
             return
-        possible = [effect for view in alert.series for effect in self._possible(alert, view)]
-        causes = [effect for view in alert.series for effect in self._near(alert, view)] or possible
-        if not causes:
-            self._breach(FALSE_ALERT, alert.id, f"{lead} has no true cause")
-        elif alert.cause in (_MACHINE if causes[0].in_code else ("code",)) and all(
-            effect.in_code == causes[0].in_code for effect in causes
-        ):
-            self._breach(WRONG_CAUSE, alert.id, f"{lead} says {alert.cause}, but it is {causes[0]}")
+        others = self._arrived(alert, view, _MISDATED)
+        if alert.kind == "improvement":
+            if not others:
+                self._breach(FALSE_IMPROVEMENT, alert.id, f"{_name(alert, view)} has no true cause")
+        elif view.first_bad_date in self.world.neighbours and alert.provisional and _stands(alert, view):
+            return  # nothing can tell it from the upgrade yet
+        elif others or (alert.cause == "code" and culprit_of(alert) and view.verified):
+            what = f"{_name(alert, view)} says {alert.cause}, on {view.first_bad_date}"
+            self._breach(WRONG_CAUSE, alert.id, f"{what}, but it is {others[0] if others else 'not'}")
+        else:
+            self._breach(FALSE_ALERT, alert.id, f"{_name(alert, view)} has no true cause")
 
-    def _is_bad(self, effect: Effect, series: Series, pct: float) -> bool:
-        if not self.world.share(effect):
-            return False
-        return (
-            effect.kind != "speed"
-            or _loss_pct(effect, effect.before[series], self.world.level(series)) >= pct
-        )
+    def _is_back(self, effect: Effect, series: Series, since: date) -> bool:
+        """Tells whether, at some commit since that night, the series had the speed that it had before a loss.
 
-    def _check_resolved(self, alert: AlertView, view: SeriesView) -> None:
+        Accepted losses are left out of both speeds. Losses that stood then and are gone now are left out of the old.
+        """
+        world, before = self.world, self._state_before(effect.since)
+        accepted = {e for losses in self._accepted.values() for e, s in losses if s == series}
+        for night, state in (item for item in self._states.items() if item[0] >= since):
+            earlier = set(world.ancestry(self._state_before(night - _MISDATED).commit))
+            for commit in (c for c in world.ancestry(state.commit) if c is state.commit or c not in earlier):
+                now = State(commit, state.machine)
+                then = State(before.commit, state.machine if effect.in_code else before.machine)
+                gone = [
+                    e
+                    for e in world.effects
+                    if e.pct < 0 and now.cost_pct(e, series) < then.cost_pct(e, series)
+                ]
+                starts = [then.speed(series, {*accepted, *gone})]
+                starts += [self._state_before(e.since).commit for e in gone if e.in_code]
+                baseline = min(
+                    State(one, then.machine).speed(series, accepted) if isinstance(one, Commit) else one
+                    for one in starts
+                )
+                if 100 * (1 - now.speed(series, accepted) / baseline) < self._still_bad_pct:
+                    return True
+        return False
+
+    @property
+    def _still_bad_pct(self) -> float:
+        """Nothing can tell a smaller loss from two builds that differ for no reason."""
+        return _STILL_BAD_PCT + 2 * self.world.setup.noise.build
+
+    def _check_resolved(self, alert: AlertView, view: SeriesView, alerts: Sequence[AlertView]) -> None:
+        since = view.resolved_date or self.world.night
+        states = [state for night, state in self._states.items() if night >= since]
+        elsewhere = {loss for other in alerts for loss in self._losses(other)}
+        is_recovered = dict(view).get("resolution") == "recovered"
         for effect in self._causes(alert, view):
-            if any(self._is_bad(effect, s, _STILL_BAD_PCT) for s in effect.series & self._series(view)):
-                rule = ACCEPTED_AS_RECOVERED if alert.id in self._accepted else RESOLVED_WHILE_BAD
-                self._breach(rule, alert.id, f"alert {alert.id}, {view.model}/{view.test}, despite {effect}")
+            for series in effect.series & self._series(view):
+                self._ended.add((effect, series))
+                is_bad = all(state.cost_pct(effect, series) >= self._still_bad_pct for state in states)
+                # A line that names no commit may stand for several causes, of which one has its own line by now.
+                is_moved = (effect, series) in elsewhere and not (culprit_of(alert) and view.verified)
+                if (
+                    is_bad
+                    and not is_moved
+                    and not (is_recovered and effect.kind == "speed" and self._is_back(effect, series, since))
+                ):
+                    self._breach(RESOLVED_WHILE_BAD, alert.id, f"{_name(alert, view)}, despite {effect}")
 
     def _check_open(self, alert: AlertView, view: SeriesView) -> None:
         world, causes = self.world, self._causes(alert, view)
-        if alert.state not in ("open", "acknowledged", "stale") or not causes:
-            return
-        if any(world.share(effect) for effect in self._possible(alert, view)):
+        if alert.state not in ("open", "acknowledged") or view.first_bad_date < world.preset_since:
             return
         for series in self._series(view) & world.tonight.measured:
-            self._mended_nights[alert.id, series] += 1
-            if self._mended_nights[alert.id, series] >= _TO_RESOLVE:
-                self._breach(STAYS_OPEN, alert.id, f"alert {alert.id}, {series}: {causes[0]} is over")
+            if causes and not any(world.state.cost_pct(effect, series) for effect in causes):
+                self._fixed_nights[alert.id, series] += 1
+                if self._fixed_nights[alert.id, series] >= _TO_RESOLVE:
+                    self._breach(STAYS_OPEN, alert.id, f"alert {alert.id}, {series}: {causes[0]} is over")
 
-    def _standing(self, alert: AlertView) -> Iterator[SeriesView]:
-        if alert.state not in _CLOSED:
-            yield from (view for view in alert.series if alert.state == "accepted" or not view.resolved_date)
+    def _sizes(self, alert: AlertView) -> Iterator[tuple[Loss, float]]:
+        for view in (v for v in alert.series if _stands(alert, v) and alert.kind != "improvement"):
+            for effect in self._causes(alert, view):
+                for series in effect.series & self._series(view):
+                    yield (effect, series), abs(view.change_pct or 100)
+
+    def _losses(self, alert: AlertView) -> set[Loss]:
+        return {loss for loss, _ in self._sizes(alert)}
+
+    def _show(self, alert: AlertView) -> set[Loss]:
+        for loss, pct in self._sizes(alert):
+            self._told[loss] = max(self._told[loss], pct)
+        return self._losses(alert)
 
     def _read(self, message: Message, alerts: Sequence[AlertView]) -> None:
-        """Notes what a message tells: the series that it lists as bad, whatever is wrong with them by then."""
         text = f"{message.title}\n{message.body}"
         numbers = set(map(int, re.findall(r"alerts(?:/| show )(\d+)", text)))
         for alert in (alert for alert in alerts if alert.id in numbers):
             if (name := culprit_of(alert)) and name[:12] in text:
                 self.named.setdefault(name, message.night)
-            for view in self._standing(alert):
-                if any(view.model in line and (view.test or "") in line for line in text.splitlines()):
-                    effects = self._possible(alert, view)
-                    self._told |= {(e, series) for e in effects for series in e.series & self._series(view)}
+            lines = text.splitlines()
+            listed = [v for v in alert.series if any(v.model in x and (v.test or "") in x for x in lines)]
+            self._show(alert.model_copy(update={"series": listed}))
 
-    def _shows_tonight(self, effect: Effect, series: Series) -> bool:
-        """Tells whether tonight's job met the effect, at a size and after a history that let it be seen."""
+    def _felt_pct(self, effect: Effect, series: Series) -> float:
+        """Returns how much of a loss tonight's job met, if the nights before it let that be seen."""
         world = self.world
-        if effect.kind != "speed":
-            return series in world.tonight.tried and world.head.failure(series) is effect
-        earlier = [level for night, level in self._levels[series] if night < effect.since]
-        return (
-            series in world.tonight.measured
-            and len(earlier) >= (1 if effect.in_code else _HISTORY_FOR_DRIVER)
-            and -effect.pct * world.share(effect) >= _MUST_TELL_PCT
-            and self._is_bad(effect, series, _MUST_TELL_PCT)
-            and _loss_pct(effect, earlier[-1], world.level(series)) >= _MUST_TELL_PCT
-        )
+        if effect.alert_kind == "failure":
+            return 100 * (series in world.tonight.tried and world.head.failure(series) is effect)
+        start = date.min if effect.in_code and effect.since == world.preset_since else world.preset_since
+        earlier = [night for night in self._measured[series] if start <= night < effect.since]
+        if series not in world.tonight.measured or len(earlier) < (
+            1 if effect.in_code else _HISTORY_FOR_MACHINE
+        ):
+            return 0
+        if effect.kind == "mode":
+            return world.state.cost_pct(effect, series)
+        # A gain of the same night, on the same side, may have made up for it before any night could see it.
+        then = self._states[earlier[-1]]
+        now = self._states[next(night for night in self._measured[series] if night >= effect.since)]
+        ends = (State(then.commit, now.machine), now if effect.in_code else then)
+        old, new = ends if effect.in_code else ends[::-1]
+        return min(world.state.cost_pct(effect, series), 100 * (1 - new.speed(series) / old.speed(series)))
 
     def _check_told(self, alerts: Sequence[AlertView]) -> None:
         world = self.world
-        listed = {(a.kind, s) for a in alerts for view in self._standing(a) for s in self._series(view)}
+        listed = {loss for alert in alerts for loss in self._losses(alert)}
         named = {effect for name in self.named for effect in world.commits[name].change}
-        for number, effect in enumerate(world.effects):
-            if effect in self._triaged or not world.route_is_up:
-                continue
-            for series in sorted(s for s in effect.series if self._shows_tonight(effect, s)):
-                self._bad_nights[effect, series] += 1
-                nights = self._bad_nights[effect, series]
-                if nights < (_TO_TELL_CODE if effect.in_code else _TO_TELL_DRIVER):
+        accepted = {loss for losses in self._accepted.values() for loss in losses}
+        must_tell = _MUST_TELL_PCT + 2 * world.setup.noise.build
+        for number, effect in enumerate(world.effects if world.route_is_up else ()):
+            for series in sorted(effect.series if effect.alert_kind != "improvement" else ()):
+                loss, felt = (effect, series), self._felt_pct(effect, series)
+                if felt < must_tell and not math.isclose(felt, must_tell):
                     continue
-                what = f"{series}, measured bad on {nights} nights: {effect}"
-                if (effect, series) not in self._told:
+                self._bad_nights[loss] += 1
+                nights = self._bad_nights[loss]
+                if nights < (_TO_TELL_CODE if effect.in_code else _TO_TELL_MACHINE) or loss in self._ended:
+                    continue
+                what = f"{series}, measured {felt:.0f}% bad on {nights} nights: {effect}"
+                if self._told[loss] < _TOLD_SHARE * felt:
                     self._breach(NEVER_TOLD, number, what)
-                elif (effect.alert_kind, series) not in listed:
+                elif loss not in listed:
                     self._breach(DROPPED, number, what)
-                elif effect.in_code and effect not in named and nights >= _TO_NAME:
+                elif effect.in_code and effect not in named and loss not in accepted and nights >= _TO_NAME:
                     self._breach(NEVER_NAMED, number, what)

@@ -3,8 +3,6 @@
 The quality gate passes everything here, because Great Expectations is too slow to run for each result.
 """
 
-import importlib
-import importlib.util
 import json
 import uuid
 from collections.abc import Callable, Iterator
@@ -19,11 +17,12 @@ from unittest.mock import patch
 from gpubench_ops.alerts import outbox
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.supervisor import Command, Finished
+from gpubench_ops.llama import kept
 from gpubench_ops.llama.build import git_mirror
 from gpubench_ops.llama.install import Program
 from gpubench_ops.night import environments, running
 from gpubench_ops.quality import gate
-from gpubench_ops.records import Fingerprint, Job, Purpose, Result, Run, Status, base
+from gpubench_ops.records import Fingerprint, Job, Purpose, Result, Revision, Run, Status, base
 from gpubench_ops.runner.attempt import attempt
 from gpubench_ops.runner.bench import Bench
 from gpubench_ops.runner.registry import all_suites
@@ -33,7 +32,6 @@ _FLAGS = "model output repetitions n-prompt n-gen ubatch-size flash-attn mmap n-
 _HELP = "\n".join(f"  --{flag} <x>" for flag in _FLAGS.split())
 _LLAMA_BENCH = Program("llama-bench", "simulated")
 _TICK = timedelta(microseconds=1)
-_KEPT = "gpubench_ops.llama.kept"
 
 
 class _Install:
@@ -139,12 +137,12 @@ class Seams:
             (git_mirror, "git", self._git),
             (gate, "quarantine", lambda results: {}),
             (outbox, "send", self._send),
+            (kept, "has_copy", self._has_copy),
+            (git_mirror.GitMirror, "reverted", lambda mirror, *commits: self._reverted(mirror, *commits)),
         ]
-        if importlib.util.find_spec(_KEPT):
-            replaced.append((importlib.import_module(_KEPT), "has_copy", self._has_copy))
         with ExitStack() as stack:
             for owner, name, stand_in in replaced:
-                stack.enter_context(patch.object(owner, name, stand_in))
+                stack.enter_context(patch.object(owner, name, stand_in, create=True))
             for name in ("os.fsync", "os.posix_fallocate"):
                 stack.enter_context(patch(name, lambda *arguments: None))
             yield
@@ -158,13 +156,18 @@ class Seams:
 
     def _survey(self, job: Job) -> dict[str, str]:
         own = {} if job.environment.build else {"build": self.world.head.id}
-        return {"driver": self.world.driver.version, "kernel": "6.8", "variables": "none", **own}
+        machine = self.world.machine
+        return {"driver": machine.driver, "kernel": machine.kernel, "variables": "none", **own}
+
+    def _reverted(self, mirror: git_mirror.GitMirror, commit: str, onto: str) -> Revision | None:
+        made = self.world.reverted(self._named(commit), self._named(onto))
+        return made and mirror.revision(made.id)
 
     def _send(self, settings: object, route: str, severity: str, title: str, body: str) -> str | None:
         world = self.world
         if not world.route_is_up:
             return "the route is down"
-        world.messages.append(Message(world.night, title, body))
+        world.messages.append(Message(world.night, severity, title, body))
         world.say(f"message ({severity}): {title}")
         return None
 
@@ -192,12 +195,12 @@ class Seams:
         world = self.world
         if job.revision or job.source_error:
             return self._ensure_built(job, check_in)
-        if (kept := getattr(job, "kept", None)) is None:
+        if job.kept is None:
             world.kept.add(world.head.id)
             return world.head
-        if kept not in world.kept:
-            raise JobFailed(Status.ENVIRONMENT_ERROR, f"there is no kept copy of {kept}")
-        return world.commits[kept]
+        if job.kept not in world.kept:
+            raise JobFailed(Status.ENVIRONMENT_ERROR, f"there is no kept copy of {job.kept}")
+        return world.commits[job.kept]
 
     def _measure(
         self,
@@ -253,12 +256,10 @@ class Seams:
         if "-1" not in options:
             older = set(self.world.ancestry(self._named(start))) if start else set()
             found = list(takewhile(lambda commit: commit not in older, self.world.ancestry(found[0])))
-        if "--ancestry-path" in options and found and found[-1].parent != self._named(start).id:
-            found = []
         line = layout.removeprefix("--format=").replace("%x00", "\0")
         return "\n".join(
             line.replace("%H", commit.id)
-            .replace("%P", commit.parent or "")
+            .replace("%P", " ".join(filter(None, [commit.parent, commit.merged])))
             .replace("%cI", commit.at.isoformat())
             .replace("%s", commit.subject)
             for commit in (found[::-1] if "--reverse" in options else found)

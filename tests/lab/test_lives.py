@@ -3,17 +3,11 @@
 import pytest
 
 from tests.lab import rules
-from tests.lab.lab import open_lab
+from tests.lab.checks import assert_held, broken
 from tests.lab.lives import quiet_life, random_life
 from tests.lab.world import Effect, Noise, Setup
 
 STEADY = Setup(noise=Noise(process=0.3, night=0.3, crashes=0, outliers=0))
-
-
-@pytest.fixture
-def lab():
-    with open_lab() as lab:
-        yield lab
 
 
 def settle(lab):
@@ -34,18 +28,9 @@ def night_with(lab, *effects):
     return culprits
 
 
-def broken(lab):
-    return {breach.rule for breach in lab.oracle.breaches.values()}
-
-
-def assert_held(lab, which=rules.RULES):
-    if found := broken(lab) & set(which):
-        pytest.fail("\n".join([f"broken: {sorted(found)}", *lab.world.transcript]), pytrace=False)
-
-
 @pytest.mark.parametrize("seed", range(6))
 def test_the_rules_hold_in_a_random_life(lab, seed):
-    random_life(lab, seed, 30, Noise())
+    random_life(lab, seed, 24, Noise())
     assert_held(lab, rules.NEVER)
 
 

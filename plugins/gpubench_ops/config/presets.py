@@ -1,7 +1,7 @@
 """The `presets` section of gpubench.yaml: llama.cpp settings, and the cases that run under them."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
 from typing import Annotated
 
@@ -56,11 +56,11 @@ class Preset(Record):
             for values in product(*self.flags.values())
         ]
 
-    def applies_to(self, suite: str, environment: Environment, model: str) -> bool:
+    def applies_to(self, suite: str, environment: Environment, model_names: Sequence[str]) -> bool:
         return (
             matches(self.suites, suite)
             and matches(self.environments, environment.name, environment.label)
-            and matches(self.models, model)
+            and matches(self.models, *model_names)
         )
 
 

@@ -1,5 +1,6 @@
 """Every job that a config asks of a host, before the night's time is shared out."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date, datetime
@@ -8,6 +9,7 @@ from functools import cache, cached_property
 from gpubench_ops.config import Config
 from gpubench_ops.errors import InputError, JobFailed
 from gpubench_ops.llama.build.source import resolve
+from gpubench_ops.llama.gguf.model_files import names_of
 from gpubench_ops.night.model_names import HostModels, host_models
 from gpubench_ops.records import (
     Environment,
@@ -45,7 +47,8 @@ class Candidate:
 
 
 def is_pinned(settings: SuiteSettings, environment: str, model: Model) -> bool:
-    return matches(settings.pinned, model.name, f"{environment}/{model.name}")
+    names = names_of(model)
+    return matches(settings.pinned, *names, *(f"{environment}/{name}" for name in names))
 
 
 def is_pinned_on(config: Config, host: str, model: Model) -> bool:
@@ -102,7 +105,7 @@ class Catalogue:
         lost = [model for model in lost if is_pinned(settings, environment.label, model)]
         models = [*self.models, *lost] if suite.needs.model else []
         if not self.selection.model_files:
-            models = [model for model in models if matches(settings.models, model.name)]
+            models = [model for model in models if matches(settings.models, *names_of(model))]
         cases = []
         # Model by model, so that one that cannot be planned takes no other with it.
         for group in ([model] for model in models) if suite.needs.model else [[]]:
@@ -123,7 +126,7 @@ class Catalogue:
         if self.purpose is not Purpose.MANUAL:
             cases = suite.scheduled(settings, cases)
         candidates = []
-        for case in (case for case in cases if matches(self.selection.models, case.model.name)):
+        for case in (case for case in cases if matches(self.selection.models, *names_of(case.model))):
             job = Job(
                 suite=name,
                 suite_version=suite.version,
@@ -146,16 +149,21 @@ class Catalogue:
                 candidates.append(Candidate(job, case.every_days))
             elif job.pinned:
                 candidates.append(Candidate(job))
-                if (
-                    problem := f"{case.model.path}: is pinned, but missing or unreadable"
-                ) not in self.problems:
+                if (problem := self._loss_of(case.model)) not in self.problems:
                     self.problems.append(problem)
         return candidates
+
+    def _loss_of(self, model: Model) -> str:
+        problem = f"{model.path}: is pinned, but missing or unreadable"
+        if copy := self._found.copies.get(model.name):
+            command = shlex.join(["gpubench", "alias", "--of", "model", model.name, copy])
+            return f"{problem}. {copy} has the same contents: to go on with it, run `{command}`"
+        return problem
 
     def _under_presets(self, suite: str, environment: Environment, case: Case) -> list[Case]:
         """Returns a case under each combination of flags that applies to it. No series is in two of them."""
         presets = (
-            p for p in self.config.presets.values() if p.applies_to(suite, environment, case.model.name)
+            p for p in self.config.presets.values() if p.applies_to(suite, environment, names_of(case.model))
         )
         combinations = [flags for preset in presets for flags in preset.combinations()] or [{}]
         cases, planned = [], set[Point]()

@@ -16,6 +16,7 @@ from gpubench_ops.host.gpus import find_gpus
 from gpubench_ops.llama.gguf.model_files import FoundModels, find_models
 from gpubench_ops.night.cases import Catalogue, Selection
 from gpubench_ops.night.inventory import backend_of_programs, gpu_for
+from gpubench_ops.night.model_names import host_models
 from gpubench_ops.night.planning import Plan, plan_all
 from gpubench_ops.records import Purpose, utc_now
 from gpubench_ops.records.patterns import matches
@@ -130,11 +131,14 @@ def _models_at(paths: Sequence[str]) -> FoundModels:
 def selection_for(config: Config, host: str, request: Request) -> Selection:
     _check_environments(config, host, request)
     paths = _model_paths(request)
-    models = _models_at(paths).models
+    # A file that the nights know goes by their name for it, so that it meets its own history and reference.
+    known = host_models(host, config.hosts[host].models).readable if paths else []
+    by_file = {Path(str(model.path)).resolve(): model for model in known}
+    models = [by_file.get(Path(str(model.path)).resolve(), model) for model in _models_at(paths).models]
     patterns = [*(name for name in request.models if name not in paths), *(model.name for model in models)]
     if models and len(paths) < len(request.models):
         taken = {model.name for model in models}
-        models += [m for m in find_models(config.hosts[host].models).models if m.name not in taken]
+        models += [model for model in known if model.name not in taken]
     suites = request.suites
     if not suites and (request.ref or request.bin_dir):
         suites = [name for name in config.suites if all_suites()[name].needs.programs]

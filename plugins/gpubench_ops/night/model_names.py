@@ -1,31 +1,23 @@
-"""The names that a host's nights gave its model files. A history goes by the name, so a file keeps its own."""
+"""The names that a host's nights gave its models. A history goes by the name, so a model keeps its own."""
 
 import json
 import logging
-import os
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
 from gpubench_ops.home import home, write_atomically
-from gpubench_ops.llama.gguf.model_files import find_models, model_name, named_apart
-from gpubench_ops.records import Model, Purpose, Record
+from gpubench_ops.llama.gguf.model_files import find_models
+from gpubench_ops.night.model_matching import Entry, Matching, place_of
+from gpubench_ops.records import Model, Purpose
 from gpubench_ops.runner.attempt import RESULT_FILE
 
 log = logging.getLogger(__name__)
 
-
-class _Entry(Record):
-    name: str
-    path: Path
-    expected: bool = True  # false once it was gone on a night that did not pin it
-
-
-_ENTRIES = TypeAdapter(list[_Entry])
+_ENTRIES = TypeAdapter(list[Entry])
 
 
 @dataclass(frozen=True)
@@ -33,83 +25,80 @@ class HostModels:
     readable: list[Model]
     lost: list[Model]  # deleted or unreadable, in a folder that the config still lists
     problems: list[str]
+    copies: dict[str, str] = field(default_factory=dict)  # for a lost model, another with its contents
 
 
 def host_models(host: str, folders: Sequence[Path]) -> HostModels:
-    """Returns the models under a host's folders, by their remembered names. It changes nothing."""
+    """Returns the models under a host's folders, by their remembered names. It remembers nothing."""
     return _look(_read(host), folders)[0]
 
 
 def remember_models(host: str, folders: Sequence[Path], is_pinned: Callable[[Model], bool]) -> None:
     """Saves the names of tonight's models. A lost one that is not pinned keeps its name, but is not missed."""
-    models, entries = _look(_read(host), folders)
+    remembered = _read(host)
+    models, matching = _look(remembered, folders)
+    paths = {entry.name: entry.path for entry in remembered}
+    for model in models.readable:
+        if paths.get(model.name, model.path) != model.path:
+            log.info("The model %s is now the file %s, and keeps its name", model.name, model.path)
     expected = {model.name for model in [*models.readable, *filter(is_pinned, models.lost)]}
-    entries = [entry.replace(expected=entry.name in expected) for entry in entries]
-    # Unlike pydantic, json can write a path that is not UTF-8.
-    write_atomically(_path(host), json.dumps([entry.model_dump() for entry in entries], default=str))
+    entries = [*matching.here.values(), *matching.gone]
+    _write(host, [entry.replace(expected=entry.name in expected) for entry in entries])
 
 
-def _look(remembered: Sequence[_Entry], folders: Sequence[Path]) -> tuple[HostModels, list[_Entry]]:
-    """Returns the models, and the entries with those of new files added."""
+def follow_aliases(host: str, folders: Sequence[Path], renamed: Mapping[str, str]) -> None:
+    """Lets a copy stand in for a lost model whose history it shares. `renamed` gives old names' current ones.
+
+    A copy that was measured beside its original has a name of its own, so only a person can say that they are one.
+    """
+    if not renamed:
+        return
+    models, matching = _look(_read(host), folders)
+    missed = [entry for entry in matching.gone if entry.model in models.lost]
+    for entry in missed:
+        for file, copy in matching.here.items():
+            is_joined = renamed.get(entry.name, entry.name) == renamed.get(copy.name, copy.name)
+            if is_joined and entry.contents in (None, copy.contents):
+                matching.give(entry, file)
+                _write(host, [*matching.here.values(), *matching.gone])
+                break
+
+
+def as_it_is_now(host: str, folders: Sequence[Path], model: Model) -> Model:
+    """Returns an earlier night's model with the file that it has today."""
+    found = host_models(host, folders).readable if model.path else []
+    return next((now for now in found if now.name == model.name), model)
+
+
+def _look(remembered: Sequence[Entry], folders: Sequence[Path]) -> tuple[HostModels, Matching]:
     found = find_models(folders)
     files = [model.path for model in found.models if model.path]
-    entries = _with_names(remembered, files, found.unreadable)
+    matching = Matching([entry.with_contents() for entry in remembered], files, found.unreadable)
+    readable = sorted((matching.here[file] for file in files), key=lambda entry: entry.name)
     tops = [Path(folder).expanduser().absolute() for folder in folders]
-    readable, lost = [], []
-    # An unfinished download gets a name for tonight only.
-    for entry in _with_names(entries, found.unreadable, files):
-        if entry.path in files:
-            readable.append(Model(name=entry.name, path=entry.path))
-        elif entry.path in found.unreadable or (entry.expected and any(map(entry.path.is_relative_to, tops))):
-            lost.append(Model(name=entry.name, path=entry.path))
-    return HostModels(sorted(readable, key=lambda model: model.name), lost, found.problems), entries
+    # A model that another was moved over has been replaced on purpose, and its path would measure that other.
+    taken = set(map(place_of, matching.here))
+    missed = [
+        entry
+        for entry in matching.gone
+        if entry.expected and place_of(entry.path) not in taken and any(map(entry.path.is_relative_to, tops))
+    ]
+    lost = [*matching.name_for_tonight(found.unreadable), *(entry.model for entry in missed)]
+    holders = {entry.contents: entry.name for entry in readable if entry.contents}
+    copies = {entry.name: holders[entry.contents] for entry in missed if entry.contents in holders}
+    return HostModels([entry.model for entry in readable], lost, found.problems, copies), matching
 
 
-def _with_names(known: Sequence[_Entry], files: Sequence[Path], others: Sequence[Path]) -> list[_Entry]:
-    """Returns the entries with one for each of `files`. `others` are there too, and keep their names."""
-    present = {os.path.realpath(file): file for file in (*files, *others)}
-    here: dict[Path, _Entry] = {}
-    gone = []
-    for entry in known:
-        # The same file may now be found first through a link.
-        file = present.get(os.path.realpath(entry.path))
-        if file and model_name(file) == model_name(entry.path):
-            here.setdefault(file, entry.replace(path=file))
-        else:
-            gone.append(entry)
-    newcomers: dict[str, list[Path]] = defaultdict(list)
-    for file in files:
-        if file not in here:
-            newcomers[model_name(file)].append(file)
-    for name, namesakes in newcomers.items():
-        for file in list(namesakes):
-            if moved := _moved_from(gone, file, namesakes):
-                gone.remove(moved)
-                namesakes.remove(file)
-                here[file] = _Entry(name=moved.name, path=file)
-        taken = {entry.name for entry in (*here.values(), *gone)}
-        for model, file in zip(
-            named_apart(name, namesakes, taken) if namesakes else (), namesakes, strict=True
-        ):
-            here[file] = _Entry(name=model.name, path=file)
-    return [*here.values(), *gone]
-
-
-def _moved_from(gone: Sequence[_Entry], file: Path, namesakes: Sequence[Path]) -> _Entry | None:
-    """Returns the entry of the file that this one was before it moved: the only namesake that fits."""
-    lost = [entry for entry in gone if model_name(entry.path) == model_name(file)]
-    if len(lost) == len(namesakes) == 1:
-        return lost[0]
-    lost = [entry for entry in lost if entry.path.parent.name == file.parent.name]
-    rivals = [other for other in namesakes if other.parent.name == file.parent.name]
-    return lost[0] if len(lost) == len(rivals) == 1 else None
+def _write(host: str, entries: Sequence[Entry]) -> None:
+    # Unlike pydantic, json can write a path that is not UTF-8.
+    write_atomically(_path(host), json.dumps([entry.model_dump() for entry in entries], default=str))
 
 
 def _path(host: str) -> Path:
     return home() / "models" / f"{host}.json"
 
 
-def _read(host: str) -> list[_Entry]:
+def _read(host: str) -> list[Entry]:
     try:
         return _ENTRIES.validate_python(json.loads(_path(host).read_bytes()))
     except FileNotFoundError:
@@ -119,7 +108,7 @@ def _read(host: str) -> list[_Entry]:
     return _from_results(host)
 
 
-def _from_results(host: str) -> list[_Entry]:
+def _from_results(host: str) -> list[Entry]:
     """Returns the latest name of each file in the nightly results on this machine. Last night's are expected."""
     seen = set()
     for file in (*home().glob(f"results/*/{RESULT_FILE}"), *home().glob(f"spool/*/{RESULT_FILE}")):
@@ -127,9 +116,9 @@ def _from_results(host: str) -> list[_Entry]:
             job = json.loads(file.read_bytes())["job"]
             if (job["host"], job["purpose"]) == (host, Purpose.NIGHTLY) and job["model"]["path"]:
                 seen.add((job["night"], job["model"]["name"], Path(job["model"]["path"])))
-    entries: list[_Entry] = []
+    entries: list[Entry] = []
     latest_first = sorted(seen, reverse=True)
     for night, name, path in latest_first:
         if not any(name == entry.name or path == entry.path for entry in entries):
-            entries.append(_Entry(name=name, path=path, expected=night == latest_first[0][0]))
+            entries.append(Entry(name=name, path=path, expected=night == latest_first[0][0]))
     return entries

@@ -19,12 +19,14 @@ from gpubench_ops.night.controls import with_accepted_output, with_controls
 from gpubench_ops.night.environments import Surveys, build_jobs
 from gpubench_ops.night.host_state import read_host_state
 from gpubench_ops.night.known_failures import rest_known_failures
+from gpubench_ops.night.model_names import follow_aliases
 from gpubench_ops.night.rotation import MEASURING_SHARE, Load, Rotation, expected_s, rotate
 from gpubench_ops.night.running import WINDOW_CLOSED
 from gpubench_ops.night.spool import spool_plan
 from gpubench_ops.records import Job, Purpose, Record, utc_now
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.cases import CasePast, read_case_pasts
+from gpubench_ops.warehouse.joining import current_names
 
 _FIRST_BUILD_S = 600
 _TOO_LATE = (
@@ -89,14 +91,16 @@ def plan_night(
     """
     night, state, started = config.night_of(as_of), read_host_state(host), started or utc_now()
     purpose = Purpose.BACKFILL if state.is_old_night(night) else Purpose.NIGHTLY
+    pasts: dict[str, CasePast] = {}
+    if warehouse:
+        with warehouse.reading() as session:
+            pasts, renamed = read_case_pasts(session, host, night), current_names(session, "model")
+        follow_aliases(host, config.hosts[host].models, renamed)
     catalogue = Catalogue(config, host, night, purpose, Selection(suites=suites))
     candidates = catalogue.candidates()
-    pasts: dict[str, CasePast] = {}
     resting: list[Deferral] = []
     surveys = Surveys()
     if warehouse:
-        with warehouse.reading() as session:
-            pasts = read_case_pasts(session, host, night)
         candidates, resting = _rest_known_failures(warehouse, candidates, surveys if resolve else None)
     candidates = _with_expectations(candidates, pasts)
     window = timedelta(hours=config.hosts[host].window_hours)

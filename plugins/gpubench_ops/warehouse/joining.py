@@ -118,6 +118,12 @@ def read_aliases(session: Session) -> dict[tuple[str, str], str]:
     return {(alias.kind, alias.old): alias.new for alias in aliases}
 
 
+def current_names(session: Session, kind: str) -> dict[str, str]:
+    """Returns what each old name of one kind is called now."""
+    aliases = read_aliases(session)
+    return {old: _current(aliases, kind, old) for of, old in aliases if of == kind}
+
+
 def _current(aliases: Aliases, kind: str, name: str) -> str:
     while (kind, name) in aliases:
         name = aliases[kind, name]

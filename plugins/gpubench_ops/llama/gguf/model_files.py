@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from gpubench_ops.errors import InputError
 from gpubench_ops.llama.gguf.header import read_header
@@ -17,6 +18,7 @@ from gpubench_ops.records import Model, content_id
 _FILE_NAME = re.compile(
     r"(?P<name>.*?)(?:-(?P<index>\d{5})-of-(?P<count>\d{5}))?(?P<suffix>\.gguf)?", re.IGNORECASE | re.DOTALL
 )
+_HASHED = re.compile(r"^(\d+) (-?\d+) ([0-9a-f]{64})$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,13 @@ def _parts(file_name: str) -> re.Match[str]:
 def model_name(path_or_filename: Path | str) -> str:
     """The file's name without folders (Windows ones too), shard numbers or `.gguf`."""
     return _parts(re.split(r"[/\\]", str(path_or_filename))[-1])["name"]
+
+
+def names_of(model: Model) -> tuple[str, ...]:
+    """Returns the names that patterns are matched against: its own, and its file's if that has been renamed."""
+    if model.path and model_name(model.path) != model_name(model.name):
+        return model.name, model_name(model.path)
+    return (model.name,)
 
 
 def _shard_paths(path: Path) -> list[Path]:
@@ -122,29 +131,62 @@ def named_apart(name: str, files: Sequence[Path], taken: Collection[str] = ()) -
     return [Model(name=str(file), path=file) for file in files]
 
 
+class Stamp(NamedTuple):
+    """One state of one file. Its contents count as unchanged for as long as this is."""
+
+    real_path: Path
+    size: int
+    mtime_ns: int
+
+    @classmethod
+    def of(cls, file: Path) -> "Stamp":
+        stat = file.stat()
+        return cls(file.resolve(), stat.st_size, stat.st_mtime_ns)
+
+
 def content_hash(path: Path | str, cache_dir: Path) -> str:
     """The file's SHA-256, or for shards the SHA-256 of theirs. Each is read once per size and mtime."""
     try:
-        digests = [_file_hash(file, cache_dir) for file in shards(path)]
+        return _joined([_file_hash(file, cache_dir) for file in shards(path)])
     except OSError as error:
         raise InputError.at(
             error.filename or path, None, f"cannot hash the model: {error.strerror}"
         ) from error
+
+
+def cached_hash(stamps: Sequence[Stamp], cache_dir: Path) -> str | None:
+    """Returns what `content_hash` gave for the files in that state, though they have changed or gone since."""
+    digests = [_cached(stamp.real_path, cache_dir).get(stamp, "") for stamp in stamps]
+    return _joined(digests) if digests and all(digests) else None
+
+
+def last_hashed(path: Path, cache_dir: Path) -> tuple[Stamp, ...]:
+    """Returns the state in which a model's files were last hashed, if they all were."""
+    states = [list(_cached(Path(os.path.realpath(file)), cache_dir)) for file in _shard_paths(path)]
+    return tuple(stamps[-1] for stamps in states) if all(states) else ()
+
+
+def _joined(digests: Sequence[str]) -> str:
     return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
+
+
+def _cached(real_path: Path, cache_dir: Path) -> dict[Stamp, str]:
+    try:
+        text = (cache_dir / content_id(str(real_path))).read_text(errors="replace")
+    except OSError:
+        return {}
+    return {Stamp(real_path, int(size), int(mtime)): digest for size, mtime, digest in _HASHED.findall(text)}
 
 
 def _file_hash(path: Path, cache_dir: Path) -> str:
     cache_dir.mkdir(parents=True, exist_ok=True)
-    with (cache_dir / content_id(str(path.resolve()))).open("a+", errors="replace") as entry:
+    with (cache_dir / content_id(str(path.resolve()))).open("a") as entry:
         with contextlib.suppress(OSError):  # without locks, the worst is that two callers both read the file
             fcntl.flock(entry, fcntl.LOCK_EX)
-        stat = path.stat()
-        stamp = f"{stat.st_size} {stat.st_mtime_ns}"
-        entry.seek(0)
-        if cached := re.fullmatch(rf"{stamp} ([0-9a-f]{{64}})\n", entry.read()):
-            return cached[1]
+        stamp = Stamp.of(path)
+        if digest := _cached(stamp.real_path, cache_dir).get(stamp):
+            return digest
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
-        entry.truncate(0)
-        entry.write(f"{stamp} {digest}\n")
+        entry.write(f"\n{stamp.size} {stamp.mtime_ns} {digest}")  # on its own line, even after a torn one
         return digest

@@ -13,7 +13,7 @@ from gpubench_ops.home import state_folder
 from gpubench_ops.host.secrets import without_password
 from gpubench_ops.llama.build.git_mirror import git
 from gpubench_ops.llama.gguf.metadata import read_metadata
-from gpubench_ops.llama.gguf.model_files import find_models
+from gpubench_ops.llama.gguf.model_files import find_models, names_of
 from gpubench_ops.night.cases import Catalogue
 from gpubench_ops.night.doctor.check import Check, fine, problem, warning
 from gpubench_ops.records import Job
@@ -108,6 +108,6 @@ def check_suites(config: Config, catalogue: Catalogue, jobs: Sequence[Job]) -> I
 def check_presets(config: Config, catalogue: Catalogue, jobs: Sequence[Job]) -> Iterator[Check]:
     cases = [job for job in jobs if all_suites()[job.suite].needs.programs]
     for name, preset in config.presets.items():
-        if not any(preset.applies_to(job.suite, job.environment, job.model.name) for job in cases):
+        if not any(preset.applies_to(job.suite, job.environment, names_of(job.model)) for job in cases):
             fix = "see that its `models`, `environments` and `suites` match some"
             yield warning(f"preset {name}", f"applies to no job on {catalogue.host}", fix)

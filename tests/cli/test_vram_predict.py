@@ -6,7 +6,7 @@ from gpubench_ops.cli.main import main
 from gpubench_ops.llama.gguf.metadata import read_metadata
 from gpubench_ops.llama.memory.layout import memory_layout
 from gpubench_ops.records import Purpose, Status
-from gpubench_ops.warehouse.connection import open_warehouse
+from gpubench_ops.warehouse import open_warehouse
 from gpubench_ops.warehouse.loading import load_results
 from tests.llama.gguf_models import write_gguf
 from tests.llama.simulated_sweeps import simulated_sweep

@@ -1,16 +1,29 @@
 import json
+import shutil
 import sqlite3
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 
 import pytest
-from sqlalchemy import event, text
+from sqlalchemy import event, make_url, text
 
 from gpubench_ops.cli.main import main
-from gpubench_ops.warehouse import backup, open_warehouse
+from gpubench_ops.night.spool import spool_folder
+from gpubench_ops.warehouse import backup, connection, open_warehouse, opening
 from gpubench_ops.warehouse.backup import back_up, restore
-from gpubench_ops.warehouse.connection import connect, migrate, sqlite_url
+from gpubench_ops.warehouse.connection import (
+    WarehouseUnusable,
+    connect,
+    known_revisions,
+    migrate,
+    revision_of,
+    sqlite_url,
+)
 from tests import made
-from tests.releases import RELEASES, as_sqlite, every_row
+from tests.fake_machine import machine as machine
+from tests.releases import RELEASES, as_sqlite, every_row, in_postgres
 
 
 @pytest.fixture
@@ -50,7 +63,7 @@ def test_a_backup_is_of_one_moment_while_writers_go_on(warehouse, tmp_path):
 
         @event.listens_for(warehouse.engine, "before_cursor_execute")
         def write_meanwhile(connection, cursor, statement, *rest):
-            if "FROM measurements" in statement:
+            if statement.startswith("SELECT measurements."):
                 store_one(writer)
 
         rows = back_up(warehouse, tmp_path / "backup.db")
@@ -131,3 +144,135 @@ def test_a_bad_file_is_named_with_its_fault(full, spoil, cause, capsys):
     assert main(["restore", str(path)]) == 2
     error = capsys.readouterr().err
     assert str(path) in error and cause in error
+
+
+@pytest.fixture
+def next_migration(tmp_path, monkeypatch):
+    """One more than there are, so that the latest release's warehouse is an old one too."""
+    last, folder = known_revisions()[-1], shutil.copytree(connection.MIGRATIONS, tmp_path / "migrations")
+    path = folder / "versions" / f"{int(last) + 1:04}_next.py"
+    head = f"from alembic import op\nrevision, down_revision = '{path.name[:4]}', '{last}'\n"
+    path.write_text(f"{head}def upgrade():\n    op.execute('CREATE TABLE added (id INTEGER)')\n")
+    monkeypatch.setattr(connection, "MIGRATIONS", folder)
+    return path
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def released(request, tmp_path):
+    return as_sqlite(request.param, tmp_path / "released.db")
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def old(request, released, next_migration, tmp_path, monkeypatch):
+    """A release's warehouse, not yet upgraded, on each database in turn. The CLI opens the same one."""
+    url = f"sqlite:///{shutil.copy(released, tmp_path / 'old.db')}"
+    if request.param == "postgresql":
+        with closing(connect(make_url(url))) as source:
+            url = in_postgres(source, request.getfixturevalue("postgres").new_database())
+        url = url.replace("gpubench@", "gpubench:hunter2@") + "?options=-ctimezone%3DAsia/Tokyo"
+    monkeypatch.setenv("GPUBENCH_WAREHOUSE", url)
+    with closing(connect(make_url(url))) as unopened:
+        yield unopened
+
+
+def as_stored(path):
+    """Each table's and view's columns and rows, as SQLite holds them."""
+    with closing(sqlite3.connect(path)) as database:
+        database.row_factory = lambda cursor, row: sorted(zip(cursor.description, row, strict=True))
+        names = database.execute("SELECT name FROM sqlite_master WHERE type IN ('table', 'view')").fetchall()
+        return {name: sorted(database.execute(f"SELECT * FROM {name}"), key=repr) for ((_, name),) in names}
+
+
+def test_an_old_warehouse_is_backed_up_as_it_was_and_the_user_is_told_where(
+    old, released, home, tmp_path, capsys, monkeypatch
+):
+    assert main(["alias", "--json"]) == main(["alias", "--json"]) == 0
+    (written,) = (home / "backups").iterdir()
+    shown = capsys.readouterr()
+    assert shown.err.count(str(written)) == 1 and "hunter2" not in shown.err
+    assert json.loads(shown.out[: len(shown.out) // 2])["aliases"]
+    assert [path.stat().st_mode & 0o777 for path in (written.parent, written)] == [0o700, 0o600]
+    assert as_stored(written) == as_stored(released)
+    assert revision_of(old) == known_revisions()[-1]
+
+    monkeypatch.setenv("GPUBENCH_WAREHOUSE", f"sqlite:///{tmp_path}/restored.db")
+    assert main(["restore", str(written)]) == 0
+    with closing(open_warehouse()) as restored:
+        assert every_row(restored) == every_row(old)
+    assert list(written.parent.iterdir()) == [written]  # none of the new warehouse, or of the scratch copy
+
+
+def test_others_wait_from_the_backup_to_the_migrations_end(old, home, monkeypatch):
+    def write():
+        with old.writing() as session:
+            return connection.revision_in(session.connection())
+
+    def migrate_once_others_have_tried(transaction, real=opening.run_migrations):
+        others.extend([pool.submit(write), pool.submit(lambda: open_warehouse().close())])
+        assert not wait(others, timeout=0.5).done
+        real(transaction)
+
+    others = []
+    monkeypatch.setattr(opening, "run_migrations", migrate_once_others_have_tried)
+    with ThreadPoolExecutor(2) as pool:
+        open_warehouse().close()
+    assert [other.result() for other in others] == [known_revisions()[-1], None]
+    assert len(list((home / "backups").iterdir())) == 1
+
+
+@pytest.mark.parametrize("released", RELEASES[:1], indirect=True)
+def test_of_several_hosts_that_start_at_once_one_backs_up(old, released, tmp_path, monkeypatch):
+    hosts = []
+    for number in range(3):
+        monkeypatch.setenv("GPUBENCH_HOME", str(tmp_path / f"host-{number}"))
+        hosts.append(subprocess.Popen([sys.executable, "-m", "gpubench_ops", "alias"]))
+    assert [host.wait() for host in hosts] == [0, 0, 0]
+    (written,) = tmp_path.glob("host-*/backups/*")
+    assert as_stored(written) == as_stored(released)
+
+
+def test_a_full_disk_stops_the_upgrade_and_leaves_no_part_of_a_backup(old, home, monkeypatch):
+    def copy_to_a_full_disk(source, target, tables, real=backup.copy_rows):
+        target.exec_driver_sql("PRAGMA max_page_count = 1")
+        return real(source, target, tables)
+
+    revision = revision_of(old)
+    monkeypatch.setattr(backup, "copy_rows", copy_to_a_full_disk)
+    with pytest.raises(
+        WarehouseUnusable, match=f"not upgraded.* in {home}/backups: database or disk is full"
+    ):
+        open_warehouse()
+    assert (revision_of(old), list((home / "backups").iterdir())) == (revision, [])
+
+
+@pytest.mark.parametrize("released", RELEASES[-1:], indirect=True)
+@pytest.mark.usefixtures("machine")
+def test_a_night_waits_in_the_spool_until_the_backup_can_be_written(old, home, capsys):
+    revision, in_the_way = revision_of(old), home / "backups"
+    home.mkdir(exist_ok=True)
+    in_the_way.touch()
+    assert main(["run"]) == 2
+    assert "was not upgraded" in capsys.readouterr().err and revision_of(old) == revision
+    results = [json.loads(path.read_text()) for path in spool_folder().glob("*/result.json")]
+    assert [result["status"] for result in results if result["job"]["suite"] == "gdn"] == ["ok"]
+    in_the_way.unlink()
+    open_warehouse().close()
+    assert revision_of(old) == known_revisions()[-1]
+
+
+def test_a_migration_that_fails_changes_nothing_and_piles_up_no_backups(old, next_migration, home):
+    revision = revision_of(old)
+    next_migration.write_text(f"{next_migration.read_text()}    raise KeyboardInterrupt\n")
+    with pytest.raises(KeyboardInterrupt):
+        open_warehouse()
+    assert (revision_of(old), list((home / "backups").iterdir())) == (revision, [])
+
+
+def test_damage_to_the_old_warehouse_is_not_blamed_on_the_backups_folder(released, next_migration):
+    with closing(sqlite3.connect(released)) as database:
+        (page,) = database.execute("SELECT rootpage FROM sqlite_master WHERE name = 'logs'").fetchone()
+    with released.open("r+b") as file:
+        file.seek(4096 * (page - 1))
+        file.write(bytes(4096))
+    with pytest.raises(WarehouseUnusable, match=r"released\.db (is damaged|cannot be read)"):
+        open_warehouse(f"sqlite:///{released}")

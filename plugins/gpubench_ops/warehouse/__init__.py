@@ -1,5 +1,6 @@
 """The results database: tables, migrations, loading and queries."""
 
-from gpubench_ops.warehouse.connection import Warehouse, WarehouseUnavailable, open_warehouse
+from gpubench_ops.warehouse.connection import Warehouse, WarehouseUnavailable
+from gpubench_ops.warehouse.opening import open_warehouse
 
 __all__ = ["Warehouse", "WarehouseUnavailable", "open_warehouse"]

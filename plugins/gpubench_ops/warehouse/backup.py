@@ -7,7 +7,22 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from sqlalchemy import Column, Connection, MetaData, Table, bindparam, func, literal, select
+from sqlalchemy import (
+    JSON,
+    Column,
+    ColumnElement,
+    Connection,
+    DateTime,
+    MetaData,
+    Table,
+    Text,
+    TypeDecorator,
+    bindparam,
+    cast,
+    func,
+    literal,
+    select,
+)
 
 from gpubench_ops.errors import InputError
 from gpubench_ops.home import state_folder
@@ -16,34 +31,71 @@ from gpubench_ops.warehouse.connection import (
     connect,
     known_revisions,
     migrate,
+    revision_in,
     revision_of,
     sqlite_url,
 )
-from gpubench_ops.warehouse.migrations.draft import all_tables
+from gpubench_ops.warehouse.migrations.draft import VERSION_TABLE, all_tables
+from gpubench_ops.warehouse.tables.base import UtcDateTime
 
 RowCounts = dict[str, int]
 
 _ROWS_AT_ONCE = 200  # a row of `logs` may hold megabytes
 
 
+class _JsonText(TypeDecorator[str]):
+    """JSON as it is stored. Parsing it would make one thing of JSON's null and SQL's."""
+
+    impl = Text
+    cache_ok = True
+
+    def column_expression(self, column: ColumnElement[str]) -> ColumnElement[str]:
+        return cast(column, Text)
+
+
 def back_up(warehouse: Warehouse, path: Path) -> RowCounts:
-    """One moment's rows, while writers go on. The file gets its name only when it is whole."""
+    """One moment's rows, while writers go on."""
     if not path.parent.is_dir():
         raise InputError.at(path.parent, None, "there is no such folder")
+    with warehouse.snapshot() as source:
+        if not _tables_with_rows(source.connection()):  # as when a cron job lacks the variables
+            raise InputError(f"{warehouse.name} is empty, so there is nothing to back up")
+        return write_backup(source.connection(), path)
+
+
+def write_backup(source: Connection, path: Path) -> RowCounts:
+    """Writes what a transaction sees, in the format that it has there. The file gets its name once it is whole."""
     _refuse_existing(path)
+    revision = revision_in(source)
+    assert revision, "an opened warehouse has its tables"
     with tempfile.TemporaryDirectory(prefix=".gpubench-backup-", dir=path.parent) as folder:
         draft = Path(folder, path.name)
         draft.touch(0o600)
         with closing(connect(sqlite_url(draft))) as copy:
-            migrate(copy)
+            migrate(copy, revision)
             copy.set_journal("DELETE")  # one file, which a read-only disk can serve
-            with warehouse.snapshot() as source, copy.writing() as target:
-                counts = copy_rows(source.connection(), target.connection(), all_tables())
-        if not any(counts.values()):  # as when a cron job lacks the variables, and opens a new warehouse
-            raise InputError(f"{warehouse.name} is empty, so there is nothing to back up")
+            with copy.writing() as target:
+                counts = copy_rows(source, target.connection(), _tables_in(target.connection()))
         _refuse_existing(path)
         draft.rename(path)
     return counts
+
+
+def _tables_in(copy: Connection) -> MetaData:
+    """Returns the tables that the migrations have made. The code declares only those of today's format."""
+    tables = MetaData()
+    tables.reflect(copy, only=lambda name, _: name != VERSION_TABLE)
+    for column in (column for table in tables.sorted_tables for column in table.c):
+        if isinstance(column.type, DateTime):
+            column.type = UtcDateTime()
+        elif isinstance(column.type, JSON):
+            column.type = _JsonText()
+    return tables
+
+
+def _tables_with_rows(connection: Connection) -> list[str]:
+    tables = all_tables().sorted_tables
+    return [t.name for t in tables if connection.scalar(select(literal(1)).select_from(t).limit(1))]
 
 
 def _refuse_existing(path: Path) -> None:
@@ -53,16 +105,13 @@ def _refuse_existing(path: Path) -> None:
 
 def restore(path: Path, warehouse: Warehouse) -> RowCounts:
     """All or nothing, and only into an empty warehouse. The file is only read."""
-    tables = all_tables()
     with _in_todays_format(path) as backup, backup.snapshot() as source, warehouse.writing() as target:
-        if used := [
-            t.name for t in tables.sorted_tables if target.scalar(select(literal(1)).select_from(t).limit(1))
-        ]:
+        if used := _tables_with_rows(target.connection()):
             raise InputError(
                 f"{warehouse.name} already has rows (in {', '.join(used)}), and a restore replaces none:"
                 " point $GPUBENCH_WAREHOUSE at an empty one"
             )
-        return copy_rows(source.connection(), target.connection(), tables)
+        return copy_rows(source.connection(), target.connection(), all_tables())
 
 
 @contextmanager

@@ -1,9 +1,9 @@
-"""Opens the warehouse, creating or upgrading it on first use."""
+"""Connections to the warehouse: its transactions, its faults and its format."""
 
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,7 +14,6 @@ from sqlalchemy.orm import Session
 from gpubench_ops.errors import InputError, TemporaryError
 from gpubench_ops.filelock import lock
 from gpubench_ops.home import state_folder
-from gpubench_ops.records import content_id
 
 MIGRATIONS = Path(__file__).parent / "migrations"
 _WRITER_LOCK = 0x67707562  # any number that other programs in the database do not use
@@ -160,59 +159,39 @@ def known_revisions() -> list[str]:
     return sorted(path.name[:4] for path in (MIGRATIONS / "versions").glob("[0-9][0-9][0-9][0-9]_*.py"))
 
 
+def revision_in(connection: Connection) -> str | None:
+    if not inspect(connection).has_table("gpubench_version"):
+        return None
+    return connection.scalar(text("SELECT version_num FROM gpubench_version"))  # type: ignore[no-any-return]
+
+
 def revision_of(warehouse: Warehouse) -> str | None:
     with warehouse.reading() as session:
-        if not inspect(session.connection()).has_table("gpubench_version"):
-            return None
-        return session.scalar(text("SELECT version_num FROM gpubench_version"))  # type: ignore[no-any-return]
+        return revision_in(session.connection())
 
 
-def migrate(warehouse: Warehouse, revision: str = "head") -> None:
-    from alembic import command
-    from alembic.config import Config
-
+@contextmanager
+def migrating(warehouse: Warehouse) -> Iterator[Connection]:
+    """Yields the one transaction of a migration. Every other writer waits for its end."""
     if warehouse.engine.dialect.name == "sqlite":
         # Switching to WAL does not wait for other connections as a transaction would.
         with lock(state_folder() / ".warehouse.lock"):
             warehouse.set_journal("WAL")
+    with warehouse.writing() as session:
+        yield session.connection()
+
+
+def run_migrations(connection: Connection, revision: str = "head") -> None:
+    from alembic import command
+    from alembic.config import Config
+
     config = Config()
     config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
-    with warehouse.writing() as session:
-        config.attributes["connection"] = session.connection()
-        command.upgrade(config, revision)
+    config.attributes["connection"] = connection
+    command.upgrade(config, revision)
 
 
-def _refuse_if_emptied(warehouse: Warehouse) -> None:
-    """SQLite takes a file of no bytes for a new database, which would hide the loss of every night so far."""
-    url = warehouse.engine.url
-    if url.get_backend_name() != "sqlite" or not url.database:
-        return
-    path = Path(url.database).absolute()
-    seen = state_folder("cache", "warehouses") / content_id(str(path))
-    with lock(state_folder() / ".warehouse.lock"):
-        if not path.exists():
-            warehouse.set_journal("WAL")  # gives it its first bytes, before another process can look
-        elif not path.stat().st_size and (seen.exists() or path == state_folder() / "warehouse.db"):
-            raise WarehouseUnusable(
-                f"{path} has been cut to 0 bytes: restore a backup, or delete it to start anew"
-            )
-        with suppress(OSError):
-            seen.touch()
-
-
-def open_warehouse(configured_url: str | None = None) -> Warehouse:
-    """$GPUBENCH_WAREHOUSE comes first, then the config's URL, then SQLite in the state folder."""
-    warehouse = connect(warehouse_url(configured_url))
-    known = known_revisions()
-    _refuse_if_emptied(warehouse)
-    try:
-        revision = revision_of(warehouse)
-    except DBAPIError as error:
-        raise WarehouseUnusable(f"{warehouse.name} cannot be read as a warehouse: {error.orig}") from None
-    if revision is not None and revision not in known:
-        raise WarehouseUnusable(
-            f"{warehouse.name} was written by a newer gpubench (format {revision}): upgrade this one"
-        )
-    if revision != known[-1]:
-        migrate(warehouse)
-    return warehouse
+def migrate(warehouse: Warehouse, revision: str = "head") -> None:
+    """Makes no backup, so it is for new files and scratch copies."""
+    with migrating(warehouse) as connection:
+        run_migrations(connection, revision)

@@ -135,7 +135,8 @@ def test_an_alias_lets_a_copy_with_a_history_of_its_own_stand_in(machine, nights
     summary = nights.run()
     assert summary.red and "gpubench alias --of model qwen new" in summary.plan.problems[0]
     assert main(["alias", "--of", "model", "qwen", "new"]) == 0
-    assert nights.run_well() == nights.run_well() == {"qwen": "new"}
+    assert not nights.run().red
+    assert nights.run_well() == {"qwen": "new"}  # and the failure's alert has ended
     assert nights.histories() < histories
 
 

@@ -85,6 +85,10 @@ class Catalogue:
     def models(self) -> Sequence[Model]:
         return self._found.readable
 
+    @property
+    def lost(self) -> Sequence[Model]:
+        return self._found.lost
+
     def candidates(self) -> list[Candidate]:
         found = []
         config = self.config.with_suites(self.selection.suites)
@@ -101,7 +105,7 @@ class Catalogue:
     def _candidates(self, name: str, settings: SuiteSettings, environment: Environment) -> list[Candidate]:
         suite = all_suites()[name]
         # A pinned model that is lost still gets its jobs, so that their failure is stored and told.
-        lost = self._found.lost if suite.needs.model and self.purpose is not Purpose.MANUAL else []
+        lost = self.lost if suite.needs.model and self.purpose is not Purpose.MANUAL else []
         lost = [model for model in lost if is_pinned(settings, environment.label, model)]
         models = [*self.models, *lost] if suite.needs.model else []
         if not self.selection.model_files:

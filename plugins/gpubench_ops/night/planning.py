@@ -8,6 +8,7 @@ from datetime import date, datetime, timedelta
 from functools import partial
 
 from pydantic import Field
+from sqlalchemy import select
 
 from gpubench_ops.alerts.needs import needed_builds
 from gpubench_ops.config import Config
@@ -27,6 +28,8 @@ from gpubench_ops.records import Job, Purpose, Record, utc_now
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.cases import CasePast, read_case_pasts
 from gpubench_ops.warehouse.joining import current_names
+from gpubench_ops.warehouse.loading import series_key
+from gpubench_ops.warehouse.tables.results import Series
 
 _FIRST_BUILD_S = 600
 _TOO_LATE = (
@@ -101,6 +104,10 @@ def plan_night(
     resting: list[Deferral] = []
     surveys = Surveys()
     if warehouse:
+        candidates = [
+            _as_before(warehouse, c) if c.job.model.path and c.job.model in catalogue.lost else c
+            for c in candidates
+        ]
         candidates, resting = _rest_known_failures(warehouse, candidates, surveys if resolve else None)
     candidates = _with_expectations(candidates, pasts)
     window = timedelta(hours=config.hosts[host].window_hours)
@@ -150,6 +157,18 @@ def _overfull(rotation: Rotation, pasts: Mapping[str, CasePast], window: timedel
         for job in rotation.too_long
         if job.case in pasts  # else it is only a guess
     ]
+
+
+def _as_before(warehouse: Warehouse, lost: Candidate) -> Candidate:
+    """Keeps a lost model's job to the series that it has.
+
+    Without the file a suite guesses its points, and the failure of one that it never measures would not end.
+    """
+    points = {series_key(lost.job, point): point for point in lost.job.points}
+    with warehouse.reading() as session:
+        known = set(session.scalars(select(Series.key).where(Series.key.in_(points))))
+    kept = [point for key, point in points.items() if key in known]
+    return Candidate(lost.job.replace(points=kept)) if any(point.watched for point in kept) else lost
 
 
 def _rest_known_failures(

@@ -8,6 +8,7 @@ from datetime import date, datetime, timedelta
 from functools import partial
 
 from pydantic import Field
+from sqlalchemy import select
 
 from gpubench_ops.alerts.needs import needed_builds
 from gpubench_ops.config import Config
@@ -19,12 +20,16 @@ from gpubench_ops.night.controls import with_accepted_output, with_controls
 from gpubench_ops.night.environments import Surveys, build_jobs
 from gpubench_ops.night.host_state import read_host_state
 from gpubench_ops.night.known_failures import rest_known_failures
+from gpubench_ops.night.model_names import follow_aliases
 from gpubench_ops.night.rotation import MEASURING_SHARE, Load, Rotation, expected_s, rotate
 from gpubench_ops.night.running import WINDOW_CLOSED
 from gpubench_ops.night.spool import spool_plan
 from gpubench_ops.records import Job, Purpose, Record, utc_now
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.cases import CasePast, read_case_pasts
+from gpubench_ops.warehouse.joining import current_names
+from gpubench_ops.warehouse.loading import series_key
+from gpubench_ops.warehouse.tables.results import Series
 
 _FIRST_BUILD_S = 600
 _TOO_LATE = (
@@ -89,14 +94,20 @@ def plan_night(
     """
     night, state, started = config.night_of(as_of), read_host_state(host), started or utc_now()
     purpose = Purpose.BACKFILL if state.is_old_night(night) else Purpose.NIGHTLY
+    pasts: dict[str, CasePast] = {}
+    if warehouse:
+        with warehouse.reading() as session:
+            pasts, renamed = read_case_pasts(session, host, night), current_names(session, "model")
+        follow_aliases(host, config.hosts[host].models, renamed)
     catalogue = Catalogue(config, host, night, purpose, Selection(suites=suites))
     candidates = catalogue.candidates()
-    pasts: dict[str, CasePast] = {}
     resting: list[Deferral] = []
     surveys = Surveys()
     if warehouse:
-        with warehouse.reading() as session:
-            pasts = read_case_pasts(session, host, night)
+        candidates = [
+            _as_before(warehouse, c) if c.job.model.path and c.job.model in catalogue.lost else c
+            for c in candidates
+        ]
         candidates, resting = _rest_known_failures(warehouse, candidates, surveys if resolve else None)
     candidates = _with_expectations(candidates, pasts)
     window = timedelta(hours=config.hosts[host].window_hours)
@@ -146,6 +157,18 @@ def _overfull(rotation: Rotation, pasts: Mapping[str, CasePast], window: timedel
         for job in rotation.too_long
         if job.case in pasts  # else it is only a guess
     ]
+
+
+def _as_before(warehouse: Warehouse, lost: Candidate) -> Candidate:
+    """Keeps a lost model's job to the series that it has.
+
+    Without the file a suite guesses its points, and the failure of one that it never measures would not end.
+    """
+    points = {series_key(lost.job, point): point for point in lost.job.points}
+    with warehouse.reading() as session:
+        known = set(session.scalars(select(Series.key).where(Series.key.in_(points))))
+    kept = [point for key, point in points.items() if key in known]
+    return Candidate(lost.job.replace(points=kept)) if any(point.watched for point in kept) else lost
 
 
 def _rest_known_failures(

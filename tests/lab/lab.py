@@ -61,7 +61,7 @@ def _summary(alert: AlertView) -> str:
     lines = [
         f"{view.model}/{view.test} {view.status or f'{view.change_pct or 0:+.0f}%'}"
         + " unverified" * (not view.verified)
-        + f" {dict(view).get('resolution') or 'over'}" * bool(view.resolved_date)
+        + f" {view.resolution}" * bool(view.resolved_date)
         + f" {view.lapsed}" * bool(view.lapsed)
         for view in alert.series
     ]
@@ -192,7 +192,7 @@ class Lab:
         """Excludes a result, or with no reason includes it again."""
         self.world.say(f"{'exclude' if reason else 'include'} result {result_id[:8]}")
         with self.warehouse.writing() as session:
-            triage.exclude(session, result_id, reason)
+            (triage.exclude if reason else triage.include)(session, result_id, reason)
         self.oracle.evidence_changed()
 
     def rows_by_hand(self) -> list[str]:

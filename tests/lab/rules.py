@@ -234,11 +234,9 @@ class Oracle:
                     for e in world.effects
                     if e.pct < 0 and now.cost_pct(e, series) < then.cost_pct(e, series)
                 ]
-                starts = [then.speed(series, {*accepted, *gone})]
-                starts += [self._state_before(e.since).commit for e in gone if e.in_code]
+                starts = (State(self._state_before(e.since).commit, then.machine) for e in gone if e.in_code)
                 baseline = min(
-                    State(one, then.machine).speed(series, accepted) if isinstance(one, Commit) else one
-                    for one in starts
+                    [then.speed(series, {*accepted, *gone}), *(s.speed(series, accepted) for s in starts)]
                 )
                 if 100 * (1 - now.speed(series, accepted) / baseline) < self._still_bad_pct:
                     return True
@@ -253,7 +251,7 @@ class Oracle:
         since = view.resolved_date or self.world.night
         states = [state for night, state in self._states.items() if night >= since]
         elsewhere = {loss for other in alerts for loss in self._losses(other)}
-        is_recovered = dict(view).get("resolution") == "recovered"
+        is_recovered = view.resolution == "recovered"
         for effect in self._causes(alert, view):
             for series in effect.series & self._series(view):
                 self._ended.add((effect, series))

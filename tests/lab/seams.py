@@ -21,8 +21,10 @@ from gpubench_ops.llama import kept
 from gpubench_ops.llama.build import git_mirror
 from gpubench_ops.llama.install import Program
 from gpubench_ops.night import environments, running
+from gpubench_ops.night.host_state import HostState
 from gpubench_ops.quality import gate
 from gpubench_ops.records import Fingerprint, Job, Purpose, Result, Revision, Run, Status, base
+from gpubench_ops.runner import attempt as attempts
 from gpubench_ops.runner.attempt import attempt
 from gpubench_ops.runner.bench import Bench
 from gpubench_ops.runner.registry import all_suites
@@ -31,6 +33,7 @@ from tests.lab.world import Commit, Message, Series, World
 _FLAGS = "model output repetitions n-prompt n-gen ubatch-size flash-attn mmap n-gpu-layers device verbose"
 _HELP = "\n".join(f"  --{flag} <x>" for flag in _FLAGS.split())
 _LLAMA_BENCH = Program("llama-bench", "simulated")
+_UNPAUSED = HostState()
 _TICK = timedelta(microseconds=1)
 
 
@@ -42,6 +45,9 @@ class _Install:
     @property
     def completion(self) -> Program:
         raise JobFailed(Status.ENVIRONMENT_ERROR, "no llama-completion")
+
+    def own_settings(self, program: Program, flags: dict[str, Any]) -> dict[str, Any]:
+        return dict(flags)
 
     def device(self) -> None:
         return None
@@ -137,12 +143,16 @@ class Seams:
             (git_mirror, "git", self._git),
             (gate, "quarantine", lambda results: {}),
             (outbox, "send", self._send),
+            # These only save time: nothing here has a secret, fills the disk or pauses the host.
+            (attempts, "without_secrets", lambda job: job),
+            (attempts, "_reserve_room", lambda folder: None),
+            (running, "read_host_state", lambda host: _UNPAUSED),
             (kept, "has_copy", self._has_copy),
             (git_mirror.GitMirror, "reverted", lambda mirror, *commits: self._reverted(mirror, *commits)),
         ]
         with ExitStack() as stack:
             for owner, name, stand_in in replaced:
-                stack.enter_context(patch.object(owner, name, stand_in, create=True))
+                stack.enter_context(patch.object(owner, name, stand_in))
             for name in ("os.fsync", "os.posix_fallocate"):
                 stack.enter_context(patch(name, lambda *arguments: None))
             yield
@@ -161,7 +171,7 @@ class Seams:
 
     def _reverted(self, mirror: git_mirror.GitMirror, commit: str, onto: str) -> Revision | None:
         made = self.world.reverted(self._named(commit), self._named(onto))
-        return made and mirror.revision(made.id)
+        return mirror.revision(made.id) if made else None
 
     def _send(self, settings: object, route: str, severity: str, title: str, body: str) -> str | None:
         world = self.world

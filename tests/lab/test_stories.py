@@ -64,7 +64,7 @@ def test_good_news_pages_nobody(lab, told):
 
 def test_a_commit_is_fixed_under_an_accepted_driver(lab, told):
     told(stories.a_commit_is_reverted_under_an_accepted_driver)
-    ends = {alert.cause: (alert.state, dict(alert).get("resolution")) for alert in regressions(lab)}
+    ends = {alert.cause: (alert.state, alert.resolution) for alert in regressions(lab)}
     assert ends == {"driver": ("accepted", None), "code": ("resolved", "fixed")}
 
 

@@ -40,14 +40,16 @@ def check_absences(session: Session, now: datetime) -> None:
     for kind, member in found:
         if told.pop(member.case, None) is None:
             signature = content_id(kind, member.host, member.status, member.test)
-            alert = alert_of(session, kind, signature, None, span_of(None, member.first_bad_date, None))
+            alert = alert_of(
+                session, kind, signature, None, span_of(None, member.first_bad_date, None), member
+            )
             member.alert = alert or open_alert(session, kind, signature)
             session.add(member)
             session.flush()
-            settle(member.alert)
+            settle(member.alert, now.date())
     for member in told.values():
-        member.resolved_date = now.date()
-        settle(member.alert)
+        member.resolved_date, member.resolution = now.date(), "recovered"
+        settle(member.alert, now.date())
 
 
 def _recent(night: InstrumentedAttribute[date], now: datetime) -> ColumnElement[bool]:

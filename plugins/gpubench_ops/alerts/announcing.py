@@ -1,35 +1,44 @@
 """Queues a message wherever an alert differs from what was last told of it."""
 
 from collections import Counter
+from collections.abc import Sequence
 from datetime import date, timedelta
+from typing import NamedTuple, get_args
 
 from sqlalchemy import func, or_, select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.alerts import wording
 from gpubench_ops.alerts.lifecycle import (
+    ACCEPTED,
     ACKNOWLEDGED,
     OPEN,
     RESOLVED,
     STALE,
     WITHDRAWN,
     active_alerts,
-    standing,
 )
 from gpubench_ops.alerts.outbox import GIVE_UP_AFTER, HEARTBEAT, enqueue
-from gpubench_ops.alerts.view import severity_of, view_alert
+from gpubench_ops.alerts.view import bisection_of, view_alert
+from gpubench_ops.analysis.attribution import Cause
 from gpubench_ops.config.alert_settings import AlertSettings
 from gpubench_ops.records import Purpose, Record, Status, utc_now
 from gpubench_ops.records.history import latest_possible_night
 from gpubench_ops.reports.links import dashboard_link
-from gpubench_ops.warehouse.tables.alerts import Alert
+from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember
 from gpubench_ops.warehouse.tables.results import ResultRow
 
 # Should its host never get to it, an alert is told with what is known.
 _HELD_AT_MOST = timedelta(hours=9)
-_ENDS = {RESOLVED: "Resolved", STALE: "No longer measured", WITHDRAWN: "Withdrawn"}
-# An alert that was told is news again once it is this many times as bad.
-_MUCH_WORSE = 1.25
+_ENDS = {
+    RESOLVED: "Resolved",
+    STALE: "No longer measured",
+    WITHDRAWN: "Withdrawn",
+    ACCEPTED: "Back to what was accepted",
+}
+# A series that was told is news again once it is this many times as bad, and worse by this many points.
+_MUCH_WORSE, _WORSE_POINTS = 1.25, 2
+_JOINED_SHOWN = 3
 
 
 class Told(Record):
@@ -38,10 +47,15 @@ class Told(Record):
     messages: int = 0
     state: str = ""
     cause: str = ""
-    series: tuple[int | str, ...] = ()  # their ids, or the cases of members that have none
-    worst_pct: float = 0
-    critical: bool | None = None  # not known of what release 0.1.0 told
-    mends: tuple[str, ...] = ()
+    sizes: dict[str, float] = {}  # by series, or by case where there is none
+    provisional: bool = False
+    gains_until: date = date.min
+
+
+class _News(NamedTuple):
+    title: str  # its start
+    lines: Sequence[str] = ()
+    is_good: bool = False
 
 
 def announce(session: Session, settings: AlertSettings) -> None:
@@ -74,54 +88,63 @@ def announce(session: Session, settings: AlertSettings) -> None:
             )
 
 
+def _key(member: AlertMember) -> str:
+    return str(member.series_id or member.case)
+
+
 def _as_it_stands(alert: Alert, told: Told) -> Told:
     """Imported history raises alerts but no messages, so only members that were measured here count."""
-    members = [member for member in standing(alert) if not member.imported]
-    known = [member for member in members if member.verified or not alert.culprit] or members
+    members = [member for member in alert.members if member.is_open and not member.imported]
+    bisection = bisection_of(alert) if alert.cause != "code" else None
+    commit = alert.culprit or (bisection and bisection.culprit and bisection.culprit.commit)
     return Told(
-        messages=told.messages + 1,
+        messages=told.messages,
         state=OPEN if alert.state in (OPEN, ACKNOWLEDGED) else alert.state,
-        cause=alert.culprit or alert.cause,
-        series=sorted({*told.series, *(m.series_id or str(m.case) for m in known)}, key=str),
-        worst_pct=max([told.worst_pct, *(abs(member.change_pct or 0) for member in known)]),
-        critical=told.critical or severity_of(alert) == "critical",
-        mends=sorted({*told.mends, *filter(None, (member.partly_mended for member in members))}),
+        cause=commit or alert.cause,
+        sizes=told.sizes | {_key(member): abs(member.change_pct or 0) for member in members},
+        provisional=all(member.provisional for member in members),
+        gains_until=max([told.gains_until, *filter(None, (member.gain_date for member in members))]),
     )
 
 
-def _news(alert: Alert, told: Told, now: Told) -> tuple[str, str] | None:
-    """Returns the start of a message's title and its first line, if there is anything to tell."""
+def note_as_seen(alert: Alert) -> None:
+    """Somebody who accepts an alert, or takes that back, needs no message about it."""
+    alert.told = _as_it_stands(alert, Told.model_validate(alert.told or {})).model_dump(mode="json")
+
+
+def _news(alert: Alert, told: Told, now: Told) -> _News | None:
     if now.state != OPEN:
         is_news = (
             now.state in _ENDS and told.state in (OPEN, STALE) and told.state != now.state and alert.members
         )
-        return (f"{_ENDS[now.state]}: ", "") if is_news else None
+        is_old_gain = alert.kind == "improvement" and now.state == ACCEPTED
+        return _News(f"{_ENDS[now.state]}: ", is_good=True) if is_news and not is_old_gain else None
+    members = [member for member in alert.members if member.is_open and not member.imported]
     if told.state != OPEN:
-        return (
-            ("Open again: " if told.messages else "", "")
-            if not all(m.imported for m in standing(alert))
-            else None
+        title = (
+            "Beyond what was accepted: " if told.state == ACCEPTED else "Open again: " * bool(told.messages)
         )
-    if alert.kind == "improvement":
+        return _News(title) if members else None
+    if alert.kind == "improvement" or not members:
         return None
-    new = set(now.series) - set(told.series)
     joined = [
         " / ".join(filter(None, (m.environment, m.model, m.test)))
-        for m in alert.members
-        if (m.series_id or m.case) in new
+        for m in members
+        if _key(m) not in told.sizes
     ]
-    is_worse = now.worst_pct > _MUCH_WORSE * told.worst_pct or (now.critical and told.critical is False)
-    news = {
-        "the cause has been found": now.cause != told.cause and now.cause != "unknown",
-        f"it also affects {'; '.join(joined[:3])}{' and more' * (len(joined) > 3)}": joined,
-        "it is worse than was told": is_worse and alert.kind == "regression",
-        "it is partly mended": now.mends != told.mends,
+    bad = {
+        "the cause has been found": now.cause not in (told.cause, "unknown")
+        and (now.cause != "code" or told.cause in get_args(Cause)),
+        f"it also affects {'; '.join(joined[:_JOINED_SHOWN])}{' and more' * (len(joined) > _JOINED_SHOWN)}": joined,
+        "it is worse than was told": alert.kind == "regression"
+        and any(
+            now.sizes[key] > max(_MUCH_WORSE * size, size + _WORSE_POINTS) for key, size in told.sizes.items()
+        ),
+        "later nights bear it out": told.provisional and not now.provisional,
     }
-    return (
-        ("Update: ", f"New: {'; '.join(said)}.\n")
-        if (said := [line for line, holds in news.items() if holds])
-        else None
-    )
+    lines = [line for line, holds in bad.items() if holds]
+    gains = [str(m.partly_mended) for m in members if m.gain_date and m.gain_date > told.gains_until]
+    return _News("Update: ", [*lines, *gains[:1]], is_good=not lines) if lines or gains else None
 
 
 def _announce_alert(session: Session, alert: Alert, settings: AlertSettings) -> None:
@@ -130,18 +153,16 @@ def _announce_alert(session: Session, alert: Alert, settings: AlertSettings) -> 
     if not (news := _news(alert, told, now)):
         return
     view = view_alert(session, alert)
-    severity = view.severity if now.state == OPEN or view.severity == "low" else "info"
-    body = news[1] + wording.body(view, dashboard_link(f"alerts/{alert.id}", settings.base_url))
-    title = f"[gpubench] {news[0]}{wording.title(view)}"
+    body = wording.body(view, dashboard_link(f"alerts/{alert.id}", settings.base_url))
     enqueue(
         session,
-        key=f"alert {alert.id} {now.messages}",
-        severity=severity,
-        title=title,
-        body=body,
+        key=f"alert {alert.id} {told.messages + 1}",
+        severity="info" if news.is_good and view.severity != "low" else view.severity,
+        title=f"[gpubench] {news.title}{wording.title(view)}",
+        body=f"New: {'; '.join(news.lines)}.\n{body}" if news.lines else body,
         alert_id=alert.id,
     )
-    alert.told = now.model_dump(mode="json")
+    alert.told = now.replace(messages=told.messages + 1).model_dump(mode="json")
 
 
 def digest(session: Session, host: str, night: date) -> str:

@@ -1,36 +1,32 @@
 """Asks the warehouse what is new, works out those series' verdicts again, and brings the alerts up to date."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from datetime import date, datetime, timedelta
 
 from sqlalchemy import or_, select, update
 from sqlalchemy.orm import Session, joinedload
 
 from gpubench_ops.alerts.absences import check_absences
-from gpubench_ops.alerts.lifecycle import ACCEPTED, MUTED, OPEN, WITHDRAWN
-from gpubench_ops.alerts.neighbours import unless_contradicted
+from gpubench_ops.alerts.evidence import read_evidence
+from gpubench_ops.alerts.lifecycle import MUTED, OPEN, WITHDRAWN, judge_again, settle
 from gpubench_ops.alerts.recording import record
 from gpubench_ops.analysis.verdict import Verdict, judge
-from gpubench_ops.analysis.verdict.evidence import Commit, Evidence, Inherited
+from gpubench_ops.analysis.verdict.evidence import Evidence
 from gpubench_ops.analysis.verdict.limits import Limits
 from gpubench_ops.config.alert_settings import AlertSettings
 from gpubench_ops.records import Purpose, utc_now
 from gpubench_ops.records.history import Night
 from gpubench_ops.records.patterns import matches
-from gpubench_ops.runner.registry import all_suites
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.evidence import (
     EVIDENCE_PURPOSES,
-    Measured,
-    fails_beside_a_watched_point,
-    read_measured,
 )
+from gpubench_ops.warehouse.facts import add_steps
 from gpubench_ops.warehouse.history import HISTORY_ID
 from gpubench_ops.warehouse.moves import latest_move
 from gpubench_ops.warehouse.nights import night_before
-from gpubench_ops.warehouse.results import point_of
-from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember, CommitRange, Watch
+from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember, Watch
 from gpubench_ops.warehouse.tables.results import MeasurementRow, ResultRow, Series
 
 # A series is no longer measured once it has missed three turns. Cases that take turns wait up to 18 nights.
@@ -44,26 +40,30 @@ def analyse(warehouse: Warehouse, settings: AlertSettings, *, now: datetime | No
     with warehouse.writing() as session:
         _follow_joins(session)
         _note_what_is_new(session, and_open_questions=True)
-        expired = (Alert.state == MUTED) & (Alert.muted_until <= now.date())
-        session.execute(update(Alert).where(expired).values(state=OPEN, muted_until=None))
         check_absences(session, now)
-    _examine_stale(warehouse, settings)
+        expired = session.scalars(
+            select(Alert).where(Alert.state == MUTED, Alert.muted_until <= now.date())
+        ).all()
+        for alert in expired:
+            settle(alert, now.date())
+            judge_again(session, alert)
+    _examine_stale(warehouse, settings, now.date())
 
 
 def judge_new_results(warehouse: Warehouse, settings: AlertSettings) -> None:
     """Judges only the series that have new results, as between two steps of an investigation."""
     with warehouse.writing() as session:
         _note_what_is_new(session, and_open_questions=False)
-    _examine_stale(warehouse, settings)
+    _examine_stale(warehouse, settings, utc_now().date())
 
 
-def _examine_stale(warehouse: Warehouse, settings: AlertSettings) -> None:
+def _examine_stale(warehouse: Warehouse, settings: AlertSettings, today: date) -> None:
     stale = select(Watch, Series).join(Series).where(Watch.stale).order_by(Watch.series_id)
     while True:
         with warehouse.writing() as session:
             if not (rows := session.execute(stale.limit(_SERIES_AT_A_TIME)).all()):
                 return
-            _examine(session, rows, settings)
+            _examine(session, rows, settings, today)
 
 
 def _follow_joins(session: Session) -> None:
@@ -75,7 +75,6 @@ def _follow_joins(session: Session) -> None:
     for watch, history_id in session.execute(joined).all():
         head = session.get(Watch, history_id) or Watch(series_id=history_id)
         head.stale = True
-        head.baseline_from = max(filter(None, [head.baseline_from, watch.baseline_from]), default=None)
         session.add(head)
         session.delete(watch)
         session.flush()
@@ -99,51 +98,39 @@ def _note_what_is_new(session: Session, *, and_open_questions: bool) -> None:
 
 
 def _culprits(session: Session) -> frozenset[str]:
+    """Returns the commits that are proven to cost some series. They only say what to try first, and whom to tell."""
     proven = select(Alert.culprit).join(AlertMember).where(AlertMember.verified, AlertMember.lapsed.is_(None))
+    proven = proven.where(Alert.kind != "improvement")
     return frozenset(filter(None, session.scalars(proven)))
 
 
-def _examine(session: Session, rows: Sequence[tuple[Watch, Series]], settings: AlertSettings) -> None:
+def _examine(
+    session: Session, rows: Sequence[tuple[Watch, Series]], settings: AlertSettings, today: date
+) -> None:
     series_ids = [series.id for _, series in rows]
     members: dict[int | None, list[AlertMember]] = defaultdict(list)
     query = select(AlertMember).where(AlertMember.series_id.in_(series_ids)).order_by(AlertMember.id)
     for member in session.scalars(query.options(joinedload(AlertMember.alert))):
         members[member.series_id].append(member)
-    ranges: dict[str, dict[tuple[str, str], Sequence[Commit]]] = defaultdict(dict)
-    for found in session.scalars(select(CommitRange)):
-        ranges[found.environment][found.old, found.new] = tuple(Commit(*commit) for commit in found.commits)
-    measured, fingerprints = read_measured(session, series_ids)
     culprits, newest = _culprits(session), night_before(session) or date.min
+    evidence = read_evidence(session, [series for _, series in rows], settings, culprits)
     for watch, series in rows:
-        own, nights, verdict = members[series.id], measured[series.id].nights, Verdict()
-        if nights and _is_retired(nights, newest):
-            record(session, series, None, own, nights)
-        elif nights:
-            suite = all_suites().get(series.suite)
-            evidence = Evidence(
-                settings.metric(point_of(series)).replace(watched=series.watched, better=series.better),
-                fingerprints=fingerprints,
-                commits=ranges[CommitRange.key_of(series)],
-                culprits=culprits,
-                accepted=frozenset(
-                    m.alert.culprit or m.first_bad_date for m in own if _is_accepted_regression(m)
-                ),
-                baseline_from=watch.baseline_from or date.min,
-                inherited=_inherited(own),
-                runs_old_builds=bool(suite and (suite.needs.programs or suite.runs_projects)),
-                thorough=settings.thorough,
-                **vars(_without_echoes(session, series, measured[series.id])),
-            )
-            verdict = judge(evidence, _limits(series, settings))
-            verdict.findings = [unless_contradicted(session, series, found) for found in verdict.findings]
-            record(session, series, verdict, own, nights)
-        else:
-            record(session, series, verdict, own, nights)
-        _remember(watch, verdict, nights, own)
+        own, nights = members[series.id], evidence[series.id].nights
+        verdict = judge(evidence[series.id], _limits(series, settings)) if nights else Verdict()
+        if is_retired := bool(nights) and _is_retired(nights, newest):
+            verdict = Verdict(verdict.findings, steps=verdict.steps)
+        add_steps(session, series.id, verdict.steps)
+        for alert in record(session, series, verdict, own, nights, is_retired=is_retired):
+            settle(alert, today)
+        _remember(watch, verdict, evidence[series.id], own)
         watch.moved_night, watch.moved_pct = latest_move(nights, series) if series.watched else (None, None)
     session.flush()
-    if _culprits(session) - culprits:  # the series that are still searching should try it first
-        session.execute(update(Watch).where(Watch.next_step.in_(("list", "search"))).values(stale=True))
+    if _culprits(session) - culprits:  # the series whose ranges may hold it should try it first
+        unsure = select(AlertMember.series_id).where(
+            AlertMember.rerunnable, ~AlertMember.verified, AlertMember.resolved_date.is_(None)
+        )
+        is_searching = Watch.next_step.in_(("list", "search")) | Watch.series_id.in_(unsure)
+        session.execute(update(Watch).where(is_searching).values(stale=True))
 
 
 def _is_retired(nights: Sequence[Night], newest: date) -> bool:
@@ -151,28 +138,6 @@ def _is_retired(nights: Sequence[Night], newest: date) -> bool:
     if len(nights) > 1 and nights[-1].purpose != Purpose.IMPORTED:
         patience = min(max(_STALE_TURNS * (nights[-1].night - nights[-2].night), _STALE_SOONEST), patience)
     return newest - nights[-1].night > patience
-
-
-def _is_accepted_regression(member: AlertMember) -> bool:
-    return member.alert.state == ACCEPTED and member.alert.kind == "regression"
-
-
-def _inherited(members: Collection[AlertMember]) -> list[Inherited]:
-    return [
-        Inherited(m.first_bad_date, m.baseline, m.change_pct, explained=m.verified or not m.rerunnable)
-        for m in members
-        if m.inherited and m.alert.kind == "regression" and m.baseline and m.change_pct
-    ]
-
-
-def _without_echoes(session: Session, series: Series, measured: Measured) -> Measured:
-    """A point that is not watched, such as the warm-up, leaves a failure to the watched points that share it."""
-    for night in measured.nights if not series.watched else ():
-        if any(measured.attempts.get(night.night, ())) and (
-            not night.failed or fails_beside_a_watched_point(session, night)
-        ):
-            measured.attempts[night.night] = [] if night.failed else [None]
-    return measured
 
 
 def _limits(series: Series, settings: AlertSettings) -> Limits:
@@ -186,9 +151,7 @@ def _limits(series: Series, settings: AlertSettings) -> Limits:
     ]
 
 
-def _remember(
-    watch: Watch, verdict: Verdict, nights: Sequence[Night], members: Sequence[AlertMember]
-) -> None:
+def _remember(watch: Watch, verdict: Verdict, evidence: Evidence, members: Sequence[AlertMember]) -> None:
     """Keeps what the verdict wants measured, and what the next night's plan needs."""
     # A muted commit that has not been tried on this series may not be its cause.
     states = {
@@ -207,6 +170,6 @@ def _remember(
     watch.request = list(requests[0]) if requests else None
     watch.first_bad_date = suspect.first_bad.night if suspect else None
     watch.change_pct = suspect.change_pct if suspect else max(filter(None, sizes), key=abs, default=None)
-    watch.new_result_id = nights[-1].result_id if watch.next_step else None
-    is_live = verdict.outlook and nights[-1].purpose != Purpose.IMPORTED
+    watch.new_result_id = evidence.latest.result_id if watch.next_step else None
+    is_live = verdict.outlook and evidence.is_live
     watch.outlook = verdict.outlook.model_dump(mode="json") if verdict.outlook and is_live else None

@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 from datetime import date, timedelta
 
-from sqlalchemy import select
+from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
 from gpubench_ops.records import utc_now
-from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember
+from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember, Watch
 
 OPEN, ACKNOWLEDGED, MUTED, STALE = "open", "acknowledged", "muted", "stale"
 ACCEPTED, RESOLVED, WITHDRAWN = "accepted", "resolved", "withdrawn"
 ACTIVE = (OPEN, ACKNOWLEDGED, MUTED)
+REOPENED = "reopened"  # a step of triage, as are acknowledged, muted and accepted
 LISTED = (*ACTIVE, STALE)  # none of these is known to be over
 
 # A small step's first night is an estimate, and differs a little from series to series.
@@ -42,12 +43,18 @@ def standing(alert: Alert) -> list[AlertMember]:
     return [member for member in alert.members if member.stands]
 
 
-def alert_of(session: Session, kind: str, signature: str, culprit: str | None, span: Span) -> Alert | None:
+def alert_of(
+    session: Session, kind: str, signature: str, culprit: str | None, span: Span, member: AlertMember
+) -> Alert | None:
     """Returns the alert of a cause. A commit is one cause whenever it shows; anything else, only at one time."""
     query = select(Alert).filter_by(kind=kind, culprit=culprit).order_by(Alert.id.desc())
     if culprit:
         return session.scalar(query.limit(1))
     for alert in session.scalars(query.filter_by(signature=signature)).all():
+        if member.series_id and any(
+            m.series_id == member.series_id and m is not member and m.stands for m in alert.members
+        ):
+            continue  # two findings on one series are two causes
         # Results stop arriving on different nights, since cases take turns.
         if alert.state in ACTIVE if kind == "missing" else any(began_within(m, span) for m in alert.members):
             return alert
@@ -62,20 +69,29 @@ def open_alert(session: Session, kind: str, signature: str) -> Alert:
     return alert
 
 
-def settle(alert: Alert) -> None:
-    """Gives an alert the state that its members call for. One that was accepted stays so."""
-    lapses = {member.lapsed for member in alert.members if member.resolved_date is None}
-    if alert.state == ACCEPTED or (None in lapses and alert.state in ACTIVE):
-        return
-    if None in lapses:
-        alert.state, alert.closed_at = OPEN, None
-    elif alert.kind == "improvement":
-        close(alert, ACCEPTED)
-    else:
-        is_mended = any(member.resolved_date for member in alert.members)
-        close(alert, STALE if STALE in lapses else RESOLVED if is_mended else WITHDRAWN)
+def judge_again(session: Session, alert: Alert) -> None:
+    series = [member.series_id for member in alert.members]
+    session.execute(update(Watch).where(Watch.series_id.in_(series)).values(stale=True))
 
 
-def close(alert: Alert, state: str) -> None:
-    if alert.state != state:
+def settle(alert: Alert, today: date) -> None:
+    """Gives an alert the state that its members and its triage call for."""
+    if any(member.is_open for member in alert.members):
+        actions = (ACKNOWLEDGED, MUTED, ACCEPTED, REOPENED)
+        step = next((step for step in reversed(alert.steps) if step.action in actions), None)
+        until = step.until if step and step.until and step.until > today else None
+        alert.state = MUTED if until else ACKNOWLEDGED if step and step.action == ACKNOWLEDGED else OPEN
+        alert.muted_until, alert.closed_at = until, None
+    elif alert.state != (state := _closed_state(alert)):
         alert.state, alert.closed_at, alert.held_since, alert.muted_until = state, utc_now(), None, None
+
+
+def _closed_state(alert: Alert) -> str:
+    members = [member for member in alert.members if member.lapsed != WITHDRAWN]
+    others = [member for member in members if member.acceptance_id is None]
+    if not members:
+        return WITHDRAWN
+    if alert.kind != "improvement" and any(member.lapsed == STALE for member in others):
+        return STALE
+    is_over = others and not any(member.stands for member in members)
+    return RESOLVED if is_over and alert.kind != "improvement" else ACCEPTED

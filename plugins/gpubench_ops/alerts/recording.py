@@ -4,37 +4,22 @@ from collections.abc import Sequence
 
 from sqlalchemy.orm import Session
 
-from gpubench_ops.alerts.lifecycle import (
-    ACCEPTED,
-    ACKNOWLEDGED,
-    MUTED,
-    STALE,
-    WITHDRAWN,
-    Span,
-    alert_of,
-    began_within,
-    open_alert,
-    settle,
-    span_of,
-)
+from gpubench_ops.alerts.lifecycle import STALE, WITHDRAWN, Span, alert_of, began_within, open_alert, span_of
 from gpubench_ops.analysis.verdict import Verdict
-from gpubench_ops.analysis.verdict.evidence import Finding
-from gpubench_ops.analysis.verdict.trials import BY_CHANCE
+from gpubench_ops.analysis.verdict.findings import Finding
+from gpubench_ops.analysis.verdict.trials import way_of_failing
 from gpubench_ops.records import Purpose, content_id, utc_now
 from gpubench_ops.records.history import Night
 from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember, BisectionRow
+from gpubench_ops.warehouse.tables.facts import TriageStep
 from gpubench_ops.warehouse.tables.results import Series
 
 _NAMES_THE_CAUSE = {"driver": {"driver"}, "environment": {"image"}}
 
 
-def _way_of_failing(status: str | None) -> str | None:
-    return BY_CHANCE[0] if status in BY_CHANCE else status
-
-
 def _signature(finding: Finding, host: str) -> str:
     """Series are measured on different nights, so their old values may differ while the cause is the same."""
-    status = _way_of_failing(finding.status)
+    status = way_of_failing(finding.status)
     if finding.cause == "code":
         is_narrowed = finding.bisection and finding.bisection.conclusion
         return content_id(finding.kind, status, "code", finding.changed["build"][1] if is_narrowed else None)
@@ -51,10 +36,12 @@ def _span(finding: Finding) -> Span:
 
 def _likeness(member: AlertMember, finding: Finding) -> int:
     """Rates a member as the record of a finding. It is 0 if they are different things."""
-    if member.alert.kind != finding.kind or _way_of_failing(member.status) != _way_of_failing(finding.status):
+    if member.alert.kind != finding.kind or way_of_failing(member.status) != way_of_failing(finding.status):
         return 0
     if member.verified and finding.verified:
         return 5 * (member.alert.culprit == finding.culprit)
+    if member.rerunnable and finding.by_experiment and member.builds == list(finding.builds or ()):
+        return 5
     ended = member.resolved_date
     if (ended and ended < finding.first_bad.night) or (finding.over and finding.over < member.first_bad_date):
         return 0
@@ -62,91 +49,71 @@ def _likeness(member: AlertMember, finding: Finding) -> int:
         return 3 + (member.alert.cause == finding.cause and member.alert.culprit == finding.culprit)
     if finding.kind in ("budget", "missing"):
         return int(member.stands)
-    # What was only a range of commits, or a first sight, may turn out to have begun earlier.
-    is_tentative = member.stands and (member.provisional or (member.rerunnable and not member.verified))
-    return 2 if began_within(member, _span(finding)) else int(is_tentative and not finding.over)
+    # What was only a range of commits may turn out to have begun on another night.
+    is_a_range = member.stands and member.rerunnable and not member.verified and finding.cause == "code"
+    return 2 if began_within(member, _span(finding)) else int(is_a_range and not finding.over)
 
 
 def record(
     session: Session,
     series: Series,
-    verdict: Verdict | None,
+    verdict: Verdict,
     members: list[AlertMember],
     nights: Sequence[Night],
-) -> None:
-    """Brings a series' members in line with its verdict. With none, the series is no longer measured."""
-    findings = verdict.findings if verdict else []
-    ranked = sorted(
-        (
-            (-likeness, bool(finding.over), at, member.id, member)
-            for at, finding in enumerate(findings)
-            for member in members
-            if (likeness := _likeness(member, finding))
-        ),
-        key=lambda match: match[:4],
-    )
-    matched: dict[int, AlertMember] = {}
-    for _, _, at, _, member in ranked:
-        if at not in matched and member not in matched.values():
+    *,
+    is_retired: bool,
+) -> list[Alert]:
+    """Brings a series' members in line with its verdict, and returns the alerts whose state may have changed."""
+    findings, matched = verdict.findings, dict[int, AlertMember]()
+    likenesses = ((_likeness(m, finding), at, m) for at, finding in enumerate(findings) for m in members)
+    for likeness, at, member in sorted(
+        likenesses, key=lambda x: (-x[0], bool(findings[x[1]].over), x[1], x[2].id)
+    ):
+        if likeness and at not in matched and member not in matched.values():
             matched[at] = member
     touched = {member.alert for member in members}
     for member in (m for m in members if m not in matched.values() and m.resolved_date is None):
-        _lapse(member, verdict, nights)
-    is_unsettled = bool(verdict and any(request.aim != "link" for request in verdict.requests))
+        _lapse(member, nights)
+    hold = any(request.aim != "link" for request in verdict.requests)
     for at, finding in enumerate(findings):
-        if at not in matched and not finding.over:
-            members.append(_new_member(series, finding, nights))
-            matched[at] = members[-1]
-        if at in matched:
-            touched |= _update(session, series, matched[at], finding, nights, hold=is_unsettled)
-    for alert in touched:
-        settle(alert)
-        if not (alert.members or alert.told):
-            session.delete(alert)
+        if at not in matched:
+            members.append(_new_member(series, nights))
+        member = matched.get(at, members[-1])
+        member.lapsed = STALE if is_retired and not finding.over else None
+        member.imported = nights[-1].purpose == Purpose.IMPORTED
+        touched.add(_file(session, series, member, finding, hold=hold and not finding.over))
+    # One that has lost its members to another, and that nobody has seen, leaves no trace.
+    unseen = {alert for alert in touched if not (alert.members or alert.told or alert.steps)}
+    for alert in unseen:
+        session.delete(alert)
+    return list(touched - unseen)
 
 
-def _lapse(member: AlertMember, verdict: Verdict | None, nights: Sequence[Night]) -> None:
+def _lapse(member: AlertMember, nights: Sequence[Night]) -> None:
     """Ends a member that has no finding. Only a limit that a later result keeps to counts as resolved."""
-    if verdict is None:
-        member.lapsed = member.lapsed or STALE
-    elif member.alert.kind in ("budget", "missing") and nights and nights[-1].night > member.first_bad_date:
-        member.resolved_date, member.lapsed = nights[-1].night, None
+    if member.alert.kind in ("budget", "missing") and nights and nights[-1].night > member.first_bad_date:
+        member.resolved_date, member.resolution, member.lapsed = nights[-1].night, "recovered", None
     else:
         member.lapsed = WITHDRAWN
 
 
-def _new_member(series: Series, finding: Finding, nights: Sequence[Night]) -> AlertMember:
+def _new_member(series: Series, nights: Sequence[Night]) -> AlertMember:
     names = {name: getattr(series, name) for name in ("host", "gpu", "model", "test", "metric")}
     return AlertMember(
         **names, series_id=series.id, environment=series.environment_label, alerted_date=nights[-1].night
     )
 
 
-def _update(
-    session: Session,
-    series: Series,
-    member: AlertMember,
-    finding: Finding,
-    nights: Sequence[Night],
-    *,
-    hold: bool,
-) -> set[Alert]:
-    """Writes a finding into its member, and returns the alerts that this touched."""
+def _file(session: Session, series: Series, member: AlertMember, finding: Finding, *, hold: bool) -> Alert:
+    """Writes a finding into its member, under the alert of its cause."""
     former: Alert | None = member.alert
-    if former and finding.over and member.resolved_date:
-        return set()
-    member.lapsed, member.imported = None, nights[-1].purpose == Purpose.IMPORTED
-    if former and not (former.state == ACCEPTED and finding.kind == "regression"):
-        member.resolved_date = finding.over
-    is_searching = (
-        not finding.bisection.done
-        if finding.bisection
-        else finding.kind == "failure" and not finding.by_experiment
-    )
-    # A proof is not given up for less: a search that starts again, or the history behind a carried-over alert.
-    keeps_its_cause = (member.verified and is_searching) or (member.inherited and not finding.by_experiment)
-    if former and (finding.over or keeps_its_cause):
-        return {former}
+    if (
+        former
+        and finding.over
+        and (finding.over, finding.acceptance) == (member.resolved_date, member.acceptance_id)
+    ):
+        member.resolved_date, member.resolution, member.ended_by = finding.ending or (None, None, None)
+        return former
     with session.no_autoflush:
         alert = _alert_for(session, series, member, finding)
         if hold and (alert is not former or member.verified != finding.verified):
@@ -154,20 +121,25 @@ def _update(
         _copy(finding, member)
         member.alert = alert
         session.add(member)
-    session.flush()
-    lead = max((m for m in alert.members if m.stands), key=lambda m: (m.verified, -m.id), default=member)
-    if lead is member:
+    if alert is not former:
+        session.flush()
+    if member is max(alert.members, key=lambda m: (m.verified and not m.lapsed, m.stands, -m.id)):
         alert.cause, alert.changed = (
             finding.cause,
             {name: list(both) for name, both in finding.changed.items()},
         )
-        if finding.bisection:
+        bisection = finding.bisection
+        # The search of an earlier release cannot be told again from its pairs.
+        if bisection and not (alert.bisection and bisection.proof and not bisection.proof.pairs):
             case = f"{series.environment_label} / {series.model} / {series.test_label}"
-            document = finding.bisection.replace(case=case).model_dump(mode="json")
-            session.merge(BisectionRow(id=f"alert {alert.id}", document=document))
-            session.flush()
-        alert.bisection_id = f"alert {alert.id}" if finding.bisection else None
-    return {alert, *filter(None, [former])}
+            name = f"alert {alert.id}"
+            document = bisection.replace(case=case).model_dump(mode="json")
+            alert.bisection = alert.bisection or session.get(BisectionRow, name) or BisectionRow(id=name)
+            alert.bisection.document = document
+        elif not bisection and alert.bisection:
+            session.delete(alert.bisection)
+            alert.bisection = None
+    return alert
 
 
 def _alert_for(session: Session, series: Series, member: AlertMember, finding: Finding) -> Alert:
@@ -176,25 +148,24 @@ def _alert_for(session: Session, series: Series, member: AlertMember, finding: F
     signature = _signature(finding, series.host)
     if former and former.culprit == finding.culprit and (finding.culprit or former.signature == signature):
         return former
-    found = alert_of(session, finding.kind, signature, finding.culprit, _span(finding))
-    if found and not _is_accepted_for_others(found, series):
+    if found := alert_of(session, finding.kind, signature, finding.culprit, _span(finding), member):
         return found
-    is_unexplained = former and not former.culprit
     others = [other for other in former.members if other.stands and other is not member] if former else []
-    if former and is_unexplained and (not others or (former.cause == "code" and finding.culprit)):
+    is_unexplained = former and not former.culprit
+    if (former and is_unexplained and (not others or (former.cause == "code" and finding.culprit))) or (
+        former and member.verified and len(former.members) == 1
+    ):
         alert = former
     else:
         alert = open_alert(session, finding.kind, signature)
-        if former and is_unexplained and former.state in (ACKNOWLEDGED, MUTED, ACCEPTED):
-            alert.state, alert.muted_until, alert.note = former.state, former.muted_until, former.note
+        if former and is_unexplained:  # what somebody did about the symptom holds for its cause
+            alert.note = former.note
+            alert.steps = [
+                TriageStep(at=s.at, who=s.who, action=s.action, until=s.until, note=s.note)
+                for s in former.steps
+            ]
     alert.signature, alert.culprit = signature, finding.culprit
     return alert
-
-
-def _is_accepted_for_others(alert: Alert, series: Series) -> bool:
-    """Accepting a loss whose cause is not known yet says nothing of another series, whose cause may differ."""
-    is_vague = alert.cause in ("code", "unknown") and not alert.culprit and alert.kind == "regression"
-    return alert.state == ACCEPTED and is_vague and all(m.series_id != series.id for m in alert.members)
 
 
 def _copy(finding: Finding, member: AlertMember) -> None:
@@ -202,10 +173,11 @@ def _copy(finding: Finding, member: AlertMember) -> None:
     member.first_bad_date, member.bad_result_id = first_bad.night, first_bad.result_id
     member.last_good_date = last_good.night if last_good else None
     member.good_result_id = last_good.result_id if last_good else None
-    member.baseline = change.old if change else None
     for name in ("change_pct", "low_pct", "high_pct"):
         setattr(member, name, getattr(change, name, None))
-    for name in ("status", "evidence", "provisional", "verified", "partly_mended"):
+    for name in ("status", "evidence", "provisional", "verified", "revert_pct", "machine"):
         setattr(member, name, getattr(finding, name))
+    member.resolved_date, member.resolution, member.ended_by = finding.ending or (None, None, None)
+    member.gain_date, member.partly_mended = finding.gain or (None, None)
+    member.builds, member.acceptance_id = list(finding.builds) if finding.builds else None, finding.acceptance
     member.rerunnable = finding.by_experiment and finding.cause == "code"
-    member.inherited = bool(member.inherited) and finding.inherited

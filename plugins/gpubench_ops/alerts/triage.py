@@ -1,15 +1,27 @@
-"""What a person can do with an alert or a result."""
+"""What a person can do with an alert or a result. Each step is stored, and judging never clears one."""
 
 from datetime import date
 
 from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
-from gpubench_ops.alerts.lifecycle import ACCEPTED, ACKNOWLEDGED, ACTIVE, LISTED, MUTED, OPEN, close
+from gpubench_ops.alerts.announcing import note_as_seen
+from gpubench_ops.alerts.lifecycle import (
+    ACCEPTED,
+    ACKNOWLEDGED,
+    ACTIVE,
+    LISTED,
+    MUTED,
+    REOPENED,
+    WITHDRAWN,
+    judge_again,
+    settle,
+)
 from gpubench_ops.errors import InputError
 from gpubench_ops.records import Purpose, utc_now
 from gpubench_ops.warehouse.results import whole_id
-from gpubench_ops.warehouse.tables.alerts import Alert, TriageStep, Watch
+from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember
+from gpubench_ops.warehouse.tables.facts import AcceptanceRow, TriageStep
 from gpubench_ops.warehouse.tables.results import MeasurementRow, ResultRow
 
 _LARGEST_ID = 2**31 - 1
@@ -21,35 +33,26 @@ def find_alert(session: Session, alert_id: int) -> Alert:
     return alert
 
 
-def _noted(
-    session: Session,
-    alert_id: int,
-    action: str,
-    note: str | None,
-    who: str | None,
-    states: tuple[str, ...] = ACTIVE,
-) -> Alert:
-    """Adds a step to an alert's history. The same step twice, as from a double click, is one."""
-    alert = find_alert(session, alert_id)
-    if alert.state not in states:
+def _in_state(session: Session, alert_id: int, states: tuple[str, ...]) -> Alert:
+    if (alert := find_alert(session, alert_id)).state not in states:
         raise InputError(f"alert {alert_id} is already {alert.state}")
-    last = alert.steps[-1] if alert.steps else None
-    if not (last and (last.action, last.who) == (action, who) and note in (None, last.note)):
-        alert.steps.append(TriageStep(at=utc_now(), who=who, action=action, note=note))
-    alert.note = note or alert.note
     return alert
 
 
+def _add(session: Session, alert: Alert, step: TriageStep, *, changes_something: bool = False) -> None:
+    """Adds a step to an alert's history. The same step twice, as from a double click, is one."""
+    last = alert.steps[-1] if alert.steps else None
+    is_repeat = last and (last.action, last.until, last.who) == (step.action, step.until, step.who)
+    if changes_something or not (last and is_repeat and step.note in (None, last.note)):
+        step.at = utc_now()
+        alert.steps.append(step)
+    alert.note = step.note or alert.note
+    settle(alert, utc_now().date())
+    judge_again(session, alert)
+
+
 def acknowledge(session: Session, alert_id: int, note: str | None = None, who: str | None = None) -> None:
-    alert = _noted(session, alert_id, ACKNOWLEDGED, note, who)
-    alert.state, alert.muted_until = ACKNOWLEDGED, None
-
-
-def reopen(session: Session, alert_id: int, note: str | None = None, who: str | None = None) -> None:
-    """Takes back an acknowledgement or a mute."""
-    alert = _noted(session, alert_id, "reopened", note, who)
-    alert.state, alert.muted_until = OPEN, None
-    _judge_again(session, alert)
+    _add(session, _in_state(session, alert_id, ACTIVE), TriageStep(action=ACKNOWLEDGED, note=note, who=who))
 
 
 def mute(
@@ -57,25 +60,65 @@ def mute(
 ) -> None:
     if until <= utc_now().date():
         raise InputError(f"{until} is not in the future")
-    alert = _noted(session, alert_id, f"muted until {until}", note, who)
-    alert.state, alert.muted_until = MUTED, until
-    _judge_again(session, alert)
+    _add(
+        session,
+        _in_state(session, alert_id, ACTIVE),
+        TriageStep(action=MUTED, until=until, note=note, who=who),
+    )
 
 
 def accept(session: Session, alert_id: int, note: str | None = None, who: str | None = None) -> None:
-    """Closes an alert for good. Its cause raises nothing more, on any series, and later changes count from here."""
-    alert = _noted(session, alert_id, ACCEPTED, note, who, (*LISTED, ACCEPTED))
-    close(alert, ACCEPTED)
-    _judge_again(session, alert)
+    """Accepts the alert's cause on each of its series, at the size that it shows now."""
+    alert = _in_state(session, alert_id, (*LISTED, ACCEPTED))
+    shown = [
+        member for member in alert.members if member.acceptance_id is None and member.lapsed != WITHDRAWN
+    ]
+    for member in shown:
+        session.add(acceptance := _acceptance_of(member))
+        session.flush()
+        member.acceptance_id = acceptance.id
+    _add(session, alert, TriageStep(action=ACCEPTED, note=note, who=who), changes_something=bool(shown))
+    note_as_seen(alert)
 
 
-def _judge_again(session: Session, alert: Alert) -> None:
-    series = [member.series_id for member in alert.members]
-    session.execute(update(Watch).where(Watch.series_id.in_(series)).values(stale=True))
+def _acceptance_of(member: AlertMember) -> AcceptanceRow:
+    names = ("alert_id", "series_id", "case", "status", "builds", "first_bad_date", "change_pct")
+    return AcceptanceRow(
+        **{name: getattr(member, name) for name in names},
+        kind=member.alert.kind,
+        machine=member.machine or {},
+        last_good_date=member.last_good_date or member.first_bad_date,
+        worst_pct=max(filter(None, [member.low_pct, member.high_pct]), key=abs, default=None),
+    )
 
 
-def exclude(session: Session, result_id: str, reason: str | None) -> str:
-    """Keeps a result out of every history, or with no reason lets it back in. Its id may be shortened."""
+def reopen(session: Session, alert_id: int, note: str | None = None, who: str | None = None) -> None:
+    """Takes back an acknowledgement, a mute or an acceptance."""
+    alert = _in_state(session, alert_id, (*ACTIVE, ACCEPTED))
+    ids = {member.acceptance_id for member in alert.members if member.acceptance_id}
+    if alert.state == ACCEPTED and not ids:
+        raise InputError(f"alert {alert_id} is over, and nobody accepted it")
+    ids.update(session.scalars(select(AcceptanceRow.id).filter_by(alert_id=alert.id)))
+    was_accepted = alert.state == ACCEPTED
+    for member in alert.members:
+        member.acceptance_id = None
+    step = TriageStep(action=REOPENED, takes_back=sorted(ids) or None, note=note, who=who)
+    _add(session, alert, step, changes_something=was_accepted)
+    if was_accepted:
+        note_as_seen(alert)
+
+
+def exclude(session: Session, result_id: str, note: str | None = None, who: str | None = None) -> str:
+    """Keeps a result out of every history. Its id may be shortened, and is returned whole."""
+    reason = " ".join([note or "excluded by hand", *([f"({who})"] if who else [])])
+    return _mark(session, result_id, reason, TriageStep(action="excluded", note=note, who=who))
+
+
+def include(session: Session, result_id: str, note: str | None = None, who: str | None = None) -> str:
+    return _mark(session, result_id, None, TriageStep(action="included", note=note, who=who))
+
+
+def _mark(session: Session, result_id: str, reason: str | None, step: TriageStep) -> str:
     result = session.get_one(ResultRow, whole_id(session, result_id))
     ids = [result.id]
     if (
@@ -87,5 +130,6 @@ def exclude(session: Session, result_id: str, reason: str | None) -> str:
             )
         )
     session.execute(update(MeasurementRow).where(MeasurementRow.result_id.in_(ids)).values(excluded=reason))
-    result.analysed = False
+    step.result_id, step.at, result.analysed = result.id, utc_now(), False
+    session.add(step)
     return result.id

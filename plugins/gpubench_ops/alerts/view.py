@@ -8,15 +8,16 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.alerts.kernels import kernels_slowed_between
-from gpubench_ops.alerts.lifecycle import ACCEPTED, LISTED, standing
-from gpubench_ops.alerts.neighbours import environments_that_held, settings_that_held
+from gpubench_ops.alerts.lifecycle import LISTED, RESOLVED, WITHDRAWN, standing
+from gpubench_ops.alerts.neighbours import did_not_move
 from gpubench_ops.config.alert_settings import Severity
 from gpubench_ops.records import Job, Record, Scalar, Status, Task
 from gpubench_ops.records.bisection import Bisection
 from gpubench_ops.records.measurement import point_label
 from gpubench_ops.reports.answer import kernel_line
 from gpubench_ops.runner.registry import all_suites
-from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember, BisectionRow, Watch
+from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember, Watch
+from gpubench_ops.warehouse.tables.facts import TriageStep
 from gpubench_ops.warehouse.tables.results import ResultRow, Series
 
 _CRITICAL_PCT = 10
@@ -38,11 +39,15 @@ class SeriesView(Record):
     first_bad_date: date
     last_good_date: date | None = None
     resolved_date: date | None = None
+    resolution: str | None = None  # fixed or recovered
+    ended_by: str | None = None
+    accepted: bool = False
     lapsed: str | None = None  # stale or withdrawn
     verified: bool = (
         True  # false while the alert's commit has not been measured against its parent on this series
     )
     partly_mended: str | None = None
+    revert_pct: float | None = None  # what reverting the commit on a later build gives back
     status: str | None = None
     evidence: str
     good_result_id: str | None = None
@@ -63,6 +68,11 @@ class StepView(Record):
     action: str
     note: str | None
 
+    @classmethod
+    def of(cls, step: TriageStep) -> "StepView":
+        action = f"{step.action} until {step.until}" if step.until else step.action
+        return cls(at=step.at, who=step.who, action=action, note=step.note)
+
     def __str__(self) -> str:
         said = " ".join(
             filter(
@@ -76,6 +86,7 @@ class AlertView(Record):
     id: int
     kind: str
     state: str
+    resolution: str | None = None  # fixed or recovered, once it is resolved
     severity: Severity
     provisional: bool
     cause: str
@@ -86,18 +97,20 @@ class AlertView(Record):
     note: str | None  # the latest
     triage: tuple[StepView, ...] = ()
     bisection: Bisection | None
-    held: tuple[str, ...]  # environments that ran the same test, and did not move
+    held: tuple[str, ...]  # environments whose pairs showed the same test to be `same`
     held_settings: tuple[str, ...] = ()  # the same for other settings, in the lead's own environment
     project: str | None = None  # whose builds these are, where that is known
     flags: dict[str, Scalar] = {}  # of the lead's preset
     kernels: tuple[str, ...]
+    gains: tuple[SeriesView, ...] = ()  # the series that the same commit is proven to improve
     reproduce: str | None
 
 
 def severity_of(alert: Alert) -> Severity:
     if alert.kind == "improvement":
         return "low"
-    large = any(abs(m.change_pct or 0) >= _CRITICAL_PCT and not m.provisional for m in alert.members)
+    members = [member for member in alert.members if member.is_open] or alert.members
+    large = any(abs(m.change_pct or 0) >= _CRITICAL_PCT and not m.provisional for m in members)
     host_stopped = any(member.test == Task.GPU_CHECK and member.series_id is None for member in alert.members)
     is_wrong = any(member.status == Status.WRONG_OUTPUT for member in alert.members)
     return "critical" if host_stopped or is_wrong or (large and alert.kind == "regression") else "warning"
@@ -114,9 +127,8 @@ def most_urgent_first(session: Session) -> list[Alert]:
     return sorted(session.scalars(select(Alert).where(Alert.state.in_(LISTED))), key=urgency)
 
 
-def read_bisection(session: Session, bisection_id: str | None) -> Bisection | None:
-    row = session.get(BisectionRow, bisection_id) if bisection_id else None
-    return Bisection.model_validate(row.document) if row else None
+def bisection_of(alert: Alert) -> Bisection | None:
+    return Bisection.model_validate(alert.bisection.document) if alert.bisection else None
 
 
 def _series_view(session: Session, member: AlertMember) -> SeriesView:
@@ -125,22 +137,41 @@ def _series_view(session: Session, member: AlertMember) -> SeriesView:
         series = session.get_one(Series, member.series_id)
         fields |= {"environment": series.environment, "variant": series.variant, "params": series.params}
     fields["verified"] = member.verified or not member.alert.culprit
-    if member.alert.state == ACCEPTED and member.alert.kind != "failure":
-        fields["resolved_date"] = None  # release 0.1.0 stored the day of accepting there
-    return SeriesView(**fields)
+    return SeriesView(**fields, accepted=member.acceptance_id is not None)
+
+
+def _resolution(alert: Alert) -> str | None:
+    """It is fixed if that was shown on every series that its cause was proven on."""
+    ended = [member for member in alert.members if member.resolved_date]
+    known = [member for member in ended if member.verified] or ended
+    is_fixed = all(member.resolution == "fixed" for member in known)
+    return None if alert.state != RESOLVED else "fixed" if is_fixed else "recovered"
+
+
+def _gains(session: Session, alert: Alert) -> list[SeriesView]:
+    if not alert.culprit or alert.kind == "improvement":
+        return []
+    query = select(AlertMember).join(Alert).where(Alert.culprit == alert.culprit, Alert.kind == "improvement")
+    members = session.scalars(
+        query.where(AlertMember.verified, AlertMember.lapsed.is_distinct_from(WITHDRAWN))
+    )
+    return sorted(
+        (_series_view(session, member) for member in members), key=lambda one: -abs(one.change_pct or 0)
+    )
 
 
 def view_alert(session: Session, alert: Alert, *, brief: bool = False) -> AlertView:
     """A `brief` view is for a list: it does not say what held, which takes every neighbour's history."""
     members = sorted(
-        alert.members, key=lambda m: (not m.stands, not m.verified, -abs(m.change_pct or 0), m.id)
+        alert.members, key=lambda m: (not m.is_open, not m.stands, -abs(m.change_pct or 0), m.id)
     )
     lead = members[0] if members else None
-    bisection = read_bisection(session, alert.bisection_id)
+    bisection = bisection_of(alert)
     changed = dict(alert.changed)
-    if bisection and bisection.culprit:
+    if bisection and bisection.culprit and alert.cause == "code":
         changed["build"] = (bisection.culprit.against, bisection.culprit.commit)
-    is_regression, moved = alert.kind == "regression", {member.environment for member in members}
+    is_regression, moved = alert.kind == "regression", {member.series_id for member in members}
+    held = did_not_move(session, lead, moved) if lead and is_regression and not brief else ((), ())
     kernels = (
         kernels_slowed_between(session, members, changed["build"])
         if is_regression and "build" in changed
@@ -152,22 +183,31 @@ def view_alert(session: Session, alert: Alert, *, brief: bool = False) -> AlertV
             name: getattr(alert, name)
             for name in ("id", "kind", "state", "cause", "opened_at", "muted_until", "note")
         },
-        triage=tuple(StepView.model_validate(step, from_attributes=True) for step in alert.steps),
+        triage=tuple(map(StepView.of, alert.steps)),
+        resolution=_resolution(alert),
+        gains=tuple(_gains(session, alert)),
         severity=severity_of(alert),
         provisional=bool(members) and all(member.provisional for member in standing(alert) or members),
         changed=changed,
         series=tuple(_series_view(session, member) for member in members),
         bisection=bisection,
-        held=environments_that_held(session, lead, moved) if lead and is_regression and not brief else (),
-        held_settings=settings_that_held(session, lead, {member.series_id for member in members})
-        if lead and is_regression and not brief
-        else (),
+        held=tuple(name for name in held[0] if all(name != member.environment for member in members)),
+        held_settings=held[1],
         project=_project_of(job),
         flags=job.flags if job else {},
         kernels=tuple(map(kernel_line, kernels[:_KERNELS_SHOWN])),
         reproduce=_reproduce(session, lead, job, changed.get("build") if alert.cause == "code" else None)
         if lead
         else None,
+    )
+
+
+def triage_of_result(session: Session, result_id: str) -> list[StepView]:
+    return list(
+        map(
+            StepView.of,
+            session.scalars(select(TriageStep).filter_by(result_id=result_id).order_by(TriageStep.id)),
+        )
     )
 
 

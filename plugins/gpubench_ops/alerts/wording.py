@@ -1,5 +1,7 @@
 """An alert in words."""
 
+from itertools import islice
+
 from gpubench_ops.alerts.view import AlertView, SeriesView
 from gpubench_ops.records.bisection import Bisection
 from gpubench_ops.records.commits import short
@@ -29,13 +31,42 @@ def series_line(series: SeriesView) -> str:
 def remarks(series: SeriesView) -> list[str]:
     """Returns what has become of one of an alert's series."""
     if series.resolved_date:
-        return [f"over on {series.resolved_date}"]
+        return [f"{series.resolution or 'over'} on {series.resolved_date}"]
     if series.lapsed:
         return [
             "no longer measured" if series.lapsed == "stale" else "withdrawn: the evidence no longer shows it"
         ]
-    unverified = ["unverified: not yet measured at this commit"] * (not series.verified)
-    return unverified + [f"partly mended by {series.partly_mended}"] * bool(series.partly_mended)
+    said = {
+        "accepted": series.accepted,
+        "unverified: not yet measured at this commit": not series.verified,
+        f"since then {series.partly_mended}": series.partly_mended,
+        f"reverting the commit on a later build gives back {series.revert_pct or 0:.1f}%": series.revert_pct,
+    }
+    return [remark for remark, holds in said.items() if holds]
+
+
+def cause_line(alert: AlertView) -> str:
+    bisection = alert.bisection
+    if bisection and alert.cause == "code":
+        return f"code, {bisection_line(bisection)}"
+    if bisection and bisection.culprit:
+        return f"{alert.cause}, which slows only builds from {bisection_line(bisection)}"
+    return alert.cause
+
+
+def ending_line(alert: AlertView) -> str | None:
+    """Says how a resolved alert ended."""
+    ended = (series for series in alert.series if series.resolution == alert.resolution and series.ended_by)
+    return alert.resolution and " ".join(
+        [alert.resolution, *(str(series.ended_by) for series in islice(ended, 1))]
+    )
+
+
+def gains_line(alert: AlertView) -> str:
+    lines = (
+        f"{s.model} / {s.test_label}: {s.metric} {s.change_pct:+.1f}%" for s in alert.gains[:_SERIES_SHOWN]
+    )
+    return "; ".join(lines)
 
 
 def bisection_line(bisection: Bisection) -> str:
@@ -53,7 +84,7 @@ def bisection_line(bisection: Bisection) -> str:
 
 
 def _cause(alert: AlertView) -> str:
-    if alert.bisection and alert.bisection.culprit:
+    if alert.bisection and alert.bisection.culprit and alert.cause == "code":
         own = f"{alert.project} " * (alert.project not in (None, "llama.cpp"))
         return f"{own}commit {short(alert.bisection.culprit.commit)} ({alert.bisection.culprit.subject})"
     if alert.cause == "unknown":
@@ -85,9 +116,7 @@ def title(alert: AlertView) -> str:
 
 
 def body(alert: AlertView, link: str | None) -> str:
-    lines = [f"Cause: {alert.cause}"]
-    if alert.bisection and alert.cause == "code":
-        lines[0] += f", {bisection_line(alert.bisection)}"
+    lines = [f"Ended: {ending_line(alert)}"] * bool(alert.resolution) + [f"Cause: {cause_line(alert)}"]
     changes = [f"{name} {short(old)} -> {short(new)}" for name, (old, new) in alert.changed.items()]
     if alert.kind != "missing":
         lines.append(f"Changed: {'; '.join(changes) or 'nothing that gpubench records'}")
@@ -96,6 +125,7 @@ def body(alert: AlertView, link: str | None) -> str:
     if len(alert.series) > _SERIES_SHOWN:
         lines.append(f"- and {len(alert.series) - _SERIES_SHOWN} more")
     extras = {
+        "The same commit gains": gains_line(alert),
         "Did not move in": ", ".join(alert.held),
         "Did not move under": "; ".join(alert.held_settings),
         "Kernels that slowed": "; ".join(alert.kernels),

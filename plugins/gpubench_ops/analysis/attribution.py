@@ -44,6 +44,11 @@ def is_known_field(name: str) -> bool:
     return name in _CAUSE_OF_FIELD
 
 
+def is_apart_from_the_build(name: str) -> bool:
+    """Tells whether a field is the same for any two builds that run side by side."""
+    return name == "variables" or _CAUSE_OF_FIELD.get(name) in ("driver", "host")
+
+
 def changed_fields(
     old: Mapping[str, str | None], new: Mapping[str, str | None]
 ) -> dict[str, tuple[str, str]]:

@@ -5,15 +5,14 @@ from collections.abc import Sequence
 from gpubench_ops.analysis.sequential import log_odds
 from gpubench_ops.records.control import Expectation
 
-# The log odds of a change above which the pairs go on. It trades the GPU time of quiet nights against the nights
-# that a 2% step takes. Tuned, on benchmarks/simulated_lab.py.
-_WORTH_A_LOOK = 0.1
+# The log odds of a change above which a night's pairs go on, and those above which further pairs do. They trade the
+# GPU time of quiet nights against the nights that a 2% step takes. Tuned, on benchmarks/simulated_lab.py.
+_WORTH_A_LOOK, _GIVE_UP = 0.1, -0.5
 MOST_NIGHTLY_PAIRS = 3  # further ones wait until every case has had its turn
 
 
 def looks_changed(differences: Sequence[float], expected: Expectation) -> bool:
     """This is the lower bound of Wald's sequential probability ratio test, in both directions."""
     unexpected = [difference - expected.difference for difference in differences]
-    return any(
-        log_odds(unexpected, size, expected.noise) > _WORTH_A_LOOK for size in (expected.loss, -expected.gain)
-    )
+    bound = _WORTH_A_LOOK if len(differences) <= MOST_NIGHTLY_PAIRS else _GIVE_UP
+    return any(log_odds(unexpected, size, expected.noise) > bound for size in (expected.loss, -expected.gain))

@@ -2,8 +2,8 @@
 
 import logging
 
-from gpubench_ops.analysis.verdict.evidence import Request
-from gpubench_ops.analysis.verdict.failures import FailureSearch, Symptom
+from gpubench_ops.analysis.verdict.failure_search import FailureSearch, Symptom
+from gpubench_ops.analysis.verdict.findings import Request
 from gpubench_ops.analysis.verdict.search import Search
 from gpubench_ops.analysis.verdict.trials import Trials
 from gpubench_ops.experiments.builds import at_commit, commits_between
@@ -27,20 +27,20 @@ def bisect(experimenter: Experimenter, ends: Experiment, point: Point, change: C
             Bisection(case=case, good=good, bad=bad, conclusion="the source has no git history to search")
         ]
     pairs = [BuildPair(job.night, Purpose.BISECTION, good, bad, *pair) for pair in ends.pairs[point]]
-    experiments = {(good, bad): ends}
+    experiments, ranges = {(good, bad): ends}, {(good, bad): commits}
     min_change = max(metric.min_change_pct / 100, metric.min_change / abs(change.old) if change.old else 0)
     failure = change.new_basis.failure if change.new is None else None
     while True:
-        trials = Trials(pairs, metric, min_change)
+        trials = Trials([(pair, 0) for pair in pairs], metric, min_change)
         if failure:
             failing = FailureSearch(
-                commits, trials, Symptom(failure, change.new_basis.failures / change.pairs)
-            )
+                commits, trials, Symptom(failure, change.new_basis.failures / change.pairs), ranges
+            ).run()
             request, found = failing.request, [failing.bisection.replace(case=case)]
         else:
-            search = Search(commits, trials)
+            search = Search(commits, trials, ranges).run()
             losses = sorted(
-                (s for s in search.steps if s.trial.direction > 0),
+                (s for s in search.spans if s.trial.direction > 0),
                 key=lambda s: (not s.is_culprit, -s.trial.size),
             )
             request, found = search.request, [search.bisection(step, case) for step in losses]
@@ -48,7 +48,10 @@ def bisect(experimenter: Experimenter, ends: Experiment, point: Point, change: C
             return found or [
                 Bisection(case=case, good=good, bad=bad, conclusion="more pairs did not bear the change out")
             ]
-        pairs += _measured(experimenter, job, request, experiments)
+        if request.aim == "list":
+            ranges[request.old, request.new] = commits_between(job, request.old, request.new)
+        else:
+            pairs += _measured(experimenter, job, request, experiments)
 
 
 def _measured(

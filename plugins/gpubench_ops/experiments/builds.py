@@ -7,8 +7,8 @@ from gpubench_ops.errors import BuildFailed, JobFailed
 from gpubench_ops.llama import kept
 from gpubench_ops.llama.build.git_mirror import GitMirror
 from gpubench_ops.llama.build.source import revision_of
-from gpubench_ops.records import Job
-from gpubench_ops.records.commits import SNAPSHOT_PREFIX
+from gpubench_ops.records import Job, Recipe
+from gpubench_ops.records.commits import SNAPSHOT_PREFIX, same_commit
 
 
 def at_commit(job: Job, commit: str) -> Job:
@@ -31,10 +31,28 @@ def sides_of(job: Job, old: str, new: str) -> tuple[Job, Job]:
     return at_commit(job, old), at_commit(job, new)
 
 
+def _with_history(job: Job, *builds: str) -> Recipe | None:
+    recipe = job.environment.recipe
+    has_none = (
+        not recipe or recipe.source.archive or any(build.startswith(SNAPSHOT_PREFIX) for build in builds)
+    )
+    return None if has_none else recipe
+
+
+def reverted(job: Job, commit: str, build: str) -> str | None:
+    """Returns the name of a build with a commit taken out, which is its own if it lacks it. None if git cannot."""
+    if not (recipe := _with_history(job, commit, build)):
+        return None
+    try:
+        revision = GitMirror(recipe.source).reverted(commit, build)
+    except JobFailed:
+        return None
+    return None if revision is None else build if same_commit(revision.commit, build) else revision.commit
+
+
 def commits_between(job: Job, old: str, new: str) -> list[Commit]:
     """Returns the commits from one build to another, or none if they have no git history. Raises JobFailed."""
-    recipe = job.environment.recipe
-    if not recipe or recipe.source.archive or any(build.startswith(SNAPSHOT_PREFIX) for build in (old, new)):
+    if not (recipe := _with_history(job, old, new)):
         return []
     mirror = GitMirror(recipe.source)
     try:
@@ -45,5 +63,6 @@ def commits_between(job: Job, old: str, new: str) -> list[Commit]:
     names = [old, *(revision.commit for revision in revisions[1:-1]), new]
     children = [True, *(later.parent == earlier.commit for earlier, later in pairwise(revisions))]
     return [
-        Commit(n, r.commit, r.subject, child) for n, r, child in zip(names, revisions, children, strict=True)
+        Commit(n, r.commit, r.subject, child, r.merged)
+        for n, r, child in zip(names, revisions, children, strict=True)
     ]

@@ -64,18 +64,17 @@ def investigate(config: Config, warehouse: Warehouse, place: Place, *, within_wi
     with warehouse.reading() as session:
         deadline = _deadline(session, config, place[0], within_window=within_window)
         build_cache.protect(needed_builds(session))
+    experimenter = Experimenter(config, spool_folder(), deadline, gated=False, warms_up=False)
+    investigator = Investigator(experimenter, warehouse, *place)
     try:
         if utc_now() < deadline:
             with host_taken(config, place[0], Purpose.CONFIRMATION, spool_folder()):
-                Investigator(
-                    Experimenter(config, spool_folder(), deadline, gated=False, warms_up=False),
-                    warehouse,
-                    *place,
-                ).run()
+                investigator.run()
     except OutOfTime as reason:
         log.info("Still undecided, and goes on next night: %s", reason)
     load_spool(warehouse)
     judge_new_results(warehouse, config.alerts)
+    investigator.run(with_the_gpu=False)  # what git can tell takes none of the night
     with warehouse.writing() as session:
         for alert in active_alerts(session):
             if any((member.host, member.gpu) == place for member in alert.members):

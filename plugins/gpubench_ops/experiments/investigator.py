@@ -11,9 +11,9 @@ from typing import NamedTuple
 from sqlalchemy import select
 
 from gpubench_ops.alerts.detection import judge_new_results
-from gpubench_ops.analysis.verdict.evidence import Request
+from gpubench_ops.analysis.verdict.findings import Request
 from gpubench_ops.errors import JobFailed
-from gpubench_ops.experiments.builds import commits_between, sides_of
+from gpubench_ops.experiments.builds import commits_between, reverted, sides_of
 from gpubench_ops.experiments.loop import Experiment, Experimenter
 from gpubench_ops.experiments.stored_jobs import job_of
 from gpubench_ops.night.spool import load_spool
@@ -22,12 +22,12 @@ from gpubench_ops.records.commits import short
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.cases import read_case_pasts
 from gpubench_ops.warehouse.results import point_of
-from gpubench_ops.warehouse.tables.alerts import CommitRange, Watch
+from gpubench_ops.warehouse.tables.alerts import CommitRange, RevertRow, Watch
 from gpubench_ops.warehouse.tables.results import ResultRow, Series
 
 log = logging.getLogger(__name__)
 
-_PURPOSES = {"search": Purpose.BISECTION, "link": Purpose.CONTROL}
+_PURPOSES = {"search": Purpose.BISECTION, "retest": Purpose.BISECTION, "link": Purpose.CONTROL}
 # Enough for a clear culprit, and few enough that one noisy series cannot take the whole night.
 _STEPS_A_TURN = 40
 # No verdict needs so many of one request. A series that still asks is not getting its results.
@@ -67,9 +67,9 @@ class Investigator:
         with warehouse.reading() as session:
             self._pasts = read_case_pasts(session, host, date.max)
 
-    def run(self) -> None:
+    def run(self, *, with_the_gpu: bool = True) -> None:
         """Raises OutOfTime. What was measured is stored, so any later night goes on from there."""
-        while wanted := self._wanted():
+        while wanted := [one for one in self._wanted() if with_the_gpu or not one.request.needs_a_gpu]:
             first = min(wanted, key=self._turn)
             together = [
                 one for one in wanted if (one.case, *one.request[:3]) == (first.case, *first.request[:3])
@@ -113,10 +113,11 @@ class Investigator:
         slowness = int(math.log(max(seconds / _QUICK_S, 1), _SLOWER))
         aim, turns = wanted.request.aim, self._steps[wanted.series.id] // _STEPS_A_TURN
         return (
+            wanted.request.needs_a_gpu,
             aim == "link",
             turns,
             slowness,
-            aim not in ("list", "search"),
+            aim != "search",
             -wanted.size_pct,
             wanted.series.id,
         )
@@ -128,14 +129,17 @@ class Investigator:
         points = [point_of(one.series) for one in together]
         job, (aim, old, new, count) = self._jobs[first.result_id].replace(points=points), first.request
         job = job.replace(purpose=_PURPOSES.get(aim, Purpose.CONFIRMATION))
-        if aim == "list":
-            commits = [list(commit) for commit in commits_between(job, old, new)]
-            with self._warehouse.writing() as session:
-                session.merge(
-                    CommitRange(
-                        environment=CommitRange.key_of(first.series), old=old, new=new, commits=commits
-                    )
+        if not first.request.needs_a_gpu:
+            key = CommitRange.key_of(first.series)
+            row = (
+                CommitRange(
+                    environment=key, old=old, new=new, commits=list(map(list, commits_between(job, old, new)))
                 )
+                if aim == "list"
+                else RevertRow(environment=key, culprit=old, onto=new, reverted=reverted(job, old, new))
+            )
+            with self._warehouse.writing() as session:
+                session.merge(row)
                 for one in together:
                     session.get_one(Watch, one.series.id).stale = True
         elif aim == "rerun":

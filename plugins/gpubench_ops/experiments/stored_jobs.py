@@ -5,6 +5,7 @@ from sqlalchemy.orm import Session
 from gpubench_ops.config import Config
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.night.cases import with_project
+from gpubench_ops.night.model_names import as_it_is_now
 from gpubench_ops.records import Job, Status
 from gpubench_ops.warehouse.results import read_result
 
@@ -22,6 +23,7 @@ def job_of(session: Session, config: Config, result_id: str) -> Job:
         {*environment.programs, *job.environment.programs}
     )  # its suite may have left the config
     job = with_project(config, job.replace(environment=environment.replace(programs=programs)))
+    job = job.replace(model=as_it_is_now(job.host, config.hosts[job.host].models, job.model))
     revision, recipe = job.revision, job.environment.recipe
     if revision and recipe:
         revision = revision.replace(source=recipe.source)

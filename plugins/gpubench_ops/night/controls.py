@@ -1,12 +1,11 @@
-"""Gives each of a night's jobs its control: the same earlier build as before, for as long as that runs."""
+"""Gives each of a night's jobs its control: the same recent build as before, or else last night's."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from gpubench_ops.alerts.lifecycle import ACCEPTED
+from gpubench_ops.analysis.attribution import changed_fields
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.llama import kept
 from gpubench_ops.llama.build.source import revision_of
@@ -16,9 +15,11 @@ from gpubench_ops.records.commits import same_commit
 from gpubench_ops.records.control import Control, Outlook
 from gpubench_ops.runner.registry import all_suites, runs_a_build
 from gpubench_ops.warehouse.history import HISTORY_ID
-from gpubench_ops.warehouse.loading import series_key
-from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember, Watch
+from gpubench_ops.warehouse.loading import series_identity, series_key
+from gpubench_ops.warehouse.tables.alerts import AlertMember, Watch
 from gpubench_ops.warehouse.tables.results import ResultRow, Series
+
+_SAME_CASE = ("host", "gpu", "environment", "variant", "suite", "model")  # but for its settings
 
 
 def with_controls(session: Session, jobs: Sequence[Job], surveys: Surveys) -> list[Job]:
@@ -30,8 +31,7 @@ def with_accepted_output(session: Session, jobs: Sequence[Job]) -> list[Job]:
     query = (
         select(ResultRow.case, ResultRow.job_id)
         .join(AlertMember, AlertMember.bad_result_id == ResultRow.id)
-        .join(Alert)
-        .where(Alert.state == ACCEPTED, AlertMember.status == Status.WRONG_OUTPUT.value)
+        .where(AlertMember.acceptance_id.is_not(None), AlertMember.status == Status.WRONG_OUTPUT.value)
         .where(AlertMember.resolved_date.is_(None), AlertMember.lapsed.is_(None))
     )
     accepted = dict(session.execute(query.order_by(ResultRow.night)).all())
@@ -42,32 +42,53 @@ def with_accepted_output(session: Session, jobs: Sequence[Job]) -> list[Job]:
 
 
 def _outlooks(session: Session, job: Job) -> dict[Point, Outlook]:
+    """A case that has none, as when its preset was edited, takes those of the model's other cases."""
     if job.source_error or not (all_suites()[job.suite].has_control and runs_a_build(job)):
         return {}
     points = {series_key(job, point): point for point in job.points if point.watched}
     query = (
-        select(Series.key, Watch.outlook)
+        select(Series, Watch.outlook)
         .join(Watch, Watch.series_id == HISTORY_ID)
-        .where(Series.key.in_(points))
+        .where(Watch.outlook.is_not(None))
     )
-    return {
-        points[key]: Outlook.model_validate(outlook) for key, outlook in session.execute(query) if outlook
-    }
+    own = session.execute(query.where(Series.key.in_(points))).all()
+    if own or not points:
+        return {points[series.key]: Outlook.model_validate(outlook) for series, outlook in own}
+    identity = series_identity(job, job.points[0])
+    query = query.where(*(getattr(Series, name) == identity[name] for name in _SAME_CASE))
+    others = [(series, Outlook.model_validate(outlook)) for series, outlook in session.execute(query)]
+    found = {}
+    for point in points.values():
+        alike = (
+            (outlook.night, series.test == point.test, outlook)
+            for series, outlook in others
+            if series.metric == point.metric
+        )
+        if nearest := max(alike, key=lambda one: one[:2], default=None):
+            found[point] = nearest[2].replace(
+                expectation=nearest[2].expectation.replace(difference=0, fewest_pairs=2)
+            )
+    return found
 
 
 def _control(job: Job, outlooks: dict[Point, Outlook], surveys: Surveys) -> Control | None:
-    """A case's points share their processes, so a build that fails on one of them is the control of none."""
-    unusable = {build for outlook in outlooks.values() for build in outlook.unusable}
-    present = Counter(outlook.control for outlook in outlooks.values() if outlook.control)
-    # Those whose control has just failed know best which build came before that.
-    ranked = sorted(outlooks.values(), key=lambda outlook: bool(outlook.control))
+    """A case's points share their processes, so its control moves on when any needs that, and none is unsettled."""
+    if not outlooks:
+        return None
+    last_night = max(outlook.night for outlook in outlooks.values())
+    current = [outlook for outlook in outlooks.values() if outlook.night == last_night]
+    deciding = [outlook for outlook in current if outlook.is_unsettled] or current
+    survey, present = surveys.of(job), list(dict.fromkeys(outlook.control for outlook in deciding))
+    # On a new machine only last night's build shows the step that the user feels.
+    stays = len(present) == 1 and not any(changed_fields(outlook.machine, survey) for outlook in current)
     builds = [
-        *(build for build, _ in present.most_common()),
-        *(b for outlook in ranked for b in outlook.candidates),
+        *(present if stays else ()),
+        *(build for outlook in current for build in outlook.candidates),
+        *present,
     ]
-    for build in (build for build in dict.fromkeys(builds) if build not in unusable):
-        tonight = job.revision.commit if job.revision else surveys.of(job).get("build", "")
-        if same_commit(build, tonight):
+    unusable = {build for outlook in current for build in outlook.unusable}
+    for build in (build for build in dict.fromkeys(builds) if build and build not in unusable):
+        if same_commit(build, job.revision.commit if job.revision else survey.get("build", "")):
             return None  # there is nothing to tell apart
         try:
             revision = revision_of(job.revision.source, build) if job.revision else None

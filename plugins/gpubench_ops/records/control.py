@@ -1,5 +1,7 @@
 """The control of a nightly job, and what earlier nights say its pairs should show."""
 
+from datetime import date
+
 from gpubench_ops.records.base import Record
 from gpubench_ops.records.environment import Revision
 from gpubench_ops.records.measurement import Point
@@ -18,8 +20,11 @@ class Expectation(Record):
 class Outlook(Record):
     """What the next night's plan needs to know of one series."""
 
-    control: str | None = None  # None if it has had none yet, or that one no longer runs
-    candidates: tuple[str, ...] = ()  # for a new control, the best first
+    night: date  # of its latest value
+    machine: dict[str, str] = {}  # that night's fingerprint fields, of which a change is a change of machine
+    control: str | None = None  # None if it is to move on
+    is_unsettled: bool = False  # its latest pairs look changed, and only this control can prove it
+    candidates: tuple[str, ...] = ()  # for a new control: last night's build, then those before it
     unusable: tuple[str, ...] = ()
     needed: tuple[str, ...] = ()  # the builds that later experiments will want
     expectation: Expectation

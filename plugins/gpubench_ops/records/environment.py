@@ -40,6 +40,7 @@ class Revision(Record):
     commit: str
     subject: str | None = None
     parent: str | None = None  # the first one
+    merged: str | None = None  # the second, of a merge
     committed_at: datetime | None = None
 
 

@@ -4,7 +4,7 @@ from datetime import date, timedelta
 from typing import Any, NamedTuple
 
 from gpubench_ops.records.base import utc_now
-from gpubench_ops.records.change import Observation
+from gpubench_ops.records.change import Change, Observation
 from gpubench_ops.records.status import Purpose, Status
 
 
@@ -14,7 +14,7 @@ def latest_possible_night() -> date:
 
 
 class Night(NamedTuple):
-    """A night's latest valid attempt, or its latest attempt if none was valid."""
+    """One attempt at a series. A night's point is its latest valid attempt, or its latest if none was valid."""
 
     night: date
     value: float | None
@@ -45,6 +45,37 @@ class BuildPair(NamedTuple):
     old: Observation
     new: Observation
     result_ids: tuple[str, str] = ("", "")
+    fingerprint_ids: tuple[str, str] = ("", "")
 
     def reversed(self) -> "BuildPair":
-        return BuildPair(self.night, self.purpose, self.new_build, self.old_build, self.new, self.old)
+        sides = self.new_build, self.old_build, self.new, self.old
+        return BuildPair(self.night, self.purpose, *sides, self.result_ids[::-1], self.fingerprint_ids[::-1])
+
+
+class Step(NamedTuple):
+    """A proven effect on one series: two builds differ by `change`, on the machine of this fingerprint.
+
+    One that an earlier release proved names no results, and has the series' `first_bad` night instead. If that
+    release found it in the history, its sides are the nights before and after, and not builds.
+    """
+
+    old_build: str | None
+    new_build: str | None
+    fingerprint_id: str
+    night: date
+    change: Change
+    result_ids: frozenset[str] = frozenset()
+    first_bad: date | None = None
+
+
+class Acceptance(NamedTuple):
+    """What a person was shown of one series when they accepted an alert: a cause, and its size."""
+
+    id: int
+    kind: str
+    status: str | None
+    builds: tuple[str, str] | None  # between which the code was, or may have been, at fault
+    machine: dict[str, str]  # the machine's new fields, if it was or may have been
+    nights: tuple[date, date]  # the last good one, and the first bad
+    change_pct: float | None = None
+    worst_pct: float | None = None  # the far end of its interval

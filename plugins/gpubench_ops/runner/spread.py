@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
+UNSTABLE = "unstable"
 _WITHIN_PROCESS = 0.05  # a round number, not fitted to data
 _BETWEEN_PROCESSES = 0.10  # token generation differs by 6% between processes on an idle H100
 
@@ -21,4 +22,4 @@ def spread_marks(samples: Sequence[Sequence[float]]) -> list[str]:
     """Returns the mark `unstable` if the samples vary too much within processes or between them."""
     within = statistics.median(_relative_spread(_after_start(process)) for process in samples)
     between = _relative_spread([statistics.median(process) for process in samples])
-    return ["unstable"] if within > _WITHIN_PROCESS or between > _BETWEEN_PROCESSES else []
+    return [UNSTABLE] if within > _WITHIN_PROCESS or between > _BETWEEN_PROCESSES else []

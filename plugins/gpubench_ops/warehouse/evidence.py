@@ -1,22 +1,24 @@
-"""Reads all that was measured of some series: their nights, their attempts, and their pairs of builds."""
+"""Reads all that was measured of some series: their nights, their processes, and their pairs of builds."""
 
+import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import date
 from typing import Any
 
 from sqlalchemy import select
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import InstrumentedAttribute, Session
 
 from gpubench_ops.records import WATCHED_PURPOSES, Purpose, Status
 from gpubench_ops.records.change import Observation
 from gpubench_ops.records.history import BuildPair, Night
+from gpubench_ops.runner.spread import UNSTABLE
 from gpubench_ops.warehouse.history import nights_of, read_attempts
 from gpubench_ops.warehouse.tables.results import FingerprintRow, MeasurementRow, ResultRow, Series
 
 EVIDENCE_PURPOSES = (*WATCHED_PURPOSES, Purpose.CONTROL, Purpose.CONFIRMATION, Purpose.BISECTION)
 _IDS_AT_ONCE = 500
+_NIGHT_FIELDS = len(Night._fields)
 
 
 @dataclass
@@ -24,8 +26,8 @@ class Measured:
     """One history's part of an Evidence."""
 
     nights: list[Night]
-    attempts: dict[date, list[Status | None]] = field(default_factory=lambda: defaultdict(list))
-    reruns: dict[date, list[Observation]] = field(default_factory=lambda: defaultdict(list))
+    excluded: list[Night]
+    processes: list[Night] = field(default_factory=list)
     pairs: list[BuildPair] = field(default_factory=list)
 
 
@@ -33,29 +35,43 @@ def read_measured(
     session: Session, history_ids: Sequence[int]
 ) -> tuple[dict[int, Measured], dict[str, dict[str, str]]]:
     """Returns each history's measurements, and the fingerprints that they name."""
-    more = (ResultRow.experiment, ResultRow.pair, ResultRow.side, ResultRow.side_build)
-    attempts = read_attempts(session, history_ids, EVIDENCE_PURPOSES, more)
-    wanted = list({row[7] for rows in attempts.values() for row in rows})
-    fingerprints = {
-        id_: fields
-        for start in range(0, len(wanted), _IDS_AT_ONCE)
-        for id_, fields in session.connection().execute(
-            select(FingerprintRow.id, FingerprintRow.fields).where(
-                FingerprintRow.id.in_(wanted[start : start + _IDS_AT_ONCE])
-            )
-        )
-    }
-    return {id_: _measured(attempts[id_], fingerprints) for id_ in history_ids}, fingerprints
+    row = MeasurementRow
+    more = (row.id, row.excluded, ResultRow.experiment, ResultRow.pair, ResultRow.side, ResultRow.side_build)
+    attempts = read_attempts(session, history_ids, EVIDENCE_PURPOSES, more, with_excluded=True)
+    every = [one for rows in attempts.values() for one in rows]
+    fingerprints = _by_id(session, FingerprintRow.id, FingerprintRow.fields, list({one[7] for one in every}))
+    # Only where a result's processes disagree does it matter what each gave.
+    unstable = [one[9] for one in every if UNSTABLE in one[5] and one[8] == Purpose.NIGHTLY and not one[11]]
+    samples = _by_id(session, row.id, row.samples, unstable)
+    return {id_: _measured(attempts[id_], fingerprints, samples) for id_ in history_ids}, fingerprints
 
 
-def _measured(rows: Sequence[Sequence[Any]], fingerprints: dict[str, dict[str, str]]) -> Measured:
-    attempts = [Night(*row[:9]) for row in rows]
-    measured = Measured(nights_of(one for one in attempts if one.purpose in WATCHED_PURPOSES))
+def _by_id(
+    session: Session, key: InstrumentedAttribute[Any], column: InstrumentedAttribute[Any], ids: Sequence[Any]
+) -> dict[Any, Any]:
+    queries = (
+        select(key, column).where(key.in_(ids[at : at + _IDS_AT_ONCE]))
+        for at in range(0, len(ids), _IDS_AT_ONCE)
+    )
+    return {id_: value for query in queries for id_, value in session.connection().execute(query)}
+
+
+def _measured(
+    rows: Sequence[Sequence[Any]],
+    fingerprints: dict[str, dict[str, str]],
+    samples: Mapping[int, list[list[float]]],
+) -> Measured:
+    attempts: list[tuple[Any, ...]] = [(Night(*row[:_NIGHT_FIELDS]), *row[_NIGHT_FIELDS:]) for row in rows]
+    watched = [(one, excluded) for one, _, excluded, *_ in attempts if one.purpose in WATCHED_PURPOSES]
+    measured = Measured(
+        nights_of(one for one, excluded in watched if not excluded),
+        [one._replace(value=None) for one in nights_of(one for one, excluded in watched if excluded)],
+    )
     builds = {night.night: fingerprints[night.fingerprint_id].get("build") for night in measured.nights}
     sides: dict[tuple[str, int], dict[str, tuple[Night, str, Observation]]] = defaultdict(dict)
-    for one, (experiment, pair, side, side_build) in zip(attempts, (row[9:] for row in rows), strict=True):
-        if experiment and pair is None:
-            continue  # it only pools a night's processes, which have rows of their own
+    for one, id_, excluded, experiment, pair, side, side_build in attempts:
+        if excluded or (experiment and pair is None):
+            continue  # the latter only pools a night's processes, which have rows of their own
         failure = Status(one.status) if one.failed else None
         build = side_build or fingerprints[one.fingerprint_id].get("build")
         is_rerun = (
@@ -64,20 +80,22 @@ def _measured(rows: Sequence[Sequence[Any]], fingerprints: dict[str, dict[str, s
         # A source that could not be fetched was not tried.
         is_tried = (failure or one.value is not None) and (build or failure is not Status.BUILD_FAILED)
         if is_tried and (is_rerun or one.purpose in WATCHED_PURPOSES):
-            measured.attempts[one.night].append(failure)
-        if experiment or is_rerun:
-            reason = one.quarantine or one.reason
-            seen = Observation(one.value if one.valid else None, one.night, build, (), failure, reason)
-            if experiment:
-                sides[experiment, pair][side] = (one, build or "", seen)
-            else:
-                measured.reruns[one.night].append(seen)
+            each = samples.get(id_) if one.valid else None
+            measured.processes += (
+                [one._replace(value=statistics.median(own)) for own in each] if each else [one]
+            )
+        if experiment:
+            seen = Observation(
+                one.value if one.valid else None, one.night, build, (), failure, one.quarantine or one.reason
+            )
+            sides[experiment, pair][side] = (one, build or "", seen)
     for both in (both for both in sides.values() if len(both) == 2):
         (old, old_build, before), (new, new_build, after) = both["old"], both["new"]
-        ids = old.result_id, new.result_id
+        ids = (old.result_id, new.result_id), (old.fingerprint_id, new.fingerprint_id)
         measured.pairs.append(
-            BuildPair(new.night, Purpose(new.purpose), old_build, new_build, before, after, ids)
+            BuildPair(new.night, Purpose(new.purpose), old_build, new_build, before, after, *ids)
         )
+    measured.processes.sort(key=lambda one: one.night)
     return measured
 
 

@@ -1,11 +1,13 @@
 """The watched history of a series: one point a night."""
 
+import json
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from datetime import date
+from functools import lru_cache
 from typing import Any
 
-from sqlalchemy import ColumnElement, false, func, or_, select
+from sqlalchemy import ColumnElement, Text, cast, false, func, or_, select, true
 from sqlalchemy.orm import Session
 
 from gpubench_ops.records import WATCHED_PURPOSES, Purpose, Status
@@ -17,6 +19,7 @@ from gpubench_ops.warehouse.tables.results import FingerprintRow, MeasurementRow
 HISTORY_ID = func.coalesce(Series.joins_id, Series.id)
 
 NOT_ATTEMPTS = (Status.DEFERRED.value, Status.CANCELLED.value)
+_marks = lru_cache(json.loads)  # few differ, and decoding each row's takes a third of the reading
 
 
 def members_of(session: Session, history_ids: Collection[int]) -> dict[int, int]:
@@ -72,22 +75,26 @@ def read_attempts(
     purposes: Iterable[Purpose],
     more: Sequence[Any] = (),
     latest: int | None = None,
+    *,
+    with_excluded: bool = False,
 ) -> dict[int, list[Sequence[Any]]]:
     """Returns the fields of a Night, and `more` columns, for each history's attempts in the order they began."""
     members = members_of(session, history_ids)
     row = MeasurementRow
     query = (
-        select(row.series_id, row.night, row.value, row.status, row.reason, row.quarantine, row.marks)
+        select(
+            row.series_id, row.night, row.value, row.status, row.reason, row.quarantine, cast(row.marks, Text)
+        )
         .add_columns(row.result_id, ResultRow.fingerprint_id, ResultRow.purpose, *more)
         .join(ResultRow)
         .where(rows_of(session, members, latest), row.night <= latest_possible_night())
-        .where(row.excluded.is_(None), row.status.not_in(NOT_ATTEMPTS))
+        .where(true() if with_excluded else row.excluded.is_(None), row.status.not_in(NOT_ATTEMPTS))
         .where(ResultRow.purpose.in_([purpose.value for purpose in purposes]))
         .order_by(ResultRow.started_at, ResultRow.id, row.id)
     )
     attempts: dict[int, list[Sequence[Any]]] = defaultdict(list)
     for attempt in session.connection().execute(query).all():
-        attempts[members[attempt[0]]].append(attempt[1:])
+        attempts[members[attempt[0]]].append((*attempt[1:6], _marks(attempt[6]), *attempt[7:]))
     return attempts
 
 

@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from gpubench_ops.records import Purpose
 from gpubench_ops.warehouse.history import HISTORY_ID
-from gpubench_ops.warehouse.tables.alerts import AlertMember, Rerun, Watch
+from gpubench_ops.warehouse.tables.alerts import AlertMember, Watch
 from gpubench_ops.warehouse.tables.results import LogRow, MeasurementRow, ResultRow
 
 _AT_A_TIME = 500
@@ -52,9 +52,9 @@ def undone_ids(session: Session, ids: Collection[str]) -> set[str]:
 def make_way(session: Session, ids: Collection[str]) -> None:
     """Deletes those that were undone, for the same results as they are read now."""
     connection = session.connection()
-    links = (AlertMember.good_result_id, AlertMember.bad_result_id, Watch.good_result_id, Watch.new_result_id)
+    links = (AlertMember.good_result_id, AlertMember.bad_result_id, Watch.new_result_id)
     for some in _among(session, ids, Purpose.UNDONE):
-        for link in (*links, Rerun.good_result_id):
+        for link in links:
             connection.execute(update(link.class_).where(link.in_(some)).values({link: None}))
         for table in (MeasurementRow, LogRow):
             connection.execute(delete(table).where(table.result_id.in_(some)))

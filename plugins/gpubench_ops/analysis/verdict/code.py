@@ -1,400 +1,269 @@
-"""The code's side of a series: where its builds are proven to differ, and whether tonight's may.
+"""Did the code change it? Each night's build is paired with the control, and each new control with the baseline.
 
-The anchor is the build that later ones are held to. It moves only when one is proven to differ from it, or when
-it no longer runs, so slow creep adds up against it.
+The baseline is the last build that was proven to differ from those before it, so small losses add up against it.
 """
 
 import math
 import statistics
-from bisect import bisect_left
 from collections import defaultdict
-from dataclasses import dataclass
-from datetime import date
-from functools import cached_property
-from itertools import takewhile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from itertools import pairwise
 
-from gpubench_ops.analysis.scale import log_ratio, worse_sign
-from gpubench_ops.analysis.screen import looks_changed
+from gpubench_ops.analysis.scatter import LARGEST, Level, Scatter
 from gpubench_ops.analysis.sequential import log_odds
-from gpubench_ops.analysis.verdict.evidence import Evidence, Request
-from gpubench_ops.analysis.verdict.trials import MOST_PAIRS, Trial, Trials
+from gpubench_ops.analysis.verdict.findings import Request
+from gpubench_ops.analysis.verdict.timeline import Timeline
+from gpubench_ops.analysis.verdict.trials import MOST_PAIRS, UNCHANGED, Trial
 from gpubench_ops.records import Purpose
-from gpubench_ops.records.control import Expectation, Outlook
-from gpubench_ops.records.history import BuildPair
 
 # All are tuned, on benchmarks/simulated_lab.py.
-_GIVE_UP = 0.5  # the log odds against a change at which a check ends; the next night can raise it again
-_CLEARED = 4  # and those at which the code is cleared of a step, so that the machine may be blamed
-_GAINS_SOUGHT = 3  # times the loss: smaller gains are not worth the pairs, unless they may end a regression
-_LINK_PAIRS = 5
-_SAME_BUILD_PAIRS = 20  # the weight of knowing that the control is the anchor itself
-_KNOWN_NOISE = 4  # degrees of freedom; with fewer, a night runs two pairs
-_ONSET_DOUBT = 2  # points by which a small step in the history may be misplaced
-_CANDIDATES = 3
-_LEVELS_APART = 2  # times the loss that is sought
-_CONTROL_POINTS, _HELD_SHARE = 10, 0.3  # the control held if it moved by less than this share of a step
+_BELIEVED, _DOUBTFUL = (
+    5,
+    1,
+)  # the log odds of a step against scatter, and those from which more builds are run
+_MOST_PROBES, _PROBE_PAIRS = 8, 4  # builds, and pairs of each
+PATIENCE = 5  # nights for which a difference that is not yet believed is followed
 
 
 @dataclass(frozen=True)
 class Move:
-    """Two nights' builds that are proven to differ. `start` and `end` are indexes of the series' points."""
+    """Two nights' builds that are proven to differ. `start`, `onset` and `end` are positions in the timeline.
+
+    If the nights' own pairs showed no such difference and a later machine does, it is `of_machine`.
+    """
 
     start: int
+    onset: int  # the night on which it most likely began
     end: int
     trial: Trial
-    first_worse: int | None = None  # its first point, if only the nights' pairs with the control show it
-
-    @property
-    def measured(self) -> bool:
-        return self.first_worse is None
+    of_machine: bool = False
 
 
+@dataclass(frozen=True)
+class Doubt:
+    """Two builds that differ by so little that builds may do so for no reason."""
+
+    index: int
+    trial: Trial
+    request: Request | None
+
+
+@dataclass
 class Code:
-    def __init__(self, evidence: Evidence) -> None:
-        self.evidence = evidence
-        self.points = evidence.points
-        self.builds = [evidence.build(point) for point in self.points]
-        latest = self.points[-1].night if self.points else date.min
-        # When both sides failed, the machine was at fault, and it has worked since.
-        pairs = [
-            pair
-            for pair in evidence.pairs
-            if pair.night >= latest or pair.old.value is not None or pair.new.value is not None
-        ]
-        self.trials = Trials(pairs, evidence.metric, evidence.min_change)
-        self._sign = worse_sign(evidence.metric.better)
-        self._nightly: dict[date, list[BuildPair]] = defaultdict(list)
-        self._checks: dict[tuple[str, str], date] = {}
-        for pair in pairs:
-            if pair.purpose is Purpose.NIGHTLY:
-                self._nightly[pair.night].append(pair)
-            elif pair.purpose is Purpose.CONFIRMATION:
-                self._checks[pair.old_build, pair.new_build] = pair.night
-        self.moves: list[Move] = []
-        self._anchors: list[int | None] = []  # after each point
-        self._follow_anchor()
+    """What the nights so far have shown of the code."""
 
-    def _follow_anchor(self) -> None:
-        anchor: int | None = None
-        seen: dict[str, int] = {}
-        checked: dict[str, list[str]] = defaultdict(list)
-        for old, new in self._checks:
-            checked[new].append(old)
-        lost = self._lost_anchors()
-        for index, (point, build) in enumerate(zip(self.points, self.builds, strict=True)):
-            if anchor is None and point.night in self._nightly and build:
-                control = self._nightly[point.night][0].old_build
-                anchor = seen.get(control, index - 1 if index and self.builds[index - 1] else index)
-            floor = self.moves[-1].end if self.moves else 0
-            starts = [] if anchor is None else [(anchor, self.builds[anchor])]
-            for old in checked.get(build or "", ()):
-                if old in seen:
-                    starts.append((seen[old], old))
-                elif old in lost and (not self.moves or lost[old] > self.moves[-1].start):
-                    starts.append((max(floor, min(lost[old], index - 1)), old))
-            for start, before in (one for one in starts if floor <= one[0] < index):
-                is_paired = before and build and before != build and self.trials.count(before, build) > 1
-                if is_paired and (trial := self.trials.of(str(before), str(build))).direction:
-                    self.moves.append(Move(start, index, trial))
-                    anchor = index
-                    break
-            if build:
-                seen[build] = index
-            if anchor is not None and self._broken_since.get(self.builds[anchor], date.max) <= point.night:
-                recent = [i for i in (index - 1, index) if i > anchor and self.builds[i]]
-                anchor = next(
-                    (i for i in recent if self._broken_since.get(self.builds[i], date.max) > point.night),
-                    anchor,
-                )
-            self._anchors.append(anchor)
-
-    def _lost_anchors(self) -> dict[str, int]:
-        """Returns the former anchors whose nights have been excluded since, each with the point that follows it.
-
-        What later builds were proven to do against them still holds.
-        """
-        nights, kept = [point.night for point in self.points], set(self.builds)
-        lost = {
-            build: bisect_left(nights, night.night)
-            for night in self.evidence.nights
-            if not night.valid and (build := self.evidence.build(night)) and build not in kept
-        }
-        return {
-            new: lost[new] for old, new in self.trials if new in lost and self.trials.of(old, new).direction
-        }
-
-    @cached_property
-    def _broken_since(self) -> dict[str | None, date]:
-        """For each build that no longer runs, the first night on which it failed as the old side."""
-        since: dict[str | None, date] = {}
-        for pair in self.evidence.pairs:
-            if pair.old_build in self.trials.broken and pair.new.value is not None:
-                if pair.old.value is None:
-                    since.setdefault(pair.old_build, pair.night)
-                else:
-                    since.pop(pair.old_build, None)
-        return since
+    timeline: Timeline
+    moves: list[Move] = field(default_factory=list)
+    baseline: str | None = None
+    gaps: list[tuple[int, str, str]] = field(default_factory=list)  # from a baseline to the start of a move
+    doubt: Doubt | None = None
+    harmless: list[int] = field(default_factory=list)  # the nights whose builds teach the scatter
+    positions: dict[str, int] = field(default_factory=dict)  # each build's latest night
 
     @property
-    def anchor(self) -> str | None:
-        return self._anchor_after(len(self.points) - 1)
+    def floor(self) -> int:
+        return self.moves[-1].end if self.moves else -1
 
-    def _anchor_after(self, index: int) -> str | None:
-        at = self._anchors[index] if index >= 0 else None
-        return None if at is None else self.builds[at]
+    def levels(self, before: int) -> dict[str, list[Level]]:
+        """Returns the latest harmless builds before a night, by the control that they ran beside."""
+        groups: dict[str, list[Level]] = {}
+        nights = [index for index in self.harmless if index < before][-MOST_PAIRS:]
+        for trial in dict.fromkeys(filter(None, map(self.timeline.against_control, nights))):
+            if (level := _level(trial)) and abs(level.mean) < LARGEST:
+                groups.setdefault(trial.old, [Level(0)]).append(level)
+        return groups
 
-    @cached_property
-    def control(self) -> str | None:
-        return self._nightly[max(self._nightly)][-1].old_build if self._nightly else None
+    def scatter(self, before: int, without: str = "") -> Scatter:
+        return Scatter.of(group for control, group in self.levels(before).items() if control != without)
 
-    def has_pairs(self, index: int) -> bool:
-        return bool(self._differences(index))
 
-    def _differences(self, index: int, control: str | None = None) -> list[float]:
-        pairs = self._nightly.get(self.points[index].night, ())
-        values = ((p.old.value, p.new.value) for p in pairs if control in (None, p.old_build))
-        return [
-            self._sign * log_ratio(old, new) for old, new in values if old is not None and new is not None
-        ]
+@lru_cache(maxsize=1024)
+def _level(trial: Trial) -> Level | None:
+    """Leaves out the pairs of a search, which would otherwise change what it set out from."""
+    whole = (pair for pair in trial.pairs if None not in (pair.old.value, pair.new.value))
+    own = [
+        d for d, pair in zip(trial.differences, whole, strict=True) if pair.purpose is not Purpose.BISECTION
+    ]
+    if not own:
+        return None
+    mean = trial.size if len(own) == len(trial.differences) else statistics.median(own)
+    return Level(mean, trial.deviation**2 / len(own))
 
-    @cached_property
-    def _link_from(self) -> date:
-        """Two checks that found nothing mean that the link is out of date, as a new driver can make it."""
-        since, vain = date.min, 0
-        for (old, _), night in sorted(self._checks.items(), key=lambda check: check[1]):
-            if old == self.anchor and night > since and (vain := vain + 1) == 2:
-                since, vain = night, 0
-        return since
 
-    def _link(self) -> list[float]:
-        """Returns the differences of the pairs between the control and the anchor."""
-        pairs = self.trials.of(self.control or "", self.anchor or "").pairs
-        fresh = tuple(p for p in pairs if p.night >= self._link_from) or pairs
-        return self._trial_of(fresh).differences
+def read_code(timeline: Timeline) -> Code:
+    code, alike = Code(timeline), list[Trial]()
+    checks: dict[str, dict[str, int]] = defaultdict(
+        dict
+    )  # by new and old build, the last night of their pairs
+    for pair in (pair for pair in timeline.evidence.pairs if pair.purpose is not Purpose.BISECTION):
+        checks[pair.new_build][pair.old_build] = timeline.index(pair.night)
+    for index, build in enumerate(timeline.builds):
+        control, tonight = timeline.controls[index], timeline.against_control(index)
+        if control:
+            code.positions.setdefault(control, index - 1)
+            code.baseline = code.baseline or control
+        if control and tonight and code.positions[control] < code.floor:
+            tonight = _against_the_baseline(code, tonight)
+        alike = _still_changed(alike, tonight)
+        olds = [old for old, night in checks.get(build or "", {}).items() if night >= index]
+        pooled = [timeline.trials.pooled(alike[-count:]) for count in range(1, len(alike) + 1)]
+        if olds and (move := _move_to(code, index, olds, pooled)):
+            _add(code, move)
+        if code.floor < index and control and code.positions[control] >= code.floor:
+            code.harmless.append(index)
+        if build:
+            code.positions[build] = index
+    _add_carried(code)
+    if code.doubt and (code.doubt.index <= code.floor or code.doubt.index < timeline.last - PATIENCE):
+        code.doubt = None
+    code.harmless = [index for index in code.harmless if not code.doubt or index < code.doubt.index]
+    return code
 
-    def _trial_of(self, pairs: tuple[BuildPair, ...]) -> Trial:
-        trials = self.trials
-        return Trial(
-            self.anchor or "", self.builds[-1] or "", pairs, trials.metric, trials.min_change, trials.noise()
-        )
 
-    def expectation(self, before: int, *, mending: bool) -> Expectation:
-        """Returns what the pairs of the night after the first `before` points should show.
+def _add(code: Code, move: Move) -> None:
+    code.moves.append(move)
+    if (
+        code.baseline
+        and code.baseline != move.trial.old
+        and move.start > code.positions.get(code.baseline, 0)
+    ):
+        code.gaps.append((move.end, code.baseline, move.trial.old))
+    code.baseline = move.trial.new
+    code.harmless = [index for index in code.harmless if index < move.onset]
 
-        The anchor's difference from the control is refined by the nights since, but by no more than the minimum
-        change: beyond that, what they show is creep.
-        """
-        usual, limit = self._trial_of(()), self.evidence.min_change
-        link = [0.0] * _SAME_BUILD_PAIRS if self.control == self.anchor else self._link() or [0.0]
-        level = statistics.median(link) if len(link) < 4 else statistics.fmean(sorted(link)[1:-1])
-        since = self._link_from if self.control != self.anchor else date.min
-        start = (self._anchors[-1] or 0) + 1 if self.points else 0
-        nights = [i for i in range(max(start, before - 60), before) if self.points[i].night >= since]
-        firsts = [found[0] - level for i in nights if (found := self._differences(i, self.control))]
-        drift = sum(one for one in firsts if abs(one) < 3 * usual.deviation) / (len(firsts) + len(link))
-        is_young = usual.noise.degrees_of_freedom < _KNOWN_NOISE and not usual.metric.repeats_exactly
-        return Expectation(
-            difference=level + min(max(drift, -limit), limit),
-            noise=usual.deviation,
-            loss=usual.sought,
-            gain=usual.sought * (1 if mending else _GAINS_SOUGHT),
-            fewest_pairs=2 if is_young or self.evidence.thorough else 1,
-        )
 
-    def suspects(self, *, mending: bool) -> list[int]:
-        """Returns the latest points whose pairs with the control look changed, if no check has cleared them."""
-        last = len(self.points) - 1
-        if not (self.anchor and self.builds[-1]) or self.builds[-1] == self.anchor:
-            return []
-        later = range(last, self._anchors[-1] or 0, -1)
-
-        def is_suspect(index: int) -> bool:
-            found = self._differences(index, self.control)
-            return bool(found) and looks_changed(found, self.expectation(index, mending=mending))
-
-        is_open = self._is_open(self.trials.of(self.anchor, self.builds[-1]), mending)
-        return list(takewhile(is_suspect, later[:10]))[::-1] if is_open else []
-
-    def _is_open(self, check: Trial, mending: bool) -> bool:
-        return check.is_open(check.sought, check.sought * (1 if mending else _GAINS_SOUGHT), _GIVE_UP)
-
-    def unexpected(self, index: int) -> float:
-        """Returns how far a suspect's pairs are from what was expected."""
-        return statistics.median(self._differences(index)) - self.expectation(index, mending=False).difference
-
-    def _worse_points(self, *, mending: bool) -> list[int]:
-        """Returns the latest points that look worse than the anchor, back to two in a row that do not, or a check."""
-        last, worse, doubts = len(self.points) - 1, list[int](), 0
-        for index in range(last, max(self._anchors[-1] or 0, last - MOST_PAIRS), -1):
-            build = self.builds[index]
-            if not (self.anchor and build) or build == self.anchor or doubts == 2:
-                break
-            if self.trials.count(self.anchor, build) and not self._is_open(
-                self.trials.of(self.anchor, build), mending
-            ):
-                break
-            if found := self._differences(index, self.control):
-                expected = self.expectation(index, mending=False)
-                is_worse = statistics.median(found) - expected.difference > expected.loss / 2
-                worse, doubts = ([index, *worse], 0) if is_worse else (worse, doubts + 1)
-        return worse
-
-    def unchecked_move(self, *, mending: bool) -> Move | None:
-        """Returns the move that two or more nights' pairs prove by themselves, where no check has had time.
-
-        The loss may have changed since, so the nights are taken level by level, and the latest level gives its size.
-        """
-        worse, last = self._worse_points(mending=mending), len(self.points) - 1
-        if len(worse) < 2:
-            return None
-        expected = self.expectation(worse[0], mending=False)
-        sizes = {index: statistics.median(self._differences(index, self.control)) for index in worse}
-        levels = [worse[:1]]
-        for index in worse[1:]:
-            if abs(sizes[index] - sizes[levels[-1][-1]]) > _LEVELS_APART * expected.loss:
-                levels.append([])
-            levels[-1].append(index)
-        factor, trials = math.exp(self._sign * expected.difference), []
-        for level in levels:
-            # With the nights between that did not look worse, or the choice itself would prove a loss.
-            nights = (self._nightly.get(point.night, ()) for point in self.points[level[0] : level[-1] + 1])
-            pairs = (pair for night in nights for pair in night if pair.old_build == self.control)
-            shifted = (
-                p._replace(old=p.old._replace(value=p.old.value and p.old.value * factor)) for p in pairs
+def _add_carried(code: Code) -> None:
+    """Adds what an earlier release proved, unless the pairs show a move on that night themselves."""
+    timeline, found = code.timeline, list(code.moves)
+    for step in timeline.evidence.steps:
+        index = timeline.index(step.first_bad) if step.first_bad else 0
+        is_known = any(move.start < index <= move.end for move in found)
+        if step.old_build and step.new_build and 0 < index <= timeline.last and not is_known:
+            code.baseline = timeline.builds[index] if index > code.floor else code.baseline
+            code.moves.append(
+                Move(index - 1, index, index, timeline.trials.of(step.old_build, step.new_build))
             )
-            trials.append(self._trial_of(tuple(shifted)))
-        is_proven = any(trial.direction > 0 for trial in trials)
-        return Move(self._anchors[-1] or 0, last, trials[-1], worse[0]) if is_proven else None
+            code.moves.sort(key=lambda move: move.end)
 
-    def with_nightly_effects(self, effects: list[float], moves: list[Move]) -> list[float]:
-        """Returns the code's effect on each point, taken from the night's own pairs inside a move that they belie.
 
-        Until a move is searched it counts as one step, though several commits on several nights may have made it.
-        """
-        found = list(effects)
-        for move in moves:
-            for index in range(move.start + 1, move.end + (not move.measured)):
-                if not (differences := self._differences(index)):
-                    continue
-                control = self._nightly[self.points[index].night][0].old_build
-                if control in self.builds:
-                    own = found[self.builds.index(control)] + statistics.median(differences)
-                    found[index] = own if abs(own - found[index]) > move.trial.sought else found[index]
-        return found
+def _against_the_baseline(code: Code, tonight: Trial) -> Trial | None:
+    """Returns a night's pairs as if their control, which another series has kept from moving on, were the baseline."""
+    link = code.timeline.trials.of(tonight.old, code.baseline or "", tonight.machine)
+    if not (link.direction and link.change.old and link.change.new):
+        return None
+    factor = link.change.new / link.change.old
+    pairs = (
+        p._replace(old=p.old._replace(value=p.old.value and p.old.value * factor)) for p in tonight.pairs
+    )
+    return replace(tonight, old=link.new, pairs=tuple(pairs), step=None)
 
-    def requests(self, *, suspected: bool, mending: bool) -> list[Request]:
-        """Returns the check that is under way or due, and the link if it needs pairs."""
-        wanted = []
-        level = set(self.builds[self.moves[-1].end if self.moves else 0 :])
-        for old, new in list(self._checks)[-1:]:
-            if {old, new} <= level and self._is_open(self.trials.of(old, new), mending):
-                wanted.append(self._check(old, new))
-        if suspected and self.anchor and (tonight := self.builds[-1]):
-            wanted.append(self._check(self.anchor, tonight))
-        if self.control and self.anchor and self.control != self.anchor:
-            link = self.trials.of(self.control, self.anchor)
-            lacking = (1 if link.metric.repeats_exactly else _LINK_PAIRS) - sum(
-                p.night >= self._link_from for p in link.pairs
+
+def _still_changed(earlier: list[Trial], tonight: Trial | None) -> list[Trial]:
+    """Returns the latest nights' trials that look changed alike. Where no check has time, they prove it together."""
+    if not (tonight and tonight.differences) or abs(tonight.size) < tonight.sought / 2:
+        return []
+    same = [
+        t for t in earlier if (t.old, t.machine) == (tonight.old, tonight.machine) and t.new != tonight.new
+    ]
+    return [*(t for t in same[1 - PATIENCE :] if 0.5 < t.size / tonight.size < 2), tonight]
+
+
+def _move_to(code: Code, index: int, olds: Sequence[str], pooled: Sequence[Trial]) -> Move | None:
+    """Returns the move that ends on this night, if there is one. The shortest that is proven says most."""
+    timeline, build = code.timeline, str(code.timeline.builds[index])
+    replaced = timeline.planned[index] if timeline.planned[index] != timeline.controls[index] else None
+    olds = [old for old in olds if old != build and code.positions.get(old, -2) >= code.floor]
+    trials = [
+        timeline.trials.of(old, build, machine)
+        for old in sorted(olds, key=lambda old: -code.positions[old])
+        for machine in timeline.trials.machines(old, build)
+        if (old, machine) != (replaced, timeline.machines[index])
+    ]
+    for trial in dict.fromkeys([*trials, *(one for one in pooled if code.positions[one.old] >= code.floor)]):
+        if _has_a_culprit(trial, timeline) or (trial.direction and _is_believed(code, index, trial)):
+            start = code.positions[trial.old]
+            return Move(
+                start, _onset(timeline, start, index, trial), index, trial, _is_new(code, index, trial)
             )
-            if lacking > 0 and not self.trials.broken & {link.old, link.new}:
-                wanted.append(Request("link", link.old, link.new, lacking))
-        return wanted
+    return None
 
-    def _check(self, old: str, new: str) -> Request:
-        trial = self.trials.of(old, new)
-        return Request("check", old, new, trial.lacking(trial.sought, _GIVE_UP))
 
-    def onset(self, move: Move) -> int:
-        """Returns the point at which the nights' pairs most likely began to show a move."""
-        if move.first_worse is not None:
-            return move.first_worse
-        nights = [
-            (i, statistics.fmean(found))
-            for i in range(move.start + 1, move.end)
-            if (found := self._differences(i))
-        ]
-        control = self._nightly[self.points[nights[-1][0]].night][0].old_build if nights else ""
-        level = 0.0 if control in ("", move.trial.old) else self.trials.of(control, move.trial.old).size
-        size, best, score = move.trial.size, (0.0, move.end), 0.0
-        for index, difference in reversed(nights):
-            score += min(max((difference - level) / size - 0.5, -1), 1)
-            best = max(best, (score, index))
-        return best[1] if nights else self.builds.index(move.trial.new, move.start + 1)
+def _has_a_culprit(trial: Trial, timeline: Timeline) -> bool:
+    """A commit's proof stands even if the results that set the search off are excluded."""
+    commits, trials = timeline.evidence.ranges.get((trial.old, trial.new), ()), timeline.trials
+    neighbours = (
+        trials.of(a.build, b.build) for a, b in pairwise(commits) if trials.machines(a.build, b.build)
+    )
+    return any(one.direction and any(p.purpose is Purpose.BISECTION for p in one.pairs) for one in neighbours)
 
-    def clears(self, first: int, last: int, size: float) -> bool | Request:
-        """Says whether the code is cleared of a step from point `first` to `last`, or what would tell."""
-        old, new = self.builds[first - 1], self.builds[last]
-        if not (old and new) or old == new:
-            return False
-        if any(move.start < first <= move.end <= last + _ONSET_DOUBT for move in self.moves):
-            return True  # what the code brought is measured, and already taken out of the history
-        sought = max(abs(size) / 2, self.evidence.min_change)
-        if self._control_moved_too(first, last, math.copysign(2 * sought, size)):
-            return True
-        floor = self.moves[-1].end if self.moves and self.moves[-1].end < first else 0
-        olds = self.builds[max(floor, first - 1 - 2 * _ONSET_DOUBT) : first]
-        news = self.builds[first:]
-        for trial in (
-            self.trials.of(a, b)
-            for a, b in self._checks
-            if a in (*olds, self._anchor_after(first - 1)) and b in news
-        ):
-            loss = min(trial.sought, 2 * sought)
-            if trial.rules_out(loss, loss, _CLEARED) or trial.direction:
-                return True
-            if not trial.is_spent:
-                return self._check(trial.old, trial.new)
-            return False
-        is_obvious = abs(size) > 4 * self._trial_of(()).sought
-        old = next(filter(None, olds[-1 if is_obvious else -1 - _ONSET_DOUBT :]), old)
-        can_run = self.evidence.runs_old_builds and self.evidence.is_live and old not in self.trials.broken
-        return self._check(old, new) if can_run else False
 
-    def _control_moved_too(self, first: int, last: int, size: float) -> bool:
-        """Tells whether the pairs from `first` on rule out that the code brought such a step."""
-        pairs = self._nightly.get(self.points[last].night)
-        anchor = self._anchor_after(last)
-        if not (pairs and anchor):
-            return False
-        control = pairs[0].old_build
-        level = 0.0 if control == anchor else self.trials.of(control, anchor).size
-        found = [one - level for index in range(first, last + 1) for one in self._differences(index, control)]
-        return log_odds(found, size, self._trial_of(()).deviation) <= -_CLEARED
-
-    def control_held(self, first: int, last: int, size: float) -> bool:
-        """Tells whether the control's own values show that the machine made no such step at point `first`."""
-        controls = [pair.old_build for pair in self._nightly.get(self.points[last].night, ())]
-        before, after = (
-            [
-                self._sign * math.log(pair.old.value)
-                for point in points
-                for pair in self._nightly.get(point.night, ())[:1]
-                if pair.old_build in controls and pair.old.value and pair.old.value > 0
-            ]
-            for points in (
-                self.points[max(first - _CONTROL_POINTS, 0) : first],
-                self.points[first : last + 1],
-            )
+def _is_believed(code: Code, index: int, trial: Trial) -> bool:
+    """Tells whether a proven difference is a step, which later builds share, and notes a doubt if that is open."""
+    timeline, ranges = code.timeline, code.timeline.evidence.ranges
+    commits = ranges.get((trial.old, trial.new))
+    is_an_upgrade = commits == () and timeline.builds.count(trial.old) > 1  # no other builds will come
+    if abs(trial.size) > LARGEST or trial.metric.repeats_exactly or is_an_upgrade:
+        return True
+    between = (
+        [c.build for c in commits] if commits else timeline.builds[code.positions[trial.old] + 1 : index + 1]
+    )
+    builds = [
+        b for b in dict.fromkeys([*between, *_alike_after(timeline, index, trial)]) if b and b != trial.old
+    ]
+    trials = {build: timeline.trials.of(trial.old, build, trial.machine) for build in builds}
+    levels = {build: level for build in builds if (level := _level(trials[build]))}
+    if trial.new not in levels:
+        return False
+    measured = [trial.old, *levels]
+    odds, first = code.scatter(index, without=trial.old).step_odds(
+        [Level(0), *levels.values()], measured.index(trial.new), trial.direction
+    )
+    if _DOUBTFUL < odds < _BELIEVED and not (code.doubt and code.doubt.index >= index - PATIENCE):
+        after = builds[builds.index(measured[first - 1]) + 1 if first > 1 else 0 :][-_MOST_PROBES:]
+        lacking = [b for b in after[::-1] if len(trials[b].pairs) < _PROBE_PAIRS and not trials[b].is_spent]
+        probe = min(lacking, key=lambda build: len(trials[build].pairs), default=None)
+        request = (
+            Request("check", trial.old, probe, 2) if probe and trial.machine == timeline.machine_now else None
         )
-        if len(before) < 2 or not after:
-            return False
-        return (statistics.median(after) - statistics.median(before)) / size < _HELD_SHARE
-
-    def outlook(self, *, mending: bool, needed: list[str]) -> Outlook:
-        """A new control is the latest build from before the old one failed: that night paired the two."""
-        died = self._broken_since.get(self.control, date.max)
-        nights = [
-            (p.night, b)
-            for p, b in zip(self.points, self.builds, strict=True)
-            if b and p.purpose == Purpose.NIGHTLY
-        ]
-        ranked = [b for night, b in nights if night < died][-1:] + [b for _, b in nights[::-1][:_CANDIDATES]]
-        candidates = [build for build in dict.fromkeys(ranked) if build not in self.trials.broken]
-        control = None if self.control in self.trials.broken else self.control
-        return Outlook(
-            control=control,
-            candidates=tuple(candidates),
-            unusable=tuple(sorted(filter(None, self._broken_since))),
-            needed=tuple(dict.fromkeys(filter(None, [control, self.anchor, *candidates, *needed]))),
-            expectation=self.expectation(len(self.points), mending=mending),
+        code.doubt = Doubt(
+            index, trial, Request("list", trial.old, trial.new) if commits is None else request
         )
+    return odds >= _BELIEVED
+
+
+def _alike_after(timeline: Timeline, index: int, trial: Trial) -> Iterator[str | None]:
+    """Yields the next nights' builds, until one of them has another step."""
+    for later in range(index + 1, min(index + PATIENCE, timeline.last) + 1):
+        own = timeline.against_control(later)
+        if not own or own.old != trial.old or abs(own.size) > LARGEST:
+            return
+        yield own.new
+
+
+def _is_new(code: Code, index: int, trial: Trial) -> bool:
+    """Tells whether the pairs of the build's own night rule out a difference that another machine shows."""
+    own = code.timeline.against_control(index)
+    if not own or own.machine == trial.machine:
+        return False
+    link = code.timeline.trials.of(trial.old, own.old, own.machine).size if own.old != trial.old else 0
+    return log_odds([link + one for one in own.differences], trial.size, own.deviation) <= -UNCHANGED
+
+
+def _onset(timeline: Timeline, start: int, end: int, trial: Trial) -> int:
+    """Returns the night from which the builds lie nearer to the new one's speed than to the old one's."""
+    if timeline.builds[start + 1] == trial.new or not trial.size:
+        return start + 1
+    best, score, first = (0.0, end), 0.0, timeline.nights[max(start, 0)].value
+    for index in range(end - 1, start, -1):
+        own, value = timeline.trials.of(trial.old, timeline.builds[index] or ""), timeline.nights[index].value
+        if own.differences:
+            share = own.size / trial.size
+        elif value is not None and first and trial.change.change_pct and not timeline.controls[index]:
+            share = 100 * (value / first - 1) / trial.change.change_pct
+        else:
+            continue
+        score += math.copysign(min(abs(share - 0.5), 1), share - 0.5)
+        best = max(best, (score, index))
+    return best[1]

@@ -1,245 +1,179 @@
-"""Turns the code's moves into findings: which commits are at fault, and which of them have been mended."""
+"""Turns the code's moves into findings: the commits at fault, those that gained, and what became of each."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
 
-from gpubench_ops.analysis.sequential import log_odds
+from gpubench_ops.analysis.verdict.acceptance import with_acceptance
 from gpubench_ops.analysis.verdict.code import Code, Move
-from gpubench_ops.analysis.verdict.evidence import Commit, Finding, Request
-from gpubench_ops.analysis.verdict.search import Search, Step
-from gpubench_ops.analysis.verdict.trials import Trial
+from gpubench_ops.analysis.verdict.ending import Endings, Rise, Shortfall
+from gpubench_ops.analysis.verdict.evidence import Commit, brought_in
+from gpubench_ops.analysis.verdict.findings import Answer, Ending, Finding, Request
+from gpubench_ops.analysis.verdict.search import Search, Span
+from gpubench_ops.analysis.verdict.timeline import Timeline
+from gpubench_ops.analysis.verdict.trials import UNCHANGED
 from gpubench_ops.records.bisection import Bisection
-from gpubench_ops.records.change import Change
-from gpubench_ops.records.commits import short
 
-# A series is back, or not, at these log odds. So one that is still worse by its tolerance is called back one time in
-# three thousand.
-_BACK = 8
-# The tolerance is twice the minimum change, or this share of one pair's noise, which takes about 30 pairs.
-_TOLERANCE_DEVIATIONS = 0.7
+IMPROVEMENT_SHOWN = timedelta(days=14)
 
 
-@dataclass(eq=False)
-class _Cause:
-    """A step for the worse, and what became of it."""
+@dataclass
+class Commits(Answer):
+    """`of_machine` has the commits that cost only on a newer machine, each with that machine's first night."""
 
-    step: Step
-    index: int  # of its first point
-    search: Search | None
-    measured: bool
-    baseline: str  # the build that a later one must match
-    left: Change | None = None
-    partly_mended: str | None = None
-    over: int | None = None
-
-
-def _name(step: Step) -> str:
-    if step.is_culprit:
-        return f"commit {short(step.new.commit)} ({step.new.subject})"
-    return f"a commit in {short(step.old.commit)}..{short(step.new.commit)}"
-
-
-def _left_after(gain: Trial, losses: Sequence[_Cause]) -> int:
-    """Is 1 if a gain is clearly smaller than these losses together, -1 if it is clearly larger, and otherwise 0."""
-    trials = [cause.step.trial for cause in losses]
-    error = math.sqrt(sum(trial.deviation**2 / len(trial.differences) for trial in (gain, *trials)))
-    lost = sum(trial.size for trial in trials)
-    return 0 if abs(gain.size + lost) <= max(3 * error, lost / 5) else 1 if gain.size + lost > 0 else -1
-
-
-class Commits:
-    """Goes through the moves in order, keeping the causes that still stand."""
-
-    def __init__(self, code: Code) -> None:
-        self._code, self._evidence = code, code.evidence
-        self._causes: list[_Cause] = []
-        self._gains: list[tuple[Step, int]] = []
-        self._asked: list[tuple[Request, list[_Cause]]] = []  # each with the causes that it would explain
-        self.effects = [0.0] * len(code.points)  # what the code has done to each point, up being worse
-        for move in code.moves:
-            self.add(move)
+    of_machine: list[tuple[int, Finding, list[Request]]] = field(default_factory=list)
+    needed: list[str] = field(default_factory=list)  # the builds that tell whether its regressions are over
 
     @property
-    def standing(self) -> list[_Cause]:
-        """The causes that are neither mended nor accepted, oldest first."""
-        return [cause for cause in self._causes if cause.over is None and not self._is_accepted(cause)]
+    def mending(self) -> bool:
+        return bool(self.needed)
 
-    def _is_accepted(self, cause: _Cause) -> bool:
-        name = cause.step.new.commit if cause.step.is_culprit else None
-        return bool({name, self._code.points[cause.index].night} & self._evidence.accepted)
 
-    @property
-    def requests(self) -> list[Request]:
-        return [asked for asked, causes in self._asked if not causes or any(c.over is None for c in causes)]
+def find_commits(code: Code) -> Commits:
+    timeline, answer = code.timeline, Commits()
+    endings, searches, gains = Endings(timeline, code.scatter(timeline.last + 1).spread), [], list[Finding]()
+    latest_rise = max(
+        (move.end for move in code.moves if move.trial.size < 0 and not move.of_machine), default=0
+    )
+    for move in code.moves:
+        endings.follow_machines(until=move.end)
+        mending = bool(endings.open)
+        spans, search, requests = _search(code, move, endings.open)
+        found = [
+            (span, _finding(timeline, move, span, search)) for span in _not_rebased(spans, search, endings)
+        ]
+        if move.of_machine:
+            _note_of_machine(code, move, found, requests, answer)
+            continue
+        losses = list[Shortfall]()
+        for span, finding in found:
+            if finding.kind == "regression":
+                losses.append(endings.add(span, finding))
+            elif not mending and not endings.open:
+                gains.append(finding)
+            if finding.kind == "improvement":
+                rise = Rise(span, timeline.index(finding.first_bad.night), move.end, span is found[-1][0])
+                endings.follow_rise(rise, ask=move.end >= latest_rise)
+        is_recent = timeline.nights[-1].night - timeline.nights[move.end].night <= IMPROVEMENT_SHOWN
+        searches.append((requests if move.trial.size > 0 or is_recent else [], losses))
+    endings.follow_machines(until=timeline.last)
+    answer.requests += endings.requests
+    for requests, losses in searches:
+        if not any(loss.span.searching and loss.finding.ending for loss in losses):
+            answer.requests += requests
+    answer.findings = [*(loss.finding for loss in endings.losses), *(_until_lost(g, endings) for g in gains)]
+    answer.needed = [build for loss in endings.open for build in (loss.span.old.build, loss.span.new.build)]
+    return answer
 
-    def add(self, move: Move) -> None:
-        search, steps = self._steps(move)
-        causes, before = [], self.effects[move.start]
-        # After a force-push, a culprit that was only rebased is neither mended nor new.
-        rewritten = search and not all(commit.is_child for commit in search.commits[1:])
-        known = (
-            {c.step.new.subject for c in self._causes if c.over is None and c.step.is_culprit}
-            if rewritten
-            else set()
-        )
-        rebased = [step for step in steps if step.is_culprit and step.new.subject in known]
-        for step in steps:
-            index = self._first_point(move, step, search)
-            self.effects[index:] = [effect + step.trial.size for effect in self.effects[index:]]
-            if step in rebased or (rebased and not step.new.is_child):
-                continue
-            if step.trial.direction > 0 or not move.measured:
-                causes.append(_Cause(step, index, search, move.measured, step.old.build))
-                self._causes.append(causes[-1])
-            elif not self.standing:
-                self._gains.append((step, index))
-            elif not step.searching:
-                self._mend(step, index)
-        self.effects[move.end :] = [before + move.trial.size] * (len(self.effects) - move.end)
-        if search and search.request:
-            self._asked.append((search.request, causes if move.trial.direction > 0 else []))
 
-    def _steps(self, move: Move) -> tuple[Search | None, list[Step]]:
-        trial, evidence = move.trial, self._evidence
-        ends = Commit(trial.old, trial.old), Commit(trial.new, trial.new)
-        if not move.measured:
-            return None, [Step(*ends, trial, searching=True)]
-        if trial.direction < 0 and not self.standing:
-            return None, [Step(*ends, trial, "a gain is not searched")]
-        commits = evidence.commits.get((trial.old, trial.new))
-        if commits == ():
-            return None, [Step(*ends, trial, "there is no git history to search")]
-        if commits is None:
-            self._asked.append((Request("list", trial.old, trial.new), []))
-            return None, [Step(*ends, trial, searching=True)]
-        reverts = {c.commit for c in commits for cause in self.standing if c.reverts(cause.step.new)}
-        onset = self._code.onset(move)
-        likely = [build for build in self._code.builds[onset - 1 : onset + 1] if build]
-        search = Search(
-            commits,
-            self._code.trials,
-            reverts | evidence.culprits if trial.direction > 0 else reverts,
-            likely,
-        )
-        return search, search.steps
+def _search(
+    code: Code, move: Move, standing: Sequence[Shortfall]
+) -> tuple[list[Span], Search | None, list[Request]]:
+    """A gain is searched while a regression is open. Otherwise it is only tried on commits that cost elsewhere."""
+    timeline, trial = code.timeline, move.trial
+    evidence, whole = (
+        timeline.evidence,
+        Span(Commit(trial.old, trial.old), Commit(trial.new, trial.new), trial),
+    )
+    commits = evidence.ranges.get((trial.old, trial.new))
+    if commits is None:
+        return [replace(whole, searching=True)], None, [Request("list", trial.old, trial.new)]
+    if not commits:
+        return [replace(whole, conclusion=_why_unsearched(timeline, move))], None, []
+    suspects, is_loss = set(evidence.culprits), trial.size > 0
+    if standing and not is_loss:
+        suspects = {commit.commit for commit in commits for loss in standing if commit.reverts(loss.span.new)}
+    likely = [build for build in timeline.builds[max(move.onset - 1, 0) : move.onset + 1] if build]
+    floor = (
+        0
+        if trial.metric.repeats_exactly
+        else min(code.scatter(move.onset).least_step(UNCHANGED), abs(trial.size) / 2)
+    )
+    search = Search(
+        commits, timeline.trials, evidence.ranges, suspects, likely, floor, not (is_loss or standing)
+    ).run()
+    spans = search.spans
+    if not spans:  # several nights prove it together, and these two builds have not yet
+        held = (one for _, one in brought_in(evidence.ranges, commits) if one.commit in suspects)
+        spans = [Span(commits[0], commits[-1], trial, searching=True, suspect=next(held, None))]
+    return spans, search, [search.request] if search.request else []
 
-    def _first_point(self, move: Move, step: Step, search: Search | None) -> int:
-        """Returns the first point whose build has the step."""
-        is_whole = (step.old.build, step.new.build) == (move.trial.old, move.trial.new)
-        if search is None or (is_whole and not step.is_culprit):
-            return self._code.onset(move)
-        builds = [commit.build for commit in search.commits]
-        later = set(builds[builds.index(step.new.build) :])
-        return next(i for i in range(move.start + 1, move.end + 1) if self._code.builds[i] in later)
 
-    def _mend(self, gain: Step, index: int) -> None:
-        """Works out which causes a gain ends, if any. An accepted one may be what it mends."""
-        standing = self.standing
-        live = [cause for cause in self._causes[self._causes.index(standing[0]) :] if cause.over is None]
-        named = next((cause for cause in live if gain.new.reverts(cause.step.new)), None)
-        ended = self._ended_by(gain, live, named)
-        if ended is None:
-            return
-        for cause in ended:
-            cause.over = index
-        if ended == [named] and named:
-            for later in live[live.index(named) + 1 :][:1]:
-                later.baseline = named.baseline
-        if ended and _left_after(gain.trial, ended) >= 0:
-            return
-        for cause in [named] if named and not ended else self.standing:
-            cause.partly_mended = _name(gain)
-        if (
-            live == standing[:1]
-            and (left := self._code.trials.of(live[0].baseline, gain.new.build)).differences
-        ):
-            live[0].left = None if ended else left.change
+def _why_unsearched(timeline: Timeline, move: Move) -> str:
+    fingerprints = (
+        map(timeline.evidence.fingerprints.get, pair.fingerprint_ids) for pair in move.trial.pairs
+    )
+    if any(
+        len({own["libraries"] for own in both if own and "libraries" in own}) > 1 for both in fingerprints
+    ):
+        return "or in its libraries: the old build does not start with the new ones"
+    return "there is no git history to search"
 
-    def _ended_by(self, gain: Step, live: list[_Cause], named: _Cause | None) -> list[_Cause] | None:
-        """Returns the causes whose baseline the gain reaches, or else one that it reverts. None while pairs are needed.
 
-        A gain that has the size of two different causes may have mended either, so it ends neither.
-        """
-        alike = [cause for cause in live if _left_after(gain.trial, [cause]) == 0]
-        is_reverted = named in alike
+def _not_rebased(spans: list[Span], search: Search | None, endings: Endings) -> list[Span]:
+    """After a force-push, a culprit that was only rebased is neither fixed nor new."""
+    if not search or all(commit.is_child for commit in search.commits[1:]):
+        return spans
+    known = {loss.span.new.subject for loss in endings.standing if loss.span.is_culprit}
+    rebased = [span for span in spans if span.is_culprit and span.new.subject in known]
+    return [span for span in spans if span not in rebased and (span.new.is_child or not rebased)]
 
-        def explains(causes: list[_Cause]) -> bool:
-            return _left_after(gain.trial, causes) == 0 and all(cause in causes for cause in alike)
 
-        for at, cause in enumerate(live):
-            is_tried = not at or (not is_reverted and explains(live[at:]))
-            if is_tried and (back := self._is_back(cause, gain)) is not False:
-                return live[at:] if back else None
-        if named and is_reverted and len(live) > 1:
-            return [named]
-        # Losses that were accepted since are part of the baseline.
-        accepted = sum(cause.step.trial.size for cause in live if self._is_accepted(cause))
-        if accepted and explains(self.standing):
-            back = self._is_back(live[0], gain, accepted)
-            return None if back is None else self.standing * back
-        return []
+def _first_night(timeline: Timeline, move: Move, span: Span, search: Search | None) -> int:
+    """Returns the first night whose build has the span."""
+    if search is None or (span.trial.new, span.is_culprit) == (move.trial.new, False):
+        first = move.onset
+        earlier = [c.build for c in search.commits] if search else []
+        before = set(earlier[: earlier.index(span.old.build) + 1] if span.old.build in earlier else ())
+        return next((i for i in range(first, move.end) if timeline.builds[i] not in before), move.end)
+    builds = [commit.build for commit in search.commits]
+    later = set(builds[builds.index((span.merge or span.new).build) :])
+    return next((i for i in range(move.start + 1, move.end) if timeline.builds[i] in later), move.end)
 
-    def _is_back(self, cause: _Cause, gain: Step, allowed: float = 0) -> bool | None:
-        """Says whether the gain's build is as good as the cause's baseline, less an `allowed` loss.
 
-        None while more pairs are needed.
-        """
-        if cause.baseline == gain.new.build:
-            return True
-        trial = self._code.trials.of(cause.baseline, gain.new.build)
-        tolerance = max(2 * self._evidence.min_change, _TOLERANCE_DEVIATIONS * trial.deviation)
-        left = [difference - allowed for difference in trial.differences]
-        odds = log_odds(left, min(tolerance, cause.step.trial.size), trial.deviation)
-        if len(left) >= 2 and (abs(odds) >= _BACK or trial.is_spent):
-            return odds < 0
-        if trial.is_spent:  # the baseline no longer runs, so the steps since are added up
-            since = [c.step.trial.size for c in self._causes[self._causes.index(cause) :] if c.over is None]
-            return sum(since) + gain.trial.size - allowed < tolerance / 2
-        self._asked.append(
-            (Request("search", trial.old, trial.new, trial.lacking(tolerance, _BACK)), [cause])
-        )
-        return None
+def _finding(timeline: Timeline, move: Move, span: Span, search: Search | None) -> Finding:
+    index, trial = _first_night(timeline, move, span, search), span.trial
+    what = "pairs of runs, the last good build against the new one"
+    if span.is_culprit:
+        what = "pairs of runs, the commit against its parent"
+    elif any(pair.new_build != trial.new for pair in trial.pairs):
+        what = "nightly pairs of runs against the control"
+    elif trial.size < 0:
+        what = "pairs of runs, the earlier build against the new one"
+    culprit = span.new if span.is_culprit else span.suspect if trial.size > 0 else None
+    unsearched = Bisection(case="", good=span.old.commit, bad=span.new.commit, conclusion=span.conclusion)
+    finding = Finding(
+        "regression" if trial.size > 0 else "improvement",
+        timeline.nights[index],
+        timeline.nights[index - 1] if index else None,
+        f"{len(trial.differences) or trial.change.pairs or 'Several'} {what}",
+        cause="code",
+        changed=timeline.changes(index) | {"build": (span.old.commit, span.new.commit)},
+        culprit=culprit and culprit.commit,
+        verified=span.is_culprit,
+        by_experiment=True,
+        bisection=None
+        if trial.size < 0 and not culprit
+        else search.bisection(span)
+        if search
+        else unsearched,
+        change=trial.change,
+    )
+    return with_acceptance(finding, timeline.evidence)
 
-    def findings(self) -> list[Finding]:
-        found = [self._regression(cause) for cause in self._causes]
-        for step, index in self._gains:
-            lost = next((cause.index for cause in self._causes if cause.index > index), None)
-            gain = self._finding(step, index, lost, "pairs of runs, the earlier build against the new one")
-            found.append(replace(gain, kind="improvement"))
-        return found
 
-    def _finding(self, step: Step, index: int, over: int | None, what: str) -> Finding:
-        points = self._code.points
-        changed = self._evidence.changes(points[index - 1 : index], points[index : index + 1])
-        return Finding(
-            "regression",
-            points[index],
-            points[index - 1],
-            f"{len(step.trial.differences)} {what}",
-            cause="code",
-            changed=changed | {"build": (step.old.commit, step.new.commit)},
-            by_experiment=True,
-            change=step.trial.change,
-            over=None if over is None else points[over].night,
-        )
+def _note_of_machine(
+    code: Code, move: Move, found: Sequence[tuple[Span, Finding]], requests: list[Request], answer: Commits
+) -> None:
+    timeline = code.timeline
+    nights = range(move.end + 1, timeline.last + 1)
+    first = next((index for index in nights if timeline.machines[index] == move.trial.machine), None)
+    losses = [finding for _, finding in found if finding.kind == "regression"]
+    if first and losses:
+        answer.of_machine.append((first, max(losses, key=lambda loss: loss.verified), requests))
 
-    def _regression(self, cause: _Cause) -> Finding:
-        step = cause.step
-        what = (
-            "pairs of runs, the commit against its parent"
-            if step.is_culprit
-            else "pairs of runs, the last good build against the new one"
-            if cause.measured
-            else "nightly pairs of runs against the control"
-        )
-        culprit = step.new if step.is_culprit else step.suspect
-        bisection = Bisection(case="", good=step.old.commit, bad=step.new.commit, conclusion=step.conclusion)
-        return replace(
-            self._finding(step, cause.index, cause.over, what),
-            culprit=culprit and culprit.commit,
-            verified=step.is_culprit,
-            bisection=cause.search.bisection(step) if cause.search and cause.over is None else bisection,
-            change=cause.left or step.trial.change,
-            partly_mended=cause.partly_mended,
-        )
+
+def _until_lost(gain: Finding, endings: Endings) -> Finding:
+    nights = (loss.finding.first_bad.night for loss in endings.losses)
+    lost = next((night for night in nights if night > gain.first_bad.night), None)
+    return replace(gain, ending=Ending(lost, "recovered") if lost else None)

@@ -1,132 +1,31 @@
-"""Finds the stretches in which a series fails, always or on most runs, and the commits that began them."""
+"""Finds the stretches in which a series fails, always or on most runs, and their causes."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from gpubench_ops.analysis.attribution import cause_of
-from gpubench_ops.analysis.bisection import CommitMark, Probe, next_step
-from gpubench_ops.analysis.verdict.evidence import Commit, Evidence, Finding, Request
-from gpubench_ops.analysis.verdict.search import range_conclusion, shown
-from gpubench_ops.analysis.verdict.trials import BY_CHANCE, MOST_PAIRS, Trials, does_not_run
+from gpubench_ops.analysis.verdict.evidence import Evidence
+from gpubench_ops.analysis.verdict.failure_search import CHANCE, PROBE, PROOF, FailureSearch, Symptom
+from gpubench_ops.analysis.verdict.findings import Answer, Ending, Finding, Request, Suspect
+from gpubench_ops.analysis.verdict.timeline import Timeline
+from gpubench_ops.analysis.verdict.trials import BY_CHANCE, Trials
 from gpubench_ops.records import Status
 from gpubench_ops.records.bisection import Bisection
 from gpubench_ops.records.change import Observation
 from gpubench_ops.records.history import Night
 
-# Page's CUSUM between one crash in twenty, which published logs show by chance, and one in two.
-_CHANCE = 0.05
-_FAILED, _RAN = math.log(0.5 / _CHANCE), math.log(0.5 / (1 - _CHANCE))
+# Page's CUSUM between crashes by chance and one in two.
+_FAILED, _RAN = math.log(0.5 / CHANCE), math.log(0.5 / (1 - CHANCE))
 _CALLED = 3 * _FAILED - 1e-9
-_MOST_RERUNS = 12  # a night
-# Log odds for a commit's mark in the search, and for the proof.
-_PROBE, _PROOF = 4.4, 8.0
-# A search would stop at a failure that was mended and came back, so this many later commits are tried too.
-_LATER_COMMITS = 8
+MOST_RERUNS = 12  # a night
 # A case that is too large or too new for its machine was never expected to run.
 _NEVER_FITTED = (Status.OUT_OF_MEMORY, Status.UNSUPPORTED)
 
 
-@dataclass(frozen=True)
-class Symptom:
-    """A way of failing, and the share of runs that show it."""
-
-    status: Status
-    rate: float = 1.0
-
-    def is_shown_by(self, failure: Status | None) -> bool:
-        return failure is self.status or (failure in BY_CHANCE and self.status in BY_CHANCE)
-
-    def mark(self, side: Sequence[Observation], bound: float) -> CommitMark | None:
-        """Says whether a build has it. None while more runs are needed."""
-        has = sum(self.is_shown_by(one.failure) for one in side)
-        # Whatever becomes of a program that was built, its build did not fail.
-        is_build = self.status is Status.BUILD_FAILED
-        lacks = len(side) - has if is_build else sum(one.value is not None for one in side)
-        if self.status in BY_CHANCE:
-            rate = min(max(self.rate, 0.3), 0.9)
-            odds = has * math.log(rate / _CHANCE) + lacks * math.log((1 - rate) / (1 - _CHANCE))
-        else:
-            odds = (has - lacks) * _PROBE
-        if abs(odds) >= bound:
-            return "bad" if odds > 0 else "good"
-        return "skip" if len(side) >= MOST_PAIRS or (not has and not lacks and does_not_run(side)) else None
-
-
-@dataclass
-class FailureSearch:
-    """Searches for the commit with which a symptom began, between a build that lacks it and one that has it."""
-
-    commits: Sequence[Commit]
-    trials: Trials
-    symptom: Symptom
-    suspects: frozenset[str] = frozenset()
-    request: Request | None = None
-    suspect: Commit | None = None  # another series' culprit, which is being tried on this one
-    bisection: Bisection = field(init=False)
-
-    def __post_init__(self) -> None:
-        self._marks: dict[str, CommitMark] = {}
-        first, last = self.commits[0], self.commits[-1]
-        self.bisection = Bisection(case="", good=first.commit, bad=last.commit, commits=len(self.commits) - 1)
-        self._search()
-        steps = [
-            shown(self.trials.of(first.build, c.build), c, first, self._marks[c.build])
-            for c in self.commits
-            if c.build in self._marks
-        ]
-        self.bisection = self.bisection.replace(steps=steps)
-
-    def _search(self) -> None:
-        builds = [commit.build for commit in self.commits]
-        for index in range(len(builds) - 1, 0, -1):
-            if self.commits[index].commit in self.suspects and self._prove(index - 1, index) is not False:
-                self.suspect = self.commits[index]
-                return
-        for bound in (_PROBE, _PROOF):
-            tried = (self.trials.of(builds[0], b) for b in builds[1:-1] if self.trials.count(builds[0], b))
-            marks = {trial.new: self.symptom.mark(trial.sides[1], bound) for trial in tried}
-            self._marks = {build: mark for build, mark in marks.items() if mark}
-            found = next_step(builds, self._marks)
-            later = [] if isinstance(found, Probe) else builds[builds.index(found.bad) + 1 : -1]
-            spread = later[:: math.ceil(len(later) / _LATER_COMMITS) or 1]
-            # One failure is enough here, since it only confirms what the search expects.
-            doubtful = (b for b in spread if b not in self._marks and not self._has_only_failed(builds[0], b))
-            if isinstance(found, Probe) or (probe := next(doubtful, None)):
-                self.request = Request(
-                    "search", builds[0], found.commit if isinstance(found, Probe) else str(probe)
-                )
-                return
-            if self._prove(builds.index(found.good), builds.index(found.bad)) is not False:
-                return
-        self.bisection = self.bisection.replace(conclusion="no single commit could be shown to be at fault")
-
-    def _has_only_failed(self, old: str, new: str) -> bool:
-        pairs = self.trials.of(old, new).pairs
-        return bool(pairs) and all(self.symptom.is_shown_by(pair.new.failure) for pair in pairs)
-
-    def _prove(self, old: int, new: int) -> bool | None:
-        """Says whether the later commit has the symptom and the earlier lacks it. None while pairs are needed."""
-        parent, commit = self.commits[old], self.commits[new]
-        trial = self.trials.of(parent.build, commit.build)
-        before, after = (self.symptom.mark(side, _PROOF) for side in trial.sides)
-        if before in ("bad", "skip") or after in ("good", "skip"):
-            return False
-        if not (before and after):
-            self.request = Request("search", trial.old, trial.new)
-            return None
-        conclusion = range_conclusion(self.commits[old : new + 1])
-        self.bisection = self.bisection.replace(
-            narrowed=(parent.commit, commit.commit),
-            conclusion=conclusion,
-            proof=None if conclusion else shown(trial, commit, parent, "bad"),
-        )
-        return True
-
-
 @dataclass
 class _Stretch:
-    first: int
+    first: int  # among the series' processes
     status: Status
     failures: int = 0
     runs: int = 0
@@ -135,147 +34,170 @@ class _Stretch:
 
     @property
     def symptom(self) -> Symptom:
-        return Symptom(self.status, self.failures / max(self.runs - self.streak, 1))
+        """Its rate errs low, so that a few lucky runs do not end it."""
+        return Symptom(self.status, self.failures / (self.runs - self.streak + 2))
 
-    @property
-    def is_mended(self) -> bool:
-        good = [Observation(1.0)] * self.streak
-        return self.symptom.mark(good, _PROOF if self.status in BY_CHANCE else _PROBE) == "good"
-
-
-class Failures:
-    def __init__(self, evidence: Evidence) -> None:
-        self._evidence, self._nights = evidence, evidence.nights
-        self._stretches: list[_Stretch] = []
-        self._doubtful: _Stretch | None = None
-        self._score = 0.0
-        self.requests: list[Request] = []
-        for index, night in enumerate(self._nights):
-            outcomes = evidence.attempts.get(night.night, ())
-            if not (self._stretches or self._score or any(outcomes)):
-                continue
-            for failure in outcomes:
-                self._read(index, failure)
-        self.findings = [found for stretch in self._stretches if (found := self._finding(stretch))]
-        self._ask_for_reruns()
-
-    @property
-    def suspect(self) -> Night | None:
-        """The night of a failure that may have come by chance, while the latest night has no value."""
-        return self._nights[self._doubtful.first] if self._doubtful and self._nights[-1].failed else None
-
-    def _read(self, index: int, failure: Status | None) -> None:
-        standing = [stretch for stretch in self._stretches if stretch.over is None]
-        is_known = any(stretch.symptom.is_shown_by(failure) for stretch in standing)
-        if failure and not is_known and failure not in BY_CHANCE:
-            standing.append(_Stretch(index, failure))
-            self._stretches.append(standing[-1])
-        elif failure and not is_known:
-            self._doubtful = self._doubtful or _Stretch(index, failure)
-        for stretch in filter(None, [*standing, self._doubtful]):
-            if failure and stretch.symptom.is_shown_by(failure):
-                stretch.failures, stretch.runs, stretch.streak = stretch.failures + 1, stretch.runs + 1, 0
-            elif not failure or stretch.status is Status.BUILD_FAILED:
-                stretch.runs, stretch.streak = stretch.runs + 1, stretch.streak + 1
-                if stretch is not self._doubtful and stretch.is_mended:
-                    stretch.over = index
-        if doubtful := self._doubtful:
-            self._score += _FAILED if failure in BY_CHANCE else 0 if failure else _RAN
-            if self._score >= _CALLED:
-                self._stretches.append(doubtful)
-            if not 0 < self._score < _CALLED:
-                self._doubtful, self._score = None, 0.0
-
-    def _ask_for_reruns(self) -> None:
-        evidence, tonight = self._evidence, self._nights[-1].night
-        outcomes = evidence.attempts.get(tonight, ())
-        is_doubtful = (
-            self._doubtful and any(outcomes) and (outcomes[-1] in BY_CHANCE or self._score > _FAILED)
+    def is_ruled_out_by(self, good_runs: int, bound: float) -> bool:
+        return (
+            self.symptom.mark([Observation(1.0)] * good_runs, bound if self.status in BY_CHANCE else PROBE)
+            == "good"
         )
-        may_be_over = (
-            any(s.over is None and s.streak for s in self._stretches) and outcomes and not outcomes[-1]
-        )
-        if (
-            (is_doubtful or may_be_over)
-            and evidence.is_live
-            and len(evidence.reruns.get(tonight, ())) < _MOST_RERUNS
+
+    def count(self, index: int, failure: Status | None) -> None:
+        if failure and self.symptom.is_shown_by(failure):
+            self.failures, self.runs, self.streak = self.failures + 1, self.runs + 1, 0
+        elif not failure or self.status is Status.BUILD_FAILED:
+            self.runs, self.streak = self.runs + 1, self.streak + 1
+            self.over = index if self.is_ruled_out_by(self.streak, PROOF) else None
+
+
+def _failure(process: Night) -> Status | None:
+    return Status(process.status) if process.failed else None
+
+
+def _stretches(processes: Sequence[Night]) -> tuple[list[_Stretch], _Stretch | None, float]:
+    """Returns the stretches, and one that may still be chance with its score."""
+    stretches, doubtful, score = list[_Stretch](), None, 0.0
+    for index, failure in enumerate(map(_failure, processes)):
+        standing = [stretch for stretch in stretches if stretch.over is None]
+        if failure and not any(stretch.symptom.is_shown_by(failure) for stretch in standing):
+            if failure in BY_CHANCE:
+                doubtful = doubtful or _Stretch(index, failure)
+            else:
+                stretches.append(_Stretch(index, failure))
+                standing.append(stretches[-1])
+        for stretch in filter(None, [*standing, doubtful]):
+            stretch.count(index, failure)
+        if doubtful:
+            score += _FAILED if failure in BY_CHANCE else 0 if failure else _RAN
+            stretches += [doubtful] * (score >= _CALLED)
+            doubtful, score = (doubtful, score) if 0 < score < _CALLED else (None, 0.0)
+    return stretches, doubtful, score
+
+
+def find_failures(timeline: Timeline) -> Answer:
+    evidence, answer = timeline.evidence, Answer()
+    processes, tonight = evidence.processes, evidence.nights[-1]
+    if not any(process.failed for process in processes):
+        return answer
+    stretches, doubtful, score = _stretches(processes)
+    outcomes = [_failure(process) for process in processes if process.night == tonight.night]
+    is_doubtful = doubtful and any(outcomes) and (outcomes[-1] in BY_CHANCE or score > _FAILED)
+    may_be_over = any(s.over is None and s.streak for s in stretches) and outcomes and not outcomes[-1]
+    if (is_doubtful or may_be_over) and len(evidence.reruns(tonight)) < MOST_RERUNS:
+        answer.requests.append(Request("rerun"))
+    for stretch in stretches:
+        answer.findings += filter(None, [_explained(timeline, stretch, answer.requests)])
+    if doubtful and tonight.failed:
+        answer.suspect = Suspect(processes[doubtful.first])
+    return answer
+
+
+def _explained(timeline: Timeline, stretch: _Stretch, requests: list[Request]) -> Finding | None:
+    """The stretch may open with a crash by chance, so it begins with the first build that is not shown to be good."""
+    processes, found = timeline.evidence.processes, None
+    shown = [i for i in range(stretch.first, stretch.over or len(processes)) if processes[i].failed]
+    shown = [index for index in shown if stretch.symptom.is_shown_by(_failure(processes[index]))]
+    firsts = list({processes[index].night: index for index in reversed(shown)}.values())[::-1]
+    for at in range(len(firsts) if stretch.status in BY_CHANCE else 1):
+        if not (
+            finding := _finding(
+                timeline, stretch, [processes[i] for i in firsts[at:]], firsts[at], processes[shown[-1]]
+            )
         ):
-            self.requests.insert(0, Request("rerun"))
-
-    def _finding(self, stretch: _Stretch) -> Finding | None:
-        evidence, first = self._evidence, self._nights[stretch.first]
-        is_build, is_wrong = stretch.status is Status.BUILD_FAILED, stretch.status is Status.WRONG_OUTPUT
-        earlier = [
-            n
-            for n in self._nights[: stretch.first]
-            if n.value is not None or (is_build and n.status != stretch.status)
-        ]
-        if not earlier and (stretch.status in _NEVER_FITTED or not evidence.is_live):
             return None
-        failed = [
-            n
-            for n in self._nights[stretch.first :]
-            if n.failed and stretch.symptom.is_shown_by(Status(n.status))
-        ]
-        said = [failed[-1].reason or stretch.status] if failed else []
-        if stretch.failures < stretch.runs - stretch.streak or not failed:
-            said.insert(0, f"{stretch.failures} of {stretch.runs} runs failed")
-        # A failed job may end before it knows its driver, so only the nights on which it failed are asked.
-        changed = evidence.changes(earlier, [first, *failed])
-        finding = Finding(
-            "failure",
-            first,
-            earlier[-1] if earlier else None,
-            ": ".join(said if earlier else [f"it has never {'passed' if is_wrong else 'run'}", *said]),
-            # Where the build changes every night, only running the old one can blame the code.
-            cause=cause_of(changed, code_cleared="build" not in evidence.notable(changed, first)),
-            changed=changed,
-            status=stretch.status.value,
-            over=None if stretch.over is None else self._nights[stretch.over].night,
-        )
-        can_run = evidence.runs_old_builds and evidence.is_live and "build" in changed
-        return self._explained(finding, stretch.symptom) if can_run and stretch.over is None else finding
+        finding, is_good = _with_cause(timeline.evidence, finding, stretch.symptom, requests)
+        if not is_good:
+            return finding
+        found = found or finding
+    return found
 
-    def _explained(self, finding: Finding, symptom: Symptom) -> Finding:
-        """Runs the last good build beside the first bad one, and searches between them if only that one fails."""
-        evidence, (old, new) = self._evidence, finding.changed["build"]
-        pairs = [pair for pair in evidence.pairs if pair.night >= finding.first_bad.night]
-        trials = Trials(pairs, evidence.metric, evidence.min_change)
-        trial = trials.of(old, new)
-        before, after = (symptom.mark(side, _PROBE) for side in trial.sides)
-        cleared = replace(finding, cause=cause_of(finding.changed, code_cleared=True))
-        if before == "bad":
-            return replace(
-                cleared, evidence=f"{finding.evidence}; the last good build fails too", by_experiment=True
-            )
-        if before == "skip":
-            return finding
-        if after in ("good", "skip"):
-            return cleared
-        if not (before and after):
-            self.requests.append(Request("check", old, new))
-            return cleared
-        bisection = Bisection(case="", good=old, bad=new)
-        finding = replace(finding, cause="code", by_experiment=True, bisection=bisection)
-        commits = evidence.commits.get((old, new))
-        if commits == ():
-            return replace(
-                finding, bisection=bisection.replace(conclusion="there is no git history to search")
-            )
-        if commits is None:
-            self.requests.append(Request("list", old, new))
-            return finding
-        search = FailureSearch(commits, trials, symptom, evidence.culprits)
-        self.requests += filter(None, [search.request])
-        proof, ends = search.bisection.culprit, search.bisection.narrowed or (old, new)
+
+def _finding(
+    timeline: Timeline, stretch: _Stretch, failed: Sequence[Night], first: int, last: Night
+) -> Finding | None:
+    evidence, is_build = timeline.evidence, stretch.status is Status.BUILD_FAILED
+    earlier = [
+        one
+        for one in evidence.processes[:first]
+        if one.value is not None or (is_build and one.status != stretch.status)
+    ]
+    if not earlier and (stretch.status in _NEVER_FITTED or not evidence.is_live):
+        return None
+    said = [last.reason or stretch.status]
+    if stretch.failures < stretch.runs - stretch.streak:
+        said.insert(0, f"{stretch.failures} of {stretch.runs} runs failed")
+    if not (earlier or any(one.value is not None for one in evidence.processes)):
+        said.insert(0, f"it has never {'passed' if stretch.status is Status.WRONG_OUTPUT else 'run'}")
+    # A failed job may end before it knows its driver, so only the nights on which it failed are asked.
+    changed = evidence.changes(earlier, failed)
+    # What strikes only some runs may have spared the first few after an upgrade.
+    for spared in (
+        range(1, len(earlier)) if not changed.keys() - {"build"} and stretch.status in BY_CHANCE else ()
+    ):
+        if stretch.is_ruled_out_by(spared, PROBE):
+            break
+        if (wider := evidence.changes(earlier[:-spared], failed)).keys() - {"build"}:
+            earlier, changed = earlier[:-spared], wider
+            break
+    return Finding(
+        "failure",
+        failed[0],
+        earlier[-1] if earlier else None,
+        ": ".join(said),
+        # Where the build changes every night, only running the old one can blame the code.
+        cause=cause_of(changed, code_cleared="build" not in timeline.notable(changed, failed[0].night)),
+        changed=changed,
+        status=stretch.status.value,
+        ending=None
+        if stretch.over is None
+        else Ending(evidence.processes[stretch.over].night, "fixed", "as it runs again"),
+    )
+
+
+def _with_cause(
+    evidence: Evidence, finding: Finding, symptom: Symptom, requests: list[Request]
+) -> tuple[Finding, bool]:
+    """Runs the last good build beside the first bad one, and searches between them if only that one fails.
+
+    Also tells whether that one turns out to be good.
+    """
+    if "build" not in finding.changed:
+        return finding, False
+    (old, new), wanted = finding.changed["build"], [] if finding.over else requests
+    pairs = [(pair, 0) for pair in evidence.pairs if finding.first_bad.night <= pair.night]
+    trials = Trials(pairs, evidence.metric, evidence.min_change)
+    before, after = (symptom.mark(side, PROBE) for side in trials.of(old, new).sides)
+    cleared = replace(finding, cause=cause_of(finding.changed, code_cleared=True))
+    if before == "bad":
         return replace(
-            finding,
-            changed=finding.changed | {"build": ends},
-            culprit=proof.commit
-            if proof
-            else search.suspect.commit
-            if search.suspect and search.request
-            else None,
-            verified=proof is not None,
-            bisection=search.bisection,
-        )
+            cleared, evidence=f"{finding.evidence}; the last good build fails too", by_experiment=True
+        ), False
+    if before == "skip" or not (evidence.runs_old_builds and evidence.is_live):
+        if finding.cause == "code" and (spared := evidence.spared((old, new), None)):
+            said = f"{finding.evidence}; the same builds did no such thing in {', '.join(spared)}"
+            return replace(finding, cause="unknown", evidence=said), False
+        return finding, False
+    if after in ("good", "skip") or not (before and after):
+        wanted += [Request("check", old, new)] * (after not in ("good", "skip"))
+        return cleared, after == "good"
+    bisection, commits = Bisection(case="", good=old, bad=new), evidence.ranges.get((old, new))
+    finding = replace(finding, cause="code", by_experiment=True, bisection=bisection)
+    if commits is None:
+        wanted.append(Request("list", old, new))
+        return finding, False
+    if not commits:
+        return replace(
+            finding, bisection=bisection.replace(conclusion="there is no git history to search")
+        ), False
+    search = FailureSearch(commits, trials, symptom, evidence.ranges, evidence.culprits).run()
+    wanted += filter(None, [search.request])
+    proof, ends = search.bisection.culprit, search.bisection.narrowed or (old, new)
+    culprit = proof or (search.suspect if search.request else None)
+    return replace(
+        finding,
+        changed=finding.changed | {"build": ends},
+        culprit=culprit.commit if culprit else None,
+        verified=proof is not None,
+        bisection=search.bisection,
+    ), False

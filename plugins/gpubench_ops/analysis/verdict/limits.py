@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 
 from gpubench_ops.analysis.attribution import cause_of
-from gpubench_ops.analysis.verdict.evidence import Evidence, Finding
+from gpubench_ops.analysis.verdict.evidence import Evidence
+from gpubench_ops.analysis.verdict.findings import Finding
+from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.records import Status
 from gpubench_ops.records.change import Change
 from gpubench_ops.records.history import Night
@@ -44,8 +46,8 @@ def _limit_passed(value: float, limits: Limits) -> float | None:
     return None
 
 
-def over_budget(evidence: Evidence, limits: Limits) -> Finding | None:
-    points = [night for night in evidence.nights if night.valid]
+def over_budget(timeline: Timeline, limits: Limits) -> Finding | None:
+    evidence, points = timeline.evidence, timeline.evidence.points
     over = _streak(
         points, lambda p: "over_budget" in p.marks or _limit_passed(p.value or 0, limits) is not None
     )
@@ -64,7 +66,7 @@ def over_budget(evidence: Evidence, limits: Limits) -> Finding | None:
         good[-1] if good else None,
         f"{value:,.6g} {evidence.metric.unit} is outside its budget"
         + (f" of {limit:,.6g}" if limit is not None else f" ({over[-1].reason})" if over[-1].reason else ""),
-        cause=cause_of(evidence.notable(changed, over[0])),
+        cause=cause_of(timeline.notable(changed, over[0].night)),
         changed=changed,
         change=Change(outcome="worse", old=limit, new=value, change_pct=100 * (value / limit - 1))
         if limit

@@ -1,26 +1,23 @@
-"""Finds every commit in a range that moved a series, from the pairs so far, and says what to measure next."""
+"""Which commit? Finds every one in a range that moved a series, from the pairs so far, and says what to run next."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import pairwise
 
 from gpubench_ops.analysis.bisection import CommitMark, Probe, next_step
-from gpubench_ops.analysis.verdict.evidence import Commit, Request
-from gpubench_ops.analysis.verdict.trials import Trial, Trials
+from gpubench_ops.analysis.verdict.evidence import Commit, Ranges, branch_of, brought_in
+from gpubench_ops.analysis.verdict.findings import Request
+from gpubench_ops.analysis.verdict.trials import UNCHANGED, Trial, Trials
 from gpubench_ops.records.bisection import Bisection, BisectionStep
 
 # A probe's log odds and fewest pairs. A wrong turn costs only time, since the proof would fail, so the first round
 # is hasty. Each later one goes over the same pairs again, and asks for more.
 _ROUNDS = ((3, 1), (6, 3), (10, 6))
-# What is left of a range beside its culprits counts as unchanged at these log odds: a loss of just the size that
-# is sought slips through one time in twenty, and a larger one hardly ever.
-_UNCHANGED = 3
-_SUSPECTS_TRIED = 3
 
 
 @dataclass(frozen=True)
-class Step:
+class Span:
     """Two commits that are proven to differ."""
 
     old: Commit
@@ -28,7 +25,8 @@ class Step:
     trial: Trial
     conclusion: str | None = None  # why it stays a range
     searching: bool = False
-    suspect: Commit | None = None  # another series' culprit, which is being tried on this one
+    suspect: Commit | None = None  # another series' culprit in it, which this series has not ruled out
+    merge: Commit | None = None  # that brought it into the range
 
     @property
     def is_culprit(self) -> bool:
@@ -66,60 +64,66 @@ def range_conclusion(commits: Sequence[Commit]) -> str | None:
 class Search:
     """`commits` run from one build to another that is proven to differ from it.
 
-    Its steps follow from the proofs alone. `suspects` and `likely` only choose what is measured first: commits
-    that may be culprits, and builds on either side of where the change seems to lie.
+    Its spans follow from the proofs alone. `suspects` and `likely` only choose what is measured first: commits
+    that may be culprits, and builds on either side of where the change seems to lie. A difference under `floor` is
+    no step. With `only_suspects`, nothing else is measured.
     """
 
     commits: Sequence[Commit]
     trials: Trials
+    ranges: Ranges = field(default_factory=dict)
     suspects: Collection[str] = ()
     likely: Sequence[str] = ()
-    steps: list[Step] = field(default_factory=list)
+    floor: float = 0
+    only_suspects: bool = False
+    spans: list[Span] = field(default_factory=list)
     request: Request | None = None
+    _branches: list["Search"] = field(default_factory=list)
 
-    def __post_init__(self) -> None:
-        self._at = {commit.build: index for index, commit in enumerate(self.commits)}
+    def run(self) -> "Search":
         proofs = self._proofs()
         ends = [0, *(end for proof in proofs for end in proof), len(self.commits) - 1]
-        for old, new in proofs:
-            conclusion = range_conclusion(self.commits[old : new + 1])
-            self.steps.append(Step(self.commits[old], self.commits[new], self._trial(old, new), conclusion))
+        found = [(new, span) for old, new in proofs for span in self._within(old, new)]
         # A revert and a second culprit of the same size would leave the rest of the range looking unchanged.
-        reverts = [i for i, c in enumerate(self.commits) if i and any(c.reverts(s.new) for s in self.steps)]
-        for index in reverts:
-            self._ask_while_open(self._trial(index - 1, index), 0, _UNCHANGED)
+        for index, commit in enumerate(self.commits):
+            if index and any(commit.reverts(span.new) for _, span in found):
+                self._ask_while_open(self._trial(index - 1, index), 0, UNCHANGED)
         for old, new in zip(ends[::2], ends[1::2], strict=True):
-            if old < new and (trial := self._trial(old, new)).direction:
-                self.steps.append(self._narrow(old, new, trial))
-            elif old < new:
-                self._ask_while_open(trial, 0, _UNCHANGED)
-        self.steps.sort(key=lambda step: self._at[step.new.build])
+            if old < new and self._differ(trial := self._trial(old, new)):
+                found.append((new, self._narrow(old, new, trial)))
+            elif old < new and not self.only_suspects:
+                self._ask_while_open(trial, 0, UNCHANGED)
+        self.spans = [span for _, span in sorted(found, key=lambda one: one[0])]
+        return self
 
-    def bisection(self, step: Step, case: str = "") -> Bisection:
-        """Returns the search for one of its steps, as an alert shows it."""
-        tried = [(self._at.get(old), self._at.get(new)) for old, new in self.trials]
-        probes = [(a, b) for a, b in tried if a is not None and b is not None and a < b]
-        own = (self._at[step.old.build], self._at[step.new.build])
-        steps = []
-        for old, new in probes:
-            trial = self._trial(old, new)
-            is_nightly = all(pair.purpose == "nightly" for pair in trial.pairs)
-            if not (is_nightly or (step.is_culprit and (old, new) == own)):
-                mark = self._mark(trial, step.trial.size, *_ROUNDS[0])
-                steps.append(shown(trial, self.commits[new], self.commits[old], mark))
+    def bisection(self, span: Span, case: str = "") -> Bisection:
+        """Returns the search for one of its spans, as an alert shows it."""
         return Bisection(
             case=case,
             good=self.commits[0].commit,
             bad=self.commits[-1].commit,
             commits=len(self.commits) - 1,
-            steps=tuple(steps),
-            proof=shown(step.trial, step.new, step.old, "bad") if step.is_culprit else None,
-            narrowed=(step.old.commit, step.new.commit),
-            conclusion=step.conclusion,
+            steps=tuple(step for search in (self, *self._branches) for step in search._probes(span)),
+            proof=shown(span.trial, span.new, span.old, "bad") if span.is_culprit else None,
+            narrowed=(span.old.commit, span.new.commit),
+            conclusion=span.conclusion,
         )
+
+    def _probes(self, span: Span) -> list[BisectionStep]:
+        at, steps = {commit.build: index for index, commit in enumerate(self.commits)}, []
+        for old, new in ((at[a], at[b]) for a, b in self.trials if a in at and b in at and at[a] < at[b]):
+            trial = self._trial(old, new)
+            is_nightly = all(pair.purpose == "nightly" for pair in trial.pairs)
+            if not (is_nightly or (span.is_culprit and trial is span.trial)):
+                mark = self._mark(trial, span.trial.size, *_ROUNDS[0])
+                steps.append(shown(trial, self.commits[new], self.commits[old], mark))
+        return steps
 
     def _trial(self, old: int, new: int) -> Trial:
         return self.trials.of(self.commits[old].build, self.commits[new].build)
+
+    def _differ(self, trial: Trial) -> bool:
+        return bool(trial.direction) and abs(trial.size) >= self.floor
 
     def _proofs(self) -> list[tuple[int, int]]:
         """Returns the neighbours that are proven to differ. Commits that cannot be measured do not part them."""
@@ -130,40 +134,70 @@ class Search:
         return [
             (old, new)
             for old, new in pairwise(usable)
-            if self.trials.count(self.commits[old].build, self.commits[new].build)
-            and self._trial(old, new).direction
+            if self.trials.machines(self.commits[old].build, self.commits[new].build)
+            and self._differ(self._trial(old, new))
         ]
+
+    def _within(self, old: int, new: int) -> list[Span]:
+        """Returns two neighbours as a span, or for a merge the spans of the branch that it merges."""
+        parent, commit = self.commits[old], self.commits[new]
+        whole = Span(parent, commit, self._trial(old, new), range_conclusion(self.commits[old : new + 1]))
+        if not (commit.merged and whole.is_culprit):
+            return [whole]
+        if (branch := branch_of(self.ranges, parent, commit)) is None:
+            self.request = self.request or Request("list", parent.commit, commit.merged)
+            return [replace(whole, searching=True)]
+        if len(branch) < 2:
+            return [whole]
+        inner = replace(self, commits=branch, spans=[], request=None, _branches=[]).run()
+        self._branches.append(inner)
+        self.request = self.request or inner.request
+        if inner.request:
+            suspect = next((span.new if span.is_culprit else span.suspect for span in inner.spans), None)
+            return [
+                replace(whole, searching=True, suspect=suspect or self._suspect(old, new, whole.trial, False))
+            ]
+        # If the branch does no such thing by itself, it is the merge that does.
+        return [replace(span, merge=commit) for span in inner.spans] or [whole]
 
     def _ask_while_open(self, trial: Trial, size: float, bound: float) -> bool:
         """Asks for pairs until the builds are proven to differ, or do not by half of `size`. Says if it asked."""
-        loss = max(trial.sought, abs(size) / 2)
+        loss = max(trial.sought, abs(size) / 2, self.floor)
         if is_open := trial.is_open(loss, loss if size < 0 else 2 * loss, bound):
             self.request = self.request or Request("search", trial.old, trial.new, trial.lacking(loss, bound))
         return is_open
 
-    def _narrow(self, old: int, new: int, whole: Trial) -> Step:
+    def _suspect(self, old: int, new: int, whole: Trial, ask: bool = True) -> Commit | None:
+        """Returns the latest suspect that is not ruled out, and asks for its pairs."""
+        inside = reversed(list(brought_in(self.ranges, self.commits[old : new + 1])))
+        for index, commit in (one for one in inside if one[1].commit in self.suspects):
+            if not ask or self._ask_while_open(
+                self._trial(old + index - 1, old + index), whole.size, UNCHANGED
+            ):
+                return commit
+        return None
+
+    def _narrow(self, old: int, new: int, whole: Trial) -> Span:
         """Goes on with the search between two commits that differ, and have no proven culprit between them."""
         ends = self.commits[old], self.commits[new]
-        suspects = [i for i in range(new, old, -1) if self.commits[i].commit in self.suspects]
-        for index in suspects[:_SUSPECTS_TRIED]:
-            if self._ask_while_open(self._trial(index - 1, index), whole.size, _UNCHANGED):
-                return Step(*ends, whole, searching=True, suspect=self.commits[index])
+        if (suspect := self._suspect(old, new, whole)) or self.only_suspects:
+            return Span(*ends, whole, searching=True, suspect=suspect)
         builds = [commit.build for commit in self.commits[old : new + 1]]
         for bound, fewest in _ROUNDS:
             marks: dict[str, CommitMark] = dict.fromkeys(
                 self.trials.broken.intersection(builds[1:-1]), "skip"
             )
             for build in builds[1:-1]:
-                if build not in marks and self.trials.count(builds[0], build):
+                if build not in marks and self.trials.machines(builds[0], build):
                     mark = self._mark(self.trials.of(builds[0], build), whole.size, bound, fewest)
                     marks |= {build: mark} if mark else {}
             found = next_step(builds, marks, self.likely)
             if isinstance(found, Probe):
                 self.request = self.request or Request("search", builds[0], found.commit)
-                return Step(*ends, whole, searching=True)
+                return Span(*ends, whole, searching=True)
             if self._ask_while_open(self.trials.of(found.good, found.bad), whole.size, bound):
-                return Step(*ends, whole, searching=True)
-        return Step(*ends, whole, "no single commit could be shown to be at fault")
+                return Span(*ends, whole, searching=True)
+        return Span(*ends, whole, "no single commit could be shown to be at fault")
 
     def _mark(self, trial: Trial, size: float, bound: float, fewest: int) -> CommitMark | None:
         """Says whether the new build has at least half of a change. None while more pairs are needed."""

@@ -1,4 +1,4 @@
-"""What a series' pairs say of any two builds, given the noise that its earlier pairs showed.
+"""What a series' pairs say of any two builds on one machine, given the noise that its earlier pairs showed.
 
 Differences are logarithms of ratios, signed so that up is worse.
 """
@@ -7,7 +7,7 @@ import math
 import statistics
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -17,7 +17,7 @@ from gpubench_ops.analysis.scale import log_ratio, worse_sign
 from gpubench_ops.analysis.sequential import log_odds, without_outliers
 from gpubench_ops.records import Metric, Purpose, Status
 from gpubench_ops.records.change import Change, Observation
-from gpubench_ops.records.history import BuildPair
+from gpubench_ops.records.history import BuildPair, Step
 
 # The chance that two builds which are alike are ever called different.
 _ALPHA = 1e-4
@@ -33,7 +33,15 @@ FAILURES_TO_BELIEVE = 3
 _USUAL_NOISE, _USUAL_WEIGHT = 0.015, 2
 # The smallest loss that is looked for, in standard deviations of one pair. Tuned, on benchmarks/simulated_lab.py.
 _SOUGHT_DEVIATIONS = 1.4
+# Two builds count as alike at these log odds: a loss of just the size that is sought slips through one time in
+# twenty, and a larger one hardly ever.
+UNCHANGED = 3
 _PROVING_DEVIATIONS = 5.0  # standard errors, fewer than which prove no change
+
+
+def way_of_failing(status: str | None) -> str | None:
+    """One fault may end one process in a crash and the next in a hang."""
+    return BY_CHANCE[0] if status in BY_CHANCE else status
 
 
 def does_not_run(side: Sequence[Observation]) -> bool:
@@ -44,7 +52,10 @@ def does_not_run(side: Sequence[Observation]) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    """All the pairs of two builds. `noise` is what was known before the first, so later nights change nothing."""
+    """All the pairs of two builds on one machine. `noise` is what was known before the first.
+
+    With a `step`, they are proven to differ already.
+    """
 
     old: str
     new: str
@@ -52,6 +63,8 @@ class Trial:
     metric: Metric
     min_change: float
     noise: Noise
+    machine: int = 0
+    step: Step | None = None
 
     @property
     def sides(self) -> tuple[list[Observation], list[Observation]]:
@@ -73,9 +86,20 @@ class Trial:
         squares = sum((one - mean) ** 2 for one in own) + known * self.noise.deviation**2 + weight * usual**2
         return max(math.sqrt(squares / (max(len(own) - 1, 0) + known + weight)), self.min_change / 4, 1e-6)
 
-    @property
+    @cached_property
     def size(self) -> float:
+        if self.step and len(self.differences) < _FEWEST_PAIRS:
+            return self._step_size(self.step)
         return statistics.fmean(without_outliers(self.differences, self.deviation) or [0.0])
+
+    def _step_size(self, step: Step) -> float:
+        sign = worse_sign(self.metric.better) * (1 if step.old_build == self.old else -1)
+        return sign * log_ratio(step.change.old or 0, step.change.new or 0)
+
+    @property
+    def error(self) -> float:
+        """The standard error of `size`."""
+        return self.deviation / math.sqrt(max(len(self.differences), 1))
 
     @property
     def sought(self) -> float:
@@ -85,10 +109,13 @@ class Trial:
     @cached_property
     def direction(self) -> int:
         """Is 1 once the new build is proven worse, -1 once it is proven better, and until then 0."""
-        if len(self.differences) < _FEWEST_PAIRS:
-            return 0
-        values = tuple((pair.old.value, pair.new.value) for pair in self.pairs[:MOST_PAIRS])
-        decision = _first_decision(values, self.metric, self.noise)
+        if self.step:
+            decision = 1 if self._step_size(self.step) > 0 else -1
+        elif len(self.differences) < _FEWEST_PAIRS or abs(self.size) < 2 * self.error:
+            return 0  # the test would only take longer to say so
+        else:
+            values = tuple((pair.old.value, pair.new.value) for pair in self.pairs[:MOST_PAIRS])
+            decision = _first_decision(values, self.metric, self.noise)
         return decision if decision * self.size >= self.min_change / 2 else 0
 
     @cached_property
@@ -121,6 +148,8 @@ class Trial:
 
     @cached_property
     def change(self) -> Change:
+        if self.step and self.step.old_build == self.old and len(self.differences) < _FEWEST_PAIRS:
+            return self.step.change
         return change_between(*self.sides, self.metric, "adjacent pairs", alpha=ALPHA, pair_noise=self.noise)
 
 
@@ -145,30 +174,86 @@ def _first_decision(
 
 
 class Trials:
-    """A series' pairs, by their two builds."""
+    """A series' pairs and steps, each with its machine's number. Pairs from two machines are never pooled."""
 
-    def __init__(self, pairs: Sequence[BuildPair], metric: Metric, min_change: float) -> None:
+    def __init__(
+        self,
+        pairs: Sequence[tuple[BuildPair, int]],
+        metric: Metric,
+        min_change: float,
+        steps: Iterable[tuple[Step, int]] = (),
+    ) -> None:
         self.metric, self.min_change = metric, min_change
-        self._pairs = pairs
-        self._positions: dict[tuple[str, str], list[int]] = defaultdict(list)
-        for position, pair in enumerate(pairs):
-            self._positions[pair.old_build, pair.new_build].append(position)
-        self._trials: dict[tuple[str, str], Trial] = {}
+        self._pairs, self._given = [pair for pair, _ in pairs], (pairs, steps)
+        self._trials: dict[tuple[str, str, int | None], Trial] = {}
+
+    @cached_property
+    def _positions(self) -> dict[frozenset[str], dict[int, list[int]]]:
+        found: dict[frozenset[str], dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for position, (pair, machine) in enumerate(self._given[0]):
+            found[frozenset((pair.old_build, pair.new_build))][machine].append(position)
+        return dict(found)
+
+    @cached_property
+    def _steps(self) -> dict[frozenset[str], dict[int, Step]]:
+        """The steps that stand: one that rests on a result which is gone leaves the other pairs to speak."""
+        present = {id_ for pair in self._pairs for id_ in pair.result_ids}
+        found: dict[frozenset[str], dict[int, Step]] = defaultdict(dict)
+        for step, machine in self._given[1]:
+            if step.old_build and step.new_build and step.result_ids <= present:
+                found[frozenset((step.old_build, step.new_build))].setdefault(machine, step)
+        return dict(found)
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
-        return iter(self._positions)
+        return iter(dict.fromkeys((pair.old_build, pair.new_build) for pair in self._pairs))
 
-    def count(self, old: str, new: str) -> int:
-        return len(self._positions.get((old, new), ())) + len(self._positions.get((new, old), ()))
+    def machines(self, old: str, new: str) -> list[int]:
+        """Returns those on which two builds have been paired."""
+        both = frozenset((old, new))
+        return list({**self._steps.get(both, {}), **self._positions.get(both, {})})
 
-    def of(self, old: str, new: str) -> Trial:
-        if (old, new) not in self._trials:
-            positions = sorted({*self._positions.get((old, new), ()), *self._positions.get((new, old), ())})
-            found = (self._pairs[position] for position in positions)
-            pairs = tuple(pair if pair.old_build == old else pair.reversed() for pair in found)
-            noise = self.noise(before=positions[0] if positions else None)
-            self._trials[old, new] = _trial(old, new, pairs, self.metric, self.min_change, noise)
-        return self._trials[old, new]
+    def of(self, old: str, new: str, machine: int | None = None) -> Trial:
+        """Where any machine will do, it is the first that proved a difference, or else the one with most pairs."""
+        if (old, new, machine) not in self._trials:
+            if machine is None:
+                each = [self.of(old, new, one) for one in self.machines(old, new) or [0]]
+                trial = next(
+                    (one for one in each if one.direction), max(each, key=lambda one: len(one.pairs))
+                )
+            else:
+                both = frozenset((old, new))
+                positions = self._positions.get(both, {}).get(machine, ())
+                found = (self._pairs[position] for position in positions)
+                pairs = tuple(pair if pair.old_build == old else pair.reversed() for pair in found)
+                noise = self.noise(before=positions[0] if positions else None)
+                step = self._steps.get(both, {}).get(machine)
+                trial = _trial(old, new, pairs, self.metric, self.min_change, noise, machine, step)
+            self._trials[old, new, machine] = trial
+        return self._trials[old, new, machine]
+
+    def pooled(self, trials: Sequence[Trial]) -> Trial:
+        """Returns several builds' pairs with one old build as if they were all the last one's."""
+        if len(trials) == 1:
+            return trials[0]
+        first, pairs = trials[0], tuple(pair for trial in trials for pair in trial.pairs)
+        return _trial(
+            first.old, trials[-1].new, pairs, self.metric, self.min_change, first.noise, first.machine
+        )
+
+    @property
+    def usual(self) -> Trial:
+        """A trial that has no pairs yet, for its noise."""
+        return self.of("", "")
+
+    def new_steps(self) -> Iterator[Step]:
+        """Yields what the pairs prove and no stored step says yet."""
+        for machine, positions in (item for own in self._positions.values() for item in own.items()):
+            first, last = self._pairs[positions[0]], self._pairs[positions[-1]]
+            if len(positions) >= _FEWEST_PAIRS:
+                trial = self.of(first.old_build, first.new_build, machine)
+                if trial.direction and not trial.step:
+                    ids = frozenset(id_ for pair in trial.pairs for id_ in pair.result_ids)
+                    yield Step(trial.old, trial.new, last.fingerprint_ids[1], last.night, trial.change, ids)
 
     def noise(self, before: int | None = None) -> Noise:
         """Returns the noise of one pair, as the pairs before this position show it."""
@@ -191,7 +276,7 @@ class Trials:
             group: object = (pair.old_build, pair.new_build)
             if pair.purpose is Purpose.NIGHTLY and pair.night not in nights:
                 nights.add(pair.night)
-                group = pair.old_build
+                group = Purpose.NIGHTLY
             difference = log_ratio(pair.old.value, pair.new.value)
             if group in latest:
                 positions.append(position)

@@ -14,9 +14,9 @@ _ACTIONS = {
     "show": "one alert, with its evidence",
     "upstream": "its facts as Markdown, with plain llama.cpp commands",
     "ack": "seen: it stays open",
-    "accept": "its level is the new baseline",
+    "accept": "its series, at their sizes, are the new baseline",
     "mute": "quiet until a date",
-    "reopen": "take back ack or mute",
+    "reopen": "take back ack, mute or accept",
     "exclude": "keep a result, by its id, out of every history",
     "include": "let it back in",
     "test": "send a trial message on every route",
@@ -67,28 +67,33 @@ def _deliver(context: Context) -> int:
     return FOUND_A_PROBLEM if left else FINE
 
 
+def _user() -> str:
+    import psutil
+
+    return psutil.Process().username()
+
+
 def _exclude(arguments: argparse.Namespace, context: Context) -> int:
     from gpubench_ops.alerts import triage
     from gpubench_ops.alerts.detection import analyse
 
     reason = (arguments.note or "excluded by hand") if arguments.action == "exclude" else None
     with context.warehouse.writing() as session:
-        result_id = triage.exclude(session, arguments.id, reason)
+        change = triage.exclude if reason else triage.include
+        result_id = change(session, arguments.id, arguments.note, _user())
     analyse(context.warehouse, context.alert_settings)
     context.show({"result": result_id, "excluded": reason}, f"Result {result_id} is {arguments.action}d.")
     return FINE
 
 
 def _triage(arguments: argparse.Namespace, context: Context) -> int:
-    import psutil
-
     from gpubench_ops.alerts import triage, upstream, wording
     from gpubench_ops.alerts.view import view_alert
     from gpubench_ops.reports.links import dashboard_link
 
     if not arguments.id.isdecimal():
         raise InputError(f"an alert's id is a number, not {arguments.id!r}")
-    alert_id, who = int(arguments.id), psutil.Process().username()
+    alert_id, who = int(arguments.id), _user()
     with context.warehouse.writing() as session:
         if arguments.action == "mute":
             if arguments.until is None:

@@ -26,7 +26,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 def _of_alert(alert_id: int, context: Context) -> "Bisection":
     from gpubench_ops.alerts.detection import analyse
     from gpubench_ops.alerts.triage import find_alert
-    from gpubench_ops.alerts.view import read_bisection
+    from gpubench_ops.alerts.view import bisection_of
     from gpubench_ops.experiments.comparing import by_hand
     from gpubench_ops.experiments.investigator import Investigator
 
@@ -34,7 +34,7 @@ def _of_alert(alert_id: int, context: Context) -> "Bisection":
         with context.warehouse.reading() as session:
             alert = find_alert(session, alert_id)
             own = [(m.gpu, m.series_id) for m in alert.members if m.series_id and m.host == context.host]
-            return read_bisection(session, alert.bisection_id), own
+            return bisection_of(alert), own
 
     analyse(context.warehouse, context.alert_settings)
     bisection, series = as_it_stands()

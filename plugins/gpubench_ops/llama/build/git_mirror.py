@@ -3,6 +3,8 @@
 import os
 import re
 import subprocess
+import tempfile
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -24,7 +26,7 @@ def pull_request_ref(ref: str) -> str:
     return re.sub(r"^(?:pr/|#)(\d+)$", r"refs/pull/\1/head", ref, flags=re.IGNORECASE)
 
 
-def git(folder: Path, *arguments: str) -> str:
+def git(folder: Path, *arguments: str, variables: Mapping[str, str] | None = None) -> str:
     inherited = {name: value for name, value in os.environ.items() if name not in _OTHER_REPOSITORY}
     try:
         done = subprocess.run(
@@ -34,7 +36,7 @@ def git(folder: Path, *arguments: str) -> str:
             text=True,
             errors="replace",
             timeout=_TIMEOUT_S,
-            env={**inherited, "GIT_TERMINAL_PROMPT": "0"},
+            env={**inherited, **(variables or {}), "GIT_TERMINAL_PROMPT": "0"},
         )
     except FileNotFoundError:
         raise JobFailed(
@@ -139,6 +141,47 @@ class GitMirror:
             return [first, last]
         return [first, *([] if fork == first.commit else [self.revision(fork)]), *path]
 
+    def reverted(self, commit: str, onto: str) -> Revision | None:
+        """Returns `onto` with a commit taken out again, as `git revert` would. None if that conflicts.
+
+        The revert is on no branch, and has the same hash whenever it is made. If it changes nothing, it is `onto`.
+        """
+        culprit, tip = self.revision(commit), self.revision(onto)
+        if culprit.parent is None or tip.committed_at is None:
+            return None
+        signature = {"NAME": "gpubench", "EMAIL": "gpubench@localhost", "DATE": tip.committed_at.isoformat()}
+        variables = {f"GIT_{who}_{k}": v for who in ("AUTHOR", "COMMITTER") for k, v in signature.items()}
+        with tempfile.TemporaryDirectory(dir=state_folder("scratch")) as scratch:
+            variables["GIT_INDEX_FILE"], patch = f"{scratch}/index", f"{scratch}/patch"
+            git(
+                self._folder,
+                "diff-tree",
+                "--binary",
+                "-M",
+                f"--output={patch}",
+                culprit.commit,
+                culprit.parent,
+            )
+            git(self._folder, "read-tree", tip.commit, variables=variables)
+            try:
+                if Path(patch).stat().st_size:
+                    git(
+                        self._folder,
+                        "apply",
+                        "--cached",
+                        "--3way",
+                        "--whitespace=nowarn",
+                        patch,
+                        variables=variables,
+                    )
+                tree = git(self._folder, "write-tree", variables=variables)
+            except JobFailed:
+                return None
+        if tree == git(self._folder, "rev-parse", f"{tip.commit}^{{tree}}"):
+            return tip
+        words = ("--no-gpg-sign", "-p", tip.commit, "-m", f'Revert "{culprit.subject}"', tree)
+        return self.revision(git(self._folder, "commit-tree", *words, variables=variables))
+
     def write_tar(self, commit: str, target: Path) -> None:
         git(self._folder, "archive", "--format=tar", f"--output={target}", self.revision(commit).commit)
 
@@ -154,6 +197,7 @@ class GitMirror:
                 commit=commit,
                 subject=subject,
                 parent=parents.partition(" ")[0] or None,
+                merged=next(iter(parents.split()[1:]), None),
                 committed_at=datetime.fromisoformat(at),
             )
             for commit, parents, at, subject in entries

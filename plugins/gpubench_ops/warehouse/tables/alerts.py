@@ -1,4 +1,4 @@
-"""Alerts, the evidence behind them, and the messages about them."""
+"""Alerts, what their verdicts ask for, and the messages about them."""
 
 from datetime import date, datetime
 from typing import Any
@@ -7,6 +7,7 @@ from sqlalchemy import JSON, ForeignKey, false
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from gpubench_ops.warehouse.tables.base import Base
+from gpubench_ops.warehouse.tables.facts import TriageStep
 from gpubench_ops.warehouse.tables.results import Series
 
 
@@ -15,7 +16,7 @@ class Alert(Base):
 
     id: Mapped[int] = mapped_column(primary_key=True)
     kind: Mapped[str]
-    state: Mapped[str] = mapped_column(index=True)
+    state: Mapped[str] = mapped_column(index=True)  # this and `muted_until` follow from its members and steps
     cause: Mapped[str]
     changed: Mapped[dict[str, Any]]
     signature: Mapped[str]  # findings with the same one, at the same time, have one cause
@@ -32,20 +33,8 @@ class Alert(Base):
     members: Mapped[list["AlertMember"]] = relationship(
         back_populates="alert", lazy="selectin", order_by="AlertMember.id"
     )
-    steps: Mapped[list["TriageStep"]] = relationship(order_by="TriageStep.id")
-
-
-class TriageStep(Base):
-    """What somebody did with an alert. Of release 0.1.0's triage only the last note is known."""
-
-    __tablename__ = "triage_steps"
-
-    id: Mapped[int] = mapped_column(primary_key=True)
-    alert_id: Mapped[int] = mapped_column(ForeignKey("alerts.id"), index=True)
-    at: Mapped[datetime | None]
-    who: Mapped[str | None]
-    action: Mapped[str]
-    note: Mapped[str | None]
+    bisection: Mapped["BisectionRow | None"] = relationship(lazy="joined")
+    steps: Mapped[list[TriageStep]] = relationship(order_by=TriageStep.id)
 
 
 class AlertMember(Base):
@@ -66,9 +55,13 @@ class AlertMember(Base):
     last_good_date: Mapped[date | None]
     first_bad_date: Mapped[date]
     alerted_date: Mapped[date]
-    level_since: Mapped[date | None]  # only release 0.1.0 wrote it
     resolved_date: Mapped[date | None]
-    baseline: Mapped[float | None]
+    resolution: Mapped[str | None]  # fixed or recovered
+    ended_by: Mapped[str | None]  # and by what
+    # What an acceptance of it would name: see Finding.
+    builds: Mapped[list[Any] | None] = mapped_column(JSON(none_as_null=True))
+    machine: Mapped[dict[str, Any] | None] = mapped_column(JSON(none_as_null=True))
+    acceptance_id: Mapped[int | None]  # the one that covers it
     change_pct: Mapped[float | None]
     low_pct: Mapped[float | None]
     high_pct: Mapped[float | None]
@@ -78,9 +71,10 @@ class AlertMember(Base):
     imported: Mapped[bool]
     rerunnable: Mapped[bool]  # two builds were run side by side, and differ
     verified: Mapped[bool] = mapped_column(server_default=false())  # the culprit was tried on this series
-    inherited: Mapped[bool] = mapped_column(server_default=false())  # from release 0.1.0, and evidence itself
     lapsed: Mapped[str | None]  # stale or withdrawn: it no longer stands, and was not seen to be mended
-    partly_mended: Mapped[str | None]  # by what
+    partly_mended: Mapped[str | None]  # a gain that did not end it, in words
+    gain_date: Mapped[date | None]
+    revert_pct: Mapped[float | None]
     good_result_id: Mapped[str | None] = mapped_column(ForeignKey("results.id"))
     bad_result_id: Mapped[str | None] = mapped_column(ForeignKey("results.id"))
 
@@ -90,41 +84,27 @@ class AlertMember(Base):
     def stands(self) -> bool:
         return self.resolved_date is None and self.lapsed is None
 
+    @property
+    def is_open(self) -> bool:
+        return self.stands and self.acceptance_id is None
+
 
 class Watch(Base):
-    """What one history's latest verdict asks for. All but `baseline_from` can be worked out again."""
+    """What one history's latest verdict asks for. It can all be worked out again."""
 
     __tablename__ = "watches"
 
     series_id: Mapped[int] = mapped_column(ForeignKey("series.id"), primary_key=True)
     stale: Mapped[bool] = mapped_column(index=True)  # it has results that were not looked at
-    baseline_from: Mapped[date | None]  # where release 0.1.0 began anew after a regression was accepted
     next_step: Mapped[str | None] = mapped_column(index=True)  # the request's aim, or "wait"
     request: Mapped[list[Any] | None] = mapped_column(JSON(none_as_null=True))
     outlook: Mapped[dict[str, Any] | None] = mapped_column(JSON(none_as_null=True))
     first_bad_date: Mapped[date | None]  # while it is suspected
     change_pct: Mapped[float | None]
-    good_result_id: Mapped[str | None] = mapped_column(
-        ForeignKey("results.id")
-    )  # only release 0.1.0 wrote it
     new_result_id: Mapped[str | None] = mapped_column(ForeignKey("results.id"))
     # Its latest value against those before, so that a page need not read every history to find the largest moves.
     moved_night: Mapped[date | None]
     moved_pct: Mapped[float | None]  # positive is better
-
-
-class Rerun(Base):
-    """A re-run of release 0.1.0. Later ones are read from their results."""
-
-    __tablename__ = "reruns"
-
-    id: Mapped[int] = mapped_column(primary_key=True)
-    series_id: Mapped[int] = mapped_column(ForeignKey("series.id"), index=True)
-    good_result_id: Mapped[str | None] = mapped_column(ForeignKey("results.id"))
-    new_result_id: Mapped[str] = mapped_column(ForeignKey("results.id"))
-    old: Mapped[float | None]
-    new: Mapped[float | None]
-    measured_at: Mapped[datetime]
 
 
 class CommitRange(Base):
@@ -140,6 +120,17 @@ class CommitRange(Base):
     @staticmethod
     def key_of(series: Series) -> str:
         return f"{series.host} / {series.environment_label}"
+
+
+class RevertRow(Base):
+    """What git made of taking a commit out of a later build."""
+
+    __tablename__ = "reverts"
+
+    environment: Mapped[str] = mapped_column(primary_key=True)  # as in CommitRange
+    culprit: Mapped[str] = mapped_column(primary_key=True)
+    onto: Mapped[str] = mapped_column(primary_key=True)
+    reverted: Mapped[str | None]  # NULL: it does not revert cleanly
 
 
 class BisectionRow(Base):

@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 
 from gpubench_ops.alerts import triage
 from gpubench_ops.alerts.detection import analyse
+from gpubench_ops.alerts.view import triage_of_result
 from gpubench_ops.analysis.attribution import changed_fields
 from gpubench_ops.errors import InputError
 from gpubench_ops.records.result import Run
@@ -78,6 +79,7 @@ def one_result(visit: Visiting, result_id: str, run: int | None = None) -> Respo
             result=result,
             measurements=list(zip(result.measurements, rows, strict=True)),
             excluded=next((row.excluded for row in rows if row.excluded), None),
+            triage=triage_of_result(session, result_id),
             previous=previous,
             changed=changed_fields(before, result.fingerprint.flat()),
             logs=catalogue.log_names(session, result_id),
@@ -106,7 +108,7 @@ def exclude(visit: Visiting, result_id: str, reason: Annotated[str, Form(max_len
     if not reason.strip():
         raise InputError("say why this result is to be excluded")
     with visit.warehouse.writing() as session:
-        whole_id = triage.exclude(session, result_id, f"{reason.strip()} ({visit.visitor.name})")
+        whole_id = triage.exclude(session, result_id, reason.strip(), visit.visitor.name)
     analyse(visit.warehouse, visit.settings)
     return visit.redirect("results", whole_id)
 
@@ -114,6 +116,6 @@ def exclude(visit: Visiting, result_id: str, reason: Annotated[str, Form(max_len
 @router.post("/results/{result_id}/include")
 def include(visit: Visiting, result_id: str) -> Response:
     with visit.warehouse.writing() as session:
-        whole_id = triage.exclude(session, result_id, None)
+        whole_id = triage.include(session, result_id, None, visit.visitor.name)
     analyse(visit.warehouse, visit.settings)
     return visit.redirect("results", whole_id)

@@ -1,0 +1,61 @@
+"""Gathers from the warehouse all that some series' verdicts may rest on."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from gpubench_ops.alerts.neighbours import environments_spared
+from gpubench_ops.analysis.verdict.evidence import Commit, Evidence
+from gpubench_ops.config.alert_settings import AlertSettings
+from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.warehouse.evidence import Measured, fails_beside_a_watched_point, read_measured
+from gpubench_ops.warehouse.facts import read_acceptances, read_steps
+from gpubench_ops.warehouse.results import point_of
+from gpubench_ops.warehouse.tables.alerts import CommitRange, RevertRow
+from gpubench_ops.warehouse.tables.results import Series
+
+
+def read_evidence(
+    session: Session, histories: Sequence[Series], settings: AlertSettings, culprits: frozenset[str]
+) -> dict[int, Evidence]:
+    ids, keys = [series.id for series in histories], set(map(CommitRange.key_of, histories))
+    ranges: dict[str, dict[tuple[str, str], Sequence[Commit]]] = defaultdict(dict)
+    for found in session.scalars(select(CommitRange).where(CommitRange.environment.in_(keys))):
+        ranges[found.environment][found.old, found.new] = tuple(Commit(*commit) for commit in found.commits)
+    reverts: dict[str, dict[tuple[str, str], str | None]] = defaultdict(dict)
+    for row in session.scalars(select(RevertRow).where(RevertRow.environment.in_(keys))) if ranges else ():
+        reverts[row.environment][row.culprit, row.onto] = row.reverted
+    measured, fingerprints = read_measured(session, ids)
+    steps, acceptances = read_steps(session, ids), read_acceptances(session, ids)
+
+    def evidence(series: Series) -> Evidence:
+        suite = all_suites().get(series.suite)
+        return Evidence(
+            settings.metric(point_of(series)).replace(watched=series.watched, better=series.better),
+            fingerprints=fingerprints,
+            steps=steps[series.id],
+            acceptances=acceptances[series.id],
+            ranges=ranges[CommitRange.key_of(series)],
+            reverts=reverts[CommitRange.key_of(series)],
+            culprits=culprits,
+            spared=partial(environments_spared, session, series),
+            runs_old_builds=bool(suite and (suite.needs.programs or suite.runs_projects)),
+            thorough=settings.thorough,
+            **vars(measured[series.id] if series.watched else _without_echoes(session, measured[series.id])),
+        )
+
+    return {series.id: evidence(series) for series in histories}
+
+
+def _without_echoes(session: Session, measured: Measured) -> Measured:
+    """A point that is not watched, such as the warm-up, leaves a failure to the watched points that share it."""
+    failing = {one.night for one in measured.processes if one.failed}
+    nights = (night for night in measured.nights if night.night in failing)
+    echoes = {
+        night.night for night in nights if not night.failed or fails_beside_a_watched_point(session, night)
+    }
+    measured.processes = [one for one in measured.processes if not (one.failed and one.night in echoes)]
+    return measured

@@ -1,0 +1,94 @@
+"""Tells a step in a run of builds from builds that differ for no reason.
+
+Code layout alone moves a CPU's speed by about 1% from build to build (Mytkowicz and others, ASPLOS 2009). Each build
+is taken to have a speed of its own, normal about its level, with one of a few spreads. The spreads are weighed by
+Bayes' rule.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from gpubench_ops.analysis.scale import Floats
+
+_SPREADS = np.array([0, 0.005, 0.01, 0.02])
+_USUAL = np.log([0.6, 0.2, 0.17, 0.03])
+# No past rules a spread out by more than these log odds, since compilers and code change.
+_MOST_LEARNT = 6
+_USUAL_STEP = 0.05  # the spread of the prior on a step's size
+# No spread explains so large a difference.
+LARGEST = 4 * float(_SPREADS[-1])
+
+
+class Level(NamedTuple):
+    """One build against a reference build: the mean of their pairs' differences, and its variance."""
+
+    mean: float
+    variance: float = 1e-12
+
+
+def _fit(levels: Sequence[Level]) -> tuple[Floats, Floats, Floats]:
+    """Returns, for each spread, the log likelihood that the builds share a level, that level and its variance."""
+    return _fitted(tuple(levels))
+
+
+@lru_cache(maxsize=1024)  # a series is judged again after every step of a search
+def _fitted(levels: tuple[Level, ...]) -> tuple[Floats, Floats, Floats]:
+    means, variances = np.array(levels).T
+    weights = 1 / (variances + _SPREADS[:, None] ** 2)
+    total = weights.sum(axis=1)
+    centres = weights @ means / total
+    misfit = (weights * (means - centres[:, None]) ** 2).sum(axis=1)
+    scale = np.log(weights / (2 * math.pi)).sum(axis=1) - np.log(total / (2 * math.pi))
+    return (scale - misfit) / 2, centres, 1 / total
+
+
+def _size_density(size: Floats, doubt: Floats) -> Floats:
+    """Returns the log density of a step's measured size, given its sign. The prior widens for a large one."""
+    spread = np.maximum(_USUAL_STEP, np.abs(size)) ** 2 + doubt
+    density: Floats = np.log(2 / (math.pi * spread)) / 2 - size**2 / (2 * spread)
+    return density
+
+
+class Scatter(NamedTuple):
+    """What a series' harmless builds have shown: a log weight for each spread."""
+
+    weights: Floats = _USUAL
+
+    @classmethod
+    def of(cls, groups: Iterable[Sequence[Level]]) -> "Scatter":
+        """Each group holds builds that share a level."""
+        learnt = sum((_fit(group)[0] for group in groups if len(group) > 1), np.zeros(len(_SPREADS)))
+        return cls(_USUAL + np.maximum(learnt - learnt.max(), -_MOST_LEARNT))
+
+    @property
+    def spread(self) -> float:
+        """The likeliest standard deviation of a build."""
+        return float(_SPREADS[self.weights.argmax()])
+
+    def centre(self, levels: Sequence[Level]) -> float:
+        return float(_fit(levels)[1][self.weights.argmax()])
+
+    def least_step(self, odds: float) -> float:
+        """Returns the smallest difference between two builds alone that is a step at these log odds."""
+        sizes = np.linspace(0, LARGEST, 33)[1:, None]
+        variance = 2 * _SPREADS**2 + 1e-12
+        none = np.logaddexp.reduce(
+            self.weights - np.log(2 * math.pi * variance) / 2 - sizes**2 / (2 * variance), axis=1
+        )
+        step = np.logaddexp.reduce(self.weights + _size_density(sizes, variance), axis=1)
+        return float(sizes[step - none >= odds].min(initial=LARGEST))
+
+    def step_odds(self, levels: Sequence[Level], latest: int, sign: int) -> tuple[float, int]:
+        """Returns the log odds of a step of this sign at some build up to `latest`, and the likeliest such build."""
+        none = np.logaddexp.reduce(self.weights + _fit(levels)[0])
+        odds = []
+        for first in range(1, latest + 1):
+            (before, old, old_doubt), (after, new, new_doubt) = _fit(levels[:first]), _fit(levels[first:])
+            size = _size_density(new - old, old_doubt + new_doubt)
+            each = np.where(sign * (new - old) > 0, self.weights + before + after + size, -np.inf)
+            odds.append(np.logaddexp.reduce(each) - none)
+        return float(np.logaddexp.reduce(odds)) - math.log(latest), int(np.argmax(odds)) + 1

@@ -1,0 +1,61 @@
+"""Says which acceptance covers a finding: one of the same cause, in which the person was shown that much."""
+
+from dataclasses import replace
+from datetime import date
+
+from gpubench_ops.analysis.verdict.evidence import Evidence, brought_in
+from gpubench_ops.analysis.verdict.findings import Finding
+from gpubench_ops.analysis.verdict.trials import way_of_failing
+from gpubench_ops.records.commits import same_commit
+from gpubench_ops.records.history import Acceptance
+
+
+def with_acceptance(finding: Finding, evidence: Evidence) -> Finding:
+    covering = (
+        accepted.id
+        for accepted in reversed(evidence.acceptances)
+        if (accepted.kind, way_of_failing(accepted.status)) == (finding.kind, way_of_failing(finding.status))
+        and _is_its_cause(accepted, finding, evidence)
+        and not _is_beyond(accepted, finding, evidence)
+    )
+    return replace(finding, acceptance=next(covering, None)) if evidence.acceptances else finding
+
+
+def _is_its_cause(accepted: Acceptance, finding: Finding, evidence: Evidence) -> bool:
+    last_good, first_bad = accepted.nights
+    if finding.kind not in ("regression", "improvement"):  # it is accepted for as long as it lasts
+        began = finding.last_good.night if finding.last_good else date.min
+        return began <= first_bad <= (finding.over or date.max)
+    if finding.cause == "code" and finding.by_experiment:
+        return bool(accepted.builds and _lies_between(finding.changed["build"][1], accepted.builds, evidence))
+    if accepted.machine or finding.machine:
+        return bool(accepted.machine.items() & finding.machine.items())
+    if accepted.builds != finding.builds:
+        return False
+    # Nothing that gpubench records has changed, so only its time names it.
+    return (
+        finding.last_good or finding.first_bad
+    ).night <= first_bad and last_good <= finding.first_bad.night
+
+
+def _lies_between(commit: str, ends: tuple[str, str], evidence: Evidence) -> bool:
+    if same_commit(commit, ends[1]):
+        return True
+    for commits in evidence.ranges.values():
+        old, new = (
+            next((i for i, c in enumerate(commits) if same_commit(c.commit, end)), -1) for end in ends
+        )
+        if 0 <= old < new and any(
+            same_commit(one.commit, commit) for _, one in brought_in(evidence.ranges, commits[old : new + 1])
+        ):
+            return True
+    return False
+
+
+def _is_beyond(accepted: Acceptance, finding: Finding, evidence: Evidence) -> bool:
+    """Tells whether the finding is proven larger than all that the person's interval allowed."""
+    change = finding.change
+    if not (change and change.change_pct and accepted.change_pct) or finding.kind == "improvement":
+        return False
+    least = min(abs(end) for end in (change.change_pct, change.low_pct, change.high_pct) if end is not None)
+    return least > max(abs(accepted.worst_pct or 0), abs(accepted.change_pct) + 100 * evidence.min_change)

@@ -1,0 +1,106 @@
+"""Says which of tonight's pairs need a closer look, and what the next night's control is to be."""
+
+import math
+from collections.abc import Iterable
+from datetime import timedelta
+
+from gpubench_ops.analysis.screen import looks_changed
+from gpubench_ops.analysis.verdict.code import PATIENCE, Code
+from gpubench_ops.analysis.verdict.findings import Answer, Request, Suspect
+from gpubench_ops.analysis.verdict.timeline import machine_fields
+from gpubench_ops.analysis.verdict.trials import Trial
+from gpubench_ops.records import Purpose
+from gpubench_ops.records.control import Expectation, Outlook
+
+_CONTROL_AGE = timedelta(days=21)
+# The rest are tuned, on benchmarks/simulated_lab.py.
+_GAINS_SOUGHT = 3  # times the loss: smaller gains are not worth the pairs, unless they may end a regression
+_SCATTERS_SOUGHT = 4  # no loss is looked for that is smaller than this many times the builds' scatter
+_KNOWN_NOISE = 4  # degrees of freedom; with fewer, a night runs two pairs
+_CANDIDATES = 3
+
+
+def expectation(code: Code, control: str | None, before: int, *, mending: bool) -> Expectation:
+    """Returns what a harmless build's pairs with a control show, by the nights before this position."""
+    usual, scatter = code.timeline.trials.usual, code.scatter(before)
+    own = code.levels(before).get(control or "") if scatter.spread else None
+    loss = max(usual.sought, _SCATTERS_SOUGHT * scatter.spread)
+    is_young = usual.noise.degrees_of_freedom < _KNOWN_NOISE and not usual.metric.repeats_exactly
+    return Expectation(
+        difference=scatter.centre(own) if own else 0,
+        noise=math.hypot(usual.deviation, scatter.spread),
+        loss=loss,
+        gain=loss * (1 if mending else _GAINS_SOUGHT),
+        fewest_pairs=2 if is_young or code.timeline.evidence.thorough else 1,
+    )
+
+
+def _reference(code: Code) -> str | None:
+    """Returns the build that tonight's is held to. A control from before a step cannot be it."""
+    timeline = code.timeline
+    control = timeline.controls[-1]
+    return timeline.builds[-2] if control and code.positions[control] < code.floor else control
+
+
+def open_checks(code: Code, *, mending: bool) -> Answer:
+    """Asks for pairs of tonight's build and its control, and of a new control and the baseline, until they tell."""
+    timeline, answer = code.timeline, Answer()
+    reference, tonight, trials = _reference(code), timeline.builds[-1], timeline.trials
+    if (doubt := code.doubt) and (doubt.trial.direction > 0 or mending):
+        answer.requests += filter(None, [doubt.request])
+        answer.suspect = _suspect(code, doubt.index, doubt.trial)
+    if not (reference and tonight) or timeline.machine_now != timeline.machines[-1]:
+        return answer
+    links = [(old, new) for index, old, new in code.gaps if index >= timeline.last - PATIENCE]
+    if code.positions[reference] > code.floor:
+        since = timeline.controls[code.floor + 1 :]
+        links += [(old, reference) for old in (code.baseline, *since) if old and old not in trials.broken][:1]
+    for old, new in [(reference, tonight)] * (code.floor < timeline.last) + links:
+        trial = trials.of(old, new, timeline.machine_now)
+        if old == new or trial.direction or trial.is_spent or trials.broken & {old, new}:
+            continue
+        if not trial.differences:
+            answer.requests.append(Request("check" if new == tonight else "link", old, new))
+        elif _is_suspect(code, trial, mending=mending):
+            answer.requests.append(Request("check", old, new, trial.lacking(trial.sought, 0)))
+            answer.suspect = answer.suspect or _suspect(code, code.positions.get(new, timeline.last), trial)
+    return answer
+
+
+def _is_suspect(code: Code, trial: Trial, *, mending: bool) -> bool:
+    if trial.direction or trial.is_spent or not trial.differences:
+        return False
+    return looks_changed(trial.differences, expectation(code, trial.old, code.timeline.last, mending=mending))
+
+
+def _suspect(code: Code, index: int, trial: Trial) -> Suspect | None:
+    return Suspect(code.timeline.nights[index], trial.change.change_pct) if trial.size > 0 else None
+
+
+def outlook(code: Code, *, mending: bool, needed: Iterable[str | None]) -> Outlook:
+    """The control moves on to last night's build after a step, when it no longer runs, and every few weeks."""
+    timeline, broken = code.timeline, code.timeline.trials.broken
+    control, night = timeline.planned[-1], timeline.nights[-1]
+    if control:
+        position = code.positions.get(control, timeline.last - 1)
+        is_old = night.night - timeline.nights[max(position, 0)].night >= _CONTROL_AGE and not code.doubt
+        if is_old or position < code.floor or control in broken or control != timeline.controls[-1]:
+            control = None
+    tonight = timeline.against_control(timeline.last)
+    is_unsettled = bool(control and tonight and (code.doubt or _is_suspect(code, tonight, mending=False)))
+    nightly = [
+        b for one, b in zip(timeline.nights, timeline.builds, strict=True) if one.purpose == Purpose.NIGHTLY
+    ]
+    candidates = [
+        build for build in dict.fromkeys(nightly[::-1][:_CANDIDATES]) if build and build not in broken
+    ]
+    return Outlook(
+        night=night.night,
+        machine=machine_fields(timeline.evidence.fingerprints[night.fingerprint_id], timeline.routine[-1]),
+        control=control,
+        is_unsettled=is_unsettled,
+        candidates=tuple(candidates),
+        unusable=tuple(sorted(broken)),
+        needed=tuple(dict.fromkeys(filter(None, [control, code.baseline, *candidates, *needed]))),
+        expectation=expectation(code, control, len(timeline.nights), mending=mending),
+    )

@@ -1,0 +1,222 @@
+"""Is it over? Each regression of the code is put to the machine again when the series gains or the machine changes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from gpubench_ops.analysis.scale import percent_change
+from gpubench_ops.analysis.sequential import log_odds
+from gpubench_ops.analysis.verdict.evidence import Changes
+from gpubench_ops.analysis.verdict.findings import Ending, Finding, Gain, Request, Resolution
+from gpubench_ops.analysis.verdict.search import Span
+from gpubench_ops.analysis.verdict.timeline import Timeline
+from gpubench_ops.analysis.verdict.trials import Trial
+from gpubench_ops.records.commits import short
+
+# A loss is gone, or not, at these log odds. So one as large as the tolerance is called gone one time in 3,000.
+_GONE = 8
+# The tolerance is twice the minimum change, or this share of one pair's noise, which takes about 30 pairs.
+_TOLERANCE_DEVIATIONS = 0.7
+_TOLERANCE_SCATTERS = 4  # two builds that differ for no reason are further apart one time in 400
+
+
+@dataclass(eq=False)
+class Shortfall:
+    """A step for the worse."""
+
+    span: Span
+    finding: Finding
+
+
+class Rise(NamedTuple):
+    """A step for the better, its first night, and the night whose build showed it."""
+
+    span: Span
+    first: int
+    end: int
+    is_last: bool  # no loss came between it and that build
+
+
+class _Undecided(Exception):
+    """More pairs are needed, or a revert."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+
+
+def _name(span: Span) -> str:
+    if span.is_culprit:
+        return f"commit {short(span.new.commit)} ({span.new.subject})"
+    return f"a commit in {short(span.old.commit)}..{short(span.new.commit)}"
+
+
+def _upgrade(changed: Changes) -> str:
+    names = changed.keys() & {"driver", "kernel"} or changed.keys() - {"build"}
+    return " and ".join(f"{name} {short(changed[name][1])}" for name in sorted(names)) or "a new machine"
+
+
+@dataclass
+class Endings:
+    """Follows a series' regressions through its gains and machines, in order."""
+
+    timeline: Timeline
+    scatter: float
+    losses: list[Shortfall] = field(default_factory=list)
+    requests: list[Request] = field(default_factory=list)
+    _followed: int = 0  # the last night whose machine has been asked
+
+    @property
+    def standing(self) -> list[Shortfall]:
+        return [loss for loss in self.losses if not loss.finding.ending]
+
+    @property
+    def open(self) -> list[Shortfall]:
+        return [loss for loss in self.standing if not loss.finding.acceptance]
+
+    def add(self, span: Span, finding: Finding) -> Shortfall:
+        self.losses.append(Shortfall(span, finding))
+        return self.losses[-1]
+
+    def follow_machines(self, until: int) -> None:
+        """On each new machine, pairs every culprit with its parent again."""
+        timeline = self.timeline
+        for index in filter(timeline.is_new_machine, range(self._followed + 1, until + 1)):
+            machine, night = timeline.machines[index], timeline.nights[index].night
+            for loss in self.standing:
+                if loss.span.trial.pairs and loss.span.trial.pairs[0].night > night:
+                    continue  # it was proven since
+                try:
+                    if self._is_gone(
+                        timeline.trials.of(loss.span.old.build, loss.span.new.build, machine), loss
+                    ):
+                        how = f"by {_upgrade(timeline.changes(index))}, where the commit costs nothing"
+                        self._end([loss], index, "fixed", how)
+                except _Undecided as undecided:
+                    if (
+                        machine == timeline.machine_now == timeline.machines[-1]
+                        and not loss.finding.acceptance
+                    ):
+                        self.requests.append(undecided.request)
+        self._followed = max(self._followed, until)
+
+    def follow_rise(self, rise: Rise, *, ask: bool) -> None:
+        """Works out which regressions a gain has ended. Only the latest gain is worth more pairs."""
+        before, is_open, untold, wanted = self.standing, bool(self.open), list[Shortfall](), list[Request]()
+        for loss in before:
+            try:
+                untold += [loss] * (not self._asks_the_culprit(loss, rise))
+            except _Undecided as undecided:
+                wanted.append(undecided.request)
+        try:
+            standing = None if wanted or not self.open else self._asks_the_baseline(untold, rise)
+        except _Undecided as undecided:
+            wanted.append(undecided.request)
+        if ask and is_open:
+            self.requests += wanted
+        if self.open and not wanted and before == self.standing:
+            self._note_gain(rise, standing)
+
+    def _asks_the_culprit(self, loss: Shortfall, rise: Rise) -> bool:
+        """Ends a regression whose revert gains nothing, or that a commit reverts. False if neither can tell."""
+        timeline, culprit, tonight = self.timeline, loss.span.new, str(self.timeline.builds[rise.end])
+        if not loss.span.is_culprit:
+            return False
+        if (culprit.commit, tonight) not in timeline.evidence.reverts:
+            raise _Undecided(Request("revert", culprit.commit, tonight))
+        by, build = f"by {_name(rise.span)}", short(tonight)
+        reverted = timeline.evidence.reverts[culprit.commit, tonight]
+        trial = timeline.trials.of(reverted or "", tonight)
+        if reverted == tonight:
+            self._end([loss], rise.first, "fixed", f"{by}: its change is no longer in {build}")
+        elif (is_gone := self._is_gone(trial, loss) if reverted else None) is True:
+            self._end(
+                [loss], rise.first, "fixed", f"{by}: reverting the commit at fault on {build} gains nothing"
+            )
+        elif is_gone is False:
+            given_back = percent_change(trial.change.new or 0, trial.change.old or 0)
+            loss.finding = replace(loss.finding, change=trial.change, revert_pct=abs(given_back))
+        elif rise.span.is_culprit and rise.span.new.reverts(culprit):
+            self._end([loss], rise.first, "fixed", f"{by}, which gains against its parent")
+        else:
+            loss.finding = replace(loss.finding, revert_pct=None)
+            return False
+        return True
+
+    def _baseline(self) -> Shortfall:
+        """Returns the loss that the series' baseline is the parent of: losses that overlap share the oldest's."""
+        first = self.open[0]
+        for loss in reversed(self.losses[: self.losses.index(first)]):
+            if (over := loss.finding.over) and over > first.finding.first_bad.night:
+                first = loss
+        return first
+
+    def _asks_the_baseline(self, untold: Sequence[Shortfall], rise: Rise) -> Trial:
+        """Ends these regressions if the series is at its baseline again, less what is accepted."""
+        first, timeline = self._baseline(), self.timeline
+        accepted = [loss for loss in self.standing if loss.finding.acceptance]
+        allowed = sum(
+            loss.span.trial.size for loss in accepted if self.losses.index(loss) > self.losses.index(first)
+        )
+        build = str(timeline.builds[rise.end]) if rise.is_last else rise.span.new.build
+        trial, smallest = timeline.trials.of(first.span.old.build, build), min(self.open, key=_size)
+        # With an accepted loss in play, a series that is better than expected may have lost only that one.
+        is_back = self._is_gone(trial, smallest, allowed, exactly=bool(accepted))
+        if not is_back and accepted and untold:
+            oldest = min(first, accepted[0], key=self.losses.index)
+            is_back = self._is_gone(timeline.trials.of(oldest.span.old.build, build), smallest)
+        if is_back:
+            how = f"with {_name(rise.span)}: it is at its baseline again, but the cause was not shown to be fixed"
+            self._end([loss for loss in untold if not loss.finding.acceptance], rise.first, "recovered", how)
+        return trial
+
+    def _is_gone(
+        self, trial: Trial, loss: Shortfall, allowed: float = 0, *, exactly: bool = False
+    ) -> bool | None:
+        """Says whether two builds differ by no more than is allowed. None if they cannot be measured."""
+        if trial.old == trial.new:
+            return True
+        tolerance = max(
+            2 * trial.min_change, _TOLERANCE_DEVIATIONS * trial.deviation, _TOLERANCE_SCATTERS * self.scatter
+        )
+        tolerance, left = min(tolerance, _size(loss)), [one - allowed for one in trial.differences]
+        odds = max(log_odds(left, size, trial.deviation) for size in (tolerance, -tolerance)[: 1 + exactly])
+        is_sure = abs(odds) >= _GONE and (odds < 0 or trial.direction or allowed)
+        if len(left) >= 2 and (is_sure or trial.is_spent):
+            return odds < 0
+        if trial.step and not left:
+            return False
+        if trial.is_spent:
+            return None
+        surplus = abs(trial.size - allowed)
+        times = (
+            trial.lacking(tolerance, _GONE)
+            if surplus < tolerance / 2 or not allowed
+            else math.ceil(len(left) / 2)
+        )
+        raise _Undecided(Request("retest", trial.old, trial.new, max(times, 1)))
+
+    def _end(self, losses: Sequence[Shortfall], index: int, resolution: Resolution, how: str) -> None:
+        ending = Ending(self.timeline.nights[index].night, resolution, how)
+        for loss in losses:
+            loss.finding = replace(loss.finding, ending=ending, gain=None, revert_pct=None)
+
+    def _note_gain(self, rise: Rise, standing: Trial | None) -> None:
+        """Notes a gain on one regression alone, so that it is told once: the one whose cost fell most."""
+        loss = min(
+            self.open, key=lambda one: _pct(one.finding) / (abs(one.span.trial.change.change_pct or 0) or 1)
+        )
+        said = f"{_name(rise.span)} gains {abs(rise.span.trial.change.change_pct or 0):.1f}%"
+        if standing and standing.differences:
+            said += f", and the series now stands at {standing.change.change_pct:+.1f}% against its baseline"
+            if self.standing == [loss] and loss.finding.revert_pct is None and standing.direction > 0:
+                loss.finding = replace(loss.finding, change=standing.change)
+        loss.finding = replace(loss.finding, gain=Gain(self.timeline.nights[rise.first].night, said))
+
+
+def _size(loss: Shortfall) -> float:
+    return loss.span.trial.size
+
+
+def _pct(finding: Finding) -> float:
+    return abs(finding.change.change_pct or 0) if finding.change else 0

@@ -1,0 +1,353 @@
+"""Finds the lasting shifts in one build's values from night to night, and says when each ended.
+
+The history is read as it grew, so a later night takes back nothing but a provisional shift. Values are on their
+Scale, signed so that up is worse, and positions count the nights that have one.
+"""
+
+import math
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from itertools import pairwise
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from gpubench_ops.analysis.change import ALPHA, change_between
+from gpubench_ops.analysis.creep import find_ramp
+from gpubench_ops.analysis.noise import night_noise
+from gpubench_ops.analysis.recovery import recovered
+from gpubench_ops.analysis.scale import spread, worse_sign
+from gpubench_ops.analysis.step_evidence import WANDER
+from gpubench_ops.analysis.steps import detections
+from gpubench_ops.records import Metric
+from gpubench_ops.records.change import Change, Observation
+
+PROVISIONAL_PCT = 50
+# The rest are tuned, on benchmarks/simulated_lab.py. Points are counted from the first of a step.
+LATER_POINTS = 3  # that must agree with a step, as fresh runs must; an excursion no longer than this is a dip
+ONSET_DOUBT = 2  # points by which a small step may be misplaced
+_GAIN_POINTS = 5  # a gain raises the baseline, so it must outlast any dip
+_PLAIN = 6  # standard deviations of a night, from which a step needs no more than its own points
+_RECENT_POINTS = 8  # for which the night of an upgrade is tested as the start of a step, and that end a creep
+_UPGRADE_ALPHA, _STEP_ALPHA = 2e-4, 1e-3
+_LEVEL_POINTS = 20
+_SUSPECT_SCORE, _THOROUGH_SCORE = 2.5, 2.0
+# A young series may have been steady by chance, so until it has this many points it is taken for a noisy one.
+_YOUNG_POINTS, _YOUNG_NOISE = 11, 0.02
+
+
+class Suspicion(NamedTuple):
+    first: int
+    size: float
+
+
+@dataclass(eq=False)
+class Shift:
+    first: int
+    found: int  # the point at which it was called
+    level_start: int  # of the level before it
+    baseline: float
+    size: float
+    basis: Literal["history", "fresh runs", "far worse", "creep", "stored"]
+    provisional: bool = False
+    end: int | None = None  # where the next level began
+    gain: int | None = None  # the first point of one that did not end it
+    over: int | None = None
+    by_code: bool = False  # it is over because the code has made up for it
+
+
+@dataclass(frozen=True)
+class History:
+    metric: Metric
+    min_change: float
+    values: Sequence[float]
+    observed: Sequence[Observation]  # the same, as they were measured
+    code: Sequence[float]  # how much worse each night's build was measured to be than the first
+    upgrades: frozenset[int]  # where something changed that would explain a step
+    fresh_runs: Callable[[int], Sequence[float]]
+    has_changed: Callable[
+        [int, int], bool
+    ]  # anything that pairs do not account for, from one point to another
+    is_undone: Callable[[Shift, int], bool]  # what changed at a shift is as it was before, at a point
+    is_accepted: Callable[[Shift], bool]
+    stored: Mapping[
+        int, tuple[int, float]
+    ]  # an earlier release's steps, by where it found them: first point, size
+
+    def noise(self, before: int) -> float:
+        return night_noise(self.observed[:before], self.metric).deviation
+
+    def level(self, start: int, end: int) -> float:
+        return statistics.median(self.values[max(start, end - _LEVEL_POINTS) : end])
+
+    def change(self, start: int, first: int, new: Sequence[Observation], alpha: float = ALPHA) -> Change:
+        """Compares these values with the level from `start` to `first`."""
+        start = max(start, first - _LEVEL_POINTS)
+        old, is_young = self.observed[start:first], first < _YOUNG_POINTS
+        noise = night_noise([*self.observed[:first], *(new if is_young else ())], self.metric, _YOUNG_NOISE)
+        if (
+            is_young and len(old) > 2
+        ):  # its few large moves were taken for steps, yet they lie within one level
+            scatter = spread(np.array(self.values[start:first]) - self.level(start, first))
+            noise = replace(noise, deviation=max(noise.deviation, scatter))
+        return change_between(old, new, self.metric, "unpaired", alpha=alpha, noise=(noise, noise))
+
+
+@lru_cache(maxsize=64)
+def _detected(values: tuple[float, ...], smallest: float) -> dict[int, int]:
+    """Returns the first point of each step, by the point at which it showed."""
+    return {read - 1: first for first, read in detections(np.array(values), smallest)}
+
+
+@dataclass
+class Reading:
+    """What a history has shown up to some point."""
+
+    history: History
+    shifts: list[Shift] = field(default_factory=list)
+    start: int = 0  # of the present level
+    wants_fresh_runs: bool = False
+    _detected: tuple[int, int] | None = None
+
+    @property
+    def standing(self) -> list[Shift]:
+        return [shift for shift in self.shifts if shift.size > 0 and shift.over is None]
+
+    def read(self) -> "Reading":
+        history = self.history
+        detected = _detected(tuple(history.values), min(WANDER, history.min_change))
+        for now in range(1, len(history.values)):
+            self._detected = (detected[now], now) if now in detected else self._detected
+            if self.shifts and (self._is_taken_back(now) or self._recovers(now)):
+                continue
+            shift = self._at_upgrade(now) or self._borne_out(now) or self._far_worse(now) or self._creep(now)
+            if shift:
+                self._add(shift)
+            self._add_stored(now)
+        return self
+
+    def latest(self, shift: Shift) -> Sequence[Observation]:
+        """Returns the values that a shift is measured by: its own level, or the present one after a gain."""
+        observed, is_alone = self.history.observed, shift.gain is not None and self.standing == [shift]
+        end = len(observed) if is_alone or shift.end is None else shift.end
+        start = end - _RECENT_POINTS if shift.basis == "creep" else self.start if is_alone else shift.first
+        return observed[start:end][:_LEVEL_POINTS] or observed[shift.first : shift.first + 1]
+
+    def _size(self, first: int, now: int) -> float:
+        return statistics.median(self.history.values[first : now + 1]) - self.history.level(self.start, first)
+
+    def _share(self, index: int, first: int, now: int) -> float:
+        """Returns how much of the step from `first` to `now` one point has."""
+        return (self.history.values[index] - self.history.level(self.start, first)) / self._size(first, now)
+
+    def _holds(self, first: int, now: int, alpha: float) -> bool:
+        """Tells whether the points from `first` differ from the level before, and the latest ones still do."""
+        history, size = self.history, self._size(first, now)
+        if abs(size) < history.min_change or not size or (size < 0 and now - first + 1 < _GAIN_POINTS):
+            return False
+        if any(self._share(index, first, now) < 0.4 for index in range(first, now + 1)[-LATER_POINTS:]):
+            return False
+        moves = sorted(
+            abs(b - a) for a, b in pairwise(history.values[max(0, first - 1 - _LEVEL_POINTS) : first])
+        )
+        if len(moves) > 4 and abs(size) * math.sqrt(now + 1 - first) < 2 * moves[len(moves) // 2]:
+            return False  # about two standard errors: the test would only take longer to say so
+        change = history.change(self.start, first, history.observed[first : now + 1], alpha)
+        return change.outcome == ("worse" if size > 0 else "better")
+
+    def _shift(self, first: int, now: int) -> Shift:
+        return Shift(
+            first, now, self.start, self.history.level(self.start, first), self._size(first, now), "history"
+        )
+
+    def _at_upgrade(self, now: int) -> Shift | None:
+        """An upgrade says where to look, so a step there needs fewer points. Its first night needs fresh runs."""
+        history = self.history
+        for first in range(max(self.start, now - _RECENT_POINTS) + 1, now + 1):
+            if first not in history.upgrades or not self._holds(first, now, _UPGRADE_ALPHA):
+                continue
+            if self._share(first, first, now) < 0.3 or self._share(first - 1, first, now) > 0.7:
+                continue  # the step began later, or before the upgrade
+            if first < now:
+                return self._shift(first, now)
+            if len(fresh := history.fresh_runs(now)) < LATER_POINTS:
+                self.wants_fresh_runs = now == len(history.values) - 1
+                continue
+            typical = Observation(statistics.median(fresh), history.observed[now].night)
+            if history.change(self.start, first, [typical], _STEP_ALPHA).outcome == "worse":
+                # Somebody else may have had the machine all night, but that changes nothing that repeats exactly.
+                is_exact = history.metric.repeats_exactly
+                return replace(self._shift(first, now), basis="fresh runs", provisional=not is_exact)
+        return None
+
+    def _borne_out(self, now: int) -> Shift | None:
+        """Takes a step that the change point test found, once later points agree with it."""
+        if self._detected is None:
+            return None
+        first, read = self._detected
+        if first <= self.start or now - read > _LEVEL_POINTS:
+            self._detected = None
+            return None
+        is_plain = abs(self._size(first, now)) > _PLAIN * self.history.noise(first)
+        if now < (first + LATER_POINTS - 1 if is_plain else read + LATER_POINTS):
+            return None
+        if not is_plain:  # a small step that seems to begin next to an upgrade begins at it
+            near = range(max(first - ONSET_DOUBT, self.start + 1), min(first + ONSET_DOUBT, now) + 1)
+            first = min(self.history.upgrades.intersection(near), key=lambda i: abs(i - first), default=first)
+        return self._shift(first, now) if self._holds(first, now, _STEP_ALPHA) else None
+
+    def _far_worse(self, now: int) -> Shift | None:
+        """Finds points too few for a verdict, but far worse than those before, since something changed."""
+        history, sign = self.history, worse_sign(self.history.metric.better)
+        for first in range(now, max(self.start, now - LATER_POINTS), -1):
+            if history.values[first] - history.values[first - 1] < math.log1p(PROVISIONAL_PCT / 100):
+                continue
+            earlier = [
+                one.value or 0 for one in history.observed[max(self.start, first - _GAIN_POINTS) : first]
+            ]
+            values = [one.value or 0 for one in history.observed[first : now + 1]]
+            values[-1] = statistics.median([values[-1], *history.fresh_runs(now)])
+            if history.has_changed(first, now) and all(
+                than and sign * (value - than) / abs(than) > PROVISIONAL_PCT / 100
+                for value in values
+                for than in (earlier[-1], statistics.median(earlier))
+            ):
+                return replace(
+                    self._shift(first, now), basis="far worse", provisional=len(values) < LATER_POINTS
+                )
+        return None
+
+    def _creep(self, now: int) -> Shift | None:
+        history, length = self.history, now + 1 - self.start
+        if length < 2 * _RECENT_POINTS or length % (_RECENT_POINTS // 2) or self._detected:
+            return None
+        latest = history.level(now + 1 - _RECENT_POINTS, now + 1)
+        if (
+            latest - history.level(self.start, self.start + min(_LEVEL_POINTS, length // 2))
+            < history.min_change
+        ):
+            return None
+        ramp = find_ramp(np.array(history.values[self.start : now + 1]), [])
+        if ramp is None or ramp.new - ramp.old < max(history.min_change, WANDER):
+            return None
+        return Shift(self.start + ramp.first_index, now, self.start, ramp.old, latest - ramp.old, "creep")
+
+    def _add_stored(self, now: int) -> None:
+        first, size = self.history.stored.get(now, (0, 0))
+        if any(shift.first >= first - ONSET_DOUBT for shift in self.standing):
+            self.standing[-1].provisional &= not size
+        elif first > self.start:
+            self._add(replace(self._shift(first, now), size=size, basis="stored"))
+
+    def _add(self, shift: Shift) -> None:
+        standing, previous = self.standing, self.shifts[-1] if self.shifts else None
+        self.start, self._detected = (
+            shift.found + 1 - _RECENT_POINTS if shift.basis == "creep" else shift.first,
+            None,
+        )
+        is_open = previous in standing and previous and not self.history.is_accepted(previous)
+        if previous and is_open and self._is_creep(previous) and self._is_creep(shift):
+            previous.size, previous.basis, previous.found = previous.size + shift.size, "creep", shift.found
+            return
+        if previous:
+            previous.end = previous.end or shift.first
+        if shift.size > 0:
+            for gain in (other for other in self.shifts if other.size < 0 and other.over is None):
+                gain.over = shift.first
+        elif lead := next((other for other in standing if not self.history.is_accepted(other)), None):
+            lead.gain = shift.first
+            return
+        self.shifts.append(shift)
+
+    def _is_creep(self, shift: Shift) -> bool:
+        """Small losses that nothing explains, one after another, are one creep."""
+        is_small = 0 < shift.size < _PLAIN * self.history.noise(shift.first)
+        return shift.basis == "creep" or (is_small and shift.first not in self.history.upgrades)
+
+    def _is_taken_back(self, now: int) -> bool:
+        """Drops a provisional shift that the next night does not bear out, unless the machine has changed again."""
+        shift, history = self.shifts[-1], self.history
+        if not shift.provisional or shift.over is not None:
+            return False
+        if history.values[now] - shift.baseline > shift.size / 2:
+            shift.provisional = shift.basis == "far worse" and now - shift.first + 1 < LATER_POINTS
+        elif not history.has_changed(now, now):
+            self.shifts.pop()
+            self.start = shift.level_start
+            for earlier in self.shifts:
+                earlier.end = None if earlier.end == shift.first else earlier.end
+                earlier.over = None if earlier.size < 0 and earlier.over == shift.first else earlier.over
+            return True
+        return False
+
+    def _recovers(self, now: int) -> bool:
+        """Ends all shifts at the first one's baseline, one that was undone, or all but those that are accepted."""
+        history, standing = self.history, self.standing
+        if not standing:
+            return False
+        made_up = min(history.code[: standing[0].first]) - history.code[now]
+        if made_up > 0.8 * sum(shift.size for shift in standing) and self._back(
+            now, standing, standing[0], made_up
+        ):
+            for shift in standing:
+                shift.over, shift.end, shift.by_code = now, shift.end or now + 1, True
+            return True
+        accepted = [shift for shift in standing if history.is_accepted(shift)]
+        tries = [standing, *([shift] for shift in standing if history.is_undone(shift, now))]
+        tries += [[shift for shift in standing if shift not in accepted]] * (
+            0 < len(accepted) < len(standing)
+        )
+        for ending in tries:
+            later = standing[standing.index(ending[0]) :]
+            left = sum(shift.size for shift in later if shift not in ending)
+            # Far past what was expected, it may be another shift that has ended.
+            if count := self._back(now, ending, ending[0], left, exactly=ending != standing):
+                for shift in ending:
+                    shift.over, shift.end, shift.provisional = now, shift.end or now + 1 - count, False
+                for shift in (shift for shift in later if shift not in ending):
+                    shift.baseline -= sum(ended.size for ended in ending if ended.first < shift.first)
+                self.start, self._detected = now + 1 - count, None
+                return True
+        return False
+
+    def _back(
+        self, now: int, ending: list[Shift], first: Shift, allowed: float, *, exactly: bool = False
+    ) -> int:
+        """Returns how many of the latest points lie at a shift's baseline, plus what is allowed."""
+        history, size, target = self.history, min(shift.size for shift in ending), first.baseline + allowed
+        if history.values[now] - target > size / 2:
+            return 0
+        since = [value - target for value in history.values[self.standing[-1].found + 1 : now + 1]]
+        is_undone = all(history.is_undone(shift, now) for shift in ending)
+        count = recovered(since, size, history.noise(first.first), history.min_change, expected=is_undone)
+        return (
+            0
+            if count and exactly and not is_undone and statistics.median(since[-count:]) < -size / 2
+            else count
+        )
+
+    def suspicion(self, *, thorough: bool) -> Suspicion | None:
+        """Returns the likeliest step among the latest points, up or down, if it is worth a second look."""
+        history, best = self.history, None
+        now, needed = len(history.values) - 1, _THOROUGH_SCORE if thorough else _SUSPECT_SCORE
+        if now <= self.start:
+            return None
+        firsts = list(range(max(self.start + 1, now + 1 - _GAIN_POINTS), now + 1))
+        noise = max(history.noise(firsts[0]), 1e-9)
+        for first in firsts + [found for found in (self._detected or ())[:1] if found > self.start]:
+            level = history.level(self.start, first)
+            size = statistics.fmean(history.values[first:]) - level
+            score = (
+                abs(size)
+                / noise
+                / math.sqrt(1 / (now + 1 - first) + 1 / min(first - self.start, _LEVEL_POINTS))
+            )
+            if (
+                score > needed
+                and abs(size) >= history.min_change
+                and (history.values[now] - level) / size > 0.4
+            ):
+                needed, best = score, Suspicion(first, size)
+        return best

@@ -1,0 +1,192 @@
+"""Finds a slow second mode: some processes run far slower than others. It is judged by its rate, as crashes are."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import date
+from itertools import pairwise
+from typing import NamedTuple
+
+from gpubench_ops.analysis.scale import percent_change, worse_sign
+from gpubench_ops.analysis.verdict.evidence import Evidence
+from gpubench_ops.analysis.verdict.failures import MOST_RERUNS, find_failures
+from gpubench_ops.analysis.verdict.findings import Answer, Finding, Request
+from gpubench_ops.analysis.verdict.timeline import timeline_of
+from gpubench_ops.records import Status
+from gpubench_ops.records.change import Change, Observation
+from gpubench_ops.records.history import Night
+
+Process = tuple[str, float | None]  # a result, and the value of one of its processes
+
+# All are tuned, on benchmarks/simulated_lab.py.
+_SMALLEST_GAP = math.log(1.25)  # between two modes, and that in the noise of the fast one:
+_GAP_DEVIATIONS = 6
+# A mode shows when the speed has come back so often within so many nights, with such a share of slow processes.
+# A neighbour that comes or goes during a night moves the speed only once.
+_RETURNS, _NIGHTS, _SHARE = 3, 4, 0.2
+
+
+class _Run(NamedTuple):
+    process: Process
+    value: float  # its logarithm, where up is worse
+    gap: float  # to the best of its build that night
+
+
+class Modes(NamedTuple):
+    slow: set[Process]
+    is_doubtful: bool  # tonight may have a mode that has not shown yet
+
+
+def _runs_by_night(evidence: Evidence) -> dict[date, list[list[_Run]]]:
+    """Returns each night's processes, a list for each build."""
+    builds: dict[date, dict[object, dict[Process, None]]] = defaultdict(lambda: defaultdict(dict))
+    for one in evidence.processes:
+        builds[one.night][one.fingerprint_id][one.result_id, one.value if one.valid else None] = None
+    for pair in evidence.pairs:
+        for side, result_id, key in zip(
+            (pair.old, pair.new), pair.result_ids, pair.fingerprint_ids, strict=True
+        ):
+            builds[pair.night][key][result_id, side.value] = None
+    sign, found = worse_sign(evidence.metric.better), defaultdict(list)
+    for night in sorted(builds):
+        for processes in builds[night].values():
+            values = {one: sign * math.log(one[1]) for one in processes if one[1] and one[1] > 0}
+            best = min(values.values(), default=0)
+            found[night].append([_Run(one, value, value - best) for one, value in values.items()])
+    return found
+
+
+def _gap(nights: Sequence[list[list[_Run]]]) -> float | None:
+    """Returns how far apart two modes are, if these nights show two."""
+    builds = [runs for night in nights for runs in night]
+    slow = [run.gap for runs in builds for run in runs if run.gap > _SMALLEST_GAP]
+    returns = sum(a.gap > _SMALLEST_GAP >= b.gap for runs in builds for a, b in pairwise(runs))
+    if returns < _RETURNS or len(slow) < _SHARE * sum(map(len, builds)):
+        return None
+    fast = [run.gap for runs in builds for run in runs if 0 < run.gap <= _SMALLEST_GAP]
+    gap = statistics.median(slow)
+    return gap if gap > _GAP_DEVIATIONS * statistics.median(fast or [0]) else None
+
+
+def find_modes(evidence: Evidence) -> Modes:
+    if evidence.metric.repeats_exactly or len(evidence.processes) + len(evidence.pairs) <= len(
+        evidence.nights
+    ):
+        return Modes(set(), False)
+    by_night, slow = _runs_by_night(evidence), set[Process]()
+    nights, index = list(by_night.values()), 0
+    while index < len(nights):
+        runs = [run for build in nights[index] for run in build]
+        if any(run.gap > _SMALLEST_GAP for run in runs):
+            windows = (nights[start : index + 1] for start in range(index, max(index - _NIGHTS, -1), -1))
+            if gap := next(filter(None, map(_gap, windows)), None):
+                fast = statistics.median(run.value - run.gap for run in runs if run.gap > _SMALLEST_GAP)
+                _follow(nights[index::-1], fast, gap, slow)
+                index += _follow(nights[index:], fast, gap, slow) - 1
+        index += 1
+    tonight = [run for build in by_night.get(evidence.nights[-1].night, ()) for run in build]
+    apart = [run for run in tonight if run.gap > _SMALLEST_GAP and run.process not in slow]
+    return Modes(slow, len(apart) >= max(_RETURNS - 1, _SHARE * len(tonight)))
+
+
+def _follow(nights: Sequence[list[list[_Run]]], fast: float, gap: float, slow: set[Process]) -> int:
+    """Adds the slow processes of one night after another, while the mode lasts. Returns how many nights it read."""
+    quiet = 0
+    for count, night in enumerate(nights, 1):
+        found, levels = [], []
+        for runs in night:
+            # A build with one speed all night is held to the night before.
+            is_mixed = any(run.gap > gap / 2 for run in runs)
+            own = [run for run in runs if (run.gap > gap / 2 if is_mixed else run.value - fast > 0.75 * gap)]
+            found += own
+            levels += [run.value for run in runs if run not in own]
+        slow.update(run.process for run in found)
+        fast, quiet = max(levels, default=fast), 0 if found else quiet + 1
+        if quiet == _NIGHTS:
+            return count
+    return len(nights)
+
+
+def without_slow(evidence: Evidence, slow: set[Process]) -> Evidence:
+    """Returns the evidence of the fast mode alone."""
+    processes = [one for one in evidence.processes if (one.result_id, one.value) not in slow]
+    touched = {one.night for one in evidence.processes if (one.result_id, one.value) in slow}
+
+    def fast(night: Night) -> Night:
+        values = [one.value for one in processes if one.night == night.night and one.valid and one.value]
+        return night._replace(value=statistics.median(values) if values else None)
+
+    return replace(
+        evidence,
+        nights=[
+            fast(night) if night.night in touched and night.valid else night for night in evidence.nights
+        ],
+        processes=processes,
+        pairs=[
+            p
+            for p in evidence.pairs
+            if slow.isdisjoint(zip(p.result_ids, (p.old.value, p.new.value), strict=True))
+        ],
+    )
+
+
+def judge_modes(evidence: Evidence, modes: Modes) -> Answer:
+    """Finds when the slow processes began and ended, and their commit, as if each had been a crash."""
+    if not modes.slow:
+        is_due = modes.is_doubtful and len(evidence.reruns(evidence.nights[-1])) < MOST_RERUNS
+        return Answer(requests=[Request("rerun", times=2)] * is_due)
+
+    def side(result_id: str, one: Observation) -> Observation:
+        return (
+            Observation(None, failure=Status.CRASHED)
+            if (result_id, one.value) in modes.slow
+            else one._replace(failure=None)
+        )
+
+    crashing = replace(
+        evidence,
+        processes=[
+            one._replace(value=None, status=Status.CRASHED)
+            if (one.result_id, one.value) in modes.slow
+            else one
+            for one in evidence.processes
+            if one.valid
+        ],
+        pairs=[
+            p._replace(old=side(p.result_ids[0], p.old), new=side(p.result_ids[1], p.new))
+            for p in evidence.pairs
+        ],
+        steps=(),
+    )
+    found = find_failures(timeline_of(crashing))
+    findings = [
+        _with_speeds(finding, evidence, modes.slow) for finding in found.findings if finding.last_good
+    ]
+    return Answer(findings, found.requests)
+
+
+def _with_speeds(finding: Finding, evidence: Evidence, slow: set[Process]) -> Finding:
+    nights = finding.first_bad.night, finding.over or date.max
+    own = [
+        (one.result_id, one.value)
+        for one in evidence.processes
+        if one.valid and nights[0] <= one.night <= nights[1]
+    ]
+    slow_values = [value or 0 for id_, value in own if (id_, value) in slow]
+    fast_values = [value or 0 for id_, value in own if (id_, value) not in slow]
+    before = finding.last_good.value if finding.last_good else None
+    new, old = statistics.median(slow_values), statistics.median(fast_values or [before or 0])
+    unit, change = (
+        evidence.metric.unit,
+        Change(outcome="worse", old=old, new=new, change_pct=percent_change(old, new)),
+    )
+    said = f"{len(slow_values)} of {len(own)} processes ran at {new:,.5g} {unit}, and the rest at {old:,.5g} {unit}"
+    if bisection := finding.bisection:
+        steps = [step.replace(reason=None, outcome=None) for step in bisection.steps]
+        proof = bisection.proof and bisection.proof.replace(
+            reason=None, outcome="worse", change_pct=change.change_pct
+        )
+        bisection = bisection.replace(steps=steps, proof=proof)
+    return replace(finding, kind="regression", status=None, evidence=said, change=change, bisection=bisection)

@@ -1,0 +1,158 @@
+"""A series' nights in order, each with its build and its machine, and the pairs that ran on each machine."""
+
+import statistics
+from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import date
+from functools import cached_property
+
+from gpubench_ops.analysis.attribution import changed_fields, is_apart_from_the_build
+from gpubench_ops.analysis.verdict.evidence import Changes, Evidence
+from gpubench_ops.analysis.verdict.trials import Trial, Trials
+from gpubench_ops.records import Purpose
+from gpubench_ops.records.history import BuildPair, Night
+
+Fields = Mapping[str, str]
+
+# A field is routine if it changed at least this often, and on half of the series' latest nights.
+_ROUTINE_CHANGES, _ROUTINE_NIGHTS = 4, 30
+
+
+def machine_fields(fields: Fields, routine: frozenset[str]) -> dict[str, str]:
+    """Leaves out the build, and an image that is rebuilt most nights: the driver and libraries in it are what count."""
+    skipped = {"build", *(routine & {"image"})}
+    return {name: value for name, value in fields.items() if name not in skipped}
+
+
+class _Machines:
+    """Numbers the machines. A roll-back returns to an earlier number."""
+
+    def __init__(self) -> None:
+        self.known: list[dict[str, str]] = [{}]
+
+    def number(self, own: Fields, likely: int) -> int:
+        if own.items() <= self.known[likely].items():
+            return likely
+        for number in (likely, *range(len(self.known) - 1, -1, -1)):
+            if all(self.known[number].get(name, value) == value for name, value in own.items()):
+                self.known[number].update(own)
+                return number
+        self.known.append({**self.known[likely], **own})
+        return len(self.known) - 1
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """The nights on which the series ran. One that is excluded or quarantined keeps its place, with no value."""
+
+    evidence: Evidence
+    nights: Sequence[Night]
+    builds: Sequence[str | None]
+    machines: Sequence[int]
+    changed: Sequence[frozenset[str]]  # the fields that changed on each night
+    routine: Sequence[frozenset[str]]  # and those that had changed on most nights by then
+    trials: Trials
+    machine_now: int  # that of the latest process, which is another if it was upgraded since the last night
+
+    @property
+    def last(self) -> int:
+        return len(self.nights) - 1
+
+    def index(self, night: date) -> int:
+        """Returns the position of this night, or of the next one that the series has."""
+        return bisect_left(self.nights, night, key=lambda one: one.night)
+
+    def is_new_machine(self, index: int) -> bool:
+        return index > 0 and self.machines[index] != self.machines[index - 1]
+
+    def changes(self, first: int, last: int | None = None) -> Changes:
+        return self.evidence.changes(self.nights[:first], self.nights[first : (last or first) + 1])
+
+    def notable(self, changed: Changes, night: date) -> set[str]:
+        """Returns the fields that do not change on most nights. One more new nightly build is no evidence."""
+        index = bisect_right(self.nights, night, key=lambda one: one.night) - 1
+        return set(changed) - (self.routine[index] if index >= 0 else frozenset())
+
+    @cached_property
+    def _pairs_by_night(self) -> dict[date, list[BuildPair]]:
+        found = defaultdict(list)
+        for pair in self.evidence.pairs:
+            if pair.purpose in (Purpose.NIGHTLY, Purpose.CONFIRMATION):
+                found[pair.night].append(pair)
+        return found
+
+    @cached_property
+    def planned(self) -> list[str | None]:
+        """The control that each night was given."""
+        pairs = (self._pairs_by_night.get(night.night, ()) for night in self.nights)
+        return [next((p.old_build for p in own[::-1] if p.purpose is Purpose.NIGHTLY), None) for own in pairs]
+
+    @cached_property
+    def controls(self) -> list[str | None]:
+        """The build to hold each night's to: the night before's if the machine changed, or its control did not run."""
+        found = list(self.planned)
+        for index, planned in enumerate(self.planned):
+            if planned and index and (self.is_new_machine(index) or not self._values(index, planned)):
+                found[index] = self.builds[index - 1]
+        return [
+            None if control == build else control for control, build in zip(found, self.builds, strict=True)
+        ]
+
+    def _values(self, index: int, control: str | None) -> list[float]:
+        pairs = self._pairs_by_night.get(self.nights[index].night, ())
+        own = (p.old.value for p in pairs if (p.old_build, p.new_build) == (control, self.builds[index]))
+        return [value for value in own if value is not None]
+
+    def control_value(self, index: int) -> float | None:
+        values = self._values(index, self.controls[index])
+        return statistics.median(values) if values else None
+
+    def against_control(self, index: int) -> Trial | None:
+        control, build = self.controls[index], self.builds[index]
+        return self.trials.of(control, build, self.machines[index]) if control and build else None
+
+
+def timeline_of(evidence: Evidence) -> Timeline:
+    ran = {night.night: night for night in (*evidence.excluded, *evidence.nights) if night.status == "ok"}
+    nights = [ran[night] for night in sorted(ran)]
+    fields = [evidence.fingerprints[night.fingerprint_id] for night in nights]
+    changed, routine = _changes(fields)
+    known, machines = _Machines(), [0]
+    for index, own in enumerate(fields):
+        machines.append(known.number(machine_fields(own, routine[index]), machines[-1]))
+    dates, numbers = sorted(ran), dict[tuple[str, int], int]()
+
+    def machine_of(fingerprint_id: str, night: date) -> int:
+        key = fingerprint_id, machines[max(bisect_right(dates, night), min(len(dates), 1))]
+        if key not in numbers:
+            own = evidence.fingerprints.get(fingerprint_id, {})
+            numbers[key] = known.number({k: v for k, v in own.items() if is_apart_from_the_build(k)}, key[1])
+        return numbers[key]
+
+    latest = evidence.points[-1].night if evidence.points else date.min
+    # When both sides failed, the machine was at fault, and it has worked since.
+    pairs = [p for p in evidence.pairs if p.night >= latest or (p.old.value, p.new.value) != (None, None)]
+    pairs_on = [(pair, machine_of(pair.fingerprint_ids[1], pair.night)) for pair in pairs]
+    steps_on = [
+        (step, machine_of(step.fingerprint_id, step.first_bad or step.night)) for step in evidence.steps
+    ]
+    trials = Trials(pairs_on, evidence.metric, evidence.min_change, steps_on)
+    now = pairs_on[-1][1] if pairs and pairs[-1].night >= latest else machines[-1]
+    builds = [own.get("build") for own in fields]
+    return Timeline(evidence, nights, builds, machines[1:], changed, routine, trials, now)
+
+
+def _changes(fields: Sequence[Fields]) -> tuple[list[frozenset[str]], list[frozenset[str]]]:
+    changed, routine, counts = list[frozenset[str]](), list[frozenset[str]](), Counter[str]()
+    for index, own in enumerate(fields):
+        before = fields[max(index - 1, 0)]
+        changed.append(frozenset(() if own is before else changed_fields(before, own)))
+        for name in changed[-1]:
+            counts[name] += 1
+        for name in changed[index - _ROUTINE_NIGHTS] if index >= _ROUTINE_NIGHTS else ():
+            counts[name] -= 1
+        often = max(_ROUTINE_CHANGES, min(index, _ROUTINE_NIGHTS) / 2)
+        routine.append(frozenset(name for name, count in counts.items() if count >= often))
+    return changed, routine

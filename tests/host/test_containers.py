@@ -155,10 +155,10 @@ def test_a_copy_is_kept_from_inside_and_runs_without_the_original(place, tmp_pat
     environment = Environment(name="image", place=place, bin_dir="/opt/llama")
     installed = place.replace(options=(*place.options, "-v", f"{tmp_path / 'own'}:/opt/llama"))
     with supervise(installed, None, whole_host=True) as supervisor:
-        kept.keep(supervisor, environment, "abc1234", ())
+        kept.keep(supervisor, LlamaInstall(supervisor, environment, None, circumstances=None), "abc1234")
     with supervise(place, None, whole_host=True) as supervisor:
-        copy = kept.checked_copy(supervisor, environment, "abc1234")
-        assert LlamaInstall(supervisor, environment, copy, circumstances=None).commit() == "abc1234"
+        today = LlamaInstall(supervisor, environment, None, circumstances=None)
+        assert kept.ready_copy(supervisor, today, "abc1234").commit() == "abc1234"
 
 
 def built(tmp_path, place, build_in=None):

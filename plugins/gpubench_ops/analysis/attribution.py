@@ -12,6 +12,7 @@ _FIELDS: dict[Cause, tuple[str, ...]] = {
     "driver": ("driver",),
     "environment": (
         "image",
+        "libraries",
         "toolchain",
         "build_options",
         "variables",

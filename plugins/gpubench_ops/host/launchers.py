@@ -71,6 +71,7 @@ class Launcher:
     def __init__(self, place: Place) -> None:
         self.place = place
         self.container_id: str | None = None
+        self.image_id: str | None = None
 
     def prepare(self) -> str | None:
         """Makes the place ready, and returns its image's digest if it has one."""
@@ -156,7 +157,8 @@ class Podman(Prefix):
             self.container_id, digest, running = state.split()
             if running != "true":
                 self.start()
-        return "sha256:" + digest.removeprefix("sha256:")
+        self.image_id = "sha256:" + digest.removeprefix("sha256:")
+        return self.image_id
 
     def start(self) -> None:
         ask_engine(self.engine, "start", str(self.place.container))

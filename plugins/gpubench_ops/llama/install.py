@@ -1,18 +1,21 @@
 """One environment's llama.cpp: its programs, what they accept, and which device to ask for."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
 
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.home import state_folder, write_atomically
+from gpubench_ops.host.place_files import PlaceFiles
 from gpubench_ops.host.supervisor import Command, Finished, Supervisor
 from gpubench_ops.llama.backends import backend_of
 from gpubench_ops.llama.dialect import COMPLETION_PROGRAMS, own_settings
+from gpubench_ops.llama.linkage import Launch, Linkage, describe_libraries, read_linkage
 from gpubench_ops.llama.logs.devices import ListedDevice, parse_device_list
 from gpubench_ops.llama.logs.facts import parse_build
 from gpubench_ops.llama.logs.failures import classify
+from gpubench_ops.llama.logs.loader import TRACING_VARIABLES, wrapped_program
 from gpubench_ops.llama.placement import VENDOR_NAMES
 from gpubench_ops.llama.settings import SETTINGS, Settings
 from gpubench_ops.records import Environment, Scalar, Status, content_id
@@ -36,6 +39,15 @@ class Program:
     stamp: str
 
 
+def harmless_flag(program: str) -> str:
+    """Returns a flag with which a program starts and loads no model. llama-bench has no --version."""
+    return "--help" if program == "llama-bench" else "--version"
+
+
+def _spellings(program: str) -> Sequence[str]:
+    return COMPLETION_PROGRAMS if program == "llama-completion" else (program,)
+
+
 class LlamaInstall:
     def __init__(
         self,
@@ -52,9 +64,12 @@ class LlamaInstall:
         With None for them, the programs are asked every time.
         """
         self._supervisor = supervisor
-        self._environment = environment
-        self._circumstances = circumstances
+        self.environment = environment
+        self.circumstances = circumstances
+        self._wanted = programs
+        self._linkage: Linkage | None = None
         self.mounts = [built] if built else []
+        self.files = PlaceFiles(supervisor, self.mounts)
         self._folder = supervisor.launcher.inside(built) if built else environment.bin_dir
         names = dict.fromkeys(["llama-bench", *COMPLETION_PROGRAMS, *environment.programs, *programs])
         found = self._run(
@@ -69,6 +84,45 @@ class LlamaInstall:
         is_meant = not built and "LD_LIBRARY_PATH" in environment.place.variables
         supervisor.libraries = self._folder if "has a library path" in found.stdout and not is_meant else None
 
+    def in_folder(self, folder: Path, linkage: Linkage) -> "LlamaInstall":
+        """Returns the llama.cpp in a folder of the host's, whose linkage is known, to run in this one's place."""
+        other = LlamaInstall(
+            self._supervisor,
+            self.environment,
+            folder,
+            circumstances=self.circumstances,
+            programs=self._wanted,
+        )
+        other._linkage = linkage
+        return other
+
+    @property
+    def linkage(self) -> Linkage:
+        """What each program loads. For a wrapper script, that is what the program behind it loads."""
+        if self._linkage is None:
+            paths = {name: program.path for name, program in self.programs.items()}
+            found = read_linkage(self.files, Launch(paths))
+            scripts = [name for name, linked in found.items() if linked.is_script]
+            self._linkage = {**found, **(self._behind(scripts) if scripts else {})}
+        return self._linkage
+
+    def _behind(self, scripts: Sequence[str]) -> Linkage:
+        """Traces one script, and takes the others to start its program's neighbours."""
+        first = scripts[0]
+        wrapped = wrapped_program(
+            self._ask(self.programs[first], harmless_flag(first), variables=TRACING_VARIABLES)
+        )
+        if wrapped is None:
+            return {}
+        real = PurePosixPath(wrapped[0])
+        paths = {name: str(real.with_name(real.name.replace(first, name))) for name in scripts}
+        return read_linkage(self.files, Launch(paths, wrapped[1]))
+
+    def libraries(self, programs: Sequence[str]) -> str | None:
+        """Returns the fingerprint's `libraries` for a job that runs these programs."""
+        names = {name for wanted in programs for name in self._names_for(wanted)[:1]}
+        return describe_libraries(self.files, [one for name, one in self.linkage.items() if name in names])
+
     @property
     def bench(self) -> Program:
         return self.program("llama-bench")
@@ -82,9 +136,14 @@ class LlamaInstall:
 
     def commit(self) -> str | None:
         """Returns the commit that the programs report."""
-        # llama-bench has no --version.
-        teller = next((p for name, p in self.programs.items() if name != "llama-bench"), None)
-        build = parse_build(self._ask(teller, "--version")) if teller else None
+        teller = next((name for name in self.programs if harmless_flag(name) == "--version"), None)
+        if teller is None:
+            return None
+        # A wrapper script stays the same when the program behind it is replaced.
+        program = replace(
+            self.programs[teller], stamp=content_id(self.programs[teller], self.linkage.get(teller))
+        )
+        build = parse_build(self._ask(program, "--version"))
         return build.commit if build else None
 
     def devices(self) -> list[ListedDevice] | None:
@@ -94,7 +153,7 @@ class LlamaInstall:
 
     def device(self) -> str | None:
         """Returns llama.cpp's names for the job's GPUs, where there is a choice. Its first device may be an iGPU."""
-        environment, gpu = self._environment, self._supervisor.gpu
+        environment, gpu = self.environment, self._supervisor.gpu
         if environment.device or environment.backend == "cpu":
             return environment.device
         listed, gpus = self.devices() or [], [member.identity for member in gpu.members] if gpu else []
@@ -131,31 +190,40 @@ class LlamaInstall:
 
     def program(self, wanted: str) -> Program:
         """Returns a program, or raises JobFailed. In older builds, llama-cli stands in for llama-completion."""
-        names = COMPLETION_PROGRAMS if wanted == "llama-completion" else (wanted,)
-        for name in names:
-            if name in self.programs:
-                return self.programs[name]
+        if found := self._names_for(wanted):
+            return self.programs[found[0]]
         where = f"in {self._folder}" if self._folder else "on the environment's PATH"
-        raise JobFailed(Status.ENVIRONMENT_ERROR, f"no {' or '.join(names)} {where}")
+        raise JobFailed(Status.ENVIRONMENT_ERROR, f"no {' or '.join(_spellings(wanted))} {where}")
 
-    def _run(self, argv: Sequence[str]) -> Finished:
+    def _names_for(self, wanted: str) -> list[str]:
+        return [name for name in _spellings(wanted) if name in self.programs]
+
+    def _run(self, argv: Sequence[str], variables: Mapping[str, str] | None = None) -> Finished:
         command = Command(
-            argv, argv[0], _QUESTION_TIMEOUT_S, mounts=self.mounts, judge=classify, sampled=False
+            argv,
+            argv[0],
+            _QUESTION_TIMEOUT_S,
+            variables=variables or {},
+            mounts=self.mounts,
+            judge=classify,
+            sampled=False,
         )
         return self._supervisor.run(command)
 
-    def _ask(self, program: Program, flag: str, expected: str = "") -> str:
-        key = content_id(program, flag, self._environment.place.model_dump(), self._circumstances)
+    def _ask(
+        self, program: Program, flag: str, expected: str = "", variables: Mapping[str, str] | None = None
+    ) -> str:
+        key = content_id(program, flag, variables, self.environment.place.model_dump(), self.circumstances)
         cached = state_folder("cache", "llama") / key
         if cached.exists():
             return cached.read_text()
-        answer = self._run([program.path, flag])
+        answer = self._run([program.path, flag], variables)
         answer.raise_if_interrupted()
         if not re.search(expected, answer.text):
             status = Status.ENVIRONMENT_ERROR if answer.ok else answer.run.status
             raise JobFailed(status, f"{program.path} {flag}: {answer.run.detail or 'no usage was printed'}")
         # A GPU that is missing now may be back tomorrow.
         lasting = answer.ok and (flag != "--list-devices" or parse_device_list(answer.text))
-        if lasting and self._circumstances is not None:
+        if lasting and self.circumstances is not None:
             write_atomically(cached, answer.text)
         return answer.text

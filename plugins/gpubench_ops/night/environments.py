@@ -10,6 +10,7 @@ from gpubench_ops.errors import BadEnvironment, BuildFailed, JobFailed
 from gpubench_ops.host.supervisor import Command, Supervisor, supervise
 from gpubench_ops.llama.build import cache as build_cache
 from gpubench_ops.llama.build.projects import builder_for
+from gpubench_ops.llama.identity import build_name
 from gpubench_ops.llama.install import LlamaInstall
 from gpubench_ops.night.cases import with_revisions
 from gpubench_ops.records import (
@@ -96,9 +97,9 @@ def run_on_host(job: Job, command: Sequence[str], results: Path) -> Result:
     return this.result
 
 
-def _own_commit(supervisor: Supervisor, environment: Environment) -> str | None:
+def _own_build(supervisor: Supervisor, environment: Environment) -> str | None:
     with suppress(JobFailed):  # measuring will report it
-        return LlamaInstall(supervisor, environment, None, circumstances=None).commit()
+        return build_name(LlamaInstall(supervisor, environment, None, circumstances=None))
     return None
 
 
@@ -117,7 +118,7 @@ class Surveys:
                 with supervise(job.environment.place, gpu, whole_host=False) as supervisor:
                     fields = survey(supervisor, job.environment)
                     if not job.environment.build:
-                        fields["build"] = _own_commit(supervisor, job.environment)
+                        fields["build"] = _own_build(supervisor, job.environment)
             except JobFailed as failure:
                 self.failures[job.environment.label] = failure.reason
                 log.warning("%s: %s", job.environment.label, failure.reason)

@@ -135,6 +135,8 @@ def _remove_builds(before: datetime, commits: set[str], dry_run: bool) -> int:
     if dry_run or not _unused_builds(before, commits):
         return len(_unused_builds(before, commits))
     with suppress(TemporaryError), locks.hold([], whole_host=True, place=Place(), waiting=give_up):
-        return _remove(_unused_builds(before, commits), dry_run)
+        removed = _remove(_unused_builds(before, commits), dry_run)
+        build_cache.sweep_libraries()
+        return removed
     log.info("A job is running, so old builds stay until next time")
     return 0

@@ -1,10 +1,16 @@
-"""How builds are named: by a git commit, or by a hash of a tree that is not committed."""
+"""How builds are named: by a git commit, by a hash of a tree that is not committed, or by one of their files."""
 
 import re
 
 SNAPSHOT_PREFIX = "tree-"
+FILES_PREFIX = "files-"  # an installed llama.cpp that has never reported a commit
 SHORTEST_COMMIT = 7  # git's own shortest abbreviation
 _ABBREVIATED = re.compile(rf"[0-9a-f]{{{SHORTEST_COMMIT},}}")
+
+
+def is_commit(build: str) -> bool:
+    """Tells a build that git may know from one that is named by its contents."""
+    return not build.startswith((SNAPSHOT_PREFIX, FILES_PREFIX))
 
 
 def same_commit(one: str, other: str) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from pydantic import AwareDatetime, Field, JsonValue, model_validator
 
 from gpubench_ops.records.base import Record, Scalar, content_id, new_id
-from gpubench_ops.records.commits import SHORTEST_COMMIT, SNAPSHOT_PREFIX
+from gpubench_ops.records.commits import SHORTEST_COMMIT, is_commit
 from gpubench_ops.records.control import Control
 from gpubench_ops.records.environment import Environment, Revision
 from gpubench_ops.records.first_release import whole_job
@@ -161,5 +161,4 @@ class Job(Record):
 
     def reference_at(self, build: str | None) -> str:
         """Returns the name under which the case's output at one build is kept, however long its commit is spelt."""
-        is_commit = build and not build.startswith(SNAPSHOT_PREFIX)
-        return content_id(self.case, build[:SHORTEST_COMMIT] if build and is_commit else build)
+        return content_id(self.case, build[:SHORTEST_COMMIT] if build and is_commit(build) else build)

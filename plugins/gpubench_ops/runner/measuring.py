@@ -19,6 +19,7 @@ from gpubench_ops.llama.build.cache import Build
 from gpubench_ops.llama.build.projects import builder_for
 from gpubench_ops.llama.gguf.metadata import read_metadata
 from gpubench_ops.llama.gguf.model_files import content_hash, shards
+from gpubench_ops.llama.identity import build_name, remember_commit
 from gpubench_ops.llama.install import LlamaInstall
 from gpubench_ops.records import Job, Purpose, Result, Status
 from gpubench_ops.records.facts import MODEL_BYTES
@@ -87,8 +88,8 @@ def _measure(
                 build=build.commit, build_options=build.options, toolchain=build.toolchain
             )
         suite.measure(job, settings, bench)
-        if needs.programs and job.purpose is Purpose.NIGHTLY and not (build or job.kept):
-            _keep_llama(bench)
+        if needs.programs and not (build or job.kept):
+            _remember_llama(bench)
 
 
 def _build(job: Job, this: Attempt, check_in: Callable[[], None]) -> Build:
@@ -103,19 +104,23 @@ def _find_llama(bench: Bench, programs: Sequence[str], build: Build | None) -> N
     gpus = [gpu.identity for gpu in (supervisor.gpu, *find_gpus()) if gpu]
     circumstances = [fingerprint.image, fingerprint.driver, gpus]
     built = build.bin_dir if build else None
-    if bench.job.kept and not build:
-        built = kept.checked_copy(supervisor, bench.job.environment, bench.job.kept)
     bench.llama = LlamaInstall(
         supervisor, bench.job.environment, built, circumstances=circumstances, programs=programs
     )
+    if bench.job.kept and not build:
+        bench.llama = kept.ready_copy(supervisor, bench.llama, bench.job.kept)
+        bench.add_to_fingerprint(build=bench.llama.commit() or bench.job.kept)
+    elif not build:
+        bench.add_to_fingerprint(build=build_name(bench.llama))
     bench.mounts += bench.llama.mounts
-    if not build:
-        bench.add_to_fingerprint(build=bench.llama.commit())
+    bench.add_to_fingerprint(libraries=bench.llama.libraries(programs))
 
 
-def _keep_llama(bench: Bench) -> None:
+def _remember_llama(bench: Bench) -> None:
     if build := bench.fingerprint.build:
-        kept.keep(bench.supervisor, bench.job.environment, build, list(bench.llama.programs))
+        remember_commit(bench.llama, build)  # llama-bench tells it only in its results
+        if bench.job.purpose is Purpose.NIGHTLY:
+            kept.keep(bench.supervisor, bench.llama, build)
 
 
 def _main() -> int:

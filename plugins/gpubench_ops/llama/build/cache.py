@@ -3,6 +3,7 @@
 import os
 import shutil
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +16,11 @@ from gpubench_ops.records.commits import same_commit
 
 PROJECT_TREE = "tree"
 CCACHE_SHARE = 0.25  # of the size limit; a round number, not measured
+LIBRARY_SHARE = 0.5  # the most that kept libraries take of it; likewise
+LIBRARIES = "libraries"
 _TONIGHT_S = 12 * 3600
+# A snapshot that is planned but not built yet cannot be made again. Nor can a copy, and last night's is a control.
+_SPARED_S = {"snapshots": _TONIGHT_S, "failed": _TONIGHT_S, "kept": 48 * 3600}
 
 
 class Build(Record):
@@ -102,10 +107,14 @@ def store_failure(key: str, reason: str, text: str) -> None:
 def recent_failure(key: str) -> tuple[str, str] | None:
     """The reason and the log of a build that failed tonight."""
     path = state_folder("builds", "failed") / key
-    if not path.exists() or _age_s(path) > _TONIGHT_S:
+    if not is_from_tonight(path):
         return None
     reason, _, text = path.read_text(errors="replace").partition("\n")
     return reason, text
+
+
+def is_from_tonight(path: Path) -> bool:
+    return path.exists() and _age_s(path) <= _TONIGHT_S
 
 
 def _age_s(path: Path) -> float:
@@ -113,8 +122,10 @@ def _age_s(path: Path) -> float:
     return abs(time.time() - path.stat().st_mtime)
 
 
-def size_bytes(path: Path) -> int:
-    return sum(file.lstat().st_size for file in (path, *path.rglob("*")))
+def size_bytes(path: Path, counted: Collection[int] = ()) -> int:
+    """Counts a file with several links once, and not at all if its inode is among those `counted`."""
+    sizes = {stat.st_ino: stat.st_size for stat in (file.lstat() for file in (path, *path.rglob("*")))}
+    return sum(size for inode, size in sizes.items() if inode not in counted)
 
 
 def protect(commits: set[str]) -> None:
@@ -127,31 +138,55 @@ def commit_of(entry: Path) -> str:
     return build.commit if build else entry.name.partition(".")[0]
 
 
+def is_needed(entry: Path) -> bool:
+    """Tells whether an open alert or a control needs an entry, or it is too new to know."""
+    listed = state_folder("builds") / "protected"
+    protected = listed.read_text().split() if listed.exists() else []
+    commit = commit_of(entry)
+    with suppress(FileNotFoundError):
+        if _age_s(entry) < _SPARED_S.get(entry.parent.name, 0):
+            return True
+    return any(same_commit(commit, other) for other in protected)
+
+
+def library_store() -> Path:
+    """Returns the folder that has each kept library once, by its hash. A copy that uses one has a hard link to it."""
+    return state_folder("builds", LIBRARIES)
+
+
+def sweep_libraries() -> int:
+    """Deletes the libraries that no copy links to, and returns the size of the others."""
+    total = 0
+    for path in library_store().iterdir():
+        with suppress(FileNotFoundError):  # another job sweeps too
+            if (stat := path.stat()).st_nlink > 1:
+                total += stat.st_size
+            else:
+                path.unlink()
+    return total
+
+
 def trim(*, keep: tuple[Path, ...] = (), host_held: bool = True) -> None:
     """Deletes the least recently used entries until the cache fits its limit.
 
-    Unless the whole host is held, other jobs may be running, so only kept copies that were not used tonight go.
+    Unless the whole host is held, other jobs may be running, so only kept copies that were not used lately go.
     """
-    listed = state_folder("builds") / "protected"
-    protected = set(listed.read_text().split()) if listed.exists() else set()
+    libraries = sweep_libraries()
+    with os.scandir(library_store()) as stored:
+        shared = {file.inode() for file in stored}
     ages, sizes = {}, {}
     for kind in ("done", "kept", "work", "snapshots", "failed"):
         for entry in state_folder("builds", kind).iterdir():
             with suppress(FileNotFoundError):  # snapshots are written without the host's lock
-                ages[entry], sizes[entry] = _age_s(entry), size_bytes(entry)
+                ages[entry], sizes[entry] = _age_s(entry), size_bytes(entry, shared)
     excess = sum(sizes.values()) - limit_bytes() * (1 - CCACHE_SHARE)
     for entry in sorted(sizes, key=lambda entry: -ages[entry]):
-        if excess <= 0:
+        if excess + libraries <= 0:
             return
-        # A kept copy, or a snapshot that is planned but not built yet, cannot be made again.
-        needed_tonight = entry.parent.name in ("snapshots", "failed", "kept") and ages[entry] < _TONIGHT_S
-        if not (host_held or entry.parent.name == "kept"):
-            continue
-        commit = commit_of(entry)
-        if entry in keep or needed_tonight or any(same_commit(commit, other) for other in protected):
+        if not (host_held or entry.parent.name == "kept") or entry in keep or is_needed(entry):
             continue
         if entry.is_dir():
             shutil.rmtree(entry, ignore_errors=True)  # a container's root may own some of it
         else:
             entry.unlink(missing_ok=True)
-        excess -= sizes[entry]
+        excess, libraries = excess - sizes[entry], sweep_libraries()

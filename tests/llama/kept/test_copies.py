@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 import time
 
 import pytest
@@ -12,70 +11,23 @@ from gpubench_ops.llama.kept import has_copy
 from gpubench_ops.records import Purpose, Status
 from gpubench_ops.runner.measuring import measure
 from tests import fake_llama
-from tests.llama.gguf_models import write_model
-from tests.llama_jobs import SMALL_GDN, job_for, outcomes, set_gpus
-
-OLD, NEW = "aaaaaaa", "bbbbbbb"
-ONE_TEST = SMALL_GDN | {"prompts": (8,), "generations": (), "sweep_ubatches": (), "kernel_prompt": None}
-# A program that takes its speed from a library, and then becomes the fake llama.cpp. Its build is its own.
-PROGRAM = """#include <dlfcn.h>
-#include <stdlib.h>
-#include <unistd.h>
-const char *speed(void); int bundled(void);
-int main(int argc, char **argv) {
-  if (*BACKEND) dlopen(BACKEND, RTLD_NOW);
-  setenv("FAKE_LLAMA_PP", speed(), 1); setenv("FAKE_LLAMA_BUILD", BUILD, 1);
-  return bundled() + execv(FAKE, argv);
-}"""
+from tests.llama.compiled_install import (
+    NEW,
+    OLD,
+    assert_refused,
+    compile_install,
+    control,
+    one_test,
+    ran,
+    write_wrappers,
+)
+from tests.llama_jobs import set_gpus
 
 
 @pytest.fixture
 def job(gdn_model, tmp_path, monkeypatch):
     set_gpus(monkeypatch)
-    return job_for("gdn", tmp_path / "opt/bin", gdn_model, backend="vulkan", **ONE_TEST).replace(
-        warm_up=False
-    )
-
-
-def control(job, folder, build=OLD):
-    return measure(job.replace(kept=build, purpose=Purpose.CONTROL), folder)
-
-
-def ran(result):
-    assert result.status is Status.OK, result.detail
-    return result.fingerprint.build, outcomes(result, "tokens_per_s")["pp8", 512]
-
-
-def assert_refused(result, words):
-    assert (result.status, result.runs) == (Status.ENVIRONMENT_ERROR, ())
-    assert words in result.detail
-
-
-def compile_install(prefix, build, speed, *, search_path="$ORIGIN/../lib", backend=""):
-    def cc(source, target, *flags):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        subprocess.run(["cc", "-xc", "-", "-o", target, *flags], input=source, text=True, check=True)
-
-    lib, fake = prefix / "lib", fake_llama.install(prefix.parent / "fake")
-    cc(
-        f'const char *speed(void) {{ return "{speed}"; }}',
-        lib / "libllama.so",
-        "-shared",
-        "-fPIC",
-        "-Wl,-soname,libllama.so",
-    )
-    cc("int bundled(void) { return 0; }", lib / "libbundled.so", "-shared", "-fPIC")
-    cc("int backend;", lib / "libggml-vulkan.so", "-shared", "-fPIC")
-    for name in fake_llama.FLAGS:
-        texts = [f'-DBUILD="{build}"', f'-DFAKE="{fake / name}"', f'-DBACKEND="{backend}"']
-        linking = [
-            f"-L{lib}",
-            "-lllama",
-            "-lbundled",
-            "-ldl",
-            f"-Wl,--disable-new-dtags,-rpath,{search_path}",
-        ]
-        cc(PROGRAM, prefix / "bin" / name, *texts, *linking)
+    return one_test(tmp_path / "opt", gdn_model)
 
 
 def test_a_nightly_job_keeps_each_build_once_and_the_copy_outlives_an_upgrade(job, tmp_path, home):
@@ -112,7 +64,8 @@ def test_a_copy_that_is_missing_damaged_or_does_not_start_is_refused(job, tmp_pa
     (files / "libllama.so").rename(tmp_path / "aside")
     assert_refused(control(job, tmp_path), "opt/lib/libllama.so, from outside itself")
     (tmp_path / "aside").rename(files / "libllama.so")
-    (tmp_path / "opt/lib/libbundled.so").unlink()
+    (tmp_path / "opt/lib/libother.so").unlink()
+    shutil.rmtree(files.parents[1] / "libraries")
     assert_refused(control(job, tmp_path), "does not start: llama-bench: exit code 127")
 
 
@@ -121,13 +74,6 @@ def test_a_backend_from_a_fixed_folder_is_only_a_warning_and_only_once(job, tmp_
     assert ran(measure(job, tmp_path)) == ran(measure(job, tmp_path)) == (OLD, 1000)
     assert caplog.text.count("libggml-vulkan.so, from outside itself") == 1
     assert list(home.glob("builds/kept/*")) == []
-
-
-def write_wrappers(folder, real, names=fake_llama.FLAGS):
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in names:
-        (folder / name).write_text(f'#!/bin/sh\nexec {real / name} "$@"\n')
-        (folder / name).chmod(0o755)
 
 
 @pytest.mark.parametrize("names", [fake_llama.FLAGS, ["llama-bench"]])
@@ -155,7 +101,7 @@ def test_keeping_a_copy_trims_the_old_ones_that_nothing_needs(job, tmp_path, hom
     for build in ("protected", "used", "unused"):
         keep(build)
     for entry in home.glob("builds/kept/*"):
-        os.utime(entry, (time.time() - 86400,) * 2)
+        os.utime(entry, (time.time() - 3 * 86400,) * 2)
     cache.protect({"protected"})
     control(job, tmp_path, "used")
     monkeypatch.setenv("GPUBENCH_BUILD_CACHE_GIB", "0.000001")
@@ -163,20 +109,13 @@ def test_keeping_a_copy_trims_the_old_ones_that_nothing_needs(job, tmp_path, hom
     assert sorted(map(cache.commit_of, home.glob("builds/kept/*"))) == ["new", "protected", "used"]
 
 
-def test_a_real_build_after_an_upgrade_in_place(llama_builds, tmp_path):
-    def install(build):
-        """Links stand in for the libraries, of which MKL's are large. The old MKL stays."""
-        for folder in ("bin", "lib"):
-            (tmp_path / "opt" / folder).mkdir(parents=True, exist_ok=True)
-        for name in fake_llama.FLAGS:
-            shutil.copy(llama_builds[build] / name, tmp_path / "opt/bin")
-        for library in llama_builds[build].parent.glob("lib/*.so*"):
-            (tmp_path / "opt/lib" / library.name).unlink(missing_ok=True)
-            (tmp_path / "opt/lib" / library.name).symlink_to(library)
-
-    job = job_for("gdn", tmp_path / "opt/bin", write_model("grouped", tmp_path), **ONE_TEST)
-    install("7423")
-    old, _ = ran(measure(job, tmp_path))
-    install("9222")
-    new, _ = ran(measure(job, tmp_path))
-    assert ran(control(job, tmp_path, old))[0] == old != new
+def test_a_copy_of_an_earlier_release_runs_and_gains_its_libraries(job, tmp_path, home):
+    compile_install(tmp_path / "opt", OLD, 1000)
+    measure(job, tmp_path)
+    (entry,) = home.glob("builds/kept/*")
+    (entry / "contents.json").unlink()
+    shutil.rmtree(entry / "libraries")
+    assert ran(control(job, tmp_path)) == (OLD, 1000)
+    measure(job, tmp_path)
+    shutil.rmtree(tmp_path / "opt")
+    assert ran(control(job, tmp_path)) == (OLD, 1000)

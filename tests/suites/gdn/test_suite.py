@@ -66,7 +66,7 @@ def test_a_real_build(build, mode, llama_builds, gdn_model, tmp_path):
     assert speeds.keys() == SMALL_POINTS
     assert min(speeds.values()) > 0
     assert result.facts["gdn_mode"] == mode
-    assert (result.fingerprint.build is None) == (build == "current")  # an archive has no commit to print
+    assert result.fingerprint.build.startswith("files-") == (build == "current")  # an archive has no commit
 
 
 @pytest.mark.llama

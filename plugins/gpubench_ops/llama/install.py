@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from gpubench_ops.errors import JobFailed
@@ -11,24 +12,36 @@ from gpubench_ops.host.place_files import PlaceFiles
 from gpubench_ops.host.supervisor import Command, Finished, Supervisor
 from gpubench_ops.llama.backends import backend_of
 from gpubench_ops.llama.dialect import COMPLETION_PROGRAMS, own_settings
-from gpubench_ops.llama.linkage import Launch, Linkage, describe_libraries, read_linkage
+from gpubench_ops.llama.linkage import (
+    LIST_SCRIPT,
+    Launch,
+    Linkage,
+    describe_libraries,
+    parse_linkage,
+    read_linkage,
+)
 from gpubench_ops.llama.logs.devices import ListedDevice, parse_device_list
 from gpubench_ops.llama.logs.facts import parse_build
 from gpubench_ops.llama.logs.failures import classify
 from gpubench_ops.llama.logs.loader import TRACING_VARIABLES, wrapped_program
+from gpubench_ops.llama.logs.text import plain
 from gpubench_ops.llama.placement import VENDOR_NAMES
 from gpubench_ops.llama.settings import SETTINGS, Settings
 from gpubench_ops.records import Environment, Scalar, Status, content_id
 
 _QUESTION_TIMEOUT_S = 120
 # The checksum covers the libraries too, since a rebuild may change only those. Debian's BusyBox has no cksum.
-_FIND_PROGRAMS = """folder=$1; shift
+# It leaves the arguments for LIST_SCRIPT.
+_FIND_PROGRAMS = """at=$1 first=$2; shift 2
 for name in "$@"; do
-  path=$(command -v "$folder$name") || continue
+  shift
+  path=$(command -v "$at$name") || continue
   stamp=$(stat -Lc '%n %s %y' "${path%/*}"/*llama* "${path%/*}"/../lib*/libllama* 2>/dev/null |
     { cksum || md5sum; } 2>/dev/null | tr ' ' -)
-  echo "program $name $stamp $path"
+  echo "found $name $stamp $path"
+  set -- "$@" "$name" "$path" ""
 done
+set -- "${LD_LIBRARY_PATH:+$first}" "$@"
 [ -z "$LD_LIBRARY_PATH" ] || echo "has a library path"
 """
 
@@ -57,6 +70,7 @@ class LlamaInstall:
         *,
         circumstances: object,
         programs: Sequence[str] = (),
+        linkage: Linkage | None = None,
     ) -> None:
         """Looks for llama-bench, llama-completion, the environment's programs and any further ones.
 
@@ -67,44 +81,44 @@ class LlamaInstall:
         self.environment = environment
         self.circumstances = circumstances
         self._wanted = programs
-        self._linkage: Linkage | None = None
         self.mounts = [built] if built else []
         self.files = PlaceFiles(supervisor, self.mounts)
         self._folder = supervisor.launcher.inside(built) if built else environment.bin_dir
-        names = dict.fromkeys(["llama-bench", *COMPLETION_PROGRAMS, *environment.programs, *programs])
-        found = self._run(
-            ["sh", "-c", _FIND_PROGRAMS, "sh", f"{self._folder}/" if self._folder else "", *names]
-        )
-        if not found.ok:
-            raise JobFailed(found.run.status, found.reason)
-        lines = re.findall(r"^program (\S+) (\S+) (.+?)\r?$", found.stdout, re.MULTILINE)
-        self.programs = {name: Program(path, stamp) for name, stamp, path in lines}
-        # That path comes before the programs' own, and may hold another llama.cpp's libraries. Whoever sets it in
-        # the config beside a `bin_dir` means it.
+        # An LD_LIBRARY_PATH comes before the programs' own, and may hold another llama.cpp's libraries. Whoever sets
+        # it in the config beside a `bin_dir` means it.
         is_meant = not built and "LD_LIBRARY_PATH" in environment.place.variables
-        supervisor.libraries = self._folder if "has a library path" in found.stdout and not is_meant else None
+        first = None if is_meant else self._folder
+        names = dict.fromkeys(["llama-bench", *COMPLETION_PROGRAMS, *environment.programs, *programs])
+        # One script does both, since entering a toolbox takes most of a second.
+        script = _FIND_PROGRAMS if linkage else f"{_FIND_PROGRAMS}{LIST_SCRIPT}\ntrue"
+        found = self._run(
+            ["sh", "-c", script, "sh", f"{self._folder}/" if self._folder else "", first or "", *names]
+        )
+        found.raise_if_interrupted()
+        if found.run.exit_code != 0:
+            raise JobFailed(found.run.status, found.reason)
+        text = plain(found.stdout)
+        lines = re.findall(r"^found (\S+) (\S+) (.+)$", text, re.MULTILINE)
+        self.programs = {name: Program(path, stamp) for name, stamp, path in lines}
+        self._listed = linkage or parse_linkage(self.files, text)
+        supervisor.libraries = first if "has a library path" in text else None
 
     def in_folder(self, folder: Path, linkage: Linkage) -> "LlamaInstall":
         """Returns the llama.cpp in a folder of the host's, whose linkage is known, to run in this one's place."""
-        other = LlamaInstall(
+        return LlamaInstall(
             self._supervisor,
             self.environment,
             folder,
             circumstances=self.circumstances,
             programs=self._wanted,
+            linkage=linkage,
         )
-        other._linkage = linkage
-        return other
 
-    @property
+    @cached_property
     def linkage(self) -> Linkage:
         """What each program loads. For a wrapper script, that is what the program behind it loads."""
-        if self._linkage is None:
-            paths = {name: program.path for name, program in self.programs.items()}
-            found = read_linkage(self.files, Launch(paths))
-            scripts = [name for name, linked in found.items() if linked.is_script]
-            self._linkage = {**found, **(self._behind(scripts) if scripts else {})}
-        return self._linkage
+        scripts = [name for name, linked in self._listed.items() if linked.is_script]
+        return {**self._listed, **(self._behind(scripts) if scripts else {})}
 
     def _behind(self, scripts: Sequence[str]) -> Linkage:
         """Traces one script, and takes the others to start its program's neighbours."""

@@ -21,9 +21,9 @@ _GLIBC_SHOWN = (LIBC, "libm.so.6")  # the others change with these
 _DRIVER = re.compile(r"lib(?:cuda\.so|nvidia-|dxcore\.so)")
 # Arguments: folders to search first, then each program's name, path and preloads. ggml opens the backends that lie
 # beside the real program, so they are listed too. A program that is not glibc's would run, and is left alone.
-_LIST = rf"""search=$1${{1:+${{LD_LIBRARY_PATH:+:}}}}$LD_LIBRARY_PATH; shift
+LIST_SCRIPT = rf"""search=$1${{1:+${{LD_LIBRARY_PATH:+:}}}}$LD_LIBRARY_PATH; shift
 list() {{ LD_TRACE_LOADED_OBJECTS=1 LD_LIBRARY_PATH=$search LD_PRELOAD=$LD_PRELOAD${{preload:+:$preload}} "$@" 2>&1; }}
-report=$(echo "cwd $PWD"; while [ $# -gt 0 ]; do
+report=$(folder=; echo "cwd $PWD"; while [ $# -gt 0 ]; do
   name=$1 path=$2 preload=$3 listing=; shift 3
   real=$(readlink -f "$path") || continue
   echo "program $name $real"
@@ -88,7 +88,13 @@ def read_linkage(files: PlaceFiles, launch: Launch) -> Linkage:
         for name, path in launch.paths.items()
         for w in (name, path, ":".join(launch.preloads.get(name, ())))
     ]
-    text = files.output(_LIST, ":".join(launch.search_first), *words) if words else ""
+    return parse_linkage(
+        files, files.output(LIST_SCRIPT, ":".join(launch.search_first), *words) if words else ""
+    )
+
+
+def parse_linkage(files: PlaceFiles, text: str) -> Linkage:
+    """Reads what LIST_SCRIPT printed."""
     head, *parts = re.split(r"^(program \S+|folder) (.+)$", text, flags=re.MULTILINE)
     cwd = "".join(re.findall(r"^cwd (.+)", head, re.MULTILINE))
     found = {

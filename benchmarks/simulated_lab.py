@@ -158,7 +158,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--lives", type=positive, default=300)
     parser.add_argument("--quiet-lives", type=positive, help="as many as --lives by default")
-    parser.add_argument("--nights", type=positive, default=24, help="in each life")
+    parser.add_argument("--nights", type=positive, default=20, help="in each life")
     parser.add_argument("--trials", type=positive, default=200, help="of each step")
     parser.add_argument("--jobs", type=positive, default=1, help="processes to simulate in")
     parser.add_argument("--seed", type=int, default=0, help="the first life's")

@@ -13,7 +13,7 @@ from tests.lab.world import Effect, Noise, Series, Setup, World
 
 _IMPORTED_NIGHTS = 14
 _NIGHTS_BEFORE_A_STEP = 10
-_NIGHTS_FOR_A_STORY = 8  # with fewer left, none begins
+_NIGHTS_FOR_A_STORY = 7  # with fewer left, none begins
 
 
 def _setup(rng: random.Random, noise: Noise) -> Setup:

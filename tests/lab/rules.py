@@ -8,7 +8,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, timedelta
 
 from gpubench_ops.alerts.view import AlertView, SeriesView
@@ -19,13 +19,14 @@ WRONG_CAUSE = "wrong cause"
 RESOLVED_WHILE_BAD = "resolved while still bad"
 NEVER_TOLD = "a lasting loss never told"
 DROPPED = "told, still bad, but in no alert"
+TOLD_LATE = "told late"
 FALSE_ALERT = "false alert"
 NEVER_NAMED = "told, but its commit never named"
 STAYS_OPEN = "fixed, but still open"
 FALSE_IMPROVEMENT = "false improvement"
 # The rest also happen to a sound product, by chance or for lack of time, and are judged by their rates.
 NEVER = (WRONG_COMMIT, WRONG_CAUSE, RESOLVED_WHILE_BAD, NEVER_TOLD, DROPPED)
-RULES = (*NEVER, FALSE_ALERT, NEVER_NAMED, STAYS_OPEN, FALSE_IMPROVEMENT)
+RULES = (*NEVER, TOLD_LATE, FALSE_ALERT, NEVER_NAMED, STAYS_OPEN, FALSE_IMPROVEMENT)
 
 _STILL_BAD_PCT, _MUST_TELL_PCT = 2, 5
 _TOLD_SHARE = 0.6  # of a loss, below which what was told is another loss
@@ -70,6 +71,7 @@ class Oracle:
         self._told: dict[Loss, float] = defaultdict(float)  # the largest size that somebody was shown
         self._accepted: dict[int, set[Loss]] = {}  # by alert
         self._ended: set[Loss] = set()  # said to be over, whether rightly or not
+        self._overdue: dict[Loss, float] = {}  # the size at which it should have been told
         self._bad_nights: Counter[Loss] = Counter()
         self._fixed_nights: Counter[tuple[int, Series]] = Counter()
         self._resolved: set[object] = set()
@@ -337,7 +339,17 @@ class Oracle:
                 what = f"{series}, measured {felt:.0f}% bad on {nights} nights: {effect}"
                 if self._told[loss] < _TOLD_SHARE * felt:
                     self._breach(NEVER_TOLD, number, what)
+                    self._overdue[loss] = felt
                 elif loss not in listed:
                     self._breach(DROPPED, number, what)
                 elif effect.in_code and effect not in named and loss not in accepted and nights >= _TO_NAME:
                     self._breach(NEVER_NAMED, number, what)
+        self._note_late_tellings()
+
+    def _note_late_tellings(self) -> None:
+        untold = {
+            effect for (effect, s), pct in self._overdue.items() if self._told[effect, s] < _TOLD_SHARE * pct
+        }
+        for number, effect in enumerate(self.world.effects):
+            if effect not in untold and (breach := self.breaches.pop((NEVER_TOLD, number), None)):
+                self.breaches[TOLD_LATE, number] = replace(breach, rule=TOLD_LATE)

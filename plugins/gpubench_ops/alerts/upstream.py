@@ -9,7 +9,7 @@ from gpubench_ops.alerts.view import AlertView, SeriesView
 from gpubench_ops.alerts.wording import bisection_line, size
 from gpubench_ops.errors import InputError
 from gpubench_ops.records import Result
-from gpubench_ops.records.commits import SNAPSHOT_PREFIX, short
+from gpubench_ops.records.commits import is_commit, short
 from gpubench_ops.reports.answer import setup_of, setup_table, without_folders
 from gpubench_ops.reports.markdown import table, text
 from gpubench_ops.warehouse.results import read_result
@@ -63,7 +63,7 @@ def _commands(alert: AlertView, lead: SeriesView, bad: Result) -> list[str]:
     }
     lines += [hints[bad.job.suite]] if bad.job.suite in hints else []
     builds = alert.changed.get("build", ())
-    if not builds or any(build.startswith(SNAPSHOT_PREFIX) for build in builds):
+    if not builds or not all(map(is_commit, builds)):
         return lines
     options = (bad.fingerprint.build_options or "").split()
     cmake = ["cmake", "-B", "build", *(f"-D{option}" for option in options if "=" in option)]

@@ -13,6 +13,7 @@ from gpubench_ops.alerts.neighbours import did_not_move
 from gpubench_ops.config.alert_settings import Severity
 from gpubench_ops.records import Job, Record, Scalar, Status, Task
 from gpubench_ops.records.bisection import Bisection
+from gpubench_ops.records.commits import is_commit
 from gpubench_ops.records.measurement import point_label
 from gpubench_ops.reports.answer import kernel_line
 from gpubench_ops.runner.registry import all_suites
@@ -258,6 +259,6 @@ def _reproduce(
         word for name, value in (job.flags if job else {}).items() for word in ("--flag", f"{name}={value}")
     ]
     if builds and lead.rerunnable and lead.alert.bisection_id and job and job.environment.recipe:
-        commits = [commit if commit.startswith("tree-") else commit[:12] for commit in builds]
+        commits = [commit[:12] if is_commit(commit) else commit for commit in builds]
         return shlex.join(["gpubench", "compare", *commits, "--measure", *where, "--test", series.test])
     return shlex.join(["gpubench", "run", series.suite, *where])

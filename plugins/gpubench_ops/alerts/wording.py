@@ -5,6 +5,7 @@ from itertools import islice
 from gpubench_ops.alerts.view import AlertView, SeriesView
 from gpubench_ops.records.bisection import Bisection
 from gpubench_ops.records.commits import short
+from gpubench_ops.records.libraries import library_changes
 from gpubench_ops.records.measurement import params_label
 from gpubench_ops.records.result import show_command
 
@@ -83,6 +84,14 @@ def bisection_line(bisection: Bisection) -> str:
     return f"a commit in {short(good)}..{short(bad)} ({bisection.conclusion or 'the bisection goes on next night'})"
 
 
+def field_change(name: str, old: str, new: str) -> str:
+    return (
+        f"{name}: {library_changes(old, new)}"
+        if name == "libraries"
+        else f"{name} {short(old)} -> {short(new)}"
+    )
+
+
 def _cause(alert: AlertView) -> str:
     if alert.bisection and alert.bisection.culprit and alert.cause == "code":
         own = f"{alert.project} " * (alert.project not in (None, "llama.cpp"))
@@ -93,8 +102,12 @@ def _cause(alert: AlertView) -> str:
     name = next((name for name in ("driver", "image") if name in fields), fields[0] if fields else None)
     if name is None:
         return _CAUSES[alert.cause]
-    old, new = map(short, alert.changed[name])
-    return f"{alert.project or 'build'} {old}..{new}" if name == "build" else f"{name} {old} -> {new}"
+    old, new = alert.changed[name]
+    return (
+        f"{alert.project or 'build'} {short(old)}..{short(new)}"
+        if name == "build"
+        else field_change(name, old, new)
+    )
 
 
 def title(alert: AlertView) -> str:
@@ -117,7 +130,7 @@ def title(alert: AlertView) -> str:
 
 def body(alert: AlertView, link: str | None) -> str:
     lines = [f"Ended: {ending_line(alert)}"] * bool(alert.resolution) + [f"Cause: {cause_line(alert)}"]
-    changes = [f"{name} {short(old)} -> {short(new)}" for name, (old, new) in alert.changed.items()]
+    changes = [field_change(name, *both) for name, both in alert.changed.items()]
     if alert.kind != "missing":
         lines.append(f"Changed: {'; '.join(changes) or 'nothing that gpubench records'}")
     lines += [f"Evidence: {series.evidence}" for series in alert.series[:1]]

@@ -38,7 +38,7 @@ _FIELDS: dict[Cause, tuple[str, ...]] = {
 }
 _CAUSE_OF_FIELD = {name: cause for cause, names in _FIELDS.items() for name in names}
 # When the key changed, changes in these fields are its effects and not rival causes.
-_SIDE_EFFECTS = {"driver": {"gpu_name", "capabilities", "integer_dot"}, "image": {"build"}}
+_SIDE_EFFECTS = {"driver": {"gpu_name", "capabilities", "integer_dot", "libraries"}, "image": {"build"}}
 
 
 def is_known_field(name: str) -> bool:

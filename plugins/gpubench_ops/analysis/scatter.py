@@ -14,13 +14,13 @@ import numpy as np
 
 from gpubench_ops.analysis.scale import Floats
 
-_SPREADS = np.array([0, 0.005, 0.01, 0.02])
+_SPREADS = np.array([0, 0.005, 0.01, 0.015])
 _USUAL = np.log([0.6, 0.2, 0.17, 0.03])
 # No past rules a spread out by more than these log odds, since compilers and code change.
 _MOST_LEARNT = 6
 _USUAL_STEP = 0.05  # the spread of the prior on a step's size
 # No spread explains so large a difference.
-LARGEST = 4 * float(_SPREADS[-1])
+LARGEST = 0.08
 
 
 class Level(NamedTuple):

@@ -8,7 +8,7 @@ from gpubench_ops.llama import kept
 from gpubench_ops.llama.build.git_mirror import GitMirror
 from gpubench_ops.llama.build.source import revision_of
 from gpubench_ops.records import Job, Recipe
-from gpubench_ops.records.commits import SNAPSHOT_PREFIX, same_commit
+from gpubench_ops.records.commits import is_commit, same_commit
 
 
 def at_commit(job: Job, commit: str) -> Job:
@@ -33,9 +33,7 @@ def sides_of(job: Job, old: str, new: str) -> tuple[Job, Job]:
 
 def _with_history(job: Job, *builds: str) -> Recipe | None:
     recipe = job.environment.recipe
-    has_none = (
-        not recipe or recipe.source.archive or any(build.startswith(SNAPSHOT_PREFIX) for build in builds)
-    )
+    has_none = not recipe or recipe.source.archive or not all(map(is_commit, builds))
     return None if has_none else recipe
 
 

@@ -80,7 +80,7 @@ def _control(job: Job, outlooks: dict[Point, Outlook], surveys: Surveys) -> Cont
     deciding = [outlook for outlook in current if outlook.is_unsettled] or current
     survey, present = surveys.of(job), list(dict.fromkeys(outlook.control for outlook in deciding))
     # On a new machine only last night's build shows the step that the user feels.
-    stays = len(present) == 1 and not any(changed_fields(outlook.machine, survey) for outlook in current)
+    stays = len(present) == 1 and not any(changed_fields(outlook.machine, survey) for outlook in deciding)
     builds = [
         *(present if stays else ()),
         *(build for outlook in current for build in outlook.candidates),

@@ -21,7 +21,7 @@ class Outlook(Record):
     """What the next night's plan needs to know of one series."""
 
     night: date  # of its latest value
-    machine: dict[str, str] = {}  # that night's fingerprint fields, of which a change is a change of machine
+    machine: dict[str, str] = {}  # that night's fingerprint fields: the control moves on if one changes
     control: str | None = None  # None if it is to move on
     is_unsettled: bool = False  # its latest pairs look changed, and only this control can prove it
     candidates: tuple[str, ...] = ()  # for a new control: last night's build, then those before it

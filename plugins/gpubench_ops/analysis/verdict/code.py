@@ -15,7 +15,7 @@ from gpubench_ops.analysis.scatter import LARGEST, Level, Scatter
 from gpubench_ops.analysis.sequential import log_odds
 from gpubench_ops.analysis.verdict.findings import Request
 from gpubench_ops.analysis.verdict.timeline import Timeline
-from gpubench_ops.analysis.verdict.trials import MOST_PAIRS, UNCHANGED, Trial
+from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, MOST_PAIRS, UNCHANGED, Trial
 from gpubench_ops.records import Purpose
 
 # All are tuned, on benchmarks/simulated_lab.py.
@@ -131,7 +131,9 @@ def _add(code: Code, move: Move) -> None:
     ):
         code.gaps.append((move.end, code.baseline, move.trial.old))
     code.baseline = move.trial.new
-    code.harmless = [index for index in code.harmless if index < move.onset]
+    is_doubtful = code.doubt and code.doubt.index > move.start
+    since = min(move.onset, code.doubt.index) if code.doubt and is_doubtful else move.onset
+    code.harmless, code.doubt = [index for index in code.harmless if index < since], None
 
 
 def _add_carried(code: Code) -> None:
@@ -243,12 +245,18 @@ def _alike_after(timeline: Timeline, index: int, trial: Trial) -> Iterator[str |
 
 
 def _is_new(code: Code, index: int, trial: Trial) -> bool:
-    """Tells whether the pairs of the build's own night rule out a difference that another machine shows."""
-    own = code.timeline.against_control(index)
-    if not own or own.machine == trial.machine:
+    """Tells whether the pairs of the latest nights up to this one rule out a difference that another machine shows."""
+    timeline = code.timeline
+    if timeline.machines[index] == trial.machine:
         return False
-    link = code.timeline.trials.of(trial.old, own.old, own.machine).size if own.old != trial.old else 0
-    return log_odds([link + one for one in own.differences], trial.size, own.deviation) <= -UNCHANGED
+    nights = range(index, max(code.positions[trial.old], index - PATIENCE), -1)
+    trials = (own for own in map(timeline.against_control, nights) if own and own.machine != trial.machine)
+    differences = [
+        one + (timeline.trials.of(trial.old, own.old, own.machine).size if own.old != trial.old else 0)
+        for own in trials
+        for one in own.differences
+    ]
+    return log_odds(differences[:FEWEST_PAIRS], trial.size, trial.deviation) <= -UNCHANGED
 
 
 def _onset(timeline: Timeline, start: int, end: int, trial: Trial) -> int:

@@ -87,7 +87,7 @@ def _search(
     floor = (
         0
         if trial.metric.repeats_exactly
-        else min(code.scatter(move.onset).least_step(UNCHANGED), abs(trial.size) / 2)
+        else min(code.scatter(move.onset).least_step(UNCHANGED), 0.6 * abs(trial.size))
     )
     search = Search(
         commits, timeline.trials, evidence.ranges, suspects, likely, floor, not (is_loss or standing)

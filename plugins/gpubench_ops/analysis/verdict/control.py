@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from datetime import timedelta
 
+from gpubench_ops.analysis.scatter import LARGEST
 from gpubench_ops.analysis.screen import looks_changed
 from gpubench_ops.analysis.verdict.code import PATIENCE, Code
 from gpubench_ops.analysis.verdict.findings import Answer, Request, Suspect
@@ -39,7 +40,8 @@ def _reference(code: Code) -> str | None:
     """Returns the build that tonight's is held to. A control from before a step cannot be it."""
     timeline = code.timeline
     control = timeline.controls[-1]
-    return timeline.builds[-2] if control and code.positions[control] < code.floor else control
+    is_stale = control and timeline.last and code.positions[control] < code.floor
+    return timeline.builds[-2] if is_stale else control
 
 
 def open_checks(code: Code, *, mending: bool) -> Answer:
@@ -81,13 +83,20 @@ def outlook(code: Code, *, mending: bool, needed: Iterable[str | None]) -> Outlo
     """The control moves on to last night's build after a step, when it no longer runs, and every few weeks."""
     timeline, broken = code.timeline, code.timeline.trials.broken
     control, night = timeline.planned[-1], timeline.nights[-1]
-    if control:
-        position = code.positions.get(control, timeline.last - 1)
-        is_old = night.night - timeline.nights[max(position, 0)].night >= _CONTROL_AGE and not code.doubt
-        if is_old or position < code.floor or control in broken or control != timeline.controls[-1]:
-            control = None
-    tonight = timeline.against_control(timeline.last)
-    is_unsettled = bool(control and tonight and (code.doubt or _is_suspect(code, tonight, mending=False)))
+    tonight = timeline.trials.of(control or "", timeline.builds[-1] or "", timeline.machines[-1])
+    position = code.positions.get(control or "", timeline.last - 1)
+    is_usable = control not in broken and position >= code.floor
+    # Where there was no time to check a large loss, only more nights with this control can prove it.
+    is_unproven = is_usable and not tonight.direction and tonight.size > max(LARGEST / 2, tonight.sought)
+    is_unsettled = is_unproven or (
+        is_usable and bool(code.doubt or _is_suspect(code, tonight, mending=False))
+    )
+    is_old = night.night - timeline.nights[max(position, 0)].night >= _CONTROL_AGE
+    if not is_unproven and (
+        not is_usable or control != timeline.controls[-1] or (is_old and not is_unsettled)
+    ):
+        control = None
+    fields = machine_fields(timeline.evidence.fingerprints[night.fingerprint_id], timeline.routine[-1])
     nightly = [
         b for one, b in zip(timeline.nights, timeline.builds, strict=True) if one.purpose == Purpose.NIGHTLY
     ]
@@ -96,9 +105,9 @@ def outlook(code: Code, *, mending: bool, needed: Iterable[str | None]) -> Outlo
     ]
     return Outlook(
         night=night.night,
-        machine=machine_fields(timeline.evidence.fingerprints[night.fingerprint_id], timeline.routine[-1]),
+        machine={} if is_unproven else fields,
         control=control,
-        is_unsettled=is_unsettled,
+        is_unsettled=bool(control) and is_unsettled,
         candidates=tuple(candidates),
         unusable=tuple(sorted(broken)),
         needed=tuple(dict.fromkeys(filter(None, [control, code.baseline, *candidates, *needed]))),

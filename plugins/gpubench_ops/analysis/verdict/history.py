@@ -124,7 +124,7 @@ class Reading:
                 continue
             shift = self._at_upgrade(now) or self._borne_out(now) or self._far_worse(now) or self._creep(now)
             if shift:
-                self._add(shift)
+                self._add(self._after_an_earlier_upgrade(shift))
             self._add_stored(now)
         return self
 
@@ -154,7 +154,9 @@ class Reading:
         )
         if len(moves) > 4 and abs(size) * math.sqrt(now + 1 - first) < 2 * moves[len(moves) // 2]:
             return False  # about two standard errors: the test would only take longer to say so
-        change = history.change(self.start, first, history.observed[first : now + 1], alpha)
+        # One far worse night must not lend its weight to ordinary ones.
+        alike = [history.observed[i] for i in range(first, now + 1) if self._share(i, first, now) < 2.5]
+        change = history.change(self.start, first, alike, alpha)
         return change.outcome == ("worse" if size > 0 else "better")
 
     def _shift(self, first: int, now: int) -> Shift:
@@ -181,6 +183,18 @@ class Reading:
                 is_exact = history.metric.repeats_exactly
                 return replace(self._shift(first, now), basis="fresh runs", provisional=not is_exact)
         return None
+
+    def _after_an_earlier_upgrade(self, shift: Shift) -> Shift:
+        """Parts a loss from one that an upgrade brought just before it, which had no time to show by itself."""
+        history, end = self.history, shift.first
+        for first in history.upgrades.intersection(range(max(self.start, end - LATER_POINTS) + 1, end)):
+            least = min(history.values[first:end]) - history.level(self.start, first)
+            if shift.size > least > max(_SUSPECT_SCORE * history.noise(first), _PLAIN * history.min_change):
+                self._add(self._shift(first, end - 1))
+                return replace(
+                    self._shift(end, shift.found), basis=shift.basis, provisional=shift.provisional
+                )
+        return shift
 
     def _borne_out(self, now: int) -> Shift | None:
         """Takes a step that the change point test found, once later points agree with it."""

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import date
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from gpubench_ops.analysis.scale import percent_change, worse_sign
@@ -23,9 +23,9 @@ Process = tuple[str, float | None]  # a result, and the value of one of its proc
 # All are tuned, on benchmarks/simulated_lab.py.
 _SMALLEST_GAP = math.log(1.25)  # between two modes, and that in the noise of the fast one:
 _GAP_DEVIATIONS = 6
-# A mode shows when the speed has come back so often within so many nights, with such a share of slow processes.
-# A neighbour that comes or goes during a night moves the speed only once.
-_RETURNS, _NIGHTS, _SHARE = 3, 4, 0.2
+# A mode shows when the speed has fallen so often within so many nights, or once less if it has halved, with such a
+# share of slow processes. A neighbour that comes or goes during a night moves the speed only once.
+_TIMES, _NIGHTS, _SHARE = 3, 4, 0.15
 
 
 class _Run(NamedTuple):
@@ -58,16 +58,27 @@ def _runs_by_night(evidence: Evidence) -> dict[date, list[list[_Run]]]:
     return found
 
 
+def _times_slow(night: list[list[_Run]]) -> int:
+    """Counts the times that a night's speed must have fallen, by the build that shows most of that."""
+    slow = [[run.gap > _SMALLEST_GAP for run in runs] for runs in night]
+    falls, returns = (
+        max((sum(switch == (a, b) for a, b in pairwise(own)) for own in slow), default=0)
+        for switch in ((False, True), (True, False))
+    )
+    spells = max((sum(is_slow for is_slow, _ in groupby(own)) for own in slow), default=0)
+    return max(spells, 2 * bool(falls and returns and sum(map(any, slow)) > 1))
+
+
 def _gap(nights: Sequence[list[list[_Run]]]) -> float | None:
     """Returns how far apart two modes are, if these nights show two."""
-    builds = [runs for night in nights for runs in night]
-    slow = [run.gap for runs in builds for run in runs if run.gap > _SMALLEST_GAP]
-    returns = sum(a.gap > _SMALLEST_GAP >= b.gap for runs in builds for a, b in pairwise(runs))
-    if returns < _RETURNS or len(slow) < _SHARE * sum(map(len, builds)):
-        return None
-    fast = [run.gap for runs in builds for run in runs if 0 < run.gap <= _SMALLEST_GAP]
+    runs = [run for night in nights for build in night for run in build]
+    slow = [run.gap for run in runs if run.gap > _SMALLEST_GAP]
     gap = statistics.median(slow)
-    return gap if gap > _GAP_DEVIATIONS * statistics.median(fast or [0]) else None
+    fast = statistics.median([run.gap for run in runs if 0 < run.gap <= _SMALLEST_GAP] or [0])
+    is_often = sum(map(_times_slow, nights)) >= _TIMES - (min(slow) > math.log(2)) and len(
+        slow
+    ) >= _SHARE * len(runs)
+    return gap if is_often and gap > _GAP_DEVIATIONS * fast else None
 
 
 def find_modes(evidence: Evidence) -> Modes:
@@ -88,7 +99,7 @@ def find_modes(evidence: Evidence) -> Modes:
         index += 1
     tonight = [run for build in by_night.get(evidence.nights[-1].night, ()) for run in build]
     apart = [run for run in tonight if run.gap > _SMALLEST_GAP and run.process not in slow]
-    return Modes(slow, len(apart) >= max(_RETURNS - 1, _SHARE * len(tonight)))
+    return Modes(slow, len(apart) >= max(_TIMES - 1, _SHARE * len(tonight)))
 
 
 def _follow(nights: Sequence[list[list[_Run]]], fast: float, gap: float, slow: set[Process]) -> int:

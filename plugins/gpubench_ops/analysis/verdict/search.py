@@ -162,7 +162,7 @@ class Search:
 
     def _ask_while_open(self, trial: Trial, size: float, bound: float) -> bool:
         """Asks for pairs until the builds are proven to differ, or do not by half of `size`. Says if it asked."""
-        loss = max(trial.sought, abs(size) / 2, self.floor)
+        loss = max(trial.sought, abs(size) / 2, 1.5 * self.floor)
         if is_open := trial.is_open(loss, loss if size < 0 else 2 * loss, bound):
             self.request = self.request or Request("search", trial.old, trial.new, trial.lacking(loss, bound))
         return is_open

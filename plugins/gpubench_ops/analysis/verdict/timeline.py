@@ -107,7 +107,9 @@ class Timeline:
 
     def control_value(self, index: int) -> float | None:
         values = self._values(index, self.controls[index])
-        return statistics.median(values) if values else None
+        # Of two values the better counts: their mean may be a speed that no process ran at.
+        middle = statistics.median_high if self.evidence.metric.better == "higher" else statistics.median_low
+        return middle(values) if values else None
 
     def against_control(self, index: int) -> Trial | None:
         control, build = self.controls[index], self.builds[index]

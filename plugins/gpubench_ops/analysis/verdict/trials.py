@@ -22,9 +22,10 @@ from gpubench_ops.records.history import BuildPair, Step
 # The chance that two builds which are alike are ever called different.
 _ALPHA = 1e-4
 # Two processes that were slow by chance can agree.
-_FEWEST_PAIRS = 3
+FEWEST_PAIRS = 3
 # Enough for a change of 0.7 times one pair's noise. A smaller one is left undecided.
 MOST_PAIRS = 60
+_ENOUGH_PAIRS = 20  # to know the noise by
 # A few processes in a hundred end like this by chance, so it takes three in a row to believe them.
 BY_CHANCE = (Status.CRASHED, Status.DEVICE_LOST, Status.TIMEOUT)
 FAILURES_TO_BELIEVE = 3
@@ -52,7 +53,7 @@ def does_not_run(side: Sequence[Observation]) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    """All the pairs of two builds on one machine. `noise` is what was known before the first.
+    """All the pairs of two builds on one machine. `noise` is that of the series' other pairs.
 
     With a `step`, they are proven to differ already.
     """
@@ -88,7 +89,7 @@ class Trial:
 
     @cached_property
     def size(self) -> float:
-        if self.step and len(self.differences) < _FEWEST_PAIRS:
+        if self.step and len(self.differences) < FEWEST_PAIRS:
             return self._step_size(self.step)
         return statistics.fmean(without_outliers(self.differences, self.deviation) or [0.0])
 
@@ -111,7 +112,7 @@ class Trial:
         """Is 1 once the new build is proven worse, -1 once it is proven better, and until then 0."""
         if self.step:
             decision = 1 if self._step_size(self.step) > 0 else -1
-        elif len(self.differences) < _FEWEST_PAIRS or abs(self.size) < 2 * self.error:
+        elif len(self.differences) < FEWEST_PAIRS or abs(self.size) < 2 * self.error:
             return 0  # the test would only take longer to say so
         else:
             values = tuple((pair.old.value, pair.new.value) for pair in self.pairs[:MOST_PAIRS])
@@ -148,7 +149,7 @@ class Trial:
 
     @cached_property
     def change(self) -> Change:
-        if self.step and self.step.old_build == self.old and len(self.differences) < _FEWEST_PAIRS:
+        if self.step and self.step.old_build == self.old and len(self.differences) < FEWEST_PAIRS:
             return self.step.change
         return change_between(*self.sides, self.metric, "adjacent pairs", alpha=ALPHA, pair_noise=self.noise)
 
@@ -164,7 +165,7 @@ def _first_decision(
 ) -> int:
     """Returns the first outcome that the sequential test reached, so that a few more pairs cannot make it waver."""
     whole = [(a, b) for a, b in values if a is not None and b is not None]
-    if len(whole) < _FEWEST_PAIRS:
+    if len(whole) < FEWEST_PAIRS:
         return 0
     if earlier := _first_decision(values[:-1], metric, noise):
         return earlier
@@ -225,7 +226,7 @@ class Trials:
                 positions = self._positions.get(both, {}).get(machine, ())
                 found = (self._pairs[position] for position in positions)
                 pairs = tuple(pair if pair.old_build == old else pair.reversed() for pair in found)
-                noise = self.noise(before=positions[0] if positions else None)
+                noise = self.noise(positions)
                 step = self._steps.get(both, {}).get(machine)
                 trial = _trial(old, new, pairs, self.metric, self.min_change, noise, machine, step)
             self._trials[old, new, machine] = trial
@@ -249,17 +250,22 @@ class Trials:
         """Yields what the pairs prove and no stored step says yet."""
         for machine, positions in (item for own in self._positions.values() for item in own.items()):
             first, last = self._pairs[positions[0]], self._pairs[positions[-1]]
-            if len(positions) >= _FEWEST_PAIRS:
+            if len(positions) >= FEWEST_PAIRS:
                 trial = self.of(first.old_build, first.new_build, machine)
                 if trial.direction and not trial.step:
                     ids = frozenset(id_ for pair in trial.pairs for id_ in pair.result_ids)
                     yield Step(trial.old, trial.new, last.fingerprint_ids[1], last.night, trial.change, ids)
 
-    def noise(self, before: int | None = None) -> Noise:
-        """Returns the noise of one pair, as the pairs before this position show it."""
+    def noise(self, own: Sequence[int] = ()) -> Noise:
+        """Returns the noise of one pair, as the pairs before these show it. A series' first have the next instead."""
         positions, deviations = self._deviations
-        end = len(deviations) if before is None else bisect_left(positions, before)
-        return _pair_noise(tuple(deviations[max(0, end - MOST_PAIRS) : end]), self.min_change / 10)
+        end = bisect_left(positions, own[0]) if own else len(deviations)
+        known = deviations[max(0, end - MOST_PAIRS) : end]
+        if own and end < _ENOUGH_PAIRS:
+            known = [one for at, one in zip(positions, deviations, strict=True) if at not in own][
+                :_ENOUGH_PAIRS
+            ]
+        return _pair_noise(tuple(known), self.min_change / 10)
 
     @cached_property
     def _deviations(self) -> tuple[list[int], list[float]]:

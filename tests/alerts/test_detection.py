@@ -6,6 +6,7 @@ from gpubench_ops.alerts import triage
 from gpubench_ops.config.alert_settings import AlertSettings, Budget
 from gpubench_ops.errors import InputError
 from gpubench_ops.records import LOAD_S, PEAK_VRAM_MIB, Purpose, Status, utc_now
+from gpubench_ops.suites.server.metrics import CACHE_REUSE_PCT
 from gpubench_ops.warehouse.loading import load_plan
 from tests import made
 from tests.alerts.histories import add, checked, noisy, switching
@@ -58,7 +59,8 @@ def test_only_the_environment_that_dropped_is_named_and_it_stays_open(warehouse)
     add(warehouse, noisy(1260, 8) + noisy(340, 3), environment="amdvlk", purpose=IMPORTED, fingerprint=builds)
     add(warehouse, noisy(1126, 11), environment="radv", purpose=IMPORTED, fingerprint=builds)
     (alert,) = checked(warehouse).alerts
-    assert ([series.environment for series in alert.series], alert.held) == (["amdvlk"], ("radv",))
+    assert ([series.environment for series in alert.series], alert.held) == (["amdvlk"], ())
+    assert "the same builds did no such thing in radv" in alert.series[0].evidence
     assert alert.series[0].first_bad_date == made.night(8)
     assert "history alone" in alert.series[0].evidence
 
@@ -158,10 +160,10 @@ def test_the_smallest_change_that_matters_is_configurable(warehouse):
     assert checked(warehouse, AlertSettings(min_change_pct={"tokens_per_s": 8})).alerts == ()
 
 
-def test_a_series_that_ended_long_ago_is_retired(warehouse):
+def test_a_series_that_ended_long_ago_is_stale(warehouse):
     add(warehouse, noisy(100, 20) + noisy(50, 5), purpose=IMPORTED)
     add(warehouse, noisy(100, 5), start=200, model="newer", purpose=IMPORTED)
-    assert checked(warehouse, states=None).alerts == ()
+    assert [alert.state for alert in checked(warehouse, states=None).alerts] == ["stale"]
 
 
 def test_accepting_makes_the_new_level_the_baseline(warehouse):
@@ -279,10 +281,35 @@ def test_one_profile_a_side_names_no_kernel(warehouse):
     assert checked(warehouse).alerts[0].kernels == ()
 
 
-def test_only_environments_that_are_shown_to_stand_still_are_listed_as_held(warehouse):
+def test_history_alone_shows_no_environment_to_have_held(warehouse):
     add(warehouse, noisy(1000, 20) + noisy(400, 5), environment="amdvlk")
-    afterwards = {"steady": noisy(1000, 5), "dipped": [948, *noisy(1000, 4)], "doubled": noisy(2000, 5)}
-    for name, values in (afterwards | {"crashed": [Status.CRASHED, *noisy(1000, 4)], "resting": []}).items():
-        add(warehouse, noisy(1000, 20, seed=name) + values, environment=name)
-    (alert,) = (alert for alert in checked(warehouse).alerts if alert.kind == "regression")
-    assert alert.held == ("steady",)
+    add(warehouse, noisy(1000, 25), environment="steady")
+    (alert,) = checked(warehouse).alerts
+    assert alert.held == ()
+
+
+def test_what_repeats_exactly_is_told_on_its_night_once_re_runs_agree(warehouse):
+    reuse = CACHE_REUSE_PCT.at("second-turn")
+    add(warehouse, [94, 94, 94, 0], point=reuse, fingerprint=lambda n: {"build": "a"})
+    assert checked(warehouse).alerts == ()
+    for _ in range(3):
+        add(
+            warehouse,
+            [0],
+            start=3,
+            point=reuse,
+            purpose=Purpose.CONFIRMATION,
+            fingerprint=lambda n: {"build": "a"},
+        )
+    (alert,) = checked(warehouse).alerts
+    assert (alert.series[0].change_pct, alert.provisional, alert.changed) == (-100, False, {})
+
+
+def test_a_failure_after_a_good_run_of_the_same_date_links_the_failed_one(warehouse):
+    good, bad = (
+        made.result(made.job(), [one], minute=at) for at, one in enumerate([100, Status.CPU_FALLBACK])
+    )
+    made.store(warehouse, [good, bad])
+    (series,) = checked(warehouse).alerts[0].series
+    assert (series.good_result_id, series.bad_result_id) == (good.id, bad.id)
+    assert series.evidence == bad.measurements[0].reason

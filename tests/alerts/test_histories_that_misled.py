@@ -1,12 +1,14 @@
 """Stored histories in which an alert could vanish, point to the wrong night, or blame the code without proof."""
 
-from datetime import date
+from datetime import date, timedelta
+from functools import partial
 
 import pytest
 
 from gpubench_ops.alerts import triage
+from gpubench_ops.alerts.view import triage_of_result
 from gpubench_ops.cli.main import main
-from gpubench_ops.records import Purpose, Status
+from gpubench_ops.records import Purpose, Status, utc_now
 from gpubench_ops.warehouse import open_warehouse
 from tests import made
 from tests.alerts.histories import add, checked, noisy, switching
@@ -31,7 +33,8 @@ def test_published_regressions_go_stale_and_open_again_when_measured_as_bad(shar
     assert all(series.high_pct < 0 for alert in before for series in alert.series)
     later = (date(2026, 9, 1) - made.FIRST_NIGHT).days
     add(warehouse, [100], start=later)
-    assert states(warehouse) == ["stale"] * len(before)
+    stale = {alert.id for alert in checked(warehouse, states=("stale",)).alerts}
+    assert checked(warehouse).alerts == () and stale >= {alert.id for alert in before}
 
     header, *rows = table.read_text().splitlines()
     columns = header.split(",")
@@ -43,7 +46,8 @@ def test_published_regressions_go_stale_and_open_again_when_measured_as_bad(shar
     slow[columns.index("date")] = "2026-09-02"
     (tmp_path / "again.csv").write_text(f"{header}\n{','.join(slow)}\n")
     main(["import", str(tmp_path / "again.csv")])
-    assert sorted(states(warehouse)) == ["open", *["stale"] * (len(before) - 1)]
+    (again,) = checked(warehouse).alerts
+    assert again.id in stale
 
 
 def test_code_is_not_blamed_where_the_same_commits_held_elsewhere(shared_data):
@@ -90,16 +94,69 @@ def test_first_after_stays_the_first_bad_night(warehouse):
     assert (series.good_result_id, series.bad_result_id) == (results[19].id, results[20].id)
 
 
-def test_accepting_a_driver_covers_a_series_whose_turn_comes_later(warehouse):
+def test_an_acceptance_covers_only_the_series_that_were_shown(warehouse):
     regress(warehouse)
     (alert,) = checked(warehouse).alerts
     with warehouse.writing() as session:
         triage.accept(session, alert.id)
-    for week, value in enumerate([50, 50.1, 49.9, 35, 35.1, 35]):
-        add(warehouse, [value], start=5 + 7 * week, model="large", fingerprint=UPGRADE)
-        assert checked(warehouse).alerts == ()
-    (accepted,) = checked(warehouse, states=None).alerts
-    assert {series.model: series.resolved_date for series in accepted.series} == {"qwen": None, "large": None}
+    for week, value in enumerate([50, 50.1, 49.9, 50, 35, 35.1, 35]):
+        add(warehouse, [value], start=7 * week - 5, model="large", fingerprint=UPGRADE)
+    (again,) = checked(warehouse).alerts
+    assert (again.id, {s.model: s.accepted for s in again.series}) == (
+        alert.id,
+        {"qwen": True, "large": False},
+    )
+
+
+def test_an_accept_can_be_taken_back(warehouse):
+    regress(warehouse)
+    (alert,) = checked(warehouse).alerts
+    for action, state in ((triage.accept, "accepted"), (triage.reopen, "open"), (triage.accept, "accepted")):
+        with warehouse.writing() as session:
+            action(session, alert.id)
+        assert states(warehouse) == [state]
+
+
+def test_a_mute_outlasts_an_exclusion_and_including_keeps_the_note(warehouse):
+    *_, bad = add(warehouse, [100, 101, 30], fingerprint=switching(2, driver=("1", "2")))
+    (alert,) = checked(warehouse).alerts
+    with warehouse.writing() as session:
+        triage.mute(session, alert.id, utc_now().date() + timedelta(days=3))
+    for action, state in ((triage.exclude, "withdrawn"), (triage.include, "muted")):
+        with warehouse.writing() as session:
+            action(session, bad.id, f"now {state}", "ann")
+        assert states(warehouse) == [state]
+    with warehouse.reading() as session:
+        steps = [(step.action, step.who, step.note) for step in triage_of_result(session, bad.id)]
+    assert steps == [("excluded", "ann", "now withdrawn"), ("included", "ann", "now muted")]
+
+
+def test_an_improvement_that_loses_its_evidence_is_withdrawn_and_not_accepted(warehouse):
+    results = add(warehouse, noisy(100, 20) + noisy(120, 5))
+    assert [alert.kind for alert in checked(warehouse).alerts] == ["improvement"]
+    with warehouse.writing() as session:
+        triage.exclude(session, results[-1].id)
+    assert [alert.state for alert in checked(warehouse, states=None).alerts] == ["withdrawn"]
+
+
+def test_the_order_of_an_import_and_a_live_night_does_not_matter(shared_data, tmp_path, monkeypatch):
+    seen = []
+    for live_first in (False, True):
+        monkeypatch.setenv("GPUBENCH_HOME", str(tmp_path / str(live_first)))
+        live = partial(add, open_warehouse(), [100], start=(date(2026, 9, 1) - made.FIRST_NIGHT).days)
+        imported = partial(main, ["import", str(shared_data / "strix-halo/timeseries.csv")])
+        for step in (live, imported) if live_first else (imported, live):
+            step()
+        alerts = checked(open_warehouse(), states=None).alerts
+        seen.append(
+            sorted(
+                (a.kind, a.state, s.environment_label, s.model, s.test, s.first_bad_date)
+                for a in alerts
+                for s in a.series
+            )
+        )
+    assert seen[0] == seen[1]
+    assert ("regression", "stale") in {row[:2] for row in seen[0]}
 
 
 def test_crashes_in_most_attempts_are_a_failure(warehouse):

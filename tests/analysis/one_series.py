@@ -2,15 +2,15 @@
 
 import math
 import random
-from collections import defaultdict
 from datetime import date, timedelta
 
 from gpubench_ops.analysis.screen import MOST_NIGHTLY_PAIRS, looks_changed
 from gpubench_ops.analysis.verdict import Verdict, judge
 from gpubench_ops.analysis.verdict.evidence import Commit, Evidence
+from gpubench_ops.experiments.investigator import PURPOSES
 from gpubench_ops.records import TOKENS_PER_S, Metric, Purpose, Status
 from gpubench_ops.records.change import Observation
-from gpubench_ops.records.history import BuildPair, Night
+from gpubench_ops.records.history import Acceptance, BuildPair, Night
 
 FIRST = date(2026, 1, 1)
 
@@ -28,120 +28,143 @@ def history(values: list[float], metric: Metric = TOKENS_PER_S, **fields: list[s
 
 
 class OneSeries:
-    def __init__(
-        self,
-        seed: int = 0,
-        process: float = 0.01,
-        night: float = 0.03,
-        outliers: float = 0,
-        *,
-        control: bool = True,
-    ) -> None:
-        self.rng, self._noise, self._has_control = random.Random(seed), (process, night, outliers), control
+    def __init__(self, seed=0, process=0.01, night=0.03, outliers=0.0, scatter=0.0, *, control=True):
+        self.rng, self._has_control = random.Random(seed), control
+        self._noise = {"process": process, "night": night, "outliers": outliers, "build": scatter}
         self.commits: list[Commit] = []
         self.speeds: dict[str, float | Status] = {}
+        self.rewritten: set[str] = set()  # commits that no longer revert cleanly
         self.machine, self.driver, self.processes = 1.0, "1", 0
-        self.accepted: frozenset[str | date] = frozenset()
         self.verdict = Verdict()
         self._speed, self._tonight = 1000.0, 1.0
+        self._costs: dict[str, float] = {}  # what is left of each commit's factor
         self._nights: list[Night] = []
-        self._pairs: list[BuildPair] = []
         self._fingerprints: dict[str, dict[str, str]] = {}
-        self._attempts: dict[date, list[Status | None]] = defaultdict(list)
-        self._reruns: dict[date, list[Observation]] = defaultdict(list)
-        self._ranges: dict[tuple[str, str], list[Commit]] = {}
+        self._stored = {
+            "processes": [],
+            "pairs": [],
+            "steps": [],
+            "acceptances": [],
+            "ranges": {},
+            "reverts": {},
+        }
 
-    def push(self, factor: float = 1, subject: str | None = None, fails: Status | None = None) -> str:
+    def push(self, factor=1.0, subject=None, fails=None):
         name = f"c{len(self.commits)}"
         self._speed *= factor
+        self._costs[name] = factor
         self.commits.append(Commit(name, name, subject or f"Change {name}."))
-        self.speeds[name] = fails or self._speed
+        self.speeds[name] = fails or self._speed * self.rng.lognormvariate(0, self._noise["build"])
         return name
 
-    def revert(self, name: str, factor: float) -> str:
-        return self.push(1 / factor, f'Revert "Change {name}."')
+    def fix(self, name, left=1.0, subject=None):
+        """Pushes a commit that leaves this much of an earlier one's factor."""
+        factor, self._costs[name] = left / self._costs[name], left
+        return self.push(factor, subject)
 
-    def quiet(self, nights: int, commits: int = 3) -> Verdict:
+    def revert(self, name):
+        return self.fix(name, subject=f'Revert "Change {name}."')
+
+    def accept(self, culprit):
+        (found,) = (found for found in self.verdict.findings if found.culprit == culprit)
+        nights, change = (found.last_good.night, found.first_bad.night), found.change
+        number = len(self._stored["acceptances"]) + 1
+        self._stored["acceptances"].append(
+            Acceptance(
+                number,
+                found.kind,
+                None,
+                found.builds,
+                found.machine,
+                nights,
+                change.change_pct,
+                change.low_pct,
+            )
+        )
+
+    def quiet(self, nights, commits=3):
         for _ in range(nights):
             for _ in range(commits):
                 self.push()
             self.night()
         return self.verdict
 
-    def night(self, *, investigate: bool = True) -> Verdict:
-        self._tonight = self.rng.lognormvariate(0, self._noise[1])
-        build, outlook, night = (
-            self.commits[-1].build,
-            self.verdict.outlook,
+    def night(self, *, investigate=True):
+        self._tonight = self.rng.lognormvariate(0, self._noise["night"])
+        build, outlook = self.commits[-1].build, self.verdict.outlook
+        night, control, first = (
             FIRST + timedelta(days=len(self._nights)),
+            None,
+            len(self._stored["processes"]),
         )
-        control = outlook and self._has_control and (outlook.control or next(iter(outlook.candidates), None))
-        runs, differences = [], []
-        while outlook and control and control != build and len(runs) < MOST_NIGHTLY_PAIRS:
-            pair = self._pair(night, Purpose.NIGHTLY, control, build)
-            runs.append(pair.new)
+        if outlook and self._has_control:
+            stays = outlook.machine.get("driver", self.driver) == self.driver
+            control = (stays and outlook.control) or next(iter(outlook.candidates), None)
+        differences = []
+        while control and control != build and len(differences) < MOST_NIGHTLY_PAIRS:
+            pair, expected = self._pair(night, Purpose.NIGHTLY, control, build), outlook.expectation
             if not (pair.old.value and pair.new.value):
                 break
             differences.append(math.log(pair.old.value / pair.new.value))
-            if len(runs) >= outlook.expectation.fewest_pairs and not looks_changed(
-                differences, outlook.expectation
-            ):
+            if len(differences) >= expected.fewest_pairs and not looks_changed(differences, expected):
                 break
-        runs = runs or [self._run(build) for _ in range(3)]
-        self._attempts[night] += [run.failure for run in runs]
-        self._fingerprints[str(night)] = {"build": build, "driver": self.driver}
-        middle = sorted(runs, key=lambda run: run.value or 0)[len(runs) // 2]
-        self._nights.append(
-            Night(
-                night, middle.value, middle.failure or "ok", None, None, [], str(night), str(night), "nightly"
-            )
-        )
-        self.verdict = judge(self.evidence())
-        while investigate and self.verdict.requests:
-            self._serve(night, build)
-            self.verdict = judge(self.evidence())
+        if len(self._stored["processes"]) == first:
+            self._stored["processes"] += [self._run(night, Purpose.NIGHTLY, build) for _ in range(3)]
+        runs = sorted(self._stored["processes"][first:], key=lambda run: run.value or 0)
+        self._nights.append(runs[len(runs) // 2])
+        self._judge()
+        before = self.processes
+        while requests := [r for r in self.verdict.requests if investigate or not r.needs_a_gpu]:
+            assert self.processes - before < 1500, f"it keeps asking for {requests[0]}"
+            self._serve(night, requests[0])
+            self._judge()
         return self.verdict
 
-    def more_nightly_pairs(self, count: int) -> None:
-        last = next(pair for pair in reversed(self._pairs) if pair.purpose is Purpose.NIGHTLY)
-        for _ in range(count):
-            self._pair(last.night, last.purpose, last.old_build, last.new_build)
+    def exclude(self, index):
+        """Takes away one night's own results."""
+        night = self._nights.pop(index)
+        self._stored["excluded"] = [night._replace(value=None)]
+        for name in ("processes", "pairs"):
+            own = self._stored[name]
+            own[:] = [one for one in own if (one.night, one.purpose) != (night.night, Purpose.NIGHTLY)]
 
-    def hold_back(self, index: int) -> None:
-        self._nights[index] = self._nights[index]._replace(quarantine="held back")
+    def evidence(self):
+        return Evidence(TOKENS_PER_S, self._nights, self._fingerprints, runs_old_builds=True, **self._stored)
 
-    def evidence(self) -> Evidence:
-        return Evidence(
-            TOKENS_PER_S, self._nights, self._fingerprints, self._attempts, self._reruns, self._pairs, self._ranges,
-            accepted=self.accepted, runs_old_builds=True,
-        )  # fmt: skip
+    def _judge(self):
+        self.verdict = judge(self.evidence())
+        self._stored["steps"] += self.verdict.steps
 
-    def _serve(self, night: date, build: str) -> None:
-        aim, old, new, times = self.verdict.requests[0]
+    def _serve(self, night, request):
+        aim, old, new, times = request
         if aim == "list":
-            self._ranges[old, new] = self.commits[int(old[1:]) : int(new[1:]) + 1]
-            return
-        for _ in range(times):
+            self._stored["ranges"][old, new] = self.commits[int(old[1:]) : int(new[1:]) + 1]
+        elif aim == "revert":
+            self._stored["reverts"][old, new] = None if old in self.rewritten else f"{new} less {old}"
+            self.speeds[f"{new} less {old}"] = self.speeds[new] / self._costs[old]
+        for _ in range(times * request.needs_a_gpu):
             if aim == "rerun":
-                self._reruns[night].append(self._run(build))
-                self._attempts[night].append(self._reruns[night][-1].failure)
-            else:
-                self._pair(
-                    night,
-                    {"search": Purpose.BISECTION, "link": Purpose.CONTROL}.get(aim, Purpose.CONFIRMATION),
-                    old,
-                    new,
+                self._stored["processes"].append(
+                    self._run(night, Purpose.CONFIRMATION, self.commits[-1].build)
                 )
+            else:
+                self._pair(night, PURPOSES.get(aim, Purpose.CONFIRMATION), old, new)
 
-    def _pair(self, night: date, purpose: Purpose, old: str, new: str) -> BuildPair:
-        self._pairs.append(BuildPair(night, purpose, old, new, self._run(old), self._run(new)))
-        return self._pairs[-1]
+    def _pair(self, night, purpose, old, new):
+        runs = [self._run(night, purpose, build) for build in (old, new)]
+        if purpose in (Purpose.NIGHTLY, Purpose.CONFIRMATION) and new == self.commits[-1].build:
+            self._stored["processes"].append(runs[1])
+        sides = (Observation(run.value, failure=Status(run.status) if run.failed else None) for run in runs)
+        ids = tuple(run.result_id for run in runs), tuple(run.fingerprint_id for run in runs)
+        self._stored["pairs"].append(BuildPair(night, purpose, old, new, *sides, *ids))
+        return self._stored["pairs"][-1]
 
-    def _run(self, build: str) -> Observation:
+    def _run(self, night, purpose, build):
         self.processes += 1
+        self._fingerprints[fingerprint := f"{build} {self.driver}"] = {"build": build, "driver": self.driver}
+        run = Night(night, None, "ok", None, None, [], f"r{self.processes}", fingerprint, purpose)
         if isinstance(speed := self.speeds[build], Status):
-            return Observation(None, failure=speed)
-        outlier = self.rng.uniform(0.7, 0.9) if self.rng.random() < self._noise[2] else 1
-        return Observation(
-            speed * self.machine * self._tonight * outlier * self.rng.lognormvariate(0, self._noise[0])
-        )
+            return run._replace(status=speed)
+        outlier = self.rng.uniform(0.7, 0.9) if self.rng.random() < self._noise["outliers"] else 1
+        speed *= self.machine * self._tonight * outlier
+        return run._replace(value=speed * self.rng.lognormvariate(0, self._noise["process"]))

@@ -75,7 +75,7 @@ def test_a_second_step_down_is_a_second_cause():
 def test_a_step_part_of_the_way_back_is_neither_a_recovery_nor_news():
     (found,) = standing(noisy([1000] * 20 + [700] * 10 + [900] * 10, sd=0.002))
     assert summary([found]) == [("regression", 20, -10)]
-    assert str(FIRST + timedelta(days=30)) in found.partly_mended
+    assert str(FIRST + timedelta(days=30)) in found.gain.said
 
 
 def test_a_slide_over_successive_nights_is_not_resolved_at_its_foot():

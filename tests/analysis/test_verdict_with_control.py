@@ -1,10 +1,12 @@
 """The Verdict on a series that has a control: 1% noise between processes, and 3% between nights."""
 
 import math
+from dataclasses import replace
 
 import pytest
 
 from gpubench_ops.analysis.verdict import judge
+from gpubench_ops.analysis.verdict.timeline import timeline_of
 from gpubench_ops.records import Status
 from tests.analysis.one_series import OneSeries
 
@@ -52,19 +54,43 @@ def test_a_gain_in_the_same_range_does_not_hide_the_loss(series):
 def test_of_two_causes_the_one_that_is_reverted_ends(series):
     first, second = among_eight(series, 0.8, 0.8)
     series.night()
-    series.revert(first, 0.8)
+    series.revert(first)
     assert blamed(series.night()) == [second]
-    series.revert(second, 0.8)
+    series.revert(second)
     assert blamed(series.night()) == []
 
 
-def test_half_a_mend_is_told_as_that(series):
+@pytest.mark.parametrize("reverts_cleanly", [False, True])
+def test_half_a_fix_is_told_as_that(series, reverts_cleanly):
     culprit = series.push(0.7)
     series.night()
-    fix = series.push(9 / 7)
+    series.rewritten = set() if reverts_cleanly else {culprit}
+    fix = series.fix(culprit, 0.9)
     (found,) = series.night().findings
-    assert (found.culprit, found.over, fix in found.partly_mended) == (culprit, None, True)
+    assert (found.culprit, found.over, fix in found.gain.said) == (culprit, None, True)
     assert found.change.change_pct == pytest.approx(-10, abs=3)
+    assert found.revert_pct == (pytest.approx(11, abs=3) if reverts_cleanly else None)
+
+
+@pytest.mark.parametrize(
+    ("reverts_cleanly", "title", "resolution"),
+    [(True, False, "fixed"), (False, True, "fixed"), (False, False, "recovered")],
+)
+def test_only_a_revert_shows_a_commit_to_be_fixed(series, reverts_cleanly, title, resolution):
+    culprit = series.push(0.8)
+    series.night()
+    series.rewritten = set() if reverts_cleanly else {culprit}
+    series.revert(culprit) if title else series.fix(culprit)
+    (found,) = series.night().findings
+    assert found.ending.resolution == resolution
+
+
+def test_an_unrelated_gain_does_not_end_a_commit_that_still_costs(series):
+    series.push(0.9)
+    series.night()
+    series.push(1.2)
+    (found,) = series.night().findings
+    assert (found.over, found.revert_pct) == (None, pytest.approx(11, abs=3))
 
 
 def test_small_steps_add_up_against_the_control(series):
@@ -93,10 +119,10 @@ def test_a_commit_and_a_driver_of_one_night_are_two_causes(series):
 def test_an_accepted_cause_is_not_ended_and_hides_no_later_one(series):
     first = series.push(0.8)
     series.night()
-    series.accepted = frozenset([first])
+    series.accept(first)
     second = series.push(0.8)
     assert blamed(series.night()) == [first, second]
-    series.revert(second, 0.8)
+    series.revert(second)
     assert blamed(series.night()) == [first]
 
 
@@ -117,9 +143,13 @@ def test_with_no_time_for_re_runs_the_nights_pairs_tell_but_name_no_commit(serie
     assert math.isclose(found.change.change_pct, -20, abs_tol=3)
 
 
-def test_the_same_evidence_gives_the_same_verdict(series):
-    among_eight(series, 0.9)
-    assert series.night() == judge(series.evidence())
+def test_judging_once_at_the_end_gives_what_judging_after_each_run_did(series):
+    first, _ = among_eight(series, 0.9, 0.8)
+    series.night()
+    series.revert(first)
+    verdict = series.quiet(3)
+    without_steps = judge(replace(series.evidence(), steps=()))
+    assert (without_steps.findings, without_steps.requests) == (verdict.findings, [])
 
 
 def nights_without_time(series, count):
@@ -154,46 +184,93 @@ def two_losses(series, first, second):
     return culprits
 
 
-@pytest.mark.parametrize("accepted", [False, True])
-def test_a_fix_that_may_be_of_either_of_two_losses_ends_neither(series, accepted):
-    first, second = two_losses(series, 0.9, 0.9)
-    series.accepted = frozenset([second] * accepted)
-    series.push(1 / 0.9)
+def test_a_fix_that_may_be_of_either_of_two_losses_ends_neither(series):
+    first, second = series.rewritten = two_losses(series, 0.9, 0.9)
+    series.fix(second)
     verdict = series.quiet(2)
     assert blamed(verdict) == [first, second]
-    assert verdict.findings[0].partly_mended
+    assert [bool(found.gain) for found in verdict.findings] == [True, False]
 
 
-def test_the_fix_of_a_large_accepted_loss_does_not_end_a_smaller_one(series):
-    first, second = two_losses(series, 0.8, 0.4)
-    series.accepted = frozenset([second])
-    series.push(0.97 / 0.4)
-    assert first in blamed(series.quiet(2))
+def test_a_revert_on_the_latest_build_tells_which_of_two_equal_losses_is_fixed(series):
+    first, second = two_losses(series, 0.9, 0.9)
+    series.fix(second)
+    assert blamed(series.quiet(2)) == [first]
 
 
-def test_a_loss_is_resolved_under_a_later_one_that_was_accepted(series):
-    _, second = two_losses(series, 0.6, 0.9)
-    series.accepted = frozenset([second])
-    series.push(1.01 / 0.6)
+@pytest.mark.parametrize("sizes", [(0.8, 0.4), (0.4, 0.8)])
+def test_the_fix_of_a_large_accepted_loss_does_not_end_a_smaller_one(series, sizes):
+    series.rewritten = two_losses(series, *sizes)
+    small, large = series.rewritten[:: 1 if sizes[0] > sizes[1] else -1]
+    series.accept(large)
+    series.fix(large, 0.97)
+    assert small in blamed(series.quiet(2))
+
+
+def test_a_series_at_its_baseline_less_what_is_accepted_has_recovered(series):
+    first, second = series.rewritten = two_losses(series, 0.6, 0.9)
+    series.accept(second)
+    series.fix(first)
     assert blamed(series.quiet(2)) == [second]
 
 
-def test_an_unchecked_loss_that_comes_and_goes_ends_no_earlier_one_and_blames_no_driver(series):
+def test_unchecked_losses_on_new_drivers_are_the_codes_and_end_nothing(series):
     series.push(0.7)
     (found,) = nights_without_time(series, 4).findings
-    for driver, factor, sizes in (("2", 0.4, [-30, -60]), ("3", 1.5, [-30, -40]), ("4", 1 / 0.6, [-30])):
+    for driver, factor in (("2", 0.4), ("3", 1.5)):
         series.driver = driver
         series.push(factor)
-        standing = [later for later in nights_without_time(series, 3).findings if not later.over]
-        assert [later.change.change_pct for later in standing] == pytest.approx(sizes, abs=3)
-        assert (standing[0].first_bad, {later.cause for later in standing}) == (found.first_bad, {"code"})
+        standing = nights_without_time(series, 3).findings
+        assert [later.change.change_pct for later in standing] == pytest.approx([-30, -60], abs=3)
+        assert (standing[0].first_bad, {(f.cause, f.over) for f in standing}) == (
+            found.first_bad,
+            {("code", None)},
+        )
 
 
-def test_leaving_out_one_regressions_night_keeps_the_next_regression(series):
-    series.push(0.9)
+@pytest.mark.parametrize("night", range(9, 16))
+def test_excluding_any_one_night_leaves_every_proof_and_fix_standing(series, night):
+    first, second = two_losses(series, 0.9, 0.8)
+    series.revert(first)
     series.quiet(2)
-    series.more_nightly_pairs(3)
-    second = series.push(0.8)
-    series.quiet(2)
-    series.hold_back(10)
-    assert second in blamed(judge(series.evidence()))
+    series.exclude(night)
+    found = [(one.culprit, one.verified, bool(one.over)) for one in judge(series.evidence()).findings]
+    assert found == [(first, True, True), (second, True, False)]
+
+
+def test_the_control_moves_on_every_few_weeks_and_creep_still_adds_up():
+    series, controls = OneSeries(process=0.002, night=0.002), set()
+    for _ in range(70):
+        series.push(0.9996)
+        controls.add(series.night().outlook.control)
+    assert len(controls - {None}) >= 3
+    assert {(found.kind, found.cause) for found in series.verdict.findings} == {("regression", "code")}
+
+
+def test_creep_adds_up_under_a_driver_that_changes_every_night(series):
+    for night in range(25):
+        series.driver = f"nightly {night}"
+        series.push(0.995)
+        series.night()
+    assert {(found.kind, found.cause) for found in series.verdict.findings} == {("regression", "code")}
+
+
+def test_pairs_from_two_machines_are_never_pooled(series):
+    series.push(0.8)
+    series.night()
+    series.driver = "2"
+    series.quiet(1)
+    trials = timeline_of(series.evidence()).trials
+    old, new = series.verdict.findings[0].builds
+    machines = [
+        {p.fingerprint_ids[1][-1] for p in trials.of(old, new, m).pairs} for m in trials.machines(old, new)
+    ]
+    assert machines == [{"1"}, {"2"}]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_commit_is_named_among_builds_that_differ_for_no_reason(seed):
+    series = OneSeries(seed, scatter=0.01)
+    assert series.quiet(20).findings == []
+    culprits = among_eight(series, 0.9)
+    assert blamed(series.night()) == culprits

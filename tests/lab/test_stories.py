@@ -89,7 +89,7 @@ def test_a_driver_that_removes_a_commits_cost_fixes_it(lab, told):
 def test_builds_that_differ_for_no_reason_are_silent_and_cheap(lab):
     costs = quiet_life(lab, 0, 20, Noise(build=1))
     assert lab.world.messages == []
-    assert sum(processes for processes, _ in costs) < 600
+    assert sum(processes for processes, _ in costs) < 800
 
 
 def test_a_slow_second_mode_is_one_alert_with_both_speeds_and_the_rate(lab, told):

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from sqlalchemy import DateTime, MetaData, event, make_url, text, true
+from sqlalchemy import text, true
 
 from gpubench_ops.alerts.announcing import announce
 from gpubench_ops.alerts.detection import analyse
@@ -18,7 +18,6 @@ from gpubench_ops.errors import InputError
 from gpubench_ops.night.spool import load_spool, spool_folder
 from gpubench_ops.records import Result
 from gpubench_ops.warehouse import open_warehouse
-from gpubench_ops.warehouse.backup import copy_rows
 from gpubench_ops.warehouse.connection import (
     MIGRATIONS,
     connect,
@@ -29,29 +28,11 @@ from gpubench_ops.warehouse.connection import (
 )
 from gpubench_ops.warehouse.migrations.draft import VERSION_TABLE, all_tables
 from gpubench_ops.warehouse.results import read_log, read_results
-from gpubench_ops.warehouse.tables.base import UtcDateTime
 from gpubench_ops.warehouse.verdicts import read_verdicts
 from tests import made
-from tests.releases import RELEASES, as_sqlite, every_row
+from tests.releases import RELEASES, as_sqlite, every_row, in_postgres
 
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
-
-
-def in_postgres(old, url):
-    """The same rows in the same old format."""
-    tables = MetaData()
-
-    @event.listens_for(tables, "column_reflect")
-    def mark_as_utc(inspector, table, column):
-        if isinstance(column["type"], DateTime):
-            column["type"] = UtcDateTime()
-
-    with closing(connect(make_url(url))) as copy:
-        migrate(copy, revision_of(old))
-        with old.reading() as source, copy.writing() as target:
-            tables.reflect(source.connection(), only=lambda name, _: name != VERSION_TABLE)
-            copy_rows(source.connection(), target.connection(), tables)
-    return url
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
@@ -74,7 +55,10 @@ def test_a_releases_warehouse_opens_with_all_that_it_held(old_warehouse, release
     assert revision_of(old_warehouse) == known_revisions()[-1]
     held = json.loads((release / "rows.json").read_text())
     assert all(held.values())
-    assert {name: len(rows) for name, rows in every_row(old_warehouse).items() if name in held} == held
+    now = {name: len(rows) for name, rows in every_row(old_warehouse).items()}
+    held.pop("reruns", None)  # it summed up runs that are in `results` too
+    held["commit_ranges"] = held.get("commit_ranges", 0) + 1  # the culprit and its parent
+    assert {name: now[name] for name in held} == held
     with old_warehouse.reading() as session:
         stored = {found.result.id: found.result for found in read_results(session, true())}
         (alert,) = [alert for alert in list_alerts(session).alerts if alert.kind == "regression"]

@@ -18,6 +18,7 @@ _SPREADS = np.array([0, 0.005, 0.01, 0.015])
 _USUAL = np.log([0.6, 0.2, 0.17, 0.03])
 # No past rules a spread out by more than these log odds, since compilers and code change.
 _MOST_LEARNT = 6
+_SHOWN = 1  # log odds; tuned, on benchmarks/simulated_lab.py
 _USUAL_STEP = 0.05  # the spread of the prior on a step's size
 # No spread explains so large a difference.
 LARGEST = 0.08
@@ -66,8 +67,10 @@ class Scatter(NamedTuple):
 
     @property
     def spread(self) -> float:
-        """The likeliest standard deviation of a build."""
-        return float(_SPREADS[self.weights.argmax()])
+        """The likeliest standard deviation of a build, once that is clearly likelier than none."""
+        return (
+            float(_SPREADS[self.weights.argmax()]) if self.weights.max() - self.weights[0] > _SHOWN else 0.0
+        )
 
     def centre(self, levels: Sequence[Level]) -> float:
         return float(_fit(levels)[1][self.weights.argmax()])

@@ -27,7 +27,7 @@ from gpubench_ops.warehouse.tables.results import ResultRow, Series
 
 log = logging.getLogger(__name__)
 
-_PURPOSES = {"search": Purpose.BISECTION, "retest": Purpose.BISECTION, "link": Purpose.CONTROL}
+PURPOSES = {"search": Purpose.BISECTION, "retest": Purpose.BISECTION, "link": Purpose.CONTROL}
 # Enough for a clear culprit, and few enough that one noisy series cannot take the whole night.
 _STEPS_A_TURN = 40
 # No verdict needs so many of one request. A series that still asks is not getting its results.
@@ -128,7 +128,7 @@ class Investigator:
                 self._jobs[first.result_id] = job_of(session, self._experimenter.config, first.result_id)
         points = [point_of(one.series) for one in together]
         job, (aim, old, new, count) = self._jobs[first.result_id].replace(points=points), first.request
-        job = job.replace(purpose=_PURPOSES.get(aim, Purpose.CONFIRMATION))
+        job = job.replace(purpose=PURPOSES.get(aim, Purpose.CONFIRMATION))
         if not first.request.needs_a_gpu:
             key = CommitRange.key_of(first.series)
             row = (

@@ -19,11 +19,9 @@ from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, MOST_PAIRS, UNCHA
 from gpubench_ops.records import Purpose
 
 # All are tuned, on benchmarks/simulated_lab.py.
-_BELIEVED, _DOUBTFUL = (
-    5,
-    1,
-)  # the log odds of a step against scatter, and those from which more builds are run
-_MOST_PROBES, _PROBE_PAIRS = 8, 4  # builds, and pairs of each
+_BELIEVED = 6  # the log odds of a step against scatter
+_DOUBTFUL = (-1, 2)  # and those from which more builds are run: until a series has shown scatter, and after
+_MOST_PROBES, _PROBE_PAIRS = 16, 6  # builds, and pairs of each
 PATIENCE = 5  # nights for which a difference that is not yet believed is followed
 
 
@@ -99,6 +97,8 @@ def read_code(timeline: Timeline) -> Code:
     )  # by new and old build, the last night of their pairs
     for pair in (pair for pair in timeline.evidence.pairs if pair.purpose is not Purpose.BISECTION):
         checks[pair.new_build][pair.old_build] = timeline.index(pair.night)
+    for old, new in timeline.trials.undone:
+        checks[new].setdefault(old, timeline.last)
     for index, build in enumerate(timeline.builds):
         control, tonight = timeline.controls[index], timeline.against_control(index)
         if control:
@@ -180,7 +180,7 @@ def _move_to(code: Code, index: int, olds: Sequence[str], pooled: Sequence[Trial
     trials = [
         timeline.trials.of(old, build, machine)
         for old in sorted(olds, key=lambda old: -code.positions[old])
-        for machine in timeline.trials.machines(old, build)
+        for machine in timeline.trials.machines(old, build) or [timeline.machines[index]]
         if (old, machine) != (replaced, timeline.machines[index])
     ]
     for trial in dict.fromkeys([*trials, *(one for one in pooled if code.positions[one.old] >= code.floor)]):
@@ -194,11 +194,9 @@ def _move_to(code: Code, index: int, olds: Sequence[str], pooled: Sequence[Trial
 
 def _has_a_culprit(trial: Trial, timeline: Timeline) -> bool:
     """A commit's proof stands even if the results that set the search off are excluded."""
-    commits, trials = timeline.evidence.ranges.get((trial.old, trial.new), ()), timeline.trials
-    neighbours = (
-        trials.of(a.build, b.build) for a, b in pairwise(commits) if trials.machines(a.build, b.build)
-    )
-    return any(one.direction and any(p.purpose is Purpose.BISECTION for p in one.pairs) for one in neighbours)
+    trials, ends = timeline.trials, (trial.old, trial.new)
+    commits = timeline.evidence.ranges.get(ends, ()) if ends in trials.undone else ()
+    return any(trials.of(old.build, new.build).direction for old, new in pairwise(commits))
 
 
 def _is_believed(code: Code, index: int, trial: Trial) -> bool:
@@ -222,9 +220,13 @@ def _is_believed(code: Code, index: int, trial: Trial) -> bool:
     odds, first = code.scatter(index, without=trial.old).step_odds(
         [Level(0), *levels.values()], measured.index(trial.new), trial.direction
     )
-    if _DOUBTFUL < odds < _BELIEVED and not (code.doubt and code.doubt.index >= index - PATIENCE):
-        after = builds[builds.index(measured[first - 1]) + 1 if first > 1 else 0 :][-_MOST_PROBES:]
-        lacking = [b for b in after[::-1] if len(trials[b].pairs) < _PROBE_PAIRS and not trials[b].is_spent]
+    doubtful = _DOUBTFUL[bool(code.scatter(index).spread)]
+    if doubtful < odds < _BELIEVED and not (code.doubt and code.doubt.index >= index - PATIENCE):
+        edge = builds.index(measured[first])
+        near = sorted(builds, key=lambda build: abs(builds.index(build) - edge - _MOST_PROBES / 4))[
+            :_MOST_PROBES
+        ]
+        lacking = [b for b in near if len(trials[b].pairs) < _PROBE_PAIRS and not trials[b].is_spent]
         probe = min(lacking, key=lambda build: len(trials[build].pairs), default=None)
         request = (
             Request("check", trial.old, probe, 2) if probe and trial.machine == timeline.machine_now else None

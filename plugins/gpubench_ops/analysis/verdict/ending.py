@@ -155,13 +155,13 @@ class Endings:
         """Ends these regressions if the series is at its baseline again, less what is accepted."""
         first, timeline = self._baseline(), self.timeline
         accepted = [loss for loss in self.standing if loss.finding.acceptance]
-        allowed = sum(
-            loss.span.trial.size for loss in accepted if self.losses.index(loss) > self.losses.index(first)
-        )
+        since = [loss.span.trial for loss in accepted if self.losses.index(loss) > self.losses.index(first)]
         build = str(timeline.builds[rise.end]) if rise.is_last else rise.span.new.build
         trial, smallest = timeline.trials.of(first.span.old.build, build), min(self.open, key=_size)
+        is_back = self._is_gone(trial, smallest, since)
         # With an accepted loss in play, a series that is better than expected may have lost only that one.
-        is_back = self._is_gone(trial, smallest, allowed, exactly=bool(accepted))
+        if is_back and accepted and trial.size - sum(one.size for one in since) < -_size(smallest) / 3:
+            is_back = False
         if not is_back and accepted and untold:
             oldest = min(first, accepted[0], key=self.losses.index)
             is_back = self._is_gone(timeline.trials.of(oldest.span.old.build, build), smallest)
@@ -170,31 +170,27 @@ class Endings:
             self._end([loss for loss in untold if not loss.finding.acceptance], rise.first, "recovered", how)
         return trial
 
-    def _is_gone(
-        self, trial: Trial, loss: Shortfall, allowed: float = 0, *, exactly: bool = False
-    ) -> bool | None:
-        """Says whether two builds differ by no more than is allowed. None if they cannot be measured."""
+    def _is_gone(self, trial: Trial, loss: Shortfall, accepted: Sequence[Trial] = ()) -> bool | None:
+        """Says whether two builds differ by no more than these accepted steps. None if they cannot be measured."""
         if trial.old == trial.new:
             return True
-        tolerance = max(
-            2 * trial.min_change, _TOLERANCE_DEVIATIONS * trial.deviation, _TOLERANCE_SCATTERS * self.scatter
-        )
-        tolerance, left = min(tolerance, _size(loss)), [one - allowed for one in trial.differences]
-        odds = max(log_odds(left, size, trial.deviation) for size in (tolerance, -tolerance)[: 1 + exactly])
-        is_sure = abs(odds) >= _GONE and (odds < 0 or trial.direction or allowed)
-        if len(left) >= 2 and (is_sure or trial.is_spent):
+        allowed, doubt = sum(one.size for one in accepted), math.hypot(*(one.error for one in accepted))
+        noise = max(_TOLERANCE_DEVIATIONS * trial.deviation, _TOLERANCE_SCATTERS * self.scatter)
+        tolerance = min(max(2 * trial.min_change, noise) + 2 * doubt, _size(loss))
+        left = [one - allowed for one in trial.differences]
+        odds = log_odds(left, tolerance, trial.deviation)
+        # The pairs of an earlier machine get no more.
+        is_final = trial.is_spent or (trial.direction and trial.machine != self.timeline.machine_now)
+        if len(left) >= 2 and (
+            is_final or odds <= -_GONE or (odds >= _GONE and (trial.direction or accepted))
+        ):
             return odds < 0
         if trial.step and not left:
             return False
-        if trial.is_spent:
+        if is_final:
             return None
-        surplus = abs(trial.size - allowed)
-        times = (
-            trial.lacking(tolerance, _GONE)
-            if surplus < tolerance / 2 or not allowed
-            else math.ceil(len(left) / 2)
-        )
-        raise _Undecided(Request("retest", trial.old, trial.new, max(times, 1)))
+        times = 2 if accepted else trial.lacking(tolerance, _GONE)
+        raise _Undecided(Request("retest", trial.old, trial.new, times))
 
     def _end(self, losses: Sequence[Shortfall], index: int, resolution: Resolution, how: str) -> None:
         ending = Ending(self.timeline.nights[index].night, resolution, how)

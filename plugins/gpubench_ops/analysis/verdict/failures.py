@@ -87,6 +87,11 @@ def find_failures(timeline: Timeline) -> Answer:
     if (is_doubtful or may_be_over) and len(evidence.reruns(tonight)) < MOST_RERUNS:
         answer.requests.append(Request("rerun"))
     for stretch in stretches:
+        is_brief = (
+            stretch.over is not None and processes[stretch.over].night == processes[stretch.first].night
+        )
+        if is_brief and stretch.status in BY_CHANCE:
+            continue  # the same build has run so often since that it was chance after all
         answer.findings += filter(None, [_explained(timeline, stretch, answer.requests)])
     if doubtful and tonight.failed:
         answer.suspect = Suspect(processes[doubtful.first])

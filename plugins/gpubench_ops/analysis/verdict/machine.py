@@ -47,7 +47,8 @@ def _points(code: Code, scale: Scale) -> list[_Point]:
     timeline, sign = code.timeline, worse_sign(code.timeline.evidence.metric.better)
 
     def apart(trial: Trial) -> float:
-        if not trial.direction and abs(trial.size) < _SURE_ERRORS * trial.error:
+        agree = all(one * trial.size > trial.size**2 / 2 for one in trial.differences[:2])
+        if not (trial.direction or (agree and abs(trial.size) > _SURE_ERRORS * trial.error)):
             return 0
         if scale.unit is None:
             return trial.size
@@ -70,7 +71,8 @@ def _points(code: Code, scale: Scale) -> list[_Point]:
         elif trial and is_paired:
             level = reference + apart(trial)
         levels[build] = level
-        is_joined = is_paired or bool(move) or not index or "build" not in timeline.changed[index]
+        is_same_build = build and timeline.builds[index - 1] and "build" not in timeline.changed[index]
+        is_joined = is_paired or bool(move or not index or is_same_build)
         if night.valid and night.value is not None:
             value = (night.value, level) if control is None else (control, reference)
             points.append(_Point(index, *value, level, is_joined))
@@ -169,7 +171,7 @@ class _Machine:
             if not points[at].is_joined
         ]
         if not loose:
-            return any(timeline.builds[point.at] for point in points[first - 1 : first + 1])
+            return True
         olds = [timeline.builds[p.at] for p in points[max(loose[0] - 1 - ONSET_DOUBT, 0) : loose[0]]]
         news = [timeline.builds[p.at] for p in points[first:]]
         begun = next(((old, new) for old, new in timeline.trials if old in olds and new in news), None)

@@ -162,7 +162,7 @@ class Search:
 
     def _ask_while_open(self, trial: Trial, size: float, bound: float) -> bool:
         """Asks for pairs until the builds are proven to differ, or do not by half of `size`. Says if it asked."""
-        loss = max(trial.sought, abs(size) / 2, 1.5 * self.floor)
+        loss = max(trial.sought, abs(size) / 2 if size else 1.5 * self.floor)
         if is_open := trial.is_open(loss, loss if size < 0 else 2 * loss, bound):
             self.request = self.request or Request("search", trial.old, trial.new, trial.lacking(loss, bound))
         return is_open
@@ -203,6 +203,6 @@ class Search:
         """Says whether the new build has at least half of a change. None while more pairs are needed."""
         odds, count = trial.log_odds(size), len(trial.differences)
         # A commit that has just half of it would never be decided, and either side of it has a culprit.
-        if count >= 2 * bound or (count >= fewest and abs(odds) >= bound):
+        if trial.direction or count >= 2 * bound or (count >= fewest and abs(odds) >= bound):
             return "bad" if odds > 0 else "good"
         return "skip" if trial.is_spent else None

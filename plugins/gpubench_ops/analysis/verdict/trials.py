@@ -6,7 +6,7 @@ Differences are logarithms of ratios, signed so that up is worse.
 import math
 import statistics
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -232,6 +232,13 @@ class Trials:
             self._trials[old, new, machine] = trial
         return self._trials[old, new, machine]
 
+    @cached_property
+    def undone(self) -> set[tuple[str, str]]:
+        """The builds that were proven to differ by results of which some are excluded now."""
+        steps = (step for step, _ in self._given[1] if step.old_build and step.new_build)
+        named = {(str(step.old_build), str(step.new_build)) for step in steps}
+        return {builds for builds in named if frozenset(builds) not in self._steps}
+
     def pooled(self, trials: Sequence[Trial]) -> Trial:
         """Returns several builds' pairs with one old build as if they were all the last one's."""
         if len(trials) == 1:
@@ -271,23 +278,29 @@ class Trials:
     def _deviations(self) -> tuple[list[int], list[float]]:
         """The differences between neighbouring pairs that should have been alike, each with its later position.
 
-        A night's first pair is set against the night before: it gets a second only if it looks odd.
+        A night's first pair is set against the night before, unless it looked so odd that it may be a step.
         """
+        whole = [
+            (at, p) for at, p in enumerate(self._pairs) if p.old.value is not None and p.new.value is not None
+        ]
+        counts = Counter((pair.old_build, pair.new_build) for _, pair in whole)
         latest: dict[object, float] = {}
-        nights: set[object] = set()
         positions, deviations = [], []
-        for position, pair in enumerate(self._pairs):
-            if pair.old.value is None or pair.new.value is None:
-                continue
-            group: object = (pair.old_build, pair.new_build)
-            if pair.purpose is Purpose.NIGHTLY and pair.night not in nights:
-                nights.add(pair.night)
-                group = Purpose.NIGHTLY
-            difference = log_ratio(pair.old.value, pair.new.value)
-            if group in latest:
+        for position, pair in whole:
+            builds, difference = (
+                (pair.old_build, pair.new_build),
+                log_ratio(pair.old.value or 0, pair.new.value or 0),
+            )
+            control = (pair.old_build, "") if pair.purpose is Purpose.NIGHTLY else builds
+            own, before = (*builds, self._given[0][position][1]), (*control, self._given[0][position][1])
+            if (
+                earlier := latest.get(own if own in latest or counts[builds] >= FEWEST_PAIRS else before)
+            ) is not None:
                 positions.append(position)
-                deviations.append((difference - latest[group]) / math.sqrt(2))
-            latest[group] = difference
+                deviations.append((difference - earlier) / math.sqrt(2))
+            if own not in latest:
+                latest[before] = difference
+            latest[own] = difference
         return positions, deviations
 
     @cached_property

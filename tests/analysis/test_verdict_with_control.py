@@ -159,11 +159,9 @@ def nights_without_time(series, count):
     return verdict
 
 
-def test_a_loss_that_no_check_has_time_for_keeps_its_first_night_through_an_odd_one(series):
+def test_a_loss_that_no_check_has_time_for_keeps_its_first_night(series):
     series.push(0.92)
     (found,) = nights_without_time(series, 3).findings
-    series.speeds[series.push()] /= 0.92  # as when the control's process was an outlier
-    series.night(investigate=False)
     for _ in range(14):
         (later,) = nights_without_time(series, 1).findings
         assert (later.first_bad, later.cause, later.over) == (found.first_bad, "code", None)

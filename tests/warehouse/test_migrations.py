@@ -3,6 +3,7 @@ import json
 import shutil
 import sqlite3
 from contextlib import closing
+from functools import partial
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -12,6 +13,7 @@ from sqlalchemy import text, true
 from gpubench_ops.alerts.announcing import announce
 from gpubench_ops.alerts.detection import analyse
 from gpubench_ops.alerts.listing import list_alerts
+from gpubench_ops.alerts.triage import reopen
 from gpubench_ops.cli.main import main
 from gpubench_ops.config.alert_settings import AlertSettings
 from gpubench_ops.errors import InputError
@@ -79,7 +81,8 @@ def test_a_releases_alerts_stand_as_they_were_and_are_not_told_again(old_warehou
     def alerts():
         with old_warehouse.reading() as session:
             found = list_alerts(session, None).alerts
-        return [(a.id, a.kind, a.state, a.cause, a.bisection and a.bisection.culprit) for a in found]
+        proofs = [a.bisection and a.bisection.culprit.replace(low_pct=None, high_pct=None) for a in found]
+        return [(a.id, a.kind, a.state, a.cause, a.triage) for a in found], proofs
 
     before, messages = alerts(), every_row(old_warehouse)["messages"]
     with old_warehouse.reading() as session:
@@ -89,6 +92,54 @@ def test_a_releases_alerts_stand_as_they_were_and_are_not_told_again(old_warehou
         announce(session, AlertSettings())
     assert alerts() == before
     assert every_row(old_warehouse)["messages"] == messages
+
+
+def triaged_in(release, tmp_path, script):
+    """Returns a release's warehouse, upgraded and judged, after its tables were changed as its triage did."""
+    path = as_sqlite(release, tmp_path / "old.db")
+    with closing(sqlite3.connect(path)) as old:
+        old.executescript(script)
+    warehouse = open_warehouse(f"sqlite:///{path}")
+    return warehouse, partial(regression, warehouse)
+
+
+def regression(warehouse):
+    analyse(warehouse, AlertSettings())
+    with warehouse.writing() as session:
+        announce(session, AlertSettings())
+        (alert,) = (alert for alert in list_alerts(session, None).alerts if alert.kind == "regression")
+    return alert
+
+
+@each_release
+def test_a_releases_acceptance_holds_at_its_size_and_can_be_taken_back(release, tmp_path):
+    script = "UPDATE alerts SET state = 'accepted';"
+    if release.name == "0.1.0":
+        script += """UPDATE alert_members SET resolved_date = '2026-12-25';
+            UPDATE watches SET baseline_from = '2026-12-24' WHERE series_id = 2;"""
+    warehouse, alert = triaged_in(release, tmp_path, script)
+    assert (alert().state, [(s.accepted, s.resolved_date) for s in alert().series]) == (
+        "accepted",
+        [(True, None)],
+    )
+    with warehouse.writing() as session:
+        assert session.execute(text("SELECT round(change_pct) FROM acceptances")).all() == [(-10,)]
+        reopen(session, alert_id=1)
+    assert (alert().state, alert().series[0].verified) == ("open", True)
+    assert not [row for row in every_row(warehouse)["messages"] if "alert 1 2" in row]
+
+
+@each_release
+def test_a_releases_mute_lasts_until_its_date(release, tmp_path):
+    _, alert = triaged_in(release, tmp_path, "UPDATE alerts SET state = 'muted', muted_until = '2999-01-01'")
+    assert (alert().state, alert().triage[-1].action) == ("muted", "muted until 2999-01-01")
+
+
+def test_a_step_that_the_first_release_put_down_to_the_machine_stands(tmp_path):
+    script = """UPDATE alerts SET cause = 'unknown', bisection_id = NULL; UPDATE alert_members SET rerunnable = 0;
+        DELETE FROM measurements WHERE result_id IN (SELECT id FROM results WHERE purpose = 'confirmation');"""
+    _, alert = triaged_in(RELEASES[0], tmp_path, script)
+    assert (alert().id, alert().state, round(alert().series[0].change_pct)) == (1, "open", -10)
 
 
 @each_release

@@ -17,6 +17,8 @@ from gpubench_ops.analysis.verdict.findings import Request
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, MOST_PAIRS, UNCHANGED, Trial
 from gpubench_ops.records import Purpose
+from gpubench_ops.records.change import Change
+from gpubench_ops.records.history import Step
 
 # All are tuned, on benchmarks/simulated_lab.py.
 _BELIEVED = 6  # the log odds of a step against scatter
@@ -183,8 +185,10 @@ def _move_to(code: Code, index: int, olds: Sequence[str], pooled: Sequence[Trial
         for machine in timeline.trials.machines(old, build) or [timeline.machines[index]]
         if (old, machine) != (replaced, timeline.machines[index])
     ]
-    for trial in dict.fromkeys([*trials, *(one for one in pooled if code.positions[one.old] >= code.floor)]):
-        if _has_a_culprit(trial, timeline) or (trial.direction and _is_believed(code, index, trial)):
+    trials += [trial for trial in pooled if trial not in trials and code.positions[trial.old] >= code.floor]
+    for one in trials:
+        is_step = one.direction and _is_believed(code, index, one)
+        if trial := one if is_step else _by_its_culprits(one, timeline):
             start = code.positions[trial.old]
             return Move(
                 start, _onset(timeline, start, index, trial), index, trial, _is_new(code, index, trial)
@@ -192,11 +196,16 @@ def _move_to(code: Code, index: int, olds: Sequence[str], pooled: Sequence[Trial
     return None
 
 
-def _has_a_culprit(trial: Trial, timeline: Timeline) -> bool:
-    """A commit's proof stands even if the results that set the search off are excluded."""
+def _by_its_culprits(trial: Trial, timeline: Timeline) -> Trial | None:
+    """Returns two builds as differing by their proven commits, if the results that set the search off are excluded."""
     trials, ends = timeline.trials, (trial.old, trial.new)
     commits = timeline.evidence.ranges.get(ends, ()) if ends in trials.undone else ()
-    return any(trials.of(old.build, new.build).direction for old, new in pairwise(commits))
+    proofs = [one.change for a, b in pairwise(commits) if (one := trials.of(a.build, b.build)).direction]
+    if not proofs:
+        return None
+    factor = math.prod(1 + (proof.change_pct or 0) / 100 for proof in proofs)
+    change = Change(outcome=proofs[0].outcome, old=1, new=factor, change_pct=100 * (factor - 1))
+    return replace(trial, pairs=(), step=Step(*ends, "", timeline.nights[-1].night, change))
 
 
 def _is_believed(code: Code, index: int, trial: Trial) -> bool:

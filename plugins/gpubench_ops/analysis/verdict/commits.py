@@ -31,7 +31,11 @@ class Commits(Answer):
 
 def find_commits(code: Code) -> Commits:
     timeline, answer = code.timeline, Commits()
-    endings, searches, gains = Endings(timeline, code.scatter(timeline.last + 1).spread), [], list[Finding]()
+    endings, searches, gains = (
+        Endings(timeline, lambda index: code.scatter(index).spread),
+        [],
+        list[Finding](),
+    )
     latest_rise = max(
         (move.end for move in code.moves if move.trial.size < 0 and not move.of_machine), default=0
     )

@@ -1,7 +1,7 @@
 """Is it over? Each regression of the code is put to the machine again when the series gains or the machine changes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -15,7 +15,8 @@ from gpubench_ops.analysis.verdict.trials import Trial
 from gpubench_ops.records.commits import short
 
 # A loss is gone, or not, at these log odds. So one as large as the tolerance is called gone one time in 3,000.
-_GONE = 8
+# It stays gone down to the second, so that excluding some other result does not open it again.
+_GONE, _STILL_GONE = 8, 5
 # The tolerance is twice the minimum change, or this share of one pair's noise, which takes about 30 pairs.
 _TOLERANCE_DEVIATIONS = 0.7
 _TOLERANCE_SCATTERS = 4  # two builds that differ for no reason are further apart one time in 400
@@ -61,7 +62,7 @@ class Endings:
     """Follows a series' regressions through its gains and machines, in order."""
 
     timeline: Timeline
-    scatter: float
+    scatter: Callable[[int], float]  # between builds, as it was known before a night
     losses: list[Shortfall] = field(default_factory=list)
     requests: list[Request] = field(default_factory=list)
     _followed: int = 0  # the last night whose machine has been asked
@@ -82,6 +83,7 @@ class Endings:
         """On each new machine, pairs every culprit with its parent again."""
         timeline = self.timeline
         for index in filter(timeline.is_new_machine, range(self._followed + 1, until + 1)):
+            self._followed = index
             machine, night = timeline.machines[index], timeline.nights[index].night
             for loss in self.standing:
                 if loss.span.trial.pairs and loss.span.trial.pairs[0].night > night:
@@ -175,7 +177,9 @@ class Endings:
         if trial.old == trial.new:
             return True
         allowed, doubt = sum(one.size for one in accepted), math.hypot(*(one.error for one in accepted))
-        noise = max(_TOLERANCE_DEVIATIONS * trial.deviation, _TOLERANCE_SCATTERS * self.scatter)
+        noise = max(
+            _TOLERANCE_DEVIATIONS * trial.deviation, _TOLERANCE_SCATTERS * self.scatter(self._followed)
+        )
         tolerance = min(max(2 * trial.min_change, noise) + 2 * doubt, _size(loss))
         left = [one - allowed for one in trial.differences]
         odds = log_odds(left, tolerance, trial.deviation)
@@ -190,7 +194,13 @@ class Endings:
         if is_final:
             return None
         times = 2 if accepted else trial.lacking(tolerance, _GONE)
-        raise _Undecided(Request("retest", trial.old, trial.new, times))
+        request = Request("retest", trial.old, trial.new, times)
+        if len(left) < 2 or odds > -_STILL_GONE:
+            raise _Undecided(request)
+        self.requests += [request] * (
+            self._followed == self.timeline.last and trial.machine == self.timeline.machine_now
+        )
+        return True
 
     def _end(self, losses: Sequence[Shortfall], index: int, resolution: Resolution, how: str) -> None:
         ending = Ending(self.timeline.nights[index].night, resolution, how)

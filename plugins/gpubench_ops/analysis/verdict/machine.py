@@ -14,6 +14,7 @@ import numpy as np
 
 from gpubench_ops.analysis.attribution import Cause, cause_of
 from gpubench_ops.analysis.scale import Scale, worse_sign
+from gpubench_ops.analysis.scatter import LARGEST
 from gpubench_ops.analysis.verdict.acceptance import with_acceptance
 from gpubench_ops.analysis.verdict.code import PATIENCE, Code
 from gpubench_ops.analysis.verdict.evidence import Changes
@@ -33,6 +34,7 @@ from gpubench_ops.records.change import Observation
 from gpubench_ops.records.commits import short
 
 _SURE_ERRORS = 3  # two builds that are nearer than this many standard errors count as alike
+_CREEP = LARGEST / 2  # a larger difference from the baseline is a step, or the work of a new machine
 
 
 class _Point(NamedTuple):
@@ -57,6 +59,7 @@ def _points(code: Code, scale: Scale) -> list[_Point]:
 
     moves = {i: move for move in code.moves if not move.of_machine for i in range(move.onset, move.end + 1)}
     levels, level, points = dict[str | None, float](), 0.0, list[_Point]()
+    baseline: str | None = None
     for index, (night, build) in enumerate(zip(timeline.nights, timeline.builds, strict=True)):
         control, trial, move = (
             timeline.control_value(index),
@@ -70,6 +73,14 @@ def _points(code: Code, scale: Scale) -> list[_Point]:
             levels.setdefault(move.trial.old, level - apart(move.trial))
         elif trial and is_paired:
             level = reference + apart(trial)
+            # Creep that no one night shows adds up against the baseline.
+            if (
+                baseline
+                and baseline != trial.old
+                and abs(creep := apart(timeline.trials.of(baseline, trial.new))) < _CREEP
+            ):
+                level = levels.get(baseline, reference) + creep if creep else level
+        baseline = build if move and index == move.end else baseline or timeline.controls[index]
         levels[build] = level
         is_same_build = build and timeline.builds[index - 1] and "build" not in timeline.changed[index]
         is_joined = is_paired or bool(move or not index or is_same_build)

@@ -29,7 +29,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tests.lab.lab import Lab, open_lab
 from tests.lab.lives import Trial, quiet_life, random_life, step_trials
 from tests.lab.rules import FALSE_ALERT, FALSE_IMPROVEMENT, NEVER, RULES
-from tests.lab.world import Noise
+from tests.lab.world import Noise, Setup
 
 PARTS = ("lives", "quiet", "step5", "step2", "noisy10")
 TRIALS_WITH_ONE_PAST = 5
@@ -43,6 +43,7 @@ class Lived:
     faults: int
     series_nights: int
     cpu_s: float
+    is_starved: bool  # its window has room for only one of its large models
     costs: Sequence[tuple[int, float]]  # each quiet night's processes and GPU seconds
 
 
@@ -58,7 +59,10 @@ def live(lab: Lab, seed: int, *, quiet: bool, nights: int, noise: Noise) -> Live
         raise
     breaches = Counter(breach.rule for breach in lab.oracle.breaches.values())
     faults = sum(effect.alert_kind != "improvement" for effect in lab.world.effects)
-    return Lived(seed, breaches, faults, lab.oracle.series_nights, time.process_time() - started, costs)
+    is_starved = lab.world.setup.window_hours < Setup().window_hours
+    return Lived(
+        seed, breaches, faults, lab.oracle.series_nights, time.process_time() - started, is_starved, costs
+    )
 
 
 def in_one_lab(work: Callable[[Lab, int], Any], seeds: Iterable[int]) -> list[Any]:
@@ -95,10 +99,16 @@ def show_lives(arguments: argparse.Namespace, noise: Noise) -> bool:
     lives: list[Lived] = for_seeds(work, arguments.lives, arguments)
     faults = sum(life.faults for life in lives)
     row("random lives", f"{len(lives)} of {arguments.nights} nights, with {faults} true faults")
+    row("of which short of time", str(sum(life.is_starved for life in lives)))
     for rule in RULES:
         counts = [life.breaches[rule] for life in lives if life.breaches[rule]]
         found = f"{sum(counts)}, in {len(counts)} lives{seeds_with(rule, lives)}"
-        row(rule, found, "never" if rule in NEVER else "")
+        starved = sum(life.breaches[rule] for life in lives if life.is_starved)
+        row(
+            rule,
+            found + f"; {starved} in lives that are short of time" * bool(counts),
+            "never" * (rule in NEVER),
+        )
     show_cpu("one of their nights", lives, arguments.nights)
     return not any(life.breaches[rule] for life in lives for rule in NEVER)
 
@@ -158,7 +168,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--lives", type=positive, default=300)
     parser.add_argument("--quiet-lives", type=positive, help="as many as --lives by default")
-    parser.add_argument("--nights", type=positive, default=20, help="in each life")
+    parser.add_argument("--nights", type=positive, default=16, help="in each life")
     parser.add_argument("--trials", type=positive, default=200, help="of each step")
     parser.add_argument("--jobs", type=positive, default=1, help="processes to simulate in")
     parser.add_argument("--seed", type=int, default=0, help="the first life's")

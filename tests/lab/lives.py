@@ -13,7 +13,7 @@ from tests.lab.world import Effect, Noise, Series, Setup, World
 
 _IMPORTED_NIGHTS = 14
 _NIGHTS_BEFORE_A_STEP = 10
-_NIGHTS_FOR_A_STORY = 7  # with fewer left, none begins
+_NIGHTS_FOR_A_STORY = 6  # with fewer left, none begins
 
 
 def _setup(rng: random.Random, noise: Noise) -> Setup:
@@ -55,7 +55,7 @@ class _Life:
                 self._lab.oracle.note_the_day()
 
     def _stories(self, nights: int) -> Days:
-        yield from [None] * self._rng.randint(3, 7)
+        yield from [None] * self._rng.randint(3, 6)
         for story in self._rng.sample(STORIES, len(STORIES)):
             if self._day < nights - _NIGHTS_FOR_A_STORY:
                 self._world.say(f"story: {story.__name__}")

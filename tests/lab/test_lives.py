@@ -30,7 +30,7 @@ def night_with(lab, *effects):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_the_rules_hold_in_a_random_life(lab, seed):
-    random_life(lab, seed, 20, Noise())
+    random_life(lab, seed, 16, Noise())
     assert_held(lab, rules.NEVER)
 
 

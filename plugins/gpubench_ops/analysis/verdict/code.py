@@ -9,8 +9,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import pairwise
+from itertools import chain, pairwise
 
+from gpubench_ops.analysis.scale import worse_sign
 from gpubench_ops.analysis.scatter import LARGEST, Level, Scatter
 from gpubench_ops.analysis.sequential import log_odds
 from gpubench_ops.analysis.verdict.findings import Request
@@ -18,10 +19,10 @@ from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, MOST_PAIRS, UNCHANGED, Trial
 from gpubench_ops.records import Purpose
 from gpubench_ops.records.change import Change
-from gpubench_ops.records.history import Step
+from gpubench_ops.records.history import BuildPair, Step
 
 # All are tuned, on benchmarks/simulated_lab.py.
-_BELIEVED = 6  # the log odds of a step against scatter
+BELIEVED = 6  # the log odds of a step against scatter
 _DOUBTFUL = (-1, 2)  # and those from which more builds are run: until a series has shown scatter, and after
 _MOST_PROBES, _PROBE_PAIRS = 16, 6  # builds, and pairs of each
 PATIENCE = 5  # nights for which a difference that is not yet believed is followed
@@ -93,7 +94,7 @@ def _level(trial: Trial) -> Level | None:
 
 
 def read_code(timeline: Timeline) -> Code:
-    code, alike = Code(timeline), list[Trial]()
+    code = Code(timeline)
     checks: dict[str, dict[str, int]] = defaultdict(
         dict
     )  # by new and old build, the last night of their pairs
@@ -102,16 +103,12 @@ def read_code(timeline: Timeline) -> Code:
     for old, new in timeline.trials.undone:
         checks[new].setdefault(old, timeline.last)
     for index, build in enumerate(timeline.builds):
-        control, tonight = timeline.controls[index], timeline.against_control(index)
+        control = timeline.controls[index]
         if control:
             code.positions.setdefault(control, index - 1)
             code.baseline = code.baseline or control
-        if control and tonight and code.positions[control] < code.floor:
-            tonight = _against_the_baseline(code, tonight)
-        alike = _still_changed(alike, tonight)
         olds = [old for old, night in checks.get(build or "", {}).items() if night >= index]
-        pooled = [timeline.trials.pooled(alike[-count:]) for count in range(1, len(alike) + 1)]
-        if olds and (move := _move_to(code, index, olds, pooled)):
+        if olds and (move := _move_to(code, index, olds)):
             _add(code, move)
         if code.floor < index and control and code.positions[control] >= code.floor:
             code.harmless.append(index)
@@ -152,29 +149,46 @@ def _add_carried(code: Code) -> None:
             code.moves.sort(key=lambda move: move.end)
 
 
-def _against_the_baseline(code: Code, tonight: Trial) -> Trial | None:
-    """Returns a night's pairs as if their control, which another series has kept from moving on, were the baseline."""
-    link = code.timeline.trials.of(tonight.old, code.baseline or "", tonight.machine)
-    if not (link.direction and link.change.old and link.change.new):
-        return None
-    factor = link.change.new / link.change.old
-    pairs = (
-        p._replace(old=p.old._replace(value=p.old.value and p.old.value * factor)) for p in tonight.pairs
+def _scaled(trial: Trial, factor: float) -> tuple[BuildPair, ...]:
+    """Returns a trial's pairs as if its old build had been so many times as large."""
+    return tuple(
+        p._replace(old=p.old._replace(value=p.old.value and p.old.value * factor)) for p in trial.pairs
     )
-    return replace(tonight, old=link.new, pairs=tuple(pairs), step=None)
 
 
-def _still_changed(earlier: list[Trial], tonight: Trial | None) -> list[Trial]:
-    """Returns the latest nights' trials that look changed alike. Where no check has time, they prove it together."""
-    if not (tonight and tonight.differences) or abs(tonight.size) < tonight.sought / 2:
-        return []
-    same = [
-        t for t in earlier if (t.old, t.machine) == (tonight.old, tonight.machine) and t.new != tonight.new
-    ]
-    return [*(t for t in same[1 - PATIENCE :] if 0.5 < t.size / tonight.size < 2), tonight]
+def _factor(trial: Trial) -> float:
+    return math.exp(worse_sign(trial.metric.better) * trial.size)
 
 
-def _move_to(code: Code, index: int, olds: Sequence[str], pooled: Sequence[Trial]) -> Move | None:
+def _against_the_baseline(code: Code, index: int) -> Trial | None:
+    """Returns a night's pairs. Those of a control from before the last step are held to the baseline instead."""
+    own = code.timeline.against_control(index)
+    if not (own and own.differences) or code.positions.get(own.old, index) >= code.floor:
+        return own if own and own.differences else None
+    link = code.timeline.trials.of(own.old, code.baseline or "")
+    return (
+        replace(own, old=link.new, pairs=_scaled(own, _factor(link)), step=None) if link.differences else None
+    )
+
+
+def _with_later_nights(code: Code, index: int) -> Iterator[Trial]:
+    """Yields a changed night's pairs with those of more and more later nights: a proof where no check has time."""
+    first = _against_the_baseline(code, index)
+    if not first or abs(first.size) < first.sought / 2 or first.old == first.new:
+        return
+    yield (pooled := first)
+    for later in range(index + 1, min(index + PATIENCE, code.timeline.last) + 1):
+        own = _against_the_baseline(code, later)
+        if own and (own.old, own.machine) == (first.old, first.machine) and own.new != first.new:
+            # A further step the same way bears this one out too, but must not add to it.
+            is_further = (own.size - first.size) * math.copysign(1, first.size) > 2 * first.sought
+            if own.size / first.size < 0.5 or (is_further and len(first.differences) < 2):
+                return
+            pairs = _scaled(own, _factor(own) / _factor(first)) if is_further else own.pairs
+            yield (pooled := replace(pooled, pairs=pooled.pairs + pairs, step=None))
+
+
+def _move_to(code: Code, index: int, olds: Sequence[str]) -> Move | None:
     """Returns the move that ends on this night, if there is one. The shortest that is proven says most."""
     timeline, build = code.timeline, str(code.timeline.builds[index])
     replaced = timeline.planned[index] if timeline.planned[index] != timeline.controls[index] else None
@@ -185,8 +199,7 @@ def _move_to(code: Code, index: int, olds: Sequence[str], pooled: Sequence[Trial
         for machine in timeline.trials.machines(old, build) or [timeline.machines[index]]
         if (old, machine) != (replaced, timeline.machines[index])
     ]
-    trials += [trial for trial in pooled if trial not in trials and code.positions[trial.old] >= code.floor]
-    for one in trials:
+    for one in chain(trials, (pooled for pooled in _with_later_nights(code, index) if pooled not in trials)):
         is_step = one.direction and _is_believed(code, index, one)
         if trial := one if is_step else _by_its_culprits(one, timeline):
             start = code.positions[trial.old]
@@ -230,7 +243,7 @@ def _is_believed(code: Code, index: int, trial: Trial) -> bool:
         [Level(0), *levels.values()], measured.index(trial.new), trial.direction
     )
     doubtful = _DOUBTFUL[bool(code.scatter(index).spread)]
-    if doubtful < odds < _BELIEVED and not (code.doubt and code.doubt.index >= index - PATIENCE):
+    if doubtful < odds < BELIEVED and not (code.doubt and code.doubt.index >= index - PATIENCE):
         edge = builds.index(measured[first])
         near = sorted(builds, key=lambda build: abs(builds.index(build) - edge - _MOST_PROBES / 4))[
             :_MOST_PROBES
@@ -243,7 +256,7 @@ def _is_believed(code: Code, index: int, trial: Trial) -> bool:
         code.doubt = Doubt(
             index, trial, Request("list", trial.old, trial.new) if commits is None else request
         )
-    return odds >= _BELIEVED
+    return odds >= BELIEVED
 
 
 def _alike_after(timeline: Timeline, index: int, trial: Trial) -> Iterator[str | None]:
@@ -271,9 +284,10 @@ def _is_new(code: Code, index: int, trial: Trial) -> bool:
 
 
 def _onset(timeline: Timeline, start: int, end: int, trial: Trial) -> int:
-    """Returns the night from which the builds lie nearer to the new one's speed than to the old one's."""
+    """Returns the night from which the builds have half of the change, or with a control a clear part of it."""
     if timeline.builds[start + 1] == trial.new or not trial.size:
         return start + 1
+    edge = min(0.5, 2 * trial.sought / abs(trial.size)) if timeline.controls[end] else 0.5
     best, score, first = (0.0, end), 0.0, timeline.nights[max(start, 0)].value
     for index in range(end - 1, start, -1):
         own, value = timeline.trials.of(trial.old, timeline.builds[index] or ""), timeline.nights[index].value
@@ -283,6 +297,6 @@ def _onset(timeline: Timeline, start: int, end: int, trial: Trial) -> int:
             share = 100 * (value / first - 1) / trial.change.change_pct
         else:
             continue
-        score += math.copysign(min(abs(share - 0.5), 1), share - 0.5)
+        score += min(max(share / edge - 1, -1), 1)
         best = max(best, (score, index))
     return best[1]

@@ -5,13 +5,12 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
 from gpubench_ops.analysis.verdict.acceptance import with_acceptance
-from gpubench_ops.analysis.verdict.code import Code, Move
+from gpubench_ops.analysis.verdict.code import BELIEVED, Code, Move
 from gpubench_ops.analysis.verdict.ending import Endings, Rise, Shortfall
 from gpubench_ops.analysis.verdict.evidence import Commit, brought_in
 from gpubench_ops.analysis.verdict.findings import Answer, Ending, Finding, Request
 from gpubench_ops.analysis.verdict.search import Search, Span
 from gpubench_ops.analysis.verdict.timeline import Timeline
-from gpubench_ops.analysis.verdict.trials import UNCHANGED
 from gpubench_ops.records.bisection import Bisection
 
 IMPROVEMENT_SHOWN = timedelta(days=14)
@@ -91,7 +90,7 @@ def _search(
     floor = (
         0
         if trial.metric.repeats_exactly
-        else min(code.scatter(move.onset).least_step(UNCHANGED), 0.6 * abs(trial.size))
+        else min(code.scatter(move.onset).least_step(BELIEVED - 1), 0.6 * abs(trial.size))
     )
     search = Search(
         commits, timeline.trials, evidence.ranges, suspects, likely, floor, not (is_loss or standing)

@@ -28,6 +28,7 @@ PROVISIONAL_PCT = 50
 # The rest are tuned, on benchmarks/simulated_lab.py. Points are counted from the first of a step.
 LATER_POINTS = 3  # that must agree with a step, as fresh runs must; an excursion no longer than this is a dip
 ONSET_DOUBT = 2  # points by which a small step may be misplaced
+MADE_UP = 0.8  # the share of a loss that the code must give back, for the two to cancel
 _GAIN_POINTS = 5  # a gain raises the baseline, so it must outlast any dip
 _PLAIN = 6  # standard deviations of a night, from which a step needs no more than its own points
 _RECENT_POINTS = 8  # for which the night of an upgrade is tested as the start of a step, and that end a creep
@@ -302,7 +303,7 @@ class Reading:
         if not standing:
             return False
         made_up = min(history.code[: standing[0].first]) - history.code[now]
-        if made_up > 0.8 * sum(shift.size for shift in standing) and self._back(
+        if made_up > MADE_UP * sum(shift.size for shift in standing) and self._back(
             now, standing, standing[0], made_up
         ):
             for shift in standing:

@@ -21,6 +21,7 @@ from gpubench_ops.analysis.verdict.evidence import Changes
 from gpubench_ops.analysis.verdict.findings import Answer, Ending, Finding, Gain, Kind, Request, Suspect
 from gpubench_ops.analysis.verdict.history import (
     LATER_POINTS,
+    MADE_UP,
     ONSET_DOUBT,
     PROVISIONAL_PCT,
     History,
@@ -172,6 +173,11 @@ class _Machine:
                 found[min(now, len(indexes) - 1)] = first, self._sign * (new - old)
         return found
 
+    def is_felt(self, shift: Shift) -> bool:
+        """A loss that the same night's build makes up for has slowed only older builds."""
+        point = self.points[shift.first]
+        return shift.size < 0 or point.level - point.own_level < MADE_UP * shift.size
+
     def cleared(self, first: int, last: int, size: float) -> bool | Request:
         """Says whether the code is cleared of a step from point `first` to `last`, or which pairs would tell."""
         timeline, points = self.timeline, self.points
@@ -278,7 +284,7 @@ def ask_the_machine(code: Code) -> Answer:
     suspicion = reading.suspicion(thorough=evidence.thorough)
     if suspicion and isinstance(check := machine.cleared(suspicion.first, last, suspicion.size), Request):
         answer.requests.append(check)
-    for shift in reading.shifts:
+    for shift in filter(machine.is_felt, reading.shifts):
         cleared = machine.cleared(shift.first, shift.found, shift.size)
         if isinstance(cleared, Request) and shift.over is None:
             answer.requests.append(cleared)

@@ -6,6 +6,7 @@ from functools import lru_cache
 from itertools import pairwise
 
 from gpubench_ops.analysis.bisection import CommitMark, Probe, next_step
+from gpubench_ops.analysis.scatter import LARGEST
 from gpubench_ops.analysis.verdict.evidence import Commit, Ranges, branch_of, brought_in
 from gpubench_ops.analysis.verdict.findings import Request
 from gpubench_ops.analysis.verdict.trials import UNCHANGED, Trial, Trials
@@ -82,6 +83,7 @@ class Search:
 
     def run(self) -> "Search":
         proofs = self._proofs()
+        proofs = [proof for proof in proofs if len(proofs) == 1 or self._lasts(*proof)]
         ends = [0, *(end for proof in proofs for end in proof), len(self.commits) - 1]
         found = [(new, span) for old, new in proofs for span in self._within(old, new)]
         # A revert and a second culprit of the same size would leave the rest of the range looking unchanged.
@@ -137,6 +139,18 @@ class Search:
             if self.trials.machines(self.commits[old].build, self.commits[new].build)
             and self._differ(self._trial(old, new))
         ]
+
+    def _lasts(self, old: int, new: int) -> bool:
+        """Tells whether the builds around one of several small steps show it too. Until they do, it is no step."""
+        size, wider = (
+            self._trial(old, new).size,
+            self._trial(max(old - 1, 0), min(new + 1, len(self.commits) - 1)),
+        )
+        if abs(size) > LARGEST or not self.floor:
+            return True
+        if (mark := self._mark(wider, size, *_ROUNDS[0])) is None:
+            self.request = self.request or Request("search", wider.old, wider.new)
+        return mark in ("bad", "skip")
 
     def _within(self, old: int, new: int) -> list[Span]:
         """Returns two neighbours as a span, or for a merge the spans of the branch that it merges."""

@@ -14,6 +14,7 @@ from functools import cached_property, lru_cache
 from gpubench_ops.analysis.change import ALPHA, change_between
 from gpubench_ops.analysis.noise import Noise, pair_noise
 from gpubench_ops.analysis.scale import log_ratio, worse_sign
+from gpubench_ops.analysis.scatter import LARGEST
 from gpubench_ops.analysis.sequential import log_odds, without_outliers
 from gpubench_ops.records import Metric, Purpose, Status
 from gpubench_ops.records.change import Change, Observation
@@ -287,20 +288,17 @@ class Trials:
         latest: dict[object, float] = {}
         positions, deviations = [], []
         for position, pair in whole:
-            builds, difference = (
-                (pair.old_build, pair.new_build),
+            difference, machine = (
                 log_ratio(pair.old.value or 0, pair.new.value or 0),
+                self._given[0][position][1],
             )
-            control = (pair.old_build, "") if pair.purpose is Purpose.NIGHTLY else builds
-            own, before = (*builds, self._given[0][position][1]), (*control, self._given[0][position][1])
-            if (
-                earlier := latest.get(own if own in latest or counts[builds] >= FEWEST_PAIRS else before)
-            ) is not None:
+            own, control = (pair.old_build, pair.new_build, machine), (pair.old_build, machine)
+            is_first = own not in latest and pair.purpose is Purpose.NIGHTLY and abs(difference) < LARGEST
+            earlier = latest.get(control if is_first and counts[own[:2]] < FEWEST_PAIRS else own)
+            if earlier is not None:
                 positions.append(position)
                 deviations.append((difference - earlier) / math.sqrt(2))
-            if own not in latest:
-                latest[before] = difference
-            latest[own] = difference
+            latest |= {own: difference, control: difference} if is_first else {own: difference}
         return positions, deviations
 
     @cached_property

@@ -122,6 +122,20 @@ def test_a_slow_commit_is_named_in_one_message_and_its_revert_resolves_it(lab, w
     lab.commit("Revert the bounds check")
     assert lab.night().alerts == ()
     assert "Resolved" in webhook.received[1]["title"]
+    assert "Ended: fixed by commit" in webhook.received[1]["message"]
+
+
+@pytest.mark.parametrize("fault", [{"pp": 800}, {"fault": "out_of_memory"}], ids=["slow", "failing"])
+def test_the_commit_is_found_inside_a_merge(lab, fault):
+    lab.good_nights(2)
+    lab.git("switch", "--quiet", "--create", "side")
+    culprit = lab.commit("Rework the kernel", **fault)
+    lab.commit("Name its variables", **fault)
+    lab.git("switch", "--quiet", "-")
+    lab.commit("Meanwhile")
+    lab.git("merge", "--quiet", "--no-ff", "--no-edit", "side")
+    (alert,) = lab.night().alerts
+    assert alert.bisection.culprit.commit == culprit
 
 
 def test_a_changed_environment_is_not_blamed_on_the_code(lab, webhook):

@@ -48,3 +48,13 @@ def test_a_server_that_loses_its_cache_is_told_with_its_commit(machine):
     commits, (alert,), _ = night_after(machine, 3, {}, {"cache": "lost"}, {"cache": "lost"})
     assert {series.metric for series in alert.series} == {"cache_reuse_pct"}
     assert commits[1][:7] in title(alert)
+
+
+def test_a_cache_that_is_lost_with_no_recorded_change_is_told_that_night(machine):
+    machine.write_config(suites={"server": SERVER}, alerts={"min_change_pct": UNWATCHED})
+    machine.set_driver("radv", "Mesa 25.1", tg=1000, pp=100000)
+    assert night_after(machine, 4)[1] == ()
+    machine.set_driver("radv", "Mesa 25.1", tg=1000, pp=100000, cache="lost")
+    (alert,) = night_after(machine, 3)[1]
+    assert [(series.metric, series.change_pct) for series in alert.series] == [("cache_reuse_pct", -100)]
+    assert (alert.cause, alert.changed, alert.provisional) == ("unknown", {}, False)

@@ -7,6 +7,7 @@ from datetime import date
 from gpubench_ops.config import Config
 from gpubench_ops.config.validation import suggestion
 from gpubench_ops.errors import InputError
+from gpubench_ops.llama.gguf.model_files import names_of
 from gpubench_ops.night.cases import Candidate, Catalogue, Selection, is_pinned, with_project
 from gpubench_ops.records import Job, Purpose, Record
 from gpubench_ops.records.patterns import matches
@@ -92,9 +93,9 @@ def choose(
     notes = [f"Chosen by {choice}."] if str(choice) else []
     if choice.models:
         if candidates and len(config.hosts) == 1:  # else the model may be on another host
-            _check_patterns("model", choice.models, {candidate.job.model.name for candidate in candidates})
+            _check_patterns("model", choice.models, {n for c in candidates for n in names_of(c.job.model)})
         wanted = [c for c in candidates if choice.suites or _is_nightly_build(c) or c.job.pinned]
-        jobs = [c.job for c in wanted if matches(choice.models, c.job.model.name)]
+        jobs = [c.job for c in wanted if matches(choice.models, *names_of(c.job.model))]
     elif not (jobs := [c.job for c in candidates if _counts_as_pinned(config, c)]):
         jobs = [c.job for c in candidates if choice.suites or _is_nightly_build(c)]
         which = "case of these suites" if choice.suites else "nightly case that runs a build"

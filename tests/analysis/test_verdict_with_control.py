@@ -212,6 +212,13 @@ def test_a_series_at_its_baseline_less_what_is_accepted_has_recovered(series):
     assert blamed(series.quiet(2)) == [second]
 
 
+def test_a_loss_is_not_recovered_by_the_revert_of_another_that_came_with_it(series):
+    first, second = series.push(0.4), series.push(0.7)
+    series.rewritten = {second}
+    series.revert(first)
+    assert second in blamed(series.night())
+
+
 def test_unchecked_losses_on_new_drivers_are_the_codes_and_end_nothing(series):
     series.push(0.7)
     (found,) = nights_without_time(series, 4).findings

@@ -95,7 +95,10 @@ def field_change(name: str, old: str, new: str) -> str:
 def _cause(alert: AlertView) -> str:
     if alert.bisection and alert.bisection.culprit and alert.cause == "code":
         own = f"{alert.project} " * (alert.project not in (None, "llama.cpp"))
-        return f"{own}commit {short(alert.bisection.culprit.commit)} ({alert.bisection.culprit.subject})"
+        doubt = "possibly " * (not all(series.verified for series in alert.series[:1]))
+        return (
+            f"{doubt}{own}commit {short(alert.bisection.culprit.commit)} ({alert.bisection.culprit.subject})"
+        )
     if alert.cause == "unknown":
         return "cause unknown"
     fields = [name for name in alert.changed if (name == "build") == (alert.cause == "code")]

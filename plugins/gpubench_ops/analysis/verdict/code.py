@@ -160,7 +160,7 @@ def _factor(trial: Trial) -> float:
     return math.exp(worse_sign(trial.metric.better) * trial.size)
 
 
-def _against_the_baseline(code: Code, index: int) -> Trial | None:
+def against_the_baseline(code: Code, index: int) -> Trial | None:
     """Returns a night's pairs. Those of a control from before the last step are held to the baseline instead."""
     own = code.timeline.against_control(index)
     if not (own and own.differences) or code.positions.get(own.old, index) >= code.floor:
@@ -173,12 +173,12 @@ def _against_the_baseline(code: Code, index: int) -> Trial | None:
 
 def _with_later_nights(code: Code, index: int) -> Iterator[Trial]:
     """Yields a changed night's pairs with those of more and more later nights: a proof where no check has time."""
-    first = _against_the_baseline(code, index)
+    first = against_the_baseline(code, index)
     if not first or abs(first.size) < first.sought / 2 or first.old == first.new:
         return
     yield (pooled := first)
     for later in range(index + 1, min(index + PATIENCE, code.timeline.last) + 1):
-        own = _against_the_baseline(code, later)
+        own = against_the_baseline(code, later)
         if own and (own.old, own.machine) == (first.old, first.machine) and own.new != first.new:
             # A further step the same way bears this one out too, but must not add to it.
             is_further = (own.size - first.size) * math.copysign(1, first.size) > 2 * first.sought

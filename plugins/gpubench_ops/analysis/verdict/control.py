@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from gpubench_ops.analysis.scatter import LARGEST
 from gpubench_ops.analysis.screen import looks_changed
-from gpubench_ops.analysis.verdict.code import PATIENCE, Code
+from gpubench_ops.analysis.verdict.code import PATIENCE, Code, against_the_baseline
 from gpubench_ops.analysis.verdict.findings import Answer, Request, Suspect
 from gpubench_ops.analysis.verdict.timeline import machine_fields
 from gpubench_ops.analysis.verdict.trials import Trial
@@ -86,8 +86,15 @@ def outlook(code: Code, *, mending: bool, needed: Iterable[str | None]) -> Outlo
     tonight = timeline.trials.of(control or "", timeline.builds[-1] or "", timeline.machines[-1])
     position = code.positions.get(control or "", timeline.last - 1)
     is_usable = control not in broken and position >= code.floor
-    # Where there was no time to check a large loss, only more nights with this control can prove it.
-    is_unproven = is_usable and not tonight.direction and tonight.size > max(LARGEST / 2, tonight.sought)
+    # Where there was no time to check a large change, only more nights with this control can prove it.
+    held = (
+        tonight
+        if is_usable
+        else against_the_baseline(code, timeline.last)
+        if code.floor < timeline.last
+        else None
+    )
+    is_unproven = bool(held and not held.direction and abs(held.size) > max(LARGEST / 2, held.sought))
     is_unsettled = is_unproven or (
         is_usable and bool(code.doubt or _is_suspect(code, tonight, mending=False))
     )

@@ -28,6 +28,7 @@ class Shortfall:
 
     span: Span
     finding: Finding
+    under: "Sequence[Shortfall]"  # those that stood when it came
 
 
 class Rise(NamedTuple):
@@ -76,7 +77,7 @@ class Endings:
         return [loss for loss in self.standing if not loss.finding.acceptance]
 
     def add(self, span: Span, finding: Finding) -> Shortfall:
-        self.losses.append(Shortfall(span, finding))
+        self.losses.append(Shortfall(span, finding, self.standing))
         return self.losses[-1]
 
     def follow_machines(self, until: int) -> None:
@@ -148,9 +149,8 @@ class Endings:
     def _baseline(self) -> Shortfall:
         """Returns the loss that the series' baseline is the parent of: losses that overlap share the oldest's."""
         first = self.open[0]
-        for loss in reversed(self.losses[: self.losses.index(first)]):
-            if (over := loss.finding.over) and over > first.finding.first_bad.night:
-                first = loss
+        while earlier := next((loss for loss in first.under if loss.finding.ending), None):
+            first = earlier
         return first
 
     def _asks_the_baseline(self, untold: Sequence[Shortfall], rise: Rise) -> Trial:

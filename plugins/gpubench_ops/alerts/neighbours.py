@@ -6,8 +6,8 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.analysis.scale import percent_change
-from gpubench_ops.analysis.verdict.code import PATIENCE
 from gpubench_ops.analysis.verdict.evidence import Evidence
+from gpubench_ops.analysis.verdict.moves import PATIENCE
 from gpubench_ops.analysis.verdict.timeline import timeline_of
 from gpubench_ops.llama.settings import default_of
 from gpubench_ops.records.commits import same_commit

@@ -107,12 +107,9 @@ def _new_member(series: Series, nights: Sequence[Night]) -> AlertMember:
 def _file(session: Session, series: Series, member: AlertMember, finding: Finding, *, hold: bool) -> Alert:
     """Writes a finding into its member, under the alert of its cause."""
     former: Alert | None = member.alert
-    if (
-        former
-        and finding.over
-        and (finding.over, finding.acceptance) == (member.resolved_date, member.acceptance_id)
-    ):
+    if former and finding.over and member.resolved_date:  # what is over stays where it was told
         member.resolved_date, member.resolution, member.ended_by = finding.ending or (None, None, None)
+        member.acceptance_id = finding.acceptance
         return former
     with session.no_autoflush:
         alert = _alert_for(session, series, member, finding)

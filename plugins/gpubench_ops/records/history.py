@@ -56,7 +56,8 @@ class Step(NamedTuple):
     """A proven effect on one series: two builds differ by `change`, on the machine of this fingerprint.
 
     One that an earlier release proved names no results, and has the series' `first_bad` night instead. If that
-    release found it in the history, its sides are the nights before and after, and not builds.
+    release found it in the history, its sides are the nights before and after, and not builds. If it measured
+    that regression to be over on `night`, the change is `same`.
     """
 
     old_build: str | None

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from datetime import date
 
 from gpubench_ops.analysis.verdict.acceptance import with_acceptance
-from gpubench_ops.analysis.verdict.code import Code, read_code
+from gpubench_ops.analysis.verdict.code import read_code
 from gpubench_ops.analysis.verdict.commits import IMPROVEMENT_SHOWN, Commits, find_commits
 from gpubench_ops.analysis.verdict.control import open_checks, outlook
 from gpubench_ops.analysis.verdict.evidence import Evidence
@@ -13,6 +13,7 @@ from gpubench_ops.analysis.verdict.findings import Answer, Ending, Finding
 from gpubench_ops.analysis.verdict.limits import Limits, over_budget, quarantined, without_source
 from gpubench_ops.analysis.verdict.machine import ask_the_machine
 from gpubench_ops.analysis.verdict.modes import find_modes, judge_modes, without_slow
+from gpubench_ops.analysis.verdict.moves import Code
 from gpubench_ops.analysis.verdict.timeline import timeline_of
 from gpubench_ops.records.control import Outlook
 from gpubench_ops.records.history import Step

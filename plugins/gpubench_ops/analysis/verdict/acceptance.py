@@ -1,13 +1,15 @@
-"""Says which acceptance covers a finding: one of the same cause, in which the person was shown that much."""
+"""Gives a finding the stored facts that are about it: an acceptance of that much, or an earlier release's ending."""
 
 from dataclasses import replace
-from datetime import date
+from datetime import date, timedelta
 
 from gpubench_ops.analysis.verdict.evidence import Evidence, brought_in
-from gpubench_ops.analysis.verdict.findings import Finding
+from gpubench_ops.analysis.verdict.findings import Ending, Finding
 from gpubench_ops.analysis.verdict.trials import way_of_failing
 from gpubench_ops.records.commits import same_commit
 from gpubench_ops.records.history import Acceptance
+
+_MISDATED = timedelta(days=2)  # two releases may date a small step differently
 
 
 def with_acceptance(finding: Finding, evidence: Evidence) -> Finding:
@@ -19,6 +21,21 @@ def with_acceptance(finding: Finding, evidence: Evidence) -> Finding:
         and not _is_beyond(accepted, finding, evidence)
     )
     return replace(finding, acceptance=next(covering, None)) if evidence.acceptances else finding
+
+
+def with_stored_ending(finding: Finding, evidence: Evidence) -> Finding:
+    """A regression that an earlier release measured to be over is not asked about again."""
+    ends = (step for step in evidence.steps if step.first_bad and step.change.outcome == "same")
+    for step in ends if finding.kind == "regression" and not finding.over else ():
+        is_its_own = abs(finding.first_bad.night - (step.first_bad or step.night)) <= _MISDATED
+        if finding.cause == "code" and finding.by_experiment:
+            builds = step.old_build or "", step.new_build or ""
+            is_its_own = _lies_between(finding.changed["build"][1], builds, evidence)
+        if is_its_own and finding.first_bad.night <= step.night:
+            return replace(
+                finding, ending=Ending(step.night, "recovered", "as it was measured at its baseline")
+            )
+    return finding
 
 
 def _is_its_cause(accepted: Acceptance, finding: Finding, evidence: Evidence) -> bool:

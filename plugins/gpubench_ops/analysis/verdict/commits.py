@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
-from gpubench_ops.analysis.verdict.acceptance import with_acceptance
-from gpubench_ops.analysis.verdict.code import BELIEVED, Code, Move
+from gpubench_ops.analysis.verdict.acceptance import with_acceptance, with_stored_ending
 from gpubench_ops.analysis.verdict.ending import Endings, Rise, Shortfall
 from gpubench_ops.analysis.verdict.evidence import Commit, brought_in
 from gpubench_ops.analysis.verdict.findings import Answer, Ending, Finding, Request
+from gpubench_ops.analysis.verdict.lasting import BELIEVED
+from gpubench_ops.analysis.verdict.moves import Code, Move
 from gpubench_ops.analysis.verdict.search import Search, Span
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.records.bisection import Bisection
@@ -162,7 +163,7 @@ def _finding(timeline: Timeline, move: Move, span: Span, search: Search | None) 
         else unsearched,
         change=trial.change,
     )
-    return with_acceptance(finding, timeline.evidence)
+    return with_acceptance(with_stored_ending(finding, timeline.evidence), timeline.evidence)
 
 
 def _note_of_machine(

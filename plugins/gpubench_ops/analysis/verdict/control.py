@@ -6,10 +6,11 @@ from datetime import timedelta
 
 from gpubench_ops.analysis.scatter import LARGEST
 from gpubench_ops.analysis.screen import looks_changed
-from gpubench_ops.analysis.verdict.code import PATIENCE, Code, against_the_baseline
 from gpubench_ops.analysis.verdict.findings import Answer, Request, Suspect
+from gpubench_ops.analysis.verdict.moves import PATIENCE, Code
 from gpubench_ops.analysis.verdict.timeline import machine_fields
 from gpubench_ops.analysis.verdict.trials import Trial
+from gpubench_ops.analysis.verdict.unchecked import against_the_baseline
 from gpubench_ops.records import Purpose
 from gpubench_ops.records.control import Expectation, Outlook
 
@@ -79,29 +80,27 @@ def _suspect(code: Code, index: int, trial: Trial) -> Suspect | None:
     return Suspect(code.timeline.nights[index], trial.change.change_pct) if trial.size > 0 else None
 
 
+def _is_unproven(code: Code, tonight: Trial | None) -> bool:
+    """Where there was no time to check a large change, only more nights with the same control can prove it."""
+    timeline = code.timeline
+    own = tonight or (against_the_baseline(code, timeline.last) if code.floor < timeline.last else None)
+    return bool(own and not own.direction and abs(own.size) > max(LARGEST / 2, own.sought))
+
+
 def outlook(code: Code, *, mending: bool, needed: Iterable[str | None]) -> Outlook:
     """The control moves on to last night's build after a step, when it no longer runs, and every few weeks."""
     timeline, broken = code.timeline, code.timeline.trials.broken
     control, night = timeline.planned[-1], timeline.nights[-1]
-    tonight = timeline.trials.of(control or "", timeline.builds[-1] or "", timeline.machines[-1])
     position = code.positions.get(control or "", timeline.last - 1)
-    is_usable = control not in broken and position >= code.floor
-    # Where there was no time to check a large change, only more nights with this control can prove it.
-    held = (
-        tonight
-        if is_usable
-        else against_the_baseline(code, timeline.last)
-        if code.floor < timeline.last
-        else None
-    )
-    is_unproven = bool(held and not held.direction and abs(held.size) > max(LARGEST / 2, held.sought))
-    is_unsettled = is_unproven or (
-        is_usable and bool(code.doubt or _is_suspect(code, tonight, mending=False))
-    )
-    is_old = night.night - timeline.nights[max(position, 0)].night >= _CONTROL_AGE
-    if not is_unproven and (
-        not is_usable or control != timeline.controls[-1] or (is_old and not is_unsettled)
-    ):
+    is_usable, is_unproven, is_unsettled = control not in broken and position >= code.floor, False, False
+    if not timeline.evidence.metric.has_limit:  # else its values are all alike
+        tonight = timeline.trials.of(control or "", timeline.builds[-1] or "", timeline.machines[-1])
+        is_unproven = _is_unproven(code, tonight if is_usable else None)
+        is_unsettled = is_unproven or (
+            is_usable and bool(code.doubt or _is_suspect(code, tonight, mending=False))
+        )
+    is_due = night.night - timeline.nights[max(position, 0)].night >= _CONTROL_AGE and not is_unsettled
+    if not is_unproven and (not is_usable or control != timeline.controls[-1] or is_due):
         control = None
     fields = machine_fields(timeline.evidence.fingerprints[night.fingerprint_id], timeline.routine[-1])
     nightly = [

@@ -1,22 +1,17 @@
-"""Did the machine change it? One build answers, before and after: the control, or the night's own where there is none.
-
-When the control moves on, the old and the new one have run side by side, so their values join up without a step.
-"""
+"""Did the machine change it? One build answers, before and after: the control, or else the night's own."""
 
 import math
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from gpubench_ops.analysis.attribution import Cause, cause_of
 from gpubench_ops.analysis.scale import Scale, worse_sign
-from gpubench_ops.analysis.scatter import LARGEST
-from gpubench_ops.analysis.verdict.acceptance import with_acceptance
-from gpubench_ops.analysis.verdict.code import PATIENCE, Code
+from gpubench_ops.analysis.verdict.acceptance import with_acceptance, with_stored_ending
+from gpubench_ops.analysis.verdict.control_points import ControlPoint, control_points
 from gpubench_ops.analysis.verdict.evidence import Changes
 from gpubench_ops.analysis.verdict.findings import Answer, Ending, Finding, Gain, Kind, Request, Suspect
 from gpubench_ops.analysis.verdict.history import (
@@ -29,73 +24,18 @@ from gpubench_ops.analysis.verdict.history import (
     Shift,
     Suspicion,
 )
+from gpubench_ops.analysis.verdict.moves import PATIENCE, Code
 from gpubench_ops.analysis.verdict.timeline import Timeline
-from gpubench_ops.analysis.verdict.trials import UNCHANGED, Trial
+from gpubench_ops.analysis.verdict.trials import UNCHANGED
 from gpubench_ops.records.change import Observation
 from gpubench_ops.records.commits import short
-
-_SURE_ERRORS = 3  # two builds that are nearer than this many standard errors count as alike
-_CREEP = LARGEST / 2  # a larger difference from the baseline is a step, or the work of a new machine
-
-
-class _Point(NamedTuple):
-    at: int  # its place in the timeline
-    value: float  # of the build that answers for the machine
-    level: float  # how much worse that build was measured to be than the first
-    own_level: float  # and the night's own build
-    is_joined: bool  # to the night before: by one build that ran on both, or by pairs
-
-
-def _points(code: Code, scale: Scale) -> list[_Point]:
-    timeline, sign = code.timeline, worse_sign(code.timeline.evidence.metric.better)
-
-    def apart(trial: Trial) -> float:
-        agree = all(one * trial.size > trial.size**2 / 2 for one in trial.differences[:2])
-        if not (trial.direction or (agree and abs(trial.size) > _SURE_ERRORS * trial.error)):
-            return 0
-        if scale.unit is None:
-            return trial.size
-        old, new = scale.forward(np.array([trial.change.old or 0, trial.change.new or 0])).tolist()
-        return float(sign * (new - old))
-
-    moves = {i: move for move in code.moves if not move.of_machine for i in range(move.onset, move.end + 1)}
-    levels, level, points = dict[str | None, float](), 0.0, list[_Point]()
-    baseline: str | None = None
-    for index, (night, build) in enumerate(zip(timeline.nights, timeline.builds, strict=True)):
-        control, trial, move = (
-            timeline.control_value(index),
-            timeline.against_control(index),
-            moves.get(index),
-        )
-        is_paired = bool(trial and trial.differences)
-        reference = levels.get(timeline.controls[index], level)
-        if move and (index == move.end or not is_paired):
-            level = levels.get(move.trial.old, points[-1].own_level if points else 0) + apart(move.trial)
-            levels.setdefault(move.trial.old, level - apart(move.trial))
-        elif trial and is_paired:
-            level = reference + apart(trial)
-            # Creep that no one night shows adds up against the baseline.
-            if (
-                baseline
-                and baseline != trial.old
-                and abs(creep := apart(timeline.trials.of(baseline, trial.new))) < _CREEP
-            ):
-                level = levels.get(baseline, reference) + creep if creep else level
-        baseline = build if move and index == move.end else baseline or timeline.controls[index]
-        levels[build] = level
-        is_same_build = build and timeline.builds[index - 1] and "build" not in timeline.changed[index]
-        is_joined = is_paired or bool(move or not index or is_same_build)
-        if night.valid and night.value is not None:
-            value = (night.value, level) if control is None else (control, reference)
-            points.append(_Point(index, *value, level, is_joined))
-    return points
 
 
 @dataclass(frozen=True)
 class _Machine:
     timeline: Timeline
     scale: Scale
-    points: Sequence[_Point]
+    points: Sequence[ControlPoint]
 
     def _taken_out(self, value: float, level: float) -> float:
         """Returns a value as the series' first build would have given it."""
@@ -164,7 +104,9 @@ class _Machine:
     def _stored(self) -> dict[int, tuple[int, float]]:
         timeline, found = self.timeline, {}
         indexes = [point.at for point in self.points]
-        for step in (step for step in timeline.evidence.steps if step.old_build is None):
+        for step in (
+            step for step in timeline.evidence.steps if step.old_build is None and step.change.is_worse
+        ):
             first, now = (
                 bisect_left(indexes, timeline.index(n)) for n in (step.first_bad or step.night, step.night)
             )
@@ -256,7 +198,9 @@ class _Machine:
         measured = replace(
             named, evidence=said, cause=cause, change=change, provisional=shift.provisional, gain=gain
         )
-        return with_acceptance(replace(measured, ending=self._ending(shift)), evidence)
+        return with_acceptance(
+            with_stored_ending(replace(measured, ending=self._ending(shift)), evidence), evidence
+        )
 
     def _ending(self, shift: Shift) -> Ending | None:
         if shift.over is None:
@@ -279,7 +223,7 @@ def ask_the_machine(code: Code) -> Answer:
     evidence = timeline.evidence
     values = [night.value for night in evidence.points] + [pair.old.value for pair in evidence.pairs]
     scale = Scale.of(np.array([value for value in values if value is not None]))
-    machine = _Machine(timeline, scale, _points(code, scale))
+    machine = _Machine(timeline, scale, control_points(code, scale))
     reading, last = Reading(machine.history).read(), len(machine.points) - 1
     suspicion = reading.suspicion(thorough=evidence.thorough)
     if suspicion and isinstance(check := machine.cleared(suspicion.first, last, suspicion.size), Request):

@@ -186,13 +186,15 @@ class Trials:
         steps: Iterable[tuple[Step, int]] = (),
     ) -> None:
         self.metric, self.min_change = metric, min_change
-        self._pairs, self._given = [pair for pair, _ in pairs], (pairs, steps)
+        self._pairs = [pair for pair, _ in pairs]
+        self._machines = [machine for _, machine in pairs]
+        self._stored = [(step, machine) for step, machine in steps if step.change.outcome != "same"]
         self._trials: dict[tuple[str, str, int | None], Trial] = {}
 
     @cached_property
     def _positions(self) -> dict[frozenset[str], dict[int, list[int]]]:
         found: dict[frozenset[str], dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
-        for position, (pair, machine) in enumerate(self._given[0]):
+        for position, (pair, machine) in enumerate(zip(self._pairs, self._machines, strict=True)):
             found[frozenset((pair.old_build, pair.new_build))][machine].append(position)
         return dict(found)
 
@@ -201,7 +203,7 @@ class Trials:
         """The steps that stand: one that rests on a result which is gone leaves the other pairs to speak."""
         present = {id_ for pair in self._pairs for id_ in pair.result_ids}
         found: dict[frozenset[str], dict[int, Step]] = defaultdict(dict)
-        for step, machine in self._given[1]:
+        for step, machine in self._stored:
             if step.old_build and step.new_build and step.result_ids <= present:
                 found[frozenset((step.old_build, step.new_build))].setdefault(machine, step)
         return dict(found)
@@ -236,7 +238,7 @@ class Trials:
     @cached_property
     def undone(self) -> set[tuple[str, str]]:
         """The builds that were proven to differ by results of which some are excluded now."""
-        steps = (step for step, _ in self._given[1] if step.old_build and step.new_build)
+        steps = (step for step, _ in self._stored if step.old_build and step.new_build)
         named = {(str(step.old_build), str(step.new_build)) for step in steps}
         return {builds for builds in named if frozenset(builds) not in self._steps}
 
@@ -290,7 +292,7 @@ class Trials:
         for position, pair in whole:
             difference, machine = (
                 log_ratio(pair.old.value or 0, pair.new.value or 0),
-                self._given[0][position][1],
+                self._machines[position],
             )
             own, control = (pair.old_build, pair.new_build, machine), (pair.old_build, machine)
             is_first = own not in latest and pair.purpose is Purpose.NIGHTLY and abs(difference) < LARGEST

@@ -152,6 +152,11 @@ def _carry_member(connection: sa.Connection, tables: sa.MetaData, alert: _Row, m
         )
         values["acceptance_id"] = connection.scalar(acceptance.returning(tables.tables["acceptances"].c.id))
     connection.execute(members.update().where(members.c.id == member.id).values(values))
+    if alert.kind == "regression" and ended and bad:
+        sides = dict(zip(("old_build", "new_build"), builds or (), strict=False))
+        ending = {"night": ended, "first_bad_date": member.first_bad_date, "change": {"outcome": "same"}}
+        names_of = {"series_id": member.series_id, "fingerprint_id": bad.id, "result_ids": []}
+        connection.execute(tables.tables["steps"].insert().values(**sides, **ending, **names_of))
     stands = not (ended or member.provisional or member.lapsed == "withdrawn")
     if alert.kind == "regression" and stands and bad and member.baseline and member.change_pct:
         _add_step(connection, tables, member, bad.id, builds if member.rerunnable else None)

@@ -1,0 +1,61 @@
+"""The control's values from night to night.
+
+When the control moves on, the old and the new one have run side by side, so their values join up without a step.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpubench_ops.analysis.scale import Scale, worse_sign
+from gpubench_ops.analysis.scatter import LARGEST
+from gpubench_ops.analysis.verdict.moves import Code
+from gpubench_ops.analysis.verdict.trials import Trial
+
+_SURE_ERRORS = 3  # two builds that are nearer than this many standard errors count as alike
+
+
+class ControlPoint(NamedTuple):
+    at: int  # its place in the timeline
+    value: float  # the control's, or the night's own where it has none
+    level: float  # how much worse that build was measured to be than the series' first
+    own_level: float  # and the night's own build
+    is_joined: bool  # to the night before: by one build that ran on both, or by pairs
+
+
+def _apart(trial: Trial, scale: Scale) -> float:
+    """Returns how much worse the new build is on the series' scale, or 0 if that may be noise or one outlier."""
+    agree = all(one * trial.size > trial.size**2 / 2 for one in trial.differences[:2])
+    if not (trial.direction or (agree and abs(trial.size) > _SURE_ERRORS * trial.error)):
+        return 0
+    if scale.unit is None:
+        return trial.size
+    old, new = scale.forward(np.array([trial.change.old or 0, trial.change.new or 0])).tolist()
+    return float(worse_sign(trial.metric.better) * (new - old))
+
+
+def control_points(code: Code, scale: Scale) -> list[ControlPoint]:
+    timeline, points = code.timeline, list[ControlPoint]()
+    moves = {i: move for move in code.moves if not move.of_machine for i in range(move.onset, move.end + 1)}
+    levels, level, baseline = dict[str | None, float](), 0.0, ""
+    for index, (night, build) in enumerate(zip(timeline.nights, timeline.builds, strict=True)):
+        trial, move = timeline.against_control(index), moves.get(index)
+        is_paired, reference = bool(trial and trial.differences), levels.get(timeline.controls[index], level)
+        if move and (index == move.end or not is_paired):
+            before = levels.setdefault(move.trial.old, points[-1].own_level if points else 0)
+            level = before + _apart(move.trial, scale)
+        elif trial and is_paired:
+            level = reference + _apart(trial, scale)
+            # Creep that no one night shows adds up against the baseline. More is a step, or a new machine's work.
+            creep = _apart(timeline.trials.of(baseline, trial.new), scale) if baseline != trial.old else 0
+            level = levels.get(baseline, reference) + creep if 0 < abs(creep) < LARGEST / 2 else level
+        baseline = (build if move and index == move.end else baseline or timeline.controls[index]) or ""
+        levels[build] = level
+        is_same_build = build and timeline.builds[index - 1] and "build" not in timeline.changed[index]
+        if night.valid and night.value is not None:
+            control = timeline.control_value(index)
+            value = (night.value, level) if control is None else (control, reference)
+            points.append(
+                ControlPoint(index, *value, level, is_paired or bool(move or not index or is_same_build))
+            )
+    return points

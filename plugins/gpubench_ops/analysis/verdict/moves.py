@@ -1,0 +1,78 @@
+"""What a series' nights have shown of the code: the builds that are proven to differ, and those that are harmless."""
+
+import statistics
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from gpubench_ops.analysis.scatter import LARGEST, Level, Scatter
+from gpubench_ops.analysis.verdict.findings import Request
+from gpubench_ops.analysis.verdict.timeline import Timeline
+from gpubench_ops.analysis.verdict.trials import MOST_PAIRS, Trial
+from gpubench_ops.records import Purpose
+
+PATIENCE = 5  # nights for which a difference that is not yet believed is followed; tuned
+
+
+@dataclass(frozen=True)
+class Move:
+    """Two nights' builds that are proven to differ. `start`, `onset` and `end` are positions in the timeline.
+
+    If the nights' own pairs showed no such difference and a later machine does, it is `of_machine`.
+    """
+
+    start: int
+    onset: int  # the night on which it most likely began
+    end: int
+    trial: Trial
+    of_machine: bool = False
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """Two builds that differ by so little that builds may do so for no reason."""
+
+    index: int
+    trial: Trial
+    request: Request | None
+
+
+@dataclass
+class Code:
+    """What the nights so far have shown of the code."""
+
+    timeline: Timeline
+    moves: list[Move] = field(default_factory=list)
+    baseline: str | None = None
+    gaps: list[tuple[int, str, str]] = field(default_factory=list)  # from a baseline to the start of a move
+    doubt: Doubt | None = None
+    harmless: list[int] = field(default_factory=list)  # the nights whose builds teach the scatter
+    positions: dict[str, int] = field(default_factory=dict)  # each build's latest night
+
+    @property
+    def floor(self) -> int:
+        return self.moves[-1].end if self.moves else -1
+
+    def levels(self, before: int) -> dict[str, list[Level]]:
+        """Returns the latest harmless builds before a night, by the control that they ran beside."""
+        groups: dict[str, list[Level]] = {}
+        nights = [index for index in self.harmless if index < before][-MOST_PAIRS:]
+        for trial in dict.fromkeys(filter(None, map(self.timeline.against_control, nights))):
+            if (level := level_of(trial)) and abs(level.mean) < LARGEST:
+                groups.setdefault(trial.old, [Level(0)]).append(level)
+        return groups
+
+    def scatter(self, before: int, without: str = "") -> Scatter:
+        return Scatter.of(group for control, group in self.levels(before).items() if control != without)
+
+
+@lru_cache(maxsize=1024)
+def level_of(trial: Trial) -> Level | None:
+    """Leaves out the pairs of a search, which would otherwise change what it set out from."""
+    whole = (pair for pair in trial.pairs if None not in (pair.old.value, pair.new.value))
+    own = [
+        d for d, pair in zip(trial.differences, whole, strict=True) if pair.purpose is not Purpose.BISECTION
+    ]
+    if not own:
+        return None
+    mean = trial.size if len(own) == len(trial.differences) else statistics.median(own)
+    return Level(mean, trial.deviation**2 / len(own))

@@ -27,9 +27,11 @@ _MOST_NIGHTS = 7
 _SUCCESSES = 0.8
 _BACKEND = "ggml/src/ggml-cpu/ggml-cpu.cpp"
 _FAST = "    return ggml_graph_compute(cgraph, &cplan);\n"
-_SLOW = """    const int64_t started = ggml_time_us();
+_SETTING = "ggml/src/ggml-cpu/settle.h"
+_SLOW = """#include "settle.h"
+    const int64_t started = ggml_time_us();
     const enum ggml_status status = ggml_graph_compute(cgraph, &cplan);
-    const int64_t until = ggml_time_us() + (ggml_time_us() - started) * LOST / (100 - LOST);
+    const int64_t until = ggml_time_us() + (ggml_time_us() - started) * SETTLE_PCT / (100 - SETTLE_PCT);
     while (ggml_time_us() < until) {}
     return status;
 """
@@ -56,18 +58,24 @@ def llama_lab(folder: Path, archive: Path, threads: int) -> Lab:
     return lab
 
 
-def slow_commit(lab: Lab, slowdown_pct: int) -> str:
+def set_cost(lab: Lab, slowdown_pct: int) -> str:
+    """Sets what the slow commit costs. It is in a file of its own, so that commit still reverts cleanly."""
+    (lab.repository / _SETTING).write_text(f"#define SETTLE_PCT {slowdown_pct}\n")
+    return lab.commit(f"Set the time for settling to {slowdown_pct}%")
+
+
+def slow_commit(lab: Lab) -> str:
     backend = lab.repository / _BACKEND
     if backend.read_text().count(_FAST) != 1:
         sys.exit(f"{_BACKEND} is not as this drill knows it: use the archive that `make demo` downloads")
-    backend.write_text(backend.read_text().replace(_FAST, _SLOW.replace("LOST", str(slowdown_pct))))
+    backend.write_text(backend.read_text().replace(_FAST, _SLOW))
     return lab.commit("Let the workers settle after each graph")
 
 
-def code_drill(lab: Lab, slowdown_pct: int, within: int) -> bool:
+def code_drill(lab: Lab, within: int) -> bool:
     before, told = random.randrange(16), len(lab.messages)
     harmless(lab, before)
-    culprit = slow_commit(lab, slowdown_pct)
+    culprit = slow_commit(lab)
     harmless(lab, 15 - before)
     nights = nights_until(lab, lambda standing: any(culprits(standing)), within)
     named = [message["title"] for message in lab.messages[told:] if "commit" in message["title"]]
@@ -93,12 +101,7 @@ def environment_drill(lab: Lab) -> bool:
 def nights_until(
     lab: Lab, done: Callable[[Sequence[AlertView]], bool], most: int = _MOST_NIGHTS
 ) -> int | None:
-    """On a noisy machine one point proves little, so later nights may have to agree."""
-    for night in range(1, most + 1):
-        if done(lab.night()):
-            return night
-        harmless(lab, 1)
-    return None
+    return lab.nights_until(done, most, lambda: harmless(lab, 1))
 
 
 def main() -> int:
@@ -113,11 +116,12 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         lab = llama_lab(Path(folder), arguments.source, arguments.threads)
         say(f"{cpu_name()}, CPU backend, threads: {arguments.threads}, a slowdown of {arguments.slowdown}%")
+        set_cost(lab, arguments.slowdown)
         for _ in range(10):
             harmless(lab, 1)
             lab.night()
         met = [target(f"ten good nights send nothing: {len(lab.messages)}", not lab.messages)]
-        wins = sum(code_drill(lab, arguments.slowdown, arguments.nights) for _ in range(arguments.runs))
+        wins = sum(code_drill(lab, arguments.nights) for _ in range(arguments.runs))
         met.append(target(f"{wins} runs of {arguments.runs} succeed", wins >= _SUCCESSES * arguments.runs))
         if arguments.threads > 1:
             met.append(environment_drill(lab))

@@ -32,7 +32,7 @@ add_custom_target(llama-bench ${CMAKE_COMMAND} -E copy_directory ${CMAKE_SOURCE_
 _COMMITS, _SUCCESSES = 8, 0.9
 
 
-def write_program(lab: Lab, bin_dir: Path, *variables: str) -> None:
+def write_program(lab: Lab, bin_dir: Path, *variables: str, prelude: str = "") -> None:
     (lab.repository / "CMakeLists.txt").write_text(_CMAKE_LISTS)
     for folder in ("programs", "tools/completion"):
         (lab.repository / folder).mkdir(parents=True, exist_ok=True)
@@ -40,7 +40,7 @@ def write_program(lab: Lab, bin_dir: Path, *variables: str) -> None:
     for name in ("llama-bench", "llama-completion"):
         script = lab.repository / "programs" / name
         script.write_text(
-            f'#!/bin/sh\nexec env {shlex.join([*variables, str(bin_dir.absolute() / name)])} "$@"\n'
+            f'#!/bin/sh\n{prelude}exec env {shlex.join([*variables, str(bin_dir.absolute() / name)])} "$@"\n'
         )
         script.chmod(0o755)
 
@@ -68,17 +68,16 @@ def trial(lab: Lab, arguments: argparse.Namespace, number: int) -> bool:
     return target(f"trial {number}: one message names the commit; other commits named: {len(wrong)}", met)
 
 
-def main() -> int:
-    parser = llama_parser(__doc__)
+def script_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = llama_parser(description)
     parser.add_argument("--slow-library", type=Path, required=True)
-    parser.add_argument("--slowdown", type=float, default=5, metavar="PCT")
-    parser.add_argument("--nights", type=int, default=30, help="unchanged ones")
-    parser.add_argument("--trials", type=int, default=10)
     parser.add_argument("--backend", default="vulkan", help="cpu only tries the script out")
-    parser.add_argument("--confirm-minutes", type=float, help="each night's time for re-runs")
-    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="gets each trial's warehouse")
-    arguments = parser.parse_args()
-    random.seed(0)
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="gets the warehouses")
+    return parser
+
+
+def script_lab(folder: Path, arguments: argparse.Namespace) -> Lab:
+    """Returns a lab that measures pp512, on builds that `write_program` makes."""
     say(", ".join(f"{gpu.identity.name}, driver {gpu.fingerprint()['driver']}" for gpu in find_gpus()))
     host = {
         "gpus": {"gpu0": {}},
@@ -86,9 +85,20 @@ def main() -> int:
         "environments": {"drill": {"source": "drill", "backend": arguments.backend}},
     }
     sizes = {"prompts": [512], "generations": [], "sweep_ubatches": [], "kernel_prompt": None}
+    return Lab(folder, host, {"gdn": {**sizes, "threads": arguments.threads}})
+
+
+def main() -> int:
+    parser = script_parser(__doc__)
+    parser.add_argument("--slowdown", type=float, default=5, metavar="PCT")
+    parser.add_argument("--nights", type=int, default=30, help="unchanged ones")
+    parser.add_argument("--trials", type=int, default=10)
+    parser.add_argument("--confirm-minutes", type=float, help="each night's time for re-runs")
+    arguments = parser.parse_args()
+    random.seed(0)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        lab = Lab(folder, host, {"gdn": {**sizes, "threads": arguments.threads}})
+        lab = script_lab(folder, arguments)
         lab.config["alerts"]["confirm_minutes"] = arguments.confirm_minutes
         write_program(lab, arguments.bin_dir)
         for night in range(arguments.nights):
@@ -98,14 +108,11 @@ def main() -> int:
         quiet = target(
             f"{arguments.nights} unchanged nights send nothing: {len(lab.messages)}", not lab.messages
         )
-        lab.warehouse.close()
-        shutil.copy(lab.database, folder / "quiet.db")
+        lab.keep(folder / "quiet.db")
         wins = 0
         for number in range(1, arguments.trials + 1):
             wins += trial(lab, arguments, number)
-            lab.warehouse.close()
-            if arguments.keep:
-                shutil.copy(lab.database, arguments.keep / f"trial-{number}.db")
+            lab.keep((arguments.keep or folder) / f"trial-{number}.db")
             shutil.copy(folder / "quiet.db", lab.database)
             lab.git("reset", "--quiet", "--hard", last_good)
         enough = wins >= _SUCCESSES * arguments.trials

@@ -94,12 +94,16 @@ def slow_machine(lab: Lab) -> Iterator[bool]:
     known = {alert.id for alert in lab.alerts()}
     set_variables(lab, B_PCT=0, MACHINE_PCT=_MACHINE_PCT)
     causes = [one["message"].partition("Cause: ")[2].splitlines()[0] for one in next_messages(lab)]
-    raised = [alert.id for alert in lab.alerts() if alert.id not in known and alert.kind == "regression"]
+    raised = [alert for alert in lab.alerts() if alert.id not in known and alert.kind == "regression"]
     is_blamed = len(raised) == 1 and set(causes) == {"environment"}
     yield target(f"one alert, and its messages blame the environment: {causes}", is_blamed)
+    sizes = [round(alert.series[0].change_pct or 0, 1) for alert in raised]
+    is_near = [abs(size + _MACHINE_PCT) < _MACHINE_PCT / 5 for size in sizes] == [True]
+    yield target(f"its size is within a fifth of the planted {_MACHINE_PCT}%: {sizes}", is_near)
     set_variables(lab, B_PCT=0)
     messages = next_messages(lab)
-    yield says_fixed(next((one for one in lab.alerts() if one.id in raised), None), messages, "variables")
+    alert = next((one for one in lab.alerts() if raised and one.id == raised[0].id), None)
+    yield says_fixed(alert, messages, "variables")
     yield target("nothing is left open", not culprits(lab.alerts()))
 
 

@@ -279,3 +279,31 @@ def test_a_commit_is_named_among_builds_that_differ_for_no_reason(seed):
     assert series.quiet(20).findings == []
     culprits = among_eight(series, 0.9)
     assert blamed(series.night()) == culprits
+
+
+def test_a_control_from_long_before_an_upgrade_does_not_turn_the_drivers_loss_into_the_codes(series):
+    """Release 0.2.0 kept one control through every change of machine."""
+
+    def night(factor):
+        series.speeds[series.push()] *= factor
+        series.verdict.outlook = series.verdict.outlook.replace(control="c2", machine={})
+        return series.night(investigate=False)
+
+    night(1)
+    series.push(0.9)
+    series.night()
+    night(1)
+    series.driver = "2"
+    *_, verdict = (night(0.75) for _ in range(8))
+    code, machine = (found for found in verdict.findings if not found.over)
+    assert code.change.change_pct == pytest.approx(-10, abs=2)
+    assert (machine.cause != "code", machine.change.change_pct) == (True, pytest.approx(-25, abs=4))
+
+
+@pytest.mark.parametrize(("kind", "suspected"), [("regression", True), ("failure", False)])
+def test_only_a_commit_that_slows_another_series_is_suspected_of_slowing_this_one(series, kind, suspected):
+    (culprit,) = among_eight(series, 0.7)
+    for _ in range(3):
+        series.night(investigate=False)
+    (found,) = judge(replace(series.evidence(), culprits=frozenset({(kind, culprit)}))).findings
+    assert (found.culprit, found.verified) == (culprit if suspected else None, False)

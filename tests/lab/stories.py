@@ -121,6 +121,25 @@ def a_driver_removes_a_commits_cost(lab: Lab, series: frozenset[Series]) -> Days
     yield from _nights(6)
 
 
+def a_driver_removes_a_commits_cost_and_the_next_one_is_slow(lab: Lab, series: frozenset[Series]) -> Days:
+    commit = _loss(lab, series, 10)
+    yield from _nights(3)
+    lab.world.upgrade(cures=[commit])
+    yield
+    lab.world.upgrade(Effect("speed", series, -25))
+    yield from _nights(3)
+
+
+def a_loss_is_accepted_once_half_of_it_is_given_back(lab: Lab, series: frozenset[Series]) -> Days:
+    commit = _loss(lab, series, 20)
+    yield from _nights(2)
+    _end(lab, commit, left=0.5)
+    yield from _nights(2)
+    for alert in [alert for alert in lab.alerts if alert.state == "open"][-1:]:
+        lab.triage(alert, "accept")
+    yield from _nights(2)
+
+
 def a_kernel_slows_half_of_all_processes(lab: Lab, series: frozenset[Series]) -> Days:
     lab.world.upgrade(Effect("mode", series, -85, rate=0.5), kernel=True)
     yield from _nights(10)
@@ -160,6 +179,8 @@ STORIES: tuple[Story, ...] = (
     a_driver_slows_only_old_builds,
     a_driver_slows_only_builds_after_an_old_commit,
     a_driver_removes_a_commits_cost,
+    a_driver_removes_a_commits_cost_and_the_next_one_is_slow,
+    a_loss_is_accepted_once_half_of_it_is_given_back,
     a_kernel_slows_half_of_all_processes,
     a_neighbour_on_the_night_of_an_upgrade,
     a_preset_is_edited_on_the_night_of_a_slow_build,

@@ -86,6 +86,17 @@ def test_a_driver_that_removes_a_commits_cost_fixes_it(lab, told):
     assert "fixed by driver 501.1" in end.body
 
 
+def test_a_slow_driver_is_measured_from_the_speed_that_the_one_before_gave_back(lab, told):
+    told(stories.a_driver_removes_a_commits_cost_and_the_next_one_is_slow)
+    assert states(lab) == ["resolved", "open"]
+    assert regressions(lab)[1].series[0].change_pct == pytest.approx(-25, abs=3.5)
+
+
+def test_accepting_what_is_left_of_a_loss_covers_it(lab, told):
+    _, gain = told(stories.a_loss_is_accepted_once_half_of_it_is_given_back)
+    assert (states(lab), gain.severity) == (["accepted"], "info")
+
+
 def test_builds_that_differ_for_no_reason_are_silent_and_cheap(lab):
     costs = quiet_life(lab, 0, 20, Noise(build=1))
     assert lab.world.messages == []

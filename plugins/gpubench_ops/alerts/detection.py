@@ -97,11 +97,11 @@ def _note_what_is_new(session: Session, *, and_open_questions: bool) -> None:
     session.connection().execute(update(ResultRow).where(~ResultRow.analysed).values(analysed=True))
 
 
-def _culprits(session: Session) -> frozenset[str]:
+def _culprits(session: Session) -> frozenset[tuple[str, str]]:
     """Returns the commits that are proven to cost some series. They only say what to try first, and whom to tell."""
-    proven = select(Alert.culprit).join(AlertMember).where(AlertMember.verified, AlertMember.lapsed.is_(None))
-    proven = proven.where(Alert.kind != "improvement")
-    return frozenset(filter(None, session.scalars(proven)))
+    proven = select(Alert.kind, Alert.culprit).join(AlertMember).where(Alert.kind != "improvement")
+    proven = proven.where(AlertMember.verified, AlertMember.lapsed.is_(None))
+    return frozenset((kind, culprit) for kind, culprit in session.execute(proven) if culprit)
 
 
 def _examine(

@@ -19,7 +19,10 @@ from gpubench_ops.warehouse.tables.results import Series
 
 
 def read_evidence(
-    session: Session, histories: Sequence[Series], settings: AlertSettings, culprits: frozenset[str]
+    session: Session,
+    histories: Sequence[Series],
+    settings: AlertSettings,
+    culprits: frozenset[tuple[str, str]],
 ) -> dict[int, Evidence]:
     ids, keys = [series.id for series in histories], set(map(CommitRange.key_of, histories))
     ranges: dict[str, dict[tuple[str, str], Sequence[Commit]]] = defaultdict(dict)

@@ -1,11 +1,14 @@
 """Files one series' findings under their causes' alerts, so that a verdict keeps its id and its triage."""
 
 from collections.abc import Sequence
+from datetime import date
 
 from sqlalchemy.orm import Session
 
+from gpubench_ops.alerts.announcing import Told
 from gpubench_ops.alerts.lifecycle import STALE, WITHDRAWN, Span, alert_of, began_within, open_alert, span_of
 from gpubench_ops.analysis.verdict import Verdict
+from gpubench_ops.analysis.verdict.commits import IMPROVEMENT_SHOWN
 from gpubench_ops.analysis.verdict.findings import Finding
 from gpubench_ops.analysis.verdict.trials import way_of_failing
 from gpubench_ops.records import Purpose, content_id, utc_now
@@ -90,9 +93,17 @@ def record(
 
 
 def _lapse(member: AlertMember, nights: Sequence[Night]) -> None:
-    """Ends a member that has no finding. Only a limit that a later result keeps to counts as resolved."""
-    if member.alert.kind in ("budget", "missing") and nights and nights[-1].night > member.first_bad_date:
-        member.resolved_date, member.resolution, member.lapsed = nights[-1].night, "recovered", None
+    """Ends a member that has no finding. Only a limit that a later result keeps to counts as resolved.
+
+    A gain that an earlier release proved is no less true for lying under a regression, so it stays for its time.
+    """
+    alert, tonight = member.alert, nights[-1].night if nights else date.min
+    is_carried = member.first_bad_date <= Told.model_validate(alert.told or {}).gains_until
+    if alert.kind == "improvement" and member.rerunnable and is_carried and not member.lapsed:
+        if tonight > (end := member.first_bad_date + IMPROVEMENT_SHOWN):
+            member.resolved_date, member.resolution = end, "recovered"
+    elif alert.kind in ("budget", "missing") and tonight > member.first_bad_date:
+        member.resolved_date, member.resolution, member.lapsed = tonight, "recovered", None
     else:
         member.lapsed = WITHDRAWN
 
@@ -110,6 +121,10 @@ def _file(session: Session, series: Series, member: AlertMember, finding: Findin
     if former and finding.over and member.resolved_date:  # what is over stays where it was told
         member.resolved_date, member.resolution, member.ended_by = finding.ending or (None, None, None)
         member.acceptance_id = finding.acceptance
+        return former
+    if (
+        former and hold and member.verified and not finding.culprit
+    ):  # a proof stands until it has been run again
         return former
     with session.no_autoflush:
         alert = _alert_for(session, series, member, finding)

@@ -59,7 +59,8 @@ def judge(evidence: Evidence, limits: Limits = ()) -> Verdict:
 
 
 def _judge_level(code: Code, verdict: Verdict) -> Commits:
-    timeline, commits, machine = code.timeline, find_commits(code), ask_the_machine(code)
+    timeline, commits = code.timeline, find_commits(code)
+    machine = ask_the_machine(code, commits.lifted)
     for index, commit, requests in commits.of_machine:
         for at, finding in enumerate(machine.findings):
             if finding.first_bad is timeline.nights[index] and finding.kind == "regression":

@@ -30,7 +30,9 @@ def with_stored_ending(finding: Finding, evidence: Evidence) -> Finding:
         is_its_own = abs(finding.first_bad.night - (step.first_bad or step.night)) <= _MISDATED
         if finding.cause == "code" and finding.by_experiment:
             builds = step.old_build or "", step.new_build or ""
-            is_its_own = _lies_between(finding.changed["build"][1], builds, evidence)
+            is_its_own = _lies_between(finding.changed["build"][1], builds, evidence) or (
+                is_its_own and _lies_between(builds[1], finding.changed["build"], evidence)
+            )
         if is_its_own and finding.first_bad.night <= step.night:
             return replace(
                 finding, ending=Ending(step.night, "recovered", "as it was measured at its baseline")

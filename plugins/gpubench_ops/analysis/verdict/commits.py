@@ -9,7 +9,7 @@ from gpubench_ops.analysis.verdict.ending import Endings, Rise, Shortfall
 from gpubench_ops.analysis.verdict.evidence import Commit, brought_in
 from gpubench_ops.analysis.verdict.findings import Answer, Ending, Finding, Request
 from gpubench_ops.analysis.verdict.lasting import BELIEVED
-from gpubench_ops.analysis.verdict.moves import Code, Move
+from gpubench_ops.analysis.verdict.moves import Code, Lift, Move
 from gpubench_ops.analysis.verdict.search import Search, Span
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.records.bisection import Bisection
@@ -22,6 +22,7 @@ class Commits(Answer):
     """`of_machine` has the commits that cost only on a newer machine, each with that machine's first night."""
 
     of_machine: list[tuple[int, Finding, list[Request]]] = field(default_factory=list)
+    lifted: list[Lift] = field(default_factory=list)
     needed: list[str] = field(default_factory=list)  # the builds that tell whether its regressions are over
 
     @property
@@ -61,7 +62,7 @@ def find_commits(code: Code) -> Commits:
         is_recent = timeline.nights[-1].night - timeline.nights[move.end].night <= IMPROVEMENT_SHOWN
         searches.append((requests if move.trial.size > 0 or is_recent else [], losses))
     endings.follow_machines(until=timeline.last)
-    answer.requests += endings.requests
+    answer.requests, answer.lifted = answer.requests + endings.requests, endings.lifted
     for requests, losses in searches:
         if not any(loss.span.searching and loss.finding.ending for loss in losses):
             answer.requests += requests
@@ -84,9 +85,9 @@ def _search(
         return [replace(whole, searching=True)], None, [Request("list", trial.old, trial.new)]
     if not commits:
         return [replace(whole, conclusion=_why_unsearched(timeline, move))], None, []
-    suspects, is_loss = set(evidence.culprits), trial.size > 0
+    suspects, is_loss = evidence.suspects("regression"), trial.size > 0
     if standing and not is_loss:
-        suspects = {commit.commit for commit in commits for loss in standing if commit.reverts(loss.span.new)}
+        suspects = frozenset(one.commit for one in commits for loss in standing if one.reverts(loss.span.new))
     likely = [build for build in timeline.builds[max(move.onset - 1, 0) : move.onset + 1] if build]
     floor = (
         0

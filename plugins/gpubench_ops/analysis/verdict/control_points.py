@@ -3,13 +3,14 @@
 When the control moves on, the old and the new one have run side by side, so their values join up without a step.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from gpubench_ops.analysis.scale import Scale, worse_sign
 from gpubench_ops.analysis.scatter import LARGEST
-from gpubench_ops.analysis.verdict.moves import Code
+from gpubench_ops.analysis.verdict.moves import Code, Lift
 from gpubench_ops.analysis.verdict.trials import Trial
 
 _SURE_ERRORS = 3  # two builds that are nearer than this many standard errors count as alike
@@ -34,17 +35,29 @@ def _apart(trial: Trial, scale: Scale) -> float:
     return float(worse_sign(trial.metric.better) * (new - old))
 
 
-def control_points(code: Code, scale: Scale) -> list[ControlPoint]:
+def control_points(code: Code, scale: Scale, lifted: Sequence[Lift]) -> list[ControlPoint]:
     timeline, points = code.timeline, list[ControlPoint]()
     moves = {i: move for move in code.moves if not move.of_machine for i in range(move.onset, move.end + 1)}
     levels, level, baseline = dict[str | None, float](), 0.0, ""
+    placed = {*timeline.builds, *timeline.controls}  # the builds whose level holds on the present machine
     for index, (night, build) in enumerate(zip(timeline.nights, timeline.builds, strict=True)):
+        for lift in (lift for lift in lifted if lift.index == index):
+            level -= (cost := _apart(lift.cost, scale))
+            levels.update(
+                {held: levels[held] - cost for held in levels.keys() & timeline.builds[lift.first : index]}
+            )
+        if timeline.is_new_machine(index):
+            placed = set(timeline.builds[index - 1 :])
         trial, move = timeline.against_control(index), moves.get(index)
         is_paired, reference = bool(trial and trial.differences), levels.get(timeline.controls[index], level)
         if move and (index == move.end or not is_paired):
             before = levels.setdefault(move.trial.old, points[-1].own_level if points else 0)
             level = before + _apart(move.trial, scale)
         elif trial and is_paired:
+            # A new machine may treat an older control differently, so its level is taken anew from last night's.
+            if trial.old not in placed and abs(reference + _apart(trial, scale) - level) > trial.sought:
+                reference = levels[trial.old] = level - _apart(trial, scale)
+            placed.add(trial.old)
             level = reference + _apart(trial, scale)
             # Creep that no one night shows adds up against the baseline. More is a step, or a new machine's work.
             creep = _apart(timeline.trials.of(baseline, trial.new), scale) if baseline != trial.old else 0

@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from gpubench_ops.analysis.scale import percent_change
 from gpubench_ops.analysis.sequential import log_odds
+from gpubench_ops.analysis.verdict.acceptance import with_acceptance
 from gpubench_ops.analysis.verdict.evidence import Changes
 from gpubench_ops.analysis.verdict.findings import Ending, Finding, Gain, Request, Resolution
+from gpubench_ops.analysis.verdict.moves import Lift
 from gpubench_ops.analysis.verdict.search import Span
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.analysis.verdict.trials import Trial
@@ -29,6 +31,7 @@ class Shortfall:
     span: Span
     finding: Finding
     under: "Sequence[Shortfall]"  # those that stood when it came
+    cost: Trial  # the latest measure of it
 
 
 class Rise(NamedTuple):
@@ -66,6 +69,7 @@ class Endings:
     scatter: Callable[[int], float]  # between builds, as it was known before a night
     losses: list[Shortfall] = field(default_factory=list)
     requests: list[Request] = field(default_factory=list)
+    lifted: list[Lift] = field(default_factory=list)
     _followed: int = 0  # the last night whose machine has been asked
 
     @property
@@ -77,7 +81,7 @@ class Endings:
         return [loss for loss in self.standing if not loss.finding.acceptance]
 
     def add(self, span: Span, finding: Finding) -> Shortfall:
-        self.losses.append(Shortfall(span, finding, self.standing))
+        self.losses.append(Shortfall(span, finding, self.standing, span.trial))
         return self.losses[-1]
 
     def follow_machines(self, until: int) -> None:
@@ -95,6 +99,9 @@ class Endings:
                     ):
                         how = f"by {_upgrade(timeline.changes(index))}, where the commit costs nothing"
                         self._end([loss], index, "fixed", how)
+                        self.lifted.append(
+                            Lift(timeline.index(loss.finding.first_bad.night), index, loss.cost)
+                        )
                 except _Undecided as undecided:
                     if (
                         machine == timeline.machine_now == timeline.machines[-1]
@@ -138,7 +145,7 @@ class Endings:
             )
         elif is_gone is False:
             given_back = percent_change(trial.change.new or 0, trial.change.old or 0)
-            loss.finding = replace(loss.finding, change=trial.change, revert_pct=abs(given_back))
+            self._measured(loss, trial, revert_pct=abs(given_back))
         elif rise.span.is_culprit and rise.span.new.reverts(culprit):
             self._end([loss], rise.first, "fixed", f"{by}, which gains against its parent")
         else:
@@ -157,7 +164,7 @@ class Endings:
         """Ends these regressions if the series is at its baseline again, less what is accepted."""
         first, timeline = self._baseline(), self.timeline
         accepted = [loss for loss in self.standing if loss.finding.acceptance]
-        since = [loss.span.trial for loss in accepted if self.losses.index(loss) > self.losses.index(first)]
+        since = [loss.cost for loss in accepted if self.losses.index(loss) > self.losses.index(first)]
         build = str(timeline.builds[rise.end]) if rise.is_last else rise.span.new.build
         trial, smallest = timeline.trials.of(first.span.old.build, build), min(self.open, key=_size)
         is_back = self._is_gone(trial, smallest, since)
@@ -202,6 +209,11 @@ class Endings:
         )
         return True
 
+    def _measured(self, loss: Shortfall, cost: Trial, revert_pct: float | None = None) -> None:
+        """What has shrunk may be within an acceptance that its first size was beyond."""
+        finding = replace(loss.finding, change=cost.change, revert_pct=revert_pct)
+        loss.cost, loss.finding = cost, with_acceptance(finding, self.timeline.evidence)
+
     def _end(self, losses: Sequence[Shortfall], index: int, resolution: Resolution, how: str) -> None:
         ending = Ending(self.timeline.nights[index].night, resolution, how)
         for loss in losses:
@@ -216,7 +228,7 @@ class Endings:
         if standing and standing.differences:
             said += f", and the series now stands at {standing.change.change_pct:+.1f}% against its baseline"
             if self.standing == [loss] and loss.finding.revert_pct is None and standing.direction > 0:
-                loss.finding = replace(loss.finding, change=standing.change)
+                self._measured(loss, standing)
         loss.finding = replace(loss.finding, gain=Gain(self.timeline.nights[rise.first].night, said))
 
 

@@ -59,7 +59,9 @@ class Evidence:
     ranges: Ranges = field(default_factory=dict)
     # A commit, and a later build, to the build without that commit. None where it does not revert cleanly.
     reverts: Mapping[tuple[str, str], str | None] = field(default_factory=dict)
-    culprits: frozenset[str] = frozenset()  # proven on any series
+    culprits: frozenset[tuple[str, str]] = (
+        frozenset()
+    )  # proven on any series: the kind of finding, the commit
     # Names the host's other environments in which two builds made no such change, in percent, or did not fail.
     spared: Callable[[tuple[str, str], float | None], Sequence[str]] = lambda builds, change_pct: ()
     runs_old_builds: bool = False
@@ -86,6 +88,10 @@ class Evidence:
 
     def build(self, night: Night) -> str | None:
         return self.fingerprints[night.fingerprint_id].get("build")
+
+    def suspects(self, kind: str) -> frozenset[str]:
+        """A commit that crashes one series is no likelier than any other to have slowed this one."""
+        return frozenset(commit for of, commit in self.culprits if of == kind)
 
     def reruns(self, night: Night) -> list[Night]:
         """Returns the processes of a night's build that were run again afterwards."""

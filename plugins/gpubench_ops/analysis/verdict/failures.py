@@ -195,7 +195,7 @@ def _with_cause(
         return replace(
             finding, bisection=bisection.replace(conclusion="there is no git history to search")
         ), False
-    search = FailureSearch(commits, trials, symptom, evidence.ranges, evidence.culprits).run()
+    search = FailureSearch(commits, trials, symptom, evidence.ranges, evidence.suspects("failure")).run()
     wanted += filter(None, [search.request])
     proof, ends = search.bisection.culprit, search.bisection.narrowed or (old, new)
     culprit = proof or (search.suspect if search.request else None)

@@ -24,7 +24,7 @@ from gpubench_ops.analysis.verdict.history import (
     Shift,
     Suspicion,
 )
-from gpubench_ops.analysis.verdict.moves import PATIENCE, Code
+from gpubench_ops.analysis.verdict.moves import PATIENCE, Code, Lift
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.analysis.verdict.trials import UNCHANGED
 from gpubench_ops.records.change import Observation
@@ -58,7 +58,7 @@ class _Machine:
             observed=[
                 Observation(self._taken_out(p.value, p.level), timeline.nights[p.at].night) for p in points
             ],
-            code=[point.level for point in points],
+            code=[max(point.level, point.own_level) for point in points],
             upgrades=frozenset(filter(self._is_upgrade, range(1, len(points)))),
             fresh_runs=self._fresh_runs,
             has_changed=lambda first, now: bool(self._unpaired(self._changes(first, now).keys(), first)),
@@ -218,12 +218,12 @@ class _Machine:
         )
 
 
-def ask_the_machine(code: Code) -> Answer:
+def ask_the_machine(code: Code, lifted: Sequence[Lift]) -> Answer:
     timeline, answer = code.timeline, Answer()
     evidence = timeline.evidence
     values = [night.value for night in evidence.points] + [pair.old.value for pair in evidence.pairs]
     scale = Scale.of(np.array([value for value in values if value is not None]))
-    machine = _Machine(timeline, scale, control_points(code, scale))
+    machine = _Machine(timeline, scale, control_points(code, scale, lifted))
     reading, last = Reading(machine.history).read(), len(machine.points) - 1
     suspicion = reading.suspicion(thorough=evidence.thorough)
     if suspicion and isinstance(check := machine.cleared(suspicion.first, last, suspicion.size), Request):

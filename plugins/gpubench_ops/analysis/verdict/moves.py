@@ -28,6 +28,15 @@ class Move:
 
 
 @dataclass(frozen=True)
+class Lift:
+    """A commit that cost from night `first` and, on the new machine of night `index`, no longer does."""
+
+    first: int
+    index: int
+    cost: Trial
+
+
+@dataclass(frozen=True)
 class Doubt:
     """Two builds that differ by so little that builds may do so for no reason."""
 

@@ -26,7 +26,7 @@ def against_the_baseline(code: Code, index: int) -> Trial | None:
     own = code.timeline.against_control(index)
     if not (own and own.differences) or code.positions.get(own.old, index) >= code.floor:
         return own if own and own.differences else None
-    link = code.timeline.trials.of(own.old, code.baseline or "")
+    link = code.timeline.trials.of(own.old, code.baseline or "", own.machine)
     return (
         replace(own, old=link.new, pairs=_scaled(own, _factor(link)), step=None) if link.differences else None
     )

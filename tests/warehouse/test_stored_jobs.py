@@ -78,7 +78,7 @@ def test_todays_results_and_plans_keep_their_meaning(warehouse, change_defaults,
 
 _NEW_FIELDS = {
     "gpu": {"members", "allows_a_desktop"},
-    "revision": {"parent": True, "source": {"project"}},
+    "revision": {"parent": True, "merged": True, "source": {"project"}},
     "environment": {"programs": True, "recipe": {"command": True, "source": {"project"}}},
 }
 

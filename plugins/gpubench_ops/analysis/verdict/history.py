@@ -68,14 +68,11 @@ class History:
     code: Sequence[float]  # how much worse each night's build was measured to be than the first
     upgrades: frozenset[int]  # where something changed that would explain a step
     fresh_runs: Callable[[int], Sequence[float]]
-    has_changed: Callable[
-        [int, int], bool
-    ]  # anything that pairs do not account for, from one point to another
+    changed: Callable[[int, int], set[str]]  # what pairs do not account for, from one point to another
     is_undone: Callable[[Shift, int], bool]  # what changed at a shift is as it was before, at a point
     is_accepted: Callable[[Shift], bool]
-    stored: Mapping[
-        int, tuple[int, float]
-    ]  # an earlier release's steps, by where it found them: first point, size
+    # An earlier release's steps, by where it found them: the first point, and the size.
+    stored: Mapping[int, tuple[int, float]]
 
     def noise(self, before: int) -> float:
         return night_noise(self.observed[:before], self.metric).deviation
@@ -224,7 +221,7 @@ class Reading:
             ]
             values = [one.value or 0 for one in history.observed[first : now + 1]]
             values[-1] = statistics.median([values[-1], *history.fresh_runs(now)])
-            if history.has_changed(first, now) and all(
+            if history.changed(first, now) and all(
                 than and sign * (value - than) / abs(than) > PROVISIONAL_PCT / 100
                 for value in values
                 for than in (earlier[-1], statistics.median(earlier))
@@ -288,7 +285,7 @@ class Reading:
             return False
         if history.values[now] - shift.baseline > shift.size / 2:
             shift.provisional = shift.basis == "far worse" and now - shift.first + 1 < LATER_POINTS
-        elif not history.has_changed(now, now):
+        elif not history.changed(now, now) - {"build"}:
             self.shifts.pop()
             self.start = shift.level_start
             for earlier in self.shifts:

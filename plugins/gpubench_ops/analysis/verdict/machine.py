@@ -61,7 +61,7 @@ class _Machine:
             code=[max(point.level, point.own_level) for point in points],
             upgrades=frozenset(filter(self._is_upgrade, range(1, len(points)))),
             fresh_runs=self._fresh_runs,
-            has_changed=lambda first, now: bool(self._unpaired(self._changes(first, now).keys(), first)),
+            changed=lambda first, now: self._unpaired(self._changes(first, now).keys(), first),
             is_undone=self._is_undone,
             is_accepted=lambda shift: bool(evidence.acceptances and self._named(shift, True).acceptance),
             stored=self._stored(),

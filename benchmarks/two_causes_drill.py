@@ -77,9 +77,9 @@ def two_commits(lab: Lab) -> Iterator[bool]:
     say("\nA is accepted, and a night later it is reverted.")
     if alert and alert.state == "open":
         lab.accept(alert)
-    messages = nights(lab, 1)
+    yield target("accepting sends nothing", not nights(lab, 1))
     lab.git("revert", "--no-edit", a)
-    messages += nights(lab, 2)
+    messages = nights(lab, 2)
     alarms = [one["title"] for one in messages if one["type"] != "info"]
     yield target(
         f"B alone is open, and no alarm is sent: {alarms}", culprits(lab.alerts()) == [b] and not alarms

@@ -216,3 +216,7 @@ def test_the_band_follows_the_levels_and_covers_gaps():
     assert 180 < sum(low <= v <= high for v, (_, low, high) in zip(values, band[1:-1], strict=True)) < 200
     assert noise_band([]) == []
     assert noise_band([0.0, 0.0]) == [(0, 0, 0)] * 2
+
+
+def test_a_dip_on_the_night_of_an_upgrade_does_not_lend_its_weight_to_the_next_night():
+    assert not standing([1057, 1020, 684, 928], kernel=["6.8", "6.8", "6.9", "6.9"])

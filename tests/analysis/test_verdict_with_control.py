@@ -307,3 +307,17 @@ def test_only_a_commit_that_slows_another_series_is_suspected_of_slowing_this_on
         series.night(investigate=False)
     (found,) = judge(replace(series.evidence(), culprits=frozenset({(kind, culprit)}))).findings
     assert (found.culprit, found.verified) == (culprit if suspected else None, False)
+
+
+@pytest.mark.parametrize("rewritten", [False, True])
+def test_half_of_an_accepted_loss_given_back_is_no_news_of_a_later_one(series, rewritten):
+    first = series.push(0.8)
+    series.night()
+    second = series.push(0.9)
+    series.rewritten |= {second} if rewritten else set()
+    series.night()
+    series.fix(first, left=0.9)
+    series.quiet(2)
+    series.accept(first)
+    accepted, later = series.quiet(2).findings
+    assert (bool(accepted.acceptance), accepted.over, later.over, later.gain) == (True, None, None, None)

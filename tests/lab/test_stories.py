@@ -57,6 +57,13 @@ def test_a_gain_that_fixes_neither_of_two_losses_is_told_once(lab, told):
     assert "now stands at -1" in gain.body or "now stands at -2" in gain.body
 
 
+def test_accepting_the_half_mended_loss_neither_ends_the_other_nor_tells_the_gain_again(lab, told):
+    count = len(told(stories.half_of_the_first_of_two_losses_is_given_back))
+    lab.triage(min(regressions(lab), key=lambda alert: alert.id), "accept")
+    lab.quiet_nights(2)
+    assert (len(lab.world.messages), states(lab)) == (count, ["accepted", "open"])
+
+
 def test_good_news_pages_nobody(lab, told):
     _, _, news = told(stories.the_first_of_two_losses_is_fixed_under_another_title)
     assert (news.severity, states(lab)[1]) == ("info", "open")

@@ -164,7 +164,12 @@ class Endings:
         """Ends these regressions if the series is at its baseline again, less what is accepted."""
         first, timeline = self._baseline(), self.timeline
         accepted = [loss for loss in self.standing if loss.finding.acceptance]
-        since = [loss.cost for loss in accepted if self.losses.index(loss) > self.losses.index(first)]
+        since = list[Trial]()  # what the accepted losses have added to the baseline, or given back
+        for loss in accepted:
+            if self.losses.index(loss) > self.losses.index(first):
+                since.append(loss.cost)
+            elif loss.cost is not loss.span.trial:
+                since += [loss.cost, timeline.trials.of(loss.span.new.build, loss.span.old.build)]
         build = str(timeline.builds[rise.end]) if rise.is_last else rise.span.new.build
         trial, smallest = timeline.trials.of(first.span.old.build, build), min(self.open, key=_size)
         is_back = self._is_gone(trial, smallest, since)
@@ -220,9 +225,13 @@ class Endings:
             loss.finding = replace(loss.finding, ending=ending, gain=None, revert_pct=None)
 
     def _note_gain(self, rise: Rise, standing: Trial | None) -> None:
-        """Notes a gain on one regression alone, so that it is told once: the one whose cost fell most."""
+        """Notes a gain on one regression alone, so that it is told once: the one whose cost fell most.
+
+        An accepted one counts too, or else accepting it would pass its gain on to another.
+        """
         loss = min(
-            self.open, key=lambda one: _pct(one.finding) / (abs(one.span.trial.change.change_pct or 0) or 1)
+            self.standing,
+            key=lambda one: _pct(one.finding) / (abs(one.span.trial.change.change_pct or 0) or 1),
         )
         said = f"{_name(rise.span)} gains {abs(rise.span.trial.change.change_pct or 0):.1f}%"
         if standing and standing.differences:

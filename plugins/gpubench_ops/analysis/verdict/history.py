@@ -153,7 +153,9 @@ class Reading:
         if len(moves) > 4 and abs(size) * math.sqrt(now + 1 - first) < 2 * moves[len(moves) // 2]:
             return False  # about two standard errors: the test would only take longer to say so
         # One far worse night must not lend its weight to ordinary ones.
-        alike = [history.observed[i] for i in range(first, now + 1) if self._share(i, first, now) < 2.5]
+        shares = {index: self._share(index, first, now) for index in range(first, now + 1)}
+        most = max(2.5 * statistics.median_low(shares.values()), 1)
+        alike = [history.observed[index] for index, share in shares.items() if share <= most]
         change = history.change(self.start, first, alike, alpha)
         return change.outcome == ("worse" if size > 0 else "better")
 

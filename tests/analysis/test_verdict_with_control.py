@@ -321,3 +321,11 @@ def test_half_of_an_accepted_loss_given_back_is_no_news_of_a_later_one(series, r
     series.accept(first)
     accepted, later = series.quiet(2).findings
     assert (bool(accepted.acceptance), accepted.over, later.over, later.gain) == (True, None, None, None)
+
+
+def test_a_driver_is_not_blamed_for_a_crash_until_the_old_build_has_run_on_it(series):
+    series.driver = "2"
+    series.push(fails=Status.CRASHED)
+    series.verdict.outlook = None
+    (found,) = series.night(investigate=False).findings
+    assert (found.kind, found.cause) == ("failure", "unknown")

@@ -183,9 +183,11 @@ def _with_cause(
             said = f"{finding.evidence}; the same builds did no such thing in {', '.join(spared)}"
             return replace(finding, cause="unknown", evidence=said), False
         return finding, False
-    if after in ("good", "skip") or not (before and after):
-        wanted += [Request("check", old, new)] * (after not in ("good", "skip"))
+    if after in ("good", "skip"):
         return cleared, after == "good"
+    if not (before and after):  # until the old build has run, it may be the code as well as the machine
+        wanted.append(Request("check", old, new))
+        return replace(finding, cause="unknown"), False
     bisection, commits = Bisection(case="", good=old, bad=new), evidence.ranges.get((old, new))
     finding = replace(finding, cause="code", by_experiment=True, bisection=bisection)
     if commits is None:

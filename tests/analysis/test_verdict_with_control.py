@@ -329,3 +329,13 @@ def test_a_driver_is_not_blamed_for_a_crash_until_the_old_build_has_run_on_it(se
     series.verdict.outlook = None
     (found,) = series.night(investigate=False).findings
     assert (found.kind, found.cause) == ("failure", "unknown")
+
+
+def test_a_crash_by_chance_on_a_drivers_night_does_not_take_the_blame_for_the_next_commit(series):
+    series.driver, build = "2", series.commits[-1].build
+    series.night()
+    processes = series.evidence().processes
+    processes[-1] = processes[-1]._replace(status=Status.CRASHED, value=None)
+    culprit = series.push(fails=Status.CRASHED)
+    (found,) = series.night().findings
+    assert (found.cause, found.culprit, found.builds) == ("code", culprit, (build, culprit))

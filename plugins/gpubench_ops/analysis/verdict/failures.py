@@ -160,6 +160,20 @@ def _finding(
     )
 
 
+def _was_chance(evidence: Evidence, finding: Finding, symptom: Symptom, requests: list[Request]) -> bool:
+    """Tells whether the first build that failed goes on to run well beside a later one that does not."""
+    build = evidence.fingerprints[finding.first_bad.fingerprint_id].get("build")
+    later = [p for p in evidence.pairs if p.night > finding.first_bad.night and p.old_build == build]
+    new = next((p.new_build for p in later if p.old.value is not None and p.new.value is None), None)
+    if not (build and new):
+        return False
+    pairs = [pair for pair in later if pair.new_build == new]
+    before, after = (symptom.mark(side, PROBE) for side in ([p.old for p in pairs], [p.new for p in pairs]))
+    if not (before or finding.over) and after in ("bad", None):
+        requests.append(Request("check", build, new))
+    return before == "good" and after != "good"
+
+
 def _with_cause(
     evidence: Evidence, finding: Finding, symptom: Symptom, requests: list[Request]
 ) -> tuple[Finding, bool]:
@@ -168,7 +182,7 @@ def _with_cause(
     Also tells whether that one turns out to be good.
     """
     if "build" not in finding.changed:
-        return finding, False
+        return finding, _was_chance(evidence, finding, symptom, requests)
     (old, new), wanted = finding.changed["build"], [] if finding.over else requests
     pairs = [(pair, 0) for pair in evidence.pairs if finding.first_bad.night <= pair.night]
     trials = Trials(pairs, evidence.metric, evidence.min_change)

@@ -179,9 +179,9 @@ class Reading:
                 continue
             typical = Observation(statistics.median(fresh), history.observed[now].night)
             if history.change(self.start, first, [typical], _STEP_ALPHA).outcome == "worse":
-                # Somebody else may have had the machine all night, but that changes nothing that repeats exactly.
-                is_exact = history.metric.repeats_exactly
-                return replace(self._shift(first, now), basis="fresh runs", provisional=not is_exact)
+                # Somebody else may have had the machine all night, but takes none of a process's own memory.
+                is_sure = history.metric.repeats_exactly or history.metric.quantity == "memory"
+                return replace(self._shift(first, now), basis="fresh runs", provisional=not is_sure)
         return None
 
     def _after_an_earlier_upgrade(self, shift: Shift) -> Shift:

@@ -92,9 +92,17 @@ def _key(member: AlertMember) -> str:
     return str(member.series_id or member.case)
 
 
-def _as_it_stands(alert: Alert, told: Told) -> Told:
+def told_of(alert: Alert) -> Told:
+    return Told.model_validate(alert.told or {})
+
+
+def _to_tell(alert: Alert) -> list[AlertMember]:
     """Imported history raises alerts but no messages, so only members that were measured here count."""
-    members = [member for member in alert.members if member.is_open and not member.imported]
+    return [member for member in alert.members if member.is_open and not member.imported]
+
+
+def _as_it_stands(alert: Alert, told: Told) -> Told:
+    members = _to_tell(alert)
     bisection = bisection_of(alert) if alert.cause != "code" else None
     commit = alert.culprit or (bisection and bisection.culprit and bisection.culprit.commit)
     return Told(
@@ -109,7 +117,7 @@ def _as_it_stands(alert: Alert, told: Told) -> Told:
 
 def note_as_seen(alert: Alert) -> None:
     """Somebody who accepts an alert, or takes that back, needs no message about it."""
-    alert.told = _as_it_stands(alert, Told.model_validate(alert.told or {})).model_dump(mode="json")
+    alert.told = _as_it_stands(alert, told_of(alert)).model_dump(mode="json")
 
 
 def _news(alert: Alert, told: Told, now: Told) -> _News | None:
@@ -119,7 +127,7 @@ def _news(alert: Alert, told: Told, now: Told) -> _News | None:
         )
         is_old_gain = alert.kind == "improvement" and now.state == ACCEPTED
         return _News(f"{_ENDS[now.state]}: ", is_good=True) if is_news and not is_old_gain else None
-    members = [member for member in alert.members if member.is_open and not member.imported]
+    members = _to_tell(alert)
     if told.state != OPEN:
         title = (
             "Beyond what was accepted: " if told.state == ACCEPTED else "Open again: " * bool(told.messages)
@@ -148,7 +156,7 @@ def _news(alert: Alert, told: Told, now: Told) -> _News | None:
 
 
 def _announce_alert(session: Session, alert: Alert, settings: AlertSettings) -> None:
-    told = Told.model_validate(alert.told or {})
+    told = told_of(alert)
     now = _as_it_stands(alert, told)
     if not (news := _news(alert, told, now)):
         return

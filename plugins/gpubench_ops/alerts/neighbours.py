@@ -67,26 +67,25 @@ def did_not_move(
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Returns the other environments, and the other settings in its own, that pairs show a commit to have spared."""
     own = session.get_one(Series, lead.series_id)
-    others = [series for series in _same_test(session, own) if series.nightly and series.id not in moved]
-    if not (others and lead.rerunnable):
+    if not lead.rerunnable:
         return (), ()
-    measured, fingerprints = read_measured(session, [series.id for series in others])
-    environments, settings = set(), set()
-    for series in others:
-        evidence = Evidence(
-            metric_of(point_of(series)), fingerprints=fingerprints, **vars(measured[series.id])
-        )
-        is_beside = (series.gpu, series.environment_label) == (own.gpu, own.environment_label)
-        if (series.params == own.params) != is_beside and _is_same(evidence, lead):
-            differing = (
-                name
-                for name in {*own.params, *series.params}
-                if own.params.get(name) != series.params.get(name)
-            )
-            if is_beside:
-                settings.add(
-                    params_label({name: series.params.get(name, default_of(name)) for name in differing})
-                )
-            else:
-                environments.add(series.environment_label)
+    others = [series for series in _same_test(session, own) if series.nightly and series.id not in moved]
+    place = own.gpu, own.environment_label
+    elsewhere = [s for s in others if s.params == own.params and (s.gpu, s.environment_label) != place]
+    beside = [s for s in others if s.params != own.params and (s.gpu, s.environment_label) == place]
+    if not (elsewhere or beside):
+        return (), ()
+    measured, fingerprints = read_measured(session, [series.id for series in (*elsewhere, *beside)])
+
+    def held(series: Series) -> bool:
+        metric = metric_of(point_of(series))
+        return _is_same(Evidence(metric, fingerprints=fingerprints, **vars(measured[series.id])), lead)
+
+    environments = {series.environment_label for series in filter(held, elsewhere)}
+    settings = {_differing_settings(series, own) for series in filter(held, beside)}
     return tuple(sorted(environments)), tuple(sorted(settings))
+
+
+def _differing_settings(series: Series, own: Series) -> str:
+    names = (name for name in own.params | series.params if own.params.get(name) != series.params.get(name))
+    return params_label({name: series.params.get(name, default_of(name)) for name in names})

@@ -5,7 +5,7 @@ from datetime import date
 
 from sqlalchemy.orm import Session
 
-from gpubench_ops.alerts.announcing import Told
+from gpubench_ops.alerts.announcing import told_of
 from gpubench_ops.alerts.lifecycle import STALE, WITHDRAWN, Span, alert_of, began_within, open_alert, span_of
 from gpubench_ops.analysis.verdict import Verdict
 from gpubench_ops.analysis.verdict.commits import IMPROVEMENT_SHOWN
@@ -98,7 +98,7 @@ def _lapse(member: AlertMember, nights: Sequence[Night]) -> None:
     A gain that an earlier release proved is no less true for lying under a regression, so it stays for its time.
     """
     alert, tonight = member.alert, nights[-1].night if nights else date.min
-    is_carried = member.first_bad_date <= Told.model_validate(alert.told or {}).gains_until
+    is_carried = member.first_bad_date <= told_of(alert).gains_until
     if alert.kind == "improvement" and member.rerunnable and is_carried and not member.lapsed:
         if tonight > (end := member.first_bad_date + IMPROVEMENT_SHOWN):
             member.resolved_date, member.resolution = end, "recovered"
@@ -122,10 +122,8 @@ def _file(session: Session, series: Series, member: AlertMember, finding: Findin
         member.resolved_date, member.resolution, member.ended_by = finding.ending or (None, None, None)
         member.acceptance_id = finding.acceptance
         return former
-    if (
-        former and hold and member.verified and not finding.culprit
-    ):  # a proof stands until it has been run again
-        return former
+    if former and hold and member.verified and not finding.culprit:
+        return former  # a proof stands until it has been run again
     with session.no_autoflush:
         alert = _alert_for(session, series, member, finding)
         if hold and (alert is not former or member.verified != finding.verified):

@@ -193,10 +193,7 @@ def _with_cause(
             cleared, evidence=f"{finding.evidence}; the last good build fails too", by_experiment=True
         ), False
     if before == "skip" or not (evidence.runs_old_builds and evidence.is_live):
-        if finding.cause == "code" and (spared := evidence.spared((old, new), None)):
-            said = f"{finding.evidence}; the same builds did no such thing in {', '.join(spared)}"
-            return replace(finding, cause="unknown", evidence=said), False
-        return finding, False
+        return finding.unless_contradicted(evidence), False
     if after in ("good", "skip"):
         return cleared, after == "good"
     if not (before and after):  # until the old build has run, it may be the code as well as the machine

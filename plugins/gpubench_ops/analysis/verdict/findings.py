@@ -1,11 +1,11 @@
 """The parts of a verdict."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import Literal, NamedTuple
 
 from gpubench_ops.analysis.attribution import Cause
-from gpubench_ops.analysis.verdict.evidence import Changes
+from gpubench_ops.analysis.verdict.evidence import Changes, Evidence
 from gpubench_ops.records.bisection import Bisection
 from gpubench_ops.records.change import Change
 from gpubench_ops.records.history import Night
@@ -91,6 +91,14 @@ class Finding:
     def machine(self) -> dict[str, str]:
         """The machine's new fields, unless the code is at fault."""
         return {k: new for k, (_, new) in self.changed.items() if k != "build" and self.cause != "code"}
+
+    def unless_contradicted(self, evidence: Evidence) -> "Finding":
+        """Takes the blame off the code if the same builds did no harm in another environment."""
+        size = self.change.change_pct if self.change else None
+        if self.cause != "code" or not (spared := evidence.spared(self.changed["build"], size)):
+            return self
+        said = f"{self.evidence}; the same builds did no such thing in {', '.join(spared)}"
+        return replace(self, cause="unknown", evidence=said)
 
 
 @dataclass

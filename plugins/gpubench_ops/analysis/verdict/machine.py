@@ -63,7 +63,7 @@ class _Machine:
             fresh_runs=self._fresh_runs,
             changed=lambda first, now: self._unpaired(self._changes(first, now).keys(), first),
             is_undone=self._is_undone,
-            is_accepted=lambda shift: bool(evidence.acceptances and self._named(shift, True).acceptance),
+            is_accepted=self._is_accepted,
             stored=self._stored(),
         )
 
@@ -169,10 +169,13 @@ class _Machine:
             said = f"; {paired if is_cleared else 'no older build could be run'}{said}"
         kind: Kind = "regression" if shift.size > 0 else "improvement"
         before = timeline.nights[self.points[first - 1].at]
-        finding = Finding(
+        return Finding(
             kind, night, before, said, cause, changed, by_experiment=is_cleared and "build" in changed
         )
-        return with_acceptance(finding, timeline.evidence)
+
+    def _is_accepted(self, shift: Shift) -> bool:
+        evidence = self.timeline.evidence
+        return bool(evidence.acceptances and with_acceptance(self._named(shift, True), evidence).acceptance)
 
     def finding(self, reading: Reading, shift: Shift, is_cleared: bool) -> Finding:
         named, evidence, new = self._named(shift, is_cleared), self.timeline.evidence, reading.latest(shift)
@@ -184,9 +187,7 @@ class _Machine:
             basis = f"over {PROVISIONAL_PCT}% worse, on a night when something changed"
         elif shift.basis == "fresh runs" and len(new) == 1:
             basis = f"{len(self._fresh_runs(shift.first))} fresh runs against the earlier nights"
-        said, cause = "history alone: " * bool(named.builds) + basis + named.evidence, named.cause
-        if cause == "code" and (spared := evidence.spared(named.changed["build"], change.change_pct)):
-            said, cause = f"{said}; the same builds did no such thing in {', '.join(spared)}", "unknown"
+        said = "history alone: " * bool(named.builds) + basis + named.evidence
         gain = None
         if shift.gain is not None and shift.over is None:
             night = self.timeline.nights[self.points[shift.gain].at].night
@@ -196,11 +197,14 @@ class _Machine:
                 f"a gain on {night}, and the series now stands at {now.change_pct:+.1f}% against its baseline",
             )
         measured = replace(
-            named, evidence=said, cause=cause, change=change, provisional=shift.provisional, gain=gain
-        )
-        return with_acceptance(
-            with_stored_ending(replace(measured, ending=self._ending(shift)), evidence), evidence
-        )
+            named,
+            evidence=said,
+            change=change,
+            provisional=shift.provisional,
+            gain=gain,
+            ending=self._ending(shift),
+        ).unless_contradicted(evidence)
+        return with_acceptance(with_stored_ending(measured, evidence), evidence)
 
     def _ending(self, shift: Shift) -> Ending | None:
         if shift.over is None:

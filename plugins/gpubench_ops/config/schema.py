@@ -175,6 +175,12 @@ class RetentionConfig(Record):
     builds_days: int = Field(30, ge=1)
 
 
+class SiteConfig(Record):
+    title: str | None = None
+    introduction: str = ""
+    hosts: dict[str, str] = {}  # public names, also for hosts that only imports know
+
+
 class Config(Record):
     hosts: dict[Name, HostConfig] = Field(min_length=1)
     sources: dict[Name, SourceConfig] = {}
@@ -185,6 +191,7 @@ class Config(Record):
     timezone: str = "UTC"
     alerts: AlertSettings = AlertSettings()
     retention: RetentionConfig = RetentionConfig()
+    site: SiteConfig = SiteConfig()
 
     @field_validator("timezone")
     @classmethod

@@ -3,17 +3,26 @@
 import argparse
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
+
+from gpubench_ops.errors import InputError
 
 if TYPE_CHECKING:
     from gpubench_ops.config import Config
     from gpubench_ops.config.alert_settings import AlertSettings
     from gpubench_ops.warehouse import Warehouse
 
-FINE, FOUND_A_PROBLEM, BAD_INPUT = 0, 1, 2
+FINE, FOUND_A_PROBLEM, BAD_INPUT, CANNOT_TELL = 0, 1, 2, 3
+
+
+def refuse_unused(arguments: argparse.Namespace, names: Iterable[str], why: str) -> None:
+    """Raises InputError if one of these options was given. `why` goes on from the option's name."""
+    for name in names:
+        if (value := getattr(arguments, name)) is not None and value is not False and value != []:
+            raise InputError(f"--{'suite' if name == 'suites' else name.replace('_', '-')} {why}")
 
 
 class Context:

@@ -179,6 +179,7 @@ class SiteConfig(Record):
     title: str | None = None
     introduction: str = ""
     hosts: dict[str, str] = {}  # public names, also for hosts that only imports know
+    parameters: tuple[str, ...] = ()  # those whose text may be published, besides llama.cpp's own settings
 
 
 class Config(Record):

@@ -13,13 +13,10 @@ x-shared-settings: &shared-settings
   AIRFLOW__CORE__LOAD_EXAMPLES: "False"
   AIRFLOW__EDGE__API_URL: http://api-server:8080/edge_worker/v1/rpcapi
   AIRFLOW__EDGE__HEARTBEAT_INTERVAL: "10"
+  AIRFLOW__WORKERS__EXECUTION_API_TIMEOUT: "60"  # the usual 5 s is too short on a busy machine
 
-x-config: &config
-  type: bind
-  source: ./config
-  target: /etc/gpubench
-  read_only: true
-  bind: {create_host_path: false}
+# `z` lets containers read it under SELinux. Compose drops that label from a mount with `create_host_path: false`.
+x-config: &config ./config:/etc/gpubench:ro,z
 
 x-service: &service
   restart: unless-stopped
@@ -65,6 +62,8 @@ x-worker: &worker
   # In /dev/shm, no pid file outlives a killed worker.
   command: [airflow, edge, worker, --queues, "${GPUBENCH_QUEUE:-gpu}", --edge-hostname, "${GPUBENCH_QUEUE:-gpu}", --pid, /dev/shm/edge-worker.pid]
   pid: host  # the driver reports memory by the host's process ids
+  # Host process ids need this under SELinux, and it spares the host's models and locks a new label.
+  security_opt: [label=disable]
   stop_grace_period: 1m
   environment: *shared-settings
   volumes:
@@ -92,7 +91,7 @@ services:
       WAREHOUSE_PASSWORD: ${WAREHOUSE_PASSWORD:?run include/compose/make-env.sh}
     volumes:
       - postgres:/var/lib/postgresql/data
-      - ./include/compose/warehouse.sql:/docker-entrypoint-initdb.d/warehouse.sql:ro
+      - ./include/compose/warehouse.sql:/docker-entrypoint-initdb.d/warehouse.sql:ro,z
     ports:
       - ${GPUBENCH_BIND:-127.0.0.1}:${GPUBENCH_POSTGRES_PORT:-5432}:5432
     healthcheck:
@@ -126,7 +125,8 @@ services:
     ports:
       - ${GPUBENCH_BIND:-127.0.0.1}:${GPUBENCH_PORT:-8080}:8080
     healthcheck:
-      test: [CMD, curl, --fail, --silent, --noproxy, "*", "http://api-server:8080/api/v2/version"]
+      # The API that tasks report to. It sets itself up on its first request, which should not be a task's.
+      test: [CMD, curl, --fail, --silent, --noproxy, "*", "http://api-server:8080/execution/health"]
       interval: 30s
       start_period: 5m
       start_interval: 2s

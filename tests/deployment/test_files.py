@@ -107,6 +107,23 @@ def test_the_compose_file_is_valid_and_keeps_to_itself(project):
         }
 
 
+def test_every_bind_mount_can_be_read_under_selinux(project):
+    make_env(project)
+    mounts = [
+        (mount, "label=disable" in service.get("security_opt", ()))
+        for service in read_services(project).values()
+        for mount in service["volumes"]
+        if mount["type"] == "bind"
+    ]
+    for mount, is_unconfined in mounts:
+        options = mount.get("bind", {})
+        # Docker's mount API has no labels, and Compose uses it for a path that it must not create.
+        is_labelled = options.get("selinux") == "z" and options.get("create_host_path") is not False
+        assert is_labelled or is_unconfined, mount
+    relabelled = {mount["source"] for mount, _ in mounts if "selinux" in mount.get("bind", {})}
+    assert relabelled == {str(project / "config"), str(project / "include/compose/warehouse.sql")}
+
+
 def test_systemd_finds_no_fault_in_the_units():
     if not shutil.which("systemd-analyze"):
         missing("systemd-analyze")

@@ -101,16 +101,30 @@ class DriverVerdict(Record):
     dates: tuple[date, ...] = ()
     comparisons: tuple[DriverComparison, ...] = ()
     notes: tuple[str, ...] = ()
+    unjudged: tuple[str, ...] = ()  # those of the notes that say what could not be judged
+
+    def leaving_open(self, unjudged: Iterable[str]) -> Self:
+        """Returns the verdict with these lines on what it could not judge. They come before its other notes."""
+        lines = tuple(dict.fromkeys((*self.unjudged, *unjudged)))
+        return self.replace(unjudged=lines, notes=tuple(dict.fromkeys((*lines, *self.notes))))
 
     @property
     def is_worse(self) -> bool:
         return any(comparison.is_worse for comparison in self.comparisons)
 
     @property
+    def is_fine(self) -> bool:
+        """Whether the new side was shown to be fine, which takes more than finding nothing worse."""
+        is_empty = all(comparison.is_empty for comparison in self.comparisons)
+        return not (self.is_worse or self.unjudged or is_empty)
+
+    @property
     def title(self) -> str:
-        if len(self.comparisons) == 1:
-            return f"Driver verdict for {self.comparisons[0].headline}"
         if not self.comparisons:
             return "Driver verdict: nothing to compare"
+        kind = "Incomplete driver verdict" if self.unjudged else "Driver verdict"
+        if len(self.comparisons) == 1:
+            return f"{kind} for {self.comparisons[0].headline}"
         worse = sum(comparison.is_worse for comparison in self.comparisons)
-        return f"Driver verdict: something is worse in {worse} of {len(self.comparisons)} comparisons"
+        found = f"something is worse in {worse} of" if worse else "nothing was found worse in"
+        return f"{kind}: {found} {len(self.comparisons)} comparisons"

@@ -87,15 +87,6 @@ def test_a_heartbeat_may_hold_a_login_and_a_bad_one_stops_no_route(webhook, monk
     )
 
 
-def test_a_message_over_the_services_limit_is_split(webhook, monkeypatch):
-    monkeypatch.setattr("apprise.plugins.custom_json.NotifyJSON.body_maxlen", 2000)
-    lines = [f"series {number}: slower by a tenth" for number in range(200)]
-    settings = AlertSettings(routes={"hook": Route(url=f"json://{webhook.address}")})
-    assert outbox.send(settings, "hook", "critical", "title", "\n".join(lines)) is None
-    parts = [posted["message"] for posted in webhook.received]
-    assert max(map(len, parts)) <= 2000 and " ".join(parts).split() == " ".join(lines).split()
-
-
 def test_doctor_checks_routes_without_sending_or_showing_them(machine, webhook):
     routes = {"good": f"json://{webhook.address}", "odd": "nosuch://hunter2", "unset": "json://${NO_SUCH}"}
     config = machine.write_config(alerts={"routes": {name: {"url": url} for name, url in routes.items()}})

@@ -1,6 +1,5 @@
 """The `alerts` section of gpubench.yaml."""
 
-import os
 from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, SecretStr, model_validator
@@ -10,11 +9,6 @@ from gpubench_ops.records.metric import DEFAULT_MIN_CHANGE_PCT
 from gpubench_ops.runner.registry import metric_of
 
 Severity = Literal["critical", "warning", "info", "low"]
-
-
-def revealed(url: SecretStr) -> str:
-    """`${NAME}` stands for an environment variable, which keeps a token out of the file."""
-    return os.path.expandvars(url.get_secret_value())
 
 
 class Route(Record):

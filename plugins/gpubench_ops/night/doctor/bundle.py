@@ -26,6 +26,8 @@ _OF_A_CARD = """
 """.split()  # noqa: SIM905
 _OF_THE_MACHINE = (
     "sys/class/kfd/kfd/topology/nodes/*/properties",
+    "sys/class/kfd/kfd/topology/nodes/*/gpu_id",
+    "sys/class/kfd/kfd/proc/*/queues/*/gpuid",
     "sys/module/amdgpu/version",
     "proc/meminfo",
 )

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 
-from gpubench_ops.alerts.outbox import HEARTBEAT, fault_in
+from gpubench_ops.alerts.outbox import HEARTBEAT
+from gpubench_ops.alerts.routes import fault_in, url_of
 from gpubench_ops.config import Config
-from gpubench_ops.config.alert_settings import revealed
 from gpubench_ops.errors import InputError, JobFailed, TemporaryError
 from gpubench_ops.home import home, state_folder
 from gpubench_ops.host.gpus import select_gpu
@@ -83,7 +83,8 @@ def check_routes(config: Config) -> Iterator[Check]:
     """Sends nothing."""
     urls = {f"route {name}": route.url for name, route in config.alerts.routes.items()}
     for subject, url in (urls | {HEARTBEAT: config.alerts.heartbeat}).items():
-        if url and (fault := fault_in(revealed(url), is_heartbeat=subject == HEARTBEAT)):
+        is_heartbeat = subject == HEARTBEAT
+        if url and (fault := fault_in(url_of(url, is_heartbeat=is_heartbeat), is_heartbeat=is_heartbeat)):
             yield problem(subject, fault, "correct it under `alerts`: see docs/alerts.md")
         elif url:
             yield fine(

@@ -52,13 +52,13 @@ def test_last_night_says_what_went_wrong_and_why(filled, read):
     ):
         assert words in page
     earlier = read(f"nights/{made.night(20)}")
-    assert "Every job succeeded." in earlier and "egression" not in earlier
+    assert "1 regression stood on this night." in earlier and "Every job succeeded." in read(f"nights/{made.night(19)}")
     assert re.search(r"Trend \S+ radv box .*? \u2212(9|10)\.\d% worse", earlier)
 
 
 def test_a_night_is_not_called_good_before_it_is_analysed(warehouse, read):
     add(warehouse, [100])
-    assert "The results have not been analysed yet" in read("")
+    assert "the results have not been analysed yet" in read("")
     assert "Nothing was measured" in read("nights/0001-01-01")
 
 

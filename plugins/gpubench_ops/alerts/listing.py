@@ -1,9 +1,11 @@
 """The alerts as they stand, for a terminal or a script."""
 
+from pydantic import Field
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.alerts import wording
+from gpubench_ops.alerts.caveats import Caveats, read_caveats
 from gpubench_ops.alerts.lifecycle import ACKNOWLEDGED, LISTED, OPEN
 from gpubench_ops.alerts.outbox import undelivered
 from gpubench_ops.alerts.view import AlertView, SeriesView, view_alert, view_suspects
@@ -17,6 +19,7 @@ class Listing(Record):
     alerts: tuple[AlertView, ...]
     suspected: tuple[SeriesView, ...]
     undelivered: tuple[str, ...]
+    caveats: Caveats = Field(exclude=True)
 
     def has_open(self, *kinds: str) -> bool:
         """Acknowledging an alert does not mend it; muting or accepting it does silence it."""
@@ -24,7 +27,7 @@ class Listing(Record):
 
     def text(self, *, every_suspect: bool = False) -> str:
         lines = [f"{alert.id:>4}  {alert.state:<12}  {wording.title(alert)}" for alert in self.alerts]
-        lines = lines or ["No open alerts."]
+        lines = [*lines, *filter(None, [self.caveats.said()])] if lines else [self.caveats.when_none_is_open]
         if shown := self.suspected[: None if every_suspect else _SUSPECTS_SHOWN]:
             lines += ["", "Suspected, and not told to anyone:"]
             lines += [f"  {wording.series_line(s)}; {s.evidence}" for s in shown]
@@ -40,4 +43,5 @@ def list_alerts(session: Session, states: tuple[str, ...] | None = LISTED) -> Li
         alerts=tuple(view_alert(session, alert) for alert in alerts),
         suspected=tuple(view_suspects(session)),
         undelivered=tuple(map(str, undelivered(session))),
+        caveats=read_caveats(session),
     )

@@ -7,13 +7,14 @@ from pathlib import Path
 from sqlalchemy.orm import Session
 
 from gpubench_ops.alerts import wording
-from gpubench_ops.alerts.view import most_urgent_first, view_alert, view_suspects
+from gpubench_ops.alerts.caveats import read_caveats
+from gpubench_ops.alerts.view import most_urgent_first, view_alert
 from gpubench_ops.home import state_folder, write_atomically
 from gpubench_ops.night.planning import Plan
 from gpubench_ops.night.running import fails_the_run, final_results
 from gpubench_ops.records import Job, Status
 from gpubench_ops.records.result import show_command
-from gpubench_ops.reports.markdown import counted, number, table, text
+from gpubench_ops.reports.markdown import number, table, text
 from gpubench_ops.reports.overview import Cell, Entry, overview
 from gpubench_ops.warehouse.nights import night_before
 from gpubench_ops.warehouse.results import StoredResult
@@ -86,12 +87,9 @@ def overview_section(results: Sequence[StoredResult]) -> str:
 def _alerts_section(session: Session) -> str:
     alerts = [view_alert(session, alert, brief=True) for alert in most_urgent_first(session)]
     lines = [f"- {text(wording.title(a))} ({a.state}; `gpubench alerts show {a.id}`)" for a in alerts]
-    parts = ["## Alerts", "\n".join(lines) or "No open alerts."]
-    if suspects := view_suspects(session):
-        parts.append(
-            f"Suspected, but not proven: {counted(len(suspects), 'series', 'series')}. See `gpubench alerts`."
-        )
-    return "\n\n".join(parts)
+    caveats = read_caveats(session)
+    parts = ["\n".join(lines), caveats.said()] if lines else [caveats.when_none_is_open]
+    return "\n\n".join(["## Alerts", *filter(None, parts)])
 
 
 def add_alerts(session: Session) -> None:

@@ -21,6 +21,7 @@ class Entry(NamedTuple):
     status: Status
     result_id: str
     values: Mapping[Point, float]  # the valid ones
+    is_excluded: bool = False
 
 
 @dataclass
@@ -75,6 +76,8 @@ def _rows(model: str, entries: Sequence[Entry], environments: Sequence[str]) -> 
         cell.failures = [entry for entry in own if entry.status.is_failure]
         if own and not any(name in speeds[test] for test in tests):
             cell.otherwise, cell.result_id = max(own, key=lambda e: e.status).status.value, own[0].result_id
+            if excluded := next((entry for entry in own if entry.is_excluded), None):
+                cell.otherwise, cell.result_id = "excluded", excluded.result_id
     return rows
 
 

@@ -8,10 +8,10 @@ from itertools import combinations
 from operator import itemgetter
 from typing import Any
 
-from sqlalchemy import ColumnElement, Select, Text, cast, func, literal, or_, select
-from sqlalchemy.orm import Session
+from sqlalchemy import ColumnElement, Select, Text, cast, exists, func, literal, or_, select
+from sqlalchemy.orm import Session, aliased
 
-from gpubench_ops.records import Status
+from gpubench_ops.records import Purpose, Status
 from gpubench_ops.records.commits import SHORTEST_COMMIT
 from gpubench_ops.records.facts import MODEL_BYTES
 from gpubench_ops.warehouse.history import HISTORY_ID, members_of
@@ -40,30 +40,59 @@ def find_series(words: str) -> Select[Any]:
     s = Series
     names = (s.host, s.gpu, s.environment, s.variant, s.suite, s.model, s.test, s.metric)
     query = select(s).where(s.joins_id.is_(None), *_has_words(words, *names, cast(s.params, Text)))
-    return query.order_by(_LAST_NIGHT.desc(), s.watched.desc(), s.model, s.suite, s.test, s.environment, s.id)
+    test = func.length(s.test), s.test  # so that d4096 comes before d16384
+    return query.order_by(_LAST_NIGHT.desc(), s.watched.desc(), s.model, s.suite, *test, s.environment, s.id)
+
+
+def is_excluded(result: Any) -> ColumnElement[bool]:
+    """`result` is ResultRow, or an alias of it."""
+    row = MeasurementRow
+    return exists().where(row.result_id == result.id, row.excluded.is_not(None)).correlate_except(row)
+
+
+def exclusions(session: Session, result_ids: Iterable[str]) -> dict[str, str]:
+    """Returns why each of these results that is excluded is so."""
+    row = MeasurementRow
+    query = select(row.result_id, row.excluded).where(row.result_id.in_(set(result_ids)))
+    return {id_: str(why) for id_, why in session.execute(query.where(row.excluded.is_not(None)))}
+
+
+def _result_has(r: Any, word: str) -> ColumnElement[bool]:
+    names = (r.host, r.gpu, r.environment, r.variant, r.suite, r.model, r.status, r.purpose)
+    ways = _has_words(word, *names, cast(r.night, Text))
+    ways += [r.status.in_(_FAILURES)] * (word.lower() == "failed")
+    ways += [is_excluded(r)] * (word.lower() == "excluded")
+    if len(word) >= _SHORTEST_ID:  # a shorter word starts some id by chance
+        ways += [column.istartswith(word, autoescape=True) for column in (r.id, r.side_build)]
+        ways.append(r.fingerprint_id.in_(_of_build(word)))
+    return or_(*ways)
 
 
 def find_results(words: str, night: date | None) -> Select[Any]:
-    """Each word must be part of a name, the status, the date or the build, or start the id."""
-    r = ResultRow
-    names = (
-        r.host,
-        r.gpu,
-        r.environment,
-        r.variant,
-        r.suite,
-        r.model,
-        r.status,
-        r.purpose,
-        cast(r.night, Text),
+    """Each word must be part of a name, the status, the date or the build, or start the id.
+
+    Each side of an experiment is listed once, and a control goes under its job. A failure is never folded away.
+    """
+    r, other, wanted = ResultRow, aliased(ResultRow), words.replace("+", " ").split()[:_MOST_WORDS]
+    stands_for_it = exists().where(
+        *(other.case == r.case, other.night == r.night, other.experiment == r.experiment),
+        *(_result_has(other, word) for word in wanted),
+        or_(r.status == Status.OK.value, r.status == other.status),
+        or_(
+            (r.purpose == Purpose.CONTROL.value) & (other.purpose != r.purpose),
+            (other.side == r.side) & r.pair.is_not(None) & or_(other.pair.is_(None), other.pair > r.pair),
+        ),
     )
-    query = select(r).order_by(r.night.desc(), r.started_at.desc(), r.id)
-    for word in words.replace("+", " ").split()[:_MOST_WORDS]:
-        ways = [*_has_words(word, *names), *[r.status.in_(_FAILURES)] * (word.lower() == "failed")]
-        if len(word) >= _SHORTEST_ID:  # a shorter word starts some id by chance
-            ways += [r.id.istartswith(word, autoescape=True), r.fingerprint_id.in_(_of_build(word))]
-        query = query.where(or_(*ways))
+    query = select(r).where(*(_result_has(r, word) for word in wanted))
+    query = query.where(or_(r.experiment.is_(None), ~stands_for_it))
+    query = query.order_by(r.night.desc(), r.started_at.desc(), r.id)
     return query.where(r.night == night) if night else query
+
+
+def experiment_of(session: Session, own: ResultRow) -> Sequence[ResultRow]:
+    """Returns the results of the experiment that one is part of, in the order in which they ran."""
+    query = select(ResultRow).filter_by(night=own.night, experiment=own.experiment)
+    return session.scalars(query.order_by(ResultRow.started_at)).all() if own.experiment else []
 
 
 def _of_build(word: str) -> Select[Any]:
@@ -102,10 +131,11 @@ def in_other_environments(session: Session, own: Series) -> list[Series]:
 
 
 def outside_history(session: Session, history_id: int, limit: int) -> list[tuple[MeasurementRow, ResultRow]]:
-    """A series' manual runs, re-runs, backfills and excluded points, newest first."""
+    """A series' manual runs, re-runs, backfills and excluded points: the excluded first, then the newest."""
     row = MeasurementRow
     query = select(row, ResultRow).join(ResultRow).where(row.series_id.in_(members_of(session, [history_id])))
-    query = query.where(or_(~IS_WATCHED, row.excluded.is_not(None))).order_by(ResultRow.started_at.desc())
+    query = query.where(or_(~IS_WATCHED, row.excluded.is_not(None)))
+    query = query.order_by(row.excluded.is_(None), ResultRow.started_at.desc())
     return [(measurement, result) for measurement, result in session.execute(query.limit(limit))]
 
 

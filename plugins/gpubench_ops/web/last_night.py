@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from sqlalchemy.orm import Session
 
-from gpubench_ops.alerts.lifecycle import ACKNOWLEDGED, OPEN, STALE
+from gpubench_ops.alerts.caveats import NOT_ANALYSED, Caveats, phrases, read_caveats, regressions_on
+from gpubench_ops.alerts.lifecycle import ACKNOWLEDGED, ACTIVE, OPEN
 from gpubench_ops.alerts.outbox import undelivered
 from gpubench_ops.alerts.view import AlertView, most_urgent_first, view_alert, view_suspects
 from gpubench_ops.analysis.change import ALPHA, change_between
@@ -14,7 +15,7 @@ from gpubench_ops.analysis.noise import night_noise
 from gpubench_ops.records import TOKENS_PER_S, Metric, Point, Status, utc_now
 from gpubench_ops.records.change import Change
 from gpubench_ops.reports.overview import Entry, Overview, overview, worst_models_first
-from gpubench_ops.warehouse.catalogue import series_by_id
+from gpubench_ops.warehouse.catalogue import exclusions, series_by_id
 from gpubench_ops.warehouse.history import read_histories
 from gpubench_ops.warehouse.moves import Move, read_moves
 from gpubench_ops.warehouse.nights import (
@@ -77,6 +78,7 @@ def last_night(
     listed = active if whole else active[: min(_ALERTS_SHOWN, len(pressing) + _QUIET_ALERTS_SHOWN)]
     alerts = [view_alert(session, alert, brief=True) for alert in listed]
     suspects = view_suspects(session) if is_latest else []
+    excluded = exclusions(session, (row.id for row in outcome.results))
     measured, moves = read_moves(session, night)
     shown = _moves_shown(session, night, moves, measured, metric_of)
     table, more_models = read_overview(session, outcome, None if whole else _MODELS_SHOWN)
@@ -86,10 +88,11 @@ def last_night(
         "age_days": (utc_now().date() - night).days,
         "earlier": night_before(session, night),
         "later": night_after(session, night),
-        "headline": _headline(
-            outcome, pressing, sum(a.state == STALE for a in active), len(suspects), is_latest
-        ),
-        "regressions": sum(alert.kind == "regression" for alert in pressing),
+        "headline": _latest_headline(session, outcome, pressing)
+        if is_latest
+        else _earlier_headline(session, outcome, len(excluded)),
+        "regressions": sum(alert.kind == "regression" and alert.state in ACTIVE for alert in active),
+        "excluded": [(row, excluded[row.id]) for row in outcome.results if row.id in excluded],
         "alerts": alerts,
         "alert_count": len(active),
         "suspects": suspects,
@@ -112,12 +115,13 @@ def read_overview(
     shown = set(models[:most])
     results = [row for row in results if row.model in shown]
     speeds, several_hosts = read_speeds(session, [row.id for row in results]), len(outcome.hosts) > 1
+    excluded = exclusions(session, (row.id for row in results))
     entries = [
         Entry(
             row.model,
             f"{name_of(row.host)} / " * several_hosts
             + "+".join(filter(None, [row.environment, row.variant])),
-            *(row.suite, Status(row.status), row.id, speeds.get(row.id, {})),
+            *(row.suite, Status(row.status), row.id, speeds.get(row.id, {}), row.id in excluded),
         )
         for row in results
     ]
@@ -169,26 +173,36 @@ def _moves_shown(
     )
 
 
-def _headline(
-    outcome: NightOutcome, pressing: Sequence[Alert], stale: int, suspects: int, is_latest: bool
-) -> Headline:
-    regressions = sum(alert.kind == "regression" for alert in pressing)
-    troubles = [
-        (regressions, "regression is open", "regressions are open"),
+def _headline(outcome: NightOutcome, alerts: Sequence[str], caveats: Caveats, *, is_bad: bool) -> Headline:
+    """It is green only if every job that ran succeeded, and nothing else is wrong or in doubt."""
+    counts = [
         (len(outcome.failed), "job failed", "jobs failed"),
         (len(outcome.missing), "job has no result", "jobs have no result"),
         (len(outcome.quarantined), "value was quarantined", "values were quarantined"),
         (len(outcome.silent_hosts), "host did not run", "hosts did not run"),
-        (len(pressing) - regressions, "other alert is open", "other alerts are open"),
-        (stale, "alert is no longer measured", "alerts are no longer measured"),
     ]
-    if found := [f"{count:,} {one if count == 1 else many}" for count, one, many in troubles if count]:
-        return Headline("bad" if regressions or outcome.failed else "warn", ", ".join(found) + ".")
+    if troubles := [*alerts, *phrases(counts)]:
+        return Headline("bad" if is_bad or outcome.failed else "warn", caveats.said(*troubles))
     if not outcome.succeeded:
-        return Headline("warn", "Nothing was measured.")
-    ran = "Every job that ran succeeded." if outcome.deferred else "Every job succeeded."
-    if outcome.unanalysed:
-        return Headline("warn", f"{ran} The results have not been analysed yet.")
-    if suspects:
-        return Headline("warn", f"{ran} Nothing is proven worse, but {suspects:,} series may be.")
-    return Headline("good", f"{ran} No regression is open." if is_latest else ran)
+        return Headline("warn", f"Nothing was measured{', and ' + said if (said := caveats.said()) else '.'}")
+    ran = "Every job that ran succeeded" if outcome.deferred else "Every job succeeded"
+    if caveats.doubts:
+        return Headline("warn", f"{ran}, but {caveats.said()}")
+    return Headline("good", f"{ran}. {caveats.said()}".strip())
+
+
+def _latest_headline(session: Session, outcome: NightOutcome, pressing: Sequence[Alert]) -> Headline:
+    regressions = sum(alert.kind == "regression" for alert in pressing)
+    counts = [
+        (regressions, "regression is open", "regressions are open"),
+        (len(pressing) - regressions, "other alert is open", "other alerts are open"),
+    ]
+    tone, text = _headline(outcome, phrases(counts), read_caveats(session), is_bad=bool(regressions))
+    return Headline(tone, f"{text} No regression is open." if tone == "good" else text)
+
+
+def _earlier_headline(session: Session, outcome: NightOutcome, excluded: int) -> Headline:
+    stood = [(regressions_on(session, outcome.night), "regression stood", "regressions stood")]
+    doubts = phrases([(excluded, "result is excluded", "results are excluded")])
+    caveats = Caveats(doubts + [NOT_ANALYSED] * bool(outcome.unanalysed), 0)
+    return _headline(outcome, [f"{said} on this night" for said in phrases(stood)], caveats, is_bad=False)

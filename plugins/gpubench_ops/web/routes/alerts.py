@@ -7,6 +7,7 @@ from fastapi import APIRouter, Form, Response
 from sqlalchemy import select
 
 from gpubench_ops.alerts import triage
+from gpubench_ops.alerts.caveats import read_caveats
 from gpubench_ops.alerts.lifecycle import LISTED
 from gpubench_ops.alerts.view import view_alert
 from gpubench_ops.errors import InputError
@@ -35,7 +36,7 @@ def all_alerts(
         listed = read_page(session, query, page, _ROWS)
         alerts = [view_alert(session, alert, brief=True) for alert in listed.items]
         return visit.page(
-            "alert_list.html", show=show, listed=listed, alerts=alerts, trends=alert_trends(session, alerts)
+            "alert_list.html", show=show, listed=listed, alerts=alerts, trends=alert_trends(session, alerts), caveats=read_caveats(session)
         )
 
 

@@ -5,6 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 from sqlalchemy import select
 
+from gpubench_ops.alerts.caveats import read_caveats
 from gpubench_ops.alerts.view import view_suspects
 from gpubench_ops.reports.timeline import read_timeline
 from gpubench_ops.warehouse.catalogue import find_series, in_other_environments, outside_history
@@ -63,4 +64,4 @@ def one_series(
 @router.get("/suspects")
 def suspects(visit: Visiting, page: PageNumber = 1) -> Response:
     with visit.warehouse.reading() as session:
-        return visit.page("suspects.html", listed=page_of(view_suspects(session), page))
+        return visit.page("suspects.html", listed=page_of(view_suspects(session), page), caveats=read_caveats(session))

@@ -49,7 +49,7 @@ FLAGS = {
     "llama-bench": f"{SHARED_FLAGS} --repetitions --n-prompt --n-gen --n-depth --progress --delay",
     "llama-completion": f"{SHARED_FLAGS} --ctx-size --prompt --n-predict",
     "llama-perplexity": f"{SHARED_FLAGS} --ctx-size --file --chunks --kl-divergence-base",
-    "llama-server": f"{SHARED_FLAGS} --ctx-size --host --port --alias",
+    "llama-server": f"{SHARED_FLAGS} --ctx-size --host --port --alias --api-key",
 }
 SWITCHES = ("--verbose", "--list-devices", "--version", "--help")
 

@@ -64,6 +64,9 @@ class Handler(BaseHTTPRequestHandler):
 
 
 def serve(fake):
-    server = ThreadingHTTPServer((fake.option("--host"), int(fake.option("--port"))), Handler)
+    # `elsewhere`: as behind a wrapper script that chooses its own port.
+    port = 0 if fake.settings["fault"] == "elsewhere" else int(fake.option("--port"))
+    server = ThreadingHTTPServer((fake.option("--host"), port), Handler)
+    print(f"listening on http://127.0.0.1:{server.server_port}", file=sys.stderr, flush=True)
     server.fake, server.cached, server.running = fake, [], 0
     server.serve_forever()

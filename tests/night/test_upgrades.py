@@ -1,12 +1,9 @@
 """Whole nights across upgrades of real llama.cpp builds, which take the old build's libraries away."""
 
 import os
-import re
 import shutil
 import subprocess
-import tarfile
 from datetime import timedelta
-from pathlib import Path
 
 from gpubench_ops.alerts.listing import list_alerts
 from gpubench_ops.experiments.investigation import follow_up_night
@@ -18,9 +15,9 @@ from tests.container_fixtures import busybox_image, engine  # noqa: F401
 from tests.fake_machine import HOST, stored_results
 from tests.llama.compiled_install import libraries, library
 from tests.llama.gguf_models import write_model
+from tests.official_image import IMAGE, import_official_image
 
 PROGRAMS = ("llama-bench", "llama-completion")
-IMAGE = "localhost/gpubench-test-official"
 
 
 def configure(machine, prompt, **environment):
@@ -85,33 +82,6 @@ def test_a_control_starts_after_an_upgrade_that_replaces_mkl(machine, llama_buil
     assert library_changes(*alert.changed["libraries"]) == "libmkl_rt.so.3 changed"
 
 
-def import_official_image(root, programs, base):
-    """As in upstream's images, all of llama.cpp is in /app, and is found only since that is the working folder."""
-    shutil.copytree(base, root, symlinks=True)
-    (root / "app").mkdir()
-    listing = subprocess.check_output(["ldd", *(programs / name for name in PROGRAMS)], text=True)
-    paths = {Path(path) for path in re.findall(r"(/\S+) \(0x", listing)}
-    (system,) = (path.parent for path in paths if path.name == "libc.so.6")
-    paths |= {system / name for name in ("libpthread.so.0", "libdl.so.2", "librt.so.1")}  # the rest of glibc
-    for path in (*paths, *(programs / name for name in PROGRAMS)):
-        is_llamas = re.match("llama-|lib(llama|ggml|mtmd)", path.name)
-        folder = Path("/app") if is_llamas else path.parent if path.name.startswith("ld-") else system
-        target = root / folder.relative_to("/") / path.name
-        target.parent.mkdir(parents=True, exist_ok=True)
-        content = path.read_bytes()
-        # Their search path is the build's folder, which is gone, and an empty entry.
-        for own in (b"$ORIGIN/../lib\0", b"$ORIGIN:\0") if is_llamas else ():
-            content = content.replace(own, b"/app/build/bin"[: len(own) - 2] + b":\0")
-        target.write_bytes(content)
-        target.chmod(0o755)
-    # ggml opens every variant of a backend that it finds, to ask for its score.
-    library(root / "app/libggml-cpu-x64.so", "int ggml_backend_score(void) { return 0; }")
-    with tarfile.open(root.with_suffix(".tar"), "w") as archive:
-        archive.add(root, ".")
-    containers.run("podman", "import", "--change", "WORKDIR /app", str(root.with_suffix(".tar")), IMAGE)
-    return containers.run("podman", "image", "inspect", "--format", "{{.Id}}", IMAGE)
-
-
 def test_a_control_starts_after_an_official_image_is_replaced(
     machine,
     llama_builds,
@@ -120,13 +90,13 @@ def test_a_control_starts_after_an_official_image_is_replaced(
     tmp_path,
 ):
     configure(machine, 8, kind="podman", image=IMAGE, bin_dir="/app")
-    replaced = import_official_image(tmp_path / "old", llama_builds["9222"], engine / "busybox")
+    replaced = import_official_image(tmp_path / "old", llama_builds["9222"], PROGRAMS, engine / "busybox")
     elsewhere = subprocess.run(
         ["podman", "run", "--rm", "-w", "/", IMAGE, "/app/llama-bench"], capture_output=True
     )
     assert b"cannot open shared object file" in elsewhere.stderr
     first, _ = side(night(machine, 2)[0])
-    import_official_image(tmp_path / "new", llama_builds["current"], engine / "busybox")
+    import_official_image(tmp_path / "new", llama_builds["current"], PROGRAMS, engine / "busybox")
     containers.run("podman", "rmi", replaced)
     new, old = map(side, night(machine, 1))
     assert old[0] == first != new[0]

@@ -19,6 +19,9 @@ POLICY = (
 )
 _OURS_ALONE = {
     "--alias": 1,
+    "--api-key": 1,
+    "--api-prefix": 1,
+    "--ssl-cert-file": 1,
     "--host": 1,
     "--port": 1,
     "--output": 1,

@@ -2,7 +2,6 @@
 
 import os
 import pwd
-import re
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -81,10 +80,6 @@ class Launcher:
         """Returns the name that a host path has in the place."""
         return str(path.absolute())
 
-    def shares_loopback(self) -> bool:
-        """Tells whether the host reaches a server that listens on the place's loopback."""
-        return True
-
     def entry(self, marker: str, mounts: Sequence[Path]) -> list[str]:
         """Returns the words that go before a command to run it in the place."""
         return tagging(marker)
@@ -162,12 +157,6 @@ class Podman(Prefix):
 
     def start(self) -> None:
         ask_engine(self.engine, "start", str(self.place.container))
-
-    def shares_loopback(self) -> bool:
-        if self.place.image:
-            return bool(re.search(r"--net(?:work)?[= ]host\b", " ".join(self.place.options)))
-        mode = ["--format", "{{.HostConfig.NetworkMode}}", str(self.place.container)]
-        return ask_engine(self.engine, "container", "inspect", *mode) == "host"
 
     def run_options(self) -> list[str]:
         return ["--security-opt", "label=disable"]

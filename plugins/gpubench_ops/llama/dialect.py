@@ -165,6 +165,9 @@ def serving_arguments(
     arguments = _loading(options, model, params, gpu=gpu, device=device)
     # The builds that have this switch log devices and buffers only from level 4. In older ones that logs each token.
     arguments += options.if_listed("--verbosity", 4) if "--no-log-prefix" in help_text else []
+    # A variable or a config.ini that is meant for the user's own server may set these.
+    for flag in ("--api-prefix", "--ssl-cert-file"):
+        arguments += options.if_listed(flag, "")
     return [*arguments, *options.if_listed("--offline"), *listening]
 
 

@@ -13,6 +13,7 @@ from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.family import status_mib
 from gpubench_ops.host.process import Process
 from gpubench_ops.host.sampler import Sampler
+from gpubench_ops.host.secrets import hide_in_command
 from gpubench_ops.host.supervisor import STUCK, Command, Finished, Judge, Supervisor, cancelled
 from gpubench_ops.llama.install import LlamaInstall
 from gpubench_ops.llama.logs.failures import classify_any_program
@@ -191,7 +192,7 @@ class Bench:
                 status=status,
                 detail=detail,
                 wall_s=wall_s,
-                command=tuple(map(str, argv)),
+                command=tuple(hide_in_command([*map(str, argv)])),
                 telemetry=telemetry,
             )
 

@@ -23,6 +23,10 @@ class Unreachable(BadAnswer):
     """The connection could not be made, or ended before the answer did."""
 
 
+class Loading(BadAnswer):
+    """It answers, but not yet for its model."""
+
+
 @dataclass(frozen=True)
 class Reply:
     """One streamed generation. `arrivals_s` has each chunk's time since the request was sent."""
@@ -55,25 +59,25 @@ class Reply:
 
 
 class Client:
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
+    def __init__(self, endpoint: Endpoint, key: str = "") -> None:
+        self.endpoint = endpoint
+        self._headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
 
     @contextmanager
     def _response(self, path: str, body: object = None) -> Iterator[http.client.HTTPResponse]:
         try:
             with closing(http.client.HTTPConnection("127.0.0.1")) as connection:
-                connection.sock = self._endpoint.connect()
+                connection.sock = self.endpoint.connect()
                 content = None if body is None else json.dumps(body).encode()
-                connection.request(
-                    "POST" if content else "GET", path, content, {"Content-Type": "application/json"}
-                )
+                connection.request("POST" if content else "GET", path, content, self._headers)
                 with connection.getresponse() as response:
                     if response.status != 200:
                         said = response.read(300).decode(errors="replace")
-                        raise BadAnswer(f"it refused {path} with status {response.status}: {said}")
+                        kind = Loading if response.status == 503 else BadAnswer
+                        raise kind(f"it refused {path} with status {response.status}: {said}")
                     yield response
         except (OSError, http.client.HTTPException) as error:
-            raise Unreachable(f"the connection for {path} broke: {error!r}") from None
+            raise Unreachable(f"the connection for {path} broke: {error!r}") from error
         except (ValueError, LookupError, TypeError) as error:
             raise BadAnswer(f"its answer to {path} is not llama-server's: {error!r}") from None
 
@@ -82,10 +86,8 @@ class Client:
         try:
             with self._response("/health"), self._response("/v1/models") as response:
                 return alias.encode() in response.read(_LONGEST_LINE)
-        except BadAnswer as error:
-            if isinstance(error, Unreachable) or "status 503" in str(error):
-                return False
-            raise
+        except Loading:
+            return False
 
     def tokenize(self, text: str, *, at_start: bool) -> list[int]:
         with self._response("/tokenize", {"content": text, "add_special": at_start}) as response:

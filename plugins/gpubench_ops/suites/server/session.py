@@ -1,5 +1,7 @@
 """One life of llama-server: it is started, waited for, sent requests under a deadline, and always ended."""
 
+import re
+import secrets
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +11,8 @@ from pathlib import Path
 from typing import NoReturn, TypeVar
 
 from gpubench_ops.errors import JobFailed
-from gpubench_ops.host.endpoint import LOOPBACK, SOCKET_NAME, Endpoint, free_port
+from gpubench_ops.host.endpoint import endpoint_in
+from gpubench_ops.host.supervisor import Supervisor
 from gpubench_ops.llama.logs.failures import classify
 from gpubench_ops.llama.settings import Settings
 from gpubench_ops.records import Status, new_id
@@ -21,6 +24,7 @@ T = TypeVar("T")
 
 _CHECK_IN_S = 0.5
 _POLL_S = 0.05
+_LISTENING = re.compile(r"\blistening on \w+://")  # its last line before it serves
 _EXIT_WAIT_S = 10  # after it drops a connection, for its last words; a debugger may be writing a backtrace
 
 
@@ -46,10 +50,29 @@ class Session:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)  # ending the server frees the threads that wait
 
-    def wait_until_ready(self, alias: str) -> None:
-        while not self.ask([lambda: self.client.is_ready(alias)])[0]:
+    def wait_until_ready(self, alias: str, supervisor: Supervisor) -> None:
+        """Only a server that has not begun to listen, or that says so itself, is still loading."""
+        was_let_in = False
+        while True:
+            listens = _LISTENING.search(self.server.text())
+            if (state := self.ask([lambda: self._state(alias)])[0]) is True:
+                return
+            cause = state.__cause__ if state else None
+            if isinstance(cause, PermissionError) and not was_let_in:
+                self.client.endpoint.let_us_in(supervisor)
+                was_let_in = True
+            elif cause and (listens or not isinstance(cause, FileNotFoundError | ConnectionRefusedError)):
+                self.server.wait(_EXIT_WAIT_S)
+                self._check_running("loading")
+                self._end(Status.ENVIRONMENT_ERROR, f"llama-server runs, but cannot be reached: {cause}")
             self._check_running("loading")
             time.sleep(_POLL_S)
+
+    def _state(self, alias: str) -> bool | Unreachable:
+        try:
+            return self.client.is_ready(alias)
+        except Unreachable as error:
+            return error
 
     def _check_running(self, doing: str) -> None:
         if not self.server.alive():
@@ -74,12 +97,13 @@ class Session:
 
 @contextmanager
 def serving(bench: Bench, llama: LlamaRuns, params: Settings, label: str) -> Iterator[Session]:
-    folder, alias = Path(tempfile.mkdtemp(dir=bench.scratch)), f"gpubench-{new_id()}"
-    port = free_port() if bench.supervisor.launcher.shares_loopback() else None
-    listening = ["--host", LOOPBACK, "--port", str(port)] if port else ["--host", SOCKET_NAME]
-    argv, params = llama.server_command(params, [*listening, "--alias", alias])
-    with bench.serve(argv, label=label, cwd=None if port else folder, sampled=True) as server:
-        session = Session(server, Client(Endpoint(folder, port)), bench.job.timeout_s)
-        session.wait_until_ready(alias)
+    endpoint = endpoint_in(bench.supervisor, Path(tempfile.mkdtemp(dir=bench.scratch)))
+    # llama-server takes any of its keys, so ours works beside one from a variable or a config.ini.
+    alias, key = f"gpubench-{new_id()}", secrets.token_hex(16)
+    listening = ["--host", endpoint.host, *(["--port", str(endpoint.port)] if endpoint.port else [])]
+    argv, params = llama.server_command(params, [*listening, "--alias", alias, "--api-key", key])
+    with bench.serve(endpoint.command(argv), label=label, sampled=True) as server:
+        session = Session(server, Client(endpoint, key), bench.job.timeout_s)
+        session.wait_until_ready(alias, bench.supervisor)
         llama.check_server(server.so_far(), params)
         yield session

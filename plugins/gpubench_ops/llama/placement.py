@@ -16,7 +16,7 @@ from gpubench_ops.records import Environment, Status
 # Builds keep adding keys to the banner; a new key must not look like a changed GPU.
 _CAPABILITIES = ("matrix cores", "fp16", "compute capability", "architecture")
 VENDOR_NAMES = {"nvidia": "NVIDIA|GeForce", "amd": "AMD|Radeon", "intel": "Intel"}
-_CHOOSE_GPUS = {"devices", "split_mode", "tensor_split"}
+_CHOOSE_GPUS = {"devices", "tensor_split"}
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,8 @@ def find_placement(
         return _on_cpu(f"only {layers[0]} of {layers[1]} layers went to the GPU")
     if "llvmpipe" in names and not environment.device:
         return _on_cpu(f"{names} is a software device")
-    lacking = len(used) < len(gpus) and not settings.keys() & _CHOOSE_GPUS
+    chooses = settings.keys() & _CHOOSE_GPUS or settings.get("split_mode") == "none"
+    lacking = len(used) < len(gpus) and not chooses
     if backends != {backend} or lacking or any(_is_elsewhere(one, gpus, environment) for one in used):
         wanted = f"{len(gpus)} configured GPUs" if len(gpus) > 1 else "configured GPU"
         reason = f"it ran on {names}, not on the {wanted} through {prefix}; set the environment's `device`"

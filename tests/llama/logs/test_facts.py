@@ -148,3 +148,20 @@ def test_real_load_logs(shared_data):
         assert log_facts.parse_build(log).number in (6040, 6060, 6066)
         assert [d.id for d in used_devices(log)] == ["ROCm0" if "rocm" in file.name else "Vulkan0"]
         assert (log_facts.load_time_s(log) is not None) == ("load time" in log)
+
+
+def test_a_draft_model_is_not_taken_for_the_main_one():
+    def load(device, layers, attention):
+        return (
+            f"load: using device {device} (GPU) (unknown id) - 1 MiB free\n"
+            f"load_tensors: offloaded {layers} layers to GPU\nllama_context: flash_attn = {attention}\n"
+        ) + LOAD.format("100.00")
+
+    main = load("Vulkan0", "37/37", "enabled")
+    projector = "reserve_compute_meta: Vulkan0 compute buffer size = 999.00 MiB\n"
+    for heading in ("loading draft model 'd.gguf'", "creating MTP draft context against the target model"):
+        log = f"{main}srv load_model: {heading}\n{load('Vulkan1', '0/29', 'disabled')}{projector}"
+        assert log_facts.offloaded_layers(log) == (37, 37)
+        assert log_facts.context_settings(log) == {"flash_attn": 1}
+        assert [device.id for device in used_devices(log)] == ["Vulkan0"]
+        assert parse_buffers(log) == {name: 2 * mib for name, mib in parse_buffers(main).items()}

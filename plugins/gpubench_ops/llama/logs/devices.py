@@ -1,16 +1,18 @@
 """The devices that llama.cpp found, and those that it used."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from gpubench_ops.llama.logs.buffers import buffer_lines, is_host
-from gpubench_ops.llama.logs.text import plain_lines
+from gpubench_ops.llama.logs.buffers import META, buffer_lines, is_host
+from gpubench_ops.llama.logs.text import by_model, plain_lines
 
 _VULKAN_BANNER = re.compile(r"(?:ggml_vulkan: (\d+) = |\bVulkan(\d+): )(.+?) \| (uma: .*)")
 _CUDA_HEADING = re.compile(r"found \d+ (CUDA|ROCm|MUSA) devices")
 _CUDA_BANNER = re.compile(r"\bDevice (\d+): (.+?), (?:compute capability ([\d.]+)|(gfx\w+)(?: \(\w+\))?)(.*)")
 _LISTED = re.compile(r"\s*([A-Za-z][^\s:]*): (.+) \((\d+) MiB, \d+ MiB free\)\s*")
 _USING = re.compile(r"using device (\S+) \((.*)\) - \d+ MiB free")
+_META_MEMBER = re.compile(r": - device \d+: (\S+)(?: \((.*)\))?")
 _ADDRESS = re.compile(r"(.*)\) \((?:([0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}\.\d)|unknown id)")
 
 
@@ -68,15 +70,19 @@ def parse_device_list(text: str) -> list[ListedDevice]:
 
 
 def used_devices(text: str) -> list[UsedDevice]:
-    """The GPUs that the model was loaded for. Only a verbose log names them."""
+    """The GPUs that the main model was loaded for. Only a verbose log names them."""
+    text, names = by_model(text)[0], {banner.id: banner.name for banner in parse_banners(text)}
     used: dict[str, UsedDevice] = {}
     for line in plain_lines(text):
-        if (match := _USING.search(line)) and not is_host(match[1]):
+        if match := _USING.search(line):
             address = _ADDRESS.fullmatch(match[2])
             name, pci = (address[1], address[2]) if address else (match[2], None)
             used[match[1]] = UsedDevice(match[1], name, pci and pci.lower())
-    if used:
-        return list(used.values())
-    names = {banner.id: banner.name for banner in parse_banners(text)}
-    holders = dict.fromkeys(b.device for b in buffer_lines(text) if b.mib and not is_host(b.device))
-    return [UsedDevice(device, names.get(device)) for device in holders]
+        elif match := _META_MEMBER.search(line):
+            used[match[1]] = UsedDevice(match[1], match[2] or names.get(match[1]))
+    holders = {b.device: UsedDevice(b.device, names.get(b.device)) for b in buffer_lines(text) if b.mib}
+    return _gpus(used) or _gpus(holders)
+
+
+def _gpus(devices: Mapping[str, UsedDevice]) -> list[UsedDevice]:
+    return [device for name, device in devices.items() if not (is_host(name) or name.startswith(META))]

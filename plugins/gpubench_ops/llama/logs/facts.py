@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from gpubench_ops.llama.logs.text import decimal, plain
+from gpubench_ops.llama.logs.text import by_model, decimal, plain
 from gpubench_ops.records import Scalar
 
 GdnMode = Literal["chunked", "autoregressive", "both", "disabled", "unknown"]
@@ -42,14 +42,14 @@ def parse_build(text: str) -> BuildLine | None:
 
 
 def offloaded_layers(text: str) -> tuple[int, int] | None:
-    """Layers on the GPU, and in all. Some builds print this with no GPU too: see `used_devices`."""
-    found = re.findall(r"offloaded (\d+)/(\d+) layers to GPU", plain(text))
+    """The main model's layers on the GPU, and in all. Some builds print this with no GPU too."""
+    found = re.findall(r"offloaded (\d+)/(\d+) layers to GPU", by_model(text)[0])
     return (int(found[-1][0]), int(found[-1][1])) if found else None
 
 
 def context_settings(text: str) -> dict[str, Scalar]:
-    """Returns the flash attention and KV types that a verbose log reports."""
-    text, found = plain(text), dict[str, Scalar]()
+    """Returns the flash attention and KV types that a verbose log reports for the main model."""
+    text, found = by_model(text)[0], dict[str, Scalar]()
     # For a few architectures llama.cpp itself turns flash attention off.
     if (said := re.findall(r"\bflash_attn += (\w+)", text)) and "forcing off" not in text:
         found["flash_attn"] = {"enabled": 1, "1": 1, "disabled": 0, "0": 0}.get(said[-1], -1)

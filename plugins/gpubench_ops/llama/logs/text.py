@@ -3,6 +3,7 @@
 import re
 
 _ANSI = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
+_DRAFT = re.compile(r": (?:loading draft model|creating MTP draft context) ")
 
 
 def plain(text: str) -> str:
@@ -13,6 +14,11 @@ def plain(text: str) -> str:
 
 def plain_lines(text: str) -> list[str]:
     return plain(text).split("\n")
+
+
+def by_model(text: str) -> list[str]:
+    """Splits a log into the main model's part, which is first, and a draft's, which has the same lines again."""
+    return _DRAFT.split(plain(text))
 
 
 def decimal(text: str) -> float:

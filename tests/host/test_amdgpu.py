@@ -1,6 +1,8 @@
+import itertools
 import re
 import shutil
 import struct
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -159,6 +161,59 @@ def test_work_a_model_and_a_stated_limit_each_make_it_busy(tmp_path, monkeypatch
 
     assert busy(900, 5) is None and "kept busy" in busy(900, 97)
     assert "20000 MiB" in busy(20_000, 0) and "900 MiB" in busy(900, 5, idle_mib=512)
+
+
+@pytest.mark.parametrize(
+    ("change", "is_busy"),
+    [
+        ({}, False),
+        ({"mem_busy_percent": None}, False),
+        ({"dram_mb_s": 2000}, False),
+        ({"visible": False}, False),
+        ({"visible": False, "mem_busy_percent": None}, True),
+        ({"cpu_ticks": 10}, True),
+        ({"engine_ns": 90_000_000}, True),
+        ({"mem_busy_percent": "45"}, True),
+        ({"dram_mb_s": 50_000}, True),
+        ({"queue_on": "999"}, True),
+        ({"gpu_busy_percent": "60"}, True),
+    ],
+)
+def test_an_idle_hip_process_does_not_make_it_busy_but_any_sign_of_work_does(
+    tmp_path, monkeypatch, change, is_busy
+):
+    now = {"gpu_busy_percent": "100", "mem_busy_percent": "0", "queue_on": "4321", "visible": True} | change
+    files = {name: now[name] for name in ("gpu_busy_percent", "mem_busy_percent") if now[name]}
+    gpu = made_gpu(
+        tmp_path, **files, **sizes(vram=(900, 24_000)), uevent=DISCRETE, **{"drm/renderD128/dev": ""}
+    )
+    if "dram_mb_s" in now:
+        table = struct.pack("<2x2B90xH168x", 3, 0, now["dram_mb_s"])
+        (tmp_path / "sys/class/drm/card1/device/gpu_metrics").write_bytes(table)
+    node = {"topology/nodes/1/properties": "drm_render_minor 128\n", "topology/nodes/1/gpu_id": "4321\n"}
+    write_tree(tmp_path / "sys/class/kfd/kfd", {**node, "proc/70/queues/0/gpuid": now["queue_on"]})
+    open_file(tmp_path, 80, 3, "")
+    steps = itertools.count(1000)
+
+    def let_time_pass(_=None):
+        step = next(steps)
+        stat = f"70 (a) b) S {'0 ' * 10}{step * now.get('cpu_ticks', 0)} 7 0 0"
+        drawing = f"{client(1, 10)}drm-engine-compute:\t{step * now.get('engine_ns', 1000)} ns\n"
+        write_tree(
+            tmp_path / "proc", {"80/fdinfo/3": drawing, **({"70/stat": stat} if now["visible"] else {})}
+        )
+
+    let_time_pass()
+    monkeypatch.setattr("gpubench_ops.night.gpu_health._ACTIVITY_S", 0)
+    monkeypatch.setattr("gpubench_ops.host.gpus.hip_queues.time", SimpleNamespace(sleep=let_time_pass))
+    assert bool(why_busy(gpu, GpuConfig().named("gpu0"))) == is_busy
+
+
+@pytest.mark.parametrize(("device", "is_apu"), [("1586", True), ("744C", False)])
+def test_an_apus_power_is_labelled_as_the_whole_chips(tmp_path, device, is_apu):
+    files = {"uevent": DISCRETE.replace("744C", device), "hwmon/hwmon1/power1_average": "85000000"}
+    seen = run("true", gpu=made_gpu(tmp_path, **files)).run.telemetry
+    assert (seen.mean_power_w, seen.power_includes_cpu) == (85, is_apu)
 
 
 def test_a_buffer_shared_with_the_compositor_counts_once(tmp_path):

@@ -101,6 +101,7 @@ class Sampler:
             peak_ram_mib=self._peak_ram_mib or None,
             mean_power_w=mean_power,
             energy_j=energy,
+            power_includes_cpu=gpu.power_includes_cpu,
             max_temperature_c=max(temperatures, default=None),
             median_clock_mhz=statistics.median(clocks) if clocks else None,
             throttled=tuple(sorted(self._throttled)),

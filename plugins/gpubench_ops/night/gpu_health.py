@@ -32,7 +32,9 @@ def is_working(gpu: GpuDevice) -> bool:
     until = time.monotonic() + _ACTIVITY_S
     while (if_readable(gpu.busy_pct) or 0) >= _BUSY_PCT:
         if time.monotonic() > until:
-            return True
+            if is_idle := gpu.only_seems_busy():
+                log.info("The GPU reads 100% busy, but only for a HIP process that does no work")
+            return not is_idle
         time.sleep(_ACTIVITY_S / 20)
     return False
 

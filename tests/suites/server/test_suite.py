@@ -1,5 +1,7 @@
 """The server suite, on a fake llama-server whose speed and faults are set, and on real builds."""
 
+import itertools
+
 import numpy as np
 import psutil
 import pytest
@@ -15,7 +17,8 @@ from gpubench_ops.runner.suite import Case
 from gpubench_ops.suites.server.client import Reply
 from gpubench_ops.suites.server.traffic import percentile
 from tests import fake_llama
-from tests.llama_jobs import job_for, run_suite
+from tests.llama.tiny_source import write_tree
+from tests.llama_jobs import IdleGpu, job_for, run_suite, set_gpus
 
 SMALL = {"prompt": 40, "generation": 6, "requests": 2, "first_turns": (192,), "threads": 1}
 
@@ -33,6 +36,10 @@ def serve(tmp_path, gdn_model):
 
 def found(result, metric, **params):
     return [m for m in result.measurements if m.metric == metric and params.items() <= m.params.items()]
+
+
+def only(job, metric):
+    return job.replace(points=tuple(point for point in job.points if point.metric == metric))
 
 
 def test_it_keeps_each_requests_latency_at_each_concurrency(serve):
@@ -83,11 +90,28 @@ def test_a_fault_is_a_stored_failure_and_the_server_is_ended(serve, fault, when,
     assert all(m.value is None for m in found(result, "tokens_per_s"))
 
 
+def test_a_server_that_listens_out_of_reach_is_not_waited_for(serve, monkeypatch):
+    monkeypatch.setattr("gpubench_ops.suites.server.session._EXIT_WAIT_S", 0.1)
+    result = serve({"timeout_s": 60}, fault="elsewhere", fault_when="never")
+    assert (result.status, "cannot be reached" in result.detail) == (Status.ENVIRONMENT_ERROR, True)
+
+
 def test_a_crash_of_the_second_process_is_not_hidden_by_the_first(serve, tmp_path):
     result = serve(
         {"repeats": 2}, fault="crash", fault_when="request 6", fault_calls="2", calls=tmp_path / "calls"
     )
     assert result.status is Status.CRASHED
+
+
+def test_an_apus_tokens_per_joule_are_marked_as_the_whole_chips(tmp_path, gdn_model, monkeypatch):
+    apu = IdleGpu()
+    apu.power_includes_cpu, apu.energy_j = True, itertools.count(step=10).__next__
+    set_gpus(monkeypatch, apu)
+    job = job_for(
+        "server", fake_llama.install(tmp_path / "bin", tg=500), gdn_model, backend="vulkan", **SMALL
+    )
+    result = measure(only(job, "tokens_per_j"), tmp_path / "out")
+    assert [m.marks for m in result.measurements] == [("whole chip",)] * 2
 
 
 def test_speculation_adds_its_acceptance(tmp_path, gdn_model):
@@ -107,3 +131,25 @@ def test_a_real_server_reuses_a_hybrid_models_cache_and_calibrates_memory(
     assert result.facts["buffers"][0]["host_kv_mib"] > 0
     assert (result.facts.get("reserved_outputs") is not None) == (build == "current")
     assert read_sweep(result).calibration.first.server
+
+
+@pytest.mark.parametrize(
+    ("build", "where"), [("9222", "variables"), ("current", "variables"), ("current", "file")]
+)
+def test_the_settings_of_the_users_own_server_do_not_lock_us_out(
+    llama_builds, gdn_model, tmp_path, build, where
+):
+    theirs = {
+        "LLAMA_API_KEY": "theirs-4711",
+        "LLAMA_ARG_API_PREFIX": "/llama",
+        "LLAMA_ARG_SSL_KEY_FILE": "/none/key.pem",
+        "LLAMA_ARG_SSL_CERT_FILE": "/none/cert.pem",
+    }
+    write_tree(tmp_path, {"llama.cpp/config.ini": "[*]\napi-key = theirs-4711\napi-prefix = /llama\n"})
+    variables = theirs if where == "variables" else {"XDG_CONFIG_HOME": str(tmp_path)}
+    job = job_for("server", llama_builds[build], gdn_model, variables=variables, **SMALL)
+    result = measure(only(job, "cache_reuse_pct"), tmp_path / "out")
+    assert result.status is Status.OK, result.detail
+    stored = "".join(path.read_text(errors="replace") for path in tmp_path.glob("out/*/*"))
+    assert "2 keys loaded" in stored and "theirs-4711" not in stored
+    assert result.runs[0].command[-2:] == ("--api-key", "***")

@@ -3,13 +3,18 @@
 import re
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
-from gpubench_ops.host.gpus.apu_metrics import ApuThrottling, is_of_an_apu
+from gpubench_ops.host.gpus.apu_metrics import ApuThrottling, dram_reads_mb_s, is_of_an_apu
 from gpubench_ops.host.gpus.device import MIB, GpuDevice, Identity, Unreadable, if_readable
 from gpubench_ops.host.gpus.drm_clients import DrmClients
+from gpubench_ops.host.gpus.hip_queues import nobody_works, queue_holders
 
 _THERMAL_MARGIN_C = 1
+_PINNED_PCT = 99
+# Above what a display needs: a desktop at rest showed 2% on an RX 580, and 4K at 60 Hz is 2,000 MB/s.
+_TRAFFIC_PCT, _TRAFFIC_MB_S = 10, 10_000
 # From Kaveri to Strix Halo and the MI300A. A newer APU is known by its `gpu_metrics`.
 _APU_IDS = re.compile(
     r"1002:(13[01].|98[357].|98E4|15D[8D]|15E7|163[68F]|164[CDE]|1681|1435|150[6E]|15BF|15C8|190[012]|13C0|13FE"
@@ -52,6 +57,7 @@ class AmdDevice(GpuDevice):
         self.shares_host_memory = (
             not pci_id or bool(_APU_IDS.fullmatch(pci_id)) or is_of_an_apu(self._metrics())
         )
+        self.power_includes_cpu = self.shares_host_memory
         # A discrete card's GTT is host memory across the bus, and no room to advise anybody to use.
         self._regions = ("vram", "gtt") if self.shares_host_memory else ("vram",)
         self._clients = DrmClients(root / "proc", self.identity.address, with_gtt=self.shares_host_memory)
@@ -98,6 +104,21 @@ class AmdDevice(GpuDevice):
 
     def busy_pct(self) -> float:
         return 0 if self._is_asleep() else _number(self._folder / "gpu_busy_percent")
+
+    def only_seems_busy(self) -> bool:
+        if (if_readable(self.busy_pct) or 0) < _PINNED_PCT:
+            return False
+        nodes = self._compute_nodes()
+        own = [nodes[node.name] / "gpu_id" for node in self.render_nodes if node.name in nodes]
+        holders = queue_holders(self._root, [if_readable(partial(_text, path)) or "" for path in own])
+        return bool(holders) and nobody_works(
+            self._root / "proc", holders, self._clients.engines_s, self._moves_data
+        )
+
+    def _moves_data(self) -> bool | None:
+        if (reads := dram_reads_mb_s(self._metrics())) is not None:
+            return reads >= _TRAFFIC_MB_S
+        return if_readable(lambda: _number(self._folder / "mem_busy_percent") >= _TRAFFIC_PCT)
 
     def look_for_processes(self, pids: set[int] | None) -> None:
         self._clients.look_for(pids)
@@ -159,15 +180,19 @@ class AmdDevice(GpuDevice):
     def restrict_to(self, render_nodes: Collection[str]) -> None:
         self._reachable = render_nodes
 
-    def selecting_variables(self) -> dict[str, str]:
-        """ROCm numbers the GPUs in the order of the compute driver's nodes, and skips those that it cannot open."""
-        own = {node.name for node in self.render_nodes}
+    def _compute_nodes(self) -> dict[str, Path]:
+        """Returns the compute driver's folder for each GPU, in its order, by the name of the render node."""
         nodes = (self._root / "sys/class/kfd/kfd/topology/nodes").glob("*/properties")
-        names = []
+        folders = {}
         for node in sorted(nodes, key=lambda path: int(path.parent.name)):
             with suppress(Unreadable):
                 minors = re.findall(r"^drm_render_minor ([1-9]\d*)", _text(node), re.MULTILINE)
-                names += [f"renderD{minor}" for minor in minors]
+                folders |= {f"renderD{minor}": node.parent for minor in minors}
+        return folders
+
+    def selecting_variables(self) -> dict[str, str]:
+        """ROCm numbers the GPUs in the order of the compute driver's nodes, and skips those that it cannot open."""
+        own, names = {node.name for node in self.render_nodes}, list(self._compute_nodes())
         if len(names) < 2 or own.isdisjoint(names):
             return {}
         seen = [name for name in names if name in (self._reachable or names)]

@@ -1,4 +1,4 @@
-"""An APU's throttling, from amdgpu's binary `gpu_metrics` table. The layouts are the kernel's kgd_pp_interface.h."""
+"""What amdgpu's binary `gpu_metrics` table says of an APU. The layouts are the kernel's kgd_pp_interface.h."""
 
 import struct
 import time
@@ -8,11 +8,18 @@ _FLAGS_AT, _POWER_FLAGS, _HEAT_FLAGS = 120, 0xFF, 0xFFFF << 32  # from version 2
 _COUNTERS_AT = 228  # in version 3.0: for how long each limit has held it back
 _COUNTERS = (_HEAT, _POWER, _POWER, _POWER, _HEAT, _HEAT, _HEAT)
 _SAME_RUN_S = 2
+_DRAM_READS_AT = 94  # in version 3.0
 
 
 def is_of_an_apu(table: bytes) -> bool:
     """Format 1 is that of discrete cards."""
     return table[2:3] in (b"\2", b"\3")
+
+
+def dram_reads_mb_s(table: bytes) -> int | None:
+    """Of the whole chip. The figure wraps around at 65,536."""
+    is_there = tuple(table[2:4]) == (3, 0) and len(table) >= _DRAM_READS_AT + 2
+    return int(struct.unpack_from("<H", table, _DRAM_READS_AT)[0]) if is_there else None
 
 
 class ApuThrottling:

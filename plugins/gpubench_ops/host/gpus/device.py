@@ -42,6 +42,7 @@ class GpuDevice(ABC):
     lists_host_pids = False  # even when gpubench itself runs in a container
     may_list_too_little = False  # a process may hold memory that its figure lacks
     shares_host_memory = False  # then too large a run is not refused: the kernel kills a process
+    power_includes_cpu = False
 
     @property
     def members(self) -> "tuple[GpuDevice, ...]":
@@ -64,6 +65,10 @@ class GpuDevice(ABC):
 
     def busy_pct(self) -> float:
         raise Unreadable("the driver does not say how busy the GPU is")
+
+    def only_seems_busy(self) -> bool:
+        """Tells whether a high `busy_pct` is a known fault of the driver's, with no work behind it. May be slow."""
+        return False
 
     def room_mib(self) -> float:
         """Returns what a new process can take before the host runs out, where the GPU shares its memory."""

@@ -8,6 +8,7 @@ from pathlib import Path
 
 _MIB_PER_UNIT = {"": 2**-20, "KiB": 2**-10, "MiB": 1.0, "GiB": 2.0**10}
 _SIZE = re.compile(r"([0-9]{1,20})\s*(KiB|MiB|GiB|)")
+_ENGINE_NS = re.compile(r"^drm-engine-(?:gfx|compute):\s*([0-9]{1,20}) ns", re.MULTILINE)
 _FRESH_S = 0.1
 
 
@@ -17,6 +18,7 @@ class DrmClient:
     client_id: str | None
     memory_mib: float | None  # VRAM and GTT: on an APU the model sits in GTT
     vram_mib: float = 0  # with what was meant for VRAM, and found no room there
+    engines_s: float = 0  # for how long the GPU has drawn or computed for it
 
 
 def parse_fdinfo(text: str) -> DrmClient:
@@ -33,7 +35,8 @@ def parse_fdinfo(text: str) -> DrmClient:
     vram, gtt = (mib(f"drm-resident-{region}", f"drm-memory-{region}") for region in ("vram", "gtt"))
     both = None if vram is None and gtt is None else (vram or 0) + (gtt or 0)
     wanted = (vram or 0) + (mib("amd-evicted-vram") or 0)
-    return DrmClient(fields.get("drm-pdev"), fields.get("drm-client-id"), both, wanted)
+    engines_s = sum(map(int, _ENGINE_NS.findall(text))) / 1e9
+    return DrmClient(fields.get("drm-pdev"), fields.get("drm-client-id"), both, wanted, engines_s)
 
 
 def fdinfo_files(proc: Path, pid: int) -> list[Path]:
@@ -61,22 +64,36 @@ class DrmClients:
 
     def look_for(self, pids: set[int] | None) -> None:
         if pids is None:
-            pids_there = (int(path.name) for path in self._proc.glob("[0-9]*"))
-            self._everybody = {pid: self._read(fdinfo_files(self._proc, pid)) for pid in pids_there}
+            self._everybody = {pid: self._read(files) for pid, files in self._all_files().items()}
             self._everybody = {pid: clients for pid, clients in self._everybody.items() if clients}
             self._own_read = None, 0
         elif (files := self._files | {pid: fdinfo_files(self._proc, pid) for pid in pids}) != self._files:
             self._files, self._own_read = files, (None, 0)
 
-    def _read(self, files: list[Path]) -> dict[object, float]:
-        clients: dict[object, float] = {}
+    def _all_files(self) -> dict[int, list[Path]]:
+        pids = (int(path.name) for path in self._proc.glob("[0-9]*"))
+        return {pid: fdinfo_files(self._proc, pid) for pid in pids}
+
+    def _clients(self, files: list[Path]) -> dict[object, DrmClient]:
+        clients: dict[object, DrmClient] = {}
         for file in files:
             with suppress(OSError):
                 client = parse_fdinfo(file.read_text(errors="replace"))
-                mib = client.memory_mib if self._with_gtt else client.vram_mib
-                if mib and client.address in (self._address, None):
-                    clients[client.client_id or file] = mib
+                if client.address in (self._address, None):
+                    clients[client.client_id or file] = client
         return clients
+
+    def _read(self, files: list[Path]) -> dict[object, float]:
+        return {
+            key: mib
+            for key, client in self._clients(files).items()
+            if (mib := client.memory_mib if self._with_gtt else client.vram_mib)
+        }
+
+    def engines_s(self) -> float:
+        """Returns the GPU's time so far for all the clients that this user may read."""
+        files = [file for own in self._all_files().values() for file in own]
+        return sum(client.engines_s for client in self._clients(files).values())
 
     def memory(self, device_mib: float | None) -> dict[int, float | None]:
         """Returns the memory by pid. While the device's total stands still, the job's has not moved either."""

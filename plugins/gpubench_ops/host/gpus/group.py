@@ -23,6 +23,7 @@ class GpuGroup(GpuDevice):
         )
         self.lists_host_pids = any(member.lists_host_pids for member in members)
         self.may_list_too_little = any(member.may_list_too_little for member in members)
+        self.power_includes_cpu = any(member.power_includes_cpu for member in members)
         self.shares_host_memory = all(member.shares_host_memory for member in members)
 
     @property

@@ -233,7 +233,10 @@ def _record(bench: Bench, found: dict[Point, list[tuple[int, Samples]]]) -> None
         elif point.metric == metrics.PLAUSIBLE_PCT.name:
             bench.record(_judged(point, max(samples, key=lambda own: own.count(0)), runs))
         else:
-            bench.record(point.measured(samples, runs=runs))
+            has_cpu = (
+                point.metric == metrics.TOKENS_PER_J.name and bench.runs[runs[0]].telemetry.power_includes_cpu
+            )
+            bench.record(point.measured(samples, marks=["whole chip"] if has_cpu else [], runs=runs))
 
 
 def _judged(point: Point, tokens: list[float], runs: Sequence[int]) -> Measurement:

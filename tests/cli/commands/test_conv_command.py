@@ -98,6 +98,7 @@ def test_a_dataset_from_another_tool_is_protected_too(conv):
     [
         ("", "out", "give --mode"),
         ("--from-log a.log --mode small", "out", "takes no --mode"),
+        ("--mode small --host box", "out", "--host needs --env"),
         ("--from-log absent.log", "out", "absent.log"),
         ("--model-configs a.log", "out", "no column named model"),
         ("--mode small --gpus 0", "out", "needs --miopen"),

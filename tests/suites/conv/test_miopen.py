@@ -36,6 +36,10 @@ def only(flags, prefix=""):
         f'"C:\\Program Files\\MIOpenDriver.exe" conv {FLAGS}',
         f"$ HIP_VISIBLE_DEVICES=1 {COMMAND} 2>&1 | tee out.txt",
         f"{COMMAND}  # slow",
+        f"conv {FLAGS}",
+        f"\x1b[32mconv\x1b[0m {FLAGS}",
+        f'  "convfp16 {FLAGS}"',
+        f"conv {FLAGS}".replace(" -k", " \\\n  -k"),
         f"run `{COMMAND}` to see it",
         f'{{"log":"{PREFIX}{COMMAND}\\n","stream":"stderr"}}',
         COMMAND.replace(" -k", " \\\n  -k"),
@@ -47,6 +51,21 @@ def test_a_command_is_found_however_it_is_wrapped(text):
     reading = read(*text.split("\n"))
     assert [use.shape for use in reading.uses] == [SHAPE]
     assert not reading.left_out
+
+
+def test_a_list_without_the_programs_name(shared_data):
+    assert len(read_logs([shared_data / "field/bare-convs.txt"]).shapes) == 3
+
+
+def test_other_lines_that_start_like_a_bare_command():
+    reading = read(
+        "conv1 -> relu", "convert -resize 50% a.png", "conv - the operator", "bnorm -n 1", f"# conv {FLAGS}"
+    )
+    assert (reading.commands, reading.other_operators, reading.left_out) == (
+        0,
+        1,
+        ["log:5: it is commented out"],
+    )
 
 
 def test_defaults_are_the_drivers():

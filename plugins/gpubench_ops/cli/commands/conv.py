@@ -6,7 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Command, Context
+from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Command, Context, refuse_unused
 from gpubench_ops.errors import InputError, JobFailed
 from gpubench_ops.records import Environment, Job, Model, Purpose, new_id, utc_now
 from gpubench_ops.suites.conv.records import ConvCollection
@@ -69,6 +69,8 @@ def _check_usage(arguments: argparse.Namespace) -> None:
 
     if arguments.from_log and (given := [n for n in _MODEL_OPTIONS if getattr(arguments, n)]):
         raise InputError(f"--from-log runs no model, so it takes no --{given[0].replace('_', '-')}")
+    if not arguments.env:
+        refuse_unused(arguments, ["host"], "needs --env")
     if not (arguments.from_log or arguments.mode or arguments.model_configs):
         raise InputError("give --mode, --model-configs or --from-log")
     if arguments.gpus and not arguments.miopen:

@@ -17,6 +17,10 @@ MAX_LINE_CHARS = 1 << 20
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _DRIVER = re.compile(r"MIOpenDriver(?:\.exe)?(?:[\"']?(?=\s)|$)", re.IGNORECASE)
+# Lists of configurations, such as rocMLIR's, leave the program out.
+_BARE = re.compile(
+    r"""^[\s#"']*(?=(?:conv|bnorm|pool|activ|softmax|gemm|CBAInfer)(?:(?:b?fp|int)\d\w*)?\s+--?[A-Za-z_!@#^$%])"""
+)
 # Processes that share a log can start a message in the middle of another's line.
 _MESSAGE = re.compile(r"(?=MIOpen(?:\(\w+\))?: )")
 # A pipe, redirection or comment, a closing backtick, or the newline of a log kept as JSON.
@@ -81,7 +85,7 @@ def _commands(line: str) -> Iterator[tuple[str, str]]:
     """Yields each command in a line, with the text before it."""
     if "miopen" not in line.lower():
         return
-    for message in _MESSAGE.split(_COLOUR.sub("", line)):
+    for message in _MESSAGE.split(line):
         before, *commands = _DRIVER.split(message)
         if not commands and "[LogCmd" in before and "Convolution]" in before:
             commands = [""]
@@ -108,9 +112,9 @@ def _joined(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
     """Yields numbered lines, and joins a command that a script continues with backslashes."""
     first, parts = 0, list[str]()
     for number, line in enumerate(lines, 1):
-        line = line.rstrip()
+        line = _COLOUR.sub("", line).rstrip()
         if not parts:
-            first = number
+            first, line = number, _BARE.sub(r"\g<0>MIOpenDriver ", line)
         parts.append(line.removesuffix("\\"))
         if not (line.endswith("\\") and _DRIVER.search(parts[0])):
             yield first, " ".join(parts)

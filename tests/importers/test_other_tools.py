@@ -130,10 +130,12 @@ def history(*cells):
 def test_an_unknown_status_is_never_good(read, word, status):
     (run,), warnings = read("t.csv", history(("2026-01-10", "tps", 5, word)))
     assert run.result.status is status and bool(warnings) == (status is Status.NO_RESULT)
-    assert (
-        read("t.csv", history(("2026-01-10", "tps", 5, word)), ignore=("status",))[0][0].result.status
-        is Status.OK
-    )
+    assert run.result.measurements[0].value == (5 if status is Status.OK else None)
+
+
+def test_only_an_unknown_status_can_be_ignored(read):
+    (run,), _ = read("t.csv", history(("2026-01-10", "tps", 5, "green")), ignore=("status",))
+    assert run.result.status is Status.OK
 
 
 def test_numbers_with_a_unit_or_a_spread(read):
@@ -167,5 +169,5 @@ def test_a_column_that_hides_every_cause_is_named(read):
 def test_an_endless_line_and_nested_json_are_refused(read):
     with pytest.raises(InputError, match=r"t\.csv:2: the line is over the limit"):
         read("t.csv", history() + "x" * 2**21)
-    with pytest.raises(InputError, match="not a llama"):
+    with pytest.raises(InputError, match="not a benchmark"):
         read("n.json", '{"a":' * 200_000)

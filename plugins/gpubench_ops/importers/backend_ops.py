@@ -71,4 +71,4 @@ def read_backend_ops(path: Path, text: str, options: ImportOptions) -> Reading:
         )
         for (backend, device), cases in found.items()
     ]
-    return Reading(PROGRAM, [to_result(run, path, options) for run in runs])
+    return Reading.of_log(PROGRAM, [to_result(run, path, options) for run in runs])

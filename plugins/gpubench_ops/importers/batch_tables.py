@@ -7,7 +7,6 @@ from dataclasses import replace
 from gpubench_ops.llama.logs.bench_output import markdown_cells
 from gpubench_ops.llama.logs.bench_row import BenchRow, row_from_fields
 
-SIGN = re.compile(r'\|[ *]*S_PP t/s[ *]*\||"speed_pp" *:', re.IGNORECASE)
 _COLUMNS = {"s_pp t/s": "speed_pp", "s_tg t/s": "speed_tg", "b": "pl"}
 _SETTING = re.compile(r'\b(\w+)(?: = |": *)(-?[\d.]+)')
 # The size of the cache changes no speed, and the rest are a row's own.

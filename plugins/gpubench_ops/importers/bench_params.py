@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from gpubench_ops.importers.statuses import OUTCOME_COLUMNS
 from gpubench_ops.llama.logs.bench_row import BenchRow
 from gpubench_ops.llama.settings import SETTINGS, is_default
 from gpubench_ops.records import Scalar
@@ -30,6 +31,8 @@ def series_params(row: BenchRow, varied: set[str]) -> dict[str, Scalar]:
     params: dict[str, Scalar] = {"n_ubatch": 512, "flash_attn": 0 if old else "default"}
     params = params if row.tool == "llama-bench" else {}
     for name, value in row.params.items():
+        if name in OUTCOME_COLUMNS:
+            continue
         if name in params or _sets_apart(name, value, name in varied, in_a_table=bool(row.table)):
             params[name] = value
     return params

@@ -10,7 +10,7 @@ from gpubench_ops.errors import InputError
 from gpubench_ops.host.files import Row, Table, column_name, read_table
 from gpubench_ops.importers.reading import LOAD_SUITE, OTHER_SUITE, THROUGHPUT_SUITE, ImportOptions
 from gpubench_ops.llama.logs.bench_row import bench_test_name, bench_test_sizes
-from gpubench_ops.records import LOAD_S, TOKENS_PER_S, WALL_S, WATCHED_PURPOSES, Direction, Scalar, Status
+from gpubench_ops.records import LOAD_S, TOKENS_PER_S, WALL_S, WATCHED_PURPOSES, Direction, Scalar
 from gpubench_ops.records.metric import SHARED_METRICS
 from gpubench_ops.records.units import UNKNOWN_UNIT, conversion_factor
 from gpubench_ops.runner.registry import all_metrics
@@ -48,23 +48,6 @@ _HIGHER = re.compile(
 )
 _LOWER = re.compile(r"_(?:s|ms|us|ns|[kmg]i?b|bytes)$|(?:^|_)(?:latency|time|seconds|memory|vram|ppl)(?:_|$)")
 _UNIT = re.compile(r"(?<!_per)_(s|ms|us|ns|mib|gib)$")
-_STATUS_WORDS = {
-    **{status.value: status for status in Status},
-    **dict.fromkeys(["success", "succeeded", "pass", "passed", "done", "complete", "completed"], Status.OK),
-    **dict.fromkeys(["successful", "good", "finished", "valid", "exit_0"], Status.OK),
-    **dict.fromkeys(["skip", "skipped"], Status.DEFERRED),
-    **dict.fromkeys(["fail", "failed", "failure", "error", "crash", "mem_fault"], Status.CRASHED),
-    **dict.fromkeys(["rocm_error", "hsa_aperture"], Status.CRASHED),
-    **dict.fromkeys(["hang", "gpu_hang"], Status.DEVICE_LOST),
-    "oom": Status.OUT_OF_MEMORY,
-}
-# For longer phrases, such as `FAILED (exit 134)`. None of them can make a row good.
-_FAILURE_PHRASES = {
-    r"time[d_]*out": Status.TIMEOUT,
-    r"out_of_mem|(?:^|_)oom|killed|sigkill": Status.OUT_OF_MEMORY,
-    r"device_?lost|hang|hung": Status.DEVICE_LOST,
-    r"fail|error|crash|abort|fault|core_dump|^exit_(?:code_)?[1-9]": Status.CRASHED,
-}
 
 
 @dataclass(frozen=True)
@@ -73,6 +56,7 @@ class Layout:
     params: tuple[str, ...]
     fingerprint: tuple[str, ...]
     has_status: bool
+    status_is_the_logs: bool  # and not the row's own: the run finished this row, and failed later
     is_export: bool  # then its cells are escaped, and not every row belongs in a history
 
     def text(self, row: Row, column: str) -> str | None:
@@ -98,6 +82,12 @@ def open_history(path: Path, options: ImportOptions) -> Layout:
         if column_name(name).replace("_", "") not in headings:
             cause = f"an option names the column {name!r}, but there are only {', '.join(table.columns)}"
             raise InputError.at(path, table.header.line, cause)
+    for name in sorted(ignored & {*params, *(COLUMNS.keys() - {*_FINGERPRINT_COLUMNS, "status"})}):
+        cause = (
+            f"--ignore {name} is not used: it keeps a column out of the fingerprint, and {name} is not in it"
+        )
+        raise InputError.at(path, table.header.line, cause)
+    status = table.header.positions.get("status")
     is_export = {"purpose", "params", "result_id"} <= set(table.columns)
     own = {*COLUMNS, *_NO_CAUSES, *(EXPORT_COLUMNS if is_export else ())} - {*_FINGERPRINT_COLUMNS}
     fingerprint = tuple(column for column in table.columns if column not in {*own, *params, *ignored})
@@ -105,16 +95,10 @@ def open_history(path: Path, options: ImportOptions) -> Layout:
         table,
         params,
         fingerprint,
-        "status" in table.columns and not ignored & {*aliases["status"]},
+        status is not None and not ignored & {*aliases["status"]},
+        status is not None and column_name(table.header.cells[status]) == "log_status",
         is_export,
     )
-
-
-def status_of(word: str | None) -> Status | None:
-    """Returns None for a word that it does not know."""
-    name = column_name(word) if word else "ok"
-    found = (status for phrase, status in _FAILURE_PHRASES.items() if re.search(phrase, name))
-    return _STATUS_WORDS.get(name) or next(found, None)
 
 
 def params_of(row: Row, layout: Layout) -> dict[str, Scalar]:

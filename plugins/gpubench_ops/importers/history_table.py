@@ -24,7 +24,6 @@ from gpubench_ops.importers.history_columns import (
     open_history,
     params_of,
     point_of,
-    status_of,
 )
 from gpubench_ops.importers.reading import (
     LOAD_SUITE,
@@ -33,6 +32,7 @@ from gpubench_ops.importers.reading import (
     ImportOptions,
     Reading,
 )
+from gpubench_ops.importers.statuses import OUTCOME_COLUMNS, failure_in, status_of
 from gpubench_ops.llama.gguf.model_files import model_name
 from gpubench_ops.records import (
     Direction,
@@ -49,12 +49,14 @@ from gpubench_ops.records import (
     content_id,
 )
 from gpubench_ops.records.history import latest_possible_night
+from gpubench_ops.runner.registry import all_metrics
 from gpubench_ops.warehouse.joining import UNKNOWN
 
 _NAME_COLUMNS = ("host", "gpu", "environment", "variant", "model")
 _POINT_COLUMNS = ("test", "metric", "unit", "better")
 _SEPARATOR = "\x1f"
 _COLLISIONS_SHOWN = 5
+_NO_TRUE_VALUES = (None, Status.CPU_FALLBACK, Status.DEFERRED, Status.WRONG_OUTPUT)
 _SCHEMA = """
     PRAGMA journal_mode = OFF;
     CREATE TABLE rows (
@@ -85,7 +87,13 @@ def read_history_table(path: Path, options: ImportOptions) -> Reading:
         )
     elif not history.series:
         warnings += ("it has no rows",)
-    return Reading("history table", history.runs(scratch), warnings)
+    subjects = (
+        (_host(host, options.default_host), name, model) for _, host, _, name, _, model in history.subjects
+    )
+    runs = history.runs(scratch)
+    return Reading(
+        "history table", runs, warnings, "table", frozenset(subjects), frozenset(history.fallbacks)
+    )
 
 
 class _History:
@@ -97,6 +105,7 @@ class _History:
         self.fields = (*layout.fingerprint, *(["status"] if layout.has_status else []))
         self.source = storable(layout.table.path.absolute())
         self.left_out = 0
+        self.fallbacks = {"date"} if self.date_from == "option" else set()
         self.latest = latest_possible_night()
         # A subject is a suite, host, GPU, environment, variant and model: what one result is about.
         self.subjects: dict[tuple[str, ...], int] = {}
@@ -108,11 +117,17 @@ class _History:
         naming += ("suite", "params") if self.layout.is_export else ()
         spelling_of = itemgetter(*(positions[column] for column in naming if column in positions))
         fields = [positions[column] for column in self.fields]
+        ignored = [column for column in OUTCOME_COLUMNS if column in positions and column not in self.fields]
+        ignored = [
+            column for column in ignored if not (column == "status" and self.layout.status_is_the_logs)
+        ]
         spellings: dict[object, tuple[int, int, str]] = {}
         for row in self.layout.table:
             if self.layout.is_export and not self.layout.is_history(row):
                 self.left_out += 1
                 continue
+            if ignored and (failure := failure_in({column: row.text(column) or "" for column in ignored})):
+                raise row.error(f"{failure[1]}, so that column cannot be ignored or made a parameter")
             spelling = spelling_of(row.cells), row.unit("value")
             if spelling not in spellings:
                 spellings[spelling] = self._identify(row)
@@ -141,6 +156,8 @@ class _History:
         if model.lower().endswith(".gguf") or "/" not in model:  # org/name is a name, not a path
             model = model_name(model)
         suite, test, metric, unit, better = point_of(row, self.layout, self.options.better)
+        if self.options.better and not row.text("better") and metric not in all_metrics():
+            self.fallbacks.add("better")
         if self.layout.is_export and suite != LOAD_SUITE:
             suite = row.text("suite") or suite
         params = params_of(row, self.layout)
@@ -228,11 +245,13 @@ class _History:
     def _run(
         self, job: Job, moment: dt.datetime, fields: dict[str, str], values: list[tuple[Point, float | None]]
     ) -> ImportedRun:
-        status = status_of(fields.get("status"))
         word = fields.pop("status", None)
-        if status is None:
-            status, values = Status.NO_RESULT, [(point, None) for point, _ in values]
+        status = status_of(word)
         detail = None if status is Status.OK else f"the table says {word}"
+        finished = status is Status.OK or (self.layout.status_is_the_logs and status not in _NO_TRUE_VALUES)
+        if finished and (failure := failure_in(fields)):
+            (status, detail), finished = failure, False
+        status = status or Status.NO_RESULT
         result = Result(
             id=job.id,
             job=job,
@@ -241,10 +260,16 @@ class _History:
             started_at=moment,
             finished_at=moment,
             fingerprint=Fingerprint.from_flat(fields),
-            measurements=tuple(_measurement(point, value, status, detail) for point, value in values),
+            measurements=tuple(
+                _measurement(point, value, status, detail, finished=finished) for point, value in values
+            ),
             facts={"imported_from": self.source, "date_from": self.date_from},
         )
         return ImportedRun(result, self.date_from)
+
+
+def _host(stated: str, default: str) -> str:
+    return default if stated == UNKNOWN else stated
 
 
 def _job_parts(names: tuple[str, ...], default_host: str) -> dict[str, Any]:
@@ -252,21 +277,20 @@ def _job_parts(names: tuple[str, ...], default_host: str) -> dict[str, Any]:
     return {
         "suite": suite,
         "purpose": Purpose.IMPORTED,
-        "host": default_host if host == UNKNOWN else host,
+        "host": _host(host, default_host),
         "gpu": Gpu(name=gpu),
         "environment": Environment(name=environment, variant=variant),
         "model": Model(name=model),
     }
 
 
-def _measurement(point: Point, value: float | None, status: Status, detail: str | None) -> Measurement:
-    # A failed run keeps the rows that it finished, but a 0 beside a failure is no result.
-    if (
-        value is None
-        or status in (Status.CPU_FALLBACK, Status.DEFERRED)
-        or (status is not Status.OK and value <= 0)
-    ):
+def _measurement(
+    point: Point, value: float | None, status: Status, detail: str | None, *, finished: bool
+) -> Measurement:
+    if value is None:
         return point.failed(status, detail or "the table gives no value")
+    if not finished or (status is not Status.OK and value <= 0):
+        return point.failed(status, f"{detail}, beside {value:g} {point.unit}")
     return Measurement(**vars(point), value=value, samples=((value,),))
 
 

@@ -12,24 +12,37 @@ from gpubench_ops.host.files import column_name
 from gpubench_ops.host.files.numbers import parse_number, split_unit
 from gpubench_ops.importers import batch_tables
 from gpubench_ops.importers.bench_params import series_params, varied_settings
+from gpubench_ops.importers.evidence import stated_exit_code
 from gpubench_ops.importers.log_run import LogRun, to_result
 from gpubench_ops.importers.reading import OTHER_SUITE, THROUGHPUT_SUITE, ImportOptions, Reading
 from gpubench_ops.importers.repeats import told_apart
+from gpubench_ops.importers.sections import with_their_sections
 from gpubench_ops.importers.sql_rows import BENCH_TABLES, inserted
-from gpubench_ops.llama.logs.bench_output import parse_bench
+from gpubench_ops.importers.statuses import failure_in
+from gpubench_ops.llama.logs.bench_output import BENCHY, parse_bench
 from gpubench_ops.llama.logs.bench_row import BenchRow, row_from_fields
 from gpubench_ops.llama.logs.devices import parse_banners
 from gpubench_ops.llama.logs.failures import classify
 from gpubench_ops.records import TOKENS_PER_S, Point, Status
 from gpubench_ops.records.units import conversion_factor
+from gpubench_ops.warehouse.guesses import SERVER_BACKEND
 
-_HEADER = re.compile(r"\|[ *]*test[ *]*\|[ *]*t/s|^(?=.*\bn_gen\b).*\bavg_ts\b", re.IGNORECASE | re.MULTILINE)
+# What these programs print before their first result. Scripts, notes and summaries use the same words otherwise.
+_STARTED = re.compile(
+    r"^[> ]*\|(?:[ *]*model[ *]*\|(?=.*\bbackend\b).*\|[ *]*test[ *]*\|[ *]*t/s|[ *]*PP[ *]*\|.*\bS_PP t/s)"
+    r'|^"?build_commit"?[,;\t](?=.*\btest_time\b).*\bavg_ts\b'
+    r'|"build_commit": *"\w*",\s*"build_number": *\d+,\s*"(?:cpu_info|cuda)"'
+    r"|^INSERT INTO (?:llama_bench|test) \(build_commit",
+    re.IGNORECASE | re.MULTILINE,
+)
+_SPEED_NAME = re.compile(r"avg_ts|t/s|speed_pp", re.IGNORECASE)
 _LLAMA_BENCH = "llama-bench"
 _FOOTER = re.compile(r"\s*build: \w+ \(\d+\)\s*$")
 _EXIT = re.compile(r"failed \(exit (\d{1,3})\)")
 _LOOKS_LIKE_A_ROW = re.compile(
     r'\| *[\d.,]+ [MG]iB *\||"build_commit" *:|^INSERT INTO (?:llama_bench|test) |^(?:\| *\d+ *){3}\||"n_kv_max":'
     r'|^"?[0-9a-f]{7,12}"?[,;\t]"?\d+\W|\d"?[,;\t]"?\d{4}-\d\d-\d\dT[\d:]{8}Z"?[,;\t]"?\d'
+    r"|^\|[^|]*\| *(?:pp\d|tg\d|ctx_)[^|]*\| *[\d.,]+ ±"
 )
 
 
@@ -47,7 +60,8 @@ class _Process:
 
     def unread_lines(self) -> list[int]:
         read = {row.line for row in self.rows}
-        exact = any(row.test_time for row in self.rows)  # then `-oe` may have printed each as Markdown too
+        # `-oe` may have printed each of these as Markdown too.
+        exact = any(row.test_time and not row.table for row in self.rows)
         unread, opened = [], 0
         for number, line in enumerate(self.lines, self.start):
             opened = number if line.rstrip().endswith("{") else opened
@@ -60,7 +74,7 @@ class _Process:
         text = self.text
         stated = _EXIT.search(text)
         # Some scripts report every failure as "exit 0".
-        exit_code = (int(stated[1]) or None) if stated else None
+        exit_code = (int(stated[1]) or None) if stated else None if self.rows else stated_exit_code(text)
         finished = not stated and any(_FOOTER.match(line) for line in self.lines)
         status, detail = classify(text, 0 if finished else exit_code)
         if status is not Status.OK:
@@ -74,22 +88,21 @@ class _Process:
         return Status.OK, None, exit_code
 
 
+def _rows(text: str) -> list[BenchRow]:
+    sql = (row_from_fields(fields, line) for line, fields in inserted(text, BENCH_TABLES))
+    rows = [*parse_bench(text), *filter(None, sql), *batch_tables.batch_rows(text)]
+    # A row of totals names no model, and a summary of several runs has its own name for that column.
+    named = [row for row in rows if row.model_file or row.model_type or row.tool != _LLAMA_BENCH]
+    return sorted(named or (row for row in rows if row.table or row.test_time), key=lambda row: row.line)
+
+
 def has_bench_output(text: str) -> bool:
-    return bool(
-        _HEADER.search(text)
-        or batch_tables.SIGN.search(text)
-        or re.search(r'"(?:avg_ts|build_commit)" *:', text)
-    )
+    return bool(_STARTED.search(text) or (_SPEED_NAME.search(text) and _rows(text)))
 
 
 def read_llama_bench(path: Path, text: str, options: ImportOptions) -> Reading:
-    sql = (row_from_fields(fields, line) for line, fields in inserted(text, BENCH_TABLES))
-    rows = sorted(
-        [*parse_bench(text), *filter(None, sql), *batch_tables.batch_rows(text)], key=lambda r: r.line
-    )
-    # A spreadsheet's row of totals names no model.
-    rows = [row for row in rows if row.model_file or row.model_type or row.tool != _LLAMA_BENCH] or rows
-    rows, warnings = told_apart(rows, text)
+    """The text holds a benchmark's output, or else is known to be that of a run that failed before it."""
+    rows, warnings = told_apart(with_their_sections(_rows(text), text), text)
     processes = _processes(text, rows)
     models = {row.model_file or row.model_type for row in rows}
     if options.model and len(models) > 1:
@@ -101,7 +114,9 @@ def read_llama_bench(path: Path, text: str, options: ImportOptions) -> Reading:
     runs = [to_result(run, path, options) for run in _runs(processes, shares_file=len(models) > 1)]
     unread = [str(number) for process in processes for number in process.unread_lines()]
     warning = f"left out results that are cut short or unreadable, on line {', '.join(unread[:10])}"
-    return Reading(rows[0].tool if rows else _LLAMA_BENCH, runs, (*warnings, *[warning] * bool(unread)))
+    return Reading.of_log(
+        rows[0].tool if rows else _LLAMA_BENCH, runs, (*warnings, *[warning] * bool(unread))
+    )
 
 
 def _processes(text: str, rows: Sequence[BenchRow]) -> list[_Process]:
@@ -133,7 +148,9 @@ def _runs(processes: Sequence[_Process], *, shares_file: bool) -> Iterator[LogRu
     outcomes = {}
     for process in processes:
         outcome, text = process.outcome(), process.text
-        if not process.rows:
+        # Among other runs, a banner alone is the stderr of one of them.
+        silent = outcome[0] is Status.NO_RESULT and len(processes) > 1 and not _STARTED.search(text)
+        if not process.rows and not silent:
             yield LogRun(THROUGHPUT_SUITE, text, *outcome, shares_file=shares_file)
         for row in process.rows:
             own = outcome if _identity(row) == _identity(process.rows[-1]) else (Status.OK, None, None)
@@ -169,12 +186,23 @@ def _run(
 ) -> LogRun:
     varied = varied_settings(rows)
     samples: dict[Point, list[tuple[float, ...]]] = defaultdict(list)
+    failures: dict[Point, tuple[Status, str]] = {}
     for row in rows:
         params = series_params(row, varied)
+        if failure := failure_in({name: str(value) for name, value in row.params.items()}):
+            failures[TOKENS_PER_S.at(row.test).replace(params=params)] = failure
+            continue
         samples[TOKENS_PER_S.at(row.test).replace(params=params)].append(row.samples or (row.mean,))
         for heading, value in row.measured.items():
             samples[_point_under(heading, row.test).replace(params=params)].append((value,))
+    measurements = [point.measured(processes, runs=[0]) for point, processes in samples.items()]
+    measurements += [
+        point.failed(*failure, runs=[0]) for point, failure in failures.items() if point not in samples
+    ]
+    if failures and outcome[0] is Status.OK:
+        outcome = (*next(iter(failures.values())), None)
     first = rows[0]
+    unstated = SERVER_BACKEND if first.tool == BENCHY else None
     backends, gpu_backends = first.backends, first.gpu_backends
     threads = None if "n_threads" in varied else first.params.get("n_threads")
     fingerprint = {"build": first.build_commit, "device": first.gpu_info, "threads": threads}
@@ -184,14 +212,14 @@ def _run(
         else OTHER_SUITE,  # another tool's pp512 is another test
         text,
         *outcome,
-        measurements=[point.measured(processes, runs=[0]) for point, processes in samples.items()],
+        measurements=measurements,
         evidence=[(r.test, r.mean, r.stddev, r.test_time, r.build_commit, r.model_type) for r in rows],
         times=[row.test_time for row in rows if row.test_time],
         model_file=first.model_file,
         model_type=first.model_type,
         model_bytes=_bytes(first.model_size),
         shares_file=shares_file,
-        backend=gpu_backends[0] if gpu_backends else "cpu" if backends else None,
+        backend=gpu_backends[0] if gpu_backends else "cpu" if backends else unstated,
         on_cpu=bool(backends) and not gpu_backends,
         profiled="Vulkan Timings:" in text,
         fingerprint={name: str(value) for name, value in fingerprint.items() if value},

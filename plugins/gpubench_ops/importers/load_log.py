@@ -22,7 +22,8 @@ def is_load_log(text: str) -> bool:
     return bool(_LOAD_LOG.search(text))
 
 
-def read_load_log(path: Path, text: str, options: ImportOptions) -> Reading:
+def read_load_log(path: Path, text: str, options: ImportOptions) -> Reading | None:
+    """Returns None for a log that has neither a time nor a sign of failure, as a chat's has."""
     loads: list[list[float]] = []
     walls: list[list[float]] = []
     status, detail, exit_code = Status.OK, None, None
@@ -42,6 +43,8 @@ def read_load_log(path: Path, text: str, options: ImportOptions) -> Reading:
         point.measured(samples, runs=[0]) for point, samples in found.items() if samples
     ]
     if status is Status.OK and not measurements:
+        if not _RUN_END.search(text):
+            return None
         status, detail = Status.NO_RESULT, "the log ends before any load time"
     run = LogRun(
         LOAD_SUITE,
@@ -53,7 +56,7 @@ def read_load_log(path: Path, text: str, options: ImportOptions) -> Reading:
         evidence=[loads, walls, means],
         on_cpu="buffer size" in text and not used_devices(text) and not parse_banners(text),
     )
-    return Reading("load-time log", [to_result(run, path, options)])
+    return Reading.of_log("load-time log", [to_result(run, path, options)])
 
 
 def _processes(text: str) -> list[tuple[str, int | None]]:

@@ -31,10 +31,12 @@ from gpubench_ops.records import (
 )
 from gpubench_ops.records.facts import MODEL_BYTES
 from gpubench_ops.records.history import latest_possible_night
+from gpubench_ops.warehouse.guesses import BY_BACKEND
 from gpubench_ops.warehouse.joining import UNKNOWN
 
 _LOG_NAME = "imported.log"
 READER = "reader"  # a fact that the imports of release 0.1.0 lack
+READER_VERSION = 3  # raise it when a file's runs get other ids
 _MODEL_PATH = re.compile(r"(?:tensors from |model '|loading model ')([^'\n]{1,500}?\.gguf)", re.IGNORECASE)
 _CAMPAIGN_FILE = "run_metadata.txt"
 _CAMPAIGN_FIELDS = {"kernel": "kernel", "image_digest": "image"}
@@ -64,7 +66,7 @@ class LogRun:
 
 
 def to_result(run: LogRun, path: Path, options: ImportOptions) -> ImportedRun:
-    model, environment, labels = _names(run, path, options)
+    model, environment, by_backend, labels = _names(run, path, options)
     moment, date_from = _date(run, path, options)
     if moment.date() > latest_possible_night():  # it would make every other series look long ended
         raise InputError.at(path, None, f"its date, {moment:%Y-%m-%d}, is in the future")
@@ -81,7 +83,8 @@ def to_result(run: LogRun, path: Path, options: ImportOptions) -> ImportedRun:
     facts: dict[str, JsonValue] = {
         "imported_from": storable(path.absolute()),
         "date_from": date_from,
-        READER: 2,
+        READER: READER_VERSION,
+        BY_BACKEND: by_backend,
     }
     facts |= {MODEL_BYTES: run.model_bytes} if run.model_bytes else {}
     result = Result(
@@ -117,7 +120,7 @@ def to_result(run: LogRun, path: Path, options: ImportOptions) -> ImportedRun:
     return ImportedRun(result, date_from, {_LOG_NAME: run.text})
 
 
-def _names(run: LogRun, path: Path, options: ImportOptions) -> tuple[str, Environment, tuple[str, ...]]:
+def _names(run: LogRun, path: Path, options: ImportOptions) -> tuple[str, Environment, bool, tuple[str, ...]]:
     loaded = set(_MODEL_PATH.findall(run.text))
     model_file = run.model_file or (loaded.pop() if len(loaded) == 1 and not run.shares_file else None)
     stated = model_name(model_file) if model_file else None
@@ -128,10 +131,13 @@ def _names(run: LogRun, path: Path, options: ImportOptions) -> tuple[str, Enviro
     variant = name.variant if options.variant is None else options.variant
     if run.profiled:  # the profiler slows a run by a fifth
         variant = f"{variant}+profiled".lstrip("+")
-    environment = Environment(
-        name=options.environment or name.environment or backend.lower(), variant=variant
+    named = options.environment or name.environment
+    return (
+        model or UNKNOWN,
+        Environment(name=named or backend.lower(), variant=variant),
+        not named,
+        name.labels,
     )
-    return model or UNKNOWN, environment, name.labels
 
 
 def _date(run: LogRun, path: Path, options: ImportOptions) -> tuple[dt.datetime, DateSource | None]:

@@ -1,7 +1,7 @@
 """What every reader is told, and what it gives back."""
 
 import datetime as dt
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -30,12 +30,29 @@ class ImportOptions:
     params: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     better: Direction | None = None
+    guess_names: bool = False
     default_host: str = UNKNOWN  # no part of an id, so that writing a config changes none
     backends: Mapping[str, str] = field(default_factory=dict)  # of the configured environments
 
     @property
     def names(self) -> tuple[str | None, ...]:
         return self.host, self.gpu, self.environment, self.variant, self.model
+
+    @property
+    def given_names(self) -> list[str]:
+        flags = ("--host", "--gpu", "--env", "--variant", "--model", "--date", "--guess-names")
+        values = (*self.names, self.date, self.guess_names or None)
+        return [flag for flag, value in zip(flags, values, strict=True) if value is not None]
+
+    @property
+    def given_for_tables(self) -> list[str]:
+        given = {
+            "--column": self.columns,
+            "--param": self.params,
+            "--ignore": self.ignore,
+            "--better": self.better,
+        }
+        return [flag for flag, value in given.items() if value]
 
 
 @dataclass(frozen=True)
@@ -49,8 +66,22 @@ class ImportedRun:
 
 @dataclass(frozen=True)
 class Reading:
-    """One file, already checked. `runs` can be iterated once."""
+    """One file, already checked. A table's `runs` can be iterated once."""
 
     format: str
     runs: Iterable[ImportedRun]
     warnings: tuple[str, ...] = ()
+    kind: Literal["log", "table", "result"] = "log"
+    subjects: frozenset[tuple[str, str, str]] = frozenset()  # its runs' hosts, environments and models
+    fallbacks: frozenset[str] = frozenset()  # of the options `date` and `better`, those that it needed
+
+    @classmethod
+    def of_log(cls, format: str, runs: Sequence[ImportedRun], warnings: Iterable[str] = ()) -> "Reading":
+        jobs = (run.result.job for run in runs)
+        return cls(
+            format,
+            runs,
+            tuple(warnings),
+            subjects=frozenset((job.host, job.environment.name, job.model.name) for job in jobs),
+            fallbacks=frozenset("date" for run in runs if run.date_from == "option"),
+        )

@@ -1,7 +1,6 @@
 """Finds the files under the given paths, and tells each one's format from its contents."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -10,23 +9,22 @@ from gpubench_ops.host.files import MissingColumnsError, NotTextError, read_text
 from gpubench_ops.host.files.csv_table import TABLE_LIMIT_MIB
 from gpubench_ops.host.files.text import open_text
 from gpubench_ops.importers import backend_ops
-from gpubench_ops.importers.file_names import parse_file_name
+from gpubench_ops.importers.evidence import STDERR, is_failed_run, is_server_log
 from gpubench_ops.importers.history_table import read_history_table
 from gpubench_ops.importers.llama_bench import has_bench_output, read_llama_bench
 from gpubench_ops.importers.load_log import is_load_log, read_load_log
 from gpubench_ops.importers.reading import ImportOptions, Reading
 from gpubench_ops.importers.result_file import is_result_file, read_result_file
 from gpubench_ops.importers.sql_rows import database_as_json, is_database
+from gpubench_ops.importers.vllm_serve import is_vllm_result, read_vllm_result
 from gpubench_ops.llama.logs.devices import parse_banners
-from gpubench_ops.llama.logs.failures import classify
 from gpubench_ops.llama.logs.text import plain
-from gpubench_ops.records import Status
 from gpubench_ops.runner.attempt import RESULT_FILE
 
-_STDERR = re.compile(r"\.(?:stderr(?:\.log|\.txt)?|err)$")
 _STDOUT_SUFFIXES = (".jsonl", ".json", ".csv", ".md", ".log", ".stdout.log", ".stdout", ".out")
+_RESULT_SUFFIXES = (".jsonl", ".json", ".csv", ".md", ".sql")  # beside these, NAME.log may be the stderr
 _BINARY_SUFFIXES = (".gguf", ".parquet", ".safetensors")
-_FORMATS = "a llama.cpp benchmark's output, a load-time log, a result file or a history table"
+_FORMATS = "a benchmark's output, a load-time log, a result file or a history table"
 
 
 class UnrecognisedError(InputError):
@@ -85,12 +83,14 @@ def read_file(path: Path, options: ImportOptions) -> Reading:
         raise UnrecognisedError(str(error)) from None
     if is_result_file(head):
         return read_result_file(path, read_text(path))
+    if is_vllm_result(head):
+        return read_vllm_result(path, read_text(path), options)
     hint = f"not {_FORMATS}"
     if not has_bench_output(head):
         try:
             return read_history_table(path, options)
         except MissingColumnsError as error:
-            if len(error.missing) <= 2 and len(error.found) > 2:
+            if len(error.missing) <= 2 + ("value" in error.found) and len(error.found) > 2:
                 hint = f"as a history table it lacks {', '.join(error.missing)}; if a column of"
                 hint += f" {', '.join(error.found)[:200]} holds that, use --column {error.missing[0]}=NAME"
     if reading := _read_log(path, options):
@@ -99,30 +99,48 @@ def read_file(path: Path, options: ImportOptions) -> Reading:
 
 
 def _read_log(path: Path, options: ImportOptions) -> Reading | None:
-    is_stderr = bool(_STDERR.search(path.name))
-    if is_stderr and (stdout := _beside(path, _STDERR.sub("", path.name), _STDOUT_SUFFIXES)):
+    is_stderr = bool(STDERR.search(path.name))
+    if is_stderr and (stdout := _beside(path, STDERR.sub("", path.name), _STDOUT_SUFFIXES)):
         return Reading(f"stderr, read with {stdout.name}", ())
-    text = plain(read_text(path))
-    stem = path.stem.removesuffix(".stdout")
-    stderr = None if is_stderr else _beside(path, stem, (".stderr.log", ".stderr.txt", ".stderr", ".err"))
-    if stderr:
-        text += "\n" + plain(read_text(stderr))
+    own = plain(read_text(path))
+    if path.suffix == ".log" and _could_be_stderr(own):
+        for stdout in (path.with_suffix(suffix) for suffix in _RESULT_SUFFIXES):
+            if has_bench_output(_text_or_nothing(stdout)):
+                return Reading(f"stderr, read with {stdout.name}", ())
+    text = own if is_stderr else "\n".join([own, *_stderr_of(path, own)])
     if backend_ops.SIGN.search(text):
         return backend_ops.read_backend_ops(path, text, options)
     if has_bench_output(text):
         return read_llama_bench(path, text, options)
-    if is_load_log(text):
-        return read_load_log(path, text, options)
-    # A run can die before it prints anything of its own: then only the name says that it was one.
-    named = parse_file_name(path).environment is not None
-    failed = classify(text, None)[0] is not Status.OK
-    started = bool(parse_banners(text))
-    if is_stderr and started and not failed:
-        raise UnrecognisedError.at(path, None, "the stderr of a run whose results are not beside it")
-    is_log = path.suffix.lower() in (".log", ".jsonl") or is_stderr
-    if (started and (failed or named or is_log)) or (named and (failed or (is_log and not text.strip()))):
+    if is_server_log(text):
+        raise UnrecognisedError.at(path, None, "a log of llama-server, which is no benchmark")
+    if is_load_log(text) and (reading := read_load_log(path, text, options)):
+        return reading
+    if is_failed_run(path, text):
         return read_llama_bench(path, text, options)
+    if parse_banners(text):
+        raise UnrecognisedError.at(path, None, "it names a GPU, but holds no result and shows no failed run")
     return None
+
+
+def _stderr_of(path: Path, text: str) -> Iterator[str]:
+    stem = path.stem.removesuffix(".stdout")
+    if stderr := _beside(path, stem, (".stderr.log", ".stderr.txt", ".stderr", ".err")):
+        yield plain(read_text(stderr))
+    if path.suffix in _RESULT_SUFFIXES and (log := _text_or_nothing(path.with_suffix(".log"))):
+        yield from [log] if _could_be_stderr(log) and has_bench_output(text) else []
+
+
+def _could_be_stderr(text: str) -> bool:
+    """A log with results of its own, or from the server that was measured, is a file in its own right."""
+    return not (has_bench_output(text) or is_server_log(text) or backend_ops.SIGN.search(text))
+
+
+def _text_or_nothing(path: Path) -> str:
+    try:
+        return plain(read_text(path))
+    except InputError:  # it is missing, or is reported when its own turn comes
+        return ""
 
 
 def _beside(path: Path, stem: str, suffixes: Iterable[str]) -> Path | None:

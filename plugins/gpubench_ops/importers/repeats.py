@@ -64,7 +64,7 @@ def told_apart(rows: Sequence[BenchRow], text: str) -> tuple[list[BenchRow], lis
     # llama-bench's own tables name their model. The others' do not.
     rows = [
         replace(row, model_file=named[row.table])
-        if row.table in named and (len(models) > 1 or not row.model_type)
+        if row.table in named and (len(models) > 1 or not row.model_size)
         else row
         for row in rows
     ]

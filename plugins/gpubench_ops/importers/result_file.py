@@ -33,4 +33,4 @@ def read_result_file(path: Path, text: str) -> Reading:
             logs[name] = read_text(path.parent / name)
         except InputError as error:
             warnings.append(f"left out a log: {error}")
-    return Reading("result file", [ImportedRun(result, "contents", logs)], tuple(warnings))
+    return Reading("result file", [ImportedRun(result, "contents", logs)], tuple(warnings), "result")

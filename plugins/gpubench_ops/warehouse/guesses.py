@@ -9,12 +9,12 @@ from collections import defaultdict
 from pathlib import PurePath
 from typing import NamedTuple
 
-from sqlalchemy import select
+from sqlalchemy import exists, select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.records import Purpose
 from gpubench_ops.warehouse.joining import UNKNOWN, read_aliases
-from gpubench_ops.warehouse.tables.results import LogRow, ResultRow, Series
+from gpubench_ops.warehouse.tables.results import LogRow, MeasurementRow, ResultRow, Series
 
 # An imported result's facts: whether its environment is named for its backend, and whether that was a guess then.
 BY_BACKEND = "named_by_backend"
@@ -26,6 +26,7 @@ _WORDS = {"vulkan": "vulkan|radv|amdvlk", "rocm": "rocm|hip|therock"} | {
     name: name
     for name in ("cuda", "cpu", "metal", "mtl", "sycl", "musa", "cann", "opencl", "kompute", "webgpu")
 }
+_IN_A_HISTORY = exists().where(MeasurementRow.series_id == Series.id, MeasurementRow.excluded.is_(None))
 _DATE = re.compile(r"20\d\d[-_./]?\d\d[-_./]?\d\d(?:[T_ -]?\d\d[-:.]?\d\d(?:[-:.]?\d\d)?Z?)?")
 _DRIVER = re.compile(r"radv|amdvlk|therock|(?:rocm|cuda|mesa)[-_]?\d+(?:[._]\d+)*")
 
@@ -49,15 +50,18 @@ class Names:
         self._stored_guesses: set[Subject] = set()
         self._models: dict[tuple[str, str], set[str]] = defaultdict(set)  # by host and environment
         self._backends: dict[str, str] = {}
-        for host, environment, model in session.execute(
-            select(Series.host, Series.environment, Series.model).distinct()
-        ):
+        series = select(Series.host, Series.environment, Series.model, Series.imported).where(_IN_A_HISTORY)
+        backends = set()
+        for host, environment, model, imported in session.execute(series.distinct()):
             self.add_environment(host, environment, model)
+            backends |= {environment} & {*_WORDS, SERVER_BACKEND} if imported else set()
+        if backends:
+            self._add_stored_sources(session, backends)
+
+    def _add_stored_sources(self, session: Session, backends: set[str]) -> None:
         row, facts = ResultRow, ResultRow.document["facts"]
         query = select(facts, row.host, row.gpu, row.environment, row.variant, row.model).join(LogRow)
-        query = query.where(
-            row.purpose == Purpose.IMPORTED.value, row.environment.in_([*_WORDS, SERVER_BACKEND])
-        )
+        query = query.where(row.purpose == Purpose.IMPORTED.value, row.environment.in_(backends))
         for stated, *names in session.execute(query):
             subject, source = Subject(*names), (stated or {}).get("imported_from")
             # Releases before this fact took the environment from a part of the file's name, or else the backend.
@@ -111,7 +115,9 @@ def _name_parts(source: str) -> list[str]:
 def guessed_series(session: Session) -> set[int]:
     """Returns the ids of the imported series whose model or environment is a guess, whichever release stored them."""
     s, names = Series, Names(session)
-    query = select(s.id, s.host, s.gpu, s.environment, s.variant, s.model).where(s.imported, ~s.nightly)
+    query = select(s.id, s.host, s.gpu, s.environment, s.variant, s.model).where(
+        s.imported, ~s.nightly, _IN_A_HISTORY
+    )
     subjects: dict[Subject, list[int]] = defaultdict(list)
     for id_, *subject in session.execute(query):
         subjects[Subject(*subject)].append(id_)

@@ -65,7 +65,7 @@ def test_bad_files_are_listed_while_the_rest_load(gpubench, tmp_path):
     (tmp_path / "old/m__e.log").write_text(LOG)
     code, out, err = gpubench("import", "old", "gone")
     assert code == 2 and "Added 4 runs" in out
-    for expected in ("bad.csv:3: value 'fast'", "m__e.log: no date", "Unrecognised: old/index.csv", "gone: "):
+    for expected in ("bad.csv:3: value 'fast'", "m__e.log: no date", "Left out: old/index.csv", "gone: "):
         assert expected in err
     assert "2026-02-01, from --date" in gpubench("import", "old/m__e.log", "--date", "1 Feb 2026")[1]
 
@@ -79,7 +79,7 @@ def test_a_dry_run_shows_values_and_joins_and_stores_nothing(gpubench, tmp_path)
     assert gpubench("import", "--dry-run", "old")[1].count("would join box / gpu0 / vulkan / qwen") == 2
     code, out, _ = gpubench("import", "--dry-run", "--json", "qwen__radv.log")
     (run,) = json.loads(out)["runs"]
-    assert (code, run["status"], run["date"], run["measurements"][0]["value"]) == (0, "ok", None, 99)
+    assert (code, run["status"], run["date"], run["measurements"][0]["value"]) == (2, "ok", None, 99)
     assert count(warehouse) == 1
 
 

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpubench_ops.cli.command import BAD_INPUT, FINE, Command, Context
+from gpubench_ops.cli.command import BAD_INPUT, FINE, Command, Context, refuse_unused
 from gpubench_ops.cli.date_option import date_option
 from gpubench_ops.errors import InputError
 
@@ -31,6 +31,11 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     names = parser.add_argument_group("names, in place of the files' own")
     for name in ("host", "gpu", "env", "variant", "model"):
         names.add_argument(f"--{name}", metavar="NAME")
+    names.add_argument(
+        "--guess-names",
+        action="store_true",
+        help="also store runs whose model or environment is a guess, unranked",
+    )
     tables = parser.add_argument_group("history tables")
     tables.add_argument(
         "--column", type=_column, action="append", metavar="OURS=THEIRS", help="such as value=speed"
@@ -50,6 +55,17 @@ def _options(arguments: argparse.Namespace, context: Context) -> "ImportOptions"
     columns = dict(arguments.column or ())
     if unknown := [name for name in columns if name not in COLUMNS]:
         raise InputError(f"--column {unknown[0]}=...: the name before '=' is one of {', '.join(COLUMNS)}")
+    if len(columns) < len(set(arguments.column or ())):
+        raise InputError("--column is given twice for one column, and only one can be used")
+    for column, option in {
+        "host": "host",
+        "gpu": "gpu",
+        "environment": "env",
+        "variant": "variant",
+        "model": "model",
+    }.items():
+        if column in columns and getattr(arguments, option) is not None:
+            raise InputError(f"--column {column}=... is not used, since --{option} takes that column's place")
     hosts = context.optional_config.hosts if context.optional_config else {}
     backends = {
         name: environment.backend
@@ -68,6 +84,7 @@ def _options(arguments: argparse.Namespace, context: Context) -> "ImportOptions"
         params=tuple(arguments.param or ()),
         ignore=tuple(arguments.ignore or ()),
         better=arguments.better,
+        guess_names=arguments.guess_names,
         default_host=next(iter(hosts)) if len(hosts) == 1 else UNKNOWN,
         backends=backends,
     )
@@ -78,6 +95,7 @@ def _undo(arguments: argparse.Namespace, context: Context, options: "ImportOptio
     from gpubench_ops.importers.importing import undo_paths
     from gpubench_ops.reports.markdown import counted
 
+    refuse_unused(arguments, ["guess_names"], "is not used by --undo")
     count = undo_paths(arguments.paths, options, context.warehouse, dry_run=arguments.dry_run)
     if not count:
         raise InputError(f"no import from {', '.join(map(str, arguments.paths))} is in any history")
@@ -105,9 +123,8 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     for line in problem_lines(report):
         print(line, file=sys.stderr)
     # A folder may hold other things, but a file that was named was meant.
-    faults = ("unreadable",) if dry_run else ("unreadable", "undated")
     named = set(arguments.paths)
-    bad = any(f.state in faults or (f.state == "unrecognised" and f.path in named) for f in report.files)
+    bad = any(f.state != "read" and (f.state != "unrecognised" or f.path in named) for f in report.files)
     return BAD_INPUT if bad or not any(file.format for file in report.files) else FINE
 
 

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gpubench_ops.host.files.numbers import PLAIN_SIGNS, ambiguous_mark, parse_number
-from gpubench_ops.llama.logs.bench_row import BenchRow, row_from_fields
+from gpubench_ops.llama.logs.bench_row import BenchRow, parse_time, row_from_fields
 from gpubench_ops.llama.logs.text import decimal, plain
 
+BENCHY = "llama-benchy"
 _JSON_NAMES = {
     "model": "model_type",
     "size": "model_size",
@@ -44,6 +45,9 @@ _OBJECT_START = re.compile(r'\{(?=\s*"| *\n)')
 _MEMBER = re.compile(r'\s*(?:\{\s*$|\}|"\w+"\s*:)')
 _COUNT = re.compile(r"n_\w+|build_number")
 _MEASURED = re.compile(r"t/s|\(m?s\)")
+_SPEED_HEADINGS = {"t/s (total)": "t/s"}  # llama-benchy's, once it sends several requests at a time
+_BENCHY_TEST = re.compile(r"(?:(ctx_pp|ctx_tg)(?= @))?(.*?)(?: ?\(c(\d{1,6})\))?", re.IGNORECASE)
+_BENCHY_FOOTER = re.compile(r"\s*date: (\d{4}-\d\d-\d\d \d\d:\d\d:\d\d) \| latency mode")
 _LONGEST_OBJECT = 1 << 17
 
 
@@ -153,8 +157,9 @@ def _markdown_rows(lines: list[str]) -> list[BenchRow]:
     table_start = header = 0
     for number, line in enumerate(lines, 1):
         cells = markdown_cells(line)
-        if {"test", "t/s"} <= {cell.lower() for cell in cells}:
-            names = [_JSON_NAMES.get(cell.lower(), cell.lower()) for cell in cells]
+        headings = [_SPEED_HEADINGS.get(cell.lower(), cell.lower()) for cell in cells]
+        if {"test", "t/s"} <= set(headings):
+            names = [_JSON_NAMES.get(heading, heading) for heading in headings]
             if len(cells) > 1 and cells[1].lower() == "model":
                 names[0] = ""  # a quote mark or a log line before the table
             table_start, header = len(rows), number
@@ -164,6 +169,9 @@ def _markdown_rows(lines: list[str]) -> list[BenchRow]:
                 replace(row, build_commit=footer[1], build_number=int(footer[2]))
                 for row in rows[table_start:]
             ]
+            table_start = len(rows)
+        elif footer := _BENCHY_FOOTER.match(line):
+            rows[table_start:] = [replace(row, test_time=parse_time(footer[1])) for row in rows[table_start:]]
             table_start = len(rows)
         elif len(cells) == len(names) and (row := _markdown_row(names, cells, number)):
             rows.append(replace(row, table=header))
@@ -180,6 +188,15 @@ def _markdown_row(names: list[str], cells: list[str], number: int) -> BenchRow |
     others = {
         name: _SPEED.fullmatch(str(fields.pop(name))) for name in list(fields) if _MEASURED.search(name)
     }
-    row = row_from_fields({**fields, "avg_ts": speed[1], "stddev_ts": speed[2]}, number)
+    fields |= {"avg_ts": speed[1], "stddev_ts": speed[2]}
+    test = _BENCHY_TEST.fullmatch(str(fields["test"]))
+    if not others or not test:
+        return row_from_fields(fields, number)
+    # Its tests of a cached context have no size of their own, so a stand-in lets the depth be read.
+    context, sizes, concurrency = test.groups()
+    row = row_from_fields(
+        fields | {"test": f"pp1{sizes}" if context else sizes, "concurrency": concurrency}, number
+    )
     measured = {name: decimal(found[1]) for name, found in others.items() if found}
-    return replace(row, tool="llama-benchy", measured=measured) if row and others else row
+    name = row and (row.test.replace("pp1", context.lower(), 1) if context else row.test)
+    return replace(row, test=name, tool=BENCHY, measured=measured) if row and name else None

@@ -111,7 +111,7 @@ def row_from_fields(fields: Mapping[str, object], line: int) -> BenchRow | None:
         gpu_info=_text(fields.get("gpu_info")),
         build_commit=_text(fields.get("build_commit")),
         build_number=None if build_number is None else int(build_number),
-        test_time=_time(fields.get("test_time")),
+        test_time=parse_time(fields.get("test_time")),
         lists_every_gpu="cuda" not in fields,
         model_size=_text(fields.get("model_size")),
     )
@@ -166,7 +166,7 @@ def _flagged_backends(fields: Mapping[str, object]) -> str | None:
     return ",".join(used) or "CPU"
 
 
-def _time(value: object) -> datetime | None:
+def parse_time(value: object) -> datetime | None:
     try:
         moment = datetime.fromisoformat(str(value).strip())
         return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)

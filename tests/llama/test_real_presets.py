@@ -10,8 +10,11 @@ from contextlib import suppress
 import pytest
 
 from gpubench_ops.cli.main import main
+from gpubench_ops.llama.logs.facts import offloaded_layers
+from gpubench_ops.records import Status
+from gpubench_ops.runner.measuring import measure
 from tests.llama.gguf_models import write_model
-from tests.llama_jobs import set_gpus
+from tests.llama_jobs import job_for, set_gpus
 from tests.tools import RPC_SERVER
 from tests.warehouse_fixtures import free_port
 
@@ -88,6 +91,34 @@ def test_a_model_runs_on_an_rpc_server_and_fails_without_it(llama_builds, run, t
     assert any(b"RPC0" in path.read_bytes() for path in tmp_path.glob("out/*/*warm-up.log"))
     results = run(programs, f"rpc=127.0.0.1:{port}")
     assert not any(m["value"] for result in results for m in result["measurements"])
+
+
+@pytest.fixture
+def rpc_device(llama_builds):
+    """An RPC server is a device that llama.cpp offloads to, as it does to a GPU."""
+    port = free_port()
+    command = [llama_builds["current"] / RPC_SERVER, "--host", "127.0.0.1", "--port", str(port), "-t", "1"]
+    with started(command, port, subprocess.DEVNULL) as server:
+        yield f"127.0.0.1:{port}"
+        server.kill()
+
+
+def test_a_split_by_tensor_runs_on_the_devices_behind_it(llama_builds, run, rpc_device, tmp_path):
+    results = run(llama_builds["current"], f"rpc={rpc_device}", "sm=tensor", suites=["load_time"])
+    assert outcomes(results) == {("ok", None)}
+    assert any(b"using device Meta(" in path.read_bytes() for path in tmp_path.glob("out/*/*.log"))
+
+
+def test_a_draft_models_settings_are_not_held_against_the_main_one(llama_builds, rpc_device, tmp_path):
+    model = write_model("grouped", tmp_path)
+    job = job_for("server", llama_builds["current"], model, prompt=8, first_turns=(32,), threads=1)
+    flags = {"rpc": rpc_device, "md": str(model), "spec_type": "draft-simple", "ngld": 0}
+    points = tuple(point for point in job.points if point.metric == "cache_reuse_pct")
+    result = measure(job.replace(points=points, flags=flags), tmp_path / "out")
+    assert result.status is Status.OK, result.detail
+    (log,) = (path.read_text(errors="replace") for path in tmp_path.glob("out/*/*.log"))
+    assert ("offloaded 0/4" in log, offloaded_layers(log)) == (True, (4, 4))
+    assert result.facts["buffers"][0]["kv_mib"] > 0
 
 
 def test_llama_server_starts_with_the_winners_command_line(llama_builds, run, tmp_path):

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import sqlite3
 import subprocess
@@ -11,7 +12,7 @@ from sqlalchemy import event, make_url, text
 
 from gpubench_ops.cli.main import main
 from gpubench_ops.night.spool import spool_folder
-from gpubench_ops.warehouse import backup, connection, open_warehouse, opening
+from gpubench_ops.warehouse import backup, connection, open_warehouse, opening, state_files
 from gpubench_ops.warehouse.backup import back_up, restore
 from gpubench_ops.warehouse.connection import (
     WarehouseUnusable,
@@ -50,11 +51,90 @@ def test_every_row_survives_the_way_in_and_out(warehouse, full, tmp_path, capsys
     assert json.loads(capsys.readouterr().out) == {
         "path": str(written),
         "rows": {t: len(r) for t, r in rows.items()},
+        "files": 0,
     }
     assert written.stat().st_mode & 0o777 == 0o600
     with closing(connect(sqlite_url(written))) as copy:
         assert every_row(copy) == rows
     assert store_one(warehouse)  # PostgreSQL's numbering goes on after the restored rows
+
+
+NEEDED = ["references/standing/a.npz", "references/spare/b.npz", "models/box.json", "benchmarks/c.json"]
+NEEDED += ["expectations/measurements.yaml", "builds/commits/files-0123"]
+NOT_NEEDED = [
+    "secret.key",
+    "configs/d.yaml",
+    "plans/e.json",
+    "hosts/box.json",
+    "references/spare/.a.npz.draft",
+]
+
+
+def fill(home, names):
+    for name in names:
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).write_text(name)
+
+
+def test_an_empty_home_gets_what_judging_needs_and_no_secret(warehouse, home, tmp_path, monkeypatch, capsys):
+    store_one(warehouse)
+    fill(home, NEEDED + [name for name in NOT_NEEDED if not (home / name).exists()])
+    assert main(["backup", str(saved := tmp_path / "saved.db")]) == 0
+    assert "6 files" in capsys.readouterr().out
+    assert sorted(state_files.state_files_in(saved)) == sorted(NEEDED)
+    monkeypatch.setenv("GPUBENCH_HOME", str(new := tmp_path / "new"))
+    monkeypatch.delenv("GPUBENCH_WAREHOUSE", raising=False)
+    assert main(["restore", str(saved)]) == 0
+    assert [(new / name).read_text() for name in NEEDED] == NEEDED
+    assert {(new / name).stat().st_mode & 0o777 for name in NEEDED} == {0o600}
+
+
+def test_the_files_alone_are_restored_beside_a_live_warehouse_and_replace_none(
+    warehouse, home, tmp_path, capsys
+):
+    store_one(warehouse)
+    fill(home, NEEDED)
+    back_up(warehouse, saved := tmp_path / "saved.db")
+    (home / NEEDED[0]).unlink()
+    (home / NEEDED[2]).write_text("newer")
+    assert main(["restore", str(saved)]) == 2 and not (home / NEEDED[0]).exists()
+    capsys.readouterr()
+    assert main(["restore", str(saved), "--state-only", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == {"files": 1, "kept": [str(home / NEEDED[2])]}
+    assert [(home / NEEDED[at]).read_text() for at in (0, 2)] == [NEEDED[0], "newer"]
+
+
+def test_only_the_newest_spare_references_are_backed_up(warehouse, home, tmp_path, monkeypatch):
+    store_one(warehouse)
+    names = [f"references/{kind}/{age}.npz" for kind in ("standing", "spare") for age in (3, 1, 2)]
+    fill(home, names)
+    for name in names:
+        os.utime(home / name, (0, 1000 - int(name[-5])))
+    monkeypatch.setattr(state_files, "SPARE_BYTES", 2 * len(names[-1]))
+    back_up(warehouse, tmp_path / "saved.db")
+    assert set(names) - set(state_files.state_files_in(tmp_path / "saved.db")) == {"references/spare/3.npz"}
+
+
+@pytest.mark.parametrize(
+    "name", ["../outside.json", "models/../gpubench.yaml", "builds/commits/..", "secret.key"]
+)
+def test_a_backup_that_names_another_file_restores_nothing(warehouse, full, home, name, capsys):
+    path, _ = full
+    fill(home, NEEDED[:1])
+    state_files.add_state_files(path)
+    (home / NEEDED[0]).unlink()
+    with closing(sqlite3.connect(path)) as database, database:
+        database.execute("INSERT INTO state_files VALUES (?, x'00')", [name])
+    assert main(["restore", str(path)]) == 2 and name in capsys.readouterr().err
+    assert not any(every_row(warehouse).values()) and not (home / NEEDED[0]).exists()
+
+
+def test_a_backup_of_an_earlier_release_restores_with_no_files(released, capsys):
+    assert main(["restore", str(released), "--state-only"]) == 2
+    assert "holds no files" in capsys.readouterr().err
+    assert main(["restore", str(released), "--json"]) == 0
+    restored = json.loads(capsys.readouterr().out)
+    assert restored["rows"]["results"] and restored["files"] == 0
 
 
 def test_a_backup_is_of_one_moment_while_writers_go_on(warehouse, tmp_path):

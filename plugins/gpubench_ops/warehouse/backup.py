@@ -1,9 +1,12 @@
-"""A backup is a SQLite warehouse in one file, whichever database it came from or goes to."""
+"""A backup is a SQLite warehouse in one file, whichever database it came from or goes to.
+
+One that a user asks for also holds the files of the state folder that judging needs.
+"""
 
 import os
 import sqlite3
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -36,6 +39,12 @@ from gpubench_ops.warehouse.connection import (
     sqlite_url,
 )
 from gpubench_ops.warehouse.migrations.draft import VERSION_TABLE, all_tables
+from gpubench_ops.warehouse.state_files import (
+    RestoredFiles,
+    add_state_files,
+    restore_state_files,
+    state_files_in,
+)
 from gpubench_ops.warehouse.tables.base import UtcDateTime
 
 RowCounts = dict[str, int]
@@ -60,10 +69,12 @@ def back_up(warehouse: Warehouse, path: Path) -> RowCounts:
     with warehouse.snapshot() as source:
         if not _tables_with_rows(source.connection()):  # as when a cron job lacks the variables
             raise InputError(f"{warehouse.name} is empty, so there is nothing to back up")
-        return write_backup(source.connection(), path)
+        return write_backup(source.connection(), path, add_state_files)
 
 
-def write_backup(source: Connection, path: Path) -> RowCounts:
+def write_backup(
+    source: Connection, path: Path, complete: Callable[[Path], None] = lambda draft: None
+) -> RowCounts:
     """Writes what a transaction sees, in the format that it has there. The file gets its name once it is whole."""
     _refuse_existing(path)
     revision = revision_in(source)
@@ -76,6 +87,7 @@ def write_backup(source: Connection, path: Path) -> RowCounts:
             copy.set_journal("DELETE")  # one file, which a read-only disk can serve
             with copy.writing() as target:
                 counts = copy_rows(source, target.connection(), _tables_in(target.connection()))
+        complete(draft)
         _refuse_existing(path)
         draft.rename(path)
     return counts
@@ -103,36 +115,46 @@ def _refuse_existing(path: Path) -> None:
         raise InputError.at(path, None, "it exists, and a backup never replaces a file")
 
 
-def restore(path: Path, warehouse: Warehouse) -> RowCounts:
-    """All or nothing, and only into an empty warehouse. The file is only read."""
-    with _in_todays_format(path) as backup, backup.snapshot() as source, warehouse.writing() as target:
-        if used := _tables_with_rows(target.connection()):
-            raise InputError(
-                f"{warehouse.name} already has rows (in {', '.join(used)}), and a restore replaces none:"
-                " point $GPUBENCH_WAREHOUSE at an empty one"
-            )
-        return copy_rows(source.connection(), target.connection(), all_tables())
+def restore(path: Path, warehouse: Warehouse) -> tuple[RowCounts, RestoredFiles]:
+    """Restores all rows or none, and only into an empty warehouse. The file is only read."""
+    with _checked_copy(path) as copy, closing(connect(sqlite_url(copy))) as backup:
+        migrate(backup)
+        with backup.snapshot() as source, warehouse.writing() as target:
+            if used := _tables_with_rows(target.connection()):
+                raise InputError(
+                    f"{warehouse.name} already has rows (in {', '.join(used)}), and a restore replaces none:"
+                    " point $GPUBENCH_WAREHOUSE at an empty one, or give --state-only for this machine's files"
+                )
+            rows = copy_rows(source.connection(), target.connection(), all_tables())
+            return rows, restore_state_files(copy, path)
+
+
+def restore_state(path: Path) -> RestoredFiles:
+    """For a machine that has lost its state folder, while its warehouse is elsewhere."""
+    with _checked_copy(path) as copy:
+        if not state_files_in(copy):
+            raise InputError.at(path, None, "it holds no files of a state folder")
+        return restore_state_files(copy, path)
 
 
 @contextmanager
-def _in_todays_format(path: Path) -> Iterator[Warehouse]:
+def _checked_copy(path: Path) -> Iterator[Path]:
     if not path.is_file():
         raise InputError.at(path, None, "there is no such file")
     with tempfile.TemporaryDirectory(dir=state_folder("scratch")) as folder:
-        _copy_checked(path, Path(folder, "backup.db"))
-        with closing(connect(sqlite_url(Path(folder, "backup.db")))) as copy:
-            revision = revision_of(copy)
-            if revision is None:
-                raise InputError.at(path, None, "it is no gpubench backup")
-            if revision not in known_revisions():
-                raise InputError.at(
-                    path, None, f"a newer gpubench wrote it (format {revision}): upgrade this one"
-                )
-            migrate(copy)
-            yield copy
+        _copy_if_sound(path, copy := Path(folder, "backup.db"))
+        with closing(connect(sqlite_url(copy))) as opened:
+            revision = revision_of(opened)
+        if revision is None:
+            raise InputError.at(path, None, "it is no gpubench backup")
+        if revision not in known_revisions():
+            raise InputError.at(
+                path, None, f"a newer gpubench wrote it (format {revision}): upgrade this one"
+            )
+        yield copy
 
 
-def _copy_checked(path: Path, copy: Path) -> None:
+def _copy_if_sound(path: Path, copy: Path) -> None:
     """Through SQLite, since a live warehouse keeps its newest rows in a second file."""
     try:
         with (

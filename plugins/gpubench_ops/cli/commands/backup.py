@@ -13,14 +13,19 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 def _run(arguments: argparse.Namespace, context: Context) -> int:
     from gpubench_ops.records import utc_now
     from gpubench_ops.warehouse.backup import back_up
+    from gpubench_ops.warehouse.state_files import state_files_in
 
     path: Path = arguments.path
     if path.is_dir():
         path /= f"gpubench-{utc_now():%Y-%m-%d-%H%M%S}.db"
     rows = back_up(context.warehouse, path)
-    text = f"Wrote {path}: {rows['results']:,} results, {sum(rows.values()):,} rows in all."
-    context.show({"path": path, "rows": rows}, text)
+    files = len(state_files_in(path))
+    text = (
+        f"Wrote {path}: {rows['results']:,} results, {sum(rows.values()):,} rows in all,"
+        f" and {files:,} files of this machine's state folder."
+    )
+    context.show({"path": path, "rows": rows, "files": files}, text)
     return FINE
 
 
-COMMAND = Command("backup", "copy the whole warehouse into one file", _add_arguments, _run)
+COMMAND = Command("backup", "copy the warehouse and the references into one file", _add_arguments, _run)

@@ -8,15 +8,31 @@ from gpubench_ops.cli.command import FINE, Command, Context
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", type=Path, metavar="FILE", help="a backup, or a SQLite warehouse")
+    parser.add_argument(
+        "--state-only", action="store_true", help="restore only the state folder's files, such as references"
+    )
 
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:
-    from gpubench_ops.warehouse.backup import restore
+    from gpubench_ops.home import home
+    from gpubench_ops.warehouse.backup import restore, restore_state
 
-    rows = restore(arguments.path, context.warehouse)
-    name = context.warehouse.name
-    text = f"Restored into {name}: {rows['results']:,} results, {sum(rows.values()):,} rows in all."
-    context.show({"warehouse": name, "rows": rows}, text)
+    document: dict[str, object] = {}
+    lines = []
+    if arguments.state_only:
+        files = restore_state(arguments.path)
+    else:
+        rows, files = restore(arguments.path, context.warehouse)
+        name = context.warehouse.name
+        document = {"warehouse": name, "rows": rows}
+        lines = [f"Restored into {name}: {rows['results']:,} results, {sum(rows.values()):,} rows in all."]
+    lines.append(f"Restored {files.written:,} files into {home()}.")
+    if files.kept:
+        lines.append(
+            "These differ from the backup's, and were kept. Delete one, and --state-only restores it:"
+        )
+        lines += [f"  {path}" for path in files.kept]
+    context.show(document | {"files": files.written, "kept": files.kept}, "\n".join(lines))
     return FINE
 
 

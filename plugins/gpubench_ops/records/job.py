@@ -13,6 +13,7 @@ from gpubench_ops.records.commits import SHORTEST_COMMIT, is_commit
 from gpubench_ops.records.control import Control
 from gpubench_ops.records.environment import Environment, Revision
 from gpubench_ops.records.first_release import whole_job
+from gpubench_ops.records.good_output import GoodOutput
 from gpubench_ops.records.measurement import Point, params_label
 from gpubench_ops.records.status import Purpose
 
@@ -109,6 +110,7 @@ class Job(Record):
     references: tuple[
         str, ...
     ] = ()  # whose output its own is held to: the first that is on disk, or else its case's
+    good_output: GoodOutput | None = None
 
     @model_validator(mode="before")
     @classmethod

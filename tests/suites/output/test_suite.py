@@ -1,17 +1,21 @@
 """The output checks, on a fake llama-perplexity whose logits can be spoilt, and on real builds."""
 
+import struct
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.special import logsumexp
 
 from gpubench_ops.errors import InputError
 from gpubench_ops.quality import gate
-from gpubench_ops.records import Status
+from gpubench_ops.records import Purpose, Status
+from gpubench_ops.records.job import PairPosition
+from gpubench_ops.runner.measuring import measure
 from gpubench_ops.suites.output import references
-from gpubench_ops.suites.output.judging import judge_output, limit_for
+from gpubench_ops.suites.output.judging import against_guessing, judge_output, limit_for
 from gpubench_ops.suites.output.logits import Divergence, IncompleteLogits, Logits
 from tests import fake_llama
 from tests.llama_jobs import job_for, run_suite
@@ -47,7 +51,7 @@ def test_another_kernels_rounding_is_harmless(check):
 
 
 @pytest.mark.parametrize(("wrong", "expected"), [("all", [WRONG, WRONG, OK]), ("decode", [OK, WRONG, WRONG])])
-def test_a_fault_is_told_every_night_until_it_is_mended(check, wrong, expected):
+def test_a_fault_is_told_every_night_until_it_is_fixed(check, wrong, expected):
     check()
     for _ in range(2):
         result = check(wrong=wrong)
@@ -61,10 +65,93 @@ def test_a_decode_fault_needs_no_history_and_never_becomes_the_reference(check):
     assert statuses(check()) == [OK] * 3
 
 
-def test_a_right_build_mends_a_reference_that_was_wrong_from_the_start(check):
-    check(wrong="all")
-    assert check().facts["mended_reference"]
-    assert check(wrong="all").status is WRONG
+def test_a_first_output_that_is_far_worse_than_guessing_never_becomes_the_reference(check):
+    for _ in range(2):
+        result = check(wrong="all")
+        assert (statuses(result), result.facts["reference"]) == ([WRONG, WRONG, OK], None)
+    assert "far worse than guessing" in result.detail
+    assert check().facts["reference"] == "itself, as the first"
+
+
+def logits_of(path, tokens, scores):
+    """A file as llama-perplexity writes it, from each scored token's logits."""
+    clipped = np.maximum(scores, scores.max(axis=1, keepdims=True) - 16)
+    low, scale = clipped.min(axis=1), np.ptp(clipped, axis=1) / 65535
+    offset = low - logsumexp(scores, axis=1)
+    codes = np.rint((clipped - low[:, None]) / scale[:, None]).astype("<u2")
+    rows = (
+        struct.pack("<2f", *pair) + row.tobytes() for *pair, row in zip(scale, offset, codes, strict=True)
+    )
+    head = struct.pack(f"<8s3i{len(tokens)}i", b"_logits_", len(tokens), scores.shape[1], 1, *tokens)
+    path.write_bytes(head + b"".join(rows))
+    return Logits(path)
+
+
+@pytest.fixture
+def passes(tmp_path):
+    """Of a made-up text whose words follow Zipf's law."""
+    random, words = np.random.default_rng(0), 2000
+    shares = 1 / np.arange(1, words + 1)
+    tokens = random.choice(words, 512, p=shares / shares.sum())
+    noise, truth = random.normal(size=(255, words)), np.eye(words)[tokens[257:]]
+    sometimes = np.where(np.arange(255)[:, None] % 6 == 0, truth, np.roll(truth, 1000, axis=1))
+    scores = {
+        "sound": 7 * truth + noise,
+        "too sure": 30 * sometimes + noise,
+        "too sure, flattened": 8 * sometimes + noise,
+        "flat": 0.7 * truth + 0.1 * noise,
+        "noise": 3 * noise,
+        "one word": 30 * np.eye(words)[0] + noise,
+    }
+    return lambda name: logits_of(tmp_path / name, tokens, scores[name])
+
+
+@pytest.mark.parametrize(
+    ("name", "fails"),
+    [("sound", False), ("too sure", False), ("flat", True), ("noise", True), ("one word", True)],
+)
+def test_only_what_reads_nothing_of_the_text_is_worse_than_guessing(passes, name, fails):
+    logits = passes(name)
+    assert (logits.perplexity > 1000) is (name != "sound")
+    assert bool(against_guessing(logits, logits, is_trained=True)) is fails
+
+
+def test_a_fault_that_lowers_the_perplexity_is_still_a_fault(passes):
+    sure, flattened = passes("too sure"), passes("too sure, flattened")
+    assert flattened.perplexity < sure.perplexity / 10
+    reference = judge_output(sure, sure, None, "old").own
+    assert judge_output(flattened, flattened, reference, "new").checks["batch"].fault
+
+
+@pytest.mark.parametrize(
+    ("spoil", "said"),
+    [
+        (lambda program: program.unlink(), "no llama-perplexity"),
+        (lambda program: program.chmod(0o644), "llama-perplexity"),
+        (lambda program: program.write_text("#!/bin/sh\nexec ./no-such-program\n"), "llama-perplexity"),
+        (lambda program: program.write_text("#!/bin/sh\nexit 0\n"), "llama-perplexity"),
+        (lambda program: program.write_bytes(b"\x7fELF cut short"), "llama-perplexity"),
+    ],
+)
+def test_a_llama_perplexity_that_cannot_run_is_a_failure_and_no_wrong_output(
+    tmp_path, gdn_model, home, spoil, said
+):
+    programs = fake_llama.install(tmp_path / "bin", devices="")
+    spoil(programs / "llama-perplexity")
+    result = run_suite("output", programs, gdn_model, tmp_path / "out")
+    assert result.status.is_failure and said in result.detail
+    assert WRONG not in {result.status, *(m.status for m in result.measurements)}
+    assert all(m.is_failure for m in result.measurements) and not list(home.rglob("*.npz"))
+
+
+def test_a_new_side_is_not_the_measure_of_an_old_one_that_did_not_run(tmp_path, gdn_model, home):
+    job = job_for("output", fake_llama.install(tmp_path / "bin", devices=""), gdn_model)
+    position = PairPosition(experiment="one", pair=0, side="new")
+    result = measure(
+        job.replace(purpose=Purpose.MANUAL, references=["one"], position=position), tmp_path / "out"
+    )
+    assert (divergences(result)["batch"].value, result.facts["reference"]) == (None, None)
+    assert not list(home.rglob("*.npz"))
 
 
 @pytest.mark.parametrize(
@@ -82,7 +169,7 @@ def test_what_gives_no_whole_logits_is_never_a_pass(check, behaviour, status, sa
     assert all(m.value is None for m in result.measurements)
 
 
-def test_the_references_stay_within_their_limit_and_a_damaged_one_is_recorded_again(check, home, monkeypatch):
+def test_the_references_stay_within_their_limit_and_a_damaged_one_is_none(check, home, monkeypatch):
     check()
     for path in (home / "references").rglob("*.npz"):
         size = path.stat().st_size
@@ -139,3 +226,9 @@ def test_real_builds_agree_on_a_trained_model(llama_builds, trained_model, tmp_p
     perplexities = [m.value for m in result.measurements if m.metric == "perplexity"]
     assert np.allclose(*perplexities, rtol=0.1)
     assert 5 < perplexities[0] < 200
+    assert result.facts["frame"].endswith("<|im_start|>assistant\n")
+
+
+def test_random_weights_are_not_expected_to_beat_guessing(llama_builds, gdn_model, tmp_path):
+    result = run_suite("output", llama_builds["9222"], gdn_model, tmp_path / "out", context=64, ubatch=32)
+    assert statuses(result) == [OK] * 3

@@ -1,7 +1,11 @@
-"""Decides whether a build's two passes are wrong: against each other, and against the reference."""
+"""Decides whether a build's two passes are wrong: against each other, against the reference, and against guessing."""
 
+import math
 from dataclasses import dataclass
 
+from gpubench_ops.records import Status
+from gpubench_ops.records.commits import same_commit
+from gpubench_ops.records.good_output import GoodOutput
 from gpubench_ops.suites.output.logits import Digest, Divergence, Logits
 from gpubench_ops.suites.output.references import Reference
 
@@ -11,28 +15,40 @@ BATCH, DECODE, BOTH = "batch", "decode", "decode-vs-batch"
 HARMLESS_KL, FAULTY_KL = 0.1, 1.0
 _OTHER_BACKEND_KL = 0.03
 _FLOORS = 10  # the limit, in multiples of the floor
-# An output that differs, and predicts the text this much better, has mended its reference. Over 255 tokens, a
-# divergence just past the limit moves perplexity by about 3% by chance.
-_MENDS = 1.25
+# As logarithms of a ratio of perplexities. Over 255 tokens the same kernels repeat within 0.1%, a driver's rounding
+# moves it by 0.5%, and a divergence just past the limit by about 10%.
+_SAME_KERNELS, _SAME_BUILD, _FAR = 0.002, 0.02, math.log(1.5)
+_FAR_WORSE = (
+    3  # times the perplexity of guessing. A good model has an eighth of it, and a broken kernel 20 times
+)
+_ACCEPT = "accept the alert to make this output the reference"
 
 
 @dataclass(frozen=True)
 class Check:
-    """One test's outcome. With neither field, there was nothing to compare with."""
+    """One test's outcome. With no divergence and no fault, there was nothing to compare with."""
 
     divergence: Divergence | None = None
     fault: str | None = None
+    status: Status = Status.WRONG_OUTPUT  # of a fault
+
+
+AS_ITSELF = Check(Divergence(0, 100))
 
 
 @dataclass(frozen=True)
 class Judgement:
     checks: dict[str, Check]
     own: Reference  # this output, should it become the reference
-    mends: bool = False
 
     @property
     def passed(self) -> bool:
         return not any(check.fault for check in self.checks.values())
+
+    def unless_failed(self, checks: dict[str, Check]) -> "Judgement":
+        """Returns it with these checks in the place of those that have found no fault."""
+        passing = {test: check for test, check in checks.items() if not self.checks[test].fault}
+        return Judgement(self.checks | passing, self.own)
 
 
 def limit_for(floor: float | None) -> float:
@@ -53,12 +69,11 @@ def judge_output(
         return Judgement({BATCH: Check(), DECODE: Check(), BOTH: itself}, own)
     # The reference may be another backend's, which rounds less. But a fault must not excuse itself by its own floor.
     limit = limit or limit_for(max(reference.floor, 0 if itself.fault else min(own.floor, _OTHER_BACKEND_KL)))
-    batched = _check(batch, reference.batch, reference.label, limit)
-    checks = {BATCH: batched, DECODE: _check(decode, reference.decode, reference.label, limit), BOTH: itself}
-    is_better = digest.perplexity * _MENDS < reference.batch.perplexity
-    if batched.fault and batched.divergence and is_better and not itself.fault:
-        return Judgement({test: Check(check.divergence) for test, check in checks.items()}, own, mends=True)
-    return Judgement(checks, own)
+    checks = {
+        BATCH: _check(batch, reference.batch, reference.label, limit),
+        DECODE: _check(decode, reference.decode, reference.label, limit),
+    }
+    return Judgement(checks | {BOTH: itself}, own)
 
 
 def _check(logits: Logits, reference: Digest, whose: str, limit: float) -> Check:
@@ -71,3 +86,45 @@ def _check(logits: Logits, reference: Digest, whose: str, limit: float) -> Check
         f" perplexity {logits.perplexity:,.1f} against {reference.perplexity:,.1f}"
     )
     return Check(found, fault if found.kl > limit else None)
+
+
+def against_guessing(batch: Logits, decode: Logits, *, is_trained: bool) -> dict[str, Check]:
+    """Returns a fault for each pass that is far worse than guessing each token by how common it is in the text.
+
+    Perplexity alone would not do: a sound model that is too sure of itself has a high one, yet is often right.
+    """
+    faults = {}
+    for test, logits in ((BATCH, batch), (DECODE, decode)):
+        skill = logits.skill()
+        guessed = skill.guessed_perplexity if is_trained else logits.vocabulary
+        if logits.perplexity > _FAR_WORSE * guessed and skill.right < skill.guessed_right:
+            faults[test] = Check(
+                fault=f"far worse than guessing: perplexity {logits.perplexity:,.1f} against {guessed:,.1f},"
+                f" and the right token {skill.right:.1%} of the time against {skill.guessed_right:.1%}"
+            )
+    return faults
+
+
+def against_lost(own: Reference, build: str | None, good: GoodOutput) -> dict[str, Check]:
+    """Holds an output to the perplexities that the warehouse has kept. Only giving the same again shows it good."""
+    ours = own.batch.perplexity, own.decode.perplexity
+    for name, theirs in good.perplexities:
+        tolerance = _SAME_BUILD if build and same_commit(name, build) else _SAME_KERNELS
+        if all(abs(math.log(a / b)) <= tolerance for a, b in zip(ours, theirs, strict=True)):
+            return {BATCH: AS_ITSELF, DECODE: AS_ITSELF}
+    checks = {}
+    for test, now, then in zip((BATCH, DECODE), ours, good.perplexities[0][1], strict=True):
+        found = f"perplexity {now:,.2f} against {then:,.2f} of {good.label}, whose reference is lost"
+        cure = f"restore a backup, run that build again, or {_ACCEPT}"
+        checks[test] = (
+            Check(fault=found)
+            if abs(math.log(now / then)) > _FAR
+            else Check(fault=f"it cannot be checked: {found}; {cure}", status=Status.NO_RESULT)
+        )
+    return checks
+
+
+def while_disputed() -> dict[str, Check]:
+    """Another model file or text needs a new reference, which a build under suspicion must not give."""
+    fault = f"it cannot be checked: the model file or the text changed while the output was wrong; {_ACCEPT}"
+    return dict.fromkeys((BATCH, DECODE), Check(fault=fault, status=Status.NO_RESULT))

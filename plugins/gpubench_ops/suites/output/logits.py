@@ -39,6 +39,15 @@ class Divergence:
     same_top_pct: float
 
 
+@dataclass(frozen=True)
+class Skill:
+    """How a pass does beside a guesser who knows how common each token is in the text, and reads none of it."""
+
+    right: float  # the chance that a token drawn from it is the text's next
+    guessed_right: float
+    guessed_perplexity: float
+
+
 class Logits:
     """One pass over one chunk. The rows stay on disk."""
 
@@ -69,6 +78,17 @@ class Logits:
     @property
     def perplexity(self) -> float:
         return math.exp(-float(self._log_probs(self._next_tokens[:, None].astype(np.int32)).mean()))
+
+    def skill(self) -> Skill:
+        words, counts = np.unique(self._next_tokens, return_counts=True)
+        shares = counts / counts.sum()
+        right = np.exp(self._log_probs(self._next_tokens[:, None])).mean()
+        # A pass that says "the" everywhere is right more often than that guesser, but no more than at any other place.
+        anywhere = np.mean(
+            [np.exp(r["codes"][words] * r["scale"] + r["offset"]) @ shares for r in self._rows]
+        )
+        guessed = max(shares @ shares, 2 * anywhere)
+        return Skill(float(right), float(guessed), math.exp(-float(shares @ np.log(shares))))
 
     def _log_probs(self, words: NDArray[np.int32]) -> NDArray[np.float32]:
         codes = np.take_along_axis(self._rows["codes"], words, axis=1)

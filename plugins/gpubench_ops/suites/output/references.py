@@ -14,7 +14,7 @@ from gpubench_ops.suites.output.logits import Digest
 
 LIMIT_BYTES = 2 * 2**30  # about 500 references
 _STANDING, _SPARE = "standing", "spare"
-_PASSES = ("batch", "decode")
+_PASSES, _NOTES = ("batch", "decode"), ("label", "floor", "frame", "origin", "acceptances")
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,10 @@ class Reference:
     floor: float  # the divergence between its own two passes, which is what harmless rounding comes to here
     batch: Digest
     decode: Digest
+    # The files of release 0.2.0 have none of these.
+    frame: str = ""  # what came before the text
+    origin: str = ""  # this and the next are as in GoodOutput
+    acceptances: int = 0
 
 
 class References:
@@ -39,10 +43,10 @@ class References:
         return state_folder("references", kind) / f"{content_id(name, self._circumstances)}.npz"
 
     def read(self, name: str) -> Reference | None:
-        """Returns None for a damaged file too, which is then recorded again like any that is missing."""
+        """Returns None for a damaged file too, which is as lost as one that is missing."""
         for path in (self._path(name, kind) for kind in (_STANDING, _SPARE)):
             with (
-                suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile),
+                suppress(OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile),
                 np.load(path) as stored,
             ):
                 batch, decode = (
@@ -50,13 +54,14 @@ class References:
                     for one in _PASSES
                 )
                 os.utime(path)  # the least recently used goes first
-                return Reference(str(stored["label"]), float(stored["floor"]), batch, decode)
+                notes = {note: stored[note].item() for note in _NOTES if note in stored}
+                return Reference(batch=batch, decode=decode, **notes)
         return None
 
     def write(self, name: str, reference: Reference, *, standing: bool) -> None:
         arrays = {f"{one}_{k}": v for one in _PASSES for k, v in vars(getattr(reference, one)).items()}
         with draft_of(self._path(name, _STANDING if standing else _SPARE)) as draft, draft.open("wb") as file:
-            np.savez(file, label=reference.label, floor=reference.floor, **arrays)
+            np.savez(file, **{note: getattr(reference, note) for note in _NOTES}, **arrays)
         _trim()
 
 

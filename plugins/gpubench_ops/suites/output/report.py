@@ -26,7 +26,7 @@ def report(results: Sequence[StoredResult], warehouse: Warehouse | None, folder:
 
 def _row(stored: StoredResult) -> list[str]:
     result, facts = stored.result, OutputFacts.of(stored.result)
-    outcome = "mended" if facts.mended_reference else "agrees"
+    outcome = "agrees" if facts.reference else "not compared"
     return [
         result.job.subject,
         result.job.environment.label,

@@ -3,31 +3,40 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import date
 from pathlib import Path
 from typing import Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from gpubench_ops.errors import JobFailed
+from gpubench_ops.llama.gguf.metadata import read_metadata
 from gpubench_ops.llama.settings import Settings
-from gpubench_ops.records import Environment, Job, Measurement, Metric, Model, Point, Purpose, Status
+from gpubench_ops.records import Environment, Job, Measurement, Metric, Model, Point, Status
 from gpubench_ops.records.commits import short
 from gpubench_ops.records.facts import Facts
+from gpubench_ops.records.good_output import unlike_mark
 from gpubench_ops.runner.bench import Bench
 from gpubench_ops.runner.llama_runs import LlamaRuns
 from gpubench_ops.runner.passage import passage, passage_params
 from gpubench_ops.runner.suite import Case, Needs, Suite, SuiteSettings
+from gpubench_ops.suites.output.framing import frame_for
 from gpubench_ops.suites.output.judging import (
+    AS_ITSELF,
     BATCH,
     BOTH,
     DECODE,
     HARMLESS_KL,
     Check,
     Judgement,
+    against_guessing,
+    against_lost,
     judge_output,
+    while_disputed,
 )
-from gpubench_ops.suites.output.logits import Divergence, IncompleteLogits, Logits
-from gpubench_ops.suites.output.references import Reference, References
+from gpubench_ops.suites.output.logits import IncompleteLogits, Logits
+from gpubench_ops.suites.output.references import Reference
+from gpubench_ops.suites.output.standard import Standard
 
 KL_DIVERGENCE = Metric(
     name="kl_divergence",
@@ -43,6 +52,7 @@ SAME_TOP_PCT = Metric(name="same_top_pct", unit="%", better="higher", quantity="
 PERPLEXITY = Metric(name="perplexity", unit="", better="lower", quantity="output", watched=False)
 
 _PAST_ONE_UBATCH = 256
+_RANDOM_WEIGHTS = "synthetic-"  # how the models that gpubench makes up are named
 _COMPLAINT = re.compile(r"^.*(?:you need at least \d+ tokens|tokenizes to only|: failed to).*$", re.MULTILINE)
 
 
@@ -63,7 +73,10 @@ class OutputSettings(SuiteSettings):
 
 class OutputFacts(Facts):
     reference: str | None = None  # whose output it was held to
-    mended_reference: bool = False
+    origin: str = ""  # this and the next three are as in GoodOutput
+    acceptances: int = 0
+    text: str | None = None
+    frame: str = ""
 
 
 class Output(Suite[OutputSettings]):
@@ -99,28 +112,66 @@ class Output(Suite[OutputSettings]):
     def measure(self, job: Job, settings: OutputSettings, bench: Bench) -> None:
         context, ubatch = (int(job.points[0].params[name]) for name in ("context", "n_ubatch"))
         text = passage(settings.text, 2 * context)  # llama-perplexity insists on twice what it reads
-        (file := bench.scratch / "text.txt").write_text(text)
+        metadata = read_metadata(str(job.model.path)).metadata
+        todays = frame_for(metadata.get("tokenizer.chat_template"), context)
+        is_trained = not str(metadata.get("general.name")).startswith(_RANDOM_WEIGHTS)
+        standard = Standard(job, bench.fingerprint, text, context, ubatch)
         llama, threads = LlamaRuns(bench), {"n_threads": settings.threads} if settings.threads else {}
-        batch, decode = (
-            _record_logits(bench, llama, name, file, {"context": context, "n_ubatch": size, **threads})
-            for name, size in ((BATCH, ubatch), (DECODE, 1))
-        )
-        references = References(bench.fingerprint.model_hash, text, context, ubatch)
-        found = {name: references.read(name) for name in job.references or [job.case]}
-        reference = next(filter(None, found.values()), None)
-        label = (
-            f"build {short(bench.fingerprint.build or 'unknown')} in {job.environment.label} on {job.night}"
-        )
-        judgement = judge_output(batch, decode, reference, label, settings.max_kl_divergence)
-        _keep(job, bench.fingerprint.build, references, found, judgement)
-        is_first = reference is None and judgement.passed and job.purpose is not Purpose.BACKFILL
-        whose = "itself, as the first" if is_first else reference and reference.label
-        bench.note(OutputFacts(reference=whose, mended_reference=judgement.mends))
-        for point in job.points:
-            check = (
-                Check(Divergence(0, 100)) if is_first and point.test != BOTH else judgement.checks[point.test]
+        label = label_of(bench.fingerprint.build, job.environment.label, job.night)
+
+        def judge(frame: str, reference: Reference | None, again: str = "") -> Judgement:
+            (file := bench.scratch / "text.txt").write_text(frame + text)
+            batch, decode = (
+                _record_logits(
+                    bench, llama, name + again, file, {"context": context, "n_ubatch": size, **threads}
+                )
+                for name, size in ((BATCH, ubatch), (DECODE, 1))
             )
-            bench.record(_measurement(point, check, judgement.own, range(len(bench.runs))))
+            judged = judge_output(batch, decode, reference, label, settings.max_kl_divergence)
+            if frame != todays or standard.is_accepted:
+                return judged
+            return judged.unless_failed(against_guessing(batch, decode, is_trained=is_trained))
+
+        frame = todays if standard.frame is None else standard.frame
+        judgement = judge(frame, standard.reference)
+        if standard.lost:
+            judgement = judgement.unless_failed(
+                against_lost(judgement.own, bench.fingerprint.build, standard.lost)
+            )
+        elif standard.is_disputed:
+            judgement = judgement.unless_failed(while_disputed())
+        elif standard.may_begin and judgement.passed:
+            judgement = judgement.unless_failed({BATCH: AS_ITSELF, DECODE: AS_ITSELF})
+        if frame != todays and judgement.passed and standard.may_move:
+            # The reference was framed otherwise. Only a build that agrees with it may record it anew.
+            agreed = {test: judgement.checks[test] for test in (BATCH, DECODE)}
+            frame, judgement = todays, judge(todays, None, "-framed").unless_failed(agreed)
+        standard.keep(judgement, frame)
+        bench.note(_facts(standard, judgement, frame))
+        pending = standard.good and standard.good.acceptance
+        for point in job.points:
+            found = _measurement(point, judgement.checks[point.test], judgement.own, range(len(bench.runs)))
+            is_unlike = found.is_failure and point.test != BOTH
+            bench.record(found.replace(marks=[unlike_mark(pending)]) if pending and is_unlike else found)
+
+
+def label_of(build: str | None, environment: str, night: date) -> str:
+    return f"build {short(build or 'unknown')} in {environment} on {night}"
+
+
+def _facts(standard: Standard, judgement: Judgement, frame: str) -> OutputFacts:
+    whose = "itself, as the first" if standard.may_begin and judgement.passed else None
+    if standard.reference:
+        whose = standard.reference.label
+    elif standard.lost:
+        whose = f"the perplexity of {standard.lost.label}, whose reference was lost"
+    return OutputFacts(
+        reference=whose,
+        origin=standard.origin,
+        acceptances=standard.acceptances,
+        text=standard.text,
+        frame=frame,
+    )
 
 
 def _record_logits(bench: Bench, llama: LlamaRuns, name: str, text: Path, params: Settings) -> Logits:
@@ -142,35 +193,11 @@ def _record_logits(bench: Bench, llama: LlamaRuns, name: str, text: Path, params
     return logits
 
 
-def _keep(
-    job: Job,
-    build: str | None,
-    references: References,
-    found: dict[str, Reference | None],
-    judgement: Judgement,
-) -> None:
-    """Leaves the reference that now holds under each of the job's names. A backfill of old commits moves none."""
-    if not judgement.passed:
-        if job.purpose is Purpose.NIGHTLY:  # it becomes the reference if somebody accepts the alert
-            references.write(job.id, judgement.own, standing=False)
-        return
-    if job.purpose in (Purpose.NIGHTLY, Purpose.BACKFILL) and not references.read(job.reference_at(build)):
-        references.write(job.reference_at(build), judgement.own, standing=False)
-    if job.purpose is Purpose.BACKFILL:
-        return
-    may_move = job.purpose in (Purpose.NIGHTLY, Purpose.MANUAL)
-    standing = next(filter(None, found.values()), judgement.own)
-    standing = judgement.own if judgement.mends and may_move else standing
-    for name, there in found.items():
-        if there is None or (may_move and (judgement.mends or there.label != standing.label)):
-            references.write(name, standing, standing=name == job.case)
-
-
 def _measurement(point: Point, check: Check, own: Reference, runs: Sequence[int]) -> Measurement:
     if point.metric == PERPLEXITY.name:
         return point.measured([[(own.batch if point.test == BATCH else own.decode).perplexity]], runs=runs)
     if point.metric == KL_DIVERGENCE.name and check.fault:
-        failed = point.failed(Status.WRONG_OUTPUT, check.fault, runs=runs)
+        failed = point.failed(check.status, check.fault, runs=runs)
         return failed.replace(samples=[[check.divergence.kl]] if check.divergence else ())
     if check.divergence is None:
         return point.unknown(check.fault or "there is no reference to compare with", runs=runs)

@@ -19,6 +19,7 @@ class Metric(Record):
     better: Direction
     quantity: Literal["speed", "memory", "output", "other"] = "other"
     watched: bool = True  # false for a number that is kept, but never alerts
+    compared: bool = False  # `compare` gives it a row even though it is not watched
     min_change_pct: float = DEFAULT_MIN_CHANGE_PCT
     min_change: float = 0.0
     repeats_exactly: bool = False  # the same build on the same machine gives the same value

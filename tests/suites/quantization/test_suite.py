@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from gpubench_ops.records import Environment, Job, Status
 from gpubench_ops.runner.measuring import measure
-from gpubench_ops.suites.quantization.suite import BOTH, SUITE, QuantizationSettings
+from gpubench_ops.suites.quantization.suite import BOTH, SUITE, QuantizationFacts, QuantizationSettings
 
 HERE = Environment(name="here", python=sys.executable)
 LEAKY_MODEL = """
@@ -52,17 +52,16 @@ def commands(tmp_path, f32, int8):
     return {"f32_command": f"{start} {f32}", "int8_command": f"{start} {int8}", "folder": tmp_path}
 
 
-def test_the_built_in_model_is_steady_and_falls_just_short_of_4x(tmp_path):
+def test_the_built_in_model_meets_every_default_budget(tmp_path):
     pytest.importorskip("torch")
     result, figures = checked(tmp_path, {}, inferences=3)
     assert result.status is Status.OK, result.detail
     assert 3.8 < figures[BOTH, "weights_reduction"].value < 4
     assert 0.1 < figures[BOTH, "output_error_pct"].value < 3
     assert figures["int8", "net_ram_mib"].value < figures["f32", "net_ram_mib"].value - 30
-    assert [key for key, one in figures.items() if "over_budget" in one.marks] == [
-        (BOTH, "weights_reduction")
-    ]
-    assert not any("budget_configured" in one.marks for one in figures.values())
+    assert not any({"over_budget", "budget_configured"} & set(one.marks) for one in figures.values())
+    facts = QuantizationFacts.of(result)
+    assert (len(facts.budgets), facts.reference_f32_mib) == (3, 2952)
 
 
 def test_a_leak_in_a_users_model_is_caught_even_if_its_module_shares_a_name_with_ours(tmp_path):
@@ -83,6 +82,8 @@ def test_two_commands_with_reports(tmp_path):
     assert figures["int8", "latency_ms"].value == 3
     assert figures["int8", "ram_growth_mib"].value == pytest.approx(100, abs=3)
     assert "over_budget" in figures["int8", "ram_growth_mib"].marks
+    facts = QuantizationFacts.of(result)  # the built-in model's figures say nothing of this one
+    assert ([budget.limit for budget in facts.budgets], facts.reference_f32_mib) == ([3.7, 50], None)
 
 
 def test_two_plain_commands_give_memory_and_say_what_is_unknown(tmp_path):

@@ -44,6 +44,10 @@ class QuantizedWorkload(UserProject):
         return not self.int8_command
 
     @property
+    def is_built_in(self) -> bool:
+        return self.is_torch and not self.model
+
+    @property
     def counts_inferences(self) -> bool:
         return not self.int8_command or mentions(self.int8_command, "inferences")
 

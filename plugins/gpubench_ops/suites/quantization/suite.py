@@ -45,15 +45,17 @@ _NET_AND_GROWTH = {
 
 
 class Budgets(Record):
-    """Limits on INT8's figures. One that is set alerts whenever it is missed; a default one only after it was met."""
+    """Limits on INT8's figures. One that is set fails the run; a default one alerts only after it was met."""
 
     int8_mib: Positive | None = None
     reduction: Positive | None = None
     steady_mib: Positive | None = None
 
 
-# Targets for the built-in model, not measurements.
-DEFAULT_BUDGETS = {"int8_mib": 800.0, "reduction": 4.0, "steady_mib": 50.0}
+# The scales and biases stay in F32, so correct INT8 saves about 73% of the weights, and never the whole 75%.
+_DEFAULT_REDUCTION, _DEFAULT_STEADY_MIB = 3.7, 50.0
+# A target and a published figure for the built-in model, which say nothing of another.
+_BUILT_IN_INT8_MIB, _BUILT_IN_F32_MIB = 800.0, 2952.0
 
 
 class QuantizationSettings(SuiteSettings):
@@ -61,7 +63,7 @@ class QuantizationSettings(SuiteSettings):
     workloads: dict[str, QuantizedWorkload] = {"tft": QuantizedWorkload()}
     budgets: Budgets = Budgets()
     inferences: int = Field(10, ge=2, le=100_000)
-    reference_f32_mib: Positive = 2952
+    reference_f32_mib: Positive | None = None
 
 
 class AppliedBudget(Record):
@@ -105,19 +107,11 @@ class Quantization(Suite[QuantizationSettings]):
     def plan(
         self, settings: QuantizationSettings, environment: Environment, models: Sequence[Model]
     ) -> list[Case]:
-        peak, net, growth = _memory_metrics(environment)
-        cases = []
-        for name, workload in settings.workloads.items():
-            if workload.is_torch and not runs_torch(environment, settings):
-                continue
-            each = [WEIGHTS_MIB, peak, LATENCY_MS]
-            each += [net] if workload.is_torch else []
-            each += [] if environment.backend == NO_GPU else [ALLOCATED_MIB]
-            points = [metric.at(precision) for precision in (F32, INT8) for metric in each]
-            points.append(growth.at(INT8, inferences=settings.inferences))
-            points += [metric.at(BOTH) for metric in (WEIGHTS_RATIO, PROCESS_RATIO, OUTPUT_ERROR)]
-            cases.append(Case(Model(name=name), points))
-        return cases
+        return [
+            Case(Model(name=name), _points(settings, environment, workload))
+            for name, workload in settings.workloads.items()
+            if not workload.is_torch or runs_torch(environment, settings)
+        ]
 
     def measure(self, job: Job, settings: QuantizationSettings, bench: Bench) -> None:
         workload = settings.workloads[job.model.name]
@@ -128,29 +122,53 @@ class Quantization(Suite[QuantizationSettings]):
             )
             warmed_up = runner.run(INT8, 0) if int8[-1].ok and workload.counts_inferences else None
         figures = _Figures(job.environment, runner, f32, int8, warmed_up)
-        budgeted = figures.budgeted()
-        limits = {**DEFAULT_BUDGETS, **settings.budgets.model_dump(exclude_none=True)}
+        configured = settings.budgets.model_dump(exclude_none=True)
+        limits = _default_limits(workload, figures) | configured
+        budgeted = {key: name for key, name in figures.budgeted().items() if name in limits}
         budgets = tuple(
             AppliedBudget(test=test, metric=metric, limit=limits[name])
             for (test, metric), name in budgeted.items()
         )
+        reference_mib = settings.reference_f32_mib or (_BUILT_IN_F32_MIB if workload.is_built_in else None)
         bench.note(
             QuantizationFacts(
-                context_mib=runner.context_mib, reference_f32_mib=settings.reference_f32_mib, budgets=budgets
+                context_mib=runner.context_mib, reference_f32_mib=reference_mib, budgets=budgets
             )
         )
-        for point in job.points:
+        # A comparison asks only for the watched points, and must still see a budget missed.
+        planned = _points(settings, job.environment, workload)
+        asserted = [point for point in planned if budgeted.get((point.test, point.metric)) in configured]
+        for point in dict.fromkeys([*job.points, *asserted]):
             measurement = figures.measurement(point)
             if name := budgeted.get((point.test, point.metric)):
-                measurement = _with_budget_marks(
-                    measurement, limits[name], getattr(settings.budgets, name) is not None
-                )
+                measurement = _with_budget_marks(measurement, limits[name], name in configured)
             bench.record(measurement)
+
+
+def _points(
+    settings: QuantizationSettings, environment: Environment, workload: QuantizedWorkload
+) -> list[Point]:
+    peak, net, growth = _memory_metrics(environment)
+    each = [WEIGHTS_MIB, peak, LATENCY_MS]
+    each += [net] if workload.is_torch else []
+    each += [] if environment.backend == NO_GPU else [ALLOCATED_MIB]
+    points = [metric.at(precision) for precision in (F32, INT8) for metric in each]
+    points.append(growth.at(INT8, inferences=settings.inferences))
+    return points + [metric.at(BOTH) for metric in (WEIGHTS_RATIO, PROCESS_RATIO, OUTPUT_ERROR)]
+
+
+def _default_limits(workload: QuantizedWorkload, figures: "_Figures") -> dict[str, float]:
+    limits = {"steady_mib": _DEFAULT_STEADY_MIB}
+    if figures.are_weighed:  # a whole process also holds its context and activations, which do not shrink
+        limits["reduction"] = _DEFAULT_REDUCTION
+    if workload.is_built_in:
+        limits["int8_mib"] = _BUILT_IN_INT8_MIB
+    return limits
 
 
 def _with_budget_marks(measurement: Measurement, limit: float, configured: bool) -> Measurement:
     if measurement.value is None:
-        return measurement
+        return marked(measurement, *["budget_configured"] * configured)
     missed = measurement.value > limit if measurement.better == "lower" else measurement.value < limit
     if missed:
         bound = "at most" if measurement.better == "lower" else "at least"
@@ -173,16 +191,16 @@ class _Figures:
         self._context_mib = runner.context_mib
         self._runs = {F32: f32, INT8: int8}
         self._warmed_up = warmed_up
+        self.are_weighed = all("weights_mib" in runs[0].report for runs in (f32, int8))
 
     def budgeted(self) -> dict[tuple[str, str], str]:
         """Returns each budget's name, by the test and metric that it applies to.
 
         A command need not report its context or its weights, so the whole process stands in for them.
         """
-        weighed = all("weights_mib" in runs[0].report for runs in self._runs.values())
         return {
             (INT8, self._peak if self._context_mib is None else self._net): "int8_mib",
-            (BOTH, WEIGHTS_RATIO.name if weighed else PROCESS_RATIO.name): "reduction",
+            (BOTH, WEIGHTS_RATIO.name if self.are_weighed else PROCESS_RATIO.name): "reduction",
             (INT8, self._growth): "steady_mib",
         }
 

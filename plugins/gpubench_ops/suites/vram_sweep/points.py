@@ -15,7 +15,15 @@ if TYPE_CHECKING:
 FORMULA, BUDGET, VERIFICATION, DECLARED = "formula", "budget", "verification", "declared"
 
 # The coefficients are watched, and the safe batch would only repeat their alert.
-MAX_BATCH = Metric(name="max_batch", unit="samples", better="higher", watched=False, min_change=1)
+MAX_BATCH = Metric(
+    name="max_batch",
+    unit="samples",
+    better="higher",
+    quantity="memory",
+    watched=False,
+    compared=True,
+    min_change=1,
+)
 # A base whose interval is wider than this share of it is not watched. The share is a judgement.
 _VAGUE_SHARE = 0.25
 # The base is extrapolated from peaks that NVIDIA's driver grants in 2 MiB pages, so less is rounding.
@@ -56,7 +64,7 @@ def derived_measurement(
     assessment: "Assessment",
     runs: Sequence[int],
     checks: Sequence[MeasuredProcess],
-    configured: bool,
+    min_batch: int | None,
 ) -> Measurement:
     """Returns the measurement of a point that follows from the formula.
 
@@ -72,23 +80,23 @@ def derived_measurement(
     if point.test == DECLARED:
         declared = next(one for one in assessment.declared if one.batch_size == point.params["batch_size"])
         over = ["over_budget"] * (declared.significant and declared.change_pct > 0)
-        found = point.measured([[declared.predicted_mib]], marks=[*over, "budget_configured"], runs=runs)
+        found = point.measured([[declared.predicted_mib]], marks=over, runs=runs)
         return found.replace(reason=f"{declared.expected_mib:,.0f} MiB is declared") if over else found
     advice = next(one for one in assessment.recommendations if one.budget_mib == point.params["budget_mib"])
     if point.test == VERIFICATION:
         return _verification(point, advice, checks)
+    missed = None
+    if advice.max_batch is None or advice.verdict == "failed":
+        missed = f"it must fit in {advice.budget_mib:,.0f} MiB"
+    elif min_batch and advice.max_batch < min_batch:
+        missed = f"at least {min_batch:,}"
     marks = {
         "extrapolated": advice.extrapolated,
         "unverified": advice.verdict != "verified",
-        "over_budget": advice.max_batch is None or advice.verdict == "failed",
-        "budget_configured": configured,
+        "over_budget": missed,
     }
     found = point.measured([[advice.max_batch or 0]], marks=filter(marks.get, marks), runs=runs)
-    return (
-        found.replace(reason=f"it must fit in {advice.budget_mib:,.0f} MiB")
-        if marks["over_budget"]
-        else found
-    )
+    return found.replace(reason=missed)
 
 
 def _coefficient(point: Point, formula: "Formula", runs: Sequence[int]) -> Measurement:

@@ -34,6 +34,7 @@ class SweepWorkload(UserProject):
     data: Path | None = None
     batch_sizes: tuple[BatchSize, ...] = Field(BATCH_SIZES, max_length=200)
     declared_mib: dict[BatchSize, Mib] = {}
+    min_batch: BatchSize | None = None  # what the largest safe batch must reach, in every budget
 
     @model_validator(mode="after")
     def _check(self) -> Self:

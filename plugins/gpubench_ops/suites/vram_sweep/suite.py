@@ -24,6 +24,8 @@ from gpubench_ops.runner.measured_process import MeasuredProcess, marked, measur
 from gpubench_ops.runner.suite import Case, Needs, Suite, SuiteSettings
 from gpubench_ops.runner.user_commands import UserProject
 from gpubench_ops.suites.vram_sweep.points import (
+    BUDGET,
+    DECLARED,
     DERIVED_METRICS,
     VERIFICATION,
     derived_measurement,
@@ -139,8 +141,8 @@ def _fit_and_verify(
     readings = [
         BatchRun(batch_size=b, mib=one.mib, status=one.status) for b in outcomes for one in outcomes[b]
     ]
-    declared = settings.workloads[bench.job.model.name].declared_mib
-    assessment = assess(readings, settings.budgets, declared, _card_mib(bench))
+    workload = settings.workloads[bench.job.model.name]
+    assessment = assess(readings, settings.budgets, workload.declared_mib, _card_mib(bench))
     configured = bool(settings.budgets_mib)
     checks: dict[object, list[MeasuredProcess]] = {point.params.get("budget_mib"): [] for point in points}
 
@@ -161,9 +163,10 @@ def _fit_and_verify(
     bench.note(SweepFacts(assessment=assessment))
     runs = [one.index for batch in outcomes.values() for one in batch]
     for point in points:
-        bench.record(
-            derived_measurement(point, assessment, runs, checks[point.params.get("budget_mib")], configured)
-        )
+        own_checks = checks[point.params.get("budget_mib")]
+        found = derived_measurement(point, assessment, runs, own_checks, workload.min_batch)
+        is_asserted = point.test == DECLARED or (point.test == BUDGET and (configured or workload.min_batch))
+        bench.record(marked(found, "budget_configured") if is_asserted else found)
 
 
 SUITE = VramSweep()

@@ -4,7 +4,7 @@ import argparse
 import logging
 from datetime import date
 
-from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Command, Context
+from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Command, Context, refuse_unused
 from gpubench_ops.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -21,6 +21,11 @@ _ACTIONS = {
     "include": "let it back in",
     "test": "send a trial message on every route",
     "deliver": "send what waits",
+}
+_TAKEN_BY = {
+    "all": ("list",),
+    "until": ("mute",),
+    "note": ("ack", "accept", "mute", "reopen", "exclude", "include"),
 }
 
 
@@ -121,6 +126,11 @@ def _triage(arguments: argparse.Namespace, context: Context) -> int:
 
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:
+    for option, actions in _TAKEN_BY.items():
+        if arguments.action not in actions:
+            refuse_unused(arguments, [option], f"is for {', '.join(actions)}, and not for {arguments.action}")
+    if arguments.id is not None and arguments.action in ("list", "test", "deliver"):
+        raise InputError(f"`alerts {arguments.action}` takes no id")
     if arguments.action == "list":
         return _list(arguments, context)
     if arguments.action in ("test", "deliver"):

@@ -2,7 +2,7 @@
 
 import argparse
 
-from gpubench_ops.cli.command import FINE, Command, Context
+from gpubench_ops.cli.command import FINE, Command, Context, refuse_unused
 from gpubench_ops.errors import InputError
 
 
@@ -10,9 +10,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     kinds = ("environment", "variant", "model", "host", "gpu")
     parser.add_argument("old", nargs="?", metavar="OLD", help="with no names, list the aliases")
     parser.add_argument("new", nargs="?", metavar="NEW")
-    parser.add_argument(
-        "--of", choices=kinds, default=kinds[0], help="what was renamed (default: environment)"
-    )
+    parser.add_argument("--of", choices=kinds, help="what was renamed (default: environment)")
     parser.add_argument("--remove", action="store_true", help="part OLD from its new name again")
 
 
@@ -22,10 +20,12 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     expected = (True, False) if arguments.remove else (arguments.old is not None,) * 2
     if (arguments.old is not None, arguments.new is not None) != expected:
         raise InputError("give OLD and NEW, or --remove OLD")
+    if arguments.old is None:
+        refuse_unused(arguments, ["of"], "needs the names: without them, every alias is listed")
     moved = None
     with context.warehouse.writing() as session:
         if arguments.old is not None:
-            moved = set_alias(session, arguments.of, arguments.old, arguments.new)
+            moved = set_alias(session, arguments.of or "environment", arguments.old, arguments.new)
         aliases = [{"of": of, "old": old, "new": new} for (of, old), new in read_aliases(session).items()]
     lines = ["{of} {old!r} is now {new!r}".format(**alias) for alias in aliases] or ["There are no aliases."]
     if moved is not None:

@@ -91,6 +91,7 @@ def _summary(run: Run) -> str:
             rows[name] = form.format(value)
         elif field in seen.unknown:
             rows[name] = f"unknown: {seen.unknown[field]}"
+    rows["power is of"] = "the whole chip, with its CPU" if seen.power_includes_cpu else ""
     rows["VRAM source"] = seen.vram_source or ""
     rows["throttled"] = ", ".join(seen.throttled)
     rows["also on the GPU"] = "; ".join(seen.other_processes)

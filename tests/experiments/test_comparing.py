@@ -9,14 +9,15 @@ from gpubench_ops.host.locks import lock_folder
 from gpubench_ops.records import Purpose, Status
 from gpubench_ops.warehouse import open_warehouse
 from gpubench_ops.warehouse.verdicts import read_verdict
-from tests.fake_machine import HOST, stored_results
+from tests.fake_machine import HOST, SMALL_GDN, stored_results
 
 
-def compare(machine, old="radv", new="next", *, max_pairs=20, suites=("gdn",), **behaviour):
+def compare(machine, old="radv", new="next", *, max_pairs=20, suites=("gdn",), also=None, **behaviour):
     machine.add_models("unpinned")
     machine.add_environment("next")
     machine.set_driver("next", "Mesa 26", **behaviour)
-    machine.write_config(gdn={"environments": ["radv"], "pinned": ["radv/qwen"]})
+    gdn = SMALL_GDN | {"environments": ["radv"], "pinned": ["radv/qwen"]}
+    machine.write_config(suites={"gdn": gdn, **(also or {})})
     return compare_environments(
         machine.config, HOST, open_warehouse(), old, new, suites=suites, max_pairs=max_pairs
     )
@@ -50,7 +51,8 @@ def test_a_test_that_fails_on_the_new_side_is_a_new_failure_after_three_tries(ma
 
 
 def test_too_few_pairs_decide_nothing(machine):
-    assert compare(machine, max_pairs=1, pp=500).comparisons[0].tally == "2 undecided"
+    verdict = compare(machine, max_pairs=1, pp=500)
+    assert (verdict.comparisons[0].tally, len(verdict.unjudged)) == ("2 undecided", 2)
 
 
 @pytest.mark.parametrize(("new", "message"), [("nxt", "did you mean 'next'"), ("radv", "two different")])
@@ -64,6 +66,7 @@ def test_one_crash_is_no_new_failure_but_stays_on_show(machine):
     verdict = compare(machine, fault="crash", fault_when="tg4", fault_calls="5,6")
     (comparison,) = verdict.comparisons
     assert (comparison.tally, verdict.is_worse) == ("2 same", False)
+    assert "new runs failed" in verdict.unjudged[0]
     assert "0 old and 1 new runs failed" in report_path(verdict).read_text()
 
 
@@ -107,6 +110,12 @@ def test_the_json_keeps_the_keys_of_release_0_1_0(machine):
     assert comparison["changes"][0].keys() >= set(released.split())
 
 
+def test_a_check_that_the_config_lacks_is_not_run_and_the_verdict_says_so(machine):
+    verdict = compare(machine, suites=(), max_pairs=1)
+    assert not stored_results("output") and not stored_results("server")
+    assert "The output was not checked: add `output` to the config's suites." in verdict.notes
+
+
 def test_unless_suites_are_named_the_new_side_is_held_to_the_old_ones_output(machine):
-    (comparison,) = compare(machine, suites=(), wrong="all").comparisons
+    (comparison,) = compare(machine, suites=(), also={"output": {}}, max_pairs=2, wrong="all").comparisons
     assert {failure.status for failure in comparison.new_failures} == {Status.WRONG_OUTPUT}

@@ -6,6 +6,7 @@ from gpubench_ops.cli.main import main
 from gpubench_ops.records import Gpu, Purpose, Status
 from gpubench_ops.reports.comparison import comparison_markdown
 from gpubench_ops.runner.registry import metric_of
+from gpubench_ops.suites.vram_sweep.points import MAX_BATCH
 from gpubench_ops.warehouse.comparison import compare_stored
 from tests import made
 from tests.alerts.histories import add, noisy
@@ -66,3 +67,31 @@ def test_an_import_that_joined_a_live_series_still_meets_the_other_imports(wareh
     add(warehouse, [100], environment="a", start=5)
     (row,) = compared(warehouse, "a", "b").series
     assert (row.change_pct, row.new_basis.nights) == (pytest.approx(-20), (made.night(0),))
+
+
+def test_an_assumed_noise_is_stated_beside_the_number_until_the_nights_have_shown_it(warehouse):
+    for model, nights in (("young", 1), ("settled", 15)):
+        add(warehouse, noisy(100, nights), environment="a", model=model)
+        add(warehouse, noisy(70, nights), environment="b", model=model)
+    lines = comparison_markdown(compared(warehouse, "a", "b")).splitlines()
+    young, settled = (next(line for line in lines if f"| {model} " in line) for model in ("young", "settled"))
+    assert "%, assuming 1% noise)" in young and "assuming" not in settled
+    assert "it is assumed" in lines[0]
+
+
+def test_stored_results_that_cannot_rule_out_a_loss_are_no_pass(warehouse, capsys):
+    add(warehouse, [100], environment="a")
+    add(warehouse, [97.5], environment="b")
+    assert main(["compare", "a", "b"]) == 3
+    assert "try --measure or more nights" in capsys.readouterr().out
+    assert main(["compare", "a", "b", "--tolerance", "10"]) == 0
+    assert "if the noise is as assumed" in capsys.readouterr().out
+
+
+def test_the_largest_safe_batch_has_a_row_although_it_is_not_watched(warehouse):
+    point = MAX_BATCH.at("budget", budget_mib=14400)
+    made.store(
+        warehouse, [made.result(made.job(n, points=(point,)), [size]) for n, size in enumerate((74, 50))]
+    )
+    (row,) = compared(warehouse, str(made.night(0)), str(made.night(1))).series
+    assert (row.metric, row.old, row.new, row.gate) == ("max_batch", 74, 50, "fail")

@@ -87,6 +87,7 @@ def change_between(
         pairs=found.pairs,
         design=design,
         night_noise_pct=None if design == "adjacent pairs" else 100 * max(side.deviation for side in noise),
+        assumed_noise_pct=max((100 * side.deviation for side in noise if side.is_assumed), default=None),
         old_basis=old_basis,
         new_basis=new_basis,
     )
@@ -114,6 +115,7 @@ def _basis(side: Sequence[Observation]) -> Basis:
         builds=tuple(dict.fromkeys(one.build for one in side if one.build)),
         values=len(_values(side)),
         failures=len(failed),
+        quarantined=sum(one.quarantined for one in side),
         failure=last.failure,
         reason=last.reason,
     )

@@ -35,6 +35,7 @@ class Noise:
 
     deviation: float
     degrees_of_freedom: float = _ENOUGH_DIFFERENCES
+    is_assumed: bool = False  # too few nights have shown it, so the prior makes up the rest
 
 
 def night_noise(history: Sequence[Observation], metric: Metric, prior: float = PRIOR_NOISE) -> Noise:
@@ -53,7 +54,7 @@ def night_noise(history: Sequence[Observation], metric: Metric, prior: float = P
     own, lacking = float(sizes @ sizes), max(_ENOUGH_DIFFERENCES - len(sizes), 0)
     variance = max(own / max(len(sizes), 1), (own + lacking * prior**2) / (len(sizes) + lacking))
     # Neighbouring differences share a night, so each is worth two thirds of a degree of freedom.
-    return Noise(math.sqrt(variance), max(2 * len(sizes) / 3, _ENOUGH_DIFFERENCES))
+    return Noise(math.sqrt(variance), max(2 * len(sizes) / 3, _ENOUGH_DIFFERENCES), bool(lacking))
 
 
 def pair_noise(differences: Sequence[float], floor: float) -> Noise:

@@ -2,6 +2,7 @@
 
 import argparse
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from gpubench_ops.errors import InputError
@@ -9,8 +10,10 @@ from gpubench_ops.errors import InputError
 if TYPE_CHECKING:
     from gpubench_ops.config import Config
     from gpubench_ops.config.presets import Preset
+    from gpubench_ops.night.overrides import Overrides
 
 _SIZES = ("prompts", "generations", "depths")
+LLAMA_OPTIONS = ("flag", "preset", "repeats", *_SIZES)
 
 
 def _counts(text: str) -> list[int]:
@@ -42,7 +45,7 @@ def add_llama_options(parser: argparse.ArgumentParser) -> None:
 
 
 def has_llama_options(arguments: argparse.Namespace) -> bool:
-    return any(getattr(arguments, name) not in (None, []) for name in ("flag", "preset", "repeats", *_SIZES))
+    return any(getattr(arguments, name) not in (None, []) for name in LLAMA_OPTIONS)
 
 
 def _preset_of(flags: list[str]) -> "Preset":
@@ -69,8 +72,21 @@ def presets_of(arguments: argparse.Namespace, known: "dict[str, Preset]") -> "di
     return {name: preset for name, preset in presets.items() if name in (arguments.preset or presets)}
 
 
-def with_llama_options(config: "Config", arguments: argparse.Namespace) -> "Config":
-    """Returns the config with these options' presets, sizes and repeats."""
+def overrides_of(arguments: argparse.Namespace, config: "Config") -> "Overrides":
+    from gpubench_ops.night.overrides import Overrides
+
+    return Overrides(
+        _preset_of(arguments.flag) if arguments.flag else None,
+        presets_of(arguments, config.presets) if arguments.preset else {},
+        [name for name in _SIZES if getattr(arguments, name)],
+        arguments.repeats,
+    )
+
+
+def with_llama_options(
+    config: "Config", arguments: argparse.Namespace, more_suites: Sequence[str] = ()
+) -> "Config":
+    """Returns the config with these options' presets, sizes and repeats, in `more_suites` too."""
     from pydantic import ValidationError
 
     presets = presets_of(arguments, config.presets)
@@ -82,7 +98,7 @@ def with_llama_options(config: "Config", arguments: argparse.Namespace) -> "Conf
         sizes |= {"prompts": prompts, "other_prompts": prompts, "generations": generations}
         sizes |= {"sweep_ubatches": [], "kernel_prompt": None}
     repeats = {} if arguments.repeats is None else {"repeats": arguments.repeats}
-    suites = config.with_suites(getattr(arguments, "suites", ())).suites
+    suites = config.with_suites([*getattr(arguments, "suites", ()), *more_suites]).suites
     try:
         suites = {
             name: one.replace(**repeats, **(sizes if name == "gdn" else {})) for name, one in suites.items()

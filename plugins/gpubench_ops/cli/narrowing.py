@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from gpubench_ops.cli.llama_options import add_llama_options
 
 if TYPE_CHECKING:
-    from gpubench_ops.warehouse.comparison import Narrowing
+    from gpubench_ops.warehouse.narrowing import Narrowing
 
 
 def add_narrowing(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +17,7 @@ def add_narrowing(parser: argparse.ArgumentParser) -> None:
 
 
 def narrowing_of(arguments: argparse.Namespace) -> "Narrowing":
-    from gpubench_ops.warehouse.comparison import Narrowing
+    from gpubench_ops.warehouse.narrowing import Narrowing
 
     return Narrowing(
         *(tuple(patterns or "*") for patterns in (arguments.env, arguments.model, arguments.test))

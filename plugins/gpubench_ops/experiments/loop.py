@@ -117,6 +117,7 @@ class Experimenter:
     deadline: datetime | None = None
     gated: bool = True  # false where the results are judged only once they are stored
     warms_up: bool = True  # whether a build's first process is preceded by one that is not counted
+    repeats: int = 1  # processes for each side of a pair
     _built: set[object] = field(default_factory=set)
     _warm: set[object] = field(default_factory=set)
 
@@ -139,7 +140,11 @@ class Experimenter:
         key = (job.case, job.revision.commit if job.revision else job.kept or job.environment.bin_dir)
         # A failure here is an answer, so it counts as known and is not retried.
         result = self._attempt(
-            job.replace(known_failures=job.points, repeats=1, warm_up=self.warms_up and key not in self._warm)
+            job.replace(
+                known_failures=job.points,
+                repeats=self.repeats,
+                warm_up=self.warms_up and key not in self._warm,
+            )
         )
         self._warm.add(key)
         return result

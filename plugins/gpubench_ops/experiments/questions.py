@@ -20,12 +20,15 @@ from gpubench_ops.night.inventory import (
     buildable_backend,
     has_container,
 )
-from gpubench_ops.night.manual import LOCAL, Request, on_the_host, selection_for
-from gpubench_ops.records import Backend, Job, Purpose, Source, utc_now
+from gpubench_ops.night.manual import LOCAL, Request, on_the_host, refuse_unused, selection_for
+from gpubench_ops.night.overrides import Overrides
+from gpubench_ops.records import Backend, Job, Point, Purpose, Source, utc_now
 from gpubench_ops.records.patterns import matches
-from gpubench_ops.runner.registry import all_suites, runs_a_build
+from gpubench_ops.runner.registry import all_suites, metric_of, runs_a_build
+from gpubench_ops.warehouse.narrowing import refuse_unmatched
 
-OUTPUT = "output"
+OUTPUT, SERVER = "output", "server"
+CHECKS = (OUTPUT, SERVER)
 # A container that is to replace another is checked for speed, load, memory and output, whatever the nights run.
 _CONTAINER_SUITES = ("gdn", "load_time", OUTPUT)
 
@@ -42,11 +45,16 @@ class Question:
     tests: Sequence[str] = ()
     backend: Backend | None = None
     exact: bool = False
-    checks_output: bool = True
+    checks: Sequence[str] = CHECKS  # the suites that check each model, unless `suites` are named
+    overrides: Overrides = field(default_factory=Overrides)
 
     @property
     def has_container(self) -> bool:
         return bool(self.old.container or self.new.container)
+
+    @property
+    def implied_suites(self) -> Sequence[str]:
+        return _CONTAINER_SUITES if self.has_container and not self.suites else ()
 
 
 @dataclass
@@ -54,13 +62,12 @@ class Design:
     config: Config
     experiments: list[Experiment]
     notes: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)  # what was to be compared, and has no experiment
 
 
-def _checking_output(config: Config, question: Question) -> Config:
+def _checking(config: Config, question: Question, check: str) -> Config:
     is_llama = any(all_suites()[name].needs.programs for name in config.suites)
-    return config.with_suites(
-        [OUTPUT] if is_llama and question.checks_output and not question.suites else question.suites
-    )
+    return config.with_suites(question.suites or [check] * (is_llama and check in question.checks))
 
 
 def _everywhere(config: Config) -> Config:
@@ -68,29 +75,52 @@ def _everywhere(config: Config) -> Config:
     return config.replace(suites={name: s.replace(environments=("*",)) for name, s in config.suites.items()})
 
 
-def _jobs(config: Config, host: str, selection: Selection) -> tuple[list[Job], list[str]]:
+def _jobs(config: Config, host: str, selection: Selection) -> tuple[list[Job], Catalogue]:
     catalogue = Catalogue(config, host, config.night_of(utc_now()), Purpose.MANUAL, selection)
-    return [candidate.job for candidate in catalogue.candidates()], catalogue.problems
+    return [candidate.job for candidate in catalogue.candidates()], catalogue
+
+
+def _unplanned(catalogue: Catalogue) -> list[str]:
+    return [problem for _, problem in catalogue.unplanned]
+
+
+def _is_compared(point: Point) -> bool:
+    return point.watched or metric_of(point).compared
 
 
 def _narrowed(job: Job, question: Question) -> Job:
     tests = question.tests or ["*"]
-    return job.replace(points=[p for p in job.points if p.watched and matches(tests, p.test)])
+    return job.replace(points=[p for p in job.points if _is_compared(p) and matches(tests, p.test)])
 
 
-def _with_output(chosen: list[Job], everything: Sequence[Job], question: Question) -> list[Job]:
-    """Fast and wrong is no gain, so the output of each model that is measured is checked, whatever the tests."""
+def _with_checks(
+    chosen: list[Job], everything: Sequence[Job], question: Question, suites: Sequence[str]
+) -> list[Job]:
+    """Fast and wrong is no gain, so these suites check each measured model's output, whatever the tests."""
     others = [job for job in chosen if job.suite != OUTPUT and all_suites()[job.suite].needs.programs]
-    if question.suites or not question.checks_output or not others:
+    if question.suites or not others:
         return chosen
     wanted = {(job.environment.label, job.subject) for job in others}
-    checks = (
-        job for job in everything if job.suite == OUTPUT and (job.environment.label, job.subject) in wanted
+    jobs = {job.case: job for job in chosen}
+    for job in everything:
+        if (
+            job.suite in suites
+            and job.suite in question.checks
+            and (job.environment.label, job.subject) in wanted
+        ):
+            own = jobs[job.case].points if job.case in jobs else ()
+            checks = (p for p in job.points if p.watched and metric_of(p).quantity == "output")
+            jobs[job.case] = job.replace(points=list(dict.fromkeys([*own, *checks])))
+    return list(jobs.values())
+
+
+def _refuse_unused(design: Design, question: Question) -> None:
+    jobs = [experiment.new for experiment in design.experiments]
+    refuse_unmatched(
+        question.tests, {point.test for job in jobs for point in job.points}, "test of these jobs"
     )
-    return [
-        *(j for j in chosen if j.suite != OUTPUT),
-        *(_narrowed(j, Question(question.old, question.new)) for j in checks),
-    ]
+    request = Request(question.suites, question.models, question.environments, overrides=question.overrides)
+    refuse_unused(request, jobs)
 
 
 def _on_this_machine(config: Config, host: str, question: Question) -> Config:
@@ -114,9 +144,13 @@ def between_builds(config: Config, host: str, question: Question, *, configured:
     builds_something = not all(side.programs for side in sides)
     if not configured or (not question.environments and any(side.programs for side in sides)):
         config = _on_this_machine(config, host, question)
-    config = _checking_output(config, question)
+    elif question.backend:
+        raise InputError(
+            "--backend is not used: each environment of the config has its own; choose with --env"
+        )
+    config = _checking(config, question, OUTPUT)
     request = Request(question.suites, question.models, question.environments)
-    everything, problems = _jobs(config, host, selection_for(config, host, request))
+    everything, catalogue = _jobs(config, host, selection_for(config, host, request))
     everything = [j for j in everything if runs_a_build(j) and (j.environment.recipe or not builds_something)]
     if any(side.programs for side in sides):
         everything = [job for job in everything if not job.environment.project]
@@ -129,8 +163,8 @@ def between_builds(config: Config, host: str, question: Question, *, configured:
         except InputError as error:  # they may be another project's commits
             return error
 
-    design, unknown = Design(config, [], problems), []
-    for job in _with_output(chosen, everything, question):
+    design, unknown = Design(config, [], list(catalogue.problems), _unplanned(catalogue)), []
+    for job in _with_checks(chosen, everything, question, [OUTPUT]):
         builds = builds_of(job.environment.recipe.source if job.environment.recipe else None)
         if isinstance(builds, InputError):
             unknown.append((job.environment.project, builds))
@@ -144,8 +178,11 @@ def between_builds(config: Config, host: str, question: Question, *, configured:
         lack = " in an environment with a `source` to build from" * (builds_something and configured)
         hint = "" if configured or question.models else "; give --model FILE.gguf"
         raise InputError(
-            "\n".join([*(problems if configured else []), f"no chosen model and test runs{lack}{hint}"])
+            "\n".join(
+                [*(catalogue.problems if configured else []), f"no chosen model and test runs{lack}{hint}"]
+            )
         )
+    _refuse_unused(design, question)
     return design
 
 
@@ -208,28 +245,40 @@ def between_environments(config: Config, host: str, question: Question) -> Desig
     if question.old.name == question.new.name:
         raise InputError(f"choose two different environments, not {question.old.name!r} twice")
     config, (old, new) = _with_containers(config, host, question)
-    if question.has_container and not question.suites:
-        config = config.with_suites(_CONTAINER_SUITES)
-    config = _everywhere(_checking_output(config, question))
+    if question.backend and (old, new) == (question.old.name, question.new.name):
+        raise InputError("--backend is not used: both sides are environments of the config, with their own")
+    configured = _everywhere(_checking(config.with_suites(question.implied_suites), question, OUTPUT))
+    # A library that only llama-server needs can be missing from an image whose other programs run.
+    config = _checking(configured, question, SERVER)
     selection = selection_for(config, host, Request(question.suites, question.models, (old, new)))
-    everything, problems = _jobs(config, host, selection)
+    everything, catalogue = _jobs(config, host, selection)
     notes: list[str] = []
+    unchecked = _unplanned(catalogue)
     if selection.model_files:
-        chosen = [job for job in everything if question.suites or runs_a_build(job)]
+        chosen = [
+            job
+            for job in everything
+            if job.suite in configured.suites and (question.suites or runs_a_build(job))
+        ]
     else:
         choice = Choice(environments=(old, new), suites=tuple(question.suites), models=tuple(question.models))
-        pinned = choose(config, host, config.night_of(utc_now()), Purpose.MANUAL, choice)
+        pinned = choose(configured, host, config.night_of(utc_now()), Purpose.MANUAL, choice)
         # A case that is pinned on one side only is run on both.
         works, notes = {job.work for job in pinned.jobs}, pinned.notes
+        models = {job.model.name for job in everything}
+        unchecked += [
+            f"{job.model.name} is pinned, but its file cannot be read"
+            for job in pinned.jobs
+            if job.model.path and job.model.name not in models
+        ]
         subjects = {job.subject for job in pinned.jobs if question.has_container}
         chosen = [
             j
             for j in everything
             if j.work in works or (j.suite in _CONTAINER_SUITES and j.subject in subjects)
         ]
-    chosen = _with_output(
-        [own for job in chosen if (own := _narrowed(job, question)).points], everything, question
-    )
+    chosen = [own for job in chosen if (own := _narrowed(job, question)).points]
+    chosen = _with_checks(chosen, everything, question, [OUTPUT, SERVER])
     jobs = {(job.environment.label, job.work): job for job in with_revisions(chosen, None)}
     experiments = []
     for work in sorted({work for _, work in jobs}):
@@ -238,5 +287,10 @@ def between_environments(config: Config, host: str, question: Question) -> Desig
             experiments.append(Experiment.apart(before, after.replace(points=points)))
     if not experiments:
         names = f"{question.old.name} and {question.new.name}"
-        raise InputError("\n".join([*problems, f"{names} have no case in common for this choice"]))
-    return Design(config, experiments, notes)
+        raise InputError("\n".join([*catalogue.problems, f"{names} have no case in common for this choice"]))
+    if not question.suites and any(all_suites()[one.new.suite].needs.programs for one in experiments):
+        left_out = (name for name in CHECKS if name not in question.checks)
+        notes += [f"The {name} was not checked: add `{name}` to the config's suites." for name in left_out]
+    design = Design(config, experiments, notes, unchecked)
+    _refuse_unused(design, question)
+    return design

@@ -4,7 +4,7 @@ import logging
 import re
 import socket
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpubench_ops.config import Config, HostConfig
@@ -13,14 +13,16 @@ from gpubench_ops.config.schema import EnvironmentConfig, GpuConfig, SourceConfi
 from gpubench_ops.config.validation import suggestion
 from gpubench_ops.errors import InputError
 from gpubench_ops.host.gpus import find_gpus
-from gpubench_ops.llama.gguf.model_files import FoundModels, find_models
+from gpubench_ops.llama.gguf.model_files import FoundModels, find_models, names_of
 from gpubench_ops.night.cases import Catalogue, Selection
 from gpubench_ops.night.inventory import backend_of_programs, gpu_for
 from gpubench_ops.night.model_names import host_models
+from gpubench_ops.night.overrides import Overrides
 from gpubench_ops.night.planning import Plan, plan_all
-from gpubench_ops.records import Purpose, utc_now
+from gpubench_ops.records import Job, Purpose, utc_now
 from gpubench_ops.records.patterns import matches
 from gpubench_ops.runner.registry import all_suites, runs_a_build
+from gpubench_ops.warehouse.narrowing import refuse_unmatched
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,7 @@ class Request:
     environments: Sequence[str] = ()
     ref: str | None = None
     bin_dir: Path | None = None
+    overrides: Overrides = field(default_factory=Overrides)
 
     @property
     def is_manual(self) -> bool:
@@ -145,6 +148,22 @@ def selection_for(config: Config, host: str, request: Request) -> Selection:
     return Selection(suites, request.environments or ("*",), patterns if request.models else ("*",), models)
 
 
+def refuse_unused(request: Request, jobs: Sequence[Job]) -> None:
+    """Raises InputError for any part of a request that reaches none of its jobs."""
+    for suite in (name for name in request.suites if all(job.suite != name for job in jobs)):
+        raise InputError(f"the suite {suite} has no job for this choice")
+    paths = _model_paths(request)
+    patterns = [name for name in request.models if name not in paths]
+    refuse_unmatched(patterns, {name for job in jobs for name in names_of(job.model)}, "model of these jobs")
+    labels = {name for job in jobs for name in (job.environment.name, job.environment.label)}
+    refuse_unmatched(request.environments, labels, "environment of these jobs")
+    if paths and not any(all_suites()[job.suite].needs.model for job in jobs):
+        raise InputError(f"--model {paths[0]} is for llama.cpp, which none of these jobs runs")
+    if request.bin_dir and not any(all_suites()[job.suite].needs.programs for job in jobs):
+        raise InputError("--bin-dir is for llama.cpp, which none of these jobs runs")
+    request.overrides.refuse_unused(jobs)
+
+
 def plan_request(config: Config, host: str, request: Request) -> Plan:
     if request.bin_dir:
         config = _with_programs(config, host, request)
@@ -167,4 +186,5 @@ def plan_request(config: Config, host: str, request: Request) -> Plan:
         hint = suggestion(request.models[0], names) if request.models and names else "see `gpubench doctor`"
         hint = hint if names else "no model was found: give --model, or list the host's `models`"
         raise InputError("\n".join([*catalogue.problems, f"no suite has a job for this choice; {hint}"]))
+    refuse_unused(request, jobs)
     return plan_all(catalogue, jobs)

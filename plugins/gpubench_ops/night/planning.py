@@ -12,6 +12,7 @@ from sqlalchemy import select
 
 from gpubench_ops.alerts.needs import needed_builds
 from gpubench_ops.config import Config
+from gpubench_ops.config.alert_settings import Budget
 from gpubench_ops.errors import InputError
 from gpubench_ops.llama.build import cache as build_cache
 from gpubench_ops.llama.gguf.model_files import shards
@@ -52,6 +53,7 @@ class Plan(Record):
     deferred: tuple[Deferral, ...] = ()
     problems: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    budgets: tuple[Budget, ...] = ()
     started: datetime = Field(default_factory=utc_now)
     window_ends: datetime | None = None
 
@@ -75,6 +77,7 @@ def plan_all(catalogue: Catalogue, jobs: Sequence[Job], as_of: datetime | None =
         builds=tuple(build_jobs(resolved)),
         jobs=tuple(resolved),
         problems=tuple(catalogue.problems),
+        budgets=catalogue.config.alerts.budgets,
     )
 
 
@@ -143,6 +146,7 @@ def plan_night(
         notes=(f"Nothing runs while {state.refusal}.",)
         if state.refusal
         else (_TOO_LATE.format(started + window),) * bool(refusal),
+        budgets=config.alerts.budgets,
         started=started,
         window_ends=started + window,
     )

@@ -25,7 +25,8 @@ def outcome_line(result: Result) -> str:
     values = [m for m in result.measurements if m.value is not None and m.watched]
     firsts = list({m.test: m for m in reversed(values)}.values())[::-1][:_VALUES_SHOWN]
     said = "; ".join(f"{m.test} {number(m.value or 0)} {m.unit}".rstrip() for m in firsts)
-    return ": ".join(filter(None, [result.status.value, said]))
+    status = "over budget" if any(m.misses_a_budget for m in result.measurements) else result.status.value
+    return ": ".join(filter(None, [status, said]))
 
 
 class Progress:

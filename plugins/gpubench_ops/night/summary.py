@@ -6,6 +6,7 @@ from pathlib import Path
 
 from sqlalchemy import and_, or_
 
+from gpubench_ops.alerts.budgets import BudgetCheck, check_budgets
 from gpubench_ops.discovery import suite_module
 from gpubench_ops.home import state_folder, write_atomically
 from gpubench_ops.night.planning import Plan
@@ -30,6 +31,7 @@ class Summary:
     results: list[StoredResult]
     missing: list[Job]
     report: Path
+    budgets: BudgetCheck
 
     @property
     def failures(self) -> list[Result]:
@@ -88,16 +90,20 @@ def _without_control(failed: Sequence[StoredResult]) -> list[str]:
     ]
 
 
-def summarise_files(plan: Plan, results: Sequence[Result], folder: Path) -> Summary:
-    """Writes the report of a run that has no warehouse. It still shows what the gate would quarantine."""
+def as_if_stored(results: Sequence[Result]) -> list[StoredResult]:
+    """Returns the results with what the quality gate would hold back of them."""
     held_back = gate.quarantine(results)
-    stored = [
+    return [
         StoredResult(
             result, {position: why for (id_, position), why in held_back.items() if id_ == result.id}
         )
         for result in results
     ]
-    return _summarise(plan, stored, None, folder)
+
+
+def summarise_files(plan: Plan, results: Sequence[Result], folder: Path) -> Summary:
+    """Writes the report of a run that has no warehouse."""
+    return _summarise(plan, as_if_stored(results), None, folder)
 
 
 def _summarise(plan: Plan, results: list[StoredResult], warehouse: Warehouse | None, folder: Path) -> Summary:
@@ -107,11 +113,21 @@ def _summarise(plan: Plan, results: list[StoredResult], warehouse: Warehouse | N
         parts.append("No GPU was used: these are CPU numbers.")
     parts += map(text, [*plan.notes, *_flags_not_passed(results)])
     parts += [NOT_ANALYSED] * bool(warehouse and plan.purpose is Purpose.NIGHTLY)
-    parts += [problems_section(plan, results, missing), overview_section(results)]
+    budgets = check_budgets([stored for stored in results if stored.result.job.suite], plan.budgets)
+    parts += [_budgets_section(budgets), problems_section(plan, results, missing), overview_section(results)]
     if details := list(_sections(results, warehouse, folder)):
         parts += [DETAILS, *details]
     write_atomically(folder / "report.md", "\n\n".join(filter(None, parts)) + "\n")
-    return Summary(plan, results, missing, folder / "report.md")
+    return Summary(plan, results, missing, folder / "report.md", budgets)
+
+
+def _budgets_section(budgets: BudgetCheck) -> str:
+    lists = {"Budgets missed": budgets.missed, "Budgets that could not be checked": budgets.unchecked}
+    return "\n\n".join(
+        "\n".join([f"## {title}", "", *(f"- {text(line)}" for line in lines)])
+        for title, lines in lists.items()
+        if lines
+    )
 
 
 def _flags_not_passed(results: Sequence[StoredResult]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from datetime import date
 from typing import Literal, NamedTuple, get_args
 
@@ -16,6 +16,7 @@ Outcome = Literal["newly failing", "worse", "better", "mended", "same", "undecid
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 # Adjacent pairs ran back to back. Matched pairs share a night or a commit. Otherwise nothing pairs the sides.
 Design = Literal["adjacent pairs", "matched pairs", "unpaired"]
+Ruling = Literal["pass", "fail", "undecided"]
 
 
 class Observation(NamedTuple):
@@ -27,6 +28,7 @@ class Observation(NamedTuple):
     repeats: tuple[float, ...] = ()  # the values that `value` is the median of
     failure: Status | None = None
     reason: str | None = None
+    quarantined: bool = False
 
 
 Pair = tuple[Observation, Observation]  # old, new
@@ -44,6 +46,7 @@ def observations_of(result: Result, held_back: Mapping[int, str]) -> dict[Point,
             repeats=() if value is None else tuple(map(statistics.median, one.samples)),
             failure=one.status if one.is_failure and one.status is not Status.CANCELLED else None,
             reason=held_back.get(position, one.reason),
+            quarantined=position in held_back,
         )
     return found
 
@@ -55,6 +58,7 @@ class Basis(Record):
     builds: tuple[str, ...] = ()
     values: int = 0
     failures: int = 0
+    quarantined: int = 0
     failure: Status | None = None
     reason: str | None = None
 
@@ -72,6 +76,7 @@ class Change(Record):
     pairs: int = 0
     design: Design | None = None  # None in what release 0.1.0 stored
     night_noise_pct: float | None = None  # None for adjacent pairs, which share their night
+    assumed_noise_pct: float | None = None  # where a side has had too few nights to show its own
     old_basis: Basis = Basis()
     new_basis: Basis = Basis()
 
@@ -110,6 +115,15 @@ class SeriesChange(Change):
     test: str
     metric: str
     unit: str
+    # Only in the rows of `compare`. A number that this machine cannot give has no ruling.
+    gate: Ruling | None = None
+    tolerance_pct: float | None = None
+    loss_pct: float | None = None  # the change, signed so that worse is more
+    max_loss_pct: float | None = None  # with 95% confidence, for this row by itself
+
+    @property
+    def name(self) -> str:
+        return f"{self.environment} / {self.model}, {self.test}"
 
     @property
     def place(self) -> str:
@@ -126,9 +140,13 @@ def tally(outcomes: Iterable[Outcome]) -> str:
     return ", ".join(f"{counts[name]} {name}" for name in OUTCOMES if counts[name]) or "nothing to pair"
 
 
-def fails_a_gate(changes: Sequence[Change]) -> bool:
-    """Tells whether anything is worse, or nothing at all could be compared."""
-    return any(c.is_worse for c in changes) or all(c.outcome == "not measured" for c in changes)
+class Gate(Record):
+    """Whether the new side is shown to be fine, with the reasons if it is not, and what would settle it."""
+
+    result: Ruling
+    tolerance_pct: float
+    reasons: tuple[str, ...] = ()
+    advice: tuple[str, ...] = ()
 
 
 By = Literal["date", "environment", "driver", "build"]
@@ -142,6 +160,7 @@ class Comparison(Record):
     new: str
     evidence: str
     series: tuple[SeriesChange, ...]
+    gate: Gate
     unmatched: tuple[SeriesChange, ...] = ()
     # Only where the sides were measured for it.
     setup: dict[str, tuple[str, str]] = {}  # what each side ran on and with, old and new

@@ -42,6 +42,11 @@ class Measurement(Record):
         return self.status.is_failure and "expected" not in self.marks
 
     @property
+    def misses_a_budget(self) -> bool:
+        """Whether it is outside a budget that the user set in its suite. A default budget asserts nothing."""
+        return {"over_budget", "budget_configured"} <= set(self.marks)
+
+    @property
     def point(self) -> "Point":
         return Point(**{name: getattr(self, name) for name in Point.model_fields})
 

@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable, Sequence
 
 from gpubench_ops.analysis.kernels import SlowedKernel, slowed_kernels
-from gpubench_ops.records import Result
+from gpubench_ops.records import Result, Status
 from gpubench_ops.records.change import Comparison, SeriesChange, tally
 from gpubench_ops.records.commits import SNAPSHOT_PREFIX, short
 from gpubench_ops.records.facts import ProfileFacts
 from gpubench_ops.records.measurement import params_label
-from gpubench_ops.reports.comparison import change_size
+from gpubench_ops.reports.comparison import change_size, gate_markdown
 from gpubench_ops.reports.markdown import number, table, text
 from gpubench_ops.runner.registry import all_metrics
 
@@ -94,15 +94,37 @@ def _name(row: SeriesChange, several_places: bool) -> str:
     return " / ".join([*[row.environment] * several_places, row.model])
 
 
+def _not_fine(title: str, rows: Sequence[SeriesChange]) -> str | None:
+    """Tells output that is wrong from a check that could not run, which says nothing of the output."""
+    if wrong := [row for row in rows if row.new_basis.failure is Status.WRONG_OUTPUT]:
+        on_both = all(row.old_basis.failure is Status.WRONG_OUTPUT for row in wrong)
+        return f"**{title}: wrong** on {'both sides' if on_both else 'the new side'}."
+    if stopped := [row for row in rows if row.gate in ("fail", "undecided") and row.why_no_value]:
+        return f"**{title}: the check could not run** ({text(stopped[0].why_no_value)})."
+    if any(row.new_basis.failures for row in rows):
+        return f"**{title}: the check could not run** every time on the new side."
+    if all(row.outcome == "not measured" for row in rows):
+        return f"**{title}:** not checked."
+    return None
+
+
 def _output(rows: Sequence[SeriesChange]) -> str:
-    if not (checked := [row for row in rows if _quantity(row) == "output" and row.outcome != "not measured"]):
-        return "**Output:** not checked."
-    if any(row.is_worse for row in checked):
-        return "**Output: wrong** on the new side."
-    if any(row.outcome != "same" for row in checked):
-        return "**Output:** it differs, and the new side's is the more plausible."
-    largest = max((row.new or 0 for row in checked if row.metric == "kl_divergence"), default=None)
+    if said := _not_fine("Output", rows):
+        return said
+    if any(row.outcome == "mended" for row in rows):
+        return "**Output:** the old side failed its check, so the new one was held only to itself."
+    if any(row.outcome == "undecided" for row in rows):
+        return "**Output:** it differs, and there were too few runs to tell which side is right."
+    largest = max((row.new or 0 for row in rows if row.metric == "kl_divergence"), default=None)
     return "**Output:** agrees" + ("." if largest is None else f" (KL divergence at most {largest:.2g}).")
+
+
+def _checks(rows: Sequence[SeriesChange]) -> list[str]:
+    checks = [row for row in rows if _quantity(row) == "output"]
+    lines = [_output([row for row in checks if row.suite != "server"])]
+    if served := [row for row in checks if row.suite == "server"]:
+        lines.append(_not_fine("Server", served) or "**Server:** starts and answers.")
+    return lines
 
 
 def answer_markdown(comparison: Comparison) -> str:
@@ -115,7 +137,7 @@ def answer_markdown(comparison: Comparison) -> str:
         )
         for title, outcome in (
             ("New failures", "newly failing"),
-            ("Mended", "mended"),
+            ("Fixed", "mended"),
             ("Not compared", "not measured"),
         )
     } | {"Kernels that moved": dict.fromkeys(comparison.kernels)}
@@ -133,13 +155,14 @@ def answer_markdown(comparison: Comparison) -> str:
         table(["model", "test", "metric", "old", "new", "change", "outcome", "pairs"], changes)
         if changes
         else "",
-        _output(rows),
+        *_checks(rows),
         *(
             "\n".join([f"**{title}:**", "", *(f"- {text(line)}" for line in lines)])
             for title, lines in lists.items()
             if lines
         ),
         *map(text, comparison.notes),
+        gate_markdown(comparison),
         text(f"From {comparison.evidence}."),
     ]
     return without_folders("\n\n".join(filter(None, parts)))

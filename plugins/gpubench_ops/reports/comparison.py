@@ -8,6 +8,7 @@ from gpubench_ops.reports.markdown import number, table, text
 from gpubench_ops.runner.registry import all_metrics
 
 _LINES_IN_A_MESSAGE = 5
+_REASONS_SHOWN = 8
 
 
 def _span(names: Sequence[object]) -> str:
@@ -39,7 +40,8 @@ def change_size(change: Change) -> str:
         return "-"
     if change.low_pct is None or change.high_pct is None:
         return f"{change.change_pct:+.1f}% (unbounded)"
-    return f"{change.change_pct:+.1f}% ({change.low_pct:+.1f}% to {change.high_pct:+.1f}%)"
+    assumed = "" if change.assumed_noise_pct is None else f", assuming {change.assumed_noise_pct:.2g}% noise"
+    return f"{change.change_pct:+.1f}% ({change.low_pct:+.1f}% to {change.high_pct:+.1f}%{assumed})"
 
 
 def outcome_in_words(change: Change) -> str:
@@ -60,6 +62,28 @@ def _changes(changes: Sequence[SeriesChange]) -> str:
     return table(header, rows)
 
 
+def gate_markdown(comparison: Comparison) -> str:
+    gate = comparison.gate
+    if gate.result == "pass":
+        ruled = [row for row in comparison.series if row.gate and row.tolerance_pct]
+        wider = {
+            f"{row.tolerance_pct:.3g}% in {row.metric}": None
+            for row in ruled
+            if row.tolerance_pct != gate.tolerance_pct
+        }
+        if not ruled:
+            return "**Gate: passed.**"
+        said = f"Every row rules out a loss beyond {gate.tolerance_pct:g}%"
+        said += f" ({', '.join(wider)})" * bool(wider)
+        said += ", if the noise is as assumed" * any(row.assumed_noise_pct is not None for row in ruled)
+        return f"**Gate: passed.** {text(said)}."
+    lines = [f"- {text(reason)}" for reason in gate.reasons[:_REASONS_SHOWN]]
+    if left := len(gate.reasons) - len(lines):
+        lines.append(f"- and {left} more, which `--json` lists")
+    heading = "**Gate: failed.**" if gate.result == "fail" else "**Gate: cannot tell.**"
+    return "\n\n".join(filter(None, [heading, "\n".join(lines), text(" ".join(gate.advice))]))
+
+
 def comparison_markdown(comparison: Comparison) -> str:
     heading = (
         f"{comparison.by.capitalize()} {comparison.new} against {comparison.old}, from {comparison.evidence}."
@@ -73,7 +97,7 @@ def comparison_markdown(comparison: Comparison) -> str:
         parts.append(
             f"Not measured on one side: {len(comparison.unmatched)} more series, which `--json` lists."
         )
-    return "\n\n".join(parts)
+    return "\n\n".join([*parts, gate_markdown(comparison)])
 
 
 def _failures(failures: Sequence[Failure]) -> str:

@@ -3,8 +3,8 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from datetime import date
+from functools import partial
 from itertools import product
 from typing import get_args
 
@@ -12,13 +12,14 @@ from sqlalchemy import ColumnElement, false, select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.analysis.change import ALPHA, change_between
+from gpubench_ops.analysis.gating import gate_of, gated
 from gpubench_ops.analysis.noise import NOISE_NIGHTS, Noise, latest_level, night_noise
 from gpubench_ops.errors import InputError
 from gpubench_ops.records import Metric, Point
 from gpubench_ops.records.change import By, Change, Comparison, Observation, SeriesChange, worst_first
 from gpubench_ops.records.commits import same_commit
-from gpubench_ops.records.patterns import matches
 from gpubench_ops.warehouse.history import HISTORY_ID
+from gpubench_ops.warehouse.narrowing import Narrowing
 from gpubench_ops.warehouse.nights import IS_WATCHED
 from gpubench_ops.warehouse.observations import observe, observe_histories
 from gpubench_ops.warehouse.results import point_of
@@ -28,22 +29,11 @@ _EVIDENCE = (
     "stored results, at each side's latest level and paired where they share nights;"
     " the 95% intervals hold for all rows together, and allow for night-to-night noise"
 )
+_IF_ASSUMED = (
+    ". Where too few nights have shown that noise, it is assumed, and the interval is only as good as that"
+)
 
 Sides = Mapping[int, Sequence[Observation]]  # by history
-
-
-@dataclass(frozen=True)
-class Narrowing:
-    environments: Sequence[str] = ("*",)
-    models: Sequence[str] = ("*",)
-    tests: Sequence[str] = ("*",)
-
-    def keeps(self, series: Series) -> bool:
-        return (
-            matches(self.environments, series.environment, series.environment_label)
-            and matches(self.models, series.model)
-            and matches(self.tests, series.test)
-        )
 
 
 def compare_stored(
@@ -54,29 +44,34 @@ def compare_stored(
     metric_of: Callable[[Point], Metric],
     by: By | None = None,
     narrowing: Narrowing | None = None,
+    tolerance_pct: float | None = None,
 ) -> Comparison:
     """Compares A and B. Without `by`, they are the first kind of thing that the warehouse has both of."""
     series = {one.id: one for one in session.scalars(select(Series))}
-    if narrowing and series and not any(matches(narrowing.models, one.model) for one in series.values()):
-        raise InputError(f"no model matches {', '.join(narrowing.models)}")
+    if narrowing and series:
+        narrowing.refuse_unused(series.values())
     known: set[str] = set()
     for kind in (by,) if by else get_args(By):
         sides = [_read_side(session, kind, name, series) for name in (old, new)]
         known |= {name for name, side in zip((old, new), sides, strict=True) if side}
         if not all(sides):
             continue
-        keeps = (narrowing or Narrowing()).keeps
-        olds, news = (
-            {k: v for k, v in side.items() if series[k].watched and keeps(series[k])} for side in sides
-        )
+        narrowing = narrowing or Narrowing()
+        chosen = {
+            key
+            for key, one in series.items()
+            if narrowing.keeps(one) and (one.watched or metric_of(point_of(one)).compared)
+        }
+        olds, news = ({k: v for k, v in side.items() if k in chosen} for side in sides)
         matched = (
             list(_rivals(olds, news, series))
             if kind == "environment"
             else [(k, k) for k in news if k in olds]
         )
         if not matched:
-            narrowed = " among those chosen" if narrowing and narrowing != Narrowing() else ""
+            narrowed = " among those chosen" if narrowing != Narrowing() else ""
             raise InputError(f"{old} and {new} have no model and test in common{narrowed}")
+        narrowing.refuse_unused([series[k] for pair in matched for k in pair], " that both sides ran")
         rows = []
         for before, after in matched:
             metric = metric_of(point_of(series[after]))
@@ -85,8 +80,10 @@ def compare_stored(
                 for k, nights in observe_histories(session, {before, after}, NOISE_NIGHTS).items()
             }
             noise = noises[before], noises[after]
-            change = latest_change(olds[before], news[after], metric, noise, ALPHA / len(matched))
-            rows.append(_named(change, series[before], series[after]))
+            change_at = partial(latest_change, olds[before], news[after], metric, noise)
+            row = _named(change_at(ALPHA / len(matched)), series[before], series[after])
+            rows.append(gated(row, change_at, metric, tolerance_pct))
+        rows = worst_first(rows)
         alone = [(k, olds[k][-1:], ()) for k in olds.keys() - {before for before, _ in matched}]
         alone_new = [(k, (), news[k][-1:]) for k in news.keys() - {after for _, after in matched}]
         unmatched = [
@@ -97,8 +94,9 @@ def compare_stored(
             by=kind,
             old=old,
             new=new,
-            evidence=_EVIDENCE,
-            series=tuple(worst_first(rows)),
+            evidence=_EVIDENCE + _IF_ASSUMED * any(row.assumed_noise_pct is not None for row in rows),
+            series=tuple(rows),
+            gate=gate_of(rows, tolerance_pct),
             unmatched=tuple(unmatched),
         )
     if unknown := [name for name in (old, new) if name not in known]:

@@ -51,7 +51,9 @@ def observe(
             nights[night] = Observation(value, night, build, repeats)
         elif earlier.value is None:
             failure = Status(status) if status != Status.OK and "expected" not in marks else None
-            nights[night] = Observation(None, night, build, failure=failure, reason=quarantine or reason)
+            nights[night] = Observation(
+                None, night, build, failure=failure, reason=quarantine or reason, quarantined=bool(quarantine)
+            )
     return {key: [nights[night] for night in sorted(nights)] for key, nights in histories.items()}
 
 

@@ -59,6 +59,17 @@ def test_check_exits_1_until_the_regression_is_accepted(gpubench):
         (["alerts", "exclude", "%%%%%%"], "no result has"),
         (["compare", "radv", "nonesuch"], "'nonesuch'"),
         (["compare", "radv", "570"], "two of a kind"),
+        (["compare", "570", "580", "--host", "box"], "--host chooses how to measure"),
+        (["compare", "570", "580", "--max-pairs", "0"], "--max-pairs chooses how to measure"),
+        (["compare", "570", "580", "--env", "radv", "--env", "rocn"], "did you mean 'rocm'"),
+        (["bisect", "1", "--flag", "fa=0"], "--flag needs --good and --bad"),
+        (["bisect", "1", "--test", "pp512"], "--test needs --good and --bad"),
+        (["check", "--host", "box"], "--host needs --confirm"),
+        (["alerts", "ack", "1", "--until", "2101-01-01"], "--until is for mute"),
+        (["alerts", "show", "1", "--note", "seen"], "--note is for ack"),
+        (["alerts", "show", "1", "--all"], "--all is for list"),
+        (["alerts", "deliver", "1"], "takes no id"),
+        (["alias", "--of", "model"], "--of needs the names"),
     ],
 )
 def test_bad_usage_says_why(gpubench, arguments, cause):

@@ -9,7 +9,7 @@ import pytest
 from gpubench_ops.cli.main import main
 from tests import fake_llama
 from tests.container_fixtures import busybox_image, engine  # noqa: F401
-from tests.fake_machine import _CMAKE_LISTS
+from tests.fake_machine import _CMAKE_LISTS, machine  # noqa: F401
 from tests.llama_jobs import set_gpus
 
 ONE_TEST = ("--prompts", "8", "--test", "pp8")
@@ -90,6 +90,66 @@ def test_fast_and_wrong_fails(tmp_path, compare):
     assert "**Output: wrong**" in compare(old, new, *ONE_TEST, code=1)
 
 
+def test_one_pair_passes_nothing_and_says_what_would_settle_it(tmp_path, compare):
+    old, new = programs(tmp_path / "old"), programs(tmp_path / "new", pp=500)
+    block = compare(old, new, *ONE_TEST, "--suite", "gdn", "--max-pairs", "1", code=3)
+    assert "**Gate: cannot tell.**" in block and "try --max-pairs 30" in block
+
+
+def test_a_stated_tolerance_accepts_a_loss_within_it(tmp_path, compare):
+    old, new = programs(tmp_path / "old"), programs(tmp_path / "new", pp=900)
+    answer = compare(old, new, *ONE_TEST, "--suite", "gdn", "--tolerance", "12%", "--json")
+    assert (answer["series"][0]["outcome"], answer["gate"]["result"]) == ("worse", "pass")
+
+
+def test_repeats_are_the_processes_of_each_side_of_a_pair(tmp_path, compare):
+    old, new = programs(tmp_path / "old"), programs(tmp_path / "new", calls=tmp_path / "calls")
+    compare(old, new, *ONE_TEST, "--suite", "gdn", "--max-pairs", "1", "--repeats", "4", code=3)
+    assert len(fake_llama.calls(tmp_path / "calls")) == 1 + 4  # after the warm-up
+
+
+@pytest.mark.parametrize(("lacking", "code"), [(["new"], 1), (["old"], 3), (["old", "new"], 3)])
+def test_an_output_check_that_cannot_run_is_named_as_such_and_is_no_pass(tmp_path, compare, lacking, code):
+    old, new = programs(tmp_path / "old"), programs(tmp_path / "new")
+    for side in lacking:
+        (tmp_path / side / "llama-perplexity").unlink()
+    block = compare(old, new, *ONE_TEST, code=code)
+    assert "**Output: the check could not run**" in block and "wrong" not in block
+
+
+def test_between_environments_the_server_must_start_and_answer(machine, tmp_path, compare):  # noqa: F811
+    new = fake_llama.install(tmp_path / "new")
+    assert "**Server:** starts and answers." in compare("radv", new, *ONE_TEST)
+    (new / "llama-server").write_text(
+        "#!/bin/sh\necho 'libcurl.so.4: cannot open shared object' >&2; exit 127"
+    )
+    answer = compare("radv", new, *ONE_TEST, "--max-pairs", "1", "--json", code=1)
+    failing = [row for row in answer["series"] if row["gate"] == "fail"]
+    assert {row["suite"] for row in failing} == {"server"} and "libcurl" in failing[0]["new_basis"]["reason"]
+    assert answer["comparisons"][0]["new_failures"]
+
+
+def test_a_budget_fails_the_new_side_however_the_old_one_did(machine, tmp_path, compare):  # noqa: F811
+    machine.write_config(alerts={"budgets": [{"metric": "tokens_per_s", "at_least": 1100}]})
+    old, new = programs(tmp_path / "old"), programs(tmp_path / "new")
+    block = compare(old, new, *ONE_TEST, "--suite", "gdn", "--max-pairs", "1", code=1)
+    assert "outside its budget (at least 1,100)" in block
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--exact", "--exact is for a git revision"),
+        ("--test pp512 --test tg129", "no test of these jobs matches 'tg129'"),
+        ("--suite load_time --prompts 8", "--prompts is for the suite gdn"),
+        ("--suite gdn --suite vram_sweep", "the suite vram_sweep has no job"),
+        ("--suite gdn --flag ctx-size=4096", "context is not used by gdn"),
+    ],
+)
+def test_an_option_that_reaches_no_job_is_refused(tmp_path, compare, words, message):
+    assert message in compare(programs(tmp_path / "old"), programs(tmp_path / "new"), *words.split(), code=2)
+
+
 def test_sides_that_are_nothing_are_named(tmp_path, compare, branch):
     assert "is no folder" in compare("./nowhere", "master", code=2)
     assert "above 0" in compare("master", "mine", "--precision", "0", code=2)
@@ -99,4 +159,4 @@ def test_an_image_that_is_in_no_config_gates_by_its_exit_code(tmp_path, compare,
     """It holds no llama.cpp, so it must not pass as the new side, and nothing is mended if it is the old one."""
     good, image = programs(tmp_path / "good"), f"podman:{busybox_image}"
     assert "**New failures:**" in compare(good, image, "--backend", "cpu", "--prompts", "8", code=1)
-    assert "Mended" not in compare(image, good, "--backend", "cpu", "--prompts", "8", code=1)
+    assert "Fixed" not in compare(image, good, "--backend", "cpu", "--prompts", "8", code=1)

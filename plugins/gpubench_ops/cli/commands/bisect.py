@@ -3,8 +3,8 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Command, Context
-from gpubench_ops.cli.llama_options import with_llama_options
+from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Command, Context, refuse_unused
+from gpubench_ops.cli.llama_options import LLAMA_OPTIONS, overrides_of, with_llama_options
 from gpubench_ops.cli.narrowing import add_narrowing, narrowing_of
 from gpubench_ops.errors import InputError
 
@@ -60,6 +60,8 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     if any(ends) if arguments.alert is not None else not all(ends):
         raise InputError("give an alert's id, or both --good and --bad")
     if arguments.alert is not None:
+        why = "needs --good and --bad: an alert's search measures the alert's own series"
+        refuse_unused(arguments, ("env", "model", "test", *LLAMA_OPTIONS), why)
         found = [_of_alert(arguments.alert, context)]
     else:
         found = bisect_between(
@@ -68,6 +70,7 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
             context.host,
             *ends,
             narrowing_of(arguments),
+            overrides_of(arguments, context.config),
         )
     culprits = [one.culprit.commit for one in found if one.culprit]
     document = {

@@ -2,7 +2,9 @@
 
 import argparse
 
-from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Command, Context
+from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Command, Context, refuse_unused
+
+FAILING_KINDS = ("regression", "failure", "budget")
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,11 +13,13 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:
+    from gpubench_ops.alerts.budgets import first_misses
     from gpubench_ops.alerts.detection import analyse
-    from gpubench_ops.alerts.lifecycle import ACKNOWLEDGED, OPEN, STALE
     from gpubench_ops.alerts.listing import list_alerts
     from gpubench_ops.night.spool import load_spool
 
+    if not arguments.confirm:
+        refuse_unused(arguments, ["host"], "needs --confirm: without it, every host is analysed")
     load_spool(context.warehouse)
     if arguments.confirm:
         from gpubench_ops.experiments.investigation import follow_up_night
@@ -24,11 +28,17 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     else:
         analyse(context.warehouse, context.alert_settings)
     with context.warehouse.reading() as session:
-        listing = list_alerts(session, (OPEN, ACKNOWLEDGED, STALE))
-    context.show(listing.model_dump(mode="json"), listing.text())
-    return FOUND_A_PROBLEM if listing.has_open("regression", "failure") else FINE
+        listing = list_alerts(session)
+        missed = first_misses(session, context.alert_settings.budgets)
+    context.show(
+        listing.model_dump(mode="json") | {"missed_budgets": missed}, "\n".join([listing.text(), *missed])
+    )
+    return FOUND_A_PROBLEM if missed or listing.has_open(*FAILING_KINDS) else FINE
 
 
 COMMAND = Command(
-    "check", "analyse what is new; exit 1 on an open regression or failure", _add_arguments, _run
+    "check",
+    "analyse what is new; exit 1 on an open regression, failure or missed budget",
+    _add_arguments,
+    _run,
 )

@@ -1,26 +1,28 @@
 """`gpubench compare A B`: B against A."""
 
 import argparse
-import logging
-from collections.abc import Sequence
+import math
 from typing import TYPE_CHECKING
 
-from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Command, Context
-from gpubench_ops.cli.llama_options import has_llama_options, with_llama_options
+from gpubench_ops.cli.command import CANNOT_TELL, FINE, FOUND_A_PROBLEM, Command, Context, refuse_unused
+from gpubench_ops.cli.llama_options import LLAMA_OPTIONS, overrides_of, with_llama_options
 from gpubench_ops.cli.narrowing import add_narrowing, narrowing_of
 from gpubench_ops.errors import InputError
 
 if TYPE_CHECKING:
-    from gpubench_ops.records.change import SeriesChange
+    from gpubench_ops.records.change import Comparison
 
-log = logging.getLogger(__name__)
+_ONLY_TO_MEASURE = ("suites", "precision", "max_pairs", "exact", "backend", "host", *LLAMA_OPTIONS)
+_EXIT_CODES = {"pass": FINE, "fail": FOUND_A_PROBLEM, "undecided": CANNOT_TELL}
 
-_ONLY_TO_MEASURE = ("suites", "precision", "max_pairs", "exact", "backend")
-_CONTAINER_CHECKS = {
-    "speed": ("tokens_per_s",),
-    "load": ("load_s", "wall_s"),
-    "output": ("kl_divergence",),
-}
+
+def _percent(text: str) -> float:
+    try:
+        if 0 < (value := float(text.removesuffix("%"))) < math.inf:
+            return value
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a percentage above 0, such as 5")
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +34,12 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("new", metavar="B", help="another of the same kind")
     parser.add_argument("--measure", action="store_true", help="run both now, in pairs")
+    parser.add_argument(
+        "--tolerance",
+        type=_percent,
+        metavar="PCT",
+        help="pass only if a loss beyond this is ruled out (default: 5, and more for noisy metrics)",
+    )
     add_narrowing(parser)
     parser.add_argument(
         "--suite", dest="suites", action="append", default=[], metavar="NAME", help="only this suite"
@@ -51,13 +59,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", help="that of a side which is not in the config, if it cannot be seen")
 
 
-def _unchecked(rows: "Sequence[SeriesChange]") -> list[str]:
-    """Returns what a container's comparison should have shown, and has not. Memory needs telemetry, so it may lack."""
-    compared = {row.metric for row in rows if row.outcome != "not measured"}
-    return [name for name, metrics in _CONTAINER_CHECKS.items() if compared.isdisjoint(metrics)]
-
-
-def _measure(arguments: argparse.Namespace, context: Context) -> int:
+def _measure(arguments: argparse.Namespace, context: Context) -> "Comparison":
     from pydantic import ValidationError
 
     from gpubench_ops.config.schema import EnvironmentConfig
@@ -65,11 +67,12 @@ def _measure(arguments: argparse.Namespace, context: Context) -> int:
     from gpubench_ops.experiments.questions import Question
     from gpubench_ops.experiments.sides import Side, parse_side
     from gpubench_ops.night.manual import bare_config
-    from gpubench_ops.records.change import fails_a_gate
     from gpubench_ops.reports.answer import answer_markdown
 
     given = {"max_pairs": arguments.max_pairs, "precision_pct": arguments.precision}
-    effort = Effort(**{name: value for name, value in given.items() if value is not None})
+    effort = Effort(tolerance_pct=arguments.tolerance)._replace(
+        **{k: v for k, v in given.items() if v is not None}
+    )
     if not (effort.max_pairs >= 1 and effort.precision_pct > 0):
         raise InputError("--max-pairs and --precision must be above 0")
     try:
@@ -77,13 +80,18 @@ def _measure(arguments: argparse.Namespace, context: Context) -> int:
     except ValidationError as error:
         raise InputError(f"--backend: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from None
     configured = context.optional_config is not None
-    context.config = with_llama_options(context.optional_config or bare_config(), arguments)
+    context.config = context.optional_config or bare_config()
+    overrides = overrides_of(arguments, context.config)
     labels = {e.label for e in context.config.environments(context.host) if configured}
     old, new = (Side(name) if name in labels else parse_side(name) for name in (arguments.old, arguments.new))
     narrowed = (arguments.env or (), arguments.model or (), arguments.suites, arguments.test or ())
-    question = Question(old, new, *narrowed, arguments.backend, arguments.exact)
-    place = (context.config, context.warehouse, context.host)
+    question = Question(old, new, *narrowed, arguments.backend, arguments.exact, overrides=overrides)
+    if old.name in labels or not old.is_revision:
+        refuse_unused(arguments, ["exact"], f"is for a git revision, which {old.name} is not")
+    config = with_llama_options(context.config, arguments, question.implied_suites)
+    place = (config, context.warehouse, context.host)
     is_place = [side.name in labels or bool(side.programs) for side in (old, new)]
+    document = {}
     if question.has_container or (all(is_place) and not (old.programs and new.programs)):
         if arguments.env:
             raise InputError("the two sides are the environments, so there is none for --env to choose")
@@ -91,29 +99,15 @@ def _measure(arguments: argparse.Namespace, context: Context) -> int:
         document = verdict.model_dump(mode="json")
     else:
         answer = compare_builds(*place, question, effort, configured=configured)
-        document = answer.model_dump(mode="json")
-    context.show(document, answer_markdown(answer))
-    lacking = (
-        _unchecked(answer.series)
-        if question.has_container and not (question.suites or question.tests)
-        else []
-    )
-    if lacking:
-        log.error("This is no pass: nothing was compared for %s", ", ".join(lacking))
-    return FOUND_A_PROBLEM if lacking or fails_a_gate(answer.series) else FINE
+    context.show(answer.model_dump(mode="json") | document, answer_markdown(answer))
+    return answer
 
 
-def _run(arguments: argparse.Namespace, context: Context) -> int:
-    from gpubench_ops.records.change import fails_a_gate
+def _from_stored(arguments: argparse.Namespace, context: Context) -> "Comparison":
     from gpubench_ops.reports.comparison import comparison_markdown
     from gpubench_ops.warehouse.comparison import compare_stored
 
-    if arguments.measure:
-        return _measure(arguments, context)
-    if has_llama_options(arguments) or any(getattr(arguments, name) for name in _ONLY_TO_MEASURE):
-        raise InputError(
-            "flags, presets, suites, sizes and repeats choose what to measure, so they need --measure"
-        )
+    refuse_unused(arguments, _ONLY_TO_MEASURE, "chooses how to measure, so it needs --measure")
     with context.warehouse.reading() as session:
         comparison = compare_stored(
             session,
@@ -121,9 +115,15 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
             arguments.new,
             metric_of=context.alert_settings.metric,
             narrowing=narrowing_of(arguments),
+            tolerance_pct=arguments.tolerance,
         )
     context.show(comparison.model_dump(mode="json"), comparison_markdown(comparison))
-    return FOUND_A_PROBLEM if fails_a_gate(comparison.series) else FINE
+    return comparison
+
+
+def _run(arguments: argparse.Namespace, context: Context) -> int:
+    comparison = (_measure if arguments.measure else _from_stored)(arguments, context)
+    return _EXIT_CODES[comparison.gate.result]
 
 
 COMMAND = Command("compare", "compare two branches, images, environments or dates", _add_arguments, _run)

@@ -1,11 +1,18 @@
 """`gpubench run`: one night without Airflow, or a manual run."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Command, Context
-from gpubench_ops.cli.llama_options import add_llama_options, has_llama_options, with_llama_options
+from gpubench_ops.cli.command import CANNOT_TELL, FINE, FOUND_A_PROBLEM, Command, Context
+from gpubench_ops.cli.commands.check import FAILING_KINDS
+from gpubench_ops.cli.llama_options import (
+    add_llama_options,
+    has_llama_options,
+    overrides_of,
+    with_llama_options,
+)
 
 if TYPE_CHECKING:
     from gpubench_ops.night.summary import Summary
@@ -45,7 +52,15 @@ def summary_document(summary: "Summary") -> dict[str, object]:
         "missing": [job.label for job in summary.missing],
         "deferred": [deferral.job.label for deferral in summary.plan.deferred],
         "report": summary.report,
+        "missed_budgets": summary.budgets.missed,
+        "unchecked_budgets": summary.budgets.unchecked,
     }
+
+
+def _exit_code(summary: "Summary") -> int:
+    if summary.red or summary.budgets.missed:
+        return FOUND_A_PROBLEM
+    return CANNOT_TELL if summary.budgets.unchecked else FINE
 
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:
@@ -56,10 +71,11 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     if request.bin_dir and not context.optional_config:
         context.config = bare_config()
     if request.is_manual or arguments.out or has_llama_options(arguments):
+        request = replace(request, overrides=overrides_of(arguments, context.config))
         context.config = with_llama_options(context.config, arguments)
         summary = night.run_request(context.config, context.host, request, out=arguments.out)
         context.show(summary_document(summary), f"{summary.report.read_text()}\nReport: {summary.report}")
-        return FOUND_A_PROBLEM if summary.red else FINE
+        return _exit_code(summary)
     return _after_the_night(night.run_night(context.config, context.host, request.suites), context)
 
 
@@ -74,7 +90,7 @@ def _after_the_night(summary: "Summary", context: Context) -> int:
         listing = list_alerts(session)
     text = "\n\n".join([head_of(summary.report), *listing.undelivered, f"Report: {summary.report}"])
     context.show(summary_document(summary) | listing.model_dump(mode="json"), text)
-    return FOUND_A_PROBLEM if summary.red or spool_problems() or listing.has_open("regression") else FINE
+    return FOUND_A_PROBLEM if spool_problems() or listing.has_open(*FAILING_KINDS) else _exit_code(summary)
 
 
 COMMAND = Command("run", "run a night without Airflow, or measure what you name", _add_arguments, _run)

@@ -11,7 +11,7 @@ from gpubench_ops.warehouse.guesses import guessed_series
 from gpubench_ops.warehouse.loading import load_results
 from tests import made
 from tests.importers.test_evidence import BATCHED, BENCHY
-from tests.importers.test_logs import BANNER, json_row
+from tests.importers.test_logs import BANNER, CSV_HEADER, HANG, json_row
 from tests.importers.test_undo import watched_values
 
 TABLE = "date,environment,model,test,value,note\n2026-01-10,e,m,pp512,5,x\n"
@@ -135,6 +135,13 @@ def test_a_file_that_a_release_misread_is_named_and_a_grown_one_loads(run_import
     bench("old/2026-03-01/m__e.csv", 50, model_filename="m.gguf")
     assert "m__e.log: an earlier release took it for a run" in run_import("old")[1]
     assert watched_values(warehouse) == [10, 11, 50]
+
+
+def test_a_failure_that_a_release_read_from_its_stderr_is_not_doubled(run_import, warehouse):
+    write("2026-03-01/m__e.log", BANNER + HANG)
+    as_a_release_stored(warehouse, "2026-03-01/m__e.log")
+    write("2026-03-01/m__e.csv", CSV_HEADER)
+    assert "Added 0 runs" in run_import("2026-03-01")[1]
 
 
 def test_a_moved_file_whose_date_is_read_now_is_not_doubled(run_import, warehouse):

@@ -75,6 +75,8 @@ class EarlierImports:
             source, job = str(run.result.facts["imported_from"]), run.result.job
             clues |= {source, (job.night, _name(source)), (job.night, job.environment.name)}
             clues |= {("undated", _name(source))} if run.date_from == "contents" else set()
+            if run.result.status.is_failure:  # releases stored it from its stderr alone
+                clues.add(str(Path(source).with_suffix(".log")))
         own = {run.result.id for run in runs}
         rivals = {one for clue in clues for one in self._by_clue.get(clue, ()) if one.id not in own}
         lines = _lines("\n".join(text for run in runs for text in run.logs.values())) if rivals else set()

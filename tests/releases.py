@@ -20,6 +20,14 @@ def as_sqlite(release, path):
     return path
 
 
+def show_their_variable(folder, monkeypatch):
+    """Lists the one variable that an upgrade would hide, so that it leaves all of a fixture as it is."""
+    (folder / "gpubench.yaml").write_text(
+        "{hosts: {box: {environments: {radv: {}}}}, show_variables: FAKE_DRIVER}"
+    )
+    monkeypatch.chdir(folder)
+
+
 def in_postgres(old, url):
     """The same rows in the same old format."""
     tables = MetaData()

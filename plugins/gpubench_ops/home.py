@@ -1,8 +1,9 @@
 """The state folder, and writing into it safely."""
 
 import os
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -15,8 +16,15 @@ def home() -> Path:
 
 
 def state_folder(*names: str) -> Path:
-    folder = home().joinpath(*names)
+    """Returns a folder in the state folder, which no other user can enter."""
+    root = home()
+    folder = root.joinpath(*names)
     folder.mkdir(parents=True, exist_ok=True)
+    facts = root.stat()
+    # One with the sticky bit, such as /tmp, is meant for everybody. `doctor` reports any that stays open.
+    if facts.st_mode & 0o077 and facts.st_uid == os.geteuid() and not facts.st_mode & stat.S_ISVTX:
+        with suppress(OSError):  # a read-only disk, or one that has no modes
+            root.chmod(facts.st_mode & 0o7700)
     return folder
 
 

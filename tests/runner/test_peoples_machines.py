@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from gpubench_ops.host import launchers
+from gpubench_ops.host.privacy.keyed_hash import keyed_hash
 from gpubench_ops.host.supervisor import supervise
 from gpubench_ops.llama.build.toolchain import SPIRV_HEADERS, lacking_for_vulkan, with_our_tools
 from gpubench_ops.llama.install import LlamaInstall
@@ -84,7 +85,10 @@ def test_the_survey_finds_rocm_7_14_and_llamas_own_config(tmp_path):
     )
     with supervise(place, None, whole_host=False) as supervisor:
         fields = survey(supervisor, Environment(name="rocm", backend="hip", place=place))
-    assert (fields["driver"], fields["llama_settings"]) == ("ROCm 7.14.0", "threads=3 api-key=***")
+    assert (fields["driver"], fields["llama_settings"]) == (
+        "ROCm 7.14.0",
+        f"threads=3 api-key={keyed_hash('hunter2')}",
+    )
 
 
 def test_a_builds_own_libraries_come_before_another_llamas(tmp_path):

@@ -3,6 +3,7 @@ import platform
 import pytest
 
 from gpubench_ops.errors import JobFailed
+from gpubench_ops.host.privacy.keyed_hash import keyed_hash
 from gpubench_ops.host.supervisor import supervise
 from gpubench_ops.records import Environment, Place
 from gpubench_ops.runner.survey import survey, vulkan_driver
@@ -21,7 +22,9 @@ def test_the_fingerprint_shows_variables_but_no_secret():
         "TOKENIZERS_PARALLELISM": "0",
     }
     fields = surveyed(Place(variables=variables))
-    assert fields["variables"] == "HF_TOKEN=*** TOKENIZERS_PARALLELISM=0 https_proxy=http://proxy"
+    assert fields["variables"] == (
+        f"HF_TOKEN={keyed_hash('hunter2')} TOKENIZERS_PARALLELISM=0 https_proxy={keyed_hash('http://proxy')}"
+    )
     assert fields["os"] == platform.freedesktop_os_release()["PRETTY_NAME"]
     assert (fields["kernel"], fields["image"], fields["driver"]) == (platform.release(), None, None)
 

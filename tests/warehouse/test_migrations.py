@@ -32,7 +32,7 @@ from gpubench_ops.warehouse.migrations.draft import VERSION_TABLE, all_tables
 from gpubench_ops.warehouse.results import read_log, read_results
 from gpubench_ops.warehouse.verdicts import read_verdicts
 from tests import made
-from tests.releases import RELEASES, as_sqlite, every_row, in_postgres
+from tests.releases import RELEASES, as_sqlite, every_row, in_postgres, show_their_variable
 
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
@@ -44,6 +44,7 @@ def old_warehouse(request, release, tmp_path, monkeypatch):
         if request.param == "postgresql":
             url = in_postgres(old, request.getfixturevalue("postgres").new_database())
     monkeypatch.setenv("GPUBENCH_WAREHOUSE", url)
+    show_their_variable(tmp_path, monkeypatch)
     with closing(open_warehouse()) as migrated:
         yield migrated
 
@@ -147,7 +148,11 @@ def test_a_releases_result_files_load_from_the_spool(warehouse, release):
     shutil.copytree(release / "results", spool_folder(), dirs_exist_ok=True)
     loaded = load_spool(warehouse)
     assert len(loaded) > 5
-    assert {result.id: result for result in loaded} == {result.id: result for result in result_files(release)}
+    hidden = {"fingerprint": {"variables"}, "job": {"environment": {"place": {"variables": {"FAKE_DRIVER"}}}}}
+    now, then = (
+        {r.id: r.model_dump(exclude=hidden) for r in both} for both in (loaded, result_files(release))
+    )
+    assert now == then
 
 
 def test_the_migrations_make_the_very_tables_that_the_code_declares(warehouse):

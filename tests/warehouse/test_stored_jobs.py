@@ -15,7 +15,7 @@ from gpubench_ops.warehouse.loading import load_plan
 from gpubench_ops.warehouse.results import read_results
 from gpubench_ops.warehouse.tables.results import PlannedJob
 from tests import made
-from tests.releases import RELEASES, as_sqlite
+from tests.releases import RELEASES, as_sqlite, show_their_variable
 
 FIRST_RELEASE = RELEASES[0]
 GDN = all_suites()["gdn"].settings_type
@@ -79,11 +79,12 @@ def test_todays_results_and_plans_keep_their_meaning(warehouse, change_defaults,
 _NEW_FIELDS = {
     "gpu": {"members", "allows_a_desktop"},
     "revision": {"parent": True, "merged": True, "source": {"project"}},
-    "environment": {"programs": True, "recipe": {"command": True, "source": {"project"}}},
+    "environment": {"programs": True, "place": {"shown"}, "recipe": {"command": True, "source": {"project"}}},
 }
 
 
-def test_the_first_releases_backup_keeps_its_meaning(warehouse, change_defaults, tmp_path):
+def test_the_first_releases_backup_keeps_its_meaning(warehouse, change_defaults, tmp_path, monkeypatch):
+    show_their_variable(tmp_path, monkeypatch)
     change_defaults()
     restore(as_sqlite(FIRST_RELEASE, tmp_path / "backup.db"), warehouse)
     jobs = {job.id: job for job in stored_jobs(warehouse)}

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from gpubench_ops.records.commits import same_commit
+from gpubench_ops.records.hidden import may_be_equal
 
 Cause = Literal["code", "driver", "environment", "host", "unknown"]
 
@@ -64,7 +65,7 @@ def changed_fields(
 
 
 def _same(name: str, old: str, new: str) -> bool:
-    return same_commit(old, new) if name == "build" else old == new
+    return same_commit(old, new) if name == "build" else may_be_equal(old, new)
 
 
 def cause_of(changed: Iterable[str], *, code_cleared: bool = False) -> Cause:

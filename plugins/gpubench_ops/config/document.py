@@ -47,9 +47,8 @@ class Document:
             root = yaml.compose(text, yaml.SafeLoader)
             self.values = self._value(root, ()) if root else {}
         except yaml.MarkedYAMLError as error:
-            raise InputError.at(
-                path, _line(error), f"not YAML: {error.problem}{_hint(error, text)}"
-            ) from None
+            problem = re.sub(r"(alias|tag handle) '.*", r"\1", str(error.problem))  # it may be a password
+            raise InputError.at(path, _line(error), f"not YAML: {problem}{_hint(error, text)}") from None
         except (yaml.YAMLError, RecursionError) as error:
             raise InputError.at(path, None, f"not YAML: {error}") from None
 
@@ -70,7 +69,7 @@ class Document:
                 self.path, node.start_mark.line + 1, f"more than {_MOST_VALUES} values, or a loop"
             )
         if node.tag.startswith("!"):  # YAML takes the pattern !name for a tag on an empty value
-            raise InputError.at(self.path, node.start_mark.line + 1, f"{node.tag}: {_QUOTE_PATTERNS}")
+            raise InputError.at(self.path, node.start_mark.line + 1, _QUOTE_PATTERNS)
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, location)
         if isinstance(node, yaml.SequenceNode):

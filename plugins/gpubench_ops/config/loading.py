@@ -12,7 +12,7 @@ from gpubench_ops.config.document import Document, Location
 from gpubench_ops.config.schema import Config, HostConfig
 from gpubench_ops.config.validation import anchored_path, suggestion, validated
 from gpubench_ops.errors import InputError
-from gpubench_ops.home import home, write_atomically
+from gpubench_ops.home import home, state_folder, write_atomically
 from gpubench_ops.records import content_id
 from gpubench_ops.records.patterns import matches
 from gpubench_ops.runner.registry import all_metrics, all_suites
@@ -57,6 +57,7 @@ def last_good_config(path: Path | str | None = None) -> tuple[Config, str | None
         raise error from None
     with suppress(OSError):  # a process that only parses DAGs may have no state folder to write to
         if not copy.exists() or copy.read_text() != document.text:
+            state_folder()  # makes it private
             write_atomically(copy, document.text, mode=0o600)
     return config, None
 

@@ -3,7 +3,7 @@
 import difflib
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import date, datetime
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -104,9 +104,9 @@ class PlaceConfig(Record):
             raise ValueError(f"kind {self.kind} needs {' or '.join(needs)}")
         return self
 
-    def place(self, **variables: str) -> Place:
-        fields = {name: getattr(self, name) for name in Place.model_fields}
-        return Place(**fields | {"variables": self.variables | variables})
+    def place(self, variables: Mapping[str, str] | None = None, shown: Sequence[str] = ()) -> Place:
+        fields = {name: getattr(self, name) for name in PlaceConfig.model_fields}
+        return Place(**fields | {"variables": {**self.variables, **(variables or {})}, "shown": shown})
 
 
 class VariantConfig(Record):
@@ -187,6 +187,7 @@ class Config(Record):
     sources: dict[Name, SourceConfig] = {}
     suites: dict[str, Any] = {}  # each suite's own settings
     presets: Annotated[dict[Name, Preset], AfterValidator(within_the_limit)] = {}
+    show_variables: tuple[str, ...] = ()
     warehouse: SecretStr | None = None
     schedule: str = "0 1 * * *"
     timezone: str = "UTC"
@@ -237,13 +238,13 @@ class Config(Record):
             recipe = Recipe(
                 source=Source(**dict(self.sources[settings.source])),
                 cmake=settings.cmake | changes.cmake,
-                build_in=settings.build_in.place() if settings.build_in else None,
+                build_in=settings.build_in.place(shown=self.show_variables) if settings.build_in else None,
                 jobs=settings.build_jobs,
             )
         environment = Environment(
             name=name,
             variant=variant,
-            place=settings.place(**changes.variables),
+            place=settings.place(changes.variables, self.show_variables),
             backend=settings.backend,
             device=settings.device,
             bin_dir=settings.bin_dir,

@@ -1,4 +1,4 @@
-"""Keeps passwords and tokens out of what is stored, shown or sent."""
+"""Finds passwords by their form: in URLs, and in text from elsewhere. Our own are known: see `privacy`."""
 
 import base64
 import re
@@ -6,26 +6,24 @@ import urllib.parse
 import urllib.request
 from collections.abc import Sequence
 
-HIDDEN = "***"
+from gpubench_ops.records.hidden import HIDDEN
+
 _NAME = "TOKEN(?!IZER|S)|SECRET|PASSW|CREDENTIAL|KEY"
-_SECRET = re.compile(_NAME, re.IGNORECASE)
 # People paste passwords that hold an @ or a slash. Digits after the colon are a port.
 _USER_AND_PASSWORD = re.compile(r"(?<=://)(?:[^/\s:]+:(?!\d+/)\S*@|[^/\s]*@)")
 _SECRET_PARAMETER = re.compile(
     r"(?:(?<=token=)|(?<=signature=)|(?<=sig=)|(?<=key=)|(?<=password=))[^&\s'\"]+", re.IGNORECASE
 )
+_URL_QUERY = re.compile(r"(://[^\s'\"?]*\?)([^\s'\"]+)")
+_OTHER_PARAMETER = re.compile(r"(?<![^&])(?!(?:ref|sha|format|download|raw|path)=)([^&=]*=)?[^&]+")
 _BEFORE_A_SECRET = rf"(?:{_NAME})[\w-]{{0,60}}[=:] *|--[\w-]{{0,60}}(?:{_NAME}|CREDS)[\w-]{{0,60}} +|Bearer +"
 _IN_A_COMMAND = re.compile(rf"({_BEFORE_A_SECRET})(?:'[^']*'|\"[^\"]*\"|\S+)", re.IGNORECASE)
 
 
 def without_password(text: str) -> str:
-    return _SECRET_PARAMETER.sub(HIDDEN, _USER_AND_PASSWORD.sub("", text))
-
-
-def hide_secrets(variables: dict[str, str]) -> dict[str, str]:
-    return {
-        name: HIDDEN if _SECRET.search(name) else without_password(value) for name, value in variables.items()
-    }
+    """Takes the login out of each URL, and the values of all but a few harmless parameters."""
+    text = _SECRET_PARAMETER.sub(HIDDEN, _USER_AND_PASSWORD.sub("", text))
+    return _URL_QUERY.sub(lambda url: url[1] + _OTHER_PARAMETER.sub(rf"\1{HIDDEN}", url[2]), text)
 
 
 def hide_in_command(words: Sequence[str]) -> list[str]:

@@ -16,6 +16,7 @@ from gpubench_ops.host.family import Family, all_pids
 from gpubench_ops.host.gpus.device import GpuDevice
 from gpubench_ops.host.launchers import Launcher, launcher_for
 from gpubench_ops.host.limit_tag import tagging
+from gpubench_ops.host.privacy.mask import mask_of_place
 from gpubench_ops.host.process import Process
 from gpubench_ops.host.sampler import Sampler
 from gpubench_ops.records import Place, Run, Status, Telemetry, new_id
@@ -92,6 +93,7 @@ class Supervisor:
     ) -> None:
         self.check_in = check_in
         self.launcher = launcher
+        self.mask = mask_of_place(launcher.place)
         self.gpu = gpu
         self._marker = marker
         self._numbers = itertools.count()
@@ -160,7 +162,7 @@ class Supervisor:
             label=command.label,
             command=tuple(map(str, command.argv)),
             status=status,
-            detail=detail,
+            detail=detail and self.mask(detail),
             exit_code=process.exit_code,
             wall_s=wall_s,
             log=command.log_path.name if command.log_path else None,

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date, datetime
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 from gpubench_ops.config import Config
 from gpubench_ops.errors import InputError, JobFailed
@@ -24,7 +24,9 @@ from gpubench_ops.records import (
     Status,
     Task,
 )
+from gpubench_ops.records.hidden import HIDDEN
 from gpubench_ops.records.patterns import matches
+from gpubench_ops.runner.concealing import Keys, is_own_command, with_commands
 from gpubench_ops.runner.registry import all_suites, runs_a_build
 from gpubench_ops.runner.suite import Case, SuiteSettings
 from gpubench_ops.runner.user_commands import argv_of
@@ -180,9 +182,24 @@ class Catalogue:
         return cases
 
 
+def _configured_command(config: Config, job: Job, keys: Keys, command: object) -> object:
+    """A stored job has only the names of its commands, so it runs today's."""
+    if HIDDEN not in str(command) or not is_own_command(keys, job.model.name):
+        return command
+    found = config.suites[job.suite].model_dump(mode="json") if job.suite in config.suites else None
+    for key in keys:
+        found = found.get(key) if isinstance(found, dict) else None
+    if not found:
+        raise JobFailed(
+            Status.ENVIRONMENT_ERROR, f"the config no longer has suites.{job.suite}.{'.'.join(keys)}"
+        )
+    return found
+
+
 def with_project(config: Config, job: Job) -> Job:
-    """Returns a job whose workload has a `source` with that as what its environment builds. Raises JobFailed."""
+    """Returns a job with what it needs of its workload: its commands, and any `source` to build. Raises JobFailed."""
     suite = all_suites()[job.suite]
+    job = job.replace(settings=with_commands(job.settings, partial(_configured_command, config, job)))
     if not suite.runs_projects:
         return job
     project = suite.projects(suite.settings_type.model_validate(job.settings)).get(job.model.name)

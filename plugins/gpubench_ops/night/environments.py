@@ -86,6 +86,8 @@ def build(job: Job, results: Path, check_in: Callable[[], None]) -> Result:
 
 def run_on_host(job: Job, command: Sequence[str], results: Path) -> Result:
     """Runs a user's `refresh`, `before` or `after` command. What it leaves running, such as a server, stays."""
+    # The job holds the command, so that the attempt knows which words to take out of its log.
+    job = job.replace(environment=job.environment.replace(refresh=command))
     with attempt(job, results) as this, supervise(Place(), None, whole_host=True) as supervisor:
         log_path = this.folder / f"{job.name}.log"
         finished = supervisor.run_leaving_daemons(

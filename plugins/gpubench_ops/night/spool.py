@@ -18,7 +18,7 @@ from gpubench_ops.filelock import lock, try_lock
 from gpubench_ops.home import state_folder, write_atomically
 from gpubench_ops.quality import gate
 from gpubench_ops.records import Job, Record, Result, new_id
-from gpubench_ops.runner.attempt import RESULT_FILE, close_if_abandoned, without_secrets
+from gpubench_ops.runner.attempt import RESULT_FILE, close_if_abandoned, concealed, without_secrets
 from gpubench_ops.warehouse import Warehouse, WarehouseUnavailable
 from gpubench_ops.warehouse.loading import load_plan, load_results, logs_in
 from gpubench_ops.warehouse.results import read_result
@@ -134,7 +134,7 @@ def _load_plans(warehouse: Warehouse, problems: _Problems) -> None:
         with problems.noted(path, "cannot be loaded as a plan"):
             plan = _SpooledPlan.model_validate_json(path.read_bytes())
             with warehouse.writing() as session:
-                load_plan(session, plan.jobs, plan.deferred)
+                load_plan(session, list(map(without_secrets, plan.jobs)), plan.deferred)
             path.unlink()
 
 
@@ -143,10 +143,19 @@ def _waiting(problems: _Problems) -> list[Entry]:
     for folder in filter(os.path.isdir, list(spool_folder().iterdir())):
         with problems.noted(folder, "cannot be read as a result"):
             if close_if_abandoned(folder):
-                found.append((folder, Result.model_validate_json((folder / RESULT_FILE).read_bytes())))
+                found.append((folder, _read_concealed(folder)))
             else:
                 _remove_if_never_started(folder)
     return sorted(found, key=lambda entry: entry[1].started_at)
+
+
+def _read_concealed(folder: Path) -> Result:
+    """An earlier release may have left it here, with its secrets."""
+    written = Result.model_validate_json((folder / RESULT_FILE).read_bytes())
+    result = concealed(written, folder)
+    if (document := result.model_dump_json(indent=1)) != written.model_dump_json(indent=1):
+        write_atomically(folder / RESULT_FILE, document)
+    return result
 
 
 def _remove_if_never_started(folder: Path) -> None:

@@ -17,6 +17,7 @@ class Place(Record):
     options: tuple[str, ...] = ()
     prefix: tuple[str, ...] = ()
     variables: dict[str, str] = {}
+    shown: tuple[str, ...] = ()  # patterns of the user's own variables whose values may be stored
 
 
 class Origin(Record):

@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -13,10 +14,11 @@ from pydantic import ValidationError
 from gpubench_ops.errors import BadEnvironment, InputError, JobFailed, TemporaryError
 from gpubench_ops.filelock import lock, try_lock
 from gpubench_ops.home import write_atomically
-from gpubench_ops.host.secrets import HIDDEN, hide_in_command, hide_secrets, without_password
+from gpubench_ops.host.privacy.mask import Mask, mask_of_variables
 from gpubench_ops.records import Fingerprint, Job, Measurement, Result, Run, Status, new_id, utc_now
 from gpubench_ops.records.job import HOST_COMMANDS
 from gpubench_ops.runner.bench import Bench
+from gpubench_ops.runner.concealing import Concealer, mask_file
 from gpubench_ops.runner.normalising import normalised
 
 log = logging.getLogger(__name__)
@@ -30,17 +32,22 @@ _RESERVE_BYTES = 4 * 2**20
 
 def without_secrets(job: Job) -> Job:
     """The job as it is stored and shown."""
+    return Job.model_validate(Concealer(job.model_dump()).job())
 
-    def cleaned(value: object, key: str = "") -> object:
-        if isinstance(value, dict):
-            return hide_secrets(value) if key == "variables" else {k: cleaned(v, k) for k, v in value.items()}
-        if isinstance(value, tuple) and key == "prefix":  # any of its words may be a password, as for sshpass
-            return (*value[:1], *[HIDDEN] * bool(value[1:]))
-        if isinstance(value, tuple) and key in ("options", "refresh", "command"):
-            return hide_in_command(value)
-        return without_password(value) if isinstance(value, str) and key in ("git", "archive") else value
 
-    return Job.model_validate(cleaned(job.model_dump()))
+def mask_of(job: Job) -> Mask:
+    """Returns what takes the job's secrets, and those that gpubench inherited, out of a program's output."""
+    inherited = mask_of_variables(os.environ, job.environment.place.shown, inherited=True)
+    return Concealer(job.model_dump()).mask() | inherited
+
+
+def concealed(result: Result, folder: Path | None = None) -> Result:
+    """Returns the result as it is stored and shown, and takes its secrets out of the logs in its folder."""
+    document, mask = result.model_dump(), mask_of(result.job)
+    for path in folder.glob("*.log") if folder else ():
+        # A server that a host's command left running goes on writing to its log.
+        mask_file(path, mask, always=result.job.task in HOST_COMMANDS)
+    return Result.model_validate(Concealer(document["job"]).result(document, mask))
 
 
 class Attempt:
@@ -74,9 +81,9 @@ class Attempt:
         failure = _first_failure(measurements)
         if failure and (ending is None or ending.status is Status.DEFERRED):
             status, reason = failure.status, f"{failure.point.label}: {failure.reason}"
-        self.result = Result(
+        result = Result(
             id=self.folder.name,
-            job=without_secrets(self.job),
+            job=self.job,
             status=status if ending or failure else Status.OK,
             detail=reason if ending or failure else None,
             started_at=self.started_at,
@@ -86,9 +93,10 @@ class Attempt:
             runs=tuple(runs),
             facts=bench.facts if bench else {},
         )
-        document = self.result.model_dump_json(indent=1)
         (self.folder / _RESERVE_FILE).unlink(missing_ok=True)
-        write_atomically(self.folder / RESULT_FILE, document)
+        self.result = concealed(result, self.folder)
+        write_atomically(self.folder / RESULT_FILE, self.result.model_dump_json(indent=1))
+        (self.folder / _JOB_FILE).unlink(missing_ok=True)
 
 
 def _reserve_room(folder: Path) -> None:
@@ -112,7 +120,8 @@ def attempt(job: Job, results: Path) -> Iterator[Attempt]:
     with lock(this.folder):
         if job.task not in HOST_COMMANDS:  # `after` must run even on a disk that is nearly full
             _reserve_room(this.folder)
-        write_atomically(this.folder / _JOB_FILE, without_secrets(job).model_dump_json())
+        # Whole, since after a kill only this can tell which secrets to take out of the logs.
+        write_atomically(this.folder / _JOB_FILE, job.model_dump_json(), mode=0o600)
         try:
             yield this
         except JobFailed as failure:
@@ -120,14 +129,14 @@ def attempt(job: Job, results: Path) -> Iterator[Attempt]:
         except (InputError, OSError, ValidationError) as error:
             this.finish(BadEnvironment(str(error)))
         except Exception as error:
-            log.exception("A fault in gpubench itself ended %s", job.label)
+            trace = mask_of(job)(traceback.format_exc())
+            log.error("A fault in gpubench itself ended %s\n%s", job.label, trace)
             this.finish(JobFailed(Status.CRASHED, f"a fault in gpubench itself: {error!r}"))
         except BaseException as interruption:
             this.finish(JobFailed(Status.CANCELLED, f"interrupted by {type(interruption).__name__}"))
             raise
         else:
             this.finish(None)
-        (this.folder / _JOB_FILE).unlink()
 
 
 def close_if_abandoned(folder: Path) -> bool:
@@ -142,4 +151,6 @@ def close_if_abandoned(folder: Path) -> bool:
             logs = sorted(folder.glob("*.log"))
             this.other_runs = [Run(label=path.stem, status=Status.CANCELLED, log=path.name) for path in logs]
             this.finish(JobFailed(Status.CANCELLED, "gpubench was killed while it measured"))
+        elif abandoned:
+            job_file.unlink(missing_ok=True)
         return abandoned

@@ -3,7 +3,7 @@
 import re
 
 from gpubench_ops.host.machine import machine_fingerprint
-from gpubench_ops.host.secrets import hide_secrets
+from gpubench_ops.host.privacy.variables import fingerprint_value, llama_setting
 from gpubench_ops.host.supervisor import Supervisor
 from gpubench_ops.records import Environment
 
@@ -38,12 +38,13 @@ def vulkan_driver(summary: str, vendor: str | None) -> str | None:
 def survey(supervisor: Supervisor, environment: Environment) -> dict[str, str | None]:
     """Returns the fingerprint's fields for the machine, the GPU and the environment."""
     gpu = supervisor.gpu
-    variables = sorted(hide_secrets(environment.place.variables).items())
+    place = environment.place
+    variables = [f"{k}={fingerprint_value(k, v, place.shown)}" for k, v in sorted(place.variables.items())]
     fields = {
         **machine_fingerprint(),
         **(gpu.fingerprint() if gpu else {}),
         "image": supervisor.launcher.prepare(),
-        "variables": " ".join(f"{name}={value}" for name, value in variables) or "none",
+        "variables": " ".join(variables) or "none",
     }
     user_space = "" if gpu and gpu.identity.vendor == "nvidia" else environment.backend
     answer = supervisor.script_output(_SURVEY, user_space, label="survey")
@@ -61,11 +62,10 @@ def survey(supervisor: Supervisor, environment: Environment) -> dict[str, str | 
         if name and name != "ROCm"
     ]
     # What llama.cpp takes from its config.ini or from variables that gpubench did not set.
-    inherited = {k: v for k, v in _SETTING.findall(answer) if k not in environment.place.variables}
+    inherited = {k: v for k, v in _SETTING.findall(answer) if k not in place.variables}
     return {
         **fields,
         "os": found.get("os"),
         "driver": ", ".join(drivers) or None,
-        "llama_settings": " ".join(f"{name}={value}" for name, value in hide_secrets(inherited).items())
-        or "none",
+        "llama_settings": " ".join(llama_setting(*setting) for setting in inherited.items()) or "none",
     }

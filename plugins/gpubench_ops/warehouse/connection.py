@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, inspect, make_url, text
 from sqlalchemy.exc import ArgumentError, DBAPIError, InterfaceError, OperationalError
@@ -14,6 +14,9 @@ from sqlalchemy.orm import Session
 from gpubench_ops.errors import InputError, TemporaryError
 from gpubench_ops.filelock import lock
 from gpubench_ops.home import state_folder
+
+if TYPE_CHECKING:
+    from gpubench_ops.warehouse.cleaning.known_secrets import KnownSecrets
 
 MIGRATIONS = Path(__file__).parent / "migrations"
 _WRITER_LOCK = 0x67707562  # any number that other programs in the database do not use
@@ -181,14 +184,26 @@ def migrating(warehouse: Warehouse) -> Iterator[Connection]:
         yield session.connection()
 
 
-def run_migrations(connection: Connection, revision: str = "head") -> None:
+def holds_secrets(revision: str | None) -> bool:
+    return revision is not None and revision < "0012"
+
+
+def run_migrations(
+    connection: Connection, revision: str = "head", secrets: "KnownSecrets | None" = None
+) -> None:
     from alembic import command
     from alembic.config import Config
 
     config = Config()
     config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
     config.attributes["connection"] = connection
+    before = revision_in(connection)
     command.upgrade(config, revision)
+    if holds_secrets(before) and not holds_secrets(revision_in(connection)):
+        from gpubench_ops.warehouse.cleaning.known_secrets import KnownSecrets
+        from gpubench_ops.warehouse.cleaning.rows import clean_rows
+
+        clean_rows(connection, secrets or KnownSecrets())
 
 
 def migrate(warehouse: Warehouse, revision: str = "head") -> None:

@@ -7,15 +7,20 @@ from pathlib import Path
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError, StatementError
 
+from gpubench_ops.config import Config
 from gpubench_ops.errors import InputError
 from gpubench_ops.filelock import lock
-from gpubench_ops.home import home, state_folder
+from gpubench_ops.home import state_folder
 from gpubench_ops.records import content_id, new_id, utc_now
+from gpubench_ops.warehouse.cleaning.files import clean_backup, clean_state_folder_once
+from gpubench_ops.warehouse.cleaning.known_secrets import KnownSecrets
+from gpubench_ops.warehouse.cleaning.rows import drop_old_rows
 from gpubench_ops.warehouse.connection import (
     Warehouse,
     WarehouseUnavailable,
     WarehouseUnusable,
     connect,
+    holds_secrets,
     known_revisions,
     migrating,
     revision_in,
@@ -27,16 +32,21 @@ from gpubench_ops.warehouse.connection import (
 log = logging.getLogger(__name__)
 
 
-def open_warehouse(configured_url: str | None = None) -> Warehouse:
-    """$GPUBENCH_WAREHOUSE comes first, then the config's URL, then SQLite in the state folder."""
+def open_warehouse(configured_url: str | None = None, config: Config | None = None) -> Warehouse:
+    """$GPUBENCH_WAREHOUSE comes first, then the config's URL, then SQLite in the state folder.
+
+    `config` tells an upgrade which values are secrets.
+    """
     warehouse = connect(warehouse_url(configured_url))
     _refuse_if_emptied(warehouse)
     try:
         revision = revision_of(warehouse)
     except DBAPIError as error:
         raise WarehouseUnusable(f"{warehouse.name} cannot be read as a warehouse: {error.orig}") from None
+    secrets = KnownSecrets(config)
     if _is_behind(warehouse, revision):
-        _upgrade(warehouse)
+        _upgrade(warehouse, secrets)
+    clean_state_folder_once(secrets)
     return warehouse
 
 
@@ -49,7 +59,7 @@ def _is_behind(warehouse: Warehouse, revision: str | None) -> bool:
     return revision != known[-1]
 
 
-def _upgrade(warehouse: Warehouse) -> None:
+def _upgrade(warehouse: Warehouse, secrets: KnownSecrets) -> None:
     """The backup and the migration share one writer's turn, so no row comes between them."""
     with migrating(warehouse) as connection:
         revision = revision_in(connection)  # another process may have had its turn first
@@ -57,11 +67,15 @@ def _upgrade(warehouse: Warehouse) -> None:
             return
         backup = _back_up(warehouse, connection, revision) if revision else None
         try:
-            run_migrations(connection)
+            if backup and holds_secrets(revision):
+                clean_backup(backup, secrets)
+            run_migrations(connection, secrets=secrets)
         except BaseException:
             if backup:  # nothing has changed, and each later try would add one more
                 backup.unlink(missing_ok=True)
             raise
+    if holds_secrets(revision):
+        drop_old_rows(warehouse)
     if backup:
         log.warning("Upgraded %s. Its backup from before the upgrade is %s", warehouse.name, backup)
 
@@ -69,7 +83,7 @@ def _upgrade(warehouse: Warehouse) -> None:
 def _back_up(warehouse: Warehouse, connection: Connection, revision: str) -> Path:
     from gpubench_ops.warehouse.backup import write_backup  # it imports Alembic, which is slow
 
-    folder = home() / "backups"
+    folder = state_folder() / "backups"
     path = folder / f"gpubench-{utc_now():%Y-%m-%d-%H%M%S}-format-{revision}-{new_id()[:6]}.db"
     log.info("%s has an older format. Backing it up in %s, before upgrading it", warehouse.name, folder)
     try:

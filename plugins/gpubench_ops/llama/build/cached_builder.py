@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 
 from gpubench_ops.errors import BuildFailed
 from gpubench_ops.home import write_atomically
+from gpubench_ops.host.privacy.mask import mask_of_command
 from gpubench_ops.host.supervisor import Command, Supervisor, supervise
 from gpubench_ops.llama.build import cache as build_cache
 from gpubench_ops.llama.build.cache import Build
@@ -79,5 +80,6 @@ class CachedBuilder(ABC, Generic[Tools]):
         self.runs.append(finished.run)
         finished.raise_if_interrupted()
         if not finished.ok:
-            build_cache.store_failure(key, finished.reason, finished.text)
+            mask = supervisor.mask | mask_of_command(self._recipe.command)
+            build_cache.store_failure(key, mask(finished.reason), mask(finished.text))
             raise BuildFailed(finished.reason)

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import shlex
 import shutil
 import time
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from typing import Any
 
 from gpubench_ops.errors import BadEnvironment
 from gpubench_ops.home import state_folder
+from gpubench_ops.host.privacy.commands import line_of, name_and_hash
 from gpubench_ops.host.supervisor import Command, Supervisor
 from gpubench_ops.llama.build import cache as build_cache
 from gpubench_ops.llama.build.builder import Builder
@@ -77,7 +77,7 @@ class ProjectBuilder(CachedBuilder[str]):
                 self._step(supervisor, command, key)
             build = Build(
                 commit=self._revision.commit,
-                options=(words[2] if words[:2] == ("sh", "-c") else shlex.join(words)) or "none",
+                options=name_and_hash(line_of(words)) if words else "none",
                 toolchain=tools,
                 bin_dir=tree,
                 build_s=time.monotonic() - started,

@@ -68,7 +68,7 @@ def check_access(subject: str, nodes: Iterable[Path]) -> Iterator[Check]:
 
 def check_warehouse(config: Config) -> Check:
     try:
-        with closing(open_warehouse(config.warehouse_url)) as warehouse:
+        with closing(open_warehouse(config.warehouse_url, config)) as warehouse:
             warehouse.check()
     except WarehouseUnusable as fault:
         return problem("warehouse", str(fault), "see docs/warehouse.md; until then results wait in the spool")
@@ -101,6 +101,10 @@ def check_spool() -> Iterator[Check]:
     if aside := len(list(home().glob("unreadable/*"))):
         yield warning(
             "spool", f"{aside} set aside in {home() / 'unreadable'}", "look at them, then delete them"
+        )
+    if state_folder().stat().st_mode & 0o077:
+        yield warning(
+            "state folder", f"other users can enter {home()}", "use a folder that this user owns alone"
         )
     if (free_gib := shutil.disk_usage(state_folder()).free / 2**30) < _LEAST_FREE_GIB:
         yield warning(

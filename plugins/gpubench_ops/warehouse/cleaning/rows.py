@@ -1,0 +1,160 @@
+"""Cleans a warehouse's rows. It takes any format so far, since the backup before an upgrade keeps its old one."""
+
+import gzip
+import logging
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+from sqlalchemy import JSON, ColumnElement, Connection, MetaData, RowMapping, Table, Text, select, tuple_
+
+from gpubench_ops.host.privacy.mask import Mask
+from gpubench_ops.records import Status, content_id
+from gpubench_ops.runner.concealing import Document
+from gpubench_ops.warehouse.cleaning.known_secrets import KnownSecrets
+from gpubench_ops.warehouse.connection import Warehouse
+
+log = logging.getLogger(__name__)
+
+_ROWS_AT_ONCE = 200
+# The tables that repeat jobs, fingerprints' fields or programs' output, besides those of the results themselves.
+_TELLING = (
+    *("planned_jobs", "backfill_dates", "alerts", "alert_members", "acceptances", "watches", "steps"),
+    *("bisections", "messages", "deliveries", "verdicts", "vram_formulas", "conv_versions"),
+)
+# Only sentences are masked. A name that happens to equal a variable's value must stay, or its history would end.
+_PROSE = {"title", "body", "evidence", "reason", "error", "notes", "conclusion", "deferred", "refusals"}
+_PROSE |= {"ended_by", "partly_mended"}
+_OF_FINGERPRINTS = {"changed", "machine"}
+
+
+def clean_rows(connection: Connection, secrets: KnownSecrets) -> None:
+    """Cleans them inside the caller's transaction. `drop_old_rows` follows it."""
+    if connection.dialect.name == "sqlite":
+        connection.exec_driver_sql("PRAGMA secure_delete = ON")
+    cleaner = _Cleaner(connection, secrets)
+    cleaner.clean_results()
+    cleaner.clean_the_rest()
+
+
+def drop_old_rows(warehouse: Warehouse) -> None:
+    """Rewrites the database's files, where rows stay readable after they are changed or deleted."""
+    is_sqlite = warehouse.engine.dialect.name == "sqlite"
+    tables = ", ".join(("results", "fingerprints", "measurements", "logs", *_TELLING))
+    statements = (
+        ["VACUUM", "PRAGMA wal_checkpoint(TRUNCATE)"] if is_sqlite else [f"VACUUM (FULL, ANALYZE) {tables}"]
+    )
+    with warehouse.engine.connect() as connection:
+        # Past SQLAlchemy, which begins a transaction. No VACUUM runs inside one.
+        raw: Any = connection.connection.driver_connection
+        connection.detach()
+        try:
+            if not is_sqlite:
+                raw.autocommit = True
+            for statement in statements:
+                raw.execute(statement)
+        except warehouse.engine.dialect.loaded_dbapi.Error as error:
+            log.warning(
+                "%s may still hold secrets in its free space (%s). Run this in it: %s",
+                *(warehouse.name, str(error).partition("\n")[0], statements[0]),
+            )
+
+
+class _Cleaner:
+    def __init__(self, connection: Connection, secrets: KnownSecrets) -> None:
+        self._connection, self._secrets = connection, secrets
+        reflected = MetaData()
+        reflected.reflect(connection)
+        self._tables = reflected.tables
+
+    def _rows(self, table: Table, *conditions: ColumnElement[bool]) -> Iterator[RowMapping]:
+        """Reads a page at a time, so that rows can be changed meanwhile."""
+        keys = list(table.primary_key)
+        query = first = select(table).where(*conditions).order_by(*keys).limit(_ROWS_AT_ONCE)
+        while rows := self._connection.execute(query).mappings().all():
+            yield from rows
+            if len(rows) < _ROWS_AT_ONCE:
+                return
+            query = first.where(tuple_(*keys) > tuple(rows[-1][key.name] for key in keys))
+
+    def _update(self, table: Table, row: RowMapping, values: Document) -> None:
+        if changed := {name: value for name, value in values.items() if value != row[name]}:
+            its_own = (key == row[key.name] for key in table.primary_key)
+            self._connection.execute(table.update().where(*its_own).values(changed))
+
+    def clean_results(self) -> None:
+        results, measurements, logs = (self._tables[name] for name in ("results", "measurements", "logs"))
+        fingerprints = {row["id"]: row for row in self._rows(self._tables["fingerprints"])}
+        fields = {id_: row["fields"] for id_, row in fingerprints.items()}
+        for row in self._rows(results, results.c.purpose != "imported"):
+            concealer, mask = self._secrets.of(row["document"]["job"])
+            id_ = row["fingerprint_id"]
+            fields[id_] = self._secrets.fingerprint(concealer, fields[id_])
+            document = concealer.result(row["document"], mask)
+            self._update(
+                results, row, {"document": document, "detail": row["detail"] and mask(row["detail"])}
+            )
+            if not mask:
+                continue
+            failed = measurements.c.result_id == row["id"], measurements.c.reason.is_not(None)
+            for one in self._rows(measurements, *failed):
+                self._update(measurements, one, {"reason": mask(one["reason"])})
+            for one in self._rows(logs, logs.c.result_id == row["id"]):
+                text = gzip.decompress(one["gzipped"])
+                if (masked := mask.over_bytes(text)) != text:
+                    self._update(logs, one, {"gzipped": gzip.compress(masked, 6)})
+        for id_, row in fingerprints.items():
+            if fields[id_] != row["fields"]:
+                self._replace_fingerprint(row, fields[id_])
+
+    def _replace_fingerprint(self, old: RowMapping, fields: Document) -> None:
+        """Its id is a plain hash of its fields, against which guesses could be tried."""
+        table, id_ = self._tables["fingerprints"], content_id(fields)
+        if not self._connection.scalar(select(table.c.id).where(table.c.id == id_)):
+            self._connection.execute(table.insert().values({**old, "id": id_, "fields": fields}))
+        for key in (
+            key for other in self._tables.values() for key in other.foreign_keys if key.references(table)
+        ):
+            self._connection.execute(
+                key.parent.table.update().where(key.parent == old["id"]).values({key.parent: id_})
+            )
+        self._connection.execute(table.delete().where(table.c.id == old["id"]))
+
+    def clean_the_rest(self) -> None:
+        mask = self._secrets.mask()
+        for table in (self._tables[name] for name in _TELLING if name in self._tables):
+            columns = [column.name for column in table.c if isinstance(column.type, JSON | Text)]
+            for row in self._rows(table):
+                values = {name: self._cleaned(row[name], {name}, mask) for name in columns}
+                if table.name == "alerts" and values["changed"] != row["changed"]:
+                    values["signature"] = self._signature(row, values["changed"])
+                self._update(table, row, values)
+
+    def _cleaned(self, value: Any, keys: set[str], mask: Mask) -> Any:
+        """`keys` are the column and the keys that lead to the value."""
+        if isinstance(value, dict) and {"host", "night", "environment", "purpose"} <= value.keys():
+            return self._secrets.of(value)[0].job()
+        if isinstance(value, dict):
+            return {key: self._cleaned(item, keys | {key}, mask) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._cleaned(item, keys, mask) for item in value]
+        if isinstance(value, str) and keys & _OF_FINGERPRINTS:
+            return self._secrets.fields.get(value, value)
+        return mask(value) if isinstance(value, str) and keys & _PROSE else value
+
+    def _signature(self, alert: RowMapping, changed: Document) -> str:
+        """Returns the hash of its cause's new values, so that the next verdict finds this alert and opens no other."""
+        members = self._tables["alert_members"]
+        hosts = {member["host"] for member in self._rows(members, members.c.alert_id == alert["id"])}
+
+        def signature(fields: Document, status: Status | None, host: str) -> str:
+            new = {name: values[1] for name, values in fields.items() if name != "build"}
+            return content_id(alert["kind"], status, alert["cause"], new, host)
+
+        # One that none of these gives was not made of the fields that were cleaned.
+        known = (
+            signature(changed, *rest)
+            for rest in product([None, *Status], hosts)
+            if signature(alert["changed"], *rest) == alert["signature"]
+        )
+        return next(known, str(alert["signature"]))

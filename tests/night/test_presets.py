@@ -91,8 +91,8 @@ def test_a_sweep_keeps_the_default_series_and_ends_in_a_ranking(machine):
         [cell.strip() for cell in line.split("|")[1:4]] for line in ranking.splitlines() if line[:1] == "|"
     ]
     assert rows[2:5] == [
-        ["type_k=q8_0", "1,000", "tie"],
-        ["type_k=q4_0", "1,000", "tie, +0.0%"],
+        ["type_k=q8_0", "1,000", "leads"],
+        ["type_k=q4_0", "1,000", "not separated, +0.0%"],
         ["the defaults", "500.00", "behind, -50.0%"],
     ]
     assert "\n    llama-server --model " in ranking

@@ -49,13 +49,16 @@ def test_each_row_follows_from_its_own_latest_shared_nights(session, shared_data
     assert "2026-05-18; build " in comparison_markdown(comparison)
 
 
-def test_months_of_gains_make_no_ties(session):
-    matrices = [
-        read_matrix(session, contest, contest.models, metric_of) for contest in read_contests(session)
-    ]
-    (generation,) = (m for m in matrices if m.contest.test == "tg128")
-    row = generation.rows["gpt-oss-120b-mxfp4"]
-    assert {name: cell.rank for name, cell in row.items() if cell.rank != "behind"} == {
-        "vulkan_radv+fa1": "best"
-    }
-    assert min(cell.gap_pct or 0 for matrix in matrices for cell in matrix.cells if cell.rank == "tie") > -15
+def test_every_model_is_ranked_and_months_of_gains_blur_no_ranking(session):
+    usual = [contest for contest in read_contests(session) if contest.test in ("pp512", "tg128")]
+    matrices = {one.test: read_matrix(session, one, one.models, metric_of) for one in usual}
+    generation = matrices["tg128"].rows
+    assert len(generation) == 48
+    row = generation["gpt-oss-120b-mxfp4"]
+    assert row.ranked("best", "leads", "not separated") == row.ranked("best") == ["vulkan_radv+fa1"]
+    name, leader = next(iter(generation["Qwen3-Coder-30B-A3B-Instruct-Q4_K_M"].cells.items()))
+    assert (name, leader.value) == ("vulkan_radv+fa1", 82.16)
+    ranks = {cell.value: cell.rank for cell in matrices["pp512"].rows["Qwen3.6-35B-A3B-BF16"].cells.values()}
+    assert (ranks[573.71], ranks[525.94]) == ("leads", "not separated")
+    current = [cell for matrix in matrices.values() for cell in matrix.periods[0].cells]
+    assert min(cell.gap_pct for cell in current if cell.rank == "not separated") > -15

@@ -2,6 +2,7 @@
 
 import re
 
+from gpubench_ops.alerts import triage
 from gpubench_ops.records import Status
 from gpubench_ops.suites.conv.publishing import publish
 from gpubench_ops.suites.conv.records import ConvCollection, ConvSource, ConvUse
@@ -23,10 +24,43 @@ def test_a_night_of_gains_still_shows_its_loss_analysed_or_not(warehouse, read):
 
 
 def test_the_matrix_says_what_it_leaves_out(warehouse, read):
-    add(warehouse, [1], model="retired")
+    add(warehouse, [1], model="shelved")
+    add(warehouse, [3], environment="retired")
     add(warehouse, [2], start=40, fingerprint=lambda _: {"build": "abcdef1", "driver": "Mesa 25"})
-    assert "Not shown: 1 model" in read("matrix") and "radv abcdef1 Mesa 25" in read("matrix")
-    assert "retired" in read("matrix", older="true")
+    page = read("matrix")
+    assert "Not shown: environments" in page and "radv abcdef1 Mesa 25" in page
+    assert f"Older, and better: retired at ub 512 gave 3 on {made.night(0)}" in page
+    assert f"shelved {made.night(0)}" in page
+    assert "retired is best" in read("matrix", older="true")
+
+
+def test_compare_takes_the_words_that_the_matrix_takes(warehouse, read):
+    for model in ("Qwen3-30B-Q4_K_M", "Qwen3-30B-BF16", "!odd [q4] name"):
+        for environment in ("radv", "rocm"):
+            add(warehouse, [1], model=model, environment=environment)
+    add(warehouse, [1], model="qwen q4 elsewhere", environment="cpu")
+    assert "assuming 1% noise" in read("compare", old="radv", new="rocm")
+    for words, wanted in (("q4 QWEN", "Qwen3-30B-Q4_K_M"), ("qwen*bf", "Qwen3-30B-BF16"), ("[q4]", "!odd")):
+        for page in (read("matrix", q=words), read("compare", old="radv", new="rocm", model=words)):
+            assert re.findall(r"Qwen3\S+|!odd", page) == [wanted]
+
+
+def test_an_excluded_result_is_found_and_marked(warehouse, client, read):
+    _, odd, _ = add(warehouse, [1, 2, 3])
+    with warehouse.writing() as session:
+        triage.exclude(session, odd.id, "a game ran")
+    assert set(re.findall(r"results/(\w{32})", client.get("results?q=excluded").text)) == {odd.id}
+    assert read("results").count("ok excluded a game ran") == 1
+
+
+def test_an_alert_that_ended_says_what_changed(warehouse, read):
+    drivers = ["1", "1", "1", "2", "2", "2", "3", "3", "3"]
+    values = [Status.OUT_OF_MEMORY if driver == "2" else 100 for driver in drivers]
+    for number, value in enumerate(values):
+        add(warehouse, [value], start=number, fingerprint=lambda night: {"driver": drivers[night]})
+        checked(warehouse)
+    for page in (read("alerts/1"), read("alerts", show="closed")):
+        assert "Fixed as it runs again. Changed that night: driver 2 -> 3" in page
 
 
 def test_compare_preselects_a_pair_with_something_in_common(warehouse, client, read):

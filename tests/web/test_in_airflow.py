@@ -164,6 +164,56 @@ def test_triage(page, airflow):
     )
 
 
+def test_enter_mutes_and_a_note_outlives_an_expired_login(page, airflow):
+    def log_in_again():
+        page.get_by_role("link", name="Log in").click()
+        page.locator("input[name=username]").fill("admin")
+        page.locator("input[name=password]").fill(airflow.password)
+        page.locator("button[type=submit]").click()
+
+    page.goto("/gpubench/alerts/1")
+    page.get_by_label("Note").fill("until the next driver")
+    page.context.clear_cookies()
+    page.get_by_label("Mute until").press("Enter")
+    expect(page.locator("main")).to_contain_text("Nothing was changed")
+    log_in_again()
+    expect(page.get_by_label("Note")).to_have_value("until the next driver")
+    page.get_by_label("Mute until").press("Enter")
+    expect(page.locator("#state")).to_have_text("muted")
+    expect(page.locator("dl")).to_contain_text("until the next driver")
+    expect(page.get_by_label("Note")).to_have_value("")
+    page.context.clear_cookies()
+    page.goto("/gpubench/results?q=crasher+failed&page=1")
+    log_in_again()
+    expect(page.get_by_label("Filter")).to_have_value("crasher failed")
+    page.get_by_label("Filter").fill("absurd")
+    page.get_by_label("Filter").press("Enter")
+    expect(page.locator("tbody")).to_contain_text("absurd")
+    page.go_back()
+    expect(page.get_by_label("Filter")).to_have_value("crasher failed")
+
+
+def test_nothing_is_off_a_phones_screen(page):
+    sticking_out = """[...document.querySelectorAll("main :is(td, dd, button, a)")]
+        .filter((one) => one.getBoundingClientRect().right > innerWidth).map((one) => one.textContent)"""
+    size = page.viewport_size
+    page.set_viewport_size({"width": 360, "height": 740})
+    for path in (
+        "",
+        "alerts/1",
+        "verdicts/upgrade",
+        "results",
+        f"results/{lab.TRACED}",
+        "matrix",
+        "series/1",
+    ):
+        page.goto(f"/gpubench/{path}")
+        assert page.evaluate(sticking_out) == [], path
+    page.goto("/gpubench/")
+    expect(page.locator("#failed").get_by_role("link", name="log")).to_be_visible()
+    page.set_viewport_size(size)
+
+
 def test_a_task_links_to_its_result(page, airflow):
     """Last, since it adds a night."""
     airflow.unpause(NIGHTLY_DAG)

@@ -8,8 +8,9 @@ from sqlalchemy import update
 
 from gpubench_ops.alerts import triage
 from gpubench_ops.cli.main import main
-from gpubench_ops.night.report_head import NOT_ANALYSED, add_alerts
-from gpubench_ops.records import utc_now
+from gpubench_ops.night.report_head import NOT_ANALYSED, add_alerts, overview_section
+from gpubench_ops.records import PEAK_VRAM_MIB, utc_now
+from gpubench_ops.warehouse.results import StoredResult
 from gpubench_ops.warehouse.tables.alerts import Watch
 from tests import made
 from tests.alerts.histories import add, checked, switching
@@ -90,3 +91,11 @@ def test_a_later_result_ends_the_doubt_over_an_excluded_one(warehouse, bad, read
     assert "No regression is open" in read("")
     earlier = read(f"nights/{made.night(2)}")
     assert "but 1 result is excluded" in earlier and "a game ran" in earlier
+
+
+def test_a_missed_budget_is_not_called_ok(warehouse, read):
+    over = PEAK_VRAM_MIB.at("int8").measured([[900]], marks=["over_budget", "budget_configured"])
+    made.store(warehouse, [result := made.result(made.job(), [0], measurements=[over])])
+    page = read("")
+    assert "1 job is over budget" in page and "qwen over budget" in page
+    assert "over budget" in overview_section([StoredResult(result, {})])

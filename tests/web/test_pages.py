@@ -52,7 +52,9 @@ def test_last_night_says_what_went_wrong_and_why(filled, read):
     ):
         assert words in page
     earlier = read(f"nights/{made.night(20)}")
-    assert "1 regression stood on this night." in earlier and "Every job succeeded." in read(f"nights/{made.night(19)}")
+    assert "1 regression stood on this night." in earlier and "Every job succeeded." in read(
+        f"nights/{made.night(19)}"
+    )
     assert re.search(r"Trend \S+ radv box .*? \u2212(9|10)\.\d% worse", earlier)
 
 

@@ -103,3 +103,21 @@ def test_every_step_is_kept_with_its_author_and_a_double_click_is_one(warehouse,
         ("reopened", "ann", None),
         ("accepted", "ann", "last"),
     ]
+
+
+def test_a_refused_form_comes_back_with_its_words(warehouse, client):
+    result = regress(warehouse)[-1]
+    long = "word " * 500
+    for path, form, words in (
+        ("alerts/1/mute", {"note": "the vendor knows", "until": ""}, "give the date"),
+        ("alerts/1/accept", {"note": long}, "has 2,499 characters"),
+        (f"results/{result.id}/exclude", {"reason": long}, "has 2,499 characters"),
+    ):
+        answer = client.post(path, data=form, headers=OWN_PAGE)
+        assert answer.status_code == 400 and words in answer.text
+        assert next(iter(form.values())) in answer.text.partition("<form")[2]
+        assert str(client.get(f"{path}?page=2").url).endswith(f"{path.rpartition('/')[0]}?page=2")
+    assert state(warehouse) == "open"
+    assert client.post("alerts/1/accept", data={"note": "a\r\n" * 1000}, headers=OWN_PAGE).is_success
+    late = client.post("alerts/1/acknowledge", data={"note": "a second late"}, headers=OWN_PAGE).text
+    assert "already accepted" in late and "a second late" in late

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from datetime import date, timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sqlalchemy import Select, exists, func, or_, select
 from sqlalchemy.orm import Session, aliased
@@ -40,7 +40,7 @@ class Caveats(NamedTuple):
         return f"No alert is open, but {said}" if (said := self.said()) else "No open alerts."
 
 
-def _count(session: Session, query: Select[tuple[int]] | Select[tuple[str]]) -> int:
+def _count(session: Session, query: Select[Any]) -> int:
     return session.scalar(select(func.count()).select_from(query.subquery())) or 0
 
 

@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 from gpubench_ops.alerts.kernels import kernels_slowed_between
 from gpubench_ops.alerts.lifecycle import LISTED, RESOLVED, WITHDRAWN, standing
 from gpubench_ops.alerts.neighbours import did_not_move
+from gpubench_ops.analysis.attribution import changed_fields
 from gpubench_ops.config.alert_settings import Severity
 from gpubench_ops.records import Job, Record, Scalar, Status, Task
 from gpubench_ops.records.bisection import Bisection
@@ -17,6 +18,8 @@ from gpubench_ops.records.commits import is_commit
 from gpubench_ops.records.measurement import point_label
 from gpubench_ops.reports.answer import kernel_line
 from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.warehouse.catalogue import read_fingerprints
+from gpubench_ops.warehouse.history import read_histories
 from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember, Watch
 from gpubench_ops.warehouse.tables.facts import TriageStep
 from gpubench_ops.warehouse.tables.results import ResultRow, Series
@@ -88,6 +91,7 @@ class AlertView(Record):
     kind: str
     state: str
     resolution: str | None = None  # fixed or recovered, once it is resolved
+    ended_with: dict[str, tuple[str, str]] = {}  # what changed on the night on which it ended
     severity: Severity
     provisional: bool
     cause: str
@@ -149,6 +153,20 @@ def _resolution(alert: Alert) -> str | None:
     return None if alert.state != RESOLVED else "fixed" if is_fixed else "recovered"
 
 
+def _ended_with(session: Session, members: list[AlertMember]) -> dict[str, tuple[str, str]]:
+    """Compares the night on which a series was well again with the last fields known before it."""
+    member = next((member for member in members if member.series_id and member.resolved_date), None)
+    if not (member and member.series_id and member.resolved_date):
+        return {}
+    history = read_histories(session, [member.series_id])[member.series_id]
+    nights = [one for one in history if member.first_bad_date <= one.night <= member.resolved_date]
+    if len(nights) < 2 or nights[-1].night != member.resolved_date:
+        return {}
+    fingerprints = read_fingerprints(session, (night.fingerprint_id for night in nights))
+    *before, after = (fingerprints[night.fingerprint_id] for night in nights)
+    return changed_fields({name: value for fields in before for name, value in fields.items()}, after)
+
+
 def _gains(session: Session, alert: Alert) -> list[SeriesView]:
     if not alert.culprit or alert.kind == "improvement":
         return []
@@ -186,6 +204,7 @@ def view_alert(session: Session, alert: Alert, *, brief: bool = False) -> AlertV
         },
         triage=tuple(map(StepView.of, alert.steps)),
         resolution=_resolution(alert),
+        ended_with=_ended_with(session, members) if alert.state == RESOLVED else {},
         gains=tuple(_gains(session, alert)),
         severity=severity_of(alert),
         provisional=bool(members) and all(member.provisional for member in standing(alert) or members),

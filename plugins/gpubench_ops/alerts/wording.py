@@ -56,11 +56,13 @@ def cause_line(alert: AlertView) -> str:
 
 
 def ending_line(alert: AlertView) -> str | None:
-    """Says how a resolved alert ended."""
+    """Says how a resolved alert ended. Where nothing is shown to have fixed it, it says what changed that night."""
+    if not alert.resolution:
+        return None
     ended = (series for series in alert.series if series.resolution == alert.resolution and series.ended_by)
-    return alert.resolution and " ".join(
-        [alert.resolution, *(str(series.ended_by) for series in islice(ended, 1))]
-    )
+    said = " ".join([alert.resolution, *(str(series.ended_by) for series in islice(ended, 1))])
+    changes = "; ".join(field_change(name, *both) for name, both in alert.ended_with.items())
+    return f"{said}. Changed that night: {changes}" if changes and not said.startswith("fixed by ") else said
 
 
 def gains_line(alert: AlertView) -> str:

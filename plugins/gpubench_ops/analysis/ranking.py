@@ -8,7 +8,8 @@ from gpubench_ops.analysis.noise import Noise
 from gpubench_ops.records import Metric
 from gpubench_ops.records.change import Observation
 
-Rank = Literal["best", "tie", "behind"]
+# The first `leads` where it is not shown to be better than the second. Neither is thereby shown to be equal.
+Rank = Literal["best", "leads", "not separated", "behind"]
 
 
 class Standing(NamedTuple):
@@ -17,10 +18,10 @@ class Standing(NamedTuple):
 
 
 def standings(rivals: Sequence[tuple[Observation, Noise]], metric: Metric) -> list[Standing]:
-    """Ranks rivals, given best first. One ties with the leader unless it, or a better one, is worse."""
+    """Ranks rivals, given best first. One is behind once it, or a better one, is shown to be worse."""
     (leader, leader_noise), found, behind = rivals[0], [], False
     for rival, noise in rivals[1:]:
         change = change_between([leader], [rival], metric, "unpaired", noise=(leader_noise, noise))
         behind = behind or change.outcome == "worse"
-        found.append(Standing("behind" if behind else "tie", change.change_pct))
-    return [Standing("tie" if found and found[0].rank == "tie" else "best"), *found]
+        found.append(Standing("behind" if behind else "not separated", change.change_pct))
+    return [Standing("leads" if found and found[0].rank != "behind" else "best"), *found]

@@ -63,6 +63,7 @@ def problems_section(plan: Plan, results: Sequence[StoredResult], missing: Seque
 def _cell(cell: Cell) -> str:
     said = [] if cell.speed is None else [number(cell.speed)]
     said += [f"{entry.suite}: {entry.status.value.replace('_', ' ')}" for entry in cell.failures]
+    said += ["over budget"] * bool(cell.over_budget)
     return "; ".join(dict.fromkeys(said)) or cell.otherwise
 
 
@@ -74,6 +75,7 @@ def overview_section(results: Sequence[StoredResult]) -> str:
             stored.result.status if stored.result.id in final else Status.OK,
             stored.result.id,
             {m.point: m.value for m in stored.valid if m.value is not None},
+            over_budget=any(m.misses_a_budget for m in stored.valid),
         )
         for stored in results
         if (job := stored.result.job).suite

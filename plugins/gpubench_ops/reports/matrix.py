@@ -1,9 +1,12 @@
 """Models by environments: which is best at a test, and which cannot be told from the best."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date, timedelta
+from functools import cached_property
+from operator import itemgetter
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -15,7 +18,8 @@ from gpubench_ops.records.change import Observation
 from gpubench_ops.records.history import Night
 from gpubench_ops.records.measurement import point_label
 from gpubench_ops.reports.overview import UBATCH, USUAL_TESTS
-from gpubench_ops.warehouse.catalogue import model_sizes_gib, read_fingerprints, watched_series
+from gpubench_ops.warehouse.catalogue import model_size_gib, read_fingerprints, watched_series
+from gpubench_ops.warehouse.guesses import guessed_series
 from gpubench_ops.warehouse.history import read_histories
 from gpubench_ops.warehouse.observations import observe_histories
 from gpubench_ops.warehouse.results import point_of
@@ -24,23 +28,63 @@ from gpubench_ops.warehouse.tables.results import Series
 CURRENT = timedelta(days=30)
 
 
+_ContestKey = tuple[str, str, str]
+
+
+def natural(name: str) -> list[str | int]:
+    """A sort key by which d4096 comes before d16384."""
+    parts = re.split(r"([0-9]{1,18})", name.casefold())
+    return [int(part) if at % 2 else part for at, part in enumerate(parts)]
+
+
+def _key(series: Series) -> _ContestKey:
+    place = series.host if series.gpu == "unknown" else f"{series.host} / {series.gpu}"
+    settings = {name: value for name, value in series.params.items() if name != UBATCH}
+    return place, point_label(series.test, settings), series.metric
+
+
 @dataclass(frozen=True)
 class Contest:
-    """One test on one GPU, at any ubatch, and the series that currently take part."""
+    """One test on one GPU, at any ubatch, and all the series that ever took part. Its first series names it."""
 
-    place: str
-    test: str
-    metric: str
     series: tuple[Series, ...]
-    older_models: int = 0  # those that are left out, as they are no longer measured
+    last_nights: Mapping[int, date]  # by series
+
+    @property
+    def place(self) -> str:
+        return _key(self.series[0])[0]
+
+    @property
+    def test(self) -> str:
+        return _key(self.series[0])[1]
+
+    @property
+    def metric(self) -> str:
+        return self.series[0].metric
 
     @property
     def id(self) -> str:
-        return content_id(self.place, self.test, self.metric)[:12]
+        return content_id(*_key(self.series[0]))[:12]
+
+    @cached_property
+    def nights(self) -> dict[str, date]:
+        """Each model's last night."""
+        ordered = sorted(self.series, key=lambda series: self.last_nights[series.id])
+        return {series.model: self.last_nights[series.id] for series in ordered}
+
+    @cached_property
+    def periods(self) -> list[list[str]]:
+        """The models, in groups that were last measured within 30 days of each other. The latest comes first."""
+        groups: list[list[str]] = []
+        for model, night in sorted(self.nights.items(), key=itemgetter(1), reverse=True):
+            if not groups or self.nights[groups[-1][0]] - night > CURRENT:
+                groups.append([])
+            groups[-1].append(model)
+        return [sorted(group, key=natural) for group in groups]
 
     @property
     def models(self) -> list[str]:
-        return sorted({series.model for series in self.series}, key=str.casefold)
+        return [model for group in self.periods for model in group]
 
 
 @dataclass(frozen=True)
@@ -71,40 +115,54 @@ class Cell:
 
 
 @dataclass(frozen=True)
+class Row:
+    """One model's ranking."""
+
+    cells: dict[str, Cell]  # by environment, the best first
+    older: int  # environments that are left out, as the model has long been measured without them
+    outrun_by: Cell | None  # the best of all that is left out, if it beats the leader
+    size_gib: float | None
+
+    @property
+    def night(self) -> date:
+        return max(cell.latest.night for cell in self.cells.values())
+
+    def ranked(self, *ranks: Rank) -> list[str]:
+        return [name for name, cell in self.cells.items() if cell.rank in ranks]
+
+
+@dataclass(frozen=True)
 class Matrix:
     contest: Contest
-    environments: list[str]
-    rows: dict[str, dict[str, Cell]]  # by model, then environment
+    rows: dict[str, Row]  # by model
     fingerprints: dict[str, dict[str, str]]  # of the cells' latest results, by id
-    sizes_gib: dict[str, float]  # of the models, where that is known
 
     def setup(self, environment: str, field: str) -> list[str]:
         """Returns the builds, drivers or the like that a column's values come from, the latest first."""
-        cells = [row[environment] for row in self.rows.values() if environment in row]
+        cells = [row.cells[environment] for row in self.rows.values() if environment in row.cells]
         newest_first = sorted(cells, key=lambda cell: cell.latest.night, reverse=True)
         found = (self.fingerprints[cell.latest.fingerprint_id].get(field) for cell in newest_first)
         return list(dict.fromkeys(filter(None, found)))
 
     @property
-    def cells(self) -> list[Cell]:
-        return [cell for row in self.rows.values() for cell in row.values()]
+    def environments(self) -> list[str]:
+        """Those that ran the most models come first."""
+        models = Counter(name for row in self.rows.values() for name in row.cells)
+        return sorted(models, key=lambda name: (-models[name], natural(name)))
 
     @property
-    def newest(self) -> date | None:
-        return max((cell.latest.night for cell in self.cells), default=None)
+    def cells(self) -> list[Cell]:
+        return [cell for row in self.rows.values() for cell in row.cells.values()]
 
     @property
     def ubatches(self) -> list[int]:
         return sorted({tried.ubatch for cell in self.cells for tried in cell.ubatches})
 
-
-_ContestKey = tuple[str, str, str]
-
-
-def _key(series: Series) -> _ContestKey:
-    place = series.host if series.gpu == "unknown" else f"{series.host} / {series.gpu}"
-    settings = {name: value for name, value in series.params.items() if name != UBATCH}
-    return place, point_label(series.test, settings), series.metric
+    @property
+    def periods(self) -> list["Matrix"]:
+        """Splits it by when its models were last measured, since each time had its own environments."""
+        groups = ({m: self.rows[m] for m in models if m in self.rows} for models in self.contest.periods)
+        return [replace(self, rows=rows) for rows in groups if rows]
 
 
 def _follow_joined_imports(session: Session, groups: dict[_ContestKey, list[Series]]) -> None:
@@ -125,31 +183,25 @@ def _follow_joined_imports(session: Session, groups: dict[_ContestKey, list[Seri
             groups[key] += heads
 
 
-def read_contests(session: Session, *, older_too: bool = False) -> list[Contest]:
-    """Returns the contests, the usual speed tests first. A series is older if its GPU has run 30 days without it."""
-    found = watched_series(session)
-    newest: dict[tuple[str, str], date] = {}
-    for series, night in found:
-        newest[series.host, series.gpu] = max(night, newest.get((series.host, series.gpu), night))
+def read_contests(session: Session) -> list[Contest]:
+    """Returns the contests, the usual speed tests first. No series whose model or environment is a guess is in one."""
+    guessed = guessed_series(session)
+    found = [(series, night) for series, night in watched_series(session) if series.id not in guessed]
+    last_nights = {series.id: night for series, night in found}
+    newest: dict[str, date] = {}
     groups: dict[_ContestKey, list[Series]] = defaultdict(list)
-    models: dict[_ContestKey, set[str]] = defaultdict(set)
-    for series, night in found:
-        models[key := _key(series)].add(series.model)
-        if older_too or newest[series.host, series.gpu] - night <= CURRENT:
-            groups[key].append(series)
+    for series, night in sorted(found, key=itemgetter(1)):
+        groups[key := _key(series)].append(series)
+        newest[key[0]] = night
     _follow_joined_imports(session, groups)
 
     def prominence(contest: Contest) -> tuple[object, ...]:
-        own = contest.series[0]
-        last = newest[own.host, own.gpu].toordinal()
-        usual = (own.metric != TOKENS_PER_S.name, own.test not in USUAL_TESTS, -len(contest.series))
-        return -last, contest.place, *usual, contest.metric, contest.test
+        last, is_usual = newest[contest.place], contest.series[0].test in USUAL_TESTS
+        current = sum(last - last_nights[series.id] <= CURRENT for series in contest.series)
+        usual = (contest.metric != TOKENS_PER_S.name, -current * is_usual)
+        return -last.toordinal(), contest.place, *usual, contest.metric, natural(contest.test)
 
-    contests = (
-        Contest(*key, tuple(members), len(models[key] - {series.model for series in members}))
-        for key, members in groups.items()
-    )
-    return sorted(contests, key=prominence)
+    return sorted((Contest(tuple(members), last_nights) for members in groups.values()), key=prominence)
 
 
 def read_matrix(
@@ -158,6 +210,7 @@ def read_matrix(
     models: Sequence[str],
     metric_of: Callable[[Point], Metric],
     *,
+    older_too: bool = False,
     with_history: bool = False,
 ) -> Matrix:
     """Ranks the environments for each model, each at its best ubatch. A cell's history is whole only if asked for."""
@@ -170,19 +223,34 @@ def read_matrix(
             for id_, nights in read_histories(session, list(own), None if with_history else 1).items()
             if nights
         ]
-        tried: dict[str, dict[int, Cell]] = defaultdict(dict)
-        # Of two versions of a suite, the one that ran last counts.
-        for cell in sorted(cells, key=lambda cell: (cell.latest.night, cell.series.suite_version)):
-            tried[cell.series.environment_label][cell.ubatch] = cell
-        entrants = [_at_best_ubatch(list(cells.values()), metric) for cells in tried.values()]
-        rows[model] = dict(zip(tried, _ranked(entrants, metric), strict=True))
-    latest = {model: [cell.latest for cell in row.values()] for model, row in rows.items()}
-    return Matrix(
-        contest,
-        sorted({name for row in rows.values() for name in row}),
-        rows,
-        read_fingerprints(session, (night.fingerprint_id for nights in latest.values() for night in nights)),
-        model_sizes_gib(session, (night.result_id for nights in latest.values() for night in nights)),
+        if cells:
+            size_gib = model_size_gib(session, (cell.latest.result_id for cell in cells))
+            rows[model] = _row(cells, metric, size_gib, older_too)
+    latest = (cell.latest.fingerprint_id for row in rows.values() for cell in row.cells.values())
+    return Matrix(contest, rows, read_fingerprints(session, latest))
+
+
+def _row(cells: Sequence[Cell], metric: Metric, size_gib: float | None, older_too: bool) -> Row:
+    """A series is older once its own GPU, or with `older_too` its own environment, has run the model 30 days on."""
+
+    def judge(cell: Cell) -> tuple[str, ...]:
+        return (cell.series.environment_label,) if older_too else (cell.series.host, cell.series.gpu)
+
+    # Of two versions of a suite, the one that ran last counts.
+    ordered = sorted(cells, key=lambda cell: (cell.latest.night, cell.series.suite_version))
+    newest = {judge(cell): cell.latest.night for cell in ordered}
+    tried: dict[str, list[Cell]] = defaultdict(list)
+    older: list[Cell] = []
+    for cell in {(cell.series.environment_label, cell.ubatch): cell for cell in ordered}.values():
+        is_current = newest[judge(cell)] - cell.latest.night <= CURRENT
+        (tried[cell.series.environment_label] if is_current else older).append(cell)
+    ranked = _ranked([_at_best_ubatch(own, metric) for own in tried.values()], metric)
+    best = next(iter(_best_first([ranked[0], *older], metric)), ranked[0])
+    return Row(
+        {cell.series.environment_label: cell for cell in ranked},
+        len({cell.series.environment_label for cell in older} - tried.keys()),
+        None if best is ranked[0] else best,
+        size_gib,
     )
 
 
@@ -191,22 +259,15 @@ def _best_first(cells: Sequence[Cell], metric: Metric) -> list[Cell]:
     return sorted(valued, key=lambda cell: cell.value or 0, reverse=metric.better == "higher")
 
 
-def _at_best_ubatch(cells: list[Cell], metric: Metric) -> Cell:
-    """Picks the best of an environment's current ubatches. One that it left long ago is no longer its speed."""
-    newest = max(cell.latest.night for cell in cells)
-    cells = [cell for cell in cells if newest - cell.latest.night <= CURRENT]
+def _at_best_ubatch(cells: Sequence[Cell], metric: Metric) -> Cell:
     chosen = (_best_first(cells, metric) or cells)[0]
     return replace(chosen, ubatches=tuple(_ranked(cells, metric))) if len(cells) > 1 else chosen
 
 
 def _ranked(cells: Sequence[Cell], metric: Metric) -> list[Cell]:
-    """Ranks each cell against the leader."""
+    """Ranks each cell against the leader. The best comes first, and those without a value last."""
     ordered = _best_first(cells, metric)
-    if len(ordered) < 2:
-        return list(cells)
-    found = standings([(cell.observation, cell.noise) for cell in ordered], metric)
-    ranked = {
-        cell.series.id: replace(cell, rank=rank, gap_pct=gap_pct)
-        for cell, (rank, gap_pct) in zip(ordered, found, strict=True)
-    }
-    return [ranked.get(cell.series.id, cell) for cell in cells]
+    if len(ordered) > 1:
+        found = standings([(cell.observation, cell.noise) for cell in ordered], metric)
+        ordered = [replace(c, rank=rank, gap_pct=gap) for c, (rank, gap) in zip(ordered, found, strict=True)]
+    return [*ordered, *(cell for cell in cells if cell.value is None)]

@@ -22,6 +22,7 @@ class Entry(NamedTuple):
     result_id: str
     values: Mapping[Point, float]  # the valid ones
     is_excluded: bool = False
+    over_budget: bool = False  # one that the user set
 
 
 @dataclass
@@ -29,13 +30,20 @@ class Cell:
     speed: float | None = None
     result_id: str | None = None
     failures: list[Entry] = field(default_factory=list)
-    otherwise: str = "-"  # with no speed and no failure
+    over_budget: str | None = None  # the result that is
+    otherwise: str = "-"  # with none of these
 
 
 class Row(NamedTuple):
     model: str
     test: str  # empty for a model with no speed
     cells: list[Cell]
+
+    def best_first(self, environments: Sequence[str]) -> list[tuple[str, Cell]]:
+        """Returns the environments that ran, each with its cell."""
+        named = zip(environments, self.cells, strict=True)
+        ran = [(name, cell) for name, cell in named if cell.result_id or cell.failures]
+        return sorted(ran, key=lambda one: -(one[1].speed or 0))
 
 
 class Overview(NamedTuple):
@@ -74,6 +82,7 @@ def _rows(model: str, entries: Sequence[Entry], environments: Sequence[str]) -> 
     for cell, name in zip(rows[0].cells, environments, strict=True):
         own = [entry for entry in entries if entry.environment == name]
         cell.failures = [entry for entry in own if entry.status.is_failure]
+        cell.over_budget = next((entry.result_id for entry in own if entry.over_budget), None)
         if own and not any(name in speeds[test] for test in tests):
             cell.otherwise, cell.result_id = max(own, key=lambda e: e.status).status.value, own[0].result_id
             if excluded := next((entry for entry in own if entry.is_excluded), None):

@@ -144,11 +144,11 @@ def read_fingerprints(session: Session, ids: Iterable[str]) -> dict[str, dict[st
     return {row.id: row.fields for row in session.execute(query)}
 
 
-def model_sizes_gib(session: Session, result_ids: Iterable[str]) -> dict[str, float]:
-    """Returns the size of each model, from the latest of these results that states it."""
+def model_size_gib(session: Session, result_ids: Iterable[str]) -> float | None:
+    """Returns a model's size, from the latest of these results that states it."""
     size = ResultRow.document["facts"][MODEL_BYTES].as_float()
-    query = select(ResultRow.model, size).where(ResultRow.id.in_(set(result_ids))).order_by(ResultRow.night)
-    return {model: found / 2**30 for model, found in session.execute(query) if found}
+    query = select(size).where(ResultRow.id.in_(set(result_ids))).order_by(ResultRow.night.desc())
+    return next((found / 2**30 for found in session.scalars(query) if found), None)
 
 
 def measurement_rows(session: Session, result_id: str) -> Sequence[MeasurementRow]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import date, timedelta
 from typing import NamedTuple
 
-from sqlalchemy import and_, exists, func, select
+from sqlalchemy import Text, and_, cast, exists, func, select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.records import TOKENS_PER_S, WATCHED_PURPOSES, Job, Point, Purpose, Status
@@ -40,6 +40,7 @@ class NightOutcome:
     missing: list[Absent]
     deferred: list[Absent]
     quarantined: list[Quarantined]
+    over_budget: set[str]  # the ids of those results that miss a budget
     silent_hosts: dict[str, date]  # those that ran lately but not on this night, and when they last did
 
     @property
@@ -88,7 +89,13 @@ def read_night(session: Session, night: date) -> NightOutcome:
     results = _last_attempts(attempts)
     missing, deferred = _absent(session, night, results)
     return NightOutcome(
-        night, results, missing, deferred, _quarantined(session, night, results), _silent(session, night)
+        night,
+        results,
+        missing,
+        deferred,
+        _quarantined(session, night, results),
+        _over_budget(session, night) & {row.id for row in results},
+        _silent(session, night),
     )
 
 
@@ -150,3 +157,12 @@ def read_speeds(session: Session, result_ids: Sequence[str]) -> dict[str, dict[P
         assert value is not None
         speeds[result_id][TOKENS_PER_S.at(test, **params)] = value
     return speeds
+
+
+def _over_budget(session: Session, night: date) -> set[str]:
+    """Returns the night's results that miss a budget that the user set: see Measurement.misses_a_budget."""
+    marks = cast(MeasurementRow.marks, Text)
+    query = select(ResultRow.id).join(MeasurementRow).where(ResultRow.night == night, IS_VALID)
+    return set(
+        session.scalars(query.where(marks.contains("over_budget"), marks.contains("budget_configured")))
+    )

@@ -59,7 +59,8 @@ def _explain(request: Request, error: Exception) -> Response:
     else:
         status, message = 400 if isinstance(error, InputError) else 503, str(error)
     # Whoever is not let in cannot fetch the stylesheet either.
-    values = {"status": status, "message": message, "own_style": stylesheet(), "path": request.url.path}
+    values = {"status": status, "message": message, "own_style": stylesheet()}
+    values |= {"here": f"{request.url.path}?{request.url.query}".rstrip("?"), "method": request.method}
     return HTMLResponse(render("error.html", root=root_of(request), **values), status)
 
 

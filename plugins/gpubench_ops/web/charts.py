@@ -8,7 +8,7 @@ import numpy as np
 
 from gpubench_ops.records.commits import short
 from gpubench_ops.records.history import Night
-from gpubench_ops.records.result import TracePoint
+from gpubench_ops.records.result import Telemetry
 from gpubench_ops.reports.markdown import number
 from gpubench_ops.reports.timeline import Moment
 from gpubench_ops.suites.vram_sweep.assessment import Assessment
@@ -139,8 +139,12 @@ def history_chart(
     return {"data": data + strip, "layout": layout}
 
 
-def trace_chart(trace: Sequence[TracePoint]) -> Figure | None:
+def trace_chart(telemetry: Telemetry) -> Figure | None:
     """A panel for each sensor that gave readings."""
+    trace, titles = (
+        telemetry.trace,
+        _SENSORS | ({"power_w": "Whole chip, W"} if telemetry.power_includes_cpu else {}),
+    )
     readings = {
         name: [(p.at_s, getattr(p, name)) for p in trace if getattr(p, name) is not None] for name in _SENSORS
     }
@@ -151,9 +155,9 @@ def trace_chart(trace: Sequence[TracePoint]) -> Figure | None:
     for index, name in enumerate(sensors):
         axis, top = str(index + 1) if index else "", 1 - index / len(sensors)
         colour = f"--line-{index - 1}" if index else "--accent"
-        data.append(_trace(_SENSORS[name], readings[name], colour, yaxis=f"y{axis}"))
+        data.append(_trace(titles[name], readings[name], colour, yaxis=f"y{axis}"))
         domain = [top - 0.86 / len(sensors), top]
-        layout[f"yaxis{axis}"] = {"title": {"text": _SENSORS[name]}, "domain": domain, "rangemode": "tozero"}
+        layout[f"yaxis{axis}"] = {"title": {"text": titles[name]}, "domain": domain, "rangemode": "tozero"}
         layout["xaxis"] = {"title": {"text": "seconds"}, "anchor": f"y{axis}"}
     return {"data": data, "layout": layout}
 

@@ -7,15 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple
 
 from gpubench_ops.errors import InputError
 from gpubench_ops.llama.logs.bench_row import bench_test_name, bench_test_sizes
 from gpubench_ops.reports.markdown import number
 from gpubench_ops.reports.matrix import CURRENT, Cell, Matrix
-
-Placed = tuple[str, Matrix]  # a matrix, and what its machine is called
-_Key = TypeVar("_Key", str, int)
 
 
 class Line(NamedTuple):
@@ -76,8 +73,8 @@ class Curve:
         return [(self._x(x), self._y(y), f"{self.x_label(x)}: {number(y)}") for x, y in line.points]
 
 
-def _current(row: Mapping[_Key, Cell]) -> dict[_Key, Cell]:
-    """A year's retired environments would bury the few that are still run."""
+def _current(row: Mapping[int, Cell]) -> dict[int, Cell]:
+    """A depth that was last run months earlier, on another build, would bend the curve."""
     newest = max((cell.latest.night for cell in row.values()), default=date.min)
     return {name: cell for name, cell in sorted(row.items()) if newest - cell.latest.night <= CURRENT}
 
@@ -86,12 +83,12 @@ def _styles(names: Iterable[str]) -> dict[str, int]:
     return {name: style for style, name in enumerate(dict.fromkeys(names))}
 
 
-def history_curves(model: str, matrices: Sequence[Placed]) -> Iterator[Curve]:
-    styles = _styles(name for _, matrix in matrices for name in _current(matrix.rows[model]))
-    for place, matrix in matrices:
+def history_curves(model: str, matrices: Sequence[Matrix]) -> Iterator[Curve]:
+    styles = _styles(name for matrix in matrices for name in sorted(matrix.rows[model].cells))
+    for matrix in matrices:
         lines = [
             Line(name, styles[name], points)
-            for name, cell in _current(matrix.rows[model]).items()
+            for name, cell in sorted(matrix.rows[model].cells.items())
             if (
                 points := [
                     (n.night.toordinal(), n.value) for n in cell.history if n.valid and n.value is not None
@@ -99,25 +96,24 @@ def history_curves(model: str, matrices: Sequence[Placed]) -> Iterator[Curve]:
             )
         ]
         if lines:
-            subtitle = f"{matrix.contest.metric} on {place}"
+            subtitle = f"{matrix.contest.metric} on {matrix.contest.place}"
             yield Curve(matrix.contest.test, subtitle, lines, lambda day: str(date.fromordinal(day)))
 
 
-def depth_curves(model: str, matrices: Sequence[Placed]) -> Iterator[Curve]:
+def depth_curves(model: str, matrices: Sequence[Matrix]) -> Iterator[Curve]:
     """Yields a chart for each test that was run at several depths, with all its other settings alike."""
     found: dict[tuple[str, str], dict[str, dict[int, Cell]]] = defaultdict(lambda: defaultdict(dict))
-    for place, matrix in matrices:
+    for matrix in matrices:
         with suppress(InputError):  # it is no test of llama-bench's
             test = matrix.contest.series[0].test
             *sizes, depth = bench_test_sizes(test)
             title = bench_test_name(*sizes) + matrix.contest.test.removeprefix(test)
-            for label, cell in _current(matrix.rows[model]).items():
+            for label, cell in sorted(matrix.rows[model].cells.items()):
                 name = label.replace(f"+longctx{depth}", "")  # a history table's variant can repeat the depth
                 if cell.value is not None:
-                    found[title, f"{matrix.contest.metric} on {place}"][name][depth] = cell
+                    found[title, f"{matrix.contest.metric} on {matrix.contest.place}"][name][depth] = cell
     styles = _styles(name for curves in found.values() for name in sorted(curves) if len(curves[name]) > 1)
     for (title, subtitle), curves in found.items():
-        # A depth that was last run months earlier, on another build, would bend the curve.
         points = {
             name: [(depth, cell.value or 0) for depth, cell in _current(by).items()]
             for name, by in curves.items()

@@ -28,7 +28,8 @@ from gpubench_ops.warehouse.nights import (
 from gpubench_ops.warehouse.observations import observe_histories
 from gpubench_ops.warehouse.results import point_of
 from gpubench_ops.warehouse.tables.alerts import Alert
-from gpubench_ops.warehouse.tables.results import Series
+from gpubench_ops.warehouse.tables.results import ResultRow, Series
+from gpubench_ops.web.public_names import Names
 
 _ALERTS_SHOWN = 8
 _QUIET_ALERTS_SHOWN = 2
@@ -81,7 +82,7 @@ def last_night(
     excluded = exclusions(session, (row.id for row in outcome.results))
     measured, moves = read_moves(session, night)
     shown = _moves_shown(session, night, moves, measured, metric_of)
-    table, more_models = read_overview(session, outcome, None if whole else _MODELS_SHOWN)
+    table, more_models = read_overview(session, outcome, None if whole else _MODELS_SHOWN, Names())
     return {
         "outcome": outcome,
         "is_latest": is_latest,
@@ -107,7 +108,7 @@ def last_night(
 
 
 def read_overview(
-    session: Session, outcome: NightOutcome, most: int | None, name_of: Callable[[str], str] = str
+    session: Session, outcome: NightOutcome, most: int | None, names: Names
 ) -> tuple[Overview, int]:
     """Returns the night's table for at most so many models, the worst first, and how many more there are."""
     results = [row for row in outcome.results if row.model]
@@ -116,16 +117,21 @@ def read_overview(
     results = [row for row in results if row.model in shown]
     speeds, several_hosts = read_speeds(session, [row.id for row in results]), len(outcome.hosts) > 1
     excluded = exclusions(session, (row.id for row in results))
-    entries = [
-        Entry(
-            row.model,
-            f"{name_of(row.host)} / " * several_hosts
-            + "+".join(filter(None, [row.environment, row.variant])),
-            *(row.suite, Status(row.status), row.id, speeds.get(row.id, {}), row.id in excluded),
+
+    def entry(row: ResultRow) -> Entry:
+        label = names.name("environment", row.environment), names.name("variant", row.variant)
+        values = {
+            point.replace(test=names.name("test", point.test), params=names.params(point.params)): value
+            for point, value in speeds.get(row.id, {}).items()
+        }
+        return Entry(
+            names.name("model", row.model),
+            f"{names.host(row.host)} / " * several_hosts + "+".join(filter(None, label)),
+            *(names.name("suite", row.suite), Status(row.status), row.id, values, row.id in excluded),
+            over_budget=row.id in outcome.over_budget,
         )
-        for row in results
-    ]
-    return overview(entries), len(models) - len(shown)
+
+    return overview(list(map(entry, results))), len(models) - len(shown)
 
 
 def _moves_shown(
@@ -177,6 +183,7 @@ def _headline(outcome: NightOutcome, alerts: Sequence[str], caveats: Caveats, *,
     """It is green only if every job that ran succeeded, and nothing else is wrong or in doubt."""
     counts = [
         (len(outcome.failed), "job failed", "jobs failed"),
+        (len(outcome.over_budget), "job is over budget", "jobs are over budget"),
         (len(outcome.missing), "job has no result", "jobs have no result"),
         (len(outcome.quarantined), "value was quarantined", "values were quarantined"),
         (len(outcome.silent_hosts), "host did not run", "hosts did not run"),

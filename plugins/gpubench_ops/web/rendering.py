@@ -1,12 +1,14 @@
 """Turns templates into HTML, in which users' names stay text."""
 
 import math
+import re
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup, escape
 from pydantic_core import to_json
 
 from gpubench_ops.alerts import wording
@@ -54,6 +56,25 @@ def _spark(values: Sequence[float]) -> list[tuple[float, float]]:
     ]
 
 
+def _labelled(rows: Markup, headings: Sequence[str]) -> Markup:
+    """Gives each cell that is not blank its heading, for a screen too narrow for columns.
+
+    Users' text is escaped by now, so every tag is a template's own.
+    """
+
+    def row(found: re.Match[str]) -> str:
+        names = (escape(heading.lstrip(">")) for heading in headings)
+
+        def cell(one: re.Match[str]) -> str:
+            name = next(names, "")
+            is_blank = not re.sub(r'</?(?:div|span|code)(?: class="[^"]*")?>|\s', "", one[2])
+            return one[0] if is_blank else f'<td data-name="{name}"{one[1]}>{one[2]}</td>'
+
+        return re.sub(r"<td([^>]*)>(.*?)</td>", cell, found[0], flags=re.DOTALL)
+
+    return Markup(re.sub(r"<tr.*?</tr>", row, str(rows), flags=re.DOTALL))
+
+
 _templates = Environment(
     loader=FileSystemLoader(Path(__file__).parent / "templates"),
     autoescape=True,
@@ -69,6 +90,7 @@ _templates.filters |= {
     "moment": _moment,
     "counted": counted,
     "spark": _spark,
+    "labelled": _labelled,
     "short": short,
     "rests_on": rests_on,
     "worst_first": worst_first,

@@ -39,12 +39,17 @@ class Visit:
     def settings(self) -> AlertSettings:
         return self.config.alerts if self.config else AlertSettings()
 
-    def page(self, template: str, **values: Any) -> Response:
+    def page(self, template: str, status: int = 200, /, **values: Any) -> Response:
         common = {"root": root_of(self.request), "visitor": self.visitor, "this_page": self._this_page}
-        return HTMLResponse(render(template, **common, **values))
+        return HTMLResponse(render(template, **common, **values), status)
 
     def redirect(self, *parts: object) -> Response:
         return RedirectResponse(root_of(self.request) + "/".join(quote(str(p), safe="") for p in parts), 303)
+
+    def back_to_form(self) -> Response:
+        """Leads from a form's action to its page, for a browser that reloads it or has had to log in again."""
+        url = self.request.url
+        return RedirectResponse(f"{url.path.rpartition('/')[0]}?{url.query}".rstrip("?"), 303)
 
     def _this_page(self, **changes: object) -> str:
         kept = [pair for pair in self.request.query_params.multi_items() if pair[0] not in changes]

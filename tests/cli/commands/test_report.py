@@ -38,7 +38,9 @@ def test_a_site_needs_nothing_else_and_holds_nothing_private(warehouse, gdn_mode
     for name, page in files.items():
         assert not re.search(r"my own words|(?<![-\w])box(?![-\w])|made up|\d+ more", page)
         assert name.endswith(".csv") or lab.SCRIPT not in page
-        assert name.endswith(".csv") or {link for link in links_of(page) if link[0] != "#"} <= {
+        assert name.endswith(".csv") or {
+            link.partition("#")[0] for link in links_of(page) if link[0] != "#"
+        } <= {
             *files,
             "data:,",
         }
@@ -81,6 +83,16 @@ def test_filtering_sorting_and_a_phone_in_a_real_browser(tmp_path):
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
         assert page.locator("td.best:visible").bounding_box()["x"] < 100
         page.locator("tbody th a:visible").click()
+        page.go_back()
+        for _ in range(2):
+            assert page.get_by_label("Up to GiB").input_value() == "10" and models() == ["small"]
+            page.reload()
+        page.get_by_label("Up to GiB").fill("")
+        cells = page.locator("tr[data-model=big]:visible td").all()
+        assert [
+            cell.get_attribute("data-name") for cell in sorted(cells, key=lambda c: c.bounding_box()["y"])
+        ] == ["rocm", "radv"]
+        page.locator("tbody th a:visible").first.click()
         assert page.get_by_text("Speed by depth").is_visible() and page.locator("svg.curve").count() == 3
 
 
@@ -107,6 +119,6 @@ def test_curves_leave_out_retired_environments_and_join_variants_that_repeat_the
     assert main(["import", str(tmp_path / "history.csv")]) == 0
     assert main(["report", "--out", str(tmp_path / "site")]) == 0
     (page,) = (path.read_text() for path in (tmp_path / "site").glob("model-*.html"))
-    assert "radv, 4,096: 40" in page and "radv, 8,192: 30" in page and "retired" not in page
+    assert "radv, 4,096: 40" in page and "radv, 8,192: 30" in page and "retired, " not in page
     assert "radv, 1,024" not in page
     assert "retired" in (tmp_path / "site/results.csv").read_text()

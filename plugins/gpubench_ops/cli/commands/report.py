@@ -17,6 +17,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:
+    from gpubench_ops.config.schema import SiteConfig
     from gpubench_ops.home import state_folder
     from gpubench_ops.warehouse.nights import night_after, night_before, read_night
     from gpubench_ops.web.static_report import write_report
@@ -28,7 +29,8 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
         if (night := arguments.date) and not read_night(session, night).hosts:
             nearest = night_before(session, night) or night_after(session, night)
             raise InputError(f"nothing ran on {night}" + (f"; try {nearest}" if nearest else ""))
-        files = write_report(session, context.alert_settings, folder, night, private=arguments.private)
+        site = context.optional_config.site if context.optional_config else SiteConfig()
+        files = write_report(session, context.alert_settings, site, folder, night, private=arguments.private)
     context.show({"files": [str(path) for path in files]}, f"Wrote {len(files)} files. Open {files[0]}")
     return FINE
 

@@ -1,22 +1,43 @@
 """A against B from stored results, and driver verdicts."""
 
 from collections import Counter
+from dataclasses import dataclass
 
 from fastapi import APIRouter, Response
 from sqlalchemy import select
+from sqlalchemy.orm import Session
 
 from gpubench_ops.errors import InputError
 from gpubench_ops.records.change import By
 from gpubench_ops.warehouse.catalogue import comparable_names, usual_pair
-from gpubench_ops.warehouse.comparison import Narrowing, compare_stored
+from gpubench_ops.warehouse.comparison import compare_stored
+from gpubench_ops.warehouse.narrowing import Narrowing
 from gpubench_ops.warehouse.paging import page_of, read_page
+from gpubench_ops.warehouse.tables.results import Series
 from gpubench_ops.warehouse.tables.verdicts import VerdictRow
 from gpubench_ops.warehouse.verdicts import read_verdict
 from gpubench_ops.web.visit import PageNumber, Visiting, Words, found
+from gpubench_ops.web.words import with_words
 
 router = APIRouter()
 
 _VERDICTS_A_PAGE = 10
+
+
+@dataclass(frozen=True)
+class _ByWords(Narrowing):
+    words: str = ""
+
+    def keeps(self, series: Series) -> bool:
+        return bool(with_words([series.model], self.words))
+
+
+def _narrowing(session: Session, words: str) -> Narrowing:
+    if not words.strip():
+        return Narrowing()
+    if not with_words(session.scalars(select(Series.model).distinct()), words):
+        raise InputError(f"no model matches {words.strip()!r}")
+    return _ByWords(words=words)
 
 
 @router.get("/compare")
@@ -32,8 +53,8 @@ def compare(
     comparison = problem = None
     with visit.warehouse.reading() as session:
         if old and new:
-            narrowing = Narrowing(models=(f"*{model.strip()}*",))
             try:
+                narrowing = _narrowing(session, model)
                 comparison = compare_stored(
                     session, old, new, metric_of=visit.settings.metric, by=by, narrowing=narrowing
                 )

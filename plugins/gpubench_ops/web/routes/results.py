@@ -1,5 +1,6 @@
 """Results: their samples, fingerprint, traces and logs."""
 
+import re
 import shlex
 from datetime import date
 from typing import Annotated
@@ -13,14 +14,15 @@ from gpubench_ops.alerts.detection import analyse
 from gpubench_ops.alerts.view import triage_of_result
 from gpubench_ops.analysis.attribution import changed_fields
 from gpubench_ops.errors import InputError
-from gpubench_ops.records.result import Run
+from gpubench_ops.records.result import Result, Run
 from gpubench_ops.warehouse import catalogue
 from gpubench_ops.warehouse.history import read_fingerprint
 from gpubench_ops.warehouse.paging import read_page
 from gpubench_ops.warehouse.results import StoredResult, read_log, read_result
 from gpubench_ops.warehouse.tables.results import ResultRow
 from gpubench_ops.web.charts import trace_chart
-from gpubench_ops.web.visit import PageNumber, RowNumber, Visiting, Words, download, found
+from gpubench_ops.web.forms import note_of
+from gpubench_ops.web.visit import PageNumber, RowNumber, Visit, Visiting, Words, download, found
 
 router = APIRouter()
 
@@ -37,7 +39,10 @@ def all_results(visit: Visiting, q: Words = "", night: date | None = None, page:
     with visit.warehouse.reading() as session:
         listed = read_page(session, catalogue.find_results(q, night), page)
         fingerprints = catalogue.read_fingerprints(session, (row.fingerprint_id for row in listed.items))
-        return visit.page("result_list.html", q=q, night=night, listed=listed, fingerprints=fingerprints)
+        excluded = catalogue.exclusions(session, (row.id for row in listed.items))
+        return visit.page(
+            "result_list.html", q=q, night=night, listed=listed, fingerprints=fingerprints, excluded=excluded
+        )
 
 
 @router.get("/jobs/{job_id}")
@@ -65,17 +70,48 @@ def _most_telling(runs: dict[int, Run]) -> int | None:
     )
 
 
+def _process_names(result: Result) -> list[str]:
+    """Each pair's process is a job of its own, whose only repeat is #1. Here they are numbered by their pair."""
+    if not (position := result.job.position):
+        return [run.label for run in result.runs]
+
+    def name(run: Run) -> str:
+        # Where they are pooled, a log's name starts with its pair's number.
+        pair = (run.log or "").partition("-")[0] if position.pair is None else str(position.pair + 1)
+        return re.sub(r" #1$", f" #{pair}" * pair.isdecimal(), run.label)
+
+    return list(map(name, result.runs))
+
+
 @router.get("/results/{result_id}")
 def one_result(visit: Visiting, result_id: str, run: int | None = None) -> Response:
+    return _result_page(visit, result_id, run)
+
+
+def _result_page(
+    visit: Visit, result_id: str, run: int | None, problem: str = "", reason: str = ""
+) -> Response:
     with visit.warehouse.reading() as session:
         result = _stored(session, result_id).result
-        previous = catalogue.previous_result(session, session.get_one(ResultRow, result_id))
+        own = session.get_one(ResultRow, result_id)
+        previous = catalogue.previous_result(session, own)
+        paired = [row for row in catalogue.experiment_of(session, own) if row.pair is not None]
+        # The result that pools a night's processes is made in an instant, once they have all run.
+        timed = paired if paired and own.pair is None else [own]
         before = read_fingerprint(session, previous.fingerprint_id) if previous else {}
         rows = catalogue.measurement_rows(session, result_id)
         traced = {position: one for position, one in enumerate(result.runs) if one.telemetry.trace}
         shown = run if run in traced else _most_telling(traced)
         return visit.page(
             "result.html",
+            400 if problem else 200,
+            problem=problem,
+            reason=reason,
+            started_at=timed[0].started_at,
+            took_s=(timed[-1].finished_at - timed[0].started_at).total_seconds(),
+            paired=paired,
+            builds=catalogue.read_fingerprints(session, (row.fingerprint_id for row in paired)),
+            names=_process_names(result),
             result=result,
             measurements=list(zip(result.measurements, rows, strict=True)),
             excluded=next((row.excluded for row in rows if row.excluded), None),
@@ -84,7 +120,7 @@ def one_result(visit: Visiting, result_id: str, run: int | None = None) -> Respo
             changed=changed_fields(before, result.fingerprint.flat()),
             logs=catalogue.log_names(session, result_id),
             shown=shown,
-            chart=None if shown is None else trace_chart(traced[shown].telemetry.trace),
+            chart=None if shown is None else trace_chart(traced[shown].telemetry),
         )
 
 
@@ -100,15 +136,21 @@ def log(visit: Visiting, result_id: str, position: RowNumber, whole: bool = Fals
         text = (
             f"{text[:_LOG_END]}\n\n[{left_out:,} characters are only in the download]\n\n{text[-_LOG_END:]}"
         )
-    return visit.page("log.html", result=result, run=run, command=shlex.join(run.command), text=text)
+    name = _process_names(result)[position]
+    return visit.page(
+        "log.html", result=result, run=run, name=name, command=shlex.join(run.command), text=text
+    )
 
 
 @router.post("/results/{result_id}/exclude")
-def exclude(visit: Visiting, result_id: str, reason: Annotated[str, Form(max_length=2000)] = "") -> Response:
-    if not reason.strip():
-        raise InputError("say why this result is to be excluded")
-    with visit.warehouse.writing() as session:
-        whole_id = triage.exclude(session, result_id, reason.strip(), visit.visitor.name)
+def exclude(visit: Visiting, result_id: str, reason: Annotated[str, Form()] = "") -> Response:
+    try:
+        if not (note := note_of(reason)):
+            raise InputError("say why this result is to be excluded")
+        with visit.warehouse.writing() as session:
+            whole_id = triage.exclude(session, result_id, note, visit.visitor.name)
+    except InputError as error:
+        return _result_page(visit, result_id, None, str(error), reason)
     analyse(visit.warehouse, visit.settings)
     return visit.redirect("results", whole_id)
 
@@ -119,3 +161,9 @@ def include(visit: Visiting, result_id: str) -> Response:
         whole_id = triage.include(session, result_id, None, visit.visitor.name)
     analyse(visit.warehouse, visit.settings)
     return visit.redirect("results", whole_id)
+
+
+@router.get("/results/{result_id}/exclude")
+@router.get("/results/{result_id}/include")
+def after_a_login(visit: Visiting) -> Response:
+    return visit.back_to_form()

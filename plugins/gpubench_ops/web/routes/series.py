@@ -64,4 +64,6 @@ def one_series(
 @router.get("/suspects")
 def suspects(visit: Visiting, page: PageNumber = 1) -> Response:
     with visit.warehouse.reading() as session:
-        return visit.page("suspects.html", listed=page_of(view_suspects(session), page), caveats=read_caveats(session))
+        return visit.page(
+            "suspects.html", listed=page_of(view_suspects(session), page), caveats=read_caveats(session)
+        )

@@ -1,4 +1,4 @@
-// Follows Airflow's theme, and draws the charts. All else works without a script.
+// Follows Airflow's theme, draws the charts, and keeps unsent notes. All else works without a script.
 "use strict";
 
 const assets = new URL(".", document.currentScript.src);
@@ -54,11 +54,23 @@ function redraw() {
   if (window.Plotly) document.querySelectorAll(".chart").forEach(draw);
 }
 
+// What is typed into a form outlives an expired login, for as long as the tab does.
+function keepDraft(form) {
+  const fields = form.querySelectorAll("input, textarea");
+  const saved = JSON.parse(sessionStorage.getItem(form.dataset.draft)) ?? {};
+  for (const field of fields) field.value = saved[field.name] ?? field.value;
+  form.oninput = () => sessionStorage.setItem(form.dataset.draft, JSON.stringify(Object.fromEntries(new FormData(form))));
+}
+
+// After Back, a browser fills in the filters of the page that was left, over this one's table.
+addEventListener("pageshow", () => document.querySelectorAll("form:not([method])").forEach((form) => form.reset()));
+
 followTheme();
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", redraw);
 if (airflow) new MutationObserver(redraw).observe(airflow, { attributeFilter: ["class"] });
 
 document.addEventListener("DOMContentLoaded", () => {
+  document.querySelectorAll("form[data-draft]").forEach(keepDraft);
   const charts = document.querySelectorAll(".chart");
   if (!charts.length) return;
   const library = document.createElement("script"); // several megabytes, so only where it is needed

@@ -67,7 +67,7 @@ class Telemetry(Record):
     peak_ram_mib: float | None = None
     mean_power_w: float | None = None
     energy_j: float | None = None
-    power_includes_cpu: bool = False  # an APU has one sensor for the whole chip; so does its energy
+    power_includes_cpu: bool | None = None  # and the energy: an APU has one sensor for the whole chip
     max_temperature_c: float | None = None
     median_clock_mhz: float | None = None
     throttled: tuple[str, ...] = ()

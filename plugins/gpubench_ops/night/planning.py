@@ -17,8 +17,9 @@ from gpubench_ops.errors import InputError
 from gpubench_ops.llama.build import cache as build_cache
 from gpubench_ops.llama.gguf.model_files import shards
 from gpubench_ops.night.cases import Candidate, Catalogue, Selection, with_revisions
-from gpubench_ops.night.controls import with_accepted_output, with_controls
+from gpubench_ops.night.controls import with_controls
 from gpubench_ops.night.environments import Surveys, build_jobs
+from gpubench_ops.night.good_outputs import with_good_outputs
 from gpubench_ops.night.host_state import read_host_state
 from gpubench_ops.night.known_failures import rest_known_failures
 from gpubench_ops.night.model_names import follow_aliases
@@ -128,7 +129,7 @@ def plan_night(
     ]
     if warehouse and resolve and purpose is Purpose.NIGHTLY:
         with warehouse.reading() as session:
-            jobs = with_accepted_output(session, jobs)
+            jobs = with_good_outputs(session, jobs)
             if config.alerts.control:
                 build_cache.protect(needed_builds(session))
                 jobs = with_controls(session, jobs, surveys)

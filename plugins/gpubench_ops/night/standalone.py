@@ -11,6 +11,7 @@ from pathlib import Path
 from gpubench_ops.config import Config
 from gpubench_ops.experiments.control import run_planned
 from gpubench_ops.host.supervisor import cancelled
+from gpubench_ops.night.good_outputs import for_a_manual_run
 from gpubench_ops.night.host_session import host_taken
 from gpubench_ops.night.manual import Request, plan_request
 from gpubench_ops.night.planning import Plan, plan_night
@@ -107,6 +108,7 @@ def run_night(config: Config, host: str, suites: Sequence[str] = ()) -> Summary:
 def run_request(config: Config, host: str, request: Request, *, out: Path | None = None) -> Summary:
     """With `out`, the result files and the report go there, and no warehouse is opened."""
     plan = plan_request(config, host, request)
+    plan = plan if out else plan.replace(jobs=for_a_manual_run(config, plan.jobs))
     folder = out.absolute() if out else spool_folder()
     with host_taken(config, host, Purpose.MANUAL, folder) as session:
         results = carry_out(config, plan, folder)

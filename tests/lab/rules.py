@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from datetime import date, timedelta
 
 from gpubench_ops.alerts.view import AlertView, SeriesView
-from tests.lab.world import Commit, Effect, Message, Series, State, World
+from tests.lab.world import FIRST_NIGHT, Commit, Effect, Message, Series, State, World
 
 WRONG_COMMIT = "wrong commit named"
 WRONG_CAUSE = "wrong cause"
@@ -33,6 +33,7 @@ _TOLD_SHARE = 0.6  # of a loss, below which what was told is another loss
 # Nights on which a series is measured. A machine's step shows only against history, so it takes longer.
 _TO_TELL_CODE, _TO_TELL_MACHINE, _TO_NAME, _TO_RESOLVE, _HISTORY_FOR_MACHINE = 4, 7, 8, 7, 5
 _MISDATED = timedelta(days=3)  # noise may move a step's date by this much
+_FIRST_MEASURED = FIRST_NIGHT.date() + timedelta(days=1)
 
 Loss = tuple[Effect, Series]
 
@@ -222,7 +223,8 @@ class Oracle:
     def _is_back(self, effect: Effect, series: Series, since: date) -> bool:
         """Tells whether, at some commit since that night, the series had the speed that it had before a loss.
 
-        Accepted losses are left out of both speeds. Losses that stood then and are gone now are left out of the old.
+        Accepted losses are left out of both speeds. Losses that stood then and are gone now are left out of the old,
+        if the series had ever been measured without them.
         """
         world, before = self.world, self._state_before(effect.since)
         accepted = {e for losses in self._accepted.values() for e, s in losses if s == series}
@@ -235,6 +237,7 @@ class Oracle:
                     e
                     for e in world.effects
                     if e.pct < 0 and now.cost_pct(e, series) < then.cost_pct(e, series)
+                    if e.since > _FIRST_MEASURED
                 ]
                 starts = (State(self._state_before(e.since).commit, then.machine) for e in gone if e.in_code)
                 baseline = min(

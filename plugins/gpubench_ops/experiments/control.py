@@ -1,6 +1,7 @@
 """Runs a nightly job in pairs with its control, until no point looks changed or three pairs are spent."""
 
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 
 from gpubench_ops.analysis.scale import log_ratio, worse_sign
@@ -9,7 +10,7 @@ from gpubench_ops.errors import JobFailed
 from gpubench_ops.experiments.loop import Experiment, OutOfTime, run_pairs
 from gpubench_ops.night.host_state import read_host_state
 from gpubench_ops.night.running import check_time_left, refused, run_job
-from gpubench_ops.records import Job, Point, Purpose, Result, Status, content_id
+from gpubench_ops.records import Job, Point, Purpose, Result, Status, content_id, utc_now
 from gpubench_ops.records.control import Expectation
 from gpubench_ops.runner.pooling import Pool
 from gpubench_ops.runner.registry import metric_of
@@ -56,6 +57,8 @@ def run_planned(job: Job, folder: Path, *, idle_wait_s: float = 0) -> list[Resul
     def until_unchanged(experiment: Experiment) -> list[Point]:
         if not experiment.pairs_run:
             return list(job.points)
+        if job.deadline and utc_now() + _duration(experiment.results[-1]) > job.deadline:
+            return []  # half a pair tells nothing, and the re-runs can use its time
         return [point for point, usual in expected.items() if _wants_a_pair(experiment, point, usual, job)]
 
     with suppress(OutOfTime):
@@ -65,6 +68,11 @@ def run_planned(job: Job, folder: Path, *, idle_wait_s: float = 0) -> list[Resul
             process,
         )
     return [*results, *filter(None, [pool.write()])]
+
+
+def _duration(pair: tuple[Result, Result]) -> timedelta:
+    """Goes by the quicker side, since the other may have had the warm-up."""
+    return 2 * min(result.finished_at - result.started_at for result in pair)
 
 
 def _wants_a_pair(experiment: Experiment, point: Point, expected: Expectation, job: Job) -> bool:

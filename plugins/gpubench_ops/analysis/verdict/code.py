@@ -86,14 +86,15 @@ def _move_to(code: Code, index: int, olds: Sequence[str]) -> Move | None:
         for machine in timeline.trials.machines(old, build) or [timeline.machines[index]]
         if (old, machine) != (replaced, timeline.machines[index])
     ]
-    for one in chain(trials, (pooled for pooled in with_later_nights(code, index) if pooled not in trials)):
-        is_step = one.direction and is_believed(code, index, one)
-        if trial := one if is_step else _by_its_culprits(one, timeline):
-            start = code.positions[trial.old]
-            return Move(
-                start, _onset(timeline, start, index, trial), index, trial, _is_new(code, index, trial)
-            )
-    return None
+    trials += [pooled for pooled in with_later_nights(code, index) if pooled not in trials]
+    proven = (
+        one if one.direction and is_believed(code, index, one) else _by_its_culprits(one, timeline)
+        for one in trials
+    )
+    if not (trial := next(filter(None, chain(proven, (one for one in trials if one.is_plain))), None)):
+        return None
+    start = code.positions[trial.old]
+    return Move(start, _onset(timeline, start, index, trial), index, trial, _is_new(code, index, trial))
 
 
 def _by_its_culprits(trial: Trial, timeline: Timeline) -> Trial | None:

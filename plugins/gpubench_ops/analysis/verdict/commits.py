@@ -10,7 +10,7 @@ from gpubench_ops.analysis.verdict.evidence import Commit, brought_in
 from gpubench_ops.analysis.verdict.findings import Answer, Ending, Finding, Request
 from gpubench_ops.analysis.verdict.lasting import BELIEVED
 from gpubench_ops.analysis.verdict.moves import Code, Lift, Move
-from gpubench_ops.analysis.verdict.search import Search, Span
+from gpubench_ops.analysis.verdict.search import MOST_OF_IT, Search, Span
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.records.bisection import Bisection
 
@@ -89,13 +89,11 @@ def _search(
     if standing and not is_loss:
         suspects = frozenset(one.commit for one in commits for loss in standing if one.reverts(loss.span.new))
     likely = [build for build in timeline.builds[max(move.onset - 1, 0) : move.onset + 1] if build]
-    floor = (
-        0
-        if trial.metric.repeats_exactly
-        else min(code.scatter(move.onset).least_step(BELIEVED - 1), 0.6 * abs(trial.size))
-    )
+    scatter, only_suspects = code.scatter(move.onset), not (is_loss or standing)
+    floor = min(scatter.least_step(BELIEVED - 1), MOST_OF_IT * abs(trial.size))
+    floor = 0 if trial.metric.repeats_exactly else floor
     search = Search(
-        commits, timeline.trials, evidence.ranges, suspects, likely, floor, not (is_loss or standing)
+        commits, timeline.trials, evidence.ranges, suspects, likely, floor, only_suspects, scatter
     ).run()
     spans = search.spans
     if not spans:  # several nights prove it together, and these two builds have not yet
@@ -136,6 +134,15 @@ def _first_night(timeline: Timeline, move: Move, span: Span, search: Search | No
     return next((i for i in range(move.start + 1, move.end) if timeline.builds[i] in later), move.end)
 
 
+def _last_good(timeline: Timeline, move: Move, span: Span, search: Search | None, first: int) -> int:
+    """Returns the night before the first, or an earlier one where nights' builds lie within a range."""
+    builds = (
+        [commit.build for commit in search.commits] if search and span.conclusion and not span.merge else []
+    )
+    within = builds[builds.index(span.old.build) + 1 :] if span.old.build in builds else []
+    return next((i for i in range(first - 1, move.start, -1) if timeline.builds[i] not in within), move.start)
+
+
 def _finding(timeline: Timeline, move: Move, span: Span, search: Search | None) -> Finding:
     index, trial = _first_night(timeline, move, span, search), span.trial
     what = "pairs of runs, the last good build against the new one"
@@ -150,7 +157,7 @@ def _finding(timeline: Timeline, move: Move, span: Span, search: Search | None) 
     finding = Finding(
         "regression" if trial.size > 0 else "improvement",
         timeline.nights[index],
-        timeline.nights[index - 1] if index else None,
+        timeline.nights[good] if (good := _last_good(timeline, move, span, search, index)) >= 0 else None,
         f"{len(trial.differences) or trial.change.pairs or 'Several'} {what}",
         cause="code",
         changed=timeline.changes(index) | {"build": (span.old.commit, span.new.commit)},
@@ -163,6 +170,7 @@ def _finding(timeline: Timeline, move: Move, span: Span, search: Search | None) 
         if search
         else unsearched,
         change=trial.change,
+        provisional=not trial.direction,
     )
     return with_acceptance(with_stored_ending(finding, timeline.evidence), timeline.evidence)
 

@@ -9,7 +9,7 @@ from gpubench_ops.analysis.screen import looks_changed
 from gpubench_ops.analysis.verdict.findings import Answer, Request, Suspect
 from gpubench_ops.analysis.verdict.moves import PATIENCE, Code
 from gpubench_ops.analysis.verdict.timeline import machine_fields
-from gpubench_ops.analysis.verdict.trials import Trial
+from gpubench_ops.analysis.verdict.trials import UNCHANGED, Trial
 from gpubench_ops.analysis.verdict.unchecked import against_the_baseline
 from gpubench_ops.records import Purpose
 from gpubench_ops.records.control import Expectation, Outlook
@@ -52,6 +52,11 @@ def open_checks(code: Code, *, mending: bool) -> Answer:
     if (doubt := code.doubt) and (doubt.trial.direction > 0 or mending):
         answer.requests += filter(None, [doubt.request])
         answer.suspect = _suspect(code, doubt.index, doubt.trial)
+    for move in code.moves:
+        if not move.trial.direction and move.end >= timeline.last - PATIENCE:
+            unproven = trials.of(move.trial.old, move.trial.new, timeline.machine_now)
+            is_open = unproven.is_open(abs(move.trial.size), abs(move.trial.size), UNCHANGED)
+            answer.requests += [Request("check", unproven.old, unproven.new)] * is_open
     if not (reference and tonight) or timeline.machine_now != timeline.machines[-1]:
         return answer
     links = [(old, new) for index, old, new in code.gaps if index >= timeline.last - PATIENCE]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import dropwhile
 from typing import NamedTuple
 
 from gpubench_ops.analysis.scale import percent_change
@@ -70,6 +71,7 @@ class Endings:
     losses: list[Shortfall] = field(default_factory=list)
     requests: list[Request] = field(default_factory=list)
     lifted: list[Lift] = field(default_factory=list)
+    _steps: list[tuple[Span, float]] = field(default_factory=list)  # the code's, and what machines lifted
     _followed: int = 0  # the last night whose machine has been asked
 
     @property
@@ -81,6 +83,7 @@ class Endings:
         return [loss for loss in self.standing if not loss.finding.acceptance]
 
     def add(self, span: Span, finding: Finding) -> Shortfall:
+        self._steps.append((span, span.trial.size))
         self.losses.append(Shortfall(span, finding, self.standing, span.trial))
         return self.losses[-1]
 
@@ -99,6 +102,7 @@ class Endings:
                     ):
                         how = f"by {_upgrade(timeline.changes(index))}, where the commit costs nothing"
                         self._end([loss], index, "fixed", how)
+                        self._steps.append((loss.span, -loss.cost.size))
                         self.lifted.append(
                             Lift(timeline.index(loss.finding.first_bad.night), index, loss.cost)
                         )
@@ -113,6 +117,7 @@ class Endings:
     def follow_rise(self, rise: Rise, *, ask: bool) -> None:
         """Works out which regressions a gain has ended. Only the latest gain is worth more pairs."""
         before, is_open, untold, wanted = self.standing, bool(self.open), list[Shortfall](), list[Request]()
+        self._steps.append((rise.span, rise.span.trial.size))
         for loss in before:
             try:
                 untold += [loss] * (not self._asks_the_culprit(loss, rise))
@@ -179,10 +184,16 @@ class Endings:
         if not is_back and accepted and untold:
             oldest = min(first, accepted[0], key=self.losses.index)
             is_back = self._is_gone(timeline.trials.of(oldest.span.old.build, build), smallest)
-        if is_back:
+        if is_back and (trial.machine == first.span.trial.machine or self._adds_up(first, smallest, since)):
             how = f"with {_name(rise.span)}: it is at its baseline again, but the cause was not shown to be fixed"
             self._end([loss for loss in untold if not loss.finding.acceptance], rise.first, "recovered", how)
         return trial
+
+    def _adds_up(self, first: Shortfall, smallest: Shortfall, accepted: Sequence[Trial]) -> bool:
+        """Tells whether the steps since a loss cancel. A new machine may have slowed the baseline build itself."""
+        since = list(dropwhile(lambda step: step[0] is not first.span, self._steps))
+        left = sum(size for _, size in since) - sum(one.size for one in accepted)
+        return left < max(_size(smallest) / 2, 3 * math.hypot(*(span.trial.error for span, _ in since)))
 
     def _is_gone(self, trial: Trial, loss: Shortfall, accepted: Sequence[Trial] = ()) -> bool | None:
         """Says whether two builds differ by no more than these accepted steps. None if they cannot be measured."""

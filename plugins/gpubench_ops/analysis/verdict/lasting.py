@@ -1,17 +1,40 @@
 """Tells a small step, which the builds after it share, from one build that differs for no reason."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from gpubench_ops.analysis.scatter import LARGEST, Level
+from gpubench_ops.analysis.scatter import LARGEST, Level, Scatter
 from gpubench_ops.analysis.verdict.findings import Request
 from gpubench_ops.analysis.verdict.moves import PATIENCE, Code, Doubt, level_of
 from gpubench_ops.analysis.verdict.timeline import Timeline
-from gpubench_ops.analysis.verdict.trials import Trial
+from gpubench_ops.analysis.verdict.trials import Trial, Trials
 
 # All are tuned, on benchmarks/simulated_lab.py.
 BELIEVED = 6  # the log odds of a step against scatter
 _DOUBTFUL = (-1, 2)  # and those from which more builds are run: until a series has shown scatter, and after
 _MOST_PROBES, _PROBE_PAIRS = 16, 6  # builds, and pairs of each
+
+
+class Weighed(NamedTuple):
+    odds: float  # the log odds of a step against scatter
+    probe: Request | None  # the pairs that would tell most
+
+
+def weigh(
+    trials: Trials, trial: Trial, builds: Iterable[str | None], scatter: Scatter, *, searched: bool = False
+) -> Weighed | None:
+    """Weighs a proven difference by these builds, which are in order and include its new one.
+
+    The pairs of a search count only where the difference was `searched` out itself.
+    """
+    own = {b: trials.of(trial.old, b, trial.machine) for b in builds if b and b != trial.old}
+    levels = {build: level for build, one in own.items() if (level := level_of(one, searched))}
+    if trial.new not in levels:
+        return None
+    measured = [trial.old, *levels]
+    odds, first = scatter.step_odds([Level(0), *levels.values()], measured.index(trial.new), trial.direction)
+    probe = _probe(own, measured[first])
+    return Weighed(odds, probe._replace(aim="search") if probe and searched else probe)
 
 
 def is_believed(code: Code, index: int, trial: Trial) -> bool:
@@ -26,17 +49,13 @@ def is_believed(code: Code, index: int, trial: Trial) -> bool:
         *([commit.build for commit in commits] if commits else nightly),
         *_alike_after(timeline, index, trial),
     ]
-    trials = {b: timeline.trials.of(trial.old, b, trial.machine) for b in builds if b and b != trial.old}
-    levels = {build: level for build, own in trials.items() if (level := level_of(own))}
-    if trial.new not in levels:
+    if not (found := weigh(timeline.trials, trial, builds, code.scatter(index, without=trial.old))):
         return False
-    measured, scatter = [trial.old, *levels], code.scatter(index, without=trial.old)
-    odds, first = scatter.step_odds([Level(0), *levels.values()], measured.index(trial.new), trial.direction)
     is_followed = code.doubt and code.doubt.index >= index - PATIENCE
-    if _DOUBTFUL[bool(code.scatter(index).spread)] < odds < BELIEVED and not is_followed:
-        probe = _probe(trials, measured[first]) if trial.machine == timeline.machine_now else None
+    if _DOUBTFUL[bool(code.scatter(index).spread)] < found.odds < BELIEVED and not is_followed:
+        probe = found.probe if trial.machine == timeline.machine_now else None
         code.doubt = Doubt(index, trial, Request("list", trial.old, trial.new) if commits is None else probe)
-    return odds >= BELIEVED
+    return found.odds >= BELIEVED
 
 
 def _probe(trials: dict[str, Trial], first: str) -> Request | None:

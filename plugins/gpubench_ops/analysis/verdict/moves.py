@@ -75,11 +75,13 @@ class Code:
 
 
 @lru_cache(maxsize=1024)
-def level_of(trial: Trial) -> Level | None:
-    """Leaves out the pairs of a search, which would otherwise change what it set out from."""
+def level_of(trial: Trial, searched: bool = False) -> Level | None:
+    """Leaves out the pairs of a search, unless asked, since they would change what it set out from."""
     whole = (pair for pair in trial.pairs if None not in (pair.old.value, pair.new.value))
     own = [
-        d for d, pair in zip(trial.differences, whole, strict=True) if pair.purpose is not Purpose.BISECTION
+        d
+        for d, pair in zip(trial.differences, whole, strict=True)
+        if searched or pair.purpose is not Purpose.BISECTION
     ]
     if not own:
         return None

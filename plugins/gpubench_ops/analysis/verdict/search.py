@@ -6,15 +6,20 @@ from functools import lru_cache
 from itertools import pairwise
 
 from gpubench_ops.analysis.bisection import CommitMark, Probe, next_step
-from gpubench_ops.analysis.scatter import LARGEST
+from gpubench_ops.analysis.scatter import LARGEST, Scatter
 from gpubench_ops.analysis.verdict.evidence import Commit, Ranges, branch_of, brought_in
 from gpubench_ops.analysis.verdict.findings import Request
+from gpubench_ops.analysis.verdict.lasting import BELIEVED, weigh
 from gpubench_ops.analysis.verdict.trials import UNCHANGED, Trial, Trials
 from gpubench_ops.records.bisection import Bisection, BisectionStep
 
 # A probe's log odds and fewest pairs. A wrong turn costs only time, since the proof would fail, so the first round
 # is hasty. Each later one goes over the same pairs again, and asks for more.
 _ROUNDS = ((3, 1), (6, 3), (10, 6))
+MOST_OF_IT = (
+    0.6  # the share of a step that its commit must have, where builds may differ by as much for no reason
+)
+_ALWAYS_SOUGHT = 0.045  # in the rest of a range, however little is known of the builds' scatter
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,7 @@ class Search:
 
     Its spans follow from the proofs alone. `suspects` and `likely` only choose what is measured first: commits
     that may be culprits, and builds on either side of where the change seems to lie. A difference under `floor` is
-    no step. With `only_suspects`, nothing else is measured.
+    a step only if the builds around it bear it out against `scatter`. With `only_suspects`, nothing else is measured.
     """
 
     commits: Sequence[Commit]
@@ -77,6 +82,7 @@ class Search:
     likely: Sequence[str] = ()
     floor: float = 0
     only_suspects: bool = False
+    scatter: Scatter = field(default_factory=Scatter)
     spans: list[Span] = field(default_factory=list)
     request: Request | None = None
     _branches: list["Search"] = field(default_factory=list)
@@ -94,7 +100,7 @@ class Search:
             if old < new and self._differ(trial := self._trial(old, new)):
                 found.append((new, self._narrow(old, new, trial)))
             elif old < new and not self.only_suspects:
-                self._ask_while_open(trial, 0, UNCHANGED)
+                found += [(new, span) for span in self._small_steps(old, new, trial)]
         self.spans = [span for _, span in sorted(found, key=lambda one: one[0])]
         return self
 
@@ -148,9 +154,28 @@ class Search:
         )
         if abs(size) > LARGEST or not self.floor:
             return True
-        if (mark := self._mark(wider, size, *_ROUNDS[0])) is None:
+        if (mark := self._mark(wider, size, *_ROUNDS[1])) is None:
             self.request = self.request or Request("search", wider.old, wider.new)
         return mark in ("bad", "skip")
+
+    def _small_steps(self, old: int, new: int, whole: Trial) -> list[Span]:
+        """Searches what is left of a range, if it differs by less than two builds alone could vouch for."""
+        if (
+            self._ask_while_open(whole, 0, UNCHANGED)
+            or not whole.direction
+            or abs(whole.size) < self.floor / 2
+        ):
+            return []
+        commits = self.commits[old : new + 1]
+        found = weigh(self.trials, whole, (commit.build for commit in commits), self.scatter, searched=True)
+        if not found or found.odds < BELIEVED:
+            self.request = self.request or (found.probe if found and found.odds > 0 else None)
+            return []
+        floor = MOST_OF_IT * abs(whole.size)
+        inner = replace(self, commits=commits, floor=floor, spans=[], request=None, _branches=[]).run()
+        self._branches.append(inner)
+        self.request = self.request or inner.request
+        return inner.spans
 
     def _within(self, old: int, new: int) -> list[Span]:
         """Returns two neighbours as a span, or for a merge the spans of the branch that it merges."""
@@ -176,8 +201,8 @@ class Search:
 
     def _ask_while_open(self, trial: Trial, size: float, bound: float) -> bool:
         """Asks for pairs until the builds are proven to differ, or do not by half of `size`. Says if it asked."""
-        loss = max(trial.sought, abs(size) / 2 if size else 1.5 * self.floor)
-        if is_open := trial.is_open(loss, loss if size < 0 else 2 * loss, bound):
+        loss = max(trial.sought, abs(size) / 2 if size else min(1.5 * self.floor, _ALWAYS_SOUGHT))
+        if is_open := trial.is_open(loss, 2 * loss if size > 0 else loss, bound):
             self.request = self.request or Request("search", trial.old, trial.new, trial.lacking(loss, bound))
         return is_open
 

@@ -39,6 +39,9 @@ _SOUGHT_DEVIATIONS = 1.4
 # twenty, and a larger one hardly ever.
 UNCHANGED = 3
 _PROVING_DEVIATIONS = 5.0  # standard errors, fewer than which prove no change
+# Where there is no time for a proof, a change of this many standard errors is told as provisional. Until a series
+# has shown its noise, one of its pairs is taken to be that of a noisy GPU.
+_PLAIN_ERRORS, _HIGH_NOISE, _KNOWN_FREEDOM = 7, 0.05, 4
 
 
 def way_of_failing(status: str | None) -> str | None:
@@ -119,6 +122,17 @@ class Trial:
             values = tuple((pair.old.value, pair.new.value) for pair in self.pairs[:MOST_PAIRS])
             decision = _first_decision(values, self.metric, self.noise)
         return decision if decision * self.size >= self.min_change / 2 else 0
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether every pair shows one large change, though they are too few to prove it."""
+        count, known = len(self.differences), self.noise.degrees_of_freedom
+        if count < 2 or abs(self.size) <= LARGEST or min(one / self.size for one in self.differences) < 2 / 3:
+            return False
+        doubt = max(1 - known / _KNOWN_FREEDOM, 0)
+        squares = (count - 1) * statistics.variance(self.differences) + known * self.noise.deviation**2
+        variance = (squares + doubt * _HIGH_NOISE**2) / (count - 1 + known + doubt)
+        return count * self.size**2 >= _PLAIN_ERRORS**2 * variance
 
     @cached_property
     def is_spent(self) -> bool:

@@ -89,7 +89,7 @@ class OneSeries:
             self.night()
         return self.verdict
 
-    def night(self, *, investigate=True):
+    def night(self, *, investigate=True, most_pairs=MOST_NIGHTLY_PAIRS):
         self._tonight = self.rng.lognormvariate(0, self._noise["night"])
         build, outlook = self.commits[-1].build, self.verdict.outlook
         night, control, first = (
@@ -101,7 +101,7 @@ class OneSeries:
             stays = outlook.machine.get("driver", self.driver) == self.driver
             control = (stays and outlook.control) or next(iter(outlook.candidates), None)
         differences = []
-        while control and control != build and len(differences) < MOST_NIGHTLY_PAIRS:
+        while control and control != build and len(differences) < most_pairs:
             pair, expected = self._pair(night, Purpose.NIGHTLY, control, build), outlook.expectation
             if not (pair.old.value and pair.new.value):
                 break
@@ -119,6 +119,10 @@ class OneSeries:
             self._serve(night, requests[0])
             self._judge()
         return self.verdict
+
+    def pair_with_parent(self, name):
+        for _ in range(4):
+            self._pair(self._nights[-1].night, Purpose.BISECTION, f"c{int(name[1:]) - 1}", name)
 
     def exclude(self, index):
         """Takes away one night's own results."""

@@ -339,3 +339,63 @@ def test_a_crash_by_chance_on_a_drivers_night_does_not_take_the_blame_for_the_ne
     culprit = series.push(fails=Status.CRASHED)
     (found,) = series.night().findings
     assert (found.cause, found.culprit, found.builds) == ("code", culprit, (build, culprit))
+
+
+def night_of_two_pairs(series, factor=1.0):
+    series.push(factor)
+    return series.night(investigate=False, most_pairs=2)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_each_large_loss_is_told_as_provisional_where_a_night_has_time_for_two_pairs(seed):
+    series = OneSeries(seed)
+    for factor in (1, 1, 1, 1, 0.8, 0.7, 1.4, 0.85):
+        verdict = night_of_two_pairs(series, factor)
+    assert [found.change.change_pct for found in verdict.findings] == pytest.approx([-20, -30, -15], abs=3)
+    assert {(f.cause, f.provisional, f.verified) for f in verdict.findings} == {("code", True, False)}
+    assert not series.evidence().steps
+    assert {(found.provisional, found.verified) for found in series.quiet(1).findings} == {(False, True)}
+
+
+def test_a_provisional_loss_that_more_pairs_do_not_show_is_taken_back(series):
+    series.speeds[build := series.push()] *= 0.8
+    assert series.night(investigate=False, most_pairs=2).findings
+    series.speeds[build] /= 0.8
+    assert series.quiet(2).findings == []
+
+
+def test_two_pairs_of_a_noisy_young_series_raise_nothing():
+    lives = (OneSeries(seed, process=0.06) for seed in range(40))
+    assert not [found for series in lives for _ in range(5) for found in night_of_two_pairs(series).findings]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_small_loss_beside_a_large_one_is_found_on_a_young_series(seed):
+    series = OneSeries(seed)
+    series.quiet(2)
+    factors = [1, 1, 0.945, 1, 1, 1, 0.7, 1]
+    names = [series.push(factor) for factor in factors]
+    assert blamed(series.night()) == [names[2], names[6]]
+
+
+def test_naming_one_of_two_commits_leaves_the_other_loss_in_sight(series):
+    _, second = among_eight(series, 0.7, 0.7)
+    series.night(investigate=False)
+    series.pair_with_parent(second)
+    findings = judge(series.evidence()).findings
+    assert [(found.culprit, round(found.change.change_pct, -1)) for found in findings] == [
+        (None, -30),
+        (second, -30),
+    ]
+
+
+def test_a_baseline_build_that_a_new_driver_slows_does_not_end_a_loss(series):
+    old = list(series.speeds)
+    culprit = series.push(0.8)
+    series.rewritten = {culprit}
+    series.quiet(2)
+    series.driver = "2"
+    series.speeds |= {build: 0.85 * series.speeds[build] for build in (*old, culprit)}
+    series.quiet(2)
+    series.fix(culprit, 0.87)
+    assert blamed(series.quiet(2)) == [culprit]

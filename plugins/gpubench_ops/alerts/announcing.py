@@ -9,6 +9,7 @@ from sqlalchemy import func, or_, select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.alerts import wording
+from gpubench_ops.alerts.caveats import read_caveats
 from gpubench_ops.alerts.lifecycle import (
     ACCEPTED,
     ACKNOWLEDGED,
@@ -187,4 +188,5 @@ def digest(session: Session, host: str, night: date) -> str:
         if a.kind != "improvement" and any(m.host == host for m in a.members)
     ]
     jobs = ", ".join(f"{counts[name]} {name}" for name in ("ok", "failed", "deferred"))
-    return f"[gpubench] {host}, {night}: {jobs}; {len(alerts)} open alert{'s' * (len(alerts) != 1)}"
+    said = f"[gpubench] {host}, {night}: {jobs}; {len(alerts)} open alert{'s' * (len(alerts) != 1)}"
+    return "; ".join(filter(None, [said, read_caveats(session).said()]))

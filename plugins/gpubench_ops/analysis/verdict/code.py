@@ -91,7 +91,10 @@ def _move_to(code: Code, index: int, olds: Sequence[str]) -> Move | None:
         one if one.direction and is_believed(code, index, one) else _by_its_culprits(one, timeline)
         for one in trials
     )
-    if not (trial := next(filter(None, chain(proven, (one for one in trials if one.is_plain))), None)):
+    # A new machine may slow some processes, and two of them can fall on one side by chance.
+    fewest = FEWEST_PAIRS if len(set(timeline.machines[max(index - FEWEST_PAIRS, 0) : index + 1])) > 1 else 0
+    plain = (one for one in trials if one.is_plain and len(one.differences) >= fewest)
+    if not (trial := next(filter(None, chain(proven, plain)), None)):
         return None
     start = code.positions[trial.old]
     return Move(start, _onset(timeline, start, index, trial), index, trial, _is_new(code, index, trial))

@@ -54,7 +54,7 @@ def find_commits(code: Code) -> Commits:
         for span, finding in found:
             if finding.kind == "regression":
                 losses.append(endings.add(span, finding))
-            elif not mending and not endings.open:
+            elif not (mending or endings.open or finding.provisional):
                 gains.append(finding)
             if finding.kind == "improvement":
                 rise = Rise(span, timeline.index(finding.first_bad.night), move.end, span is found[-1][0])

@@ -34,7 +34,7 @@ _PLAIN = 6  # standard deviations of a night, from which a step needs no more th
 _RECENT_POINTS = 8  # for which the night of an upgrade is tested as the start of a step, and that end a creep
 _UPGRADE_ALPHA, _STEP_ALPHA = 2e-4, 1e-3
 _LEVEL_POINTS = 20
-_SUSPECT_SCORE, _THOROUGH_SCORE = 2.5, 2.0
+_SUSPECT_SCORE, _THOROUGH_SCORE, _ALONE_SCORE = 2.5, 2.0, 4.0
 # A young series may have been steady by chance, so until it has this many points it is taken for a noisy one.
 _YOUNG_POINTS, _YOUNG_NOISE = 11, 0.02
 
@@ -189,7 +189,8 @@ class Reading:
         history, end = self.history, shift.first
         for first in history.upgrades.intersection(range(max(self.start, end - LATER_POINTS) + 1, end)):
             least = min(history.values[first:end]) - history.level(self.start, first)
-            if shift.size > least > max(_SUSPECT_SCORE * history.noise(first), _PLAIN * history.min_change):
+            score = max(_ALONE_SCORE / math.sqrt(end - first), _SUSPECT_SCORE)
+            if shift.size > least > max(score * history.noise(first), _PLAIN * history.min_change):
                 self._add(self._shift(first, end - 1))
                 return replace(
                     self._shift(end, shift.found), basis=shift.basis, provisional=shift.provisional

@@ -96,11 +96,18 @@ class Search:
         for index, commit in enumerate(self.commits):
             if index and any(commit.reverts(span.new) for _, span in found):
                 self._ask_while_open(self._trial(index - 1, index), 0, UNCHANGED)
+        unmeasured = []
         for old, new in zip(ends[::2], ends[1::2], strict=True):
             if old < new and self._differ(trial := self._trial(old, new)):
                 found.append((new, self._narrow(old, new, trial)))
             elif old < new and not self.only_suspects:
-                found += [(new, span) for span in self._small_steps(old, new, trial)]
+                if self._ask_while_open(trial, 0, UNCHANGED):
+                    unmeasured += [old, new]
+                else:
+                    found += [(new, span) for span in self._small_steps(old, new, trial)]
+        if found and unmeasured:
+            explained = sum(span.trial.size for _, span in found)
+            found += self._unexplained(unmeasured[0], unmeasured[-1], explained)
         self.spans = [span for _, span in sorted(found, key=lambda one: one[0])]
         return self
 
@@ -158,13 +165,15 @@ class Search:
             self.request = self.request or Request("search", wider.old, wider.new)
         return mark in ("bad", "skip")
 
+    def _unexplained(self, old: int, new: int, explained: float) -> list[tuple[int, Span]]:
+        """Keeps a large loss that the culprits so far do not account for in sight, until its own pairs have run."""
+        rest, ends = self._trial(0, -1).less(explained), (self.commits[old], self.commits[new])
+        rest = replace(rest, old=ends[0].build, new=ends[1].build)
+        return [(new, Span(*ends, rest, searching=True))] * (rest.is_plain and rest.size > 0)
+
     def _small_steps(self, old: int, new: int, whole: Trial) -> list[Span]:
         """Searches what is left of a range, if it differs by less than two builds alone could vouch for."""
-        if (
-            self._ask_while_open(whole, 0, UNCHANGED)
-            or not whole.direction
-            or abs(whole.size) < self.floor / 2
-        ):
+        if not whole.direction or abs(whole.size) < self.floor / 2:
             return []
         commits = self.commits[old : new + 1]
         found = weigh(self.trials, whole, (commit.build for commit in commits), self.scatter, searched=True)

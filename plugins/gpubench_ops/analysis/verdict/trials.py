@@ -8,7 +8,7 @@ import statistics
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from gpubench_ops.analysis.change import ALPHA, change_between
@@ -133,6 +133,14 @@ class Trial:
         squares = (count - 1) * statistics.variance(self.differences) + known * self.noise.deviation**2
         variance = (squares + doubt * _HIGH_NOISE**2) / (count - 1 + known + doubt)
         return count * self.size**2 >= _PLAIN_ERRORS**2 * variance
+
+    def less(self, size: float) -> "Trial":
+        """Returns its pairs as if the old build had had this much of the change already."""
+        factor = math.exp(worse_sign(self.metric.better) * size)
+        pairs = (
+            p._replace(old=p.old._replace(value=p.old.value and p.old.value * factor)) for p in self.pairs
+        )
+        return replace(self, pairs=tuple(pairs), step=None)
 
     @cached_property
     def is_spent(self) -> bool:

@@ -4,21 +4,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gpubench_ops.analysis.scale import worse_sign
 from gpubench_ops.analysis.verdict.moves import PATIENCE, Code
 from gpubench_ops.analysis.verdict.trials import Trial
-from gpubench_ops.records.history import BuildPair
-
-
-def _scaled(trial: Trial, factor: float) -> tuple[BuildPair, ...]:
-    """Returns a trial's pairs as if its old build had been so many times as large."""
-    return tuple(
-        p._replace(old=p.old._replace(value=p.old.value and p.old.value * factor)) for p in trial.pairs
-    )
-
-
-def _factor(trial: Trial) -> float:
-    return math.exp(worse_sign(trial.metric.better) * trial.size)
 
 
 def against_the_baseline(code: Code, index: int) -> Trial | None:
@@ -27,9 +14,7 @@ def against_the_baseline(code: Code, index: int) -> Trial | None:
     if not (own and own.differences) or code.positions.get(own.old, index) >= code.floor:
         return own if own and own.differences else None
     link = code.timeline.trials.of(own.old, code.baseline or "", own.machine)
-    return (
-        replace(own, old=link.new, pairs=_scaled(own, _factor(link)), step=None) if link.differences else None
-    )
+    return replace(own.less(link.size), old=link.new) if link.differences else None
 
 
 def with_later_nights(code: Code, index: int) -> Iterator[Trial]:
@@ -45,5 +30,5 @@ def with_later_nights(code: Code, index: int) -> Iterator[Trial]:
             is_further = (own.size - first.size) * math.copysign(1, first.size) > 2 * first.sought
             if own.size / first.size < 0.5 or (is_further and len(first.differences) < 2):
                 return
-            pairs = _scaled(own, _factor(own) / _factor(first)) if is_further else own.pairs
+            pairs = own.less(own.size - first.size).pairs if is_further else own.pairs
             yield (pooled := replace(pooled, pairs=pooled.pairs + pairs, step=None))

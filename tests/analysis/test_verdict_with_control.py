@@ -383,10 +383,10 @@ def test_naming_one_of_two_commits_leaves_the_other_loss_in_sight(series):
     series.night(investigate=False)
     series.pair_with_parent(second)
     findings = judge(series.evidence()).findings
-    assert [(found.culprit, round(found.change.change_pct, -1)) for found in findings] == [
-        (None, -30),
-        (second, -30),
-    ]
+    assert {found.culprit: round(found.change.change_pct, -1) for found in findings} == {
+        None: -30,
+        second: -30,
+    }
 
 
 def test_a_baseline_build_that_a_new_driver_slows_does_not_end_a_loss(series):

@@ -20,6 +20,7 @@ _USUAL = np.log([0.6, 0.2, 0.17, 0.03])
 _MOST_LEARNT = 6
 _SHOWN = 1  # log odds; tuned, on benchmarks/simulated_lab.py
 _USUAL_STEP = 0.05  # the spread of the prior on a step's size
+_HIDDEN_STEP = math.log(0.01)  # the chance that a build which is taken for harmless is a step
 # No spread explains so large a difference.
 LARGEST = 0.08
 
@@ -47,6 +48,21 @@ def _fitted(levels: tuple[Level, ...]) -> tuple[Floats, Floats, Floats]:
     return (scale - misfit) / 2, centres, 1 / total
 
 
+@lru_cache(maxsize=1024)
+def _steps(levels: tuple[Level, ...]) -> tuple[Floats, Floats]:
+    """Returns the log likelihood of a step, and its size, for each build that may be its first and each spread."""
+    fits = np.array([(_fit(levels[:first]), _fit(levels[first:])) for first in range(1, len(levels))])
+    (before, old, old_doubt), (after, new, new_doubt) = fits.transpose(1, 2, 0, 3)
+    return before + after + _size_density(new - old, old_doubt + new_doubt), new - old
+
+
+@lru_cache(maxsize=1024)
+def _taught(levels: tuple[Level, ...]) -> Floats:
+    """Returns the log likelihood of each spread. The builds may hold a step that is not proven yet."""
+    taught: Floats = np.logaddexp(_fit(levels)[0], np.logaddexp.reduce(_steps(levels)[0]) + _HIDDEN_STEP)
+    return taught
+
+
 def _size_density(size: Floats, doubt: Floats) -> Floats:
     """Returns the log density of a step's measured size, given its sign. The prior widens for a large one."""
     spread = np.maximum(_USUAL_STEP, np.abs(size)) ** 2 + doubt
@@ -61,8 +77,8 @@ class Scatter(NamedTuple):
 
     @classmethod
     def of(cls, groups: Iterable[Sequence[Level]]) -> "Scatter":
-        """Each group holds builds that share a level."""
-        learnt = sum((_fit(group)[0] for group in groups if len(group) > 1), np.zeros(len(_SPREADS)))
+        """Each group holds builds in order, against one control."""
+        learnt = sum((_taught(tuple(group)) for group in groups if len(group) > 1), np.zeros(len(_SPREADS)))
         return cls(_USUAL + np.maximum(learnt - learnt.max(), -_MOST_LEARNT))
 
     @property
@@ -85,13 +101,11 @@ class Scatter(NamedTuple):
         step = np.logaddexp.reduce(self.weights + _size_density(sizes, variance), axis=1)
         return float(sizes[step - none >= odds].min(initial=LARGEST))
 
-    def step_odds(self, levels: Sequence[Level], latest: int, sign: int) -> tuple[float, int]:
+    def step_odds(self, levels: Sequence[Level], latest: int, sign: float) -> tuple[float, int]:
         """Returns the log odds of a step of this sign at some build up to `latest`, and the likeliest such build."""
         none = np.logaddexp.reduce(self.weights + _fit(levels)[0])
-        odds = []
-        for first in range(1, latest + 1):
-            (before, old, old_doubt), (after, new, new_doubt) = _fit(levels[:first]), _fit(levels[first:])
-            size = _size_density(new - old, old_doubt + new_doubt)
-            each = np.where(sign * (new - old) > 0, self.weights + before + after + size, -np.inf)
-            odds.append(np.logaddexp.reduce(each) - none)
+        likelihood, size = (each[:latest] for each in _steps(tuple(levels)))
+        odds = (
+            np.logaddexp.reduce(np.where(sign * size > 0, self.weights + likelihood, -np.inf), axis=1) - none
+        )
         return float(np.logaddexp.reduce(odds)) - math.log(latest), int(np.argmax(odds)) + 1

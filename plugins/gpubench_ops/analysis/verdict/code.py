@@ -93,7 +93,14 @@ def _move_to(code: Code, index: int, olds: Sequence[str]) -> Move | None:
     )
     # A new machine may slow some processes, and two of them can fall on one side by chance.
     fewest = FEWEST_PAIRS if len(set(timeline.machines[max(index - FEWEST_PAIRS, 0) : index + 1])) > 1 else 0
-    plain = (one for one in trials if one.is_plain and len(one.differences) >= fewest)
+    plain = (
+        one
+        for one in trials
+        if one.is_plain
+        and not one.direction
+        and len(one.differences) >= fewest
+        and is_believed(code, index, one)
+    )
     if not (trial := next(filter(None, chain(proven, plain)), None)):
         return None
     start = code.positions[trial.old]

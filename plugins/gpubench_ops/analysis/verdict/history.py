@@ -282,13 +282,13 @@ class Reading:
         return shift.basis == "creep" or (is_small and shift.first not in self.history.upgrades)
 
     def _is_taken_back(self, now: int) -> bool:
-        """Drops a provisional shift that the next night does not bear out, unless the machine has changed again."""
+        """Drops a provisional shift that the next night does not bear out, unless its cause has changed again."""
         shift, history = self.shifts[-1], self.history
         if not shift.provisional or shift.over is not None:
             return False
         if history.values[now] - shift.baseline > shift.size / 2:
             shift.provisional = shift.basis == "far worse" and now - shift.first + 1 < LATER_POINTS
-        elif not history.changed(now, now) - {"build"}:
+        elif not history.changed(now, now) & history.changed(shift.first, shift.first) - {"build"}:
             self.shifts.pop()
             self.start = shift.level_start
             for earlier in self.shifts:

@@ -23,7 +23,7 @@ class Weighed(NamedTuple):
 def weigh(
     trials: Trials, trial: Trial, builds: Iterable[str | None], scatter: Scatter, *, searched: bool = False
 ) -> Weighed | None:
-    """Weighs a proven difference by these builds, which are in order and include its new one.
+    """Weighs a difference by these builds, which are in order and include its new one.
 
     The pairs of a search count only where the difference was `searched` out itself.
     """
@@ -32,13 +32,13 @@ def weigh(
     if trial.new not in levels:
         return None
     measured = [trial.old, *levels]
-    odds, first = scatter.step_odds([Level(0), *levels.values()], measured.index(trial.new), trial.direction)
+    odds, first = scatter.step_odds([Level(0), *levels.values()], measured.index(trial.new), trial.size)
     probe = _probe(own, measured[first])
     return Weighed(odds, probe._replace(aim="search") if probe and searched else probe)
 
 
 def is_believed(code: Code, index: int, trial: Trial) -> bool:
-    """Tells whether a proven difference is a step, and notes a doubt if more builds could tell."""
+    """Tells whether a difference is a step, and notes a doubt if more builds could tell."""
     timeline = code.timeline
     commits = timeline.evidence.ranges.get((trial.old, trial.new))
     is_an_upgrade = commits == () and timeline.builds.count(trial.old) > 1  # no other builds will come

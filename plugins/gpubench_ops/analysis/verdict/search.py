@@ -169,7 +169,7 @@ class Search:
         """Keeps a large loss that the culprits so far do not account for in sight, until its own pairs have run."""
         rest, ends = self._trial(0, -1).less(explained), (self.commits[old], self.commits[new])
         rest = replace(rest, old=ends[0].build, new=ends[1].build)
-        return [(new, Span(*ends, rest, searching=True))] * (rest.is_plain and rest.size > 0)
+        return [(new, Span(*ends, rest, searching=True))] * (rest.is_plain and rest.size > LARGEST)
 
     def _small_steps(self, old: int, new: int, whole: Trial) -> list[Span]:
         """Searches what is left of a range, if it differs by less than two builds alone could vouch for."""

@@ -125,9 +125,13 @@ class Trial:
 
     @cached_property
     def is_plain(self) -> bool:
-        """Whether every pair shows one large change, though they are too few to prove it."""
+        """Whether every pair shows one clear change, though they are too few to prove it."""
         count, known = len(self.differences), self.noise.degrees_of_freedom
-        if count < 2 or abs(self.size) <= LARGEST or min(one / self.size for one in self.differences) < 2 / 3:
+        if (
+            count < 2
+            or abs(self.size) < self.sought
+            or min(one / self.size for one in self.differences) < 0.6
+        ):
             return False
         doubt = max(1 - known / _KNOWN_FREEDOM, 0)
         squares = (count - 1) * statistics.variance(self.differences) + known * self.noise.deviation**2

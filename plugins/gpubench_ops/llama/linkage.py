@@ -13,6 +13,7 @@ from gpubench_ops.llama.logs.loader import listed_libraries, unreadable_library
 from gpubench_ops.records.libraries import MISSING, UNREADABLE, libraries_field
 
 OWN_LIBRARIES = ("libllama", "libggml", "libmtmd")
+OWN_LIBRARY_GLOBS = " ".join(f'"$near"/{name}*.so*' for name in OWN_LIBRARIES)  # for a shell that sets $near
 LIBC = "libc.so.6"
 # They have to match the environment's loader, so none can be kept.
 _GLIBC = re.compile(r"ld-linux|ld64\.|lib(?:c|m|mvec|dl|rt|pthread|util|resolv|anl|nss_\w+)\.so")
@@ -36,7 +37,7 @@ report=$(folder=; echo "cwd $PWD"; while [ $# -gt 0 ]; do
   for file in "$folder"/libggml-*.so; do [ -f "$file" ] && [ -n "$loader" ] && list "$loader" "$file"; done
   for file in bench completion cli perplexity server; do echo "installed $folder/llama-$file"; done
   for near in "$folder" "$folder"/../lib*/ "$folder"/../lib/*-linux-gnu/ "$folder"/../lib/*-linux-gnu/llama; do
-    for file in "$near"/libllama*.so* "$near"/libggml*.so* "$near"/libmtmd*.so*; do echo "installed $file"; done
+    for file in {OWN_LIBRARY_GLOBS}; do echo "installed $file"; done
   done
 done)
 printf '%s\n' "$report"

@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from gpubench_ops.errors import InputError
@@ -53,18 +54,23 @@ def place_of(file: Path) -> tuple[str, str]:
     return os.path.realpath(file), model_name(file)
 
 
+@dataclass
 class Matching:
-    """Gives each file an entry, in `here`. The entries that are left over are in `gone`."""
+    """Each file's entry is in `here`, and the entries that are left over are in `gone`."""
 
-    def __init__(self, entries: Sequence[Entry], files: Sequence[Path], unreadable: Sequence[Path]) -> None:
-        self.here: dict[Path, Entry] = {}
-        self.gone = list(entries)
-        self._stamps = {file: _stamps(file) for file in files}
-        self._match_unchanged()
-        self._match_contents()
-        self._match_places([*files, *unreadable])
-        self._match_unread()
-        self._name_the_rest(files)
+    here: dict[Path, Entry]
+    gone: list[Entry]
+    _stamps: dict[Path, tuple[Stamp, ...]]
+
+    @classmethod
+    def of(cls, entries: Sequence[Entry], files: Sequence[Path], unreadable: Sequence[Path]) -> "Matching":
+        matching = cls({}, list(entries), {file: _stamps(file) for file in files})
+        matching._match_unchanged()
+        matching._match_contents()
+        matching._match_places([*files, *unreadable])
+        matching._match_unread()
+        matching._name_the_rest(files)
+        return matching
 
     def name_for_tonight(self, files: Sequence[Path]) -> list[Model]:
         """Returns these files as models, without remembering the names that it has to make up."""

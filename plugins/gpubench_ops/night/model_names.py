@@ -73,7 +73,7 @@ def as_it_is_now(host: str, folders: Sequence[Path], model: Model) -> Model:
 def _look(remembered: Sequence[Entry], folders: Sequence[Path]) -> tuple[HostModels, Matching]:
     found = find_models(folders)
     files = [model.path for model in found.models if model.path]
-    matching = Matching([entry.with_contents() for entry in remembered], files, found.unreadable)
+    matching = Matching.of([entry.with_contents() for entry in remembered], files, found.unreadable)
     readable = sorted((matching.here[file] for file in files), key=lambda entry: entry.name)
     tops = [Path(folder).expanduser().absolute() for folder in folders]
     # A model that another was moved over has been replaced on purpose, and its path would measure that other.

@@ -15,6 +15,7 @@ from gpubench_ops.llama.install import LlamaInstall
 from gpubench_ops.llama.kept.copies import Copy, find_copy, folder_for
 from gpubench_ops.llama.kept.libraries import keep_libraries
 from gpubench_ops.llama.kept.starting import Started, start
+from gpubench_ops.llama.linkage import OWN_LIBRARY_GLOBS
 from gpubench_ops.records import Status, new_id
 
 log = logging.getLogger(__name__)
@@ -22,18 +23,18 @@ log = logging.getLogger(__name__)
 _TIMEOUT_S = 120
 # Arguments: the target, then programs, `--`, and folders of libraries. Dynamic backends lie beside the real program.
 # Links are followed, since one that leads out of the copy would lead to the next upgrade.
-_COPY = """to=$1; shift
+_COPY = f"""to=$1; shift
 while [ "$1" != -- ]; do
-  real=$(readlink -f "$1") && cp "$real" "$to/${1##*/}" || exit
-  shift; set -- "$@" "${real%/*}"
+  real=$(readlink -f "$1") && cp "$real" "$to/${{1##*/}}" || exit
+  shift; set -- "$@" "${{real%/*}}"
 done
 shift
-for folder in "$@"; do
-  for file in "$folder"/libllama*.so* "$folder"/libggml*.so* "$folder"/libmtmd*.so*; do
-    [ -f "$file" ] && [ ! -e "$to/${file##*/}" ] || continue
+for near in "$@"; do
+  for file in {OWN_LIBRARY_GLOBS}; do
+    [ -f "$file" ] && [ ! -e "$to/${{file##*/}}" ] || continue
     real=$(readlink -f "$file") || exit
-    [ -e "$to/${real##*/}" ] || cp "$real" "$to/${real##*/}" || exit
-    [ -e "$to/${file##*/}" ] || ln -s "${real##*/}" "$to/${file##*/}" || exit
+    [ -e "$to/${{real##*/}}" ] || cp "$real" "$to/${{real##*/}}" || exit
+    [ -e "$to/${{file##*/}}" ] || ln -s "${{real##*/}}" "$to/${{file##*/}}" || exit
   done
 done"""
 

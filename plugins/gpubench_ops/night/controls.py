@@ -10,35 +10,20 @@ from gpubench_ops.errors import JobFailed
 from gpubench_ops.llama import kept
 from gpubench_ops.llama.build.source import revision_of
 from gpubench_ops.night.environments import Surveys
-from gpubench_ops.records import Job, Point, Status
+from gpubench_ops.records import Job, Point
 from gpubench_ops.records.commits import same_commit
 from gpubench_ops.records.control import Control, Outlook
 from gpubench_ops.runner.registry import all_suites, runs_a_build
 from gpubench_ops.warehouse.history import HISTORY_ID
 from gpubench_ops.warehouse.loading import series_identity, series_key
-from gpubench_ops.warehouse.tables.alerts import AlertMember, Watch
-from gpubench_ops.warehouse.tables.results import ResultRow, Series
+from gpubench_ops.warehouse.tables.alerts import Watch
+from gpubench_ops.warehouse.tables.results import Series
 
 _SAME_CASE = ("host", "gpu", "environment", "variant", "suite", "model")  # but for its settings
 
 
 def with_controls(session: Session, jobs: Sequence[Job], surveys: Surveys) -> list[Job]:
     return [job.replace(control=_control(job, _outlooks(session, job), surveys)) for job in jobs]
-
-
-def with_accepted_output(session: Session, jobs: Sequence[Job]) -> list[Job]:
-    """Holds a case whose changed output somebody has accepted to that output, in place of its reference."""
-    query = (
-        select(ResultRow.case, ResultRow.job_id)
-        .join(AlertMember, AlertMember.bad_result_id == ResultRow.id)
-        .where(AlertMember.acceptance_id.is_not(None), AlertMember.status == Status.WRONG_OUTPUT.value)
-        .where(AlertMember.resolved_date.is_(None), AlertMember.lapsed.is_(None))
-    )
-    accepted = dict(session.execute(query.order_by(ResultRow.night)).all())
-    return [
-        job.replace(references=[accepted[job.case], job.case]) if job.case in accepted else job
-        for job in jobs
-    ]
 
 
 def _outlooks(session: Session, job: Job) -> dict[Point, Outlook]:

@@ -7,6 +7,7 @@ from gpubench_ops.analysis.verdict.evidence import Evidence, brought_in
 from gpubench_ops.analysis.verdict.findings import Ending, Finding
 from gpubench_ops.analysis.verdict.trials import way_of_failing
 from gpubench_ops.records.commits import same_commit
+from gpubench_ops.records.good_output import acceptance_outgrown
 from gpubench_ops.records.history import Acceptance
 
 _MISDATED = timedelta(days=2)  # two releases may date a small step differently
@@ -73,6 +74,8 @@ def _lies_between(commit: str, ends: tuple[str, str], evidence: Evidence) -> boo
 
 def _is_beyond(accepted: Acceptance, finding: Finding, evidence: Evidence) -> bool:
     """Tells whether the finding is proven larger than all that the person's interval allowed."""
+    if finding.kind == "failure":  # an output that is not the accepted one either
+        return acceptance_outgrown(mark for one in evidence.processes for mark in one.marks) >= accepted.id
     change = finding.change
     if not (change and change.change_pct and accepted.change_pct) or finding.kind == "improvement":
         return False

@@ -20,7 +20,7 @@ from gpubench_ops.host.supervisor import Command, Finished
 from gpubench_ops.llama import kept
 from gpubench_ops.llama.build import git_mirror
 from gpubench_ops.llama.install import Program
-from gpubench_ops.night import environments, running
+from gpubench_ops.night import environments, running, spool
 from gpubench_ops.night.host_state import HostState
 from gpubench_ops.quality import gate
 from gpubench_ops.records import Fingerprint, Job, Purpose, Result, Revision, Run, Status, base
@@ -144,7 +144,8 @@ class Seams:
             (gate, "quarantine", lambda results: {}),
             (outbox, "send", self._send),
             # These only save time: nothing here has a secret, fills the disk or pauses the host.
-            (attempts, "without_secrets", lambda job: job),
+            (attempts, "concealed", lambda result, folder: result),
+            (spool, "concealed", lambda result, folder: result),
             (attempts, "_reserve_room", lambda folder: None),
             (running, "read_host_state", lambda host: _UNPAUSED),
             (kept, "has_copy", self._has_copy),

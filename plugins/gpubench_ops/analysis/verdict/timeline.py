@@ -12,6 +12,7 @@ from gpubench_ops.analysis.attribution import changed_fields, is_apart_from_the_
 from gpubench_ops.analysis.verdict.evidence import Changes, Evidence
 from gpubench_ops.analysis.verdict.trials import Trial, Trials
 from gpubench_ops.records import Purpose
+from gpubench_ops.records.hidden import may_be_equal
 from gpubench_ops.records.history import BuildPair, Night
 
 Fields = Mapping[str, str]
@@ -30,16 +31,22 @@ class _Machines:
     """Numbers the machines. A roll-back returns to an earlier number."""
 
     def __init__(self) -> None:
-        self.known: list[dict[str, str]] = [{}]
+        # Each one's fields. A hidden value has a spelling under each key that it was hashed with.
+        self.known: list[set[tuple[str, str]]] = [set()]
 
     def number(self, own: Fields, likely: int) -> int:
-        if own.items() <= self.known[likely].items():
+        if own.items() <= self.known[likely]:
             return likely
         for number in (likely, *range(len(self.known) - 1, -1, -1)):
-            if all(self.known[number].get(name, value) == value for name, value in own.items()):
-                self.known[number].update(own)
+            known = self.known[number]
+            others = (
+                (old, own[name]) for name, old in known if name in own and (name, own[name]) not in known
+            )
+            # A hash under another key is no change, but it is no sign of a roll-back either.
+            if all(number == likely and may_be_equal(*both) for both in others):
+                known.update(own.items())
                 return number
-        self.known.append({**self.known[likely], **own})
+        self.known.append({field for field in self.known[likely] if field[0] not in own} | own.items())
         return len(self.known) - 1
 
 

@@ -8,6 +8,7 @@ from sqlalchemy import or_, select, update
 from sqlalchemy.orm import Session, joinedload
 
 from gpubench_ops.alerts.absences import check_absences
+from gpubench_ops.alerts.budgets import covers
 from gpubench_ops.alerts.evidence import read_evidence
 from gpubench_ops.alerts.lifecycle import MUTED, OPEN, WITHDRAWN, judge_again, settle
 from gpubench_ops.alerts.recording import record
@@ -17,7 +18,6 @@ from gpubench_ops.analysis.verdict.limits import Limits
 from gpubench_ops.config.alert_settings import AlertSettings
 from gpubench_ops.records import Purpose, utc_now
 from gpubench_ops.records.history import Night
-from gpubench_ops.records.patterns import matches
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.evidence import (
     EVIDENCE_PURPOSES,
@@ -26,6 +26,7 @@ from gpubench_ops.warehouse.facts import add_steps
 from gpubench_ops.warehouse.history import HISTORY_ID
 from gpubench_ops.warehouse.moves import latest_move
 from gpubench_ops.warehouse.nights import night_before
+from gpubench_ops.warehouse.results import point_of
 from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember, Watch
 from gpubench_ops.warehouse.tables.results import MeasurementRow, ResultRow, Series
 
@@ -144,10 +145,7 @@ def _limits(series: Series, settings: AlertSettings) -> Limits:
     return [
         (budget.at_least, budget.at_most)
         for budget in settings.budgets
-        if budget.metric == series.metric
-        and matches(budget.environments, series.environment, series.environment_label)
-        and matches(budget.models, series.model)
-        and matches(budget.tests, series.test, series.test_label)
+        if covers(budget, (series.environment, series.environment_label), series.model, point_of(series))
     ]
 
 

@@ -1,17 +1,15 @@
 """Which cases a backfill, a baseline or a comparison measures."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 
 from gpubench_ops.config import Config
-from gpubench_ops.config.validation import suggestion
-from gpubench_ops.errors import InputError
 from gpubench_ops.llama.gguf.model_files import names_of
 from gpubench_ops.night.cases import Candidate, Catalogue, Selection, is_pinned, with_project
 from gpubench_ops.records import Job, Purpose, Record
 from gpubench_ops.records.patterns import matches
 from gpubench_ops.runner.registry import all_suites, runs_a_build
+from gpubench_ops.warehouse.narrowing import refuse_unmatched
 
 
 class Choice(Record):
@@ -33,12 +31,6 @@ class Chosen:
     jobs: list[Job]
     notes: list[str]
     problems: list[str]
-
-
-def _check_patterns(kind: str, patterns: Sequence[str], known: set[str]) -> None:
-    for pattern in patterns:
-        if not pattern.startswith("!") and not any(matches([pattern], name) for name in known):
-            raise InputError(f"no {kind} matches {pattern!r}; {suggestion(pattern, known)}")
 
 
 def in_baseline(config: Config, job: Job) -> Job | None:
@@ -82,9 +74,9 @@ def choose(
     build_if_possible: bool = False,
 ) -> Chosen:
     """With `build_if_possible`, an environment that has a source builds from it even with `build: false`."""
-    _check_patterns("host", choice.hosts, set(config.hosts))
+    refuse_unmatched(choice.hosts, set(config.hosts), "host")
     everywhere = [environment for name in config.hosts for environment in config.environments(name)]
-    _check_patterns("environment", choice.environments, {n for e in everywhere for n in (e.name, e.label)})
+    refuse_unmatched(choice.environments, {n for e in everywhere for n in (e.name, e.label)}, "environment")
     if choice.hosts and not matches(choice.hosts, host):
         return Chosen([], [], [])
     selection = Selection(choice.suites, choice.environments or ("*",))
@@ -93,7 +85,7 @@ def choose(
     notes = [f"Chosen by {choice}."] if str(choice) else []
     if choice.models:
         if candidates and len(config.hosts) == 1:  # else the model may be on another host
-            _check_patterns("model", choice.models, {n for c in candidates for n in names_of(c.job.model)})
+            refuse_unmatched(choice.models, {n for c in candidates for n in names_of(c.job.model)}, "model")
         wanted = [c for c in candidates if choice.suites or _is_nightly_build(c) or c.job.pinned]
         jobs = [c.job for c in wanted if matches(choice.models, *names_of(c.job.model))]
     elif not (jobs := [c.job for c in candidates if _counts_as_pinned(config, c)]):

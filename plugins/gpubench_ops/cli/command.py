@@ -57,7 +57,8 @@ class Context:
     def warehouse(self) -> "Warehouse":
         from gpubench_ops.warehouse import open_warehouse
 
-        return open_warehouse(self.optional_config.warehouse_url if self.optional_config else None)
+        config = self.optional_config
+        return open_warehouse(config.warehouse_url if config else None, config)
 
     def show(self, document: object, text: str) -> None:
         """Prints the one or the other. Progress goes through `logging`, to stderr."""

@@ -9,6 +9,7 @@ from gpubench_ops.records import LOAD_S, PEAK_VRAM_MIB, TOKENS_PER_S, Status
 from gpubench_ops.records.change import Observation, SeriesChange
 
 CRASH = Observation(None, failure=Status.CRASHED, reason="killed by SIGSEGV")
+WRONG = Observation(None, failure=Status.WRONG_OUTPUT)
 UNKNOWN = Observation(None, reason="no telemetry")
 HELD_BACK = Observation(None, reason="the GPU was busy", quarantined=True)
 
@@ -74,6 +75,7 @@ def test_many_rows_make_a_pass_no_harder():
         (HELD_BACK, HELD_BACK, "undecided"),
         (CRASH, CRASH, "undecided"),
         (100, CRASH, "fail"),
+        (WRONG, WRONG, "fail"),
         (CRASH, 100, "pass"),
     ],
 )

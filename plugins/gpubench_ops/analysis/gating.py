@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from gpubench_ops.analysis.paired import SAME_ALPHA
 from gpubench_ops.analysis.scale import worse_sign
-from gpubench_ops.records import Metric
+from gpubench_ops.records import Metric, Status
 from gpubench_ops.records.change import Change, Gate, Ruling, SeriesChange
 
 DEFAULT_TOLERANCE_PCT = 5.0
@@ -41,7 +41,7 @@ def gated(
 
     Somebody who states a tolerance accepts a loss up to it. Otherwise a proven loss fails, however small.
     """
-    if row.outcome == "newly failing":
+    if row.outcome == "newly failing" or row.new_basis.failure is Status.WRONG_OUTPUT:
         return row.replace(gate="fail")
     is_flaky = bool(row.new_basis.failures)
     if row.outcome == "not measured":
@@ -130,7 +130,7 @@ def gate_of(
     tolerance = asked_pct or DEFAULT_TOLERANCE_PCT
     failed = [
         *(
-            f"{row.name}: newly failing"
+            f"{row.name}: {row.new_basis.failure} on the new side"
             if row.loss_pct is None
             else f"{row.name} {row.metric}: {row.loss_pct:.1f}% worse"
             for row in rows

@@ -55,6 +55,7 @@ class Plan(Record):
     problems: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     budgets: tuple[Budget, ...] = ()
+    empty_suites: tuple[str, ...] = ()  # named for this night, and with no case, due or not
     started: datetime = Field(default_factory=utc_now)
     window_ends: datetime | None = None
 
@@ -105,6 +106,8 @@ def plan_night(
         follow_aliases(host, config.hosts[host].models, renamed)
     catalogue = Catalogue(config, host, night, purpose, Selection(suites=suites))
     candidates = catalogue.candidates()
+    empty = tuple(name for name in suites if all(one.job.suite != name for one in candidates))
+    catalogue.problems += [f"the suite {name} has no case on {host}" for name in empty]
     resting: list[Deferral] = []
     surveys = Surveys()
     if warehouse:
@@ -148,6 +151,7 @@ def plan_night(
         if state.refusal
         else (_TOO_LATE.format(started + window),) * bool(refusal),
         budgets=config.alerts.budgets,
+        empty_suites=empty,
         started=started,
         window_ends=started + window,
     )

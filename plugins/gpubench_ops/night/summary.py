@@ -45,6 +45,15 @@ class Summary:
     def red(self) -> bool:
         return bool(self.failures or self.missing)
 
+    @property
+    def incomplete(self) -> bool:
+        """Whether something that was asked for by name did not run. A night's jobs may wait for another night."""
+        results = final_results([stored.result for stored in self.results])
+        deferred = self.plan.purpose is not Purpose.NIGHTLY and any(
+            r.status is Status.DEFERRED for r in results
+        )
+        return deferred or bool(self.plan.empty_suites)
+
 
 def store_and_summarise(plan: Plan, warehouse: Warehouse, commands_run: Sequence[Result] = ()) -> Summary:
     """Loads the spool, and writes the report of a plan's results."""

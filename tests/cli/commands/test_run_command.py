@@ -10,7 +10,8 @@ from gpubench_ops.cli.main import main
 from gpubench_ops.records import Purpose
 from gpubench_ops.warehouse import open_warehouse
 from gpubench_ops.warehouse.results import read_results
-from tests import fake_llama
+from tests import fake_llama, made
+from tests.fake_machine import machine  # noqa: F401
 from tests.llama.gguf_models import write_model
 from tests.llama_jobs import IdleGpu, set_gpus
 
@@ -66,6 +67,24 @@ def test_one_broken_environment_stops_no_other_yet_the_run_fails(run, tmp_path):
     shutil.rmtree(tmp_path / "radv")
     statuses = {result["job"].split(" / ")[1]: result["status"] for result in run(code=1)["results"]}
     assert statuses == {"radv": "environment_error", "amdvlk": "ok"}
+
+
+def test_a_run_that_could_not_measure_what_was_named_is_no_pass(run, tmp_path, monkeypatch):
+    assert "the suite command has no case" in Path(run("command", code=3)["report"]).read_text()
+    (tmp_path / "gpubench.yaml").write_text(
+        CONFIG.replace("    models:", "    idle_wait_minutes: 0\n    models:")
+    )
+    set_gpus(monkeypatch, IdleGpu(used=8000))
+    assert [result["status"] for result in run("--env radv", code=3)["results"]] == ["deferred"]
+
+
+def test_a_known_failure_fails_the_night_until_its_alert_is_muted(machine):  # noqa: F811
+    machine.run_night(made.night(0))
+    machine.set_driver("radv", "Mesa 25.1", fault="out_of_memory")
+    machine.write_config(alerts={"control": False, "confirm_minutes": 0})
+    assert [machine.run_night(made.night(number)).red for number in range(1, 5)][-1] is False
+    assert main(["run"]) == 1
+    assert main(["alerts", "mute", "1", "--until", "2101-01-01"]) == main(["run"]) == 0
 
 
 def test_a_choice_makes_a_manual_run(run, tmp_path):

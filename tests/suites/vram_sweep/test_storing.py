@@ -88,8 +88,9 @@ def test_a_night_of_both_suites_from_the_config_to_the_report(tmp_path, capsys):
     assert main(["run", "--json", "--config", str(tmp_path / "gpubench.yaml")]) == 0
     path = Path(json.loads(capsys.readouterr().out)["report"])
     text = path.read_text()
-    for expected in ("Formula version 1", "Verified by running it", "UNMET (a default budget)", "2,952 MiB"):
+    for expected in ("Formula version 1", "Verified by running it", "## INT8 check"):
         assert expected in text
+    assert "UNMET" not in text and "2,952" not in text  # those are the built-in model's
     assert len(list(path.parent.glob("vram-sweep-*.png"))) == 1
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Command, Context
+from gpubench_ops.cli.command import CANNOT_TELL, FINE, FOUND_A_PROBLEM, Command, Context
 from gpubench_ops.cli.commands.run import summary_document
 from gpubench_ops.errors import InputError
 
@@ -36,7 +36,7 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     choice = Choice(suites=arguments.suites, models=arguments.model, environments=arguments.env)
     summary = measure_baseline(context.config, context.host, context.warehouse, choice, arguments.nights)
     context.show(summary_document(summary), f"{summary.report.read_text()}\nReport: {summary.report}")
-    return FOUND_A_PROBLEM if summary.red else FINE
+    return FOUND_A_PROBLEM if summary.red else CANNOT_TELL if summary.incomplete else FINE
 
 
 COMMAND = Command(

@@ -60,7 +60,7 @@ def summary_document(summary: "Summary") -> dict[str, object]:
 def _exit_code(summary: "Summary") -> int:
     if summary.red or summary.budgets.missed:
         return FOUND_A_PROBLEM
-    return CANNOT_TELL if summary.budgets.unchecked else FINE
+    return CANNOT_TELL if summary.incomplete or summary.budgets.unchecked else FINE
 
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:

@@ -22,9 +22,9 @@ from tests.llama_jobs import SMALL_GDN, IdleGpu, outcomes, run_suite, set_gpus
 
 @pytest.fixture
 def on_an_apu(tmp_path, gdn_model, monkeypatch):
-    """It has room for 60 MiB. Returns a suite's result, and the command lines that were launched."""
+    """It has room for 1,000 MiB. Returns a suite's result, and the command lines that were launched."""
     apu = IdleGpu()
-    apu.shares_host_memory, apu.room_mib = True, lambda: 60
+    apu.shares_host_memory, apu.room_mib = True, lambda: 1000
     set_gpus(monkeypatch, apu)
     programs = fake_llama.install(tmp_path / "bin")
 
@@ -37,7 +37,7 @@ def on_an_apu(tmp_path, gdn_model, monkeypatch):
 
 def test_a_sweep_launches_nothing_that_the_host_cannot_hold(on_an_apu):
     result, launched = on_an_apu("llama_memory", contexts=[512, 2**20], sweep_ubatches=[], kv_types=[])
-    assert result.status is Status.OK and "has room for 58" in result.measurements[1].reason
+    assert result.status is Status.OK and "has room for 970" in result.measurements[1].reason
     assert "512" in launched and str(2**20) not in launched
 
 

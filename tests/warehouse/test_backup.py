@@ -24,7 +24,7 @@ from gpubench_ops.warehouse.connection import (
 )
 from tests import made
 from tests.fake_machine import machine as machine
-from tests.releases import RELEASES, as_sqlite, every_row, in_postgres
+from tests.releases import RELEASES, as_sqlite, every_row, in_postgres, show_their_variable
 
 
 @pytest.fixture
@@ -238,7 +238,8 @@ def next_migration(tmp_path, monkeypatch):
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
-def released(request, tmp_path):
+def released(request, tmp_path, monkeypatch):
+    show_their_variable(tmp_path, monkeypatch)
     return as_sqlite(request.param, tmp_path / "released.db")
 
 
@@ -287,10 +288,10 @@ def test_others_wait_from_the_backup_to_the_migrations_end(old, home, monkeypatc
         with old.writing() as session:
             return connection.revision_in(session.connection())
 
-    def migrate_once_others_have_tried(transaction, real=opening.run_migrations):
+    def migrate_once_others_have_tried(transaction, real=opening.run_migrations, **more):
         others.extend([pool.submit(write), pool.submit(lambda: open_warehouse().close())])
         assert not wait(others, timeout=0.5).done
-        real(transaction)
+        real(transaction, **more)
 
     others = []
     monkeypatch.setattr(opening, "run_migrations", migrate_once_others_have_tried)

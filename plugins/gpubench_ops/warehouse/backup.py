@@ -27,15 +27,19 @@ from sqlalchemy import (
     select,
 )
 
+from gpubench_ops.config import Config
 from gpubench_ops.errors import InputError
 from gpubench_ops.home import state_folder
+from gpubench_ops.warehouse.cleaning.known_secrets import KnownSecrets
 from gpubench_ops.warehouse.connection import (
     Warehouse,
     connect,
     known_revisions,
     migrate,
+    migrating,
     revision_in,
     revision_of,
+    run_migrations,
     sqlite_url,
 )
 from gpubench_ops.warehouse.migrations.draft import VERSION_TABLE, all_tables
@@ -115,10 +119,16 @@ def _refuse_existing(path: Path) -> None:
         raise InputError.at(path, None, "it exists, and a backup never replaces a file")
 
 
-def restore(path: Path, warehouse: Warehouse) -> tuple[RowCounts, RestoredFiles]:
-    """Restores all rows or none, and only into an empty warehouse. The file is only read."""
+def restore(
+    path: Path, warehouse: Warehouse, config: Config | None = None
+) -> tuple[RowCounts, RestoredFiles]:
+    """Restores all rows or none, and only into an empty warehouse. The file is only read.
+
+    `config` tells which values of an earlier release's backup are secrets.
+    """
     with _checked_copy(path) as copy, closing(connect(sqlite_url(copy))) as backup:
-        migrate(backup)
+        with migrating(backup) as connection:
+            run_migrations(connection, secrets=KnownSecrets(config))
         with backup.snapshot() as source, warehouse.writing() as target:
             if used := _tables_with_rows(target.connection()):
                 raise InputError(

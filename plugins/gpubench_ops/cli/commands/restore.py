@@ -22,7 +22,7 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     if arguments.state_only:
         files = restore_state(arguments.path)
     else:
-        rows, files = restore(arguments.path, context.warehouse)
+        rows, files = restore(arguments.path, context.warehouse, context.optional_config)
         name = context.warehouse.name
         document = {"warehouse": name, "rows": rows}
         lines = [f"Restored into {name}: {rows['results']:,} results, {sum(rows.values()):,} rows in all."]

@@ -21,6 +21,7 @@ _SAME_KERNELS, _SAME_BUILD, _FAR = 0.002, 0.02, math.log(1.5)
 _FAR_WORSE = (
     3  # times the perplexity of guessing. A good model has an eighth of it, and a broken kernel 20 times
 )
+_BY_LUCK = 2  # times as often right as guessing. A good model is 15 times, and a broken kernel less than once
 _ACCEPT = "accept the alert to make this output the reference"
 
 
@@ -97,7 +98,7 @@ def against_guessing(batch: Logits, decode: Logits, *, is_trained: bool) -> dict
     for test, logits in ((BATCH, batch), (DECODE, decode)):
         skill = logits.skill()
         guessed = skill.guessed_perplexity if is_trained else logits.vocabulary
-        if logits.perplexity > _FAR_WORSE * guessed and skill.right < skill.guessed_right:
+        if logits.perplexity > _FAR_WORSE * guessed and skill.right < _BY_LUCK * skill.guessed_right:
             faults[test] = Check(
                 fault=f"far worse than guessing: perplexity {logits.perplexity:,.1f} against {guessed:,.1f},"
                 f" and the right token {skill.right:.1%} of the time against {skill.guessed_right:.1%}"

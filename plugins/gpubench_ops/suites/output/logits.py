@@ -87,7 +87,7 @@ class Logits:
         anywhere = np.mean(
             [np.exp(r["codes"][words] * r["scale"] + r["offset"]) @ shares for r in self._rows]
         )
-        guessed = max(shares @ shares, 2 * anywhere)
+        guessed = max(shares @ shares, anywhere)
         return Skill(float(right), float(guessed), math.exp(-float(shares @ np.log(shares))))
 
     def _log_probs(self, words: NDArray[np.int32]) -> NDArray[np.float32]:

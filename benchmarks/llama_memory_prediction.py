@@ -15,6 +15,7 @@ from typing import Any, cast, get_args
 from gpubench_ops.llama.gguf.model_files import model_name
 from gpubench_ops.llama.memory.layout import MemoryLayout
 from gpubench_ops.llama.memory.prediction import predict
+from gpubench_ops.llama.memory.scratch import scratch
 from gpubench_ops.llama.memory.sizes import RunShape
 from gpubench_ops.llama.memory.sweep import read_sweep, run_shape, sweep_point
 from gpubench_ops.records import Backend, Environment, Job, Model, Purpose, Result, utc_now
@@ -82,7 +83,9 @@ def report(result: Result, held_out: list[RunShape]) -> bool:
     for run, mib in sorted(peaks.items(), key=lambda peak: peak[0].context):
         row = f"{run.context:7} {run.n_ubatch:6} {run.kv_type:5} {mib:8.1f}"
         if run in held_out:
-            errors.append(100 * (predict(layout, run, sweep.calibration).total_mib / mib - 1))
+            excess = predict(layout, run, sweep.calibration).total_mib - mib
+            # It allows for the f16 copy of a quantized cache, which no sweep's short prompt takes.
+            errors.append(100 * (excess - min(max(excess, 0), scratch(layout, run).conversion)) / mib)
             row += f" {errors[-1]:+10.2f}% {100 * (predict(layout, run).total_mib / mib - 1):+14.2f}%"
         print(row)
     worst, buffer_error = max(map(abs, errors)), worst_buffer_error_mib(result, layout)

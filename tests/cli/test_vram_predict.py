@@ -22,7 +22,8 @@ def predict(gdn_model, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(*flags, model=gdn_model, code=0):
-        assert main(["vram", "predict", str(model), "--json", "--ctx", "6144", *flags]) == code
+        context = [] if "--ctx" in flags else ["--ctx", "6144"]
+        assert main(["vram", "predict", str(model), "--json", *context, *flags]) == code
         return json.loads(capsys.readouterr().out)
 
     return run
@@ -44,11 +45,11 @@ def test_metadata_alone(predict):
 
 
 def test_the_text_says_what_fits(gdn_model, capsys):
-    assert main(["vram", "predict", str(gdn_model), "--budget-mib", "30"]) == 0
+    assert main(["vram", "predict", str(gdn_model), "--budget-mib", "830"]) == 0
     text = capsys.readouterr().out
     for words in (
         "context 32,768",
-        "does not fit in 30 MiB",
+        "does not fit in 830 MiB",
         "largest context that fits is",
         "not calibrated",
     ):
@@ -123,3 +124,40 @@ def test_the_server_has_four_slots_in_one_cache_and_takes_flags(predict):
     assert served["recurrent_mib"] == pytest.approx(4 * alone["recurrent_mib"], abs=0.03)
     assert predict("--server", "--flag", "ctk=q8_0", "--flag", "ctv=q8_0")["kv_mib"] == 1.59
     assert "combinations" in predict("--server", "--flag", "ub=256,512", code=2)["error"]
+
+
+def test_each_gpu_is_held_to_its_own_budget(predict):
+    split = ("--server", "--flag", "ts=1/1")
+    shares = [gpu["total_mib"] for gpu in predict(*split)["gpus"]]
+    assert sum(shares) == pytest.approx(predict(*split)["total_mib"], abs=0.02)
+    assert predict(*split, "--budget-mib", "2000/2000")["fits"] is True
+    assert predict(*split, "--budget-mib", f"90000/{shares[1] - 1}")["fits"] is False
+    assert [gpu["budget_mib"] for gpu in predict(*split, "--budget-mib", "4000")["gpus"]] == [2000, 2000]
+    assert "3 budgets need" in predict(*split, "--budget-mib", "1/2/3", code=2)["error"]
+
+
+def test_what_fits_only_in_a_current_build_needs_the_builds_number(predict):
+    budget = ("--server", "--budget-mib", str(predict("--server")["total_mib"] + 1))
+    assert predict(*budget, code=3)["fits"] is None
+    assert (predict(*budget, "--build", "9222")["fits"], predict(*budget, "--build", "9460")["fits"]) == (
+        False,
+        True,
+    )
+
+
+def test_several_contexts_give_a_table(predict, gdn_model, capsys):
+    both = ("--ctx", "6144", "--ctx", "12288")
+    assert [one["kv_mib"] for one in predict(*both)["predictions"]] == [3, 6]
+    assert "cannot vary it" in predict(*both, "--flag", "c=512", code=2)["error"]
+    assert (
+        main(["vram", "predict", str(gdn_model), "--ctx", "512", "--ctx", "32768", "--budget-mib", "830"])
+        == 0
+    )
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:4]]
+    assert [(row[0], row[-1]) for row in rows] == [("context", "fits"), ("512", "yes"), ("32,768", "no")]
+
+
+def test_a_lower_bound_never_fits_and_does_not_exit_0(predict):
+    answer = predict("--flag", "lora=adapter.gguf", "--budget-mib", "90000", code=3)
+    assert (answer["lower_bound"], answer["fits"], answer["max_context"]) == (True, None, None)
+    assert "none.gguf" in predict("--server", "--flag", "md=none.gguf", code=2)["error"]

@@ -47,7 +47,7 @@ def test_a_hybrid_model_pays_for_its_attention_layers_only(layout_of):
 def test_layers_for_speculative_decoding_cost_nothing(layout_of):
     keys = SMALL | {"block_count": 3, "nextn_predict_layers": 1}
     with_head = layout_of("glm4moe", keys, {"blk.1.a": (8, 32), "blk.2.a": (8, 32)})
-    assert with_head == layout_of("glm4moe", SMALL, {"blk.1.a": (8, 32)})
+    assert with_head.replace(mtp_layers=()) == layout_of("glm4moe", SMALL, {"blk.1.a": (8, 32)})
 
 
 def test_heads_can_differ_by_layer_and_default_to_the_query_heads(layout_of):

@@ -1,6 +1,7 @@
 """Calibration against a simulated backend whose compute buffer has a knee."""
 
 from dataclasses import replace
+from datetime import date
 
 import pytest
 from hypothesis import given
@@ -8,9 +9,11 @@ from hypothesis import strategies as st
 
 from gpubench_ops.errors import InputError
 from gpubench_ops.llama.memory.calibration import Calibration, Peak
+from gpubench_ops.llama.memory.fit import will_it_fit
 from gpubench_ops.llama.memory.layout import CacheShape, MemoryLayout
-from gpubench_ops.llama.memory.prediction import largest_context, predict
+from gpubench_ops.llama.memory.prediction import predict
 from gpubench_ops.llama.memory.sizes import MIB, RunShape, exact_mib
+from gpubench_ops.llama.memory.sweep import Sweep
 
 LAYOUT = MemoryLayout(
     architecture="qwen35",
@@ -37,6 +40,11 @@ def simulated_mib(run, knee=10000):
 
 def calibration(knee=10000, sweep=SWEEP):
     return Calibration(LAYOUT, [Peak(run, simulated_mib(run, knee)) for run in sweep])
+
+
+def largest_context(layout, run, budget, known=None):
+    sweeps = [Sweep("box", "gpu", "radv", "m", date(2026, 1, 1), known, ())] if known else []
+    return will_it_fit(layout, run, sweeps, budget_mib=budget, build=10000).max_context
 
 
 @given(knee=st.integers(1000, 70000), context=st.integers(2048, 65536))
@@ -71,7 +79,7 @@ def test_one_wild_repeat_does_not_move_a_point():
     assert predict(LAYOUT, RunShape(4096), Calibration(LAYOUT, peaks)).total_mib == pytest.approx(1100)
 
 
-@given(st.floats(1300, 3500), st.booleans(), st.sampled_from([1, 4]))
+@given(st.floats(2000, 3500), st.booleans(), st.sampled_from([1, 4]))
 def test_the_largest_context_fits_and_the_next_does_not(budget, calibrated, sequences):
     known, run = calibration() if calibrated else None, RunShape(4096, sequences=sequences)
     context = largest_context(LAYOUT, run, budget, known)

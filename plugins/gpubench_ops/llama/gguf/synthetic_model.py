@@ -79,13 +79,13 @@ def _add_dimensions(writer: "GGUFWriter", shape: Shape) -> None:
     writer.add_uint32("qwen35.full_attention_interval", _ATTENTION_INTERVAL)
 
 
-def add_byte_vocabulary(writer: "GGUFWriter") -> None:
+def add_byte_vocabulary(writer: "GGUFWriter", size: int = _VOCABULARY) -> None:
     """A token for each byte, so that any prompt can be tokenized."""
     from gguf import TokenType
 
     tokens = {"<unk>": TokenType.UNKNOWN, "<s>": TokenType.CONTROL, "</s>": TokenType.CONTROL}
     tokens |= {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)}
-    tokens |= {f"t{index}": TokenType.NORMAL for index in range(len(tokens), _VOCABULARY)}
+    tokens |= {f"t{index}": TokenType.NORMAL for index in range(len(tokens), size)}
     writer.add_tokenizer_model("llama")
     writer.add_token_list(list(tokens))
     writer.add_token_types([int(kind) for kind in tokens.values()])

@@ -69,6 +69,14 @@ LATENT_ATTENTION = _names("deepseek2 deepseek32 dots3note glm-dsa hy_v4 mistral4
 # Sparse attention keeps a second, small key for each token, by which it chooses those to attend to.
 INDEXED = _names("deepseek32 dots3note glm-dsa glm5-next hy_v4 minimax-m3 qwen4exp")
 
+# Their caches are known, but not the size of their graphs.
+GRAPH_UNKNOWN = INDEXED | RWKV | _names("cogvlm deepseek4 gemma3n graniteswitch kimi-k3 minimax-01")
+WITHOUT_FLASH_ATTENTION = _names("grok")
+# These keep a copy of their recurrent state for each drafted token, to go back to.
+ROLLS_BACK = _names("""
+    bailingmoe3 deepseek4 glm5-next kimi-k3 lfm2 lfm2moe nemotron_h nemotron_h_moe qwen35 qwen35moe qwen4exp
+""")
+
 UNDERSTOOD = FULL_ATTENTION.union(
     SLIDING_WINDOW,
     ALL_RECURRENT,

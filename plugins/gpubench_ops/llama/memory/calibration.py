@@ -12,13 +12,16 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from gpubench_ops.errors import InputError
+from gpubench_ops.llama.memory.companions import companions
 from gpubench_ops.llama.memory.layout import MemoryLayout
-from gpubench_ops.llama.memory.sizes import MIB, RunShape, estimated_compute_mib, exact_mib, older_compute_mib
+from gpubench_ops.llama.memory.scratch import PIPELINE_COPIES, Scratch, scratch_of_all
+from gpubench_ops.llama.memory.sizes import MIB, RunShape, exact_mib
 
 Curve = list[tuple[int, float]]
 
 # For each pair of a ubatch token and a cache cell, builds keep an f16 mask, an f32 one, or both.
 _SMALLEST_MASK_BYTES, _LARGEST_MASK_BYTES = 2, 6
+_CUBLAS_MIB = 128  # CUDA loads cuBLAS only once a product needs it, which a smaller run may not
 _SAME_SLOPE = 0.8  # a slope of this share of another counts as the same; a judgement, not fitted
 
 
@@ -39,7 +42,8 @@ class Overhead:
 class Calibration:
     """One model's peaks in one environment: of the GPU's memory, or with `on_gpu=False` of the host's.
 
-    `logits_for_slots` says that the build's server reserves logits for its slots alone.
+    `logits_for_slots` says that the build's server reserves logits for its slots alone. The peaks are the sum
+    over so many `gpus`.
     """
 
     def __init__(
@@ -49,7 +53,10 @@ class Calibration:
         *,
         on_gpu: bool = True,
         logits_for_slots: bool = False,
+        gpus: int = 1,
+        is_vulkan: bool = False,
     ) -> None:
+        self._gpus, self._is_vulkan = gpus, is_vulkan
         self.layout, self.on_gpu, self._logits_for_slots = layout, on_gpu, logits_for_slots
         peaks = list(peaks)
         overheads: dict[RunShape, list[float]] = defaultdict(list)
@@ -67,17 +74,59 @@ class Calibration:
             if (run.n_ubatch, run.kv_type) == (self._ubatch, self._kv_type)
         )
 
+    def applies_to(self, run: RunShape) -> bool:
+        """A draft or a projector can be added to what was measured. Nothing can be taken away from it."""
+        first = self.first
+        return (
+            all(
+                getattr(first, name) == getattr(run, name)
+                for name in ("other_flags", "split", "flash_attention")
+            )
+            and first.server <= run.server
+            and first.draft in (None, run.draft)
+            and first.projector in (None, run.projector)
+        )
+
+    def has_measured(self, run: RunShape) -> bool:
+        """Tells whether a run with all that this one loads, and at least as large, was measured."""
+        first = self.first
+        same = ("draft", "offload", "swa_full")
+        # No suite sends an image, so a projector's largest buffer is never measured.
+        is_alike = all(getattr(first, name) == getattr(run, name) for name in same) and not run.projector
+        return (
+            is_alike
+            and run.sequences <= first.sequences
+            and any(
+                run.context <= one.context and run.n_ubatch <= one.n_ubatch and run.kv_type == one.kv_type
+                for one in self._measured
+            )
+        )
+
     def overhead(self, run: RunShape) -> Overhead:
-        found = self._of_server(run) if run.server else self._interpolated(run)
-        moved = ["estimated: the sweep kept another part of the model on the host"] * (
+        found = self._of_server(run) if run.server else self._swept(run)
+        notes = ["estimated: the sweep kept another part of the model on the host"] * (
             run.offload != self.first.offload
         )
-        return Overhead(found.mib, (*found.notes, *moved))
+        wanted, had = (
+            companions(self.layout, one, older=not self._logits_for_slots) for one in (run, self.first)
+        )
+        notes += [f"estimated: the sweep had no {name}" for name in wanted if name not in had]
+        measured = {
+            name: one.certain_mib if name == "projector" else sum(one.mib) for name, one in had.items()
+        }
+        added = sum(max(sum(one.mib) - measured.get(name, 0), 0) for name, one in wanted.items())
+        return Overhead(found.mib + added, (*found.notes, *notes))
+
+    def _scratch(self, run: RunShape) -> Scratch:
+        if self._gpus > 1 and not run.split and self.layout.layers:
+            run = replace(run, split=(1,) * self._gpus)
+        found = scratch_of_all(self.layout, run, older=not self._logits_for_slots)
+        found = found if self._is_vulkan else replace(found, padding=0)
+        return found if self.on_gpu else replace(found, conversion=0, staged=0, pool=0, filling=0)
 
     def _of_server(self, run: RunShape) -> Overhead:
-        """A server is measured at one size, so only the backend's own memory is learnt, and the rest is estimated."""
+        """A server is measured at one size, so what it takes beyond that is estimated."""
         first, notes = self.first, []
-        measured = self._measured[_rounded(first)]
         if not first.server:
             notes.append(
                 "estimated from llama-completion's sweep: the server suite would calibrate it better"
@@ -88,11 +137,22 @@ class Calibration:
             )
         if not self._logits_for_slots:
             notes.append("before build 9460, as here, the server reserves logits for a whole ubatch")
-        wanted, had = (
-            (estimated_compute_mib if self._logits_for_slots else older_compute_mib)(self.layout, one)
-            for one in (run, first)
-        )
-        return Overhead(measured + wanted - had + self._kv_type_change(_rounded(run), notes), tuple(notes))
+        wanted, had = self._scratch(run), self._scratch(first)
+        # Fewer logits are a sure saving, less the activations that may have shared their place.
+        saved = max(had.logits - wanted.logits - min(had.activations, wanted.activations), 0)
+        if growth := wanted.beyond(had):
+            growth += min(had.masks, had.logits)  # they too may have shared a place, and need not again
+            growth += _CUBLAS_MIB * (self.on_gpu and not self._is_vulkan)
+        return Overhead(self._measured[_rounded(first)] + growth - saved, tuple(notes))
+
+    def _swept(self, run: RunShape) -> Overhead:
+        """A sweep computes one ubatch, and some backends take their scratch memory only as the context fills."""
+        found, wanted = self._interpolated(run), self._scratch(run)
+        mib = found.mib
+        if wanted.conversion:
+            mib = max(mib, self._interpolated(replace(run, kv_type=self._kv_type)).mib + wanted.conversion)
+        had = self._scratch(replace(run, offload=self.first.offload, swa_full=self.first.swa_full))
+        return Overhead(mib + wanted.filling + wanted.beyond(had), found.notes)
 
     def _interpolated(self, run: RunShape) -> Overhead:
         notes = ["the sweep ran one sequence; several may need more scratch memory"] * (run.sequences > 1)
@@ -118,7 +178,8 @@ class Calibration:
         cause.
         """
         slopes = [0.0, 0.0, *_slopes(self._by_context)]
-        mask_byte = self._ubatch / MIB if self.layout.caches else 0.0
+        copies = 1 if self._gpus == 1 else PIPELINE_COPIES * self._gpus
+        mask_byte = copies * self._ubatch / MIB if self.layout.caches else 0.0
         rising = slopes[-1] >= _SAME_SLOPE * _SMALLEST_MASK_BYTES * mask_byte
         if rising and slopes[-2] >= _SAME_SLOPE * slopes[-1]:
             return slopes[-1]
@@ -130,8 +191,8 @@ class Calibration:
         swept = [r for r in self._measured if r.n_ubatch != self._ubatch and r.kv_type == self._kv_type]
         if not swept:
             notes.append(f"estimated: the sweep has only ubatch {self._ubatch}")
-            usual = estimated_compute_mib(self.layout, replace(run, n_ubatch=self._ubatch))
-            return self._at_context(run.context) + estimated_compute_mib(self.layout, run) - usual
+            usual = self._scratch(replace(run, n_ubatch=self._ubatch))
+            return self._at_context(run.context) + self._scratch(run).beyond(usual)
         context = statistics.mode(r.context for r in swept)
         curve = [(r.n_ubatch, self._measured[r]) for r in swept if r.context == context]
         curve = sorted([*curve, (self._ubatch, self._at_context(context))])

@@ -7,7 +7,8 @@ from pathlib import Path
 from gpubench_ops.errors import InputError
 from gpubench_ops.llama.gguf.metadata import GgufFacts, read_metadata
 from gpubench_ops.llama.memory import architectures
-from gpubench_ops.llama.memory.caches import CacheShape, caches_and_states, conv_channels
+from gpubench_ops.llama.memory.caches import CacheShape, caches_and_states
+from gpubench_ops.llama.memory.graph import Graph, graph_of
 from gpubench_ops.records import Record
 
 _MOST_LAYERS = 4096
@@ -34,10 +35,17 @@ class MemoryLayout(Record):
     gpu_weight_bytes: int
     caches: tuple[tuple[CacheShape, int], ...]  # each shape with its number of layers
     state_bytes: int  # for each sequence
-    activation_bytes: int  # for each token of a ubatch; an estimate
-    # A sweep of release 0.1.0 has neither of these.
-    hidden_bytes: int | None = None  # the same without the logits
-    layers: tuple[Layer, ...] = ()
+    layers: tuple[Layer, ...] = ()  # a sweep of release 0.1.0 has none
+    mtp_layers: tuple[Layer, ...] = ()  # for multi-token prediction: they come last, and load only to draft
+    graph: Graph | None = None
+    # What earlier releases stored in place of the graph, for each token of a ubatch: with the logits, and without.
+    activation_bytes: int = 0
+    hidden_bytes: int | None = None
+
+    @property
+    def widths(self) -> Graph:
+        widest = (self.hidden_bytes or self.activation_bytes) // 4
+        return self.graph or Graph(widest=widest, vocabulary=self.activation_bytes // 4)
 
     def is_same_model(self, other: "MemoryLayout") -> bool:
         """Tells whether two layouts take the same memory. A renamed copy does, and another quantization does not."""
@@ -56,15 +64,17 @@ def layout_if_known(path: Path | str) -> MemoryLayout | None:
 def memory_layout(facts: GgufFacts) -> MemoryLayout:
     if facts.architecture not in architectures.UNDERSTOOD:
         cause = f"the memory layout of architecture {facts.architecture!r} is not known"
+        cause += f"; its weights alone take {sum(t.size_bytes for t in facts.tensors) / 2**20:,.0f} MiB"
         raise UnknownArchitecture.at(facts.path, None, cause)
-    # Layers for multi-token prediction come last, and are loaded only for speculative decoding.
-    layers = facts.integer("block_count") - facts.integer("nextn_predict_layers", 0)
-    if not 0 < layers <= _MOST_LAYERS:
+    blocks = facts.integer("block_count")
+    layers = blocks - facts.integer("nextn_predict_layers", 0)
+    if not 0 < layers <= blocks <= _MOST_LAYERS:
         raise InputError.at(facts.path, None, f"has {layers} layers; 1 to {_MOST_LAYERS} are possible")
     caches, states = caches_and_states(facts, layers)
     weights, gpu_weights = _weight_bytes(facts, layers)
     own, experts = _bytes_by_layer(facts, ""), _bytes_by_layer(facts, r"ffn_(up|down|gate|gate_up)_(ch|)exps")
-    width, widest = facts.integer("embedding_length"), _widest(facts, layers)
+    # A layer that drafts attends as the last of the others does, and at most to every token.
+    drafting = [of_layer[0].replace(window=None) for of_layer in caches if of_layer][-1:]
     return MemoryLayout(
         architecture=facts.architecture,
         trained_context=facts.trained_context,
@@ -72,9 +82,11 @@ def memory_layout(facts: GgufFacts) -> MemoryLayout:
         gpu_weight_bytes=gpu_weights,
         caches=tuple(Counter(shape for of_layer in caches for shape in of_layer).items()),
         state_bytes=sum(states),
-        # The graph's widest moment: the logits, or three copies of a layer's widest tensor.
-        activation_bytes=4 * max(facts.vocabulary_size + 3 * width, 3 * widest + 5 * width),
-        hidden_bytes=4 * (3 * widest + 3 * width),
+        graph=graph_of(facts, layers),
+        mtp_layers=tuple(
+            Layer(weight_bytes=own[at], expert_bytes=experts[at], caches=tuple(drafting), state_bytes=0)
+            for at in range(layers, blocks)
+        ),
         layers=tuple(
             Layer(
                 weight_bytes=own[at],
@@ -110,13 +122,3 @@ def _weight_bytes(facts: GgufFacts, layers: int) -> tuple[int, int]:
     on_gpu = sum(size for name, size in sizes.items() if not name.startswith(_INPUT_TENSORS))
     tied = 0 if "output.weight" in sizes else sizes.get("token_embd.weight", 0)
     return sum(sizes.values()), on_gpu + tied
-
-
-def _widest(facts: GgufFacts, layers: int) -> int:
-    """The most floats that a layer's tensor has for one token."""
-    experts = max(facts.per_layer("expert_used_count", layers, 0))
-    return max(
-        *facts.per_layer("feed_forward_length", layers, 0),
-        experts * max(facts.per_layer("expert_feed_forward_length", layers, 0)),
-        conv_channels(facts),
-    )

@@ -12,7 +12,6 @@ from gpubench_ops.llama.memory.sizes import RunShape
 from gpubench_ops.records import (
     PEAK_RAM_MIB,
     PEAK_VRAM_MIB,
-    Job,
     Measurement,
     Metric,
     Point,
@@ -30,6 +29,7 @@ class SweepFacts(Facts):
     # Each point's parameters, and the sizes that llama.cpp printed.
     buffers: tuple[dict[str, Scalar], ...] = ()
     reserved_outputs: int | None = None  # the tokens that a server reserved logits for, if it said
+    shares_host_memory: bool = False
 
 
 def sweep_point(metric: Metric, run: RunShape) -> Point:
@@ -51,6 +51,7 @@ class Sweep:
     night: date
     calibration: Calibration
     out_of_memory: tuple[RunShape, ...]
+    shares_host_memory: bool = False
 
     @property
     def label(self) -> str:
@@ -60,14 +61,22 @@ class Sweep:
     def place(self) -> tuple[str, str, str]:
         return self.host, self.gpu, self.environment
 
-    def need_mib(self, run: RunShape) -> float:
-        return predict(self.calibration.layout, run, self.calibration).total_mib
+    def need_mib(self, run: RunShape, layout: MemoryLayout | None = None) -> float:
+        """A `layout` from the model's file may know more than the stored one."""
+        return predict(layout or self.calibration.layout, run, self.calibration).total_mib
 
 
-def shape_of(job: Job, params: Mapping[str, Scalar]) -> RunShape:
-    """Returns the run that gave one of a job's points."""
+class _PassedFacts(Facts):
+    not_passed: tuple[str, ...] = ()
+
+
+def shape_of(result: Result, params: Mapping[str, Scalar]) -> RunShape:
+    """Returns the run that gave one of a result's points."""
+    job = result.job
     if job.suite != SERVER_SUITE_NAME:
-        return under_flags(run_shape(params), job.flags)
+        # llama-completion is not given a preset's flags for the server, so it has measured nothing of them.
+        left_out = _PassedFacts.of(result).not_passed
+        return under_flags(run_shape(params), {k: v for k, v in job.flags.items() if k not in left_out})
     run = RunShape(int(params["context"]), sequences=int(params["parallel"]), server=True)
     return under_flags(run, {"kv_unified": 1, **job.flags})
 
@@ -84,7 +93,7 @@ def _memory_points(result: Result, left_out: Container[int]) -> list[Measurement
 def failed_runs(result: Result, left_out: Container[int] = ()) -> tuple[RunShape, ...]:
     """Returns the runs that ran out of memory. Under flags that are not modelled, what they needed is unknown."""
     points = [m for m in _memory_points(result, left_out) if m.status is Status.OUT_OF_MEMORY]
-    return tuple(run for m in points if not (run := shape_of(result.job, m.params)).other_flags)
+    return tuple(run for m in points if not (run := shape_of(result, m.params)).other_flags)
 
 
 def read_sweep(result: Result, left_out: Container[int] = ()) -> Sweep | None:
@@ -93,7 +102,7 @@ def read_sweep(result: Result, left_out: Container[int] = ()) -> Sweep | None:
     Returns None if it has no peak, or an unknown architecture.
     """
     kept, facts, job = _memory_points(result, left_out), SweepFacts.of(result), result.job
-    peaks = [Peak(shape_of(job, m.params), m.value) for m in kept if m.value is not None]
+    peaks = [Peak(shape_of(result, m.params), m.value) for m in kept if m.value is not None]
     if facts.memory_layout is None or not peaks:
         return None
     return Sweep(
@@ -107,6 +116,9 @@ def read_sweep(result: Result, left_out: Container[int] = ()) -> Sweep | None:
             peaks,
             on_gpu=kept[0].metric == PEAK_VRAM_MIB.name,
             logits_for_slots=facts.reserved_outputs is not None,
+            gpus=len(job.gpu.members) or 1,
+            is_vulkan=job.environment.backend == "vulkan",
         ),
         out_of_memory=failed_runs(result, left_out),
+        shares_host_memory=facts.shares_host_memory,
     )

@@ -26,7 +26,7 @@ def sweep_report(stored: StoredResult) -> str:
         [
             *(m.params["context"], m.params["n_ubatch"], m.params.get("kv_type", "as set")),
             cell(stored, m.point),
-            *_parts(m, shape_of(job, m.params), sweep),
+            *_parts(m, shape_of(result, m.params), sweep),
         ]
         for m in result.measurements
     ]
@@ -38,7 +38,7 @@ def sweep_report(stored: StoredResult) -> str:
         paragraphs.append(text(f"{result.status.value}: {result.detail}"))
     memory_mib = next(filter(None, (run.telemetry.total_vram_mib for run in result.runs)), None)
     if sweep and memory_mib:
-        paragraphs.append(_advice(sweep, shape_of(job, result.measurements[0].params), memory_mib))
+        paragraphs.append(_advice(sweep, shape_of(result, result.measurements[0].params), memory_mib))
     return "\n\n".join(paragraphs)
 
 
@@ -53,6 +53,6 @@ def _parts(measurement: Measurement, run: RunShape, sweep: Sweep | None) -> tupl
 def _advice(sweep: Sweep, run: RunShape, memory_mib: float) -> str:
     budget_mib = 0.9 * memory_mib
     fit = will_it_fit(sweep.calibration.layout, run, [sweep], budget_mib=budget_mib)
-    largest = f"{fit.max_context:,}" if fit.max_context else "none"
+    largest = f"{fit.max_context:,}" if fit.max_context else "unknown" if fit.lower_bound else "none"
     sentence = f"Largest {run.kv_type} context in 90% of this GPU ({budget_mib:,.0f} MiB): {largest}"
     return text("; ".join([sentence, *fit.notes]) + ".")

@@ -26,7 +26,7 @@ from gpubench_ops.records import (
     Status,
 )
 from gpubench_ops.runner.bench import Bench, memory_metric
-from gpubench_ops.runner.host_room import why_llama_is_too_large
+from gpubench_ops.runner.host_room import shares_host_memory, why_llama_is_too_large
 from gpubench_ops.runner.llama_runs import LlamaRuns
 from gpubench_ops.runner.suite import Case, Needs, Suite, SuiteSettings
 
@@ -87,7 +87,7 @@ class _SweepRunner:
         self.layout = layout_if_known(str(job.model.path))
         self.too_large: list[RunShape] = []
         self.buffers: list[dict[str, Scalar]] = []
-        bench.note(SweepFacts(memory_layout=self.layout))
+        bench.note(SweepFacts(memory_layout=self.layout, shares_host_memory=shares_host_memory(bench)))
 
     def measure(self, point: Point, *, must_fit: bool) -> Measurement:
         run = run_shape(point.params)

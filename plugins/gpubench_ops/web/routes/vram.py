@@ -7,7 +7,7 @@ from pydantic import BaseModel, field_validator
 
 from gpubench_ops.errors import InputError
 from gpubench_ops.llama.memory.fit import Fit, will_it_fit
-from gpubench_ops.llama.memory.flags import asked_run
+from gpubench_ops.llama.memory.flags import asked_run, described
 from gpubench_ops.llama.memory.sizes import KV_TYPES
 from gpubench_ops.llama.memory.sweep import Sweep
 from gpubench_ops.llama.settings import Settings
@@ -45,7 +45,10 @@ class Question(BaseModel):
         return self.budget_mib if self.budget_gb is None else 1024 * self.budget_gb
 
 
-def _answer(question: Question, sweeps: dict[str, list[Sweep]], presets: dict[str, Settings]) -> Fit:
+def _answer(
+    question: Question, sweeps: dict[str, list[Sweep]], presets: dict[str, Settings]
+) -> tuple[str, Fit]:
+    """Returns the run that the form and its preset come to, in words, and its memory."""
     if not (own := sweeps.get(question.sweep)):
         raise InputError("that model has no recent sweep; choose another")
     if question.preset and question.preset not in presets:
@@ -53,8 +56,21 @@ def _answer(question: Question, sweeps: dict[str, list[Sweep]], presets: dict[st
     sizes = question.context, question.ubatch, question.kv_type, question.parallel
     run = asked_run(*sizes, question.server, presets.get(question.preset, {}))
     newest = max(own, key=lambda sweep: sweep.night)
-    where = {"environment": newest.environment, "host": newest.host}
-    return will_it_fit(newest.calibration.layout, run, own, budget_mib=question.budget, **where)
+    fit = will_it_fit(
+        newest.calibration.layout,
+        run,
+        own,
+        budget_mib=question.budget,
+        environment=newest.environment,
+        host=newest.host,
+    )
+    plain = asked_run(*sizes, question.server, {})
+    fields = {"context": "context", "n_ubatch": "ubatch", "cache_types": "KV type", "sequences": "slots"}
+    if changed := [label for name, label in fields.items() if getattr(run, name) != getattr(plain, name)]:
+        fit = fit.replace(
+            notes=(f"the preset sets the {', '.join(changed)}, in place of the form's", *fit.notes)
+        )
+    return described(run), fit
 
 
 @router.get("/vram")
@@ -70,9 +86,9 @@ def vram(visit: Visiting, question: Annotated[Question, Query()]) -> Response:
             sweeps.setdefault(content_id(*sweep.place, sweep.model)[:12], []).append(sweep)
         listed = page_of(latest_batch_sweep_ids(session), question.page, _FITS_A_PAGE)
         fits = [read_batch_sweep(session, result_id) for result_id in listed.items]
-    answer = problem = None
+    run = answer = problem = None
     try:
-        answer = _answer(question, sweeps, presets) if question.sweep else None
+        run, answer = _answer(question, sweeps, presets) if question.sweep else (None, None)
     except InputError as error:
         problem = str(error)
     return visit.page(
@@ -81,6 +97,7 @@ def vram(visit: Visiting, question: Annotated[Question, Query()]) -> Response:
         sweeps={key: max(own, key=lambda sweep: sweep.night) for key, own in sweeps.items()},
         presets=presets,
         kv_types=KV_TYPES,
+        run=run,
         answer=answer,
         problem=problem,
         listed=listed,

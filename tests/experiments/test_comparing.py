@@ -9,6 +9,7 @@ from gpubench_ops.host.locks import lock_folder
 from gpubench_ops.records import Purpose, Status
 from gpubench_ops.warehouse import open_warehouse
 from gpubench_ops.warehouse.verdicts import read_verdict
+from tests import made
 from tests.fake_machine import HOST, SMALL_GDN, stored_results
 
 
@@ -119,3 +120,13 @@ def test_a_check_that_the_config_lacks_is_not_run_and_the_verdict_says_so(machin
 def test_unless_suites_are_named_the_new_side_is_held_to_the_old_ones_output(machine):
     (comparison,) = compare(machine, suites=(), also={"output": {}}, max_pairs=2, wrong="all").comparisons
     assert {failure.status for failure in comparison.new_failures} == {Status.WRONG_OUTPUT}
+
+
+def test_a_pinned_model_that_is_lost_leaves_the_verdict_open(machine):
+    machine.add_models("lost")
+    machine.add_environment("next")
+    config = machine.write_config(gdn={"pinned": ["qwen", "lost"]})
+    machine.run_night(made.night(0))
+    (machine.folder / "models/lost.gguf").unlink()
+    verdict = compare_environments(config, HOST, open_warehouse(), "radv", "next", max_pairs=1)
+    assert "lost is pinned, but its file cannot be read" in verdict.unjudged

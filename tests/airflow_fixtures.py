@@ -86,6 +86,15 @@ class RunningAirflow:
         path = f"{self.tasks_path(dag, run)}/{task['task_id']}/logs/{task['try_number']}"
         return json.dumps(self.api("GET", f"{path}?map_index={task['map_index']}")["content"])
 
+    def unfolded_log(self, dag, run, task):
+        """What Airflow's UI shows of a log before any of its groups is opened."""
+        shown, depth = [], 0
+        for event in (str(line["event"]) for line in json.loads(self.log(dag, run, task))):
+            depth += event.startswith("::group::")
+            shown += [event] * (depth == 0)
+            depth -= event.startswith("::endgroup::")
+        return "\n".join(shown)
+
     def processes(self):
         roots = [psutil.Process(process.pid) for process in self.components.processes.values()]
         return [member for root in roots for member in (root, *root.children(recursive=True))]

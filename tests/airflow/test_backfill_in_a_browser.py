@@ -80,16 +80,20 @@ def test_two_backfills_for_two_drivers_over_dates_that_ran(tmp_path, gdn_model):
         machine.set_driver("radv", "Mesa 25.2", pp=800)
         runs = backfill_from_the_form(page, airflow, ticks, driver="25.2")
         assert [runs[run]["conf"]["driver"] for run in run_ids] == ["25.2"] * 3
+        assert [runs[run]["state"] for run in run_ids].count("failed") == 1  # the one with the verdict
         after_the_first = stored_results()
 
         # With nothing typed, though Airflow leaves the first backfill's parameter on the runs.
-        machine.set_driver("radv", "Mesa 25.3", pp=1100)
+        machine.set_driver("radv", "Mesa 25.3", pp=1100, tg=70)
         runs = backfill_from_the_form(page, airflow, ticks)
         assert {name: (run["run_type"], run["state"]) for name, run in runs.items()} == dict.fromkeys(
             run_ids, ("backfill", "success")
         )
         page.goto(f"/dags/{NIGHTLY_DAG}/runs/{run_ids[-1]}/tasks/driver_verdict")
-        page.get_by_text("radv (Mesa 25.3) against radv (Mesa 25.2): 1 better").first.wait_for()
+        page.get_by_text("radv (Mesa 25.3) against radv (Mesa 25.2): 2 better").first.wait_for()
+
+        page.goto(f"/dags/{NIGHTLY_DAG}/runs/{run_ids[0]}/tasks/driver_verdict")
+        page.get_by_text("the last one writes the verdict").filter(visible=True).first.wait_for()
 
         histories_now, (second, first), messages = warehouse_now()
         found = [

@@ -103,6 +103,12 @@ def test_each_gpu_has_its_own_tasks_pool_and_queue(machine):
     assert "All Runs" in dag.description and not any(dag.params.validate().values())
 
 
+def test_what_a_night_hangs_on_is_retried_and_a_job_is_not(machine):
+    once = {task.task_id for task in nightly_dag().tasks if not task.retries}
+    assert once == {"box.build", "box.gpu0.gdn", "box.gpu0.backfill"}
+    assert LocalAirflow(machine.path).variables()["AIRFLOW__WORKERS__EXECUTION_API_TIMEOUT"] == "60"
+
+
 def test_the_ignore_file_keeps_airflow_from_running_the_package_as_plugins(machine, tmp_path):
     from airflow._shared.module_loading import find_path_from_directory
 

@@ -80,13 +80,26 @@ def test_every_listening_socket_is_on_loopback(airflow, first_night):
     assert addresses and all(ipaddress.ip_address(address).is_loopback for address in addresses)
 
 
-def test_the_compare_dag_gives_a_verdict(airflow):
+def compare(airflow, **form):
     airflow.unpause(COMPARE_DAG)
-    run = airflow.trigger(COMPARE_DAG, old="radv", new="amdvlk")
-    assert airflow.finished_runs(COMPARE_DAG)[run]["state"] == "success"
+    run = airflow.trigger(COMPARE_DAG, **form)
+    state = airflow.finished_runs(COMPARE_DAG)[run]["state"]
     with open_warehouse().reading() as session:
-        (verdict,) = read_verdicts(session)
-    assert verdict.comparisons[0].tally == "1 worse, 4 same"  # three are the output's
+        return state, airflow.log(COMPARE_DAG, run, *airflow.tasks(COMPARE_DAG, run)), read_verdicts(session)
+
+
+def test_the_compare_dag_runs_only_the_configs_suites(airflow):
+    state, log, verdicts = compare(airflow, old="amdvlk", new="radv", suites=["load_time"])
+    assert (state, verdicts) == ("failed", []) and "the config has no suite 'load_time'; it has gdn" in log
+    state, _, (verdict,) = compare(airflow, old="amdvlk", new="radv")
+    assert (state, verdict.comparisons[0].tally) == ("success", "1 better, 1 same")
+    assert stored_results("output") == [] and any("output was not checked" in note for note in verdict.notes)
+
+
+def test_the_compare_dag_is_red_over_what_it_could_not_judge(airflow):
+    state, _, (verdict, *_) = compare(airflow, old="radv", new="amdvlk", max_pairs=1)
+    assert (state, verdict.comparisons[0].tally) == ("failed", "2 undecided")
+    assert verdict.title.startswith("Incomplete")
 
 
 def start_a_hanging_night(airflow, machine):

@@ -122,9 +122,11 @@ def test_both_hosts_results_and_logs_reach_the_server(stack, airflow, night):
     assert not (stack.folder / "volumes/server/results").exists()
 
 
-def test_a_backfill_beside_the_night_loses_and_doubles_nothing(machines, night):
+def test_a_backfill_beside_the_night_loses_and_doubles_nothing(airflow, machines, night):
     scheduled, backfill = night.runs["scheduled"], night.runs["backfill"]
-    assert backfill["state"] == "success"
+    tasks = airflow.tasks(NIGHTLY_DAG, backfill["dag_run_id"])
+    red = [task["task_id"] for task in tasks if task["state"] == "failed"]
+    assert red == ["driver_verdict"]  # there is no old driver to judge against
     assert backfill["start_date"] < scheduled["end_date"] and scheduled["start_date"] < backfill["end_date"]
     north = [result for result in night.results if result.job.host == "north"]
     values = Counter(

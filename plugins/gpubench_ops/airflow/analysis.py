@@ -7,7 +7,7 @@ from typing import Any
 from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.sdk import DAG, AssetOrTimeSchedule, Context, CronTriggerTimetable, chain_linear
 
-from gpubench_ops.airflow.base import RESULTS, GpubenchOperator, dag_settings, on_host
+from gpubench_ops.airflow.base import RESULTS, RETRIED, GpubenchOperator, dag_settings, on_host
 from gpubench_ops.airflow.names import ANALYSIS_DAG, gpu_names, in_turns, pool_name, task_name
 from gpubench_ops.airflow.wiring import PickOperator
 from gpubench_ops.config import Config
@@ -29,7 +29,7 @@ class DetectOperator(GpubenchOperator):
         from gpubench_ops.experiments.investigation import places_with_work
         from gpubench_ops.warehouse import open_warehouse
 
-        warehouse = open_warehouse(config.warehouse_url)
+        warehouse = open_warehouse(config.warehouse_url, config)
         analyse(warehouse, config.alerts)
         with warehouse.reading() as session:
             places = sorted(places_with_work(session))
@@ -50,7 +50,7 @@ class InvestigateOperator(GpubenchOperator):
         from gpubench_ops.experiments.investigation import investigate
         from gpubench_ops.warehouse import open_warehouse
 
-        investigate(config, open_warehouse(config.warehouse_url), (self.host, self.gpu))
+        investigate(config, open_warehouse(config.warehouse_url, config), (self.host, self.gpu))
 
 
 class DeliverOperator(GpubenchOperator):
@@ -60,7 +60,7 @@ class DeliverOperator(GpubenchOperator):
         from gpubench_ops.experiments.investigation import tell
         from gpubench_ops.warehouse import open_warehouse
 
-        if undelivered := tell(open_warehouse(config.warehouse_url), config.alerts):
+        if undelivered := tell(open_warehouse(config.warehouse_url, config), config.alerts):
             raise TemporaryError("\n".join(map(str, undelivered)))
         self.log.info("No message waits. Routes: %s", ", ".join(config.alerts.routes) or "none in the config")
 
@@ -89,6 +89,7 @@ def analysis_dag(config_path: str | Path | None = None, **dag_arguments: Any) ->
                     task_id=f"{host}.{task_name(gpu)}.owed",
                     plan_task=detect.task_id,
                     stage=pool_name(host, gpu),
+                    **RETRIED,
                 )
                 investigate = InvestigateOperator.partial(
                     task_id=f"{host}.{task_name(gpu)}.investigate",

@@ -1,7 +1,8 @@
 """What the nightly DAG does in a run of Airflow's Backfill form."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Context, Param
 from airflow.sdk.exceptions import AirflowSkipException
@@ -9,6 +10,7 @@ from airflow.sdk.exceptions import AirflowSkipException
 from gpubench_ops.airflow.base import (
     GpubenchOperator,
     come_back_later,
+    is_backfill,
     moment_of,
     patterns_in,
     patterns_param,
@@ -16,12 +18,13 @@ from gpubench_ops.airflow.base import (
 )
 from gpubench_ops.airflow.job_operators import JobOperator, finish_as
 from gpubench_ops.airflow.links import VerdictLink
-from gpubench_ops.airflow.names import VERDICT_KEY
+from gpubench_ops.airflow.verdicts import finish_with
 from gpubench_ops.config import Config
 from gpubench_ops.records import content_id
 
 if TYPE_CHECKING:
     from gpubench_ops.night.planning import Plan
+    from gpubench_ops.warehouse import Warehouse
 
 _LISTS = ("hosts", "environments", "suites", "models")
 
@@ -58,7 +61,7 @@ def plan_date(config: Config, host: str, context: Context, suites: Sequence[str]
     from gpubench_ops.warehouse import open_warehouse
 
     _wait_for_other_runs(host)
-    warehouse, as_of = open_warehouse(config.warehouse_url), moment_of(context)
+    warehouse, as_of = open_warehouse(config.warehouse_url, config), moment_of(context)
     typed = {name: patterns_in(context, name) for name in _LISTS}
     driver = (context["params"].get("driver") or "").strip() or None
     choice = Choice(**typed | {"suites": typed["suites"] or tuple(suites)}, driver=driver)
@@ -86,7 +89,7 @@ class BackfillOperator(JobOperator):
     suite = "backfill"
 
     def work(self, config: Config, context: Context) -> None:
-        from gpubench_ops.experiments.backfill.closing import reopen_date
+        from gpubench_ops.experiments.backfill.closing import revise_date
         from gpubench_ops.experiments.backfill.planning import GaveWay, run_backfill_job
         from gpubench_ops.night.host_session import host_held_for
         from gpubench_ops.night.spool import spool_folder
@@ -96,30 +99,38 @@ class BackfillOperator(JobOperator):
         jobs, again = self.planned_jobs(config, context)
         _wait_for_other_runs(jobs[0].host)
         warehouse, results = warehouse_if_up(config), []
-        if again and warehouse:  # its date's verdict is written, and would stay as it was
-            reopen_date(warehouse, run_name(context), jobs[0].host)
+        revise = partial(revise_date, warehouse, run_name(context)) if warehouse else lambda _: None
         try:
             with host_held_for(config, jobs[0], run_name(context), spool_folder()):
                 for job in jobs:
-                    results += run_backfill_job(config, warehouse, job, failures_too=again)
+                    results += run_backfill_job(config, warehouse, job, again=again, on_survey=revise)
         except GaveWay:
             raise come_back_later(utc_now()) from None
         finish_as(results, context)
 
 
 class DriverVerdictOperator(GpubenchOperator):
-    """Ends every run. The last run of a backfill writes its verdict; if that never ran, the next night does."""
+    """Ends every run. The last run of a backfill writes its verdict; if that never ran, the next night does.
+
+    :param plan_tasks: the id of each host's PlanOperator, so that the verdict can name a host that planned nothing.
+    """
 
     operator_extra_links = (VerdictLink(),)
 
+    def __init__(self, *, plan_tasks: Mapping[str, str] | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.plan_tasks = plan_tasks or {}
+
     def work(self, config: Config, context: Context) -> str:
-        from gpubench_ops.experiments.backfill.closing import close_backfill, finish_date
-        from gpubench_ops.experiments.driver_verdicts import report_path
-        from gpubench_ops.reports.comparison import verdict_markdown
+        from gpubench_ops.experiments.backfill.closing import close_backfill, finish_date, verdict_of
         from gpubench_ops.warehouse import open_warehouse
 
-        warehouse = open_warehouse(config.warehouse_url)
-        waiting = finish_date(warehouse, run_name(context))
+        warehouse, run = open_warehouse(config.warehouse_url, config), run_name(context)
+        if is_backfill(context) and self.plan_tasks:
+            self._note_unplanned(config, warehouse, context)
+        waiting = finish_date(warehouse, run)
+        if is_backfill(context) and run not in waiting and (written := verdict_of(warehouse, run)):
+            return finish_with(written, context)  # the task was cleared, and nothing was measured since
         if not waiting:
             raise AirflowSkipException("no backfill waits for a verdict")
         finished = [name.partition(" ")[2] for name, is_finished in waiting.items() if is_finished]
@@ -128,9 +139,19 @@ class DriverVerdictOperator(GpubenchOperator):
         verdict = close_backfill(config, warehouse)
         if verdict is None:
             raise AirflowSkipException("another run has written the verdict")
-        self.log.info("%s\nReport: %s", verdict_markdown(verdict), report_path(verdict))
-        context["ti"].xcom_push(VERDICT_KEY, verdict.id)
-        return verdict.id
+        return finish_with(verdict, context, is_ours=is_backfill(context))
+
+    def _note_unplanned(self, config: Config, warehouse: "Warehouse", context: Context) -> None:
+        from gpubench_ops.experiments.backfill.closing import open_date
+        from gpubench_ops.experiments.backfill.planning import BackfillDate
+
+        run, night = context["dag_run"], config.night_of(moment_of(context))
+        tasks = list(self.plan_tasks.values())
+        states = context["ti"].get_task_states(run.dag_id, task_ids=tasks, run_ids=[run.run_id])[run.run_id]
+        for host, task in self.plan_tasks.items():
+            if states.get(task) != "success":
+                day = BackfillDate(host=host, night=night, targets=(), is_planned=False)
+                open_date(warehouse, run_name(context), day)
 
 
 def _runs_left(context: Context, finished: list[str]) -> int:

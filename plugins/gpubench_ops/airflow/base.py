@@ -7,7 +7,7 @@ from typing import Any
 
 import pendulum
 from airflow.sdk import Asset, BaseOperator, Context, Param, conf
-from airflow.sdk.exceptions import AirflowFailException, AirflowRescheduleException
+from airflow.sdk.exceptions import AirflowFailException, AirflowRescheduleException, AirflowSkipException
 
 from gpubench_ops.airflow.names import RESULTS_ASSET
 from gpubench_ops.config import Config
@@ -17,6 +17,9 @@ from gpubench_ops.host.supervisor import cancelled
 from gpubench_ops.records import utc_now
 
 RESULTS = Asset(RESULTS_ASSET)
+
+# For the short tasks that a night hangs on: on a busy machine, Airflow may fail one before it has started.
+RETRIED: dict[str, Any] = {"retries": 2, "retry_delay": timedelta(seconds=30)}
 
 _SHORTEST_PAUSE = timedelta(seconds=10)
 _LONGEST_PAUSE = timedelta(minutes=5)
@@ -94,6 +97,13 @@ class GpubenchOperator(BaseOperator):
             return self.work(config.replace(alerts=alerts), context)
         except (InputError, JobFailed) as error:
             raise AirflowFailException(str(error)) from None
+        # Airflow logs these in a group that its UI folds away.
+        except AirflowSkipException as skip:
+            self.log.info("Skipped: %s", skip)
+            raise
+        except AirflowRescheduleException as wait:
+            self.log.info("The host is paused or busy. Looking again at %s", wait.reschedule_date)
+            raise
 
     def need_todays_config(self) -> None:
         """Somebody who asks for work by hand means the file as it is now, and not its last good version."""

@@ -4,47 +4,46 @@ from pathlib import Path
 from typing import Any
 
 from airflow.sdk import DAG, Context, Param
-from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
+from airflow.sdk.exceptions import AirflowSkipException
 
 from gpubench_ops.airflow.base import dag_settings, on_host, patterns_in, patterns_param
 from gpubench_ops.airflow.host_operators import HostOperator
 from gpubench_ops.airflow.links import VerdictLink
-from gpubench_ops.airflow.names import COMPARE_DAG, VERDICT_KEY
+from gpubench_ops.airflow.names import COMPARE_DAG
+from gpubench_ops.airflow.verdicts import finish_with
 from gpubench_ops.config import Config, local_host
 from gpubench_ops.config.loading import last_good_config
+from gpubench_ops.errors import InputError
 from gpubench_ops.records.verdict import MAX_PAIRS
 
 
 class CompareOperator(HostOperator):
-    """Compares the run's parameters `old` and `new`, and returns the verdict's id."""
+    """Compares the run's parameters `old` and `new`, and returns the verdict's id if `new` is shown to be fine."""
 
     operator_extra_links = (VerdictLink(),)
 
     def work(self, config: Config, context: Context) -> str:
         from gpubench_ops.experiments.comparing import compare_environments
-        from gpubench_ops.experiments.driver_verdicts import report_path
-        from gpubench_ops.reports.comparison import verdict_markdown
         from gpubench_ops.warehouse import open_warehouse
 
         self.need_todays_config()
         host, params = local_host(config, self.host), context["params"]
         if params.get("host", host) != host:
             raise AirflowSkipException(f"the comparison is on {params['host']}")
+        suites = patterns_in(context, "suites")
+        for name in (name for name in suites if name not in config.suites):
+            raise InputError(f"the config has no suite {name!r}; it has {', '.join(config.suites)}")
         verdict = compare_environments(
             config,
             host,
-            open_warehouse(config.warehouse_url),
+            open_warehouse(config.warehouse_url, config),
             params["old"],
             params["new"],
-            suites=patterns_in(context, "suites"),
+            suites=suites,
             models=patterns_in(context, "models"),
             max_pairs=params.get("max_pairs", MAX_PAIRS),
         )
-        self.log.info("%s\nReport: %s", verdict_markdown(verdict), report_path(verdict))
-        context["ti"].xcom_push(VERDICT_KEY, verdict.id)
-        if all(comparison.is_empty for comparison in verdict.comparisons):
-            raise AirflowFailException(f"nothing could be compared: see {report_path(verdict)}")
-        return verdict.id
+        return finish_with(verdict, context)
 
 
 def _form(config: Config) -> dict[str, Param]:
@@ -60,7 +59,7 @@ def _form(config: Config) -> dict[str, Param]:
         "old": Param(old, type="string", enum=labels, title="Old environment"),
         "new": Param(new, type="string", enum=labels, title="New environment"),
         "models": patterns_param("Models", "Patterns, one to a line. Default: the pinned ones."),
-        "suites": patterns_param("Suites", "Names, one to a line. Default: those in the config."),
+        "suites": patterns_param("Suites", f"One to a line, of {', '.join(config.suites)}. Default: all."),
         "max_pairs": Param(
             MAX_PAIRS,
             type="integer",

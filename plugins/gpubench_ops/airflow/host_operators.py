@@ -140,7 +140,10 @@ class QualityCheckOperator(GpubenchOperator):
         from gpubench_ops.night.summary import store_and_summarise
         from gpubench_ops.warehouse import open_warehouse
 
-        warehouse, faults = open_warehouse(config.warehouse_url), list(filter(None, [self.config_fault]))
+        warehouse, faults = (
+            open_warehouse(config.warehouse_url, config),
+            list(filter(None, [self.config_fault])),
+        )
         if not self.plan_id:
             self.log.info("Loaded %d results", len(load_spool(warehouse)))
             return faults + spool_problems()

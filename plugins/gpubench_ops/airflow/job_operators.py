@@ -98,12 +98,12 @@ class JobOperator(GpubenchOperator):
         return jobs, again
 
     def _manual_jobs(self, config: Config) -> Sequence[Job]:
+        from gpubench_ops.night.good_outputs import for_a_manual_run
         from gpubench_ops.night.manual import Request, plan_request
 
         self.need_todays_config()
-        return plan_request(
-            config, local_host(config, self.host), Request([self.suite], self.models, self.environments)
-        ).jobs
+        request = Request([self.suite], self.models, self.environments)
+        return for_a_manual_run(config, plan_request(config, local_host(config, self.host), request).jobs)
 
 
 def finish_as(results: Sequence[Result], context: Context) -> None:
@@ -117,7 +117,7 @@ def finish_as(results: Sequence[Result], context: Context) -> None:
     if any(map(fails_the_run, outcomes)):
         raise AirflowFailException("\n".join(lines))
     if len(lines) == len(outcomes):  # deferred, or a known failure
-        raise AirflowSkipException("\n".join(lines))
+        raise AirflowSkipException("\n".join(lines) or "there is nothing to run")
 
 
 class BuildOperator(JobOperator):

@@ -93,6 +93,7 @@ class LocalAirflow:
             "DAG_PROCESSOR__PARSING_PROCESSES": 1,
             "DAG_PROCESSOR__DAG_FILE_PROCESSOR_TIMEOUT": 300,
             "CORE__DAGBAG_IMPORT_TIMEOUT": 240,
+            "WORKERS__EXECUTION_API_TIMEOUT": 60,  # the usual 5 s is too short on a busy machine
         }
         inherited = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
         return {
@@ -141,9 +142,10 @@ class LocalAirflow:
                     stderr=output,
                     start_new_session=True,
                 )
-                if name == "api-server":  # a task that is due at once needs it
-                    components.wait_until_healthy("metadatabase")
-            components.wait_until_healthy("scheduler")
+                if name == "api-server":
+                    # The API that tasks report to sets itself up on its first request, which takes seconds.
+                    components.wait_until_healthy("/execution/health")
+            components.wait_until_healthy("/api/v2/monitor/health", "scheduler")
             yield components
 
     def _check_port(self) -> None:
@@ -165,16 +167,17 @@ class Components:
             if process.poll() is not None:
                 raise TemporaryError(f"Airflow's {name} stopped: see {self.airflow.log_path(name)}")
 
-    def wait_until_healthy(self, part: str) -> None:
+    def wait_until_healthy(self, path: str, part: str | None = None) -> None:
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         deadline = time.monotonic() + _START_LIMIT_S
         while time.monotonic() < deadline:
             self.check()
             with (
                 suppress(OSError),
-                direct.open(f"{self.airflow.url}/api/v2/monitor/health", timeout=5) as answer,
+                direct.open(f"{self.airflow.url}{path}", timeout=5) as answer,
             ):
-                if json.load(answer)[part]["status"] == "healthy":
+                health = json.load(answer)
+                if (health[part] if part else health)["status"] == "healthy":
                     return
             time.sleep(0.5)
         raise TemporaryError(

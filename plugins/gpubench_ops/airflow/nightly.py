@@ -7,7 +7,7 @@ from typing import Any
 from airflow.sdk import DAG, chain_linear
 
 from gpubench_ops.airflow.backfill import BackfillOperator, DriverVerdictOperator, backfill_params
-from gpubench_ops.airflow.base import RESULTS, dag_settings, on_host
+from gpubench_ops.airflow.base import RESULTS, RETRIED, dag_settings, on_host
 from gpubench_ops.airflow.host_operators import PlanOperator, QualityCheckOperator, ReleaseHostOperator
 from gpubench_ops.airflow.job_operators import operator_for
 from gpubench_ops.airflow.names import (
@@ -37,6 +37,7 @@ _DOCUMENTATION = """\
 
 Each date measures its own llama.cpp commit on today's driver, and earlier results stay as they are.
 The last date's `driver_verdict` task compares new with old, and sends one message.
+It is green only if the new driver was shown to be fine.
 """
 
 
@@ -54,7 +55,13 @@ def nightly_dag(config_path: str | Path | None = None, **dag_arguments: Any) -> 
     everywhere = {"config_path": config_path and str(config_path)}
     with DAG(**dag_settings(config) | usual | dag_arguments) as dag:
         checks = [_host_tasks(config, host, everywhere | on_host(config, host)) for host in config.hosts]
-        checks >> DriverVerdictOperator(task_id="driver_verdict", trigger_rule="all_done", **everywhere)
+        checks >> DriverVerdictOperator(
+            task_id="driver_verdict",
+            plan_tasks={host: f"{host}.plan" for host in config.hosts},
+            trigger_rule="all_done",
+            **RETRIED,
+            **everywhere,
+        )
     return dag
 
 
@@ -68,7 +75,7 @@ def _gpus_of(config: Config, host: str, suite: str) -> list[str]:
 
 
 def _host_tasks(config: Config, host: str, shared: dict[str, Any]) -> QualityCheckOperator:
-    plan = PlanOperator(task_id=f"{host}.plan", host=host, **shared)
+    plan = PlanOperator(task_id=f"{host}.plan", host=host, **RETRIED, **shared)
 
     def stage(name: str, suite: str, **arguments: Any) -> Any:
         # Neither pool nor queue can vary by map index, so each GPU has tasks of its own.
@@ -78,6 +85,7 @@ def _host_tasks(config: Config, host: str, shared: dict[str, Any]) -> QualityChe
             plan_task=plan.task_id,
             stage=name,
             trigger_rule="all_done",  # if planning fails, a reused run must not keep its earlier tickets
+            **RETRIED,
         )
         plan >> tickets
         operator = operator_for(suite).partial(
@@ -113,7 +121,7 @@ def _host_tasks(config: Config, host: str, shared: dict[str, Any]) -> QualityChe
             for gpu in dict.fromkeys(gpu for of_suite in gpus.values() for gpu in of_suite)
         ]
     )
-    release = ReleaseHostOperator(task_id=f"{host}.release", host=host, **shared)
+    release = ReleaseHostOperator(task_id=f"{host}.release", host=host, **RETRIED, **shared)
     check = QualityCheckOperator(
         task_id=f"{host}.quality_check",
         plan_id=f"{{{{ ti.xcom_pull(task_ids={plan.task_id!r}, key='plan_id') or '' }}}}",
@@ -129,7 +137,7 @@ def _host_tasks(config: Config, host: str, shared: dict[str, Any]) -> QualityChe
     release >> check
     # The check succeeds whatever was measured, so by itself it would leave the run green.
     outcome = ShowFailuresOperator(
-        task_id=f"{host}.outcome", check_task=check.task_id, plan_task=plan.task_id
+        task_id=f"{host}.outcome", check_task=check.task_id, plan_task=plan.task_id, **RETRIED
     )
     check >> outcome
     # In a run that is marked failed only teardowns go on, and the run then takes their state.

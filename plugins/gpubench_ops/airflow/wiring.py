@@ -23,7 +23,10 @@ class PickOperator(BaseOperator):
         self.stage = stage
 
     def execute(self, context: Context) -> list[Any]:
-        return list((context["ti"].xcom_pull(task_ids=self.plan_task) or {}).get(self.stage, []))
+        picked = list((context["ti"].xcom_pull(task_ids=self.plan_task) or {}).get(self.stage, []))
+        if not picked:
+            self.log.info("%s has no work for %s, so its task is skipped.", self.plan_task, self.stage)
+        return picked
 
 
 class PickTicketsOperator(PickOperator):
@@ -80,4 +83,5 @@ class ShowFailuresOperator(BaseOperator):
         if problems:
             raise AirflowFailException("\n".join(problems))
         if why := context["ti"].xcom_pull(task_ids=self.plan_task, key=IDLE_KEY):
+            self.log.info("Skipped: %s", why)
             raise AirflowSkipException(why)

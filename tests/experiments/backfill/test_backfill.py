@@ -152,8 +152,20 @@ def test_a_toolbox_that_does_not_start_is_named_in_the_verdict(machine):
     machine.write_config()
     verdict = backfill(machine, [0])
     assert (
-        verdict.comparisons == () and "gdn / next / qwen: the environment does not start" in verdict.notes[-1]
+        verdict.comparisons == () and "gdn / next / qwen: the environment does not start" in verdict.notes[0]
     )
+
+
+def test_an_environment_with_no_old_result_is_unjudged_unless_its_nights_ran_on_this_driver(machine):
+    machine.add_environment("rocm", "ROCm 7.1")
+    machine.write_config()
+    machine.run_night(made.night(0))
+    machine.set_driver("radv", "Mesa 25.2", pp=1200, tg=70)
+    assert backfill(machine, [0]).is_fine
+    machine.add_environment("new", "ROCm 8")
+    machine.write_config()
+    verdict = backfill(machine, [0])
+    assert not verdict.is_fine and [line.split()[0] for line in verdict.unjudged] == ["new"]
 
 
 def test_a_typed_driver_narrows_and_one_that_disagrees_stops(machine):

@@ -3,6 +3,8 @@
 import random
 from datetime import timedelta
 
+import pytest
+
 from gpubench_ops.experiments.backfill.by_commit import judge_backfill
 from gpubench_ops.experiments.backfill.planning import BackfillDate
 from gpubench_ops.experiments.backfill.targets import Target
@@ -21,7 +23,7 @@ def commit(number):
     return f"{number:02}" * 20
 
 
-def judged(old, new, *, model="qwen", points=(made.PP512,), held_back=False):
+def judged(old, new, *, model="qwen", points=(made.PP512,), held_back=None):
     """`old(n)` gives night n's values. `new(n)` gives those of its backfill, all measured on one later night."""
     nightly, backfilled, dates = [], [], []
     for number in range(NIGHTS):
@@ -37,7 +39,7 @@ def judged(old, new, *, model="qwen", points=(made.PP512,), held_back=False):
                 BackfillDate(host="box", night=job.night, targets=[Target.of(job, {"driver": "new"})])
             )
     with open_warehouse().writing() as session:
-        quarantine = {(result.id, 0): "not alone on the GPU" for result in backfilled if held_back}
+        quarantine = {(result.id, held_back): "not alone on the GPU" for result in backfilled}
         load_results(session, nightly + backfilled, quarantine)
         return judge_backfill(session, dates, metric_of)
 
@@ -70,5 +72,41 @@ def test_memory_and_mended_failures_have_their_sections_and_names_stay_text():
 
 
 def test_quarantined_numbers_are_never_judged():
-    verdict = judged(lambda n: [1000], lambda n: [500], held_back=True)
+    verdict = judged(lambda n: [1000], lambda n: [500], held_back=0)
     assert verdict.comparisons == () and "not alone on the GPU" in verdict.notes[0]
+
+
+def test_a_verdict_is_fine_only_if_it_rules_out_a_loss():
+    rng = random.Random(2)
+    nights = [1000 * rng.lognormvariate(0, 0.05) for _ in range(NIGHTS)]
+    noisy = judged(lambda n: [nights[n]], lambda n: [950])
+    assert (noisy.is_worse, noisy.is_fine) == (False, False) and noisy.title.startswith("Incomplete")
+    assert "is possible, and the tolerance is 5%" in verdict_message(noisy) and "pairs" in noisy.unjudged[-1]
+    assert judged(lambda n: [1000], lambda n: [1000], model="quiet").is_fine
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "held_back", "why"),
+    [
+        (4000, 4000, 1, "not alone on the GPU"),
+        (4000, Status.DEFERRED, None, "Not measured in full"),
+        (Status.CRASHED, Status.CRASHED, None, "fails too"),
+        (Status.DEFERRED, Status.CRASHED, None, "it ends in crashed"),
+        (Status.DEFERRED, 4000, None, "no result to pair with"),
+    ],
+)
+def test_one_good_test_does_not_make_up_for_one_that_could_not_be_judged(old, new, held_back, why):
+    verdict = judged(
+        lambda n: [1000, old], lambda n: [1000, new], points=(made.PP512, VRAM), held_back=held_back
+    )
+    assert (verdict.comparisons[0].tally, verdict.is_fine) == ("1 same", False)
+    assert why in verdict_message(verdict)
+
+
+def test_a_commit_with_no_old_result_matters_only_if_it_fails():
+    def old(number):
+        return [Status.DEFERRED if number == 15 else 1000]
+
+    assert judged(old, lambda n: [1000]).is_fine
+    verdict = judged(old, lambda n: [Status.CRASHED if n == 15 else 1000], model="other")
+    assert not verdict.is_fine and "it ends in crashed" in verdict.unjudged[0]

@@ -4,18 +4,21 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date, timedelta
+from functools import partial
 from statistics import median
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.analysis.change import ALPHA, change_between
-from gpubench_ops.analysis.noise import night_noise
+from gpubench_ops.analysis.gating import gate_of, gated, needs_more_runs
+from gpubench_ops.analysis.noise import Noise, night_noise
 from gpubench_ops.experiments.backfill.planning import BackfillDate
-from gpubench_ops.experiments.backfill.targets import INTERRUPTED, Target, results_of, stack_of
+from gpubench_ops.experiments.backfill.targets import INTERRUPTED, SAYS_NOTHING, Target, results_of, stack_of
 from gpubench_ops.experiments.driver_verdicts import differences, named
-from gpubench_ops.records import Job, Metric, Point, Result, content_id
-from gpubench_ops.records.change import Observation, Pair, SeriesChange, observations_of
+from gpubench_ops.records import Job, Metric, Point, Purpose, Result, content_id
+from gpubench_ops.records.change import Change, Observation, Pair, SeriesChange, observations_of
+from gpubench_ops.records.hidden import may_be_equal
 from gpubench_ops.records.verdict import DriverComparison, DriverVerdict, Side
 from gpubench_ops.warehouse.history import HISTORY_ID
 from gpubench_ops.warehouse.loading import series_key
@@ -49,25 +52,38 @@ def judge_backfill(session: Session, dates: Sequence[BackfillDate], metric_of: M
                 cases[job.case, target.commit] = _Case(target, _answers(found))
             cases[job.case, target.commit].dates.append(day.night)
     comparisons: list[DriverComparison] = []
+    unjudged = [
+        f"{day.host} could not plan {day.night}: see its plan task." for day in dates if not day.is_planned
+    ]
     baselines = {t.baseline.environment.label for day in dates for t in day.targets if t.baseline}
     for cases in environments.values():
-        notes += _unmeasured(session, cases.values())
-        measured = [case for case in cases.values() if case.new]
-        made = [c for own in (False, True) if (c := _against(session, measured, metric_of, own_past=own))]
-        comparisons += made
-        if measured and not made and (label := measured[0].target.job.environment.label) not in baselines:
-            notes.append(
+        unjudged += _unmeasured(session, cases.values())
+        if not (measured := [case for case in cases.values() if case.new]):
+            continue
+        first = measured[0].target
+        label = first.job.environment.label
+        made = {own: _against(session, measured, metric_of, own_past=own) for own in (False, True)}
+        for comparison, lines in filter(None, made.values()):
+            comparisons.append(comparison)
+            unjudged += lines
+        if first.baseline and not made[False]:
+            old = first.baseline.environment.label
+            unjudged.append(f"{label} is not judged against {old}, which has no result of these commits.")
+        elif not any(made.values()) and label not in baselines:
+            # Where the dates' own nights ran on this very driver, there is no upgrade to judge.
+            purposes = {stored.result.job.purpose for case in measured for stored in case.new}
+            (notes if Purpose.NIGHTLY in purposes else unjudged).append(
                 f"{label} has no result of these commits on another driver, and none in a `baseline`."
             )
     nights = tuple(sorted({day.night for day in dates}))
-    notes = list(dict.fromkeys(notes))
+    said = list(dict.fromkeys([*unjudged, *notes]))
     return DriverVerdict(
-        id=content_id(nights, [comparison.result_ids for comparison in comparisons], notes),
+        id=content_id(nights, [comparison.result_ids for comparison in comparisons], said),
         kind="backfill",
         dates=nights,
         comparisons=tuple(comparisons),
         notes=tuple(notes),
-    )
+    ).leaving_open(unjudged)
 
 
 def _answered(stored: StoredResult) -> dict[Point, Observation]:
@@ -85,18 +101,53 @@ def _answers(results: Iterable[StoredResult]) -> list[StoredResult]:
 
 
 def _unmeasured(session: Session, cases: Iterable[_Case]) -> list[str]:
-    notes = []
+    lines = []
     for case in cases:
-        answered = {m.point for s in case.new for m in s.result.measurements if m.status not in INTERRUPTED}
+        answered = {
+            one.point
+            for stored in case.new
+            for position, one in enumerate(stored.result.measurements)
+            if one.status not in INTERRUPTED and position not in stored.held_back
+        }
         job = case.target.job
         if any(point.watched and point not in answered for point in job.points):
-            attempts = read_results(session, ResultRow.job_id == job.id)
-            reasons = [
-                reason for s in attempts for reason in (s.result.detail, *s.held_back.values()) if reason
-            ]
-            why = reasons[-1] if reasons else "it did not run"
-            notes.append(f"Not measured in full for {case.dates[0]}: {job.label}: {why}")
-    return notes
+            last = read_results(session, ResultRow.job_id == job.id)[-1:]
+            reasons = (reason for s in last for reason in (*s.held_back.values(), s.result.detail) if reason)
+            why = next(reasons, "it did not run on this driver")
+            lines.append(f"Not measured in full for {case.dates[0]}: {job.label}: {why}")
+    return lines
+
+
+def _unpaired(matched: Sequence[tuple[_Case, list[StoredResult]]], old: Side) -> list[str]:
+    """Says which tests no commit has on both sides, and which fail at a commit that has no old result."""
+    compared, lacking = set(), {}
+    for case, olds in matched:
+        before, after = (
+            {point: one for stored in side for point, one in _answered(stored).items()}
+            for side in (olds, case.new)
+        )
+        job = case.target.job
+        tried = (one.point for stored in case.new for one in stored.result.measurements if one.point.watched)
+        for point in tried:
+            was, now = before.get(point), after.get(point)
+            if was and now and not (was.failure and now.failure):
+                compared.add((job.label, point))
+            elif now and now.failure:
+                there = "fails too" if was else "has no result of that commit"
+                # No other commit makes up for a failure that may be new.
+                key = job.label, point, not was
+                lacking[key] = f"it ends in {now.failure}, and {old.label} {there}"
+            elif was or now:
+                why = f"{old.label} has no result to pair with" if now else "the new side gave no valid value"
+                lacking.setdefault((job.label, point, False), why)
+    tests: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for (label, point, stands_alone), why in lacking.items():
+        if stands_alone or (label, point) not in compared:
+            tests[label, why].append(point.label)
+    return [
+        f"Not judged: {label} ({', '.join(dict.fromkeys(names))}): {why}."
+        for (label, why), names in tests.items()
+    ]
 
 
 def _old_results(session: Session, target: Target, *, own_past: bool) -> list[StoredResult]:
@@ -105,8 +156,15 @@ def _old_results(session: Session, target: Target, *, own_past: bool) -> list[St
         return []
 
     def usable(commit: str | None) -> list[StoredResult]:
-        found = _answers(results_of(session, job, commit))
-        return [stored for stored in found if not (own_past and target.same_stack(stored.result))]
+        return [
+            stored
+            for stored in _answers(results_of(session, job, commit))
+            if any(one.failure not in SAYS_NOTHING for one in _answered(stored).values())
+            and (not own_past or is_earlier_driver(stored.result))
+        ]
+
+    def is_earlier_driver(result: Result) -> bool:
+        return not target.same_stack(result) and result.started_at < target.planned_at
 
     exact = [stored for stored in usable(target.commit) if target.same_commit(stored.result)]
     # Where llama.cpp comes with the environment, there may be no old result of its commit, ever.
@@ -128,7 +186,8 @@ def _partners(case: _Case, candidates: Sequence[StoredResult], driver: str | Non
     fitting = [
         stored
         for stored in candidates
-        if stored.result.fingerprint.driver == driver and stored.result.fingerprint.model_hash == model_hash
+        if stored.result.fingerprint.driver == driver
+        and may_be_equal(stored.result.fingerprint.model_hash or "", model_hash or "")
     ]
     states = [(stack_of(stored.result), stored.result.fingerprint.build) for stored in fitting]
     return [stored for stored, state in zip(fitting, states, strict=True) if state == states[-1]]
@@ -136,7 +195,8 @@ def _partners(case: _Case, candidates: Sequence[StoredResult], driver: str | Non
 
 def _against(
     session: Session, cases: Sequence[_Case], metric_of: MetricOf, *, own_past: bool
-) -> DriverComparison | None:
+) -> tuple[DriverComparison, list[str]] | None:
+    """Returns the comparison, and what it could not judge."""
     candidates = [_old_results(session, case.target, own_past=own_past) for case in cases]
     if not any(candidates):
         return None
@@ -144,8 +204,9 @@ def _against(
     driver = _old_driver(candidates, first.stack.get("driver"), own_past=own_past)
     no_partner: dict[date, list[str]] = defaultdict(list)
     paired: list[tuple[list[StoredResult], list[StoredResult]]] = []
-    for case, found in zip(cases, candidates, strict=True):
-        if old := _partners(case, found, driver):
+    matched = [(case, _partners(case, found, driver)) for case, found in zip(cases, candidates, strict=True)]
+    for case, old in matched:
+        if old:
             paired.append((old, case.new))
         else:
             for day in case.dates:
@@ -153,7 +214,8 @@ def _against(
     changed = differences((old[-1].result, new[-1].result) for old, new in paired)
     old_job = first.job if own_past or not first.baseline else first.baseline
     other_build = "The two sides ran different builds, so the driver may not be the cause."
-    return DriverComparison(
+    rows = _changes(session, paired, metric_of)
+    comparison = DriverComparison(
         host=first.job.host,
         old=Side(environment=old_job.environment.label, driver=driver),
         new=Side(environment=first.job.environment.label, driver=first.stack.get("driver")),
@@ -161,7 +223,11 @@ def _against(
         no_partner={day: tuple(names) for day, names in no_partner.items()},
         notes=(other_build,) if "build" in changed else (),
         result_ids=tuple(sorted({s.result.id for old, new in paired for s in (*old, *new)})),
-    ).showing(_changes(session, paired, metric_of))
+    ).showing(rows)
+    undecided = [row for row in rows if row.gate == "undecided" and row.has_values]
+    gate = gate_of(undecided, None).reasons if undecided else ()
+    advice = ["Adjacent pairs can settle it: see `gpubench_compare`."] * any(map(needs_more_runs, undecided))
+    return comparison, [*_unpaired(matched, comparison.old), *gate, *advice]
 
 
 def _changes(
@@ -186,11 +252,16 @@ def _changes(
         for failing in ((False, False), (False, True), (True, False)):
             if alike := [(a, b) for a, b in pairs if (bool(a.failure), bool(b.failure)) == failing]:
                 olds, news = zip(*alike, strict=True)
-                change = change_between(
-                    olds, news, metric, "matched pairs", alpha=ALPHA / len(series), noise=(noise, noise)
-                )
-                rows.append(named(change, *jobs[case], point))
+                change_at = partial(_change, olds, news, metric, noise)
+                row = named(change_at(ALPHA / len(series)), *jobs[case], point)
+                rows.append(gated(row, change_at, metric, None))
     return rows
+
+
+def _change(
+    olds: Sequence[Observation], news: Sequence[Observation], metric: Metric, noise: Noise, alpha: float
+) -> Change:
+    return change_between(olds, news, metric, "matched pairs", alpha=alpha, noise=(noise, noise))
 
 
 def _nights_measured(results: Iterable[Result]) -> dict[str, date]:

@@ -8,14 +8,17 @@ from gpubench_ops.alerts import outbox
 from gpubench_ops.config import Config
 from gpubench_ops.experiments.backfill.by_commit import judge_backfill
 from gpubench_ops.experiments.backfill.planning import BackfillDate
+from gpubench_ops.experiments.backfill.targets import Target
 from gpubench_ops.experiments.driver_verdicts import write_report
+from gpubench_ops.filelock import lock
 from gpubench_ops.home import state_folder, write_atomically
 from gpubench_ops.records import content_id
 from gpubench_ops.records.verdict import DriverVerdict
 from gpubench_ops.reports.comparison import verdict_message
+from gpubench_ops.reports.links import dashboard_link
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.tables.verdicts import BackfillDateRow
-from gpubench_ops.warehouse.verdicts import store_verdict
+from gpubench_ops.warehouse.verdicts import read_verdict, store_verdict
 
 
 def open_date(warehouse: Warehouse, run: str, day: BackfillDate) -> None:
@@ -30,10 +33,25 @@ def _kept(run: str, host: str) -> Path:
     return state_folder("plans") / f"{content_id(run, host)}.date"  # it goes when its plan does
 
 
-def reopen_date(warehouse: Warehouse, run: str, host: str) -> None:
-    """Makes a date wait for a verdict again, for when one of its jobs runs a second time."""
-    if (kept := _kept(run, host)).exists():
-        open_date(warehouse, run, BackfillDate.model_validate_json(kept.read_bytes()))
+def revise_date(warehouse: Warehouse, run: str, now: Target) -> None:
+    """Makes a job's date wait for a verdict on what the job runs on now, as after a fix to its driver."""
+    kept, now = _kept(run, now.job.host), now.without_secrets()
+    with lock(state_folder("backfills") / ".revising"):  # each GPU has tasks of its own
+        if kept.exists():
+            day = BackfillDate.model_validate_json(kept.read_bytes())
+            open_date(warehouse, run, day.replace(targets=[one.revised_by(now) for one in day.targets]))
+
+
+def _judged_in(run: str) -> Path:
+    return state_folder("backfills") / f"{content_id(run)}.verdict"
+
+
+def verdict_of(warehouse: Warehouse, run: str) -> DriverVerdict | None:
+    """Returns the last verdict that this run's date went into."""
+    if not _judged_in(run).exists():
+        return None
+    with warehouse.reading() as session:
+        return read_verdict(session, _judged_in(run).read_text())
 
 
 def finish_date(warehouse: Warehouse, run: str) -> dict[str, bool]:
@@ -59,9 +77,13 @@ def close_backfill(config: Config, warehouse: Warehouse) -> DriverVerdict | None
         ):  # another run that ended at the same time has them
             return None
         if store_verdict(session, verdict):
-            body = f"{verdict_message(verdict)}\nReport: {write_report(verdict)}"
+            link = dashboard_link(f"verdicts/{verdict.id}", config.alerts.base_url)
+            places = " or ".join(filter(None, [link, str(write_report(verdict))]))
+            body = f"{verdict_message(verdict)}\nReport: {places}"
             outbox.enqueue(
                 session, key=f"verdict {verdict.id}", severity="info", title=verdict.title, body=body
             )
+    for row in rows:
+        write_atomically(_judged_in(row.run), verdict.id)
     outbox.deliver(warehouse, config.alerts)
     return verdict

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime
 
@@ -43,6 +43,7 @@ class BackfillDate(Record):
     night: date
     targets: tuple[Target, ...]
     notes: tuple[str, ...] = ()
+    is_planned: bool = True  # false where planning failed, so that the verdict names what it lacks
 
 
 @dataclass(frozen=True)
@@ -132,17 +133,23 @@ def plan_backfill(
         problems=tuple(chosen.problems),
         notes=(*notes, f"{left.count(None)} of {len(left)} cases were measured already."),
     )
-    shown = tuple(
-        t.replace(job=without_secrets(t.job), baseline=t.baseline and without_secrets(t.baseline))
-        for t in targets
-    )
+    shown = tuple(target.without_secrets() for target in targets)
     return Backfill(plan, BackfillDate(host=host, night=night, targets=shown, notes=notes))
 
 
 def run_backfill_job(
-    config: Config, warehouse: Warehouse | None, job: Job, *, failures_too: bool = False
+    config: Config,
+    warehouse: Warehouse | None,
+    job: Job,
+    *,
+    again: bool = False,
+    on_survey: Callable[[Target], None] = lambda _: None,
 ) -> list[Result]:
-    """Measures what the job still lacks. If another run takes the host, it stops and raises GaveWay."""
+    """Measures what the job still lacks. If another run takes the host, it stops and raises GaveWay.
+
+    With `again`, a failure is lacking too, and a job that lacks nothing is measured anew.
+    `on_survey` is told what the job is about to run on, which may have changed since it was planned.
+    """
     gave_way = False
 
     def give_way() -> None:
@@ -154,8 +161,11 @@ def run_backfill_job(
     left: Job | None = job
     if warehouse and not read_host_state(job.host).refusal:
         target, spooled = Target.of(job, Surveys().of(job)), spooled_results()
+        if again:
+            target = target.replace(baseline=in_baseline(config, job)).with_references()
+        on_survey(target)
         with warehouse.reading() as session:
-            left = lacking(session, target, spooled, failures_too=failures_too)
+            left = lacking(session, target, spooled, failures_too=again) or (target.job if again else None)
     if left is None:
         return [refused(job, spool_folder(), JobFailed(Status.DEFERRED, "it has been measured meanwhile"))]
     log.info("%s, at the commit of %s", job.label, job.night)

@@ -3,25 +3,25 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from pydantic import ValidationError
+from pydantic import AwareDatetime, Field, ValidationError
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session, aliased
 
 from gpubench_ops.night.spool import spool_folder
-from gpubench_ops.records import Job, Measurement, Purpose, Record, Result, Status
+from gpubench_ops.records import Job, Measurement, Purpose, Record, Result, Status, utc_now
 from gpubench_ops.records.commits import SHORTEST_COMMIT, same_commit
-from gpubench_ops.runner.attempt import RESULT_FILE
+from gpubench_ops.runner.attempt import RESULT_FILE, without_secrets
 from gpubench_ops.runner.registry import all_suites
 from gpubench_ops.warehouse.results import StoredResult, read_results
 from gpubench_ops.warehouse.tables.results import FingerprintRow, ResultRow
 
 STACK = ("driver", "image", "kernel")
 INTERRUPTED = (Status.DEFERRED, Status.CANCELLED)
+# These say that the job did not reach the driver, and nothing of how the driver does.
+SAYS_NOTHING = (*INTERRUPTED, Status.BUILD_FAILED, Status.ENVIRONMENT_ERROR, Status.CPU_FALLBACK)
 
 # Other runs may have used other programs, or a single process, under the environment's name.
 _COMPARABLE = [Purpose.NIGHTLY.value, Purpose.BACKFILL.value]
-# These say that the job did not reach the driver, and nothing of how the driver does.
-_SAYS_NOTHING = (*INTERRUPTED, Status.BUILD_FAILED, Status.ENVIRONMENT_ERROR, Status.CPU_FALLBACK)
 _LATEST_RESULTS = 60
 
 
@@ -32,6 +32,7 @@ class Target(Record):
     stack: dict[str, str]  # empty if the environment does not start
     commit: str | None  # None where it is unknown, or the suite runs no llama.cpp
     baseline: Job | None = None  # the same case in the environment's `baseline`
+    planned_at: AwareDatetime = Field(default_factory=utc_now)  # another driver that ran later is no old one
 
     @classmethod
     def of(cls, job: Job, surveyed: Mapping[str, str], baseline: Job | None = None) -> "Target":
@@ -39,6 +40,24 @@ class Target(Record):
         stack = {name: surveyed[name] for name in STACK if name in surveyed}
         return cls(
             job=job, stack=stack, commit=job.revision.commit if job.revision else own, baseline=baseline
+        )
+
+    def revised_by(self, now: "Target") -> "Target":
+        """Returns it as its environment is now, which `now` has just seen. Its old driver stays the same."""
+        ours, theirs = self.job, now.job
+        if ours.id == theirs.id:
+            return now.replace(baseline=now.baseline or self.baseline, planned_at=self.planned_at)
+        is_same_place = (ours.environment.label, ours.gpu.name) == (theirs.environment.label, theirs.gpu.name)
+        if not (is_same_place and now.stack):
+            return self
+        both_run_its_own = all(
+            all_suites()[job.suite].needs.programs and not job.environment.build for job in (ours, theirs)
+        )
+        return self.replace(stack=now.stack, commit=now.commit if both_run_its_own else self.commit)
+
+    def without_secrets(self) -> "Target":
+        return self.replace(
+            job=without_secrets(self.job), baseline=self.baseline and without_secrets(self.baseline)
         )
 
     def with_references(self) -> "Target":
@@ -96,7 +115,7 @@ def _settles(measurement: Measurement, result: Result) -> bool:
     """A failure settles a point too: it is an answer, and a repeat must cost nothing."""
     if measurement.value is not None and result.status in INTERRUPTED:
         return len(measurement.samples) >= result.job.repeats
-    return measurement.status not in _SAYS_NOTHING
+    return measurement.status not in SAYS_NOTHING
 
 
 def lacking(

@@ -20,7 +20,7 @@ from gpubench_ops.host.privacy.variables import fingerprint_value
 from gpubench_ops.night.spool import load_spool, spool_folder
 from gpubench_ops.records import Environment, Place, content_id
 from gpubench_ops.runner.attempt import concealed
-from gpubench_ops.warehouse import open_warehouse
+from gpubench_ops.warehouse import open_warehouse, opening
 from gpubench_ops.warehouse.connection import connect, sqlite_url
 from gpubench_ops.warehouse.results import read_log, read_results
 from tests import made
@@ -90,6 +90,23 @@ def test_an_old_backup_and_an_old_spool_are_cleaned_as_they_are_read(release, ho
     for path in spool_folder().glob("*/result.json"):
         path.write_text(planted(path.read_text()))
     assert len(load_spool(open_warehouse())) > 5
+    assert in_files(home) == {}
+
+
+def test_an_upgrade_that_is_killed_before_its_backup_is_cleaned_is_finished_by_the_next(
+    home, tmp_path, monkeypatch
+):
+    def killed(secrets):
+        raise KeyboardInterrupt
+
+    open_warehouse().close()  # so this state folder counts as clean
+    url = f"sqlite:///{planted_warehouse(RELEASES[-1], tmp_path / 'old.db')}"
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(opening, "clean_state_folder_once", killed)
+        open_warehouse(url)
+    assert len(in_files(home)) == 1
+    (home / "backups/gpubench-0-format-0010-damaged.db").write_bytes(b"x" * 4096)
+    open_warehouse(url).close()
     assert in_files(home) == {}
 
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.launchers import Launcher
 from gpubench_ops.host.limit_tag import is_tagged
+from gpubench_ops.host.privacy.mask import mask_of_place
 
 log = logging.getLogger(__name__)
 
@@ -138,7 +139,8 @@ class Family:
             try:
                 self._launcher.end_inside(self.marker)
             except JobFailed as error:
-                log.warning("Could not look for leftovers in the container: %s", error)
+                cause = mask_of_place(self._launcher.place)(error.reason)
+                log.warning("Could not look for leftovers in the container: %s", cause)
         deadline = time.monotonic() + _KILL_WAIT_S
         while (left := self._signal(self.members(), signal.SIGKILL)) and time.monotonic() < deadline:
             time.sleep(0.02)

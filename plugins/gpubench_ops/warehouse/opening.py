@@ -12,7 +12,7 @@ from gpubench_ops.errors import InputError
 from gpubench_ops.filelock import lock
 from gpubench_ops.home import state_folder
 from gpubench_ops.records import content_id, new_id, utc_now
-from gpubench_ops.warehouse.cleaning.files import clean_backup, clean_state_folder_once
+from gpubench_ops.warehouse.cleaning.files import clean_state_folder_once, mark_as_uncleaned
 from gpubench_ops.warehouse.cleaning.known_secrets import KnownSecrets
 from gpubench_ops.warehouse.cleaning.rows import drop_old_rows
 from gpubench_ops.warehouse.connection import (
@@ -68,7 +68,7 @@ def _upgrade(warehouse: Warehouse, secrets: KnownSecrets) -> None:
         backup = _back_up(warehouse, connection, revision) if revision else None
         try:
             if backup and holds_secrets(revision):
-                clean_backup(backup, secrets)
+                mark_as_uncleaned()  # the backup is cleaned afterwards, when no other writer waits
             run_migrations(connection, secrets=secrets)
         except BaseException:
             if backup:  # nothing has changed, and each later try would add one more

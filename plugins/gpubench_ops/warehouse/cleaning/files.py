@@ -14,21 +14,37 @@ from gpubench_ops.runner.attempt import RESULT_FILE
 from gpubench_ops.runner.concealing import mask_file
 from gpubench_ops.warehouse.cleaning.known_secrets import KnownSecrets
 from gpubench_ops.warehouse.cleaning.rows import clean_rows, drop_old_rows
-from gpubench_ops.warehouse.connection import connect, sqlite_url
+from gpubench_ops.warehouse.connection import (
+    WarehouseUnavailable,
+    WarehouseUnusable,
+    connect,
+    holds_secrets,
+    revision_of,
+    sqlite_url,
+)
 
 log = logging.getLogger(__name__)
 
+_DONE = ".cleaned"
 _WRITTEN_ABOUT_RESULTS = (
     *("reports/**/*", "verdicts/*", "unreadable/**/*", "airflow/logs/**/*.log"),
-    *("builds/done/*/build.json", "builds/failed/*", "spool-problems.json"),
+    *("builds/done/*/build.json", "builds/failed/*", "plans/*.date", "spool-problems.json"),
 )
 
 
-def clean_backup(path: Path, secrets: KnownSecrets) -> None:
-    with closing(connect(sqlite_url(path))) as backup:
-        with backup.writing() as session:
-            clean_rows(session.connection(), secrets)
-        drop_old_rows(backup)
+def mark_as_uncleaned() -> None:
+    (home() / _DONE).unlink(missing_ok=True)
+
+
+def _clean_backup(path: Path, secrets: KnownSecrets) -> None:
+    try:
+        with closing(connect(sqlite_url(path))) as backup, _keeping_its_age(path):
+            if holds_secrets(revision_of(backup)):
+                with backup.writing() as session:
+                    clean_rows(session.connection(), secrets)
+                drop_old_rows(backup)
+    except WarehouseUnusable as error:  # no later try would do better
+        log.warning("%s. It may hold secrets, so delete it", error)
 
 
 @contextmanager
@@ -41,20 +57,22 @@ def _keeping_its_age(path: Path) -> Iterator[None]:
 
 
 def clean_state_folder_once(secrets: KnownSecrets) -> None:
-    if (done := home() / ".cleaned").exists():
+    if (done := home() / _DONE).exists():
         return
     try:
         with lock(state_folder() / ".cleaning.lock"):
             if not done.exists():
                 _clean_state_folder(secrets)
                 done.touch()
-    except (OSError, InputError) as error:  # the next command tries again
+    except (OSError, InputError, WarehouseUnavailable) as error:  # the next command tries again
         log.warning("Older files in %s may still hold secrets: %s", home(), error)
 
 
 def _clean_state_folder(secrets: KnownSecrets) -> None:
     """The results go last: until they are cleaned, a second try can learn the secrets from them again."""
     results = [path for path in home().glob(f"results/*/{RESULT_FILE}") if _learn(path, secrets)]
+    for path in home().glob("backups/gpubench-*-format-*.db"):
+        _clean_backup(path, secrets)
     if mask := secrets.mask():
         log.info("Taking secrets out of the older files in %s", home())
         for path in (path for pattern in _WRITTEN_ABOUT_RESULTS for path in home().glob(pattern)):

@@ -201,8 +201,10 @@ class LlamaRuns:
             self.check_load(finished, params)
         return finished
 
-    def server_command(self, params: Settings, listening: Sequence[str]) -> tuple[list[str], Settings]:
-        """Returns llama-server's command line, and the settings that it gives."""
+    def server_command(
+        self, params: Settings, listening: Sequence[str], requests: Sequence[int]
+    ) -> tuple[list[str], Settings]:
+        """Returns llama-server's command line, and the settings that it gives. `requests` are in tokens."""
         llama = self._bench.llama
         program = llama.program("llama-server")
         params = self._settings(program, params)
@@ -212,7 +214,7 @@ class LlamaRuns:
             params["context"] = int(params["context"]) * int(
                 1 if "context" in self._bench.job.flags else params["parallel"]
             )
-        if reason := why_llama_is_too_large(self._bench, replace(_ANY_RUN, server=True), params):
+        if reason := why_llama_is_too_large(self._bench, replace(_ANY_RUN, server=True), params, requests):
             raise JobFailed(Status.OUT_OF_MEMORY, reason)
         return self._argv(program, partial(serving_arguments, params=params, listening=listening)), params
 

@@ -1,6 +1,7 @@
 """The server suite, on a fake llama-server whose speed and faults are set, and on real builds."""
 
 import itertools
+import operator
 
 import numpy as np
 import psutil
@@ -11,10 +12,11 @@ from hypothesis import strategies as st
 from gpubench_ops.llama.memory.sweep import read_sweep
 from gpubench_ops.quality import gate
 from gpubench_ops.records import Status
+from gpubench_ops.runner import llama_runs
 from gpubench_ops.runner.measuring import measure
 from gpubench_ops.runner.registry import all_suites
 from gpubench_ops.runner.suite import Case
-from gpubench_ops.suites.server.client import Reply
+from gpubench_ops.suites.server.client import Client, Reply
 from gpubench_ops.suites.server.traffic import percentile
 from tests import fake_llama
 from tests.llama.tiny_source import write_tree
@@ -50,6 +52,20 @@ def test_it_keeps_each_requests_latency_at_each_concurrency(serve):
         assert [len(process) for process in first_token.samples] == [requests] * 2
         assert first_token.value >= 10  # 40 tokens at 4,000 a second
     assert [m.value for m in found(result, "cache_reuse_pct")] == [75]  # 192 of 256
+
+
+def test_the_guard_of_host_memory_is_told_of_every_request(serve, monkeypatch):
+    told, sent, respond = [], [], Client._response
+
+    def response(client, path, body=None):
+        sent.extend([len(body["prompt"]) + body["n_predict"]] if path == "/completion" else [])
+        return respond(client, path, body)
+
+    monkeypatch.setattr(Client, "_response", response)
+    monkeypatch.setattr(llama_runs, "why_llama_is_too_large", lambda *given: told.extend(given[-1]))
+    assert serve().status is Status.OK
+    assert len(sent) <= len(told) <= len(sent) + 1
+    assert all(map(operator.le, sorted(sent, reverse=True), sorted(told, reverse=True)))
 
 
 def test_latencies_follow_vllms_definitions():

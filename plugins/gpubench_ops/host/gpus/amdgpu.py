@@ -183,7 +183,7 @@ class AmdDevice(GpuDevice):
     def _compute_nodes(self) -> dict[str, Path]:
         """Returns the compute driver's folder for each GPU, in its order, by the name of the render node."""
         nodes = (self._root / "sys/class/kfd/kfd/topology/nodes").glob("*/properties")
-        folders = {}
+        folders: dict[str, Path] = {}
         for node in sorted(nodes, key=lambda path: int(path.parent.name)):
             with suppress(Unreadable):
                 minors = re.findall(r"^drm_render_minor ([1-9]\d*)", _text(node), re.MULTILINE)

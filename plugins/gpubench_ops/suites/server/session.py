@@ -96,12 +96,14 @@ class Session:
 
 
 @contextmanager
-def serving(bench: Bench, llama: LlamaRuns, params: Settings, label: str) -> Iterator[Session]:
+def serving(
+    bench: Bench, llama: LlamaRuns, params: Settings, requests: Sequence[int], label: str
+) -> Iterator[Session]:
     endpoint = endpoint_in(bench.supervisor, Path(tempfile.mkdtemp(dir=bench.scratch)))
     # llama-server takes any of its keys, so ours works beside one from a variable or a config.ini.
     alias, key = f"gpubench-{new_id()}", secrets.token_hex(16)
     listening = ["--host", endpoint.host, *(["--port", str(endpoint.port)] if endpoint.port else [])]
-    argv, params = llama.server_command(params, [*listening, "--alias", alias, "--api-key", key])
+    argv, params = llama.server_command(params, [*listening, "--alias", alias, "--api-key", key], requests)
     with bench.serve(endpoint.command(argv), label=label, sampled=True) as server:
         session = Session(server, Client(endpoint, key), bench.job.timeout_s)
         session.wait_until_ready(alias, bench.supervisor)

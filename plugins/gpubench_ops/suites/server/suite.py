@@ -30,12 +30,20 @@ from gpubench_ops.records import (
     Status,
 )
 from gpubench_ops.runner.bench import Bench, memory_metric
+from gpubench_ops.runner.host_room import shares_host_memory
 from gpubench_ops.runner.llama_runs import LlamaRuns
 from gpubench_ops.runner.passage import passage, passage_params
 from gpubench_ops.runner.suite import Case, Needs, Suite, SuiteSettings
 from gpubench_ops.suites.server import metrics
 from gpubench_ops.suites.server.session import Session, serving
-from gpubench_ops.suites.server.traffic import IMPLAUSIBLE_AT_MOST, TURN_TOKENS, Load, Traffic, percentile
+from gpubench_ops.suites.server.traffic import (
+    IMPLAUSIBLE_AT_MOST,
+    TURN_TOKENS,
+    Load,
+    Traffic,
+    percentile,
+    request_sizes,
+)
 
 MEMORY, SECOND_TURN, ALONE, BESIDE_OTHERS = "serving", "second-turn", "greedy-alone", "greedy-beside-others"
 # Upstream spaces its checkpoints 8,192 tokens apart, and has lost the cache on either side of that.
@@ -60,6 +68,9 @@ class ServerSettings(SuiteSettings):
     @property
     def test(self) -> str:
         return f"pp{self.prompt}+tg{self.generation}"
+
+    def requests_at(self, concurrency: int) -> int:
+        return max(self.requests, 2 * concurrency)
 
     def turns(self, environment: Environment, context: int | None) -> list[int]:
         """Returns the sizes of the first turns. A usual one is left out where the context cannot hold it."""
@@ -111,11 +122,19 @@ class ServerSuite(Suite[ServerSettings]):
         params: dict[str, Scalar] = {
             name: own[name] for name in ("context", "parallel", "n_threads") if name in own
         }
-        bench.note(SweepFacts(memory_layout=layout_if_known(str(job.model.path))))
+        bench.note(
+            SweepFacts(
+                memory_layout=layout_if_known(str(job.model.path)),
+                shares_host_memory=shares_host_memory(bench),
+            )
+        )
+        requests = _requests(job, settings)
         try:
             for repeat in range(1, job.repeats + 1):
                 run = len(bench.runs)
-                with serving(bench, llama, {"kv_unified": 1, **params}, f"server #{repeat}") as session:
+                with serving(
+                    bench, llama, {"kv_unified": 1, **params}, requests, f"server #{repeat}"
+                ) as session:
                     for point, samples in _sample(job, settings, session, int(params["parallel"])):
                         found[point].append((run, samples))
                     _note_memory(bench, session.server.text(), params)
@@ -157,6 +176,14 @@ def _points(settings: ServerSettings, environment: Environment, model: Model) ->
         yield metric.at(MEMORY, **params)
 
 
+def _requests(job: Job, settings: ServerSettings) -> list[int]:
+    """Returns the tokens of all that one process may be asked, since it saves their state in host memory."""
+    own = job.points[0].params
+    loaded = sum(map(settings.requests_at, set(settings.concurrency)))
+    turns = settings.turns(job.environment, int(own["context"]))
+    return request_sizes(settings.prompt, settings.generation, loaded, int(own["parallel"]), turns)
+
+
 def _sample(
     job: Job, settings: ServerSettings, session: Session, slots: int
 ) -> Iterator[tuple[Point, Samples]]:
@@ -174,8 +201,7 @@ def _sample(
     warm_mib = session.server.ram_mib()
     for at_once in dict.fromkeys(settings.concurrency):
         if (points := wanted(settings.test, concurrency=at_once)) or needs_all:
-            count = max(settings.requests, 2 * at_once)
-            load = traffic.load(settings.prompt, settings.generation, at_once, count)
+            load = traffic.load(settings.prompt, settings.generation, at_once, settings.requests_at(at_once))
             yield from ((point, _of_load(point.metric, load)) for point in points)
     for test, beside in ((ALONE, 0), (BESIDE_OTHERS, max(slots - 1, 1))):
         if (points := wanted(test)) or needs_all:

@@ -42,6 +42,16 @@ def percentile(values: Sequence[float], percent: int) -> float:
     )
 
 
+def request_sizes(prompt: int, answer: int, loaded: int, slots: int, first_turns: Sequence[int]) -> list[int]:
+    """Returns the most tokens of each request that Traffic sends, with `loaded` of them under load."""
+    return [
+        *[prompt + _SHORT_ANSWER + 2 * slots] * (1 + 2 * slots),
+        *[prompt + answer] * loaded,
+        *[_GREEDY_PROMPT + 2 * _GREEDY_ANSWER] * (2 * (1 + len(_JUDGED)) + slots),
+        *[size + TURN_TOKENS + _SHORT_ANSWER for size in first_turns] * 2,
+    ]
+
+
 class Traffic:
     def __init__(self, session: Session, text: str) -> None:
         self._session, self._client = session, session.client

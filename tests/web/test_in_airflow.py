@@ -165,23 +165,25 @@ def test_triage(page, airflow):
 
 
 def test_enter_mutes_and_a_note_outlives_an_expired_login(page, airflow):
-    def log_in_again():
-        page.get_by_role("link", name="Log in").click()
-        page.locator("input[name=username]").fill("admin")
-        page.locator("input[name=password]").fill(airflow.password)
-        page.locator("button[type=submit]").click()
+    def log_in_again(within=page):
+        within.get_by_role("link", name="Log in").click()
+        within.locator("input[name=username]").fill("admin")
+        within.locator("input[name=password]").fill(airflow.password)
+        within.locator("button[type=submit]").click()
 
-    page.goto("/gpubench/alerts/1")
-    page.get_by_label("Note").fill("until the next driver")
+    frame = visit(page, airflow, "alerts/1")
+    frame.get_by_label("Note").fill("until the next driver")
+    page.wait_for_load_state("networkidle")
     page.context.clear_cookies()
-    page.get_by_label("Mute until").press("Enter")
-    expect(page.locator("main")).to_contain_text("Nothing was changed")
-    log_in_again()
-    expect(page.get_by_label("Note")).to_have_value("until the next driver")
-    page.get_by_label("Mute until").press("Enter")
-    expect(page.locator("#state")).to_have_text("muted")
-    expect(page.locator("dl")).to_contain_text("until the next driver")
-    expect(page.get_by_label("Note")).to_have_value("")
+    frame.get_by_label("Mute until").press("Enter")
+    expect(frame.locator("main")).to_contain_text("Nothing was changed")
+    log_in_again(frame)
+    expect(frame.get_by_label("Note")).to_have_value("until the next driver")
+    frame.get_by_label("Mute until").press("Enter")
+    expect(frame.locator("#state")).to_have_text("muted")
+    expect(frame.locator("dl")).to_contain_text("until the next driver")
+    expect(frame.get_by_label("Note")).to_have_value("")
+    page.goto("/gpubench/")
     page.context.clear_cookies()
     page.goto("/gpubench/results?q=crasher+failed&page=1")
     log_in_again()
@@ -197,7 +199,7 @@ def test_nothing_is_off_a_phones_screen(page):
     sticking_out = """[...document.querySelectorAll("main :is(td, dd, button, a)")]
         .filter((one) => one.getBoundingClientRect().right > innerWidth).map((one) => one.textContent)"""
     size = page.viewport_size
-    page.set_viewport_size({"width": 360, "height": 740})
+    page.set_viewport_size({"width": 296, "height": 740})  # what Airflow's bar leaves of 360
     for path in (
         "",
         "alerts/1",

@@ -122,3 +122,23 @@ def test_curves_leave_out_retired_environments_and_join_variants_that_repeat_the
     assert "radv, 4,096: 40" in page and "radv, 8,192: 30" in page and "retired, " not in page
     assert "radv, 1,024" not in page
     assert "retired" in (tmp_path / "site/results.csv").read_text()
+
+
+@pytest.mark.slow
+def test_a_phone_shows_the_best_three_in_order_and_the_rest_on_request(tmp_path):
+    for name, speed in zip("abcde", (50, 100, 100.1, 70, 100.2), strict=True):
+        add(open_warehouse(), [speed], environment=name)
+    assert main(["report", "--out", str(tmp_path / "site")]) == 0
+    with browser_page(viewport={"width": 360, "height": 740}) as page:
+
+        def shown():
+            cells = sorted(page.locator("td:visible").all(), key=lambda cell: cell.bounding_box()["y"])
+            return "".join(cell.get_attribute("data-name") for cell in cells)
+
+        page.goto((tmp_path / "site/matrix.html").as_uri())
+        assert shown() == "ecb"
+        page.get_by_label("Environments").fill("a")
+        assert shown() == "a"
+        page.get_by_label("Environments").fill("")
+        page.get_by_label("Show all 5").check()
+        assert shown() == "ecbda"

@@ -50,6 +50,7 @@ def _read(name: str, context: Context) -> tuple["StoredResult", dict[str, str]]:
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:
     from gpubench_ops.reports.markdown import points_table
+    from gpubench_ops.reports.processes import process_names
 
     stored, logs = _read(arguments.result, context)
     result = stored.result
@@ -61,12 +62,14 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     ]
     failed = [run for run in result.runs if run.status.is_failure]
     telling = failed or result.runs[-1:] * result.status.is_failure
-    for run in result.runs if arguments.logs else telling:
+    for run, name in zip(result.runs, process_names(result), strict=True):
+        if not (arguments.logs or run in telling):
+            continue
         log = logs.get(run.log or "", "No log of this process was kept.").splitlines()
         shown = log if arguments.logs else log[-_LINES_SHOWN:]
         lines += [
             "",
-            f"--- {run.label}: {run.status.value}",
+            f"--- {name}: {run.status.value}",
             *[f"$ {shlex.join(run.command)}"] * bool(run.command),
         ]
         lines += [f"[{len(log) - len(shown):,} earlier lines: see --logs]"] * (len(shown) < len(log)) + shown

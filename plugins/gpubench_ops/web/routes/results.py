@@ -1,6 +1,5 @@
 """Results: their samples, fingerprint, traces and logs."""
 
-import re
 import shlex
 from datetime import date
 from typing import Annotated
@@ -14,7 +13,8 @@ from gpubench_ops.alerts.detection import analyse
 from gpubench_ops.alerts.view import triage_of_result
 from gpubench_ops.analysis.attribution import changed_fields
 from gpubench_ops.errors import InputError
-from gpubench_ops.records.result import Result, Run
+from gpubench_ops.records.result import Run
+from gpubench_ops.reports.processes import process_names
 from gpubench_ops.warehouse import catalogue
 from gpubench_ops.warehouse.history import read_fingerprint
 from gpubench_ops.warehouse.paging import read_page
@@ -70,19 +70,6 @@ def _most_telling(runs: dict[int, Run]) -> int | None:
     )
 
 
-def _process_names(result: Result) -> list[str]:
-    """Each pair's process is a job of its own, whose only repeat is #1. Here they are numbered by their pair."""
-    if not (position := result.job.position):
-        return [run.label for run in result.runs]
-
-    def name(run: Run) -> str:
-        # Where they are pooled, a log's name starts with its pair's number.
-        pair = (run.log or "").partition("-")[0] if position.pair is None else str(position.pair + 1)
-        return re.sub(r" #1$", f" #{pair}" * pair.isdecimal(), run.label)
-
-    return list(map(name, result.runs))
-
-
 @router.get("/results/{result_id}")
 def one_result(visit: Visiting, result_id: str, run: int | None = None) -> Response:
     return _result_page(visit, result_id, run)
@@ -111,7 +98,7 @@ def _result_page(
             took_s=(timed[-1].finished_at - timed[0].started_at).total_seconds(),
             paired=paired,
             builds=catalogue.read_fingerprints(session, (row.fingerprint_id for row in paired)),
-            names=_process_names(result),
+            names=process_names(result),
             result=result,
             measurements=list(zip(result.measurements, rows, strict=True)),
             excluded=next((row.excluded for row in rows if row.excluded), None),
@@ -136,7 +123,7 @@ def log(visit: Visiting, result_id: str, position: RowNumber, whole: bool = Fals
         text = (
             f"{text[:_LOG_END]}\n\n[{left_out:,} characters are only in the download]\n\n{text[-_LOG_END:]}"
         )
-    name = _process_names(result)[position]
+    name = process_names(result)[position]
     return visit.page(
         "log.html", result=result, run=run, name=name, command=shlex.join(run.command), text=text
     )

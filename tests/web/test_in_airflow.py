@@ -173,7 +173,8 @@ def test_enter_mutes_and_a_note_outlives_an_expired_login(page, airflow):
 
     frame = visit(page, airflow, "alerts/1")
     frame.get_by_label("Note").fill("until the next driver")
-    page.wait_for_load_state("networkidle")
+    # Airflow's own page polls, and would otherwise race the form to the login.
+    page.route(polls := re.compile(r"/(ui|api/v2)/(?!auth/login)"), lambda route: route.abort())
     page.context.clear_cookies()
     frame.get_by_label("Mute until").press("Enter")
     expect(frame.locator("main")).to_contain_text("Nothing was changed")
@@ -184,6 +185,7 @@ def test_enter_mutes_and_a_note_outlives_an_expired_login(page, airflow):
     expect(frame.locator("dl")).to_contain_text("until the next driver")
     expect(frame.get_by_label("Note")).to_have_value("")
     page.goto("/gpubench/")
+    page.unroute(polls)
     page.context.clear_cookies()
     page.goto("/gpubench/results?q=crasher+failed&page=1")
     log_in_again()

@@ -8,9 +8,11 @@ from gpubench_ops.analysis.verdict.findings import Request
 from gpubench_ops.analysis.verdict.moves import PATIENCE, Code, Doubt, level_of
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.analysis.verdict.trials import Trial, Trials
+from gpubench_ops.records import Purpose
 
 # All are tuned, on benchmarks/simulated_lab.py.
-BELIEVED = 6  # the log odds of a step against scatter
+BELIEVED = 8  # the log odds of a step against scatter
+STILL_BELIEVED = 5  # once it has been searched, so that a few more pairs cannot make it waver
 _DOUBTFUL = (-1, 2)  # and those from which more builds are run: until a series has shown scatter, and after
 _MOST_PROBES, _PROBE_PAIRS = 16, 6  # builds, and pairs of each
 
@@ -29,6 +31,12 @@ def weigh(
     """
     own = {b: trials.of(trial.old, b, trial.machine) for b in builds if b and b != trial.old}
     levels = {build: level for build, one in own.items() if (level := level_of(one, searched))}
+    # A large difference that is not proven is an outlier, or a step of its own.
+    levels = {
+        b: level
+        for b, level in levels.items()
+        if b == trial.new or own[b].direction or abs(level.mean - trial.size / 2) < LARGEST
+    }
     if trial.new not in levels:
         return None
     measured = [trial.old, *levels]
@@ -51,11 +59,17 @@ def is_believed(code: Code, index: int, trial: Trial) -> bool:
     ]
     if not (found := weigh(timeline.trials, trial, builds, code.scatter(index, without=trial.old))):
         return False
+    within = {commit.build for commit in commits or ()}
+    is_searched = any(
+        pair.purpose is Purpose.BISECTION and within >= {pair.old_build, pair.new_build}
+        for pair in timeline.evidence.pairs
+    )
+    needed = STILL_BELIEVED if is_searched else BELIEVED
     is_followed = code.doubt and code.doubt.index >= index - PATIENCE
-    if _DOUBTFUL[bool(code.scatter(index).spread)] < found.odds < BELIEVED and not is_followed:
+    if _DOUBTFUL[bool(code.scatter(index).spread)] < found.odds < needed and not is_followed:
         probe = found.probe if trial.machine == timeline.machine_now else None
         code.doubt = Doubt(index, trial, Request("list", trial.old, trial.new) if commits is None else probe)
-    return found.odds >= BELIEVED
+    return found.odds >= needed
 
 
 def _probe(trials: dict[str, Trial], first: str) -> Request | None:

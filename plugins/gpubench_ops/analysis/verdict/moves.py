@@ -86,4 +86,6 @@ def level_of(trial: Trial, searched: bool = False) -> Level | None:
     if not own:
         return None
     mean = trial.size if len(own) == len(trial.differences) else statistics.median(own)
-    return Level(mean, trial.deviation**2 / len(own))
+    # Of two that disagree, either may be an outlier.
+    variance = max(trial.deviation**2, statistics.variance(own) / 4 if len(own) == 2 else 0)
+    return Level(mean, variance / len(own))

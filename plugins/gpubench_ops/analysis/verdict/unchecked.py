@@ -13,8 +13,11 @@ def against_the_baseline(code: Code, index: int) -> Trial | None:
     own = code.timeline.against_control(index)
     if not (own and own.differences) or code.positions.get(own.old, index) >= code.floor:
         return own if own and own.differences else None
-    link = code.timeline.trials.of(own.old, code.baseline or "", own.machine)
-    return replace(own.less(link.size), old=link.new) if link.differences else None
+    link, best = (code.timeline.trials.of(own.old, code.baseline or "", on) for on in (own.machine, None))
+    is_known = len(link.differences) > 1 or (
+        link.differences and abs(link.size - best.size) < 2 * link.sought
+    )
+    return replace(own.less(link.size), old=link.new) if is_known else None
 
 
 def with_later_nights(code: Code, index: int) -> Iterator[Trial]:

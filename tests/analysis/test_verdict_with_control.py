@@ -399,3 +399,13 @@ def test_a_baseline_build_that_a_new_driver_slows_does_not_end_a_loss(series):
     series.quiet(2)
     series.fix(culprit, 0.87)
     assert blamed(series.quiet(2)) == [culprit]
+
+
+def test_excluding_the_night_of_a_commit_and_a_driver_does_not_blame_the_driver(series):
+    series.driver = "2"
+    series.push(0.7)
+    series.night(investigate=False)
+    series.evidence().steps.clear()
+    series.exclude(10)
+    assert "driver" not in {found.cause for found in nights_without_time(series, 8).findings}
+    assert [found.cause for found in series.quiet(1).findings] == ["code"]

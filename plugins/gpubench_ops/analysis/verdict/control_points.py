@@ -40,6 +40,9 @@ def control_points(code: Code, scale: Scale, lifted: Sequence[Lift]) -> list[Con
     moves = {i: move for move in code.moves if not move.of_machine for i in range(move.onset, move.end + 1)}
     levels, level, baseline = dict[str | None, float](), 0.0, ""
     placed = {*timeline.builds, *timeline.controls}  # the builds whose level holds on the present machine
+    adrift = set[
+        str | None
+    ]()  # the builds since the last point that nothing joins to it, as when one is excluded
     for index, (night, build) in enumerate(zip(timeline.nights, timeline.builds, strict=True)):
         for lift in (lift for lift in lifted if lift.index == index):
             level -= (cost := _apart(lift.cost, scale))
@@ -65,10 +68,16 @@ def control_points(code: Code, scale: Scale, lifted: Sequence[Lift]) -> list[Con
         baseline = (build if move and index == move.end else baseline or timeline.controls[index]) or ""
         levels[build] = level
         is_same_build = build and timeline.builds[index - 1] and "build" not in timeline.changed[index]
+        is_joined = bool(
+            move
+            or not index
+            or (is_paired and timeline.controls[index] not in adrift)
+            or (is_same_build and build not in adrift)
+        )
+        adrift |= set() if is_joined else {build}
         if night.valid and night.value is not None:
             control = timeline.control_value(index)
             value = (night.value, level) if control is None else (control, reference)
-            points.append(
-                ControlPoint(index, *value, level, is_paired or bool(move or not index or is_same_build))
-            )
+            points.append(ControlPoint(index, *value, level, is_joined))
+            adrift.clear()
     return points

@@ -236,13 +236,14 @@ def ask_the_machine(code: Code, lifted: Sequence[Lift]) -> Answer:
         cleared = machine.cleared(shift.first, shift.found, shift.size)
         if isinstance(cleared, Request) and shift.over is None:
             answer.requests.append(cleared)
-        # It waits a few points for the pairs that would tell code from machine.
+        # It waits a few points for the pairs that would tell code from machine, and names neither without them.
         if (
             isinstance(cleared, bool)
             or shift.basis in ("far worse", "stored")
             or last - shift.found >= PATIENCE - 1
         ):
-            answer.findings.append(machine.finding(reading, shift, cleared is True))
+            found = machine.finding(reading, shift, cleared is True)
+            answer.findings.append(found if isinstance(cleared, bool) else replace(found, cause="unknown"))
         elif shift.over is None:
             suspicion = suspicion or Suspicion(shift.first, shift.size)
     tonight = timeline.nights[machine.points[-1].at]

@@ -26,7 +26,8 @@ def test_the_formula_and_the_batch_for_each_budget(fit):
     code, document = fit(HEADER + ROWS)
     assert (code, document["formula"], document["max_batch"]) == (0, "800.0 + 84 x batch", 161)
     assert document["extrapolated"]
-    _, document = fit(HEADER + ROWS, "--budget-mib", 8000, "--budget-mib", 500)
+    code, document = fit(HEADER + ROWS, "--budget-mib", 8000, "--budget-mib", 500)
+    assert code == 1
     assert [advice["max_batch"] for advice in document["recommendations"]] == [85, None]
 
 

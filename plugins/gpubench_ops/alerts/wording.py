@@ -129,7 +129,8 @@ def title(alert: AlertView) -> str:
     where = ", ".join(
         name for name in (lead.environment_label or lead.host, lead.model, params_label(alert.flags)) if name
     )
-    more = f" and {len(alert.series) - 1} more" if len(alert.series) > 1 else ""
+    count = sum(not (series.resolved_date or series.lapsed) for series in alert.series) or len(alert.series)
+    more = f" and {count - 1} more" if count > 1 else ""
     return f"{kind}: {what} ({where}){more}" + ("" if alert.kind == "missing" else f": {_cause(alert)}")
 
 

@@ -4,7 +4,7 @@ import argparse
 import math
 from pathlib import Path
 
-from gpubench_ops.cli.command import FINE, Command, Context
+from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Command, Context
 
 
 def _mib(text: str) -> float:
@@ -69,7 +69,7 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
         **details,
     }
     context.show(document, report)
-    return FINE
+    return FINE if all(advice.max_batch for advice in assessment.recommendations) else FOUND_A_PROBLEM
 
 
 COMMAND = Command("vram fit", "fit memory against batch size, from a CSV file", _add_arguments, _run)

@@ -109,7 +109,7 @@ def test_a_urls_parameters_are_hidden_unless_they_are_known_to_be_harmless():
             "login -p 'canary",
             "run -e PIN=canary",
         ),
-        "curl --user me:canary h",
+        *("curl --user me:canary h", "login me canary", "echo canary | login"),
     ],
 )
 def test_a_program_that_prints_its_argument_does_not_give_it_away(command):
@@ -119,8 +119,9 @@ def test_a_program_that_prints_its_argument_does_not_give_it_away(command):
 
 def test_ordinary_output_stays_readable():
     mask = mask_of_command("python train.py --steps 1000000 --out /tmp/x && systemctl restart nginx")
+    mask |= mask_of_command("taskset -c 0 python a || echo 'cannot go on'")
     mask |= mask_of_variables({"MODE": "fast", "DATA": "/tmp/data", "N": "1000000", "GGML_X": "chunked"}, ())
-    output = "python: train.py ran 1000000 fast chunked steps on /tmp/data into /tmp/x; cannot restart nginx"
+    output = "python: train.py ran 1000000 fast chunked steps on /tmp/data into /tmp/x; cannot go on to restart nginx"
     assert mask(output) == output
 
 

@@ -5,6 +5,7 @@ import html
 import json
 import re
 import shlex
+import shutil
 import urllib.parse
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -25,7 +26,9 @@ _OPTION = re.compile(r"--?[A-Za-z][\w-]*")
 _WITH_ITS_OPTION = re.compile(r"-{0,2}[A-Za-z_][\w-]*=|--[A-Za-z][\w-]*$|-[A-Za-z]")
 _NAMED_VALUE = re.compile(r"([\w.@-]+)(?:=|:(?!//)) ?(.+)")  # a variable, a header or a login
 _FILE_OR_SIGN = re.compile(r"\.{1,2}/\S*|[\w/-]+\.[a-z]{1,4}|[\W_]+|\$\{?\w+\}?|\{\w+\}")
-_WORD = re.compile(r"[a-z]{1,12}")
+_MESSAGE = re.compile(r"[A-Za-z .,:!]+")
+_SUBCOMMANDS = {"install", "update", "upgrade", "restart", "reload", "refresh", "create", "remove", "status"}
+_SUBCOMMANDS |= {"compose", "container", "checkout", "submodule", "configure", "release", "benchmark"}
 _IN_A_URL = re.compile(r"://([^/\s:]*):(?!\d+(?:/|$))(\S*)@|://([^/\s]+)@|[?&][\w.-]+=([^&\s]+)")
 
 
@@ -132,34 +135,40 @@ def _words(line: str) -> list[str]:
 
 
 def _arguments(line: str) -> Iterator[tuple[str, str]]:
-    """Yields each argument, after the option or variable that it is the value of."""
-    words = _words(line)
+    """Yields each argument, after the option or variable that it is the value of. A message's words are none."""
+    words, is_message = _words(line), False
     for before, word in zip([";", *words], words, strict=False):
         if own := _WITH_ITS_OPTION.match(word):
             yield own[0].rstrip("="), word[own.end() :]
-        elif before not in (";", "&&", "||", "|"):
-            yield before if _OPTION.fullmatch(before) else "", word
+        elif before in (";", "&&", "||", "|"):
+            is_message = word == "echo" and "|" not in words
+        elif _OPTION.fullmatch(before):
+            yield before, word
+        elif not (is_message and _MESSAGE.fullmatch(word)):
+            yield "", word
+
+
+def _is_plain(word: str) -> bool:
+    return word in _SUBCOMMANDS or bool(
+        _FILE_OR_SIGN.fullmatch(word) or (word.isalnum() and shutil.which(word))
+    )
 
 
 def _secrets_in_line(line: str, listed: Sequence[str]) -> Iterator[str]:
-    """Yields every argument but numbers, files, a container's settings, and plain words that follow no option."""
+    """Yields every argument but numbers, files, programs, common subcommands and a container's settings."""
     for option, value in _arguments(line):
         is_credential = names_a_credential(option) or (option == "-p" and len(value) >= _SHORTEST)
-        is_harmless = HARMLESS_OPTIONS.fullmatch(option) and option not in (
-            "-u",
-            "--user",
-        )  # curl's holds a login
+        # To curl, a user is a whole login.
+        is_harmless = HARMLESS_OPTIONS.fullmatch(option) and option not in ("-u", "--user")
         if is_harmless or is_shown(option, value, listed):
             continue
         if (named := _NAMED_VALUE.fullmatch(value)) and not is_shown(named[1], named[2], listed):
             yield from _secrets_in_value(
                 named[2], is_credential=is_credential or names_a_credential(named[1])
             )
-        if option in ("", "-c") and " " in value and value != line:  # a script, or a sentence
+        if option == "-c" and " " in value and value != line:  # a script
             yield from _secrets_in_line(value, listed)
-        elif is_credential or not (
-            named or _FILE_OR_SIGN.fullmatch(value) or (not option and _WORD.fullmatch(value))
-        ):
+        elif is_credential or not (named or _is_plain(value)):
             yield from _secrets_in_value(value, is_credential=is_credential)
 
 

@@ -11,6 +11,7 @@ from itertools import chain, pairwise
 
 from gpubench_ops.analysis.sequential import log_odds
 from gpubench_ops.analysis.verdict.lasting import is_believed
+from gpubench_ops.analysis.verdict.modes import SMALLEST_GAP
 from gpubench_ops.analysis.verdict.moves import PATIENCE, Code, Move
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, UNCHANGED, Trial
@@ -91,20 +92,18 @@ def _move_to(code: Code, index: int, olds: Sequence[str]) -> Move | None:
         one if one.direction and is_believed(code, index, one) else _by_its_culprits(one, timeline)
         for one in trials
     )
-    # A new machine may slow some processes, and two of them can fall on one side by chance.
-    fewest = FEWEST_PAIRS if len(set(timeline.machines[max(index - FEWEST_PAIRS, 0) : index + 1])) > 1 else 0
-    plain = (
-        one
-        for one in trials
-        if one.is_plain
-        and not one.direction
-        and len(one.differences) >= fewest
-        and is_believed(code, index, one)
-    )
+    plain = (one for one in trials if _is_provisional(code, index, one))
     if not (trial := next(filter(None, chain(proven, plain)), None)):
         return None
     start = code.positions[trial.old]
     return Move(start, _onset(timeline, start, index, trial), index, trial, _is_new(code, index, trial))
+
+
+def _is_provisional(code: Code, index: int, trial: Trial) -> bool:
+    # A new machine may bring a slow mode, and two slow processes can fall on one side by chance.
+    is_new = len(set(code.timeline.machines[max(index - FEWEST_PAIRS, 0) : index + 1])) > 1
+    may_be_a_mode = is_new and abs(trial.size) > SMALLEST_GAP and len(trial.differences) < FEWEST_PAIRS
+    return trial.is_plain and not (trial.direction or may_be_a_mode) and is_believed(code, index, trial)
 
 
 def _by_its_culprits(trial: Trial, timeline: Timeline) -> Trial | None:

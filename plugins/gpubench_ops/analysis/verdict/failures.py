@@ -31,6 +31,7 @@ class _Stretch:
     runs: int = 0
     streak: int = 0  # of good runs, at the end
     over: int | None = None
+    fingerprint_id: str = ""  # of its latest failure
 
     @property
     def symptom(self) -> Symptom:
@@ -43,12 +44,15 @@ class _Stretch:
             == "good"
         )
 
-    def count(self, index: int, failure: Status | None) -> None:
-        if failure and self.symptom.is_shown_by(failure):
+    def count(self, index: int, process: Night) -> None:
+        if (failure := _failure(process)) and self.symptom.is_shown_by(failure):
+            self.fingerprint_id = process.fingerprint_id
             self.failures, self.runs, self.streak = self.failures + 1, self.runs + 1, 0
         elif not failure or self.status is Status.BUILD_FAILED:
             self.runs, self.streak = self.runs + 1, self.streak + 1
-            self.over = index if self.is_ruled_out_by(self.streak, PROOF) else None
+            # With nothing changed since it last failed, a run of luck is likelier than a fix.
+            bound = PROOF + PROBE * (process.fingerprint_id == self.fingerprint_id)
+            self.over = index if self.is_ruled_out_by(self.streak, bound) else None
 
 
 def _failure(process: Night) -> Status | None:
@@ -67,7 +71,7 @@ def _stretches(processes: Sequence[Night]) -> tuple[list[_Stretch], _Stretch | N
                 stretches.append(_Stretch(index, failure))
                 standing.append(stretches[-1])
         for stretch in filter(None, [*standing, doubtful]):
-            stretch.count(index, failure)
+            stretch.count(index, processes[index])
         if doubtful:
             score += _FAILED if failure in BY_CHANCE else 0 if failure else _RAN
             stretches += [doubtful] * (score >= _CALLED)

@@ -21,7 +21,7 @@ from gpubench_ops.records.history import Night
 Process = tuple[str, float | None]  # a result, and the value of one of its processes
 
 # All are tuned, on benchmarks/simulated_lab.py.
-_SMALLEST_GAP = math.log(1.25)  # between two modes, and that in the noise of the fast one:
+SMALLEST_GAP = math.log(1.25)  # between two modes, and that in the noise of the fast one:
 _GAP_DEVIATIONS = 6
 # A mode shows when the speed has fallen so often within so many nights, or once less if it has halved, with such a
 # share of slow processes. A neighbour that comes or goes during a night moves the speed only once.
@@ -60,7 +60,7 @@ def _runs_by_night(evidence: Evidence) -> dict[date, list[list[_Run]]]:
 
 def _times_slow(night: list[list[_Run]]) -> int:
     """Counts the times that a night's speed must have fallen, by the build that shows most of that."""
-    slow = [[run.gap > _SMALLEST_GAP for run in runs] for runs in night]
+    slow = [[run.gap > SMALLEST_GAP for run in runs] for runs in night]
     falls, returns = (
         max((sum(switch == (a, b) for a, b in pairwise(own)) for own in slow), default=0)
         for switch in ((False, True), (True, False))
@@ -72,9 +72,9 @@ def _times_slow(night: list[list[_Run]]) -> int:
 def _gap(nights: Sequence[list[list[_Run]]]) -> float | None:
     """Returns how far apart two modes are, if these nights show two."""
     runs = [run for night in nights for build in night for run in build]
-    slow = [run.gap for run in runs if run.gap > _SMALLEST_GAP]
+    slow = [run.gap for run in runs if run.gap > SMALLEST_GAP]
     gap = statistics.median(slow)
-    fast = statistics.median([run.gap for run in runs if 0 < run.gap <= _SMALLEST_GAP] or [0])
+    fast = statistics.median([run.gap for run in runs if 0 < run.gap <= SMALLEST_GAP] or [0])
     is_often = sum(map(_times_slow, nights)) >= _TIMES - (min(slow) > math.log(2)) and len(
         slow
     ) >= _SHARE * len(runs)
@@ -90,15 +90,15 @@ def find_modes(evidence: Evidence) -> Modes:
     nights, index = list(by_night.values()), 0
     while index < len(nights):
         runs = [run for build in nights[index] for run in build]
-        if any(run.gap > _SMALLEST_GAP for run in runs):
+        if any(run.gap > SMALLEST_GAP for run in runs):
             windows = (nights[start : index + 1] for start in range(index, max(index - _NIGHTS, -1), -1))
             if gap := next(filter(None, map(_gap, windows)), None):
-                fast = statistics.median(run.value - run.gap for run in runs if run.gap > _SMALLEST_GAP)
+                fast = statistics.median(run.value - run.gap for run in runs if run.gap > SMALLEST_GAP)
                 _follow(nights[index::-1], fast, gap, slow)
                 index += _follow(nights[index:], fast, gap, slow) - 1
         index += 1
     tonight = [run for build in by_night.get(evidence.nights[-1].night, ()) for run in build]
-    apart = [run for run in tonight if run.gap > _SMALLEST_GAP and run.process not in slow]
+    apart = [run for run in tonight if run.gap > SMALLEST_GAP and run.process not in slow]
     return Modes(slow, len(apart) >= max(_TIMES - 1, _SHARE * len(tonight)))
 
 

@@ -409,3 +409,11 @@ def test_excluding_the_night_of_a_commit_and_a_driver_does_not_blame_the_driver(
     series.exclude(10)
     assert "driver" not in {found.cause for found in nights_without_time(series, 8).findings}
     assert [found.cause for found in series.quiet(1).findings] == ["code"]
+
+
+def test_a_fix_on_the_night_of_a_slow_driver_does_not_hide_the_driver(series):
+    culprit = series.push(0.6)
+    series.quiet(2)
+    series.machine, series.driver = 0.8, "2"
+    series.revert(culprit)
+    assert [found.cause for found in series.quiet(3).findings if not found.over] == ["driver"]

@@ -116,9 +116,14 @@ class _Machine:
         return found
 
     def is_felt(self, shift: Shift) -> bool:
-        """A loss that the same night's build makes up for has slowed only older builds."""
-        point = self.points[shift.first]
-        return shift.size < 0 or point.level - point.own_level < MADE_UP * shift.size
+        """A loss that the same night's build makes up for has slowed only older builds.
+
+        A gain of another size that only gives back what earlier commits took makes up for nothing.
+        """
+        point, best = self.points[shift.first], min(self.history.code[: shift.first])
+        share = (point.level - point.own_level) / shift.size
+        is_a_fix = share * MADE_UP > 1 / MADE_UP and best - point.own_level < MADE_UP * shift.size
+        return shift.size < 0 or share < MADE_UP or is_a_fix
 
     def cleared(self, first: int, last: int, size: float) -> bool | Request:
         """Says whether the code is cleared of a step from point `first` to `last`, or which pairs would tell."""

@@ -417,3 +417,37 @@ def test_a_fix_on_the_night_of_a_slow_driver_does_not_hide_the_driver(series):
     series.machine, series.driver = 0.8, "2"
     series.revert(culprit)
     assert [found.cause for found in series.quiet(3).findings if not found.over] == ["driver"]
+
+
+@pytest.mark.parametrize(
+    "seed", [11, 29, 34, 42, 56]
+)  # in these, a harmless commit differs from its parent too
+def test_a_small_step_among_builds_that_differ_is_not_put_on_a_neighbour(seed):
+    series = OneSeries(seed, scatter=0.01)
+    series.quiet(5, commits=4)
+    (culprit,) = among_eight(series, 0.96)
+    if not series.night().findings:
+        series.quiet(2, commits=4)
+    assert {None, culprit} >= set(blamed(series.verdict)) != set()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_measuring_a_loss_again_does_not_change_its_size_by_chance(seed):
+    series = OneSeries(seed, process=0.025)
+    series.quiet(10)
+    first, second = two_losses(series, 0.7, 0.85)
+    told = series.verdict.findings[1].change
+    series.revert(first)
+    found = series.quiet(2).findings[1]
+    assert (found.culprit, found.change, found.revert_pct > 0) == (second, told, True)
+
+
+def test_a_commit_that_was_lucky_on_its_first_night_does_not_pass_for_the_next_days_driver():
+    series = OneSeries(process=0.001)
+    series.quiet(10)
+    culprit = series.push()
+    series.night()
+    series.speeds[culprit], series.driver = Status.CRASHED, "2"
+    series.push(fails=Status.CRASHED)
+    (found,) = series.night().findings
+    assert (found.cause, found.culprit) == ("code", culprit)

@@ -31,6 +31,11 @@ class Level(NamedTuple):
     mean: float
     variance: float = 1e-12
 
+    def joined(self, other: "Level") -> "Level":
+        """Returns the best estimate from two of the same build."""
+        variance = 1 / (1 / self.variance + 1 / other.variance)
+        return Level(variance * (self.mean / self.variance + other.mean / other.variance), variance)
+
 
 def _fit(levels: Sequence[Level]) -> tuple[Floats, Floats, Floats]:
     """Returns, for each spread, the log likelihood that the builds share a level, that level and its variance."""
@@ -101,11 +106,22 @@ class Scatter(NamedTuple):
         step = np.logaddexp.reduce(self.weights + _size_density(sizes, variance), axis=1)
         return float(sizes[step - none >= odds].min(initial=LARGEST))
 
+    def _weights_of_steps(self, levels: Sequence[Level], sign: float) -> Floats:
+        """Returns the log weight of a step of this sign at each build after the first."""
+        likelihood, size = _steps(tuple(levels))
+        each: Floats = np.logaddexp.reduce(
+            np.where(sign * size > 0, self.weights + likelihood, -np.inf), axis=1
+        )
+        return each
+
     def step_odds(self, levels: Sequence[Level], latest: int, sign: float) -> tuple[float, int]:
         """Returns the log odds of a step of this sign at some build up to `latest`, and the likeliest such build."""
-        none = np.logaddexp.reduce(self.weights + _fit(levels)[0])
-        likelihood, size = (each[:latest] for each in _steps(tuple(levels)))
-        odds = (
-            np.logaddexp.reduce(np.where(sign * size > 0, self.weights + likelihood, -np.inf), axis=1) - none
+        odds = self._weights_of_steps(levels, sign)[:latest] - np.logaddexp.reduce(
+            self.weights + _fit(levels)[0]
         )
         return float(np.logaddexp.reduce(odds)) - math.log(latest), int(np.argmax(odds)) + 1
+
+    def chance_at(self, levels: Sequence[Level], first: int, sign: float) -> float:
+        """Returns the chance that this build is the first of a step which the builds are known to hold."""
+        each = self._weights_of_steps(levels, sign)
+        return math.exp(each[first - 1] - np.logaddexp.reduce(each)) if np.isfinite(each[first - 1]) else 0

@@ -22,6 +22,7 @@ from gpubench_ops.records.commits import short
 _GONE, _STILL_GONE = 8, 5
 # The tolerance is twice the minimum change, or this share of one pair's noise, which takes about 30 pairs.
 _TOLERANCE_DEVIATIONS = 0.7
+_OTHER_SIZE = 3  # standard errors by which a loss must differ from its last measure
 _TOLERANCE_SCATTERS = 4  # two builds that differ for no reason are further apart one time in 400
 
 
@@ -193,7 +194,7 @@ class Endings:
         """Tells whether the steps since a loss cancel. A new machine may have slowed the baseline build itself."""
         since = list(dropwhile(lambda step: step[0] is not first.span, self._steps))
         left = sum(size for _, size in since) - sum(one.size for one in accepted)
-        return left < max(_size(smallest) / 2, 3 * math.hypot(*(span.trial.error for span, _ in since)))
+        return left < max(_size(smallest) / 4, 3 * math.hypot(*(span.trial.error for span, _ in since)))
 
     def _is_gone(self, trial: Trial, loss: Shortfall, accepted: Sequence[Trial] = ()) -> bool | None:
         """Says whether two builds differ by no more than these accepted steps. None if they cannot be measured."""
@@ -227,6 +228,11 @@ class Endings:
 
     def _measured(self, loss: Shortfall, cost: Trial, revert_pct: float | None = None) -> None:
         """What has shrunk may be within an acceptance that its first size was beyond."""
+        if abs(cost.size - loss.cost.size) < _OTHER_SIZE * math.hypot(cost.error, loss.cost.error):
+            loss.finding = replace(
+                loss.finding, revert_pct=revert_pct
+            )  # a second measure of one size is no news
+            return
         finding = replace(loss.finding, change=cost.change, revert_pct=revert_pct)
         loss.cost, loss.finding = cost, with_acceptance(finding, self.timeline.evidence)
 

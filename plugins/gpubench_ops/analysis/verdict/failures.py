@@ -115,7 +115,10 @@ def _explained(timeline: Timeline, stretch: _Stretch, requests: list[Request]) -
             )
         ):
             return None
-        finding, is_good = _with_cause(timeline.evidence, finding, stretch.symptom, requests)
+        unexplained = finding
+        finding, is_good = _with_cause(timeline.evidence, unexplained, stretch.symptom, requests)
+        if finding.by_experiment and finding.cause != "code":
+            finding = _from_further_back(timeline.evidence, unexplained, stretch, requests) or finding
         if not is_good:
             return finding
         found = found or finding
@@ -164,6 +167,20 @@ def _finding(
     )
 
 
+def _from_further_back(
+    evidence: Evidence, finding: Finding, stretch: _Stretch, requests: list[Request]
+) -> Finding | None:
+    """The last good build fails too, but may only have been lucky. Blames the code if a surely good one does not."""
+    good = [one for one in evidence.processes[: stretch.first] if one.value is not None]
+    sure = next((count for count in range(1, len(good) + 1) if stretch.is_ruled_out_by(count, PROBE)), 1)
+    (lucky, new), old = finding.changed["build"], evidence.build(good[-sure]) if good else None
+    if not old or old in (lucky, new):
+        return None
+    wider = replace(finding, last_good=good[-sure], changed=finding.changed | {"build": (old, new)})
+    found, _ = _with_cause(evidence, wider, stretch.symptom, requests)
+    return found if found.by_experiment and found.cause == "code" else None
+
+
 def _was_chance(evidence: Evidence, finding: Finding, symptom: Symptom, requests: list[Request]) -> bool:
     """Tells whether the first build that failed goes on to run well beside a later one that does not."""
     build = evidence.fingerprints[finding.first_bad.fingerprint_id].get("build")
@@ -190,7 +207,8 @@ def _with_cause(
     (old, new), wanted = finding.changed["build"], [] if finding.over else requests
     pairs = [(pair, 0) for pair in evidence.pairs if finding.first_bad.night <= pair.night]
     trials = Trials(pairs, evidence.metric, evidence.min_change)
-    before, after = (symptom.mark(side, PROBE) for side in trials.of(old, new).sides)
+    bound = PROOF if len(finding.changed) > 1 else PROBE  # a lucky old build would clear the machine
+    before, after = (symptom.mark(side, bound) for side in trials.of(old, new).sides)
     cleared = replace(finding, cause=cause_of(finding.changed, code_cleared=True))
     if before == "bad":
         return replace(

@@ -1,6 +1,7 @@
 """Tells a small step, which the builds after it share, from one build that differs for no reason."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from gpubench_ops.analysis.scatter import LARGEST, Level, Scatter
@@ -14,12 +15,44 @@ from gpubench_ops.records import Purpose
 BELIEVED = 8  # the log odds of a step against scatter
 STILL_BELIEVED = 5  # once it has been searched, so that a few more pairs cannot make it waver
 _DOUBTFUL = (-1, 2)  # and those from which more builds are run: until a series has shown scatter, and after
+_LOCATED = 0.95  # the chance that a small step begins at the commit that is named for it
 _MOST_PROBES, _PROBE_PAIRS = 16, 6  # builds, and pairs of each
 
 
 class Weighed(NamedTuple):
     odds: float  # the log odds of a step against scatter
     probe: Request | None  # the pairs that would tell most
+
+
+def _levels(trials: dict[str, Trial], size: float, searched: bool) -> dict[str, Level]:
+    """Leaves out a difference that a step of this size is far from explaining: an outlier, or a step of its own."""
+    levels = {build: level_of(trial, searched) for build, trial in trials.items()}
+    return {b: level for b, level in levels.items() if level and abs(level.mean - size / 2) < LARGEST}
+
+
+def is_located(trials: Trials, builds: Sequence[str], proof: Trial, scatter: Scatter) -> bool | Request:
+    """Says whether a range's step begins where two neighbours differ, or which pairs would tell.
+
+    Among builds that differ for no reason, any two may do so by as much as a small step.
+    """
+    own = {build: trials.of(builds[0], build) for build in builds[1:]}
+    levels = {builds[0]: Level(0), **_levels(own, proof.size, searched=True)}
+    if not (parent := levels.get(proof.old)):
+        return (
+            bool(own[proof.old].differences)
+            or own[proof.old].is_spent
+            or Request("search", builds[0], proof.old, 2)
+        )
+    if proof.old != builds[0]:
+        direct = Level(parent.mean + proof.size, parent.variance + proof.error**2)
+        levels[proof.new] = direct.joined(levels[proof.new]) if proof.new in levels else direct
+    if proof.new not in levels:
+        return True
+    measured = [build for build in builds if build in levels]
+    if scatter.chance_at([levels[b] for b in measured], measured.index(proof.new), proof.size) >= _LOCATED:
+        return True
+    probe = _probe(own, proof.new, after=0)
+    return probe._replace(aim="search") if probe else False
 
 
 def weigh(
@@ -30,13 +63,7 @@ def weigh(
     The pairs of a search count only where the difference was `searched` out itself.
     """
     own = {b: trials.of(trial.old, b, trial.machine) for b in builds if b and b != trial.old}
-    levels = {build: level for build, one in own.items() if (level := level_of(one, searched))}
-    # A large difference that is not proven is an outlier, or a step of its own.
-    levels = {
-        b: level
-        for b, level in levels.items()
-        if b == trial.new or own[b].direction or abs(level.mean - trial.size / 2) < LARGEST
-    }
+    levels = _levels(own, trial.size, searched)
     if trial.new not in levels:
         return None
     measured = [trial.old, *levels]
@@ -65,17 +92,20 @@ def is_believed(code: Code, index: int, trial: Trial) -> bool:
         for pair in timeline.evidence.pairs
     )
     needed = STILL_BELIEVED if is_searched else BELIEVED
-    is_followed = code.doubt and code.doubt.index >= index - PATIENCE
-    if _DOUBTFUL[bool(code.scatter(index).spread)] < found.odds < needed and not is_followed:
+    if _DOUBTFUL[bool(code.scatter(index).spread)] < found.odds < needed:
         probe = found.probe if trial.machine == timeline.machine_now else None
-        code.doubt = Doubt(index, trial, Request("list", trial.old, trial.new) if commits is None else probe)
+        request = Request("list", trial.old, trial.new) if commits is None else probe
+        if not code.doubt or code.doubt.index < index - PATIENCE:
+            code.doubt = Doubt(index, trial, request)
+        elif code.doubt.trial.machine != timeline.machine_now:  # its own pairs can go no further
+            code.doubt = replace(code.doubt, request=code.doubt.request or request)
     return found.odds >= needed
 
 
-def _probe(trials: dict[str, Trial], first: str) -> Request | None:
-    """Asks for the least known of the builds around the step's likeliest first one, and mostly of those after it."""
+def _probe(trials: dict[str, Trial], first: str, after: float = _MOST_PROBES / 4) -> Request | None:
+    """Asks for the least known of the builds around the step's likeliest first one, or so many after it."""
     builds = list(trials)
-    middle = builds.index(first) + _MOST_PROBES / 4
+    middle = builds.index(first) + after
     near = [trials[build] for build in sorted(builds, key=lambda build: abs(builds.index(build) - middle))]
     lacking = (one for one in near[:_MOST_PROBES] if len(one.pairs) < _PROBE_PAIRS and not one.is_spent)
     least = min(lacking, key=lambda one: len(one.pairs), default=None)

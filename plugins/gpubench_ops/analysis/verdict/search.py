@@ -9,7 +9,7 @@ from gpubench_ops.analysis.bisection import CommitMark, Probe, next_step
 from gpubench_ops.analysis.scatter import LARGEST, Scatter
 from gpubench_ops.analysis.verdict.evidence import Commit, Ranges, branch_of, brought_in
 from gpubench_ops.analysis.verdict.findings import Request
-from gpubench_ops.analysis.verdict.lasting import BELIEVED, weigh
+from gpubench_ops.analysis.verdict.lasting import BELIEVED, STILL_BELIEVED, is_located, weigh
 from gpubench_ops.analysis.verdict.trials import UNCHANGED, Trial, Trials
 from gpubench_ops.records.bisection import Bisection, BisectionStep
 
@@ -89,7 +89,11 @@ class Search:
 
     def run(self) -> "Search":
         proofs = self._proofs()
-        proofs = [proof for proof in proofs if len(proofs) == 1 or self._lasts(*proof)]
+        proofs = [
+            proof
+            for proof in proofs
+            if (len(proofs) == 1 or self._lasts(*proof)) and self._begins_at(*proof, proofs)
+        ]
         ends = [0, *(end for proof in proofs for end in proof), len(self.commits) - 1]
         found = [(new, span) for old, new in proofs for span in self._within(old, new)]
         # A revert and a second culprit of the same size would leave the rest of the range looking unchanged.
@@ -164,6 +168,20 @@ class Search:
         if (mark := self._mark(wider, size, *_ROUNDS[1])) is None:
             self.request = self.request or Request("search", wider.old, wider.new)
         return mark in ("bad", "skip")
+
+    def _begins_at(self, old: int, new: int, proofs: Sequence[tuple[int, int]]) -> bool:
+        """Tells whether a step that is too small to vouch for itself begins at this commit, and not at one nearby."""
+        alone, proof = self.scatter.least_step(STILL_BELIEVED), self._trial(old, new)
+        if not self.floor or abs(proof.size) >= alone:
+            return True
+        large = [other for other in proofs if abs(self._trial(*other).size) >= alone]
+        first = max((end for _, end in large if end <= old), default=0)
+        last = min((start for start, _ in large if start >= new), default=len(self.commits) - 1)
+        found = is_located(
+            self.trials, [c.build for c in self.commits[first : last + 1]], proof, self.scatter
+        )
+        self.request = self.request or (found if isinstance(found, Request) else None)
+        return found is True
 
     def _unexplained(self, old: int, new: int, explained: float) -> list[tuple[int, Span]]:
         """Keeps a large loss that the culprits so far do not account for in sight, until its own pairs have run."""

@@ -99,7 +99,7 @@ def test_each_night_pings_and_sends_its_digest_once(warehouse, webhook):
     ping, digest = webhook.received
     assert (ping, digest["title"].partition(": ")[2]) == (
         "/ping",
-        "1 ok, 0 failed, 0 deferred; 0 open alerts",
+        "1 ok, 0 failed, 0 deferred; 0 open alerts; the results have not been analysed yet.",
     )
 
 

@@ -100,14 +100,16 @@ def test_two_causes_give_two_alerts(warehouse):
     assert [alert.cause for alert in checked(warehouse).alerts] == ["host", "environment"]
 
 
-def test_a_driver_outweighs_a_build_that_changes_every_night(warehouse):
+@pytest.mark.parametrize(("purpose", "cause"), [(Purpose.IMPORTED, "driver"), (Purpose.NIGHTLY, "unknown")])
+def test_a_driver_outweighs_a_nightly_build_only_where_no_pairs_can_tell(warehouse, purpose, cause):
     add(
         warehouse,
         noisy(100, 20) + noisy(90, 6),
         fingerprint=lambda n: {"build": f"b{n}", "driver": f"{n >= 20}"},
+        purpose=purpose,
     )
     (alert,) = checked(warehouse).alerts
-    assert alert.cause == "driver"
+    assert alert.cause == cause
     assert "build changed too" in alert.series[0].evidence
 
 

@@ -248,7 +248,10 @@ def ask_the_machine(code: Code, lifted: Sequence[Lift]) -> Answer:
             or last - shift.found >= PATIENCE - 1
         ):
             found = machine.finding(reading, shift, cleared is True)
-            answer.findings.append(found if isinstance(cleared, bool) else replace(found, cause="unknown"))
+            is_a_guess = (
+                isinstance(cleared, Request) and found.cause != "environment"
+            )  # which holds its build
+            answer.findings.append(replace(found, cause="unknown") if is_a_guess else found)
         elif shift.over is None:
             suspicion = suspicion or Suspicion(shift.first, shift.size)
     tonight = timeline.nights[machine.points[-1].at]

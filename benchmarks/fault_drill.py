@@ -11,6 +11,7 @@ import shlex
 import signal
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -92,9 +93,20 @@ class Drill:
             load_spool(warehouse)
             enter("done")
 
-    def _start(self) -> tuple[multiprocessing.process.BaseProcess, Connection]:
+    def _start(
+        self, aim: str = "", delay_s: float = 0
+    ) -> tuple[multiprocessing.process.BaseProcess, Connection]:
+        """It kills itself so long into the phase `aim`. On a busy machine, another process would come too late."""
         news, theirs = _FORK.Pipe(duplex=False)
-        process = _FORK.Process(target=self._work, args=[theirs.send])
+
+        def enter(phase: str) -> None:
+            theirs.send(phase)
+            if phase == aim:
+                timer = threading.Timer(delay_s, os.kill, [os.getpid(), signal.SIGKILL])
+                timer.daemon = True
+                timer.start()
+
+        process = _FORK.Process(target=self._work, args=[enter])
         process.start()
         theirs.close()
         return process, news
@@ -107,14 +119,12 @@ class Drill:
 
     def _kill_one(self, aim: str, delay_s: float, *, with_rival: bool) -> str:
         """Returns the phase that the signal hit. A rival wants the GPU and the spool at that moment."""
-        victim, news = self._start()
+        victim, news = self._start(aim, delay_s)
         while (phase := news.recv()) not in (aim, "done"):
             pass
         rival = _FORK.Process(target=self._work) if with_rival else None
         if rival:
             rival.start()
-        time.sleep(delay_s)
-        victim.kill()
         victim.join()
         try:
             while news.poll():

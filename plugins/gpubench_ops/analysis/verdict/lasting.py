@@ -17,6 +17,7 @@ STILL_BELIEVED = 5  # once it has been searched, so that a few more pairs cannot
 _DOUBTFUL = (-1, 2)  # and those from which more builds are run: until a series has shown scatter, and after
 _LOCATED = 0.95  # the chance that a small step begins at the commit that is named for it
 _MOST_PROBES, _PROBE_PAIRS = 16, 6  # builds, and pairs of each
+_NEIGHBOURS, _NEIGHBOUR_PAIRS = 4, 20  # the same, to tell where a step begins
 
 
 class Weighed(NamedTuple):
@@ -51,7 +52,7 @@ def is_located(trials: Trials, builds: Sequence[str], proof: Trial, scatter: Sca
     measured = [build for build in builds if build in levels]
     if scatter.chance_at([levels[b] for b in measured], measured.index(proof.new), proof.size) >= _LOCATED:
         return True
-    probe = _probe(own, proof.new, after=0)
+    probe = _probe(own, list(own).index(proof.new) - 0.5, _NEIGHBOURS, _NEIGHBOUR_PAIRS)
     return probe._replace(aim="search") if probe else False
 
 
@@ -68,7 +69,8 @@ def weigh(
         return None
     measured = [trial.old, *levels]
     odds, first = scatter.step_odds([Level(0), *levels.values()], measured.index(trial.new), trial.size)
-    probe = _probe(own, measured[first])
+    # The builds after the step's likeliest first one are the least known.
+    probe = _probe(own, list(own).index(measured[first]) + _MOST_PROBES / 4, _MOST_PROBES, _PROBE_PAIRS)
     return Weighed(odds, probe._replace(aim="search") if probe and searched else probe)
 
 
@@ -102,12 +104,10 @@ def is_believed(code: Code, index: int, trial: Trial) -> bool:
     return found.odds >= needed
 
 
-def _probe(trials: dict[str, Trial], first: str, after: float = _MOST_PROBES / 4) -> Request | None:
-    """Asks for the least known of the builds around the step's likeliest first one, or so many after it."""
-    builds = list(trials)
-    middle = builds.index(first) + after
-    near = [trials[build] for build in sorted(builds, key=lambda build: abs(builds.index(build) - middle))]
-    lacking = (one for one in near[:_MOST_PROBES] if len(one.pairs) < _PROBE_PAIRS and not one.is_spent)
+def _probe(trials: dict[str, Trial], middle: float, builds: int, pairs: int) -> Request | None:
+    """Asks for the least known of so many builds around a position, until each has so many pairs."""
+    near = [trial for _, trial in sorted(enumerate(trials.values()), key=lambda one: abs(one[0] - middle))]
+    lacking = (one for one in near[:builds] if len(one.pairs) < pairs and not one.is_spent)
     least = min(lacking, key=lambda one: len(one.pairs), default=None)
     return Request("check", least.old, least.new, 2) if least else None
 

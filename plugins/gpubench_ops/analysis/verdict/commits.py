@@ -10,7 +10,7 @@ from gpubench_ops.analysis.verdict.evidence import Commit, brought_in
 from gpubench_ops.analysis.verdict.findings import Answer, Ending, Finding, Request
 from gpubench_ops.analysis.verdict.lasting import STILL_BELIEVED
 from gpubench_ops.analysis.verdict.moves import Code, Lift, Move
-from gpubench_ops.analysis.verdict.search import MOST_OF_IT, Search, Span
+from gpubench_ops.analysis.verdict.search import LEAST_SHARE, Search, Span
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.records.bisection import Bisection
 
@@ -90,7 +90,7 @@ def _search(
         suspects = frozenset(one.commit for one in commits for loss in standing if one.reverts(loss.span.new))
     likely = [build for build in timeline.builds[max(move.onset - 1, 0) : move.onset + 1] if build]
     scatter, only_suspects = code.scatter(move.onset), not (is_loss or standing)
-    floor = min(scatter.least_step(STILL_BELIEVED), MOST_OF_IT * abs(trial.size))
+    floor = min(scatter.least_step(STILL_BELIEVED), LEAST_SHARE * abs(trial.size))
     floor = 0 if trial.metric.repeats_exactly else floor
     search = Search(
         commits, timeline.trials, evidence.ranges, suspects, likely, floor, only_suspects, scatter

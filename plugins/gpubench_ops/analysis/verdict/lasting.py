@@ -52,7 +52,10 @@ def is_located(trials: Trials, builds: Sequence[str], proof: Trial, scatter: Sca
     measured = [build for build in builds if build in levels]
     if scatter.chance_at([levels[b] for b in measured], measured.index(proof.new), proof.size) >= _LOCATED:
         return True
-    probe = _probe(own, list(own).index(proof.new) - 0.5, _NEIGHBOURS, _NEIGHBOUR_PAIRS)
+    middle = list(own).index(proof.new) - 0.5
+    probe = _probe(own, middle, _NEIGHBOURS, _NEIGHBOUR_PAIRS) or _probe(
+        own, middle, _MOST_PROBES, _PROBE_PAIRS
+    )
     return probe._replace(aim="search") if probe else False
 
 

@@ -16,9 +16,7 @@ from gpubench_ops.records.bisection import Bisection, BisectionStep
 # A probe's log odds and fewest pairs. A wrong turn costs only time, since the proof would fail, so the first round
 # is hasty. Each later one goes over the same pairs again, and asks for more.
 _ROUNDS = ((3, 1), (6, 3), (10, 6))
-MOST_OF_IT = (
-    0.6  # the share of a step that its commit must have, where builds may differ by as much for no reason
-)
+LEAST_SHARE = 0.45  # of a small step, that its commit must have
 _ALWAYS_SOUGHT = 0.045  # in the rest of a range, however little is known of the builds' scatter
 
 
@@ -198,7 +196,7 @@ class Search:
         if not found or found.odds < BELIEVED:
             self.request = self.request or (found.probe if found and found.odds > 0 else None)
             return []
-        floor = MOST_OF_IT * abs(whole.size)
+        floor = LEAST_SHARE * abs(whole.size)
         inner = replace(self, commits=commits, floor=floor, spans=[], request=None, _branches=[]).run()
         self._branches.append(inner)
         self.request = self.request or inner.request

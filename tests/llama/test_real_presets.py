@@ -29,8 +29,9 @@ def run(tmp_path, monkeypatch, capsys):
 
     def run(bin_dir, *flags, suites=("gdn", "load_time")):
         options = [word for flag in ("t=1", *flags) for word in ("--flag", flag)]
-        sizes = ["--prompts", "16", "--generations", "2", "--repeats", "1", "--out", "out", "--json"]
-        main(["run", *suites, "--bin-dir", str(bin_dir), "--model", str(model), *options, *sizes])
+        options += ["--prompts", "16", "--generations", "2"] * ("gdn" in suites)
+        options += ["--repeats", "1", "--out", "out", "--json"]
+        main(["run", *suites, "--bin-dir", str(bin_dir), "--model", str(model), *options])
         return json.loads(capsys.readouterr().out)["results"]
 
     return run

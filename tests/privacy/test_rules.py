@@ -173,3 +173,8 @@ def test_a_password_that_yaml_cannot_read_is_not_quoted(tmp_path, password):
     with pytest.raises(InputError, match=r":2: .*in quotes") as error:
         load_config(path)
     assert "canary" not in str(error.value).replace(str(path), "")
+
+
+def test_a_databases_user_is_no_secret_but_a_token_in_its_place_is():
+    urls = {"A": "postgresql+psycopg://gpubench@127.0.0.1/db", "B": "https://t0ken-of-mine@127.0.0.1/repo"}
+    assert mask_of_variables(urls, (), inherited=True)("gpubench t0ken-of-mine") == "gpubench ***"

@@ -29,6 +29,9 @@ _FILE_OR_SIGN = re.compile(r"\.{1,2}/\S*|[\w/-]+\.[a-z]{1,4}|[\W_]+|\$\{?\w+\}?|
 _MESSAGE = re.compile(r"[A-Za-z .,:!]+")
 _SUBCOMMANDS = {"install", "update", "upgrade", "restart", "reload", "refresh", "create", "remove", "status"}
 _SUBCOMMANDS |= {"compose", "container", "checkout", "submodule", "configure", "release", "benchmark"}
+_ACCOUNT = re.compile(
+    r"(?:postgres[\w+]*|ssh)://[\w.-]+@"
+)  # elsewhere, a name with no password may be a token
 _IN_A_URL = re.compile(r"://([^/\s:]*):(?!\d+(?:/|$))(\S*)@|://([^/\s]+)@|[?&][\w.-]+=([^&\s]+)")
 
 
@@ -86,7 +89,7 @@ def _is_path(value: str) -> bool:
 
 
 def secrets_in_url(text: str) -> Iterator[str]:
-    for user, password, token, parameter in _IN_A_URL.findall(text):
+    for user, password, token, parameter in _IN_A_URL.findall(_ACCOUNT.sub("", text)):
         value = password or token or parameter
         if len(value) >= (_SHORTEST if parameter else _SHORTEST_CREDENTIAL):
             yield from (value, urllib.parse.unquote(value))

@@ -39,8 +39,11 @@ class _Stretch:
         return Symptom(self.status, self.failures / (self.runs - self.streak + 2))
 
     def is_ruled_out_by(self, good_runs: int, bound: float) -> bool:
+        symptom = self.symptom
+        if self.failures < self.runs - self.streak:  # it spares some runs, and may have been unlucky so far
+            symptom = replace(symptom, rate=min(symptom.rate, 0.5))
         return (
-            self.symptom.mark([Observation(1.0)] * good_runs, bound if self.status in BY_CHANCE else PROBE)
+            symptom.mark([Observation(1.0)] * good_runs, bound if self.status in BY_CHANCE else PROBE)
             == "good"
         )
 

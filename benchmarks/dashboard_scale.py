@@ -83,7 +83,8 @@ def copy_of(source: Table, changes: dict[str, Any]) -> tuple[list[str], Select[A
 def fill(url: str, series: int, nights: int) -> None:
     """The database copies the first night, with 1% noise, a new build each night and a new driver every 60."""
     results, measurements = Base.metadata.tables["results"], Base.metadata.tables["measurements"]
-    noise, warehouse = random.Random(1), open_warehouse(url)
+    os.environ["GPUBENCH_WAREHOUSE"] = url
+    noise, warehouse = random.Random(1), open_warehouse()
     with warehouse.writing() as session:
         load_results(session, first_night(series), {})
         session.execute(text("CREATE TEMPORARY TABLE simulated_noise (id INTEGER PRIMARY KEY, factor FLOAT)"))
@@ -121,7 +122,8 @@ def fill(url: str, series: int, nights: int) -> None:
 
 def analyse_last_night(url: str, nights: int) -> Cost:
     """Runs in a process of its own. Starting Python is not counted, since that would flatter the ratio."""
-    warehouse = open_warehouse(url)
+    os.environ["GPUBENCH_WAREHOUSE"] = url
+    warehouse = open_warehouse()
     with warehouse.writing() as session:
         last = ResultRow.night == FIRST_NIGHT + timedelta(days=nights)
         session.execute(update(ResultRow).where(last).values(analysed=False))

@@ -49,7 +49,7 @@ def night(config: Config, watch: Stopwatch) -> tuple[Plan, Result]:
     with host_taken(config, HOST, Purpose.NIGHTLY, spool_folder()) as session:
         with watch.timing("planning"):
             session.begin_night()
-            plan = plan_night(config, HOST, open_warehouse(None), as_of=utc_now())
+            plan = plan_night(config, HOST, open_warehouse(), as_of=utc_now())
             plan.announce()
         with watch.timing("jobs"):
             results = carry_out(config, plan, spool_folder())
@@ -82,7 +82,7 @@ def main(arguments: argparse.Namespace) -> bool:
         with watch.timing(part):
             gate.quarantine([trial, first, second])
     with watch.timing("loading"):
-        store_and_summarise(plan, open_warehouse(None))
+        store_and_summarise(plan, open_warehouse())
     say(f"once a night: planning {watch.seconds['planning'] / 2:.2f} s")
     say(
         f"  the gate {watch.seconds['gate']:.2f} s ({watch.seconds['gate with its import']:.2f} s with its import)"

@@ -5,12 +5,18 @@ import subprocess
 import tempfile
 import uuid
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from sqlalchemy import create_engine
 
 from gpubench_ops.warehouse import open_warehouse
 from tests.needs import missing
+
+
+def open_at(url):
+    with patch.dict(os.environ, GPUBENCH_WAREHOUSE=url):
+        return open_warehouse()
 
 
 def free_port():

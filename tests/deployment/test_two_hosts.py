@@ -17,11 +17,11 @@ from sqlalchemy import true
 
 from gpubench_ops.airflow.names import ANALYSIS_DAG, NIGHTLY_DAG
 from gpubench_ops.records import Purpose, Status, utc_now
-from gpubench_ops.warehouse import open_warehouse
 from gpubench_ops.warehouse.results import read_log, read_results
 from tests.airflow_fixtures import RunningAirflow, wait_for
 from tests.deployment.plain_compose import PlainCompose
 from tests.fake_machine import HOST, FakeMachine
+from tests.warehouse_fixtures import open_at
 
 pytestmark = [pytest.mark.airflow, pytest.mark.timeout(1200)]
 
@@ -94,7 +94,7 @@ def night(stack, airflow):
 
 
 def warehouse_of(stack):
-    return closing(open_warehouse(stack.variables("init")["GPUBENCH_WAREHOUSE"]))
+    return closing(open_at(stack.variables("init")["GPUBENCH_WAREHOUSE"]))
 
 
 def stored(stack):

@@ -24,7 +24,7 @@ from tests.fake_machine import stored_results
 from tests.llama_jobs import IdleGpu, set_gpus
 from tests.needs import missing
 from tests.releases import every_row
-from tests.warehouse_fixtures import Postgres
+from tests.warehouse_fixtures import Postgres, open_at
 
 WRITERS = 8
 
@@ -127,7 +127,7 @@ def test_postgresql_stopped_mid_night(machine, monkeypatch, capsys, request):
 
 def test_a_writer_that_falls_silent_does_not_keep_the_others_out(postgres, monkeypatch):
     url = postgres.new_database()
-    with closing(open_warehouse(url)) as silent, closing(open_warehouse(url)) as other:
+    with closing(open_at(url)) as silent, closing(open_at(url)) as other:
         with pytest.raises(WarehouseUnavailable), silent.writing() as session:
             with monkeypatch.context() as patch:
                 patch.setattr(connection, "_TAKE_TURN", connection._TAKE_TURN.replace("15min", "1s"))

@@ -15,8 +15,10 @@ from gpubench_ops.alerts.detection import analyse
 from gpubench_ops.alerts.listing import list_alerts
 from gpubench_ops.analysis.attribution import changed_fields
 from gpubench_ops.cli.main import main
+from gpubench_ops.config import load_config
 from gpubench_ops.config.alert_settings import AlertSettings
 from gpubench_ops.host.privacy.variables import fingerprint_value
+from gpubench_ops.night.good_outputs import for_a_manual_run
 from gpubench_ops.night.spool import load_spool, spool_folder
 from gpubench_ops.records import Environment, Place, content_id
 from gpubench_ops.runner.attempt import concealed
@@ -26,6 +28,7 @@ from gpubench_ops.warehouse.results import read_log, read_results
 from tests import made
 from tests.privacy.searching import in_files, in_rows
 from tests.releases import RELEASES, as_sqlite, every_row, in_postgres
+from tests.warehouse_fixtures import open_at
 
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 DRIVER = "/simulated/machine/radv.driver"
@@ -69,7 +72,7 @@ def test_an_upgrade_leaves_no_secret_behind(release, database, home, tmp_path, r
         server = database == "postgresql" and request.getfixturevalue("postgres")
         url = in_postgres(old, server.new_database()) if server else old.name
     assert len(in_files(home)) > 5 and str(path) in in_files(tmp_path)
-    with closing(open_warehouse(url)) as warehouse, warehouse.reading() as session:
+    with closing(open_at(url)) as warehouse, warehouse.reading() as session:
         assert in_rows(warehouse) == in_files(home if server else tmp_path) == {}
         if server:
             session.execute(text("CHECKPOINT"))
@@ -103,10 +106,10 @@ def test_an_upgrade_that_is_killed_before_its_backup_is_cleaned_is_finished_by_t
     url = f"sqlite:///{planted_warehouse(RELEASES[-1], tmp_path / 'old.db')}"
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(opening, "clean_state_folder_once", killed)
-        open_warehouse(url)
+        open_at(url)
     assert len(in_files(home)) == 1
     (home / "backups/gpubench-0-format-0010-damaged.db").write_bytes(b"x" * 4096)
-    open_warehouse(url).close()
+    open_at(url).close()
     assert in_files(home) == {}
 
 
@@ -114,8 +117,17 @@ def test_a_variable_that_the_config_lists_keeps_its_history(tmp_path, monkeypatc
     document = {"hosts": {"box": {"environments": {"radv": {}}}}, "show_variables": ["FAKE_*"]}
     (config := tmp_path / "gpubench.yaml").write_text(yaml.safe_dump(document))
     monkeypatch.setenv("GPUBENCH_CONFIG", str(config))
-    upgraded = open_warehouse(f"sqlite:///{as_sqlite(RELEASES[-1], tmp_path / 'old.db')}")
+    upgraded = open_at(f"sqlite:///{as_sqlite(RELEASES[-1], tmp_path / 'old.db')}")
     assert f"FAKE_DRIVER={DRIVER}" in str(every_row(upgraded)["fingerprints"])
+
+
+def test_an_upgrade_that_a_manual_run_begins_goes_by_the_config_that_it_was_given(tmp_path):
+    url = f"sqlite:///{as_sqlite(RELEASES[-1], tmp_path / 'old.db')}"
+    hosts = {"box": {"environments": {"radv": {}}}}
+    document = {"hosts": hosts, "show_variables": ["FAKE_*"], "warehouse": url}
+    (path := tmp_path / "elsewhere.yaml").write_text(yaml.safe_dump(document))
+    for_a_manual_run(config := load_config(path), [made.job(suite="output")])
+    assert f"FAKE_DRIVER={DRIVER}" in str(every_row(open_warehouse(config))["fingerprints"])
 
 
 def as_earlier_releases_stored(number, value, password, model="qwen"):

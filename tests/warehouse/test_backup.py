@@ -25,6 +25,7 @@ from gpubench_ops.warehouse.connection import (
 from tests import made
 from tests.fake_machine import machine as machine
 from tests.releases import RELEASES, as_sqlite, every_row, in_postgres, show_their_variable
+from tests.warehouse_fixtures import open_at
 
 
 @pytest.fixture
@@ -356,4 +357,4 @@ def test_damage_to_the_old_warehouse_is_not_blamed_on_the_backups_folder(release
         file.seek(4096 * (page - 1))
         file.write(bytes(4096))
     with pytest.raises(WarehouseUnusable, match=r"released\.db (is damaged|cannot be read)"):
-        open_warehouse(f"sqlite:///{released}")
+        open_at(f"sqlite:///{released}")

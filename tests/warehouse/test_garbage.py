@@ -7,12 +7,12 @@ from tests import made
 
 # Closes sessions whose rows are garbage, with the collector set to run at one moment after another.
 CLOSING = """
-import gc, sys
+import gc
 from sqlalchemy import inspect, select
 from gpubench_ops.warehouse import open_warehouse
 from gpubench_ops.warehouse.tables.results import ResultRow
 
-warehouse = open_warehouse(sys.argv[1])
+warehouse = open_warehouse()
 for moment in range(10, 300, 30):
     gc.disable()
     with warehouse.reading() as session:
@@ -28,11 +28,9 @@ print("closed")
 """
 
 
-def test_a_session_survives_a_collection_while_it_closes(tmp_path):
-    warehouse = open_warehouse(url := f"sqlite:///{tmp_path}/warehouse.db")
+def test_a_session_survives_a_collection_while_it_closes():
+    warehouse = open_warehouse()
     made.store(warehouse, [made.result(made.job(model=f"m{n}"), [100]) for n in range(300)])
     environment = os.environ | {"PYTHONMALLOC": "debug"}
-    ended = subprocess.run(
-        [sys.executable, "-c", CLOSING, url], env=environment, capture_output=True, text=True
-    )
+    ended = subprocess.run([sys.executable, "-c", CLOSING], env=environment, capture_output=True, text=True)
     assert (ended.returncode, ended.stdout) == (0, "closed\n"), ended.stderr

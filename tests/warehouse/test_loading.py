@@ -15,7 +15,7 @@ from gpubench_ops.warehouse.migrations.draft import VERSION_TABLE, all_tables
 from gpubench_ops.warehouse.results import read_log, read_result
 from gpubench_ops.warehouse.tables.results import MeasurementRow, Series
 from tests import made
-from tests.warehouse_fixtures import free_port
+from tests.warehouse_fixtures import free_port, open_at
 
 
 def count(warehouse, table):
@@ -98,7 +98,7 @@ def test_a_newer_format_is_refused(warehouse):
 
 def test_an_outage_does_not_show_the_password():
     with pytest.raises(WarehouseUnavailable) as outage:
-        open_warehouse(f"postgresql://me:hunter2@127.0.0.1:{free_port()}/gpubench")
+        open_at(f"postgresql://me:hunter2@127.0.0.1:{free_port()}/gpubench")
     assert "hunter2" not in str(outage.value)
 
 

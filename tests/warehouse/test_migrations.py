@@ -33,6 +33,7 @@ from gpubench_ops.warehouse.results import read_log, read_results
 from gpubench_ops.warehouse.verdicts import read_verdicts
 from tests import made
 from tests.releases import RELEASES, as_sqlite, every_row, in_postgres, show_their_variable
+from tests.warehouse_fixtures import open_at
 
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
@@ -100,7 +101,7 @@ def triaged_in(release, tmp_path, script):
     path = as_sqlite(release, tmp_path / "old.db")
     with closing(sqlite3.connect(path)) as old:
         old.executescript(script)
-    warehouse = open_warehouse(f"sqlite:///{path}")
+    warehouse = open_at(f"sqlite:///{path}")
     return warehouse, partial(regression, warehouse)
 
 
@@ -215,7 +216,7 @@ def test_the_first_releases_cut_results_bad_samples_and_mixed_units_are_mended(d
             if database == "sqlite"
             else in_postgres(old, request.getfixturevalue("postgres").new_database())
         )
-    with closing(open_warehouse(url)) as migrated, migrated.reading() as session:
+    with closing(open_at(url)) as migrated, migrated.reading() as session:
         assert session.scalar(text("SELECT count(*) FROM results WHERE cut_short")) == 1
         assert session.scalars(text("SELECT id FROM measurements WHERE quarantine LIKE '%finite'")).all() == [
             2

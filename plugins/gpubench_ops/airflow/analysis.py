@@ -29,7 +29,7 @@ class DetectOperator(GpubenchOperator):
         from gpubench_ops.experiments.investigation import places_with_work
         from gpubench_ops.warehouse import open_warehouse
 
-        warehouse = open_warehouse(config.warehouse_url, config)
+        warehouse = open_warehouse(config)
         analyse(warehouse, config.alerts)
         with warehouse.reading() as session:
             places = sorted(places_with_work(session))
@@ -50,7 +50,7 @@ class InvestigateOperator(GpubenchOperator):
         from gpubench_ops.experiments.investigation import investigate
         from gpubench_ops.warehouse import open_warehouse
 
-        investigate(config, open_warehouse(config.warehouse_url, config), (self.host, self.gpu))
+        investigate(config, open_warehouse(config), (self.host, self.gpu))
 
 
 class DeliverOperator(GpubenchOperator):
@@ -60,7 +60,7 @@ class DeliverOperator(GpubenchOperator):
         from gpubench_ops.experiments.investigation import tell
         from gpubench_ops.warehouse import open_warehouse
 
-        if undelivered := tell(open_warehouse(config.warehouse_url, config), config.alerts):
+        if undelivered := tell(open_warehouse(config), config.alerts):
             raise TemporaryError("\n".join(map(str, undelivered)))
         self.log.info("No message waits. Routes: %s", ", ".join(config.alerts.routes) or "none in the config")
 

@@ -61,7 +61,7 @@ def plan_date(config: Config, host: str, context: Context, suites: Sequence[str]
     from gpubench_ops.warehouse import open_warehouse
 
     _wait_for_other_runs(host)
-    warehouse, as_of = open_warehouse(config.warehouse_url, config), moment_of(context)
+    warehouse, as_of = open_warehouse(config), moment_of(context)
     typed = {name: patterns_in(context, name) for name in _LISTS}
     driver = (context["params"].get("driver") or "").strip() or None
     choice = Choice(**typed | {"suites": typed["suites"] or tuple(suites)}, driver=driver)
@@ -125,7 +125,7 @@ class DriverVerdictOperator(GpubenchOperator):
         from gpubench_ops.experiments.backfill.closing import close_backfill, finish_date, verdict_of
         from gpubench_ops.warehouse import open_warehouse
 
-        warehouse, run = open_warehouse(config.warehouse_url, config), run_name(context)
+        warehouse, run = open_warehouse(config), run_name(context)
         if is_backfill(context) and self.plan_tasks:
             self._note_unplanned(config, warehouse, context)
         waiting = finish_date(warehouse, run)

@@ -36,7 +36,7 @@ class CompareOperator(HostOperator):
         verdict = compare_environments(
             config,
             host,
-            open_warehouse(config.warehouse_url, config),
+            open_warehouse(config),
             params["old"],
             params["new"],
             suites=suites,

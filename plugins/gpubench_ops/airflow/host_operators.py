@@ -141,7 +141,7 @@ class QualityCheckOperator(GpubenchOperator):
         from gpubench_ops.warehouse import open_warehouse
 
         warehouse, faults = (
-            open_warehouse(config.warehouse_url, config),
+            open_warehouse(config),
             list(filter(None, [self.config_fault])),
         )
         if not self.plan_id:

@@ -57,8 +57,7 @@ class Context:
     def warehouse(self) -> "Warehouse":
         from gpubench_ops.warehouse import open_warehouse
 
-        config = self.optional_config
-        return open_warehouse(config.warehouse_url if config else None, config)
+        return open_warehouse(self.optional_config)
 
     def show(self, document: object, text: str) -> None:
         """Prints the one or the other. Progress goes through `logging`, to stderr."""

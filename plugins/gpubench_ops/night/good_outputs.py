@@ -63,7 +63,7 @@ def for_a_manual_run(config: Config, jobs: Sequence[Job]) -> Sequence[Job]:
     if any(all_suites()[job.suite].holds_to_reference for job in jobs):
         with (
             suppress(WarehouseUnavailable),
-            closing(open_warehouse(config.warehouse_url)) as warehouse,
+            closing(open_warehouse(config)) as warehouse,
             warehouse.reading() as session,
         ):
             return with_good_outputs(session, jobs)

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 def warehouse_if_up(config: Config) -> Warehouse | None:
     """A night is measured even while the warehouse is down."""
     try:
-        return open_warehouse(config.warehouse_url, config)
+        return open_warehouse(config)
     except WarehouseUnavailable as outage:
         log.warning("%s; results will wait in the spool", outage)
         return None
@@ -37,7 +37,7 @@ def warehouse_if_up(config: Config) -> Warehouse | None:
 def plan_with_what_is_up(config: Config, plan: Callable[[Warehouse | None], Plan]) -> Plan:
     """A warehouse that opens may still fail when it is read, as when a page is damaged."""
     try:
-        return plan(open_warehouse(config.warehouse_url, config))
+        return plan(open_warehouse(config))
     except WarehouseUnavailable as outage:
         log.warning("%s; results will wait in the spool", outage)
         return plan(None)
@@ -99,7 +99,7 @@ def run_night(config: Config, host: str, suites: Sequence[str] = ()) -> Summary:
         )
         plan.announce()
         carry_out(config, plan, spool_folder())
-    warehouse = open_warehouse(config.warehouse_url, config)
+    warehouse = open_warehouse(config)
     summary = store_and_summarise(plan, warehouse, session.results)
     prune_after_night(config, warehouse)
     return summary
@@ -114,4 +114,4 @@ def run_request(config: Config, host: str, request: Request, *, out: Path | None
         results = carry_out(config, plan, folder)
     if out:
         return summarise_files(plan, [*session.results, *results], folder)
-    return store_and_summarise(plan, open_warehouse(config.warehouse_url, config), session.results)
+    return store_and_summarise(plan, open_warehouse(config), session.results)

@@ -32,12 +32,12 @@ from gpubench_ops.warehouse.connection import (
 log = logging.getLogger(__name__)
 
 
-def open_warehouse(configured_url: str | None = None, config: Config | None = None) -> Warehouse:
+def open_warehouse(config: Config | None = None) -> Warehouse:
     """$GPUBENCH_WAREHOUSE comes first, then the config's URL, then SQLite in the state folder.
 
-    `config` tells an upgrade which values are secrets.
+    The URL comes with its config, because an upgrade hashes for good the variables that the config does not show.
     """
-    warehouse = connect(warehouse_url(configured_url))
+    warehouse = connect(warehouse_url(config.warehouse_url if config else None))
     _refuse_if_emptied(warehouse)
     try:
         revision = revision_of(warehouse)

@@ -23,7 +23,7 @@ class Sources:
                 config = self._current_config()
                 url = config.warehouse_url if config else None
                 if url not in self._warehouses:
-                    self._warehouses[url] = open_warehouse(url)
+                    self._warehouses[url] = open_warehouse(config)
                 return self._warehouses[url], config
         except InputError as error:  # the server's fault, and not the visitor's
             raise TemporaryError(str(error)) from error

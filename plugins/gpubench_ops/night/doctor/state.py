@@ -68,7 +68,7 @@ def check_access(subject: str, nodes: Iterable[Path]) -> Iterator[Check]:
 
 def check_warehouse(config: Config) -> Check:
     try:
-        with closing(open_warehouse(config.warehouse_url, config)) as warehouse:
+        with closing(open_warehouse(config)) as warehouse:
             warehouse.check()
     except WarehouseUnusable as fault:
         return problem("warehouse", str(fault), "see docs/warehouse.md; until then results wait in the spool")

@@ -2,24 +2,27 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 from gpubench_ops.records import new_id
 
+_resolved: Callable[[Path], Path] = lru_cache(maxsize=1)(Path.resolve)
+
 
 def home() -> Path:
     configured = os.environ.get("GPUBENCH_HOME")
-    return Path(configured or "~/.local/share/gpubench").expanduser().resolve()
+    return _resolved(Path(configured or "~/.local/share/gpubench").expanduser().absolute())
 
 
 def state_folder(*names: str) -> Path:
     """Returns a folder in the state folder, which no other user can enter."""
     root = home()
     folder = root.joinpath(*names)
-    folder.mkdir(parents=True, exist_ok=True)
+    if not folder.is_dir():
+        folder.mkdir(parents=True, exist_ok=True)
     facts = root.stat()
     # One with the sticky bit, such as /tmp, is meant for everybody. `doctor` reports any that stays open.
     if facts.st_mode & 0o077 and facts.st_uid == os.geteuid() and not facts.st_mode & stat.S_ISVTX:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from datetime import date, datetime, timedelta
 
-from sqlalchemy import or_, select, update
+from sqlalchemy import bindparam, or_, select, update
 from sqlalchemy.orm import Session, joinedload
 
 from gpubench_ops.alerts.absences import check_absences
@@ -34,6 +34,33 @@ from gpubench_ops.warehouse.tables.results import MeasurementRow, ResultRow, Ser
 _STALE_TURNS, _STALE_SOONEST, _STALE_LATEST = 3, timedelta(days=21), timedelta(days=60)
 _SERIES_AT_A_TIME = 200
 
+# An investigation judges after every step, and building a statement costs more than running it.
+_NEW = (
+    select(HISTORY_ID, Watch.series_id)
+    .distinct()
+    .select_from(ResultRow)
+    .join(MeasurementRow)
+    .join(Series)
+    .outerjoin(Watch, Watch.series_id == HISTORY_ID)
+    .where(~ResultRow.analysed, ResultRow.purpose.in_([purpose.value for purpose in EVIDENCE_PURPOSES]))
+)
+_MARK_STALE = update(Watch).where(Watch.series_id == bindparam("id")).values(stale=True)
+_MARK_ANALYSED = update(ResultRow).where(~ResultRow.analysed).values(analysed=True)
+_STALE = (
+    select(Watch, Series).join(Series).where(Watch.stale).order_by(Watch.series_id).limit(_SERIES_AT_A_TIME)
+)
+_MEMBERS = (
+    select(AlertMember)
+    .where(AlertMember.series_id.in_(bindparam("ids")))
+    .order_by(AlertMember.id)
+    .options(joinedload(AlertMember.alert))
+)
+_CULPRITS = (
+    select(Alert.kind, Alert.culprit)
+    .join(AlertMember)
+    .where(Alert.kind != "improvement", AlertMember.verified, AlertMember.lapsed.is_(None))
+)
+
 
 def analyse(warehouse: Warehouse, settings: AlertSettings, *, now: datetime | None = None) -> None:
     """Judges whatever is new. It is safe to repeat, to interrupt, and to run twice at once."""
@@ -55,16 +82,33 @@ def judge_new_results(warehouse: Warehouse, settings: AlertSettings) -> None:
     """Judges only the series that have new results, as between two steps of an investigation."""
     with warehouse.writing() as session:
         _note_what_is_new(session, and_open_questions=False)
-    _examine_stale(warehouse, settings, utc_now().date())
+        may_be_more = _examine_some(session, settings, today := utc_now().date())
+    if may_be_more:
+        _examine_stale(warehouse, settings, today)
 
 
 def _examine_stale(warehouse: Warehouse, settings: AlertSettings, today: date) -> None:
-    stale = select(Watch, Series).join(Series).where(Watch.stale).order_by(Watch.series_id)
-    while True:
+    may_be_more = True
+    while may_be_more:
         with warehouse.writing() as session:
-            if not (rows := session.execute(stale.limit(_SERIES_AT_A_TIME)).all()):
-                return
-            _examine(session, rows, settings, today)
+            may_be_more = _examine_some(session, settings, today)
+
+
+def _examine_some(session: Session, settings: AlertSettings, today: date) -> bool:
+    """Judges as many series as fit in one writer's turn, and tells whether any may be left."""
+    if not (rows := session.execute(_STALE).all()):
+        return False
+    culprits = _culprits(session)
+    _examine(session, rows, settings, today, culprits)
+    if not _culprits(session) - culprits:
+        return len(rows) == _SERIES_AT_A_TIME
+    # The series whose ranges may hold a new culprit should try it first.
+    unsure = select(AlertMember.series_id).where(
+        AlertMember.rerunnable, ~AlertMember.verified, AlertMember.resolved_date.is_(None)
+    )
+    is_searching = Watch.next_step.in_(("list", "search")) | Watch.series_id.in_(unsure)
+    session.execute(update(Watch).where(is_searching).values(stale=True))
+    return True
 
 
 def _follow_joins(session: Session) -> None:
@@ -83,37 +127,35 @@ def _follow_joins(session: Session) -> None:
 
 def _note_what_is_new(session: Session, *, and_open_questions: bool) -> None:
     """Marks the series to judge. Newer data may also have retired one, or cleared its commit elsewhere."""
-    is_evidence = ResultRow.purpose.in_([purpose.value for purpose in EVIDENCE_PURPOSES])
-    new = select(HISTORY_ID).distinct().select_from(ResultRow).join(MeasurementRow).join(Series)
-    if series_ids := set(session.scalars(new.where(~ResultRow.analysed, is_evidence))):
-        known = set(session.scalars(select(Watch.series_id)))
-        session.add_all(Watch(series_id=series_id, stale=True) for series_id in series_ids - known)
-        session.execute(update(Watch), [{"series_id": id_, "stale": True} for id_ in series_ids & known])
-    if series_ids and and_open_questions:
+    new = session.connection().execute(_NEW).all()
+    session.add_all(Watch(series_id=id_, stale=True) for id_, watched in new if watched is None)
+    if known := [{"id": id_} for _, id_ in new if id_ is not None]:
+        session.connection().execute(_MARK_STALE, known)
+    if new and and_open_questions:
         alerted = select(AlertMember.series_id).where(
             AlertMember.resolved_date.is_(None), AlertMember.lapsed.is_distinct_from(WITHDRAWN)
         )
         is_open = or_(Watch.next_step.is_not(None), Watch.series_id.in_(alerted))
         session.connection().execute(update(Watch).where(is_open).values(stale=True))
-    session.connection().execute(update(ResultRow).where(~ResultRow.analysed).values(analysed=True))
+    session.connection().execute(_MARK_ANALYSED)
 
 
 def _culprits(session: Session) -> frozenset[tuple[str, str]]:
     """Returns the commits that are proven to cost some series. They only say what to try first, and whom to tell."""
-    proven = select(Alert.kind, Alert.culprit).join(AlertMember).where(Alert.kind != "improvement")
-    proven = proven.where(AlertMember.verified, AlertMember.lapsed.is_(None))
-    return frozenset((kind, culprit) for kind, culprit in session.execute(proven) if culprit)
+    return frozenset((kind, culprit) for kind, culprit in session.connection().execute(_CULPRITS) if culprit)
 
 
 def _examine(
-    session: Session, rows: Sequence[tuple[Watch, Series]], settings: AlertSettings, today: date
+    session: Session,
+    rows: Sequence[tuple[Watch, Series]],
+    settings: AlertSettings,
+    today: date,
+    culprits: frozenset[tuple[str, str]],
 ) -> None:
-    series_ids = [series.id for _, series in rows]
     members: dict[int | None, list[AlertMember]] = defaultdict(list)
-    query = select(AlertMember).where(AlertMember.series_id.in_(series_ids)).order_by(AlertMember.id)
-    for member in session.scalars(query.options(joinedload(AlertMember.alert))):
+    for member in session.scalars(_MEMBERS, {"ids": [series.id for _, series in rows]}):
         members[member.series_id].append(member)
-    culprits, newest = _culprits(session), night_before(session) or date.min
+    newest = night_before(session) or date.min
     evidence = read_evidence(session, [series for _, series in rows], settings, culprits)
     for watch, series in rows:
         own, nights = members[series.id], evidence[series.id].nights
@@ -126,12 +168,6 @@ def _examine(
         _remember(watch, verdict, evidence[series.id], own)
         watch.moved_night, watch.moved_pct = latest_move(nights, series) if series.watched else (None, None)
     session.flush()
-    if _culprits(session) - culprits:  # the series whose ranges may hold it should try it first
-        unsure = select(AlertMember.series_id).where(
-            AlertMember.rerunnable, ~AlertMember.verified, AlertMember.resolved_date.is_(None)
-        )
-        is_searching = Watch.next_step.in_(("list", "search")) | Watch.series_id.in_(unsure)
-        session.execute(update(Watch).where(is_searching).values(stale=True))
 
 
 def _is_retired(nights: Sequence[Night], newest: date) -> bool:

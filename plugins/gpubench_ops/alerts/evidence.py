@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
-from sqlalchemy import select
+from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.alerts.neighbours import environments_spared
@@ -17,6 +17,10 @@ from gpubench_ops.warehouse.results import point_of
 from gpubench_ops.warehouse.tables.alerts import CommitRange, RevertRow
 from gpubench_ops.warehouse.tables.results import Series
 
+_RANGES, _REVERTS = (
+    select(row.__table__).where(row.environment.in_(bindparam("keys"))) for row in (CommitRange, RevertRow)
+)
+
 
 def read_evidence(
     session: Session,
@@ -24,12 +28,12 @@ def read_evidence(
     settings: AlertSettings,
     culprits: frozenset[tuple[str, str]],
 ) -> dict[int, Evidence]:
-    ids, keys = [series.id for series in histories], set(map(CommitRange.key_of, histories))
+    ids, keys = [series.id for series in histories], {"keys": list(set(map(CommitRange.key_of, histories)))}
     ranges: dict[str, dict[tuple[str, str], Sequence[Commit]]] = defaultdict(dict)
-    for found in session.scalars(select(CommitRange).where(CommitRange.environment.in_(keys))):
+    for found in session.execute(_RANGES, keys):
         ranges[found.environment][found.old, found.new] = tuple(Commit(*commit) for commit in found.commits)
     reverts: dict[str, dict[tuple[str, str], str | None]] = defaultdict(dict)
-    for row in session.scalars(select(RevertRow).where(RevertRow.environment.in_(keys))) if ranges else ():
+    for row in session.execute(_REVERTS, keys) if ranges else ():
         reverts[row.environment][row.culprit, row.onto] = row.reverted
     measured, fingerprints = read_measured(session, ids)
     steps, acceptances = read_steps(session, ids), read_acceptances(session, ids)

@@ -153,8 +153,8 @@ def _read_concealed(folder: Path) -> Result:
     """An earlier release may have left it here, with its secrets."""
     written = Result.model_validate_json((folder / RESULT_FILE).read_bytes())
     result = concealed(written, folder)
-    if (document := result.model_dump_json(indent=1)) != written.model_dump_json(indent=1):
-        write_atomically(folder / RESULT_FILE, document)
+    if result != written:
+        write_atomically(folder / RESULT_FILE, result.model_dump_json(indent=1))
     return result
 
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import uuid
 from datetime import UTC, datetime
+from functools import cache
 from typing import Self
 
 from pydantic import BaseModel, ConfigDict
@@ -18,13 +19,14 @@ class Record(BaseModel):
 
     def replace(self, **fields: object) -> Self:
         """Returns a copy with these fields changed. It is validated, so a wrong name or type raises at once."""
-        kept = {name: getattr(self, name) for name in self.model_fields_set | self._generated_fields()}
+        kept = {name: getattr(self, name) for name in self.model_fields_set | _generated_fields(type(self))}
         return self.model_validate(kept | fields)
 
-    @classmethod
-    def _generated_fields(cls) -> set[str]:
-        """Returns the fields, such as an id, whose default would come out differently in a copy."""
-        return {name for name, field in cls.model_fields.items() if field.default_factory}
+
+@cache
+def _generated_fields(kind: type[Record]) -> frozenset[str]:
+    """Returns the fields, such as an id, whose default would come out differently in a copy."""
+    return frozenset(name for name, field in kind.model_fields.items() if field.default_factory)
 
 
 def new_id() -> str:

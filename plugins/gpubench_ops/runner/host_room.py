@@ -7,14 +7,15 @@ the user's systemd and every toolbox with it.
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 from gpubench_ops.errors import InputError
 from gpubench_ops.host.machine import host_room_mib
-from gpubench_ops.llama.gguf.model_files import shards
+from gpubench_ops.llama.gguf.model_files import Stamp, shards
 from gpubench_ops.llama.memory.flags import under_flags
 from gpubench_ops.llama.memory.host_side import prompt_cache_mib
-from gpubench_ops.llama.memory.layout import layout_if_known
+from gpubench_ops.llama.memory.layout import MemoryLayout, layout_if_known
 from gpubench_ops.llama.memory.prediction import predict
 from gpubench_ops.llama.memory.scratch import scratch
 from gpubench_ops.llama.memory.sizes import MIB, Offload, RunShape
@@ -43,6 +44,12 @@ def why_too_large(need_mib: float, room: float | None) -> str | None:
     return f"not run: it needs about {need_mib:,.0f} MiB, and the host has room for {room:,.0f}"
 
 
+@lru_cache(maxsize=4)
+def _layout(path: Path, stamp: Stamp) -> MemoryLayout | None:
+    """Reads a model's header once for all its processes: it is slow to skip a whole vocabulary."""
+    return layout_if_known(path)
+
+
 def why_llama_is_too_large(
     bench: Bench, run: RunShape, settings: Settings, requests: Sequence[int] | None = None
 ) -> str | None:
@@ -59,7 +66,7 @@ def why_llama_is_too_large(
     need = 0 if is_mapped else sum(file.stat().st_size for file in shards(path)) / MIB
     # A draft's or projector's file is read where the host has it, and not where a container does.
     files = {name: value for name, value in job.flags.items() if name in settings and isinstance(value, str)}
-    layout = layout_if_known(str(path))
+    layout = _layout(path, Stamp.of(path)) if path.is_file() else None
     with suppress(InputError):  # of a model or flags that cannot be predicted, the weights are still known
         run = replace(under_flags(run, {**settings, **files}), offload=Offload())
         run = replace(run, projector=run.projector and replace(run.projector, on_gpu=True))

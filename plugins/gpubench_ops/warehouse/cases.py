@@ -3,8 +3,9 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import date
+from functools import cache
 
-from sqlalchemy import func, or_, select
+from sqlalchemy import Date, Executable, Text, bindparam, func, or_, select
 from sqlalchemy.orm import Session, aliased
 
 from gpubench_ops.records import PEAK_VRAM_MIB, Purpose, Status
@@ -23,9 +24,15 @@ class CasePast:
     at_least_s: float = 0  # how long it had run when a window closed on it, since it last finished
 
 
-def read_case_pasts(session: Session, host: str, before: date) -> dict[str, CasePast]:
-    """By Job.case. A night's duration includes its retry and its control."""
-    row, other = ResultRow, aliased(ResultRow)
+@cache
+def _queries() -> tuple[Executable, Executable]:
+    """Returns those for a host's latest attempts, and for each case's latest peak. They are slow to build."""
+    row, other, host, before = (
+        ResultRow,
+        aliased(ResultRow),
+        bindparam("host", type_=Text),
+        bindparam("before", type_=Date),
+    )
     nightly_pairs = select(other.experiment).where(other.host == host, other.purpose == Purpose.NIGHTLY.value)
     recent = (
         select(
@@ -43,9 +50,21 @@ def read_case_pasts(session: Session, host: str, before: date) -> dict[str, Case
         .where(or_(row.status.not_in(_NEVER_RAN), row.cut_short))
         .subquery()
     )
+    peaks = (
+        select(recent.c.case, func.max(MeasurementRow.value))
+        .join(MeasurementRow, MeasurementRow.result_id == recent.c.id)
+        .join(Series)
+        .where(recent.c.age == 1, Series.metric == PEAK_VRAM_MIB.name, MeasurementRow.quarantine.is_(None))
+        .group_by(recent.c.case)
+    )
+    return select(recent).where(recent.c.age <= _NIGHTS_REMEMBERED).order_by(recent.c.finished_at), peaks
+
+
+def read_case_pasts(session: Session, host: str, before: date) -> dict[str, CasePast]:
+    """By Job.case. A night's duration includes its retry and its control."""
+    (latest, peaks), values = _queries(), {"host": host, "before": before}
     attempts: dict[str, dict[date, dict[str, tuple[str, float]]]] = defaultdict(lambda: defaultdict(dict))
-    latest = select(recent).where(recent.c.age <= _NIGHTS_REMEMBERED).order_by(recent.c.finished_at)
-    for attempt in session.execute(latest):
+    for attempt in session.execute(latest, values):
         # The processes of a job and its control are one attempt, which is done once the first of them is.
         own, key = attempts[attempt.case][attempt.night], attempt.experiment or attempt.id
         status, seconds = own.get(key, (attempt.status, 0))
@@ -54,14 +73,7 @@ def read_case_pasts(session: Session, host: str, before: date) -> dict[str, Case
         case: _past({night: list(own.values()) for night, own in nights.items()})
         for case, nights in attempts.items()
     }
-    peaks = (
-        select(recent.c.case, func.max(MeasurementRow.value))
-        .join(MeasurementRow, MeasurementRow.result_id == recent.c.id)
-        .join(Series)
-        .where(recent.c.age == 1, Series.metric == PEAK_VRAM_MIB.name, MeasurementRow.quarantine.is_(None))
-        .group_by(recent.c.case)
-    )
-    for case, peak in session.execute(peaks):
+    for case, peak in session.execute(peaks, values):
         pasts[case].peak_vram_mib = peak
     return pasts
 

@@ -6,18 +6,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sqlalchemy import select
-from sqlalchemy.orm import InstrumentedAttribute, Session
+from sqlalchemy import bindparam, select
+from sqlalchemy.orm import Session
 
 from gpubench_ops.records import WATCHED_PURPOSES, Purpose, Status
 from gpubench_ops.records.change import Observation
 from gpubench_ops.records.history import BuildPair, Night
 from gpubench_ops.runner.spread import UNSTABLE
-from gpubench_ops.warehouse.history import nights_of, read_attempts
+from gpubench_ops.warehouse.history import ATTEMPTS, members_of, nights_of, read_attempts
+from gpubench_ops.warehouse.lookup import by_key
 from gpubench_ops.warehouse.tables.results import FingerprintRow, MeasurementRow, ResultRow, Series
 
 EVIDENCE_PURPOSES = (*WATCHED_PURPOSES, Purpose.CONTROL, Purpose.CONFIRMATION, Purpose.BISECTION)
-_IDS_AT_ONCE = 500
+_EVIDENCE = (
+    ATTEMPTS.add_columns(MeasurementRow.id, MeasurementRow.excluded)
+    .add_columns(ResultRow.experiment, ResultRow.pair, ResultRow.side, ResultRow.side_build)
+    .where(MeasurementRow.series_id.in_(bindparam("members")))
+    .where(ResultRow.purpose.in_([purpose.value for purpose in EVIDENCE_PURPOSES]))
+)
 _NIGHT_FIELDS = len(Night._fields)
 
 
@@ -35,25 +41,13 @@ def read_measured(
     session: Session, history_ids: Sequence[int]
 ) -> tuple[dict[int, Measured], dict[str, dict[str, str]]]:
     """Returns each history's measurements, and the fingerprints that they name."""
-    row = MeasurementRow
-    more = (row.id, row.excluded, ResultRow.experiment, ResultRow.pair, ResultRow.side, ResultRow.side_build)
-    attempts = read_attempts(session, history_ids, EVIDENCE_PURPOSES, more, with_excluded=True)
+    attempts = read_attempts(session, _EVIDENCE, members_of(session, history_ids))
     every = [one for rows in attempts.values() for one in rows]
-    fingerprints = _by_id(session, FingerprintRow.id, FingerprintRow.fields, list({one[7] for one in every}))
+    fingerprints = by_key(session, FingerprintRow.id, FingerprintRow.fields, list({one[7] for one in every}))
     # Only where a result's processes disagree does it matter what each gave.
     unstable = [one[9] for one in every if UNSTABLE in one[5] and one[8] == Purpose.NIGHTLY and not one[11]]
-    samples = _by_id(session, row.id, row.samples, unstable)
+    samples = by_key(session, MeasurementRow.id, MeasurementRow.samples, unstable)
     return {id_: _measured(attempts[id_], fingerprints, samples) for id_ in history_ids}, fingerprints
-
-
-def _by_id(
-    session: Session, key: InstrumentedAttribute[Any], column: InstrumentedAttribute[Any], ids: Sequence[Any]
-) -> dict[Any, Any]:
-    queries = (
-        select(key, column).where(key.in_(ids[at : at + _IDS_AT_ONCE]))
-        for at in range(0, len(ids), _IDS_AT_ONCE)
-    )
-    return {id_: value for query in queries for id_, value in session.connection().execute(query)}
 
 
 def _measured(

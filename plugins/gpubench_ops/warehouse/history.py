@@ -2,30 +2,41 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import date
 from functools import lru_cache
 from typing import Any
 
-from sqlalchemy import ColumnElement, Text, cast, false, func, or_, select, true
+from sqlalchemy import ColumnElement, Executable, Text, bindparam, cast, false, func, or_, select
 from sqlalchemy.orm import Session
 
-from gpubench_ops.records import WATCHED_PURPOSES, Purpose, Status
+from gpubench_ops.records import Status
 from gpubench_ops.records.history import Night, latest_possible_night
 from gpubench_ops.warehouse.nights import IS_VALID, IS_WATCHED
 from gpubench_ops.warehouse.tables.results import FingerprintRow, MeasurementRow, ResultRow, Series
 
 # A series that joins another is read as part of that one's history.
 HISTORY_ID = func.coalesce(Series.joins_id, Series.id)
+_MEMBERS = select(Series.id, HISTORY_ID).where(
+    or_(Series.id.in_(bindparam("ids")), Series.joins_id.in_(bindparam("ids")))
+)
 
 NOT_ATTEMPTS = (Status.DEFERRED.value, Status.CANCELLED.value)
+# Each attempt's series, and the fields of its Night.
+ATTEMPTS = (
+    select(MeasurementRow.series_id, MeasurementRow.night, MeasurementRow.value, MeasurementRow.status)
+    .add_columns(MeasurementRow.reason, MeasurementRow.quarantine, cast(MeasurementRow.marks, Text))
+    .add_columns(MeasurementRow.result_id, ResultRow.fingerprint_id, ResultRow.purpose)
+    .join(ResultRow)
+    .where(MeasurementRow.night <= bindparam("last_night"), MeasurementRow.status.not_in(NOT_ATTEMPTS))
+    .order_by(ResultRow.started_at, ResultRow.id, MeasurementRow.id)
+)
 _marks = lru_cache(json.loads)  # few differ, and decoding each row's takes a third of the reading
 
 
 def members_of(session: Session, history_ids: Collection[int]) -> dict[int, int]:
     """Returns the series that make up these histories, each with its history's id."""
-    wanted = or_(Series.id.in_(history_ids), Series.joins_id.in_(history_ids))
-    return dict(session.execute(select(Series.id, HISTORY_ID).where(wanted)).all())
+    return dict(session.execute(_MEMBERS, {"ids": list(history_ids)}).all())
 
 
 def rows_of(session: Session, series_ids: Collection[int], latest: int | None = None) -> ColumnElement[bool]:
@@ -56,7 +67,9 @@ def read_histories(
 
     With `latest`, nights before so many values may be left out.
     """
-    attempts = read_attempts(session, history_ids, WATCHED_PURPOSES, latest=latest)
+    members = members_of(session, history_ids)
+    query = ATTEMPTS.where(rows_of(session, members, latest), IS_WATCHED, MeasurementRow.excluded.is_(None))
+    attempts = read_attempts(session, query, members)
     return {id_: nights_of(Night(*attempt) for attempt in attempts[id_]) for id_ in history_ids}
 
 
@@ -70,30 +83,12 @@ def nights_of(attempts: Iterable[Night]) -> list[Night]:
 
 
 def read_attempts(
-    session: Session,
-    history_ids: Sequence[int],
-    purposes: Iterable[Purpose],
-    more: Sequence[Any] = (),
-    latest: int | None = None,
-    *,
-    with_excluded: bool = False,
+    session: Session, query: Executable, members: Mapping[int, int]
 ) -> dict[int, list[Sequence[Any]]]:
-    """Returns the fields of a Night, and `more` columns, for each history's attempts in the order they began."""
-    members = members_of(session, history_ids)
-    row = MeasurementRow
-    query = (
-        select(
-            row.series_id, row.night, row.value, row.status, row.reason, row.quarantine, cast(row.marks, Text)
-        )
-        .add_columns(row.result_id, ResultRow.fingerprint_id, ResultRow.purpose, *more)
-        .join(ResultRow)
-        .where(rows_of(session, members, latest), row.night <= latest_possible_night())
-        .where(true() if with_excluded else row.excluded.is_(None), row.status.not_in(NOT_ATTEMPTS))
-        .where(ResultRow.purpose.in_([purpose.value for purpose in purposes]))
-        .order_by(ResultRow.started_at, ResultRow.id, row.id)
-    )
+    """Runs a query that is made from ATTEMPTS, and returns each history's attempts in the order they began."""
+    values = {"last_night": latest_possible_night(), "members": list(members)}
     attempts: dict[int, list[Sequence[Any]]] = defaultdict(list)
-    for attempt in session.connection().execute(query).all():
+    for attempt in session.connection().execute(query, values).all():
         attempts[members[attempt[0]]].append((*attempt[1:6], _marks(attempt[6]), *attempt[7:]))
     return attempts
 

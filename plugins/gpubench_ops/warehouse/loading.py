@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sqlalchemy import func, insert, select
-from sqlalchemy.orm import InstrumentedAttribute, Session
+from sqlalchemy.orm import Session
 
 from gpubench_ops.records import (
     Job,
@@ -25,6 +25,7 @@ from gpubench_ops.records.units import UNKNOWN_UNIT, conversion_factor
 from gpubench_ops.runner.normalising import normalised
 from gpubench_ops.runner.registry import all_metrics
 from gpubench_ops.warehouse.joining import update_joins
+from gpubench_ops.warehouse.lookup import by_key
 from gpubench_ops.warehouse.tables.base import Base
 from gpubench_ops.warehouse.tables.results import (
     FingerprintRow,
@@ -41,7 +42,7 @@ log = logging.getLogger(__name__)
 Quarantine = Mapping[tuple[str, int], str]
 LogReader = Callable[[Result], Mapping[str, bytes]]
 
-_KEYS_PER_QUERY = 500
+_insert_into = cache(insert)
 
 
 def series_identity(job: Job, point: Point | Measurement) -> dict[str, Any]:
@@ -70,7 +71,7 @@ def series_handle(job: Job, point: Point | Measurement) -> Hashable:
 
 
 def known_ids(session: Session, result_ids: Sequence[str]) -> set[str]:
-    return set(_lookup(session, ResultRow.id, [ResultRow.id], result_ids))
+    return set(by_key(session, ResultRow.id, ResultRow.id, result_ids))
 
 
 def logs_in(folder: Path, result: Result) -> dict[str, bytes]:
@@ -107,7 +108,7 @@ def load_results(
 
 def load_plan(session: Session, jobs: Sequence[Job], deferred: Mapping[str, str]) -> None:
     """`deferred` gives the reason, by job id, for those that are left for another night."""
-    known = _lookup(session, PlannedJob.id, [PlannedJob.id], [job.id for job in jobs])
+    known = by_key(session, PlannedJob.id, PlannedJob.id, [job.id for job in jobs])
     rows = [
         {
             "id": job.id,
@@ -128,20 +129,7 @@ def load_plan(session: Session, jobs: Sequence[Job], deferred: Mapping[str, str]
 def _insert(session: Session, table: type[Base], rows: list[dict[str, Any]]) -> None:
     """Past the ORM, which would double an import's time. So rows are keyed by column, not by attribute."""
     if rows:
-        session.connection().execute(insert(table), rows)
-
-
-def _lookup(
-    session: Session,
-    key: InstrumentedAttribute[str],
-    columns: Sequence[Any],
-    keys: Sequence[str],
-) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for start in range(0, len(keys), _KEYS_PER_QUERY):
-        query = select(key, *columns).where(key.in_(keys[start : start + _KEYS_PER_QUERY]))
-        found |= {row[0]: row for row in session.execute(query)}
-    return found
+        session.connection().execute(_insert_into(table), rows)
 
 
 class _Entry(NamedTuple):
@@ -166,7 +154,7 @@ def _place_in_series(
         if kind not in newest or entry.recency >= newest[kind].recency:
             newest[kind] = entry
     keys = [series_key(entry.result.job, entry.measurement) for entry in newest.values()]
-    stored = {key: row[1] for key, row in _lookup(session, Series.key, [Series], keys).items()}
+    stored = by_key(session, Series.key, Series, keys)
     with session.no_autoflush:
         units = cache(partial(_stored_units, session))
         series = {kind: _series_of(session, entry, stored, units) for kind, entry in newest.items()}
@@ -234,7 +222,7 @@ def _fingerprint_ids(session: Session, results: Sequence[Result]) -> list[str]:
         flat = result.fingerprint.flat()
         ids[spelling] = content_id(flat)
         fields[ids[spelling]] = flat
-    stored = _lookup(session, FingerprintRow.id, [FingerprintRow.id], list(fields))
+    stored = by_key(session, FingerprintRow.id, FingerprintRow.id, list(fields))
     _insert(session, FingerprintRow, [_fingerprint_row(k, f) for k, f in fields.items() if k not in stored])
     return [ids[spelling] for spelling in spellings]
 

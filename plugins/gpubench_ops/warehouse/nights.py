@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import date, timedelta
 from typing import NamedTuple
 
-from sqlalchemy import Text, and_, cast, exists, func, select
+from sqlalchemy import Text, and_, bindparam, cast, exists, func, select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.records import TOKENS_PER_S, WATCHED_PURPOSES, Job, Point, Purpose, Status
@@ -18,6 +18,16 @@ IS_VALID = and_(
     MeasurementRow.value.is_not(None), MeasurementRow.quarantine.is_(None), MeasurementRow.excluded.is_(None)
 )
 _IS_PLANNED = PlannedJob.purpose == Purpose.NIGHTLY.value
+_LATEST_NIGHTS = select(
+    *(
+        select(night)
+        .where(counts, night < bindparam("later"))
+        .order_by(night.desc())
+        .limit(1)
+        .scalar_subquery()
+        for night, counts in ((ResultRow.night, IS_WATCHED), (PlannedJob.night, _IS_PLANNED))
+    )
+)
 _HOST_REMEMBERED = timedelta(days=14)
 
 
@@ -64,11 +74,7 @@ class NightOutcome:
 def night_before(session: Session, later: date = date.max) -> date | None:
     """Returns the latest night with a plan or a result."""
     later = min(later, latest_possible_night() + timedelta(days=1))
-    found = [
-        session.scalar(select(night).where(counts, night < later).order_by(night.desc()).limit(1))
-        for night, counts in ((ResultRow.night, IS_WATCHED), (PlannedJob.night, _IS_PLANNED))
-    ]
-    return max(filter(None, found), default=None)
+    return max(filter(None, session.execute(_LATEST_NIGHTS, {"later": later}).one()), default=None)
 
 
 def night_after(session: Session, earlier: date) -> date | None:

@@ -2,6 +2,7 @@
 
 import hmac
 import os
+from contextlib import suppress
 
 from gpubench_ops.filelock import lock
 from gpubench_ops.home import state_folder, write_atomically
@@ -15,6 +16,9 @@ _KEY_BYTES = 32
 def _key() -> bytes:
     """Returns this state folder's key. It is in no warehouse or backup, and one that is lost is simply made anew."""
     path = state_folder() / KEY_FILE
+    with suppress(FileNotFoundError):
+        if len(key := path.read_bytes()) == _KEY_BYTES:
+            return key
     with lock(path.with_name(".key.lock")):
         if not path.exists() or path.stat().st_size != _KEY_BYTES:
             write_atomically(path, os.urandom(_KEY_BYTES), mode=0o600)

@@ -46,6 +46,8 @@ class Selection:
 class Candidate:
     job: Job
     every_days: int = 1
+    family: str = ""  # its model's architecture
+    size_mib: float = 0  # of its model's files
 
 
 def is_pinned(settings: SuiteSettings, environment: str, model: Model) -> bool:

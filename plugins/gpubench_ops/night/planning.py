@@ -15,6 +15,7 @@ from gpubench_ops.config import Config
 from gpubench_ops.config.alert_settings import Budget
 from gpubench_ops.errors import InputError
 from gpubench_ops.llama.build import cache as build_cache
+from gpubench_ops.llama.gguf.metadata import read_metadata
 from gpubench_ops.llama.gguf.model_files import shards
 from gpubench_ops.night.cases import Candidate, Catalogue, Selection, with_revisions
 from gpubench_ops.night.controls import with_controls
@@ -23,7 +24,15 @@ from gpubench_ops.night.good_outputs import with_good_outputs
 from gpubench_ops.night.host_state import read_host_state
 from gpubench_ops.night.known_failures import rest_known_failures
 from gpubench_ops.night.model_names import follow_aliases
-from gpubench_ops.night.rotation import MEASURING_SHARE, Load, Rotation, expected_s, rotate
+from gpubench_ops.night.rotation import (
+    DOES_NOT_FIT,
+    MEASURING_SHARE,
+    Load,
+    Rotation,
+    Turn,
+    expected_s,
+    rotate,
+)
 from gpubench_ops.night.running import WINDOW_CLOSED
 from gpubench_ops.night.spool import spool_plan
 from gpubench_ops.records import Job, Purpose, Record, utc_now
@@ -34,6 +43,7 @@ from gpubench_ops.warehouse.loading import series_key
 from gpubench_ops.warehouse.tables.results import Series
 
 _FIRST_BUILD_S = 600
+_MOST_LISTED = 10
 _TOO_LATE = (
     "Nothing runs: this night's window closed at {:%Y-%m-%d %H:%M %Z}, before the run began."
     " Trigger the DAG to run a night now, or wait for the next."
@@ -52,6 +62,7 @@ class Plan(Record):
     builds: tuple[Job, ...] = ()
     jobs: tuple[Job, ...] = ()  # in the order to run them
     deferred: tuple[Deferral, ...] = ()
+    turn: Turn = Turn()
     problems: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     budgets: tuple[Budget, ...] = ()
@@ -62,6 +73,21 @@ class Plan(Record):
     @property
     def hours(self) -> float:
         return Load.of((*self.builds, *self.jobs)).seconds / 3600
+
+    def deferred_in_brief(self) -> list[tuple[str, str]]:
+        """Returns each deferred job's label and reason, with one row for many that share a reason."""
+        groups: dict[str, list[Deferral]] = defaultdict(list)
+        for one in self.deferred:
+            groups[f"they {DOES_NOT_FIT}" if one.reason.endswith(DOES_NOT_FIT) else one.reason].append(one)
+        return [
+            row
+            for reason, own in groups.items()
+            for row in (
+                [(f"{len(own)} cases", reason)]
+                if len(own) > _MOST_LISTED
+                else [(one.job.label, one.reason) for one in own]
+            )
+        ]
 
     def announce(self) -> None:
         """Puts it on record, so that a job that never answers is seen to be missing."""
@@ -146,6 +172,7 @@ def plan_night(
         builds=tuple(builds),
         jobs=tuple(jobs),
         deferred=(*resting, *(Deferral(job=job, reason=reason) for job, reason in rotation.deferred)),
+        turn=rotation.turn,
         problems=(*catalogue.problems, *_overfull(rotation, pasts, window)),
         notes=(f"Nothing runs while {state.refusal}.",)
         if state.refusal
@@ -205,6 +232,12 @@ def _size_mib(job: Job) -> float:
     return 0
 
 
+def _family(job: Job) -> str:
+    with suppress(InputError, OSError):
+        return read_metadata(str(job.model.path)).architecture if job.model.path else ""
+    return ""
+
+
 def _with_expectations(candidates: Sequence[Candidate], pasts: Mapping[str, CasePast]) -> list[Candidate]:
     def work(job: Job) -> tuple[str, ...]:
         return *job.work, job.gpu.name
@@ -212,12 +245,14 @@ def _with_expectations(candidates: Sequence[Candidate], pasts: Mapping[str, Case
     anywhere_s: dict[tuple[str, ...], list[float]] = defaultdict(list)
     for job in (candidate.job for candidate in candidates):
         anywhere_s[work(job)] += pasts.get(job.case, CasePast()).durations_s
-    expecting = []
+    by_model = {candidate.job.model: candidate.job for candidate in candidates}
+    models, expecting = {model: (_family(job), _size_mib(job)) for model, job in by_model.items()}, []
     for candidate in candidates:
-        job, past, size_mib = candidate.job, pasts.get(candidate.job.case), _size_mib(candidate.job)
+        job, past = candidate.job, pasts.get(candidate.job.case)
+        family, size_mib = models[job.model]
         job = job.replace(
             expected_s=expected_s(job, past, size_mib / 1024, anywhere_s[work(job)]),
             expected_mib=(past and past.peak_vram_mib) or size_mib or None,
         )
-        expecting.append(Candidate(job, candidate.every_days))
+        expecting.append(Candidate(job, candidate.every_days, family, size_mib))
     return expecting

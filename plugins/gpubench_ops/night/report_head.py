@@ -53,7 +53,7 @@ def problems_section(plan: Plan, results: Sequence[StoredResult], missing: Seque
     found: list[_Problem] = [("set-up", ("", "set-up", problem, "")) for problem in plan.problems]
     found += [one for stored in results for one in _problems_of(stored, is_final=stored.result.id in final)]
     found += [("missing", (job.label, "missing", "planned, but no result arrived", "")) for job in missing]
-    found += [("deferred", (one.job.label, "deferred", one.reason, "")) for one in plan.deferred]
+    found += [("deferred", (label, "deferred", reason, "")) for label, reason in plan.deferred_in_brief()]
     if not found:
         return ""
     rows = [row for _, row in sorted(found, key=lambda one: _WORST_FIRST.index(one[0]))]

@@ -1,6 +1,8 @@
 """`gpubench plan`: the next night's jobs and hours."""
 
 import argparse
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from datetime import datetime, time, timedelta
 from typing import TYPE_CHECKING
 from zoneinfo import ZoneInfo
@@ -12,10 +14,13 @@ if TYPE_CHECKING:
     from gpubench_ops.night.planning import Plan
     from gpubench_ops.records import Job
 
+_MOST_JOBS = 30  # that are listed one by one
+
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--date", type=date_option, help="default: the first night that has not run yet")
     parser.add_argument("--host", help="which of the config's hosts this machine is")
+    parser.add_argument("--all", action="store_true", help="list every job and every deferred case")
 
 
 def _job_document(job: "Job") -> dict[str, object]:
@@ -31,23 +36,45 @@ def _job_document(job: "Job") -> dict[str, object]:
     }
 
 
-def _text(plan: "Plan", window_hours: float) -> str:
+def _minutes(jobs: Sequence["Job"]) -> str:
+    return f"{sum(job.expected_s or 0 for job in jobs) / 60:.1f}"
+
+
+def _jobs_table(jobs: Sequence["Job"], *, in_full: bool) -> str:
     from gpubench_ops.reports.markdown import table
 
-    def minutes(job: "Job") -> str:
-        return f"{(job.expected_s or 0) / 60:.1f}"
+    if in_full:
+        rows = [(job.label, job.gpu.name, "yes" * job.pinned, _minutes([job])) for job in jobs]
+        return table(["job", "GPU", "pinned", "minutes"], rows)
+    groups: dict[str, list[Job]] = defaultdict(list)
+    for job in jobs:
+        groups[job.environment.label].append(job)
+    counts = [
+        (
+            name,
+            ", ".join(f"{count} {suite}" for suite, count in Counter(job.name for job in own).items()),
+            str(len({job.model.name for job in own if job.suite})),
+            _minutes(own),
+        )
+        for name, own in groups.items()
+    ]
+    return table(["environment", "jobs", "models", "minutes"], counts)
 
-    parts = []
-    if plan.deferred:
-        parts.append(table(["deferred", "why"], [(d.job.label, d.reason) for d in plan.deferred]))
-    if plan.jobs:
-        rows = [(j.label, j.gpu.name, "yes" * j.pinned, minutes(j)) for j in (*plan.builds, *plan.jobs)]
-        parts.append(table(["job", "GPU", "pinned", "minutes"], rows))
+
+def _text(plan: "Plan", window_hours: float, *, in_full: bool) -> str:
+    from gpubench_ops.reports.markdown import table
+
+    deferred = [(one.job.label, one.reason) for one in plan.deferred] if in_full else plan.deferred_in_brief()
+    lists_jobs = in_full or len(plan.jobs) <= _MOST_JOBS
+    parts = [table(["deferred", "why"], deferred)] if deferred else []
+    parts += [_jobs_table([*plan.builds, *plan.jobs], in_full=lists_jobs)] if plan.jobs else []
     total = (
         f"{plan.host}, {plan.night}: {len(plan.jobs)} jobs in about {plan.hours:.1f} of {window_hours:g} hours;"
         f" {len(plan.deferred)} deferred."
     )
-    return "\n\n".join([*parts, "\n".join([total, *plan.notes, *(f"Problem: {p}" for p in plan.problems)])])
+    total += " --all lists each." * (not lists_jobs or len(deferred) < len(plan.deferred))
+    lines = [total, *plan.turn.in_words, *plan.turn.advice, *plan.notes]
+    return "\n\n".join([*parts, "\n".join([*lines, *(f"Problem: {p}" for p in plan.problems)])])
 
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:
@@ -70,10 +97,13 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
         "window_hours": window_hours,
         "jobs": [_job_document(job) for job in (*plan.builds, *plan.jobs)],
         "deferred": [_job_document(deferral.job) | {"reason": deferral.reason} for deferral in plan.deferred],
+        "turn_nights": plan.turn.nights,
+        "uncovered": plan.turn.uncovered,
+        "suggested_pins": plan.turn.pins,
         "problems": plan.problems,
         "notes": plan.notes,
     }
-    context.show(document, _text(plan, window_hours))
+    context.show(document, _text(plan, window_hours, in_full=arguments.all))
     return FINE
 
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from gpubench_ops.config import Config
 from gpubench_ops.night.cases import Catalogue
 from gpubench_ops.night.doctor import inputs, state
-from gpubench_ops.night.doctor.check import Check, fine, problem
+from gpubench_ops.night.doctor.check import Check, problem
+from gpubench_ops.night.doctor.coverage import check_coverage
 from gpubench_ops.night.doctor.environment import check_environment
 from gpubench_ops.records import Purpose, utc_now
 
@@ -39,6 +40,6 @@ def examine(config: Config, host: str) -> Iterator[Check]:
     yield from state.check_expectations()
     yield from state.check_pause(host)
     if jobs:
-        yield fine("night", f"{len(jobs)} jobs")
+        yield check_coverage(config, host, len(jobs))
     else:
         yield problem("night", "this host has no job", "give it `models`, and name a suite under `suites`")

@@ -199,6 +199,7 @@ class Lab:
         """Returns tonight's rows of a history table that somebody kept before they had gpubench."""
         world = self.world
         self.oracle.note_the_day()
+        self.oracle.kept_by_hand_since = min(self.oracle.kept_by_hand_since, world.night)
         return [
             f"{world.night},{HOST},{ENVIRONMENT},{series.model},{series.test},512,1,{world.head.id},"
             f"{world.machine.driver},{world.process_speed(world.head, series):.2f}"

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from datetime import date, timedelta
 
 from gpubench_ops.alerts.view import AlertView, SeriesView
-from tests.lab.world import FIRST_NIGHT, Commit, Effect, Message, Series, State, World
+from tests.lab.world import Commit, Effect, Message, Series, State, World
 
 WRONG_COMMIT = "wrong commit named"
 WRONG_CAUSE = "wrong cause"
@@ -33,7 +33,6 @@ _TOLD_SHARE = 0.6  # of a loss, below which what was told is another loss
 # Nights on which a series is measured. A machine's step shows only against history, so it takes longer.
 _TO_TELL_CODE, _TO_TELL_MACHINE, _TO_NAME, _TO_RESOLVE, _HISTORY_FOR_MACHINE = 4, 7, 8, 7, 5
 _MISDATED = timedelta(days=3)  # noise may move a step's date by this much
-_FIRST_MEASURED = FIRST_NIGHT.date() + timedelta(days=1)
 
 Loss = tuple[Effect, Series]
 
@@ -66,6 +65,7 @@ class Oracle:
         self.world = world
         self.breaches: dict[tuple[str, object], Breach] = {}
         self.series_nights = 0
+        self.kept_by_hand_since = date.max
         self.named: dict[str, date] = {}  # each commit, and the night on which a message first named it
         self._states: dict[date, State] = {world.night: world.state}
         self._measured: dict[Series, list[date]] = defaultdict(list)
@@ -237,7 +237,7 @@ class Oracle:
                     e
                     for e in world.effects
                     if e.pct < 0 and now.cost_pct(e, series) < then.cost_pct(e, series)
-                    if e.since > _FIRST_MEASURED
+                    if e.since > min([self.kept_by_hand_since, *self._measured[series]])
                 ]
                 starts = (State(self._state_before(e.since).commit, then.machine) for e in gone if e.in_code)
                 baseline = min(

@@ -25,6 +25,7 @@ from gpubench_ops.night.host_state import HostState
 from gpubench_ops.quality import gate
 from gpubench_ops.records import Fingerprint, Job, Purpose, Result, Revision, Run, Status, base
 from gpubench_ops.runner import attempt as attempts
+from gpubench_ops.runner import host_room
 from gpubench_ops.runner.attempt import attempt
 from gpubench_ops.runner.bench import Bench
 from gpubench_ops.runner.registry import all_suites
@@ -147,6 +148,7 @@ class Seams:
             (attempts, "concealed", lambda result, folder: result),
             (spool, "concealed", lambda result, folder: result),
             (attempts, "_reserve_room", lambda folder: None),
+            (host_room, "room_mib", lambda bench: None),
             (running, "read_host_state", lambda host: _UNPAUSED),
             (kept, "has_copy", self._has_copy),
             (git_mirror.GitMirror, "reverted", lambda mirror, *commits: self._reverted(mirror, *commits)),

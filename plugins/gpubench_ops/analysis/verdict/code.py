@@ -5,17 +5,16 @@ The baseline is the last build that was proven to differ from those before it, s
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, pairwise
+from itertools import pairwise
 
 from gpubench_ops.analysis.sequential import log_odds
 from gpubench_ops.analysis.verdict.lasting import is_believed
-from gpubench_ops.analysis.verdict.modes import SMALLEST_GAP
 from gpubench_ops.analysis.verdict.moves import PATIENCE, Code, Move
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, UNCHANGED, Trial
-from gpubench_ops.analysis.verdict.unchecked import with_later_nights
+from gpubench_ops.analysis.verdict.unchecked import fitted_moves, is_worth_a_fit
 from gpubench_ops.records import Purpose
 from gpubench_ops.records.change import Change
 from gpubench_ops.records.history import Step
@@ -35,7 +34,7 @@ def read_code(timeline: Timeline) -> Code:
             code.positions.setdefault(control, index - 1)
             code.baseline = code.baseline or control
         olds = [old for old, night in checks.get(build or "", {}).items() if night >= index]
-        if olds and (move := _move_to(code, index, olds)):
+        for move in _moves_to(code, index, olds) if olds else ():
             _add(code, move)
         if code.floor < index and control and code.positions[control] >= code.floor:
             code.harmless.append(index)
@@ -76,34 +75,27 @@ def _add_carried(code: Code) -> None:
             code.moves.sort(key=lambda move: move.end)
 
 
-def _move_to(code: Code, index: int, olds: Sequence[str]) -> Move | None:
-    """Returns the move that ends on this night, if there is one. The shortest that is proven says most."""
+def _moves_to(code: Code, index: int, olds: Sequence[str]) -> Iterator[Move]:
+    """Yields the moves that this night's build shows. The shortest that is proven says most."""
     timeline, build = code.timeline, str(code.timeline.builds[index])
     replaced = timeline.planned[index] if timeline.planned[index] != timeline.controls[index] else None
-    olds = [old for old in olds if old != build and code.positions.get(old, -2) >= code.floor]
+    olds = [old for old in olds if old != build and old in code.positions]
     trials = [
         timeline.trials.of(old, build, machine)
         for old in sorted(olds, key=lambda old: -code.positions[old])
         for machine in timeline.trials.machines(old, build) or [timeline.machines[index]]
-        if (old, machine) != (replaced, timeline.machines[index])
     ]
-    trials += [pooled for pooled in with_later_nights(code, index) if pooled not in trials]
     proven = (
         one if one.direction and is_believed(code, index, one) else _by_its_culprits(one, timeline)
         for one in trials
+        if code.positions[one.old] >= code.floor
+        and (one.old, one.machine) != (replaced, timeline.machines[index])
     )
-    plain = (one for one in trials if _is_provisional(code, index, one))
-    if not (trial := next(filter(None, chain(proven, plain)), None)):
-        return None
-    start = code.positions[trial.old]
-    return Move(start, _onset(timeline, start, index, trial), index, trial, _is_new(code, index, trial))
-
-
-def _is_provisional(code: Code, index: int, trial: Trial) -> bool:
-    # A new machine may bring a slow mode, and two slow processes can fall on one side by chance.
-    is_new = len(set(code.timeline.machines[max(index - FEWEST_PAIRS, 0) : index + 1])) > 1
-    may_be_a_mode = is_new and abs(trial.size) > SMALLEST_GAP and len(trial.differences) < FEWEST_PAIRS
-    return trial.is_plain and not (trial.direction or may_be_a_mode) and is_believed(code, index, trial)
+    if trial := next(filter(None, proven), None):
+        start = code.positions[trial.old]
+        yield Move(start, _onset(timeline, start, index, trial), index, trial, _is_new(code, index, trial))
+    elif not timeline.evidence.metric.repeats_exactly and any(is_worth_a_fit(code, index, t) for t in trials):
+        yield from fitted_moves(code, index)
 
 
 def _by_its_culprits(trial: Trial, timeline: Timeline) -> Trial | None:
@@ -125,12 +117,20 @@ def _is_new(code: Code, index: int, trial: Trial) -> bool:
         return False
     nights = range(index, max(code.positions[trial.old], index - PATIENCE), -1)
     trials = (own for own in map(timeline.against_control, nights) if own and own.machine != trial.machine)
+    links = ((own, timeline.trials.of(trial.old, own.old, own.machine)) for own in trials)
     differences = [
-        one + (timeline.trials.of(trial.old, own.old, own.machine).size if own.old != trial.old else 0)
-        for own in trials
+        one + link.size
+        for own, link in links
+        if link.differences or own.old == trial.old or _is_harmless(code, link)
         for one in own.differences
     ]
     return log_odds(differences[:FEWEST_PAIRS], trial.size, trial.deviation) <= -UNCHANGED
+
+
+def _is_harmless(code: Code, trial: Trial) -> bool:
+    """Tells whether every night from one build to another was paired, so that no step can hide between them."""
+    nights = range(code.positions[trial.old] + 1, code.positions.get(trial.new, 0) + 1)
+    return all(index in code.harmless for index in nights if "build" in code.timeline.changed[index])
 
 
 def _onset(timeline: Timeline, start: int, end: int, trial: Trial) -> int:

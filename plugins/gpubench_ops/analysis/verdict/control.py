@@ -10,7 +10,7 @@ from gpubench_ops.analysis.verdict.findings import Answer, Request, Suspect
 from gpubench_ops.analysis.verdict.moves import PATIENCE, Code
 from gpubench_ops.analysis.verdict.timeline import machine_fields
 from gpubench_ops.analysis.verdict.trials import UNCHANGED, Trial
-from gpubench_ops.analysis.verdict.unchecked import against_the_baseline
+from gpubench_ops.analysis.verdict.unchecked import unexplained
 from gpubench_ops.records import Purpose
 from gpubench_ops.records.control import Expectation, Outlook
 
@@ -49,6 +49,7 @@ def open_checks(code: Code, *, mending: bool) -> Answer:
     """Asks for pairs of tonight's build and its control, and of a new control and the baseline, until they tell."""
     timeline, answer = code.timeline, Answer()
     reference, tonight, trials = _reference(code), timeline.builds[-1], timeline.trials
+    answer.requests += [Request("list", *ends) for ends in code.unlisted]
     if (doubt := code.doubt) and (doubt.trial.direction > 0 or mending):
         answer.requests += filter(None, [doubt.request])
         answer.suspect = _suspect(code, doubt.index, doubt.trial)
@@ -88,14 +89,20 @@ def _suspect(code: Code, index: int, trial: Trial) -> Suspect | None:
 def _is_unproven(code: Code, tonight: Trial | None) -> bool:
     """Where there was no time to check a large change, only more nights with the same control can prove it."""
     timeline = code.timeline
-    own = tonight or (against_the_baseline(code, timeline.last) if code.floor < timeline.last else None)
-    return bool(own and not own.direction and abs(own.size) > max(LARGEST / 2, own.sought))
+    own = tonight or (timeline.against_control(timeline.last) if code.floor < timeline.last else None)
+    if not own or (tonight and own.direction):
+        return False
+    return abs(unexplained(code, own)) > max(LARGEST / 2, own.sought)
 
 
 def outlook(code: Code, *, mending: bool, needed: Iterable[str | None]) -> Outlook:
     """The control moves on to last night's build after a step, when it no longer runs, and every few weeks."""
     timeline, broken = code.timeline, code.timeline.trials.broken
-    control, night = timeline.planned[-1], timeline.nights[-1]
+    night, paired = timeline.nights[-1], timeline.last
+    # A night whose programs had not changed ran no control, and leaves it as it was.
+    while paired and not (timeline.planned[paired] or timeline.is_new_machine(paired)):
+        paired -= 1
+    control = timeline.planned[paired]
     position = code.positions.get(control or "", timeline.last - 1)
     is_usable, is_unproven, is_unsettled = control not in broken and position >= code.floor, False, False
     if not timeline.evidence.metric.has_limit:  # else its values are all alike
@@ -105,7 +112,7 @@ def outlook(code: Code, *, mending: bool, needed: Iterable[str | None]) -> Outlo
             is_usable and bool(code.doubt or _is_suspect(code, tonight, mending=False))
         )
     is_due = night.night - timeline.nights[max(position, 0)].night >= _CONTROL_AGE and not is_unsettled
-    if not is_unproven and (not is_usable or control != timeline.controls[-1] or is_due):
+    if not is_unproven and (not is_usable or control != timeline.controls[paired] or is_due):
         control = None
     fields = machine_fields(timeline.evidence.fingerprints[night.fingerprint_id], timeline.routine[-1])
     nightly = [

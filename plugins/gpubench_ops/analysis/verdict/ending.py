@@ -11,6 +11,7 @@ from gpubench_ops.analysis.sequential import log_odds
 from gpubench_ops.analysis.verdict.acceptance import with_acceptance
 from gpubench_ops.analysis.verdict.evidence import Changes
 from gpubench_ops.analysis.verdict.findings import Ending, Finding, Gain, Request, Resolution
+from gpubench_ops.analysis.verdict.modes import SMALLEST_GAP
 from gpubench_ops.analysis.verdict.moves import Lift
 from gpubench_ops.analysis.verdict.search import Span
 from gpubench_ops.analysis.verdict.timeline import Timeline
@@ -22,6 +23,8 @@ from gpubench_ops.records.commits import short
 _GONE, _STILL_GONE = 8, 5
 # The tolerance is twice the minimum change, or this share of one pair's noise, which takes about 30 pairs.
 _TOLERANCE_DEVIATIONS = 0.7
+# An old build that is far slower than the new one may have met a slow mode, which so many pairs would show.
+_PAIRS_FOR_A_MODE = 8
 _OTHER_SIZE = 3  # standard errors by which a loss must differ from its last measure
 _TOLERANCE_SCATTERS = 4  # two builds that differ for no reason are further apart one time in 400
 
@@ -34,6 +37,13 @@ class Shortfall:
     finding: Finding
     under: "Sequence[Shortfall]"  # those that stood when it came
     cost: Trial  # the latest measure of it
+    gains: list[Trial] = field(default_factory=list)  # since then, that may be its own
+
+    @property
+    def is_given_back(self) -> bool:
+        error = math.hypot(self.cost.error, *(gain.error for gain in self.gains))
+        left = self.cost.size + sum(gain.size for gain in self.gains)
+        return left < max(2 * self.cost.min_change, _OTHER_SIZE * error)
 
 
 class Rise(NamedTuple):
@@ -124,6 +134,9 @@ class Endings:
                 untold += [loss] * (not self._asks_the_culprit(loss, rise))
             except _Undecided as undecided:
                 wanted.append(undecided.request)
+        for loss in untold:
+            is_anothers = rise.span.is_culprit and loss.span.is_culprit and rise.span.new.is_a_revert
+            loss.gains += [rise.span.trial] * (not is_anothers)
         try:
             standing = None if wanted or not self.open else self._asks_the_baseline(untold, rise)
         except _Undecided as undecided:
@@ -187,7 +200,12 @@ class Endings:
             is_back = self._is_gone(timeline.trials.of(oldest.span.old.build, build), smallest)
         if is_back and (trial.machine == first.span.trial.machine or self._adds_up(first, smallest, since)):
             how = f"with {_name(rise.span)}: it is at its baseline again, but the cause was not shown to be fixed"
-            self._end([loss for loss in untold if not loss.finding.acceptance], rise.first, "recovered", how)
+            # Unless the series is just where it was, the gain may have been that of another loss.
+            is_level = not accepted and trial.size > -_size(smallest) / 3
+            ended = [loss for loss in untold if not loss.finding.acceptance]
+            self._end(
+                [loss for loss in ended if is_level or loss.is_given_back], rise.first, "recovered", how
+            )
         return trial
 
     def _adds_up(self, first: Shortfall, smallest: Shortfall, accepted: Sequence[Trial]) -> bool:
@@ -209,7 +227,8 @@ class Endings:
         odds = log_odds(left, tolerance, trial.deviation)
         # The pairs of an earlier machine get no more.
         is_final = trial.is_spent or (trial.direction and trial.machine != self.timeline.machine_now)
-        if len(left) >= 2 and (
+        fewest = _PAIRS_FOR_A_MODE if min(left, default=0) < -SMALLEST_GAP and not is_final else 2
+        if len(left) >= fewest and (
             is_final or odds <= -_GONE or (odds >= _GONE and (trial.direction or accepted))
         ):
             return odds < 0
@@ -219,7 +238,7 @@ class Endings:
             return None
         times = 2 if accepted else trial.lacking(tolerance, _GONE)
         request = Request("retest", trial.old, trial.new, times)
-        if len(left) < 2 or odds > -_STILL_GONE:
+        if len(left) < fewest or odds > -_STILL_GONE:
             raise _Undecided(request)
         self.requests += [request] * (
             self._followed == self.timeline.last and trial.machine == self.timeline.machine_now
@@ -228,10 +247,10 @@ class Endings:
 
     def _measured(self, loss: Shortfall, cost: Trial, revert_pct: float | None = None) -> None:
         """What has shrunk may be within an acceptance that its first size was beyond."""
+        loss.gains = []
         if abs(cost.size - loss.cost.size) < _OTHER_SIZE * math.hypot(cost.error, loss.cost.error):
-            loss.finding = replace(
-                loss.finding, revert_pct=revert_pct
-            )  # a second measure of one size is no news
+            # A second measure of one size is no news.
+            loss.finding = replace(loss.finding, revert_pct=revert_pct)
             return
         finding = replace(loss.finding, change=cost.change, revert_pct=revert_pct)
         loss.cost, loss.finding = cost, with_acceptance(finding, self.timeline.evidence)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gpubench_ops.analysis.attribution import changed_fields
 from gpubench_ops.records import Metric, Purpose
+from gpubench_ops.records.commits import same_commit
 from gpubench_ops.records.history import Acceptance, BuildPair, Night, Step
 
 Changes = dict[str, tuple[str, str]]
@@ -21,6 +22,20 @@ class Commit(NamedTuple):
     subject: str | None = None
     is_child: bool = True  # of the one before it; not so where the history was rewritten
     merged: str | None = None  # the tip of the branch that it merges
+    alike: str = (
+        ""  # the later commits that it stands for, `build` among them, up to one with the same programs
+    )
+
+    @property
+    def commits(self) -> tuple[str, ...]:
+        return self.commit, *self.alike.split()
+
+    def is_at(self, commit: str) -> bool:
+        return any(same_commit(own, commit) for own in self.commits)
+
+    @property
+    def is_a_revert(self) -> bool:
+        return 'revert "' in (self.subject or "").lower()
 
     def reverts(self, other: "Commit") -> bool:
         return bool(other.subject) and f'revert "{other.subject}'.lower() in (self.subject or "").lower()

@@ -62,7 +62,8 @@ class FailureSearch:
 
     def run(self) -> "FailureSearch":
         first, last = self.commits[0], self.commits[-1]
-        self.bisection = Bisection(case="", good=first.commit, bad=last.commit, commits=len(self.commits) - 1)
+        count = sum(len(one.commits) for one in self.commits) - 1
+        self.bisection = Bisection(case="", good=first.commit, bad=last.commit, commits=count)
         self._search()
         steps = [
             shown(self.trials.of(first.build, c.build), c, first, self._marks[c.build])

@@ -302,10 +302,10 @@ class Reading:
         history, standing = self.history, self.standing
         if not standing:
             return False
-        made_up = min(history.code[: standing[0].first]) - history.code[now]
-        if made_up > MADE_UP * sum(shift.size for shift in standing) and self._back(
-            now, standing, standing[0], made_up
-        ):
+        # A gain of the same night may be an older one. It shows in `code` from the night after.
+        made_up = min(history.code[: standing[0].first + 2]) - history.code[now]
+        lost = history.level(standing[-1].first, now + 1) - standing[0].baseline
+        if made_up > max(lost - 2 * history.min_change, MADE_UP * sum(shift.size for shift in standing)):
             for shift in standing:
                 shift.over, shift.end, shift.by_code = now, shift.end or now + 1, True
             return True

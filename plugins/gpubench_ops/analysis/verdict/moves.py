@@ -54,6 +54,7 @@ class Code:
     baseline: str | None = None
     gaps: list[tuple[int, str, str]] = field(default_factory=list)  # from a baseline to the start of a move
     doubt: Doubt | None = None
+    unlisted: list[tuple[str, str]] = field(default_factory=list)  # builds between which there may be a loss
     harmless: list[int] = field(default_factory=list)  # the nights whose builds teach the scatter
     positions: dict[str, int] = field(default_factory=dict)  # each build's latest night
 

@@ -119,7 +119,7 @@ class Search:
             case=case,
             good=self.commits[0].commit,
             bad=self.commits[-1].commit,
-            commits=len(self.commits) - 1,
+            commits=sum(len(one.commits) for one in self.commits) - 1,
             steps=tuple(step for search in (self, *self._branches) for step in search._probes(span)),
             proof=shown(span.trial, span.new, span.old, "bad") if span.is_culprit else None,
             narrowed=(span.old.commit, span.new.commit),

@@ -32,7 +32,7 @@ BY_CHANCE = (Status.CRASHED, Status.DEVICE_LOST, Status.TIMEOUT)
 FAILURES_TO_BELIEVE = 3
 # Until a series has shown its own, a pair's noise is taken as this, with the weight of two pairs. It only steers
 # the spending of pairs: no change is ever called on it.
-_USUAL_NOISE, _USUAL_WEIGHT = 0.015, 2
+USUAL_NOISE, _USUAL_WEIGHT = 0.015, 2
 # The smallest loss that is looked for, in standard deviations of one pair. Tuned, on benchmarks/simulated_lab.py.
 _SOUGHT_DEVIATIONS = 1.4
 # Two builds count as alike at these log odds: a loss of just the size that is sought slips through one time in
@@ -84,10 +84,10 @@ class Trial:
     @cached_property
     def deviation(self) -> float:
         """The noise of one pair, from the earlier pairs and these."""
-        own = without_outliers(self.differences, self.noise.deviation or _USUAL_NOISE)
+        own = without_outliers(self.differences, self.noise.deviation or USUAL_NOISE)
         mean, known = sum(own) / max(len(own), 1), self.noise.degrees_of_freedom
         weight = max(_USUAL_WEIGHT - known / 4, 0)
-        usual = 0 if self.metric.repeats_exactly else _USUAL_NOISE
+        usual = 0 if self.metric.repeats_exactly else USUAL_NOISE
         squares = sum((one - mean) ** 2 for one in own) + known * self.noise.deviation**2 + weight * usual**2
         return max(math.sqrt(squares / (max(len(own) - 1, 0) + known + weight)), self.min_change / 4, 1e-6)
 
@@ -267,15 +267,6 @@ class Trials:
         steps = (step for step, _ in self._stored if step.old_build and step.new_build)
         named = {(str(step.old_build), str(step.new_build)) for step in steps}
         return {builds for builds in named if frozenset(builds) not in self._steps}
-
-    def pooled(self, trials: Sequence[Trial]) -> Trial:
-        """Returns several builds' pairs with one old build as if they were all the last one's."""
-        if len(trials) == 1:
-            return trials[0]
-        first, pairs = trials[0], tuple(pair for trial in trials for pair in trial.pairs)
-        return _trial(
-            first.old, trials[-1].new, pairs, self.metric, self.min_change, first.noise, first.machine
-        )
 
     @property
     def usual(self) -> Trial:

@@ -1,37 +1,130 @@
-"""Proves a change from the nights' own pairs, where no check has had time."""
+"""Finds the moves that no two builds have had the time to prove, from all the pairs and values around them."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gpubench_ops.analysis.verdict.moves import PATIENCE, Code
-from gpubench_ops.analysis.verdict.trials import Trial
+from gpubench_ops.analysis.joint_fit import BELIEVED, Difference, FittedStep, Stretch, fit_steps
+from gpubench_ops.analysis.noise import Noise, night_noise
+from gpubench_ops.analysis.scale import worse_sign
+from gpubench_ops.analysis.scatter import LARGEST
+from gpubench_ops.analysis.verdict.acceptance import _lies_between as lies_between
+from gpubench_ops.analysis.verdict.moves import PATIENCE, Code, Move
+from gpubench_ops.analysis.verdict.timeline import Timeline
+from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, USUAL_NOISE, Trial
+from gpubench_ops.records.change import Observation
+
+_WORTH_A_FIT = 2.8  # standard errors; a lower one would only slow the analysis
+_ROBUST_PAIRS = 5  # from so many, a trial can tell its own outliers
+_YOUNG_NOISE = 0.04  # between nights, until a series has shown its own
 
 
-def against_the_baseline(code: Code, index: int) -> Trial | None:
-    """Returns a night's pairs. Those of a control from before the last step are held to the baseline instead."""
-    own = code.timeline.against_control(index)
-    if not (own and own.differences) or code.positions.get(own.old, index) >= code.floor:
-        return own if own and own.differences else None
-    link, best = (code.timeline.trials.of(own.old, code.baseline or "", on) for on in (own.machine, None))
-    is_known = len(link.differences) > 1 or (
-        link.differences and abs(link.size - best.size) < 2 * link.sought
-    )
-    return replace(own.less(link.size), old=link.new) if is_known else None
+def unexplained(code: Code, trial: Trial) -> float:
+    """Returns how much two builds differ beyond the moves between them."""
+    since = code.positions.get(trial.old, code.floor)
+    crossed = (move for move in code.moves if move.onset > since and not move.of_machine)
+    return trial.size - sum(move.trial.size for move in crossed) if trial.differences else 0
 
 
-def with_later_nights(code: Code, index: int) -> Iterator[Trial]:
-    """Yields a changed night's pairs with those of more and more later nights: a proof where no check has time."""
-    first = against_the_baseline(code, index)
-    if not first or abs(first.size) < first.sought / 2 or first.old == first.new:
+def is_worth_a_fit(code: Code, index: int, trial: Trial) -> bool:
+    size = abs(unexplained(code, trial))
+    if size < max(trial.sought, _WORTH_A_FIT * trial.error):
+        return False
+    return size > _WORTH_A_FIT * math.hypot(trial.error, code.scatter(index).spread)
+
+
+def fitted_moves(code: Code, index: int) -> Iterator[Move]:
+    """Yields the moves that have come by this night. Each must be added before the next is asked for."""
+    timeline = code.timeline
+    rows = list(_differences(code, index))
+    if not (rows and (stretch := _stretch(code, index, rows)).builds):
         return
-    yield (pooled := first)
-    for later in range(index + 1, min(index + PATIENCE, code.timeline.last) + 1):
-        own = against_the_baseline(code, later)
-        if own and (own.old, own.machine) == (first.old, first.machine) and own.new != first.new:
-            # A further step the same way bears this one out too, but must not add to it.
-            is_further = (own.size - first.size) * math.copysign(1, first.size) > 2 * first.sought
-            if own.size / first.size < 0.5 or (is_further and len(first.differences) < 2):
-                return
-            pairs = own.less(own.size - first.size).pairs if is_further else own.pairs
-            yield (pooled := replace(pooled, pairs=pooled.pairs + pairs, step=None))
+    fit = fit_steps(stretch)
+    for step in fit.steps:
+        ends = _build(code, step.first - 1), _build(code, step.last)
+        if not (code.floor < step.first and step.last <= index and abs(step.size) >= rows[0][1].sought):
+            continue
+        if step.odds < BELIEVED:  # one of its commits may be proven on another series
+            code.unlisted += [ends] * (step.size > 0 and ends not in timeline.evidence.ranges)
+        elif trial := _pooled(code, step, rows, fit.residuals):
+            start = code.positions[trial.old] if trial.old != ends[0] else step.first - 1
+            yield Move(start, step.onset, step.last, trial)
+
+
+def _build(code: Code, position: int) -> str:
+    timeline = code.timeline
+    return (timeline.builds[position] if position >= 0 else timeline.controls[0]) or ""
+
+
+def _differences(code: Code, index: int) -> Iterator[tuple[Difference, Trial]]:
+    """Yields the pairs between nights' builds, of which the later one came near this night."""
+    timeline, positions = code.timeline, dict(code.positions)
+    for at in range(min(index + PATIENCE, timeline.last), index - 1, -1):
+        positions.setdefault(timeline.builds[at] or "", at)
+    positions[timeline.builds[index] or ""] = index
+    for old, new in dict.fromkeys(timeline.trials):
+        if old in positions and positions.get(new, -math.inf) >= max(index - PATIENCE, positions[old] + 1):
+            for machine in timeline.trials.machines(old, new):
+                trial, ends = timeline.trials.of(old, new, machine), (positions[old], positions[new])
+                if len(trial.differences) >= _ROBUST_PAIRS:
+                    yield Difference(*ends, machine, trial.size, len(trial.differences)), trial
+                    continue
+                whole = (pair for pair in trial.pairs if None not in (pair.old.value, pair.new.value))
+                for pair, size in zip(whole, trial.differences, strict=True):
+                    yield Difference(*ends, machine, size), replace(trial, pairs=(pair,), step=None)
+
+
+def _stretch(code: Code, index: int, rows: list[tuple[Difference, Trial]]) -> Stretch:
+    timeline, evidence = code.timeline, code.timeline.evidence
+    near = range(max(index - PATIENCE, 0), min(index + PATIENCE, timeline.last) + 1)
+    olds = {one.old + 1 for one, _ in rows}
+    builds = [at for at in sorted({*near, *olds}) if _build(code, at - 1) not in ("", _build(code, at))]
+    builds = [at for at in builds if _build(code, at) and any(one.old < at <= one.new for one, _ in rows)]
+    upgrades = tuple(filter(timeline.is_new_machine, range(max(near.start - FEWEST_PAIRS, 0), near.stop)))
+    noise = max((trial.noise for _, trial in rows), key=lambda one: one.degrees_of_freedom)
+    before = [Observation(night.value, night.night) for night in timeline.nights[:index] if night.valid]
+    return Stretch(
+        tuple(one for one, _ in rows),
+        tuple(_values(timeline, near, index)),
+        tuple((at, timeline.machines[at]) for at in builds),
+        upgrades,
+        frozenset(at + later for at in upgrades for later in range(FEWEST_PAIRS)),
+        frozenset(
+            at
+            for at in builds
+            for commit in evidence.suspects("regression")
+            if lies_between(commit, (_build(code, at - 1), _build(code, at)), evidence)
+        ),
+        Noise(noise.deviation or USUAL_NOISE, noise.degrees_of_freedom),
+        night_noise(before, evidence.metric, _YOUNG_NOISE).deviation,
+        tuple(code.scatter(index).weights.round(1).tolist()),
+    )
+
+
+def _values(timeline: Timeline, near: range, index: int) -> Iterator[tuple[int, float]]:
+    """The night in question is left out, since its value and its pairs come from the same processes."""
+    sign = worse_sign(timeline.evidence.metric.better)
+    for at in near:
+        night = timeline.nights[at]
+        if night.valid and night.value and night.value > 0 and at != index:
+            yield at, sign * math.log(night.value)
+
+
+def _pooled(
+    code: Code, step: FittedStep, rows: list[tuple[Difference, Trial]], residuals: tuple[float, ...]
+) -> Trial | None:
+    """Returns one machine's pairs across a step, less the other steps that they cross."""
+    across = [
+        (one, trial.less(one.size - step.size - left))
+        for (one, trial), left in zip(rows, residuals, strict=True)
+        if one.old < step.onset <= one.new and abs(left) < abs(step.size) / 2 + 2 * trial.deviation
+    ]
+    if not across:
+        return None
+    own = code.timeline.machines[step.onset]
+    first = min(across, key=lambda row: (row[0].machine != own, row[0].new))[1]
+    pairs = tuple(pair for _, trial in across if trial.machine == first.machine for pair in trial.pairs)
+    # A small step is placed by the builds around it, so its range keeps them.
+    is_wide = abs(step.size) < LARGEST and code.floor <= code.positions[first.old] < step.first
+    old = first.old if is_wide else _build(code, step.first - 1)
+    return replace(first, old=old, new=_build(code, step.last), pairs=pairs)

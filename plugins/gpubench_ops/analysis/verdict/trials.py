@@ -268,6 +268,13 @@ class Trials:
         named = {(str(step.old_build), str(step.new_build)) for step in steps}
         return {builds for builds in named if frozenset(builds) not in self._steps}
 
+    def pooled(self, trials: Sequence[Trial]) -> Trial:
+        """Returns several builds' pairs with one old build as if they were all the last one's."""
+        pairs = tuple(pair for trial in trials for pair in trial.pairs)
+        return (
+            trials[0] if len(trials) == 1 else replace(trials[0], new=trials[-1].new, pairs=pairs, step=None)
+        )
+
     @property
     def usual(self) -> Trial:
         """A trial that has no pairs yet, for its noise."""

@@ -1,7 +1,9 @@
 """Asks the warehouse what is new, works out those series' verdicts again, and brings the alerts up to date."""
 
+import gc
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import date, datetime, timedelta
 
 from sqlalchemy import bindparam, or_, select, update
@@ -99,7 +101,8 @@ def _examine_some(session: Session, settings: AlertSettings, today: date) -> boo
     if not (rows := session.execute(_STALE).all()):
         return False
     culprits = _culprits(session)
-    _examine(session, rows, settings, today, culprits)
+    with _without_collecting():
+        _examine(session, rows, settings, today, culprits)
     if not _culprits(session) - culprits:
         return len(rows) == _SERIES_AT_A_TIME
     # The series whose ranges may hold a new culprit should try it first.
@@ -109,6 +112,18 @@ def _examine_some(session: Session, settings: AlertSettings, today: date) -> boo
     is_searching = Watch.next_step.in_(("list", "search")) | Watch.series_id.in_(unsure)
     session.execute(update(Watch).where(is_searching).values(stale=True))
     return True
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Python's garbage collector would walk the histories over and over, for a sixth of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _follow_joins(session: Session) -> None:

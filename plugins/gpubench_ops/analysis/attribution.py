@@ -60,6 +60,7 @@ def changed_fields(
         for name in sorted(old)
         if (before := old[name]) is not None
         and (after := new.get(name)) is not None
+        and before != after
         and not _same(name, before, after)
     }
 

@@ -1,13 +1,15 @@
 """How much a series varies from night to night, and which of its latest nights are one level."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from operator import mul
 
 import numpy as np
 
-from gpubench_ops.analysis.scale import RESOLUTION, Floats, Scale
+from gpubench_ops.analysis.scale import RESOLUTION, Scale
 from gpubench_ops.records import Metric
 from gpubench_ops.records.change import Observation
 
@@ -46,12 +48,13 @@ def night_noise(history: Sequence[Observation], metric: Metric, prior: float = P
     valued = [one for one in history if one.value is not None and one.night][-NOISE_NIGHTS:]
     raw = np.array([one.value for one in valued], dtype=np.float64)
     gaps = [(b.night - a.night).days for a, b in pairwise(valued) if a.night and b.night]
-    sizes = np.abs(np.diff(Scale.of(raw).forward(raw)))[np.array(gaps) <= _LONGEST_GAP_DAYS] / math.sqrt(2)
+    moves = np.abs(np.diff(Scale.of(raw).forward(raw)))[np.array(gaps) <= _LONGEST_GAP_DAYS] / math.sqrt(2)
+    sizes: list[float] = np.sort(moves).tolist()
     prior = 0.0 if metric.repeats_exactly else prior
     # The prior has two votes, so that a young series' only difference is not taken for noise when it is a step.
-    usual = np.sort([prior, prior, *sizes])[(len(sizes) + 1) // 2]
+    usual = sorted([prior, prior, *sizes])[(len(sizes) + 1) // 2]
     sizes = _without_steps(sizes, _DEVIATION_PER_MEDIAN * max(usual, RESOLUTION))
-    own, lacking = float(sizes @ sizes), max(_ENOUGH_DIFFERENCES - len(sizes), 0)
+    own, lacking = _sum_of_squares(sizes), max(_ENOUGH_DIFFERENCES - len(sizes), 0)
     variance = max(own / max(len(sizes), 1), (own + lacking * prior**2) / (len(sizes) + lacking))
     # Neighbouring differences share a night, so each is worth two thirds of a degree of freedom.
     return Noise(math.sqrt(variance), max(2 * len(sizes) / 3, _ENOUGH_DIFFERENCES), bool(lacking))
@@ -61,20 +64,24 @@ def pair_noise(differences: Sequence[float], floor: float) -> Noise:
     """Estimates one pair's noise from the differences between neighbouring pairs, each divided by the root of 2."""
     if len(differences) < _FEWEST_PAIR_DIFFERENCES:
         return Noise(0, 0)
-    sizes = np.sort(np.abs(differences[-_DIFFERENCES_KEPT:]))
+    sizes = sorted(map(abs, differences[-_DIFFERENCES_KEPT:]))
     sizes = _without_steps(sizes, _DEVIATION_PER_MEDIAN * max(sizes[len(sizes) // 2], floor))
-    deviation = max(math.sqrt(float(sizes @ sizes) / len(sizes)), floor)
+    deviation = max(math.sqrt(_sum_of_squares(sizes) / len(sizes)), floor)
     return Noise(deviation, min(2 * len(sizes) / 3, _MOST_PAIR_FREEDOM))
 
 
-def _without_steps(sizes: Floats, deviation: float) -> Floats:
-    """Drops the differences that noise does not explain, starting from a first guess at its deviation.
+def _sum_of_squares(sizes: Sequence[float]) -> float:
+    return sum(map(mul, sizes, sizes), 0.0)
+
+
+def _without_steps(sizes: list[float], deviation: float) -> list[float]:
+    """Drops the sorted differences that noise does not explain, starting from a first guess at its deviation.
 
     A median of few values is often far too low, so those that are kept may vouch for more.
     """
-    kept = sizes[sizes <= _STEP_DEVIATIONS * deviation]
-    while len(kept):
-        wider = sizes[sizes <= _STEP_DEVIATIONS * math.sqrt(np.mean(kept**2))]
+    kept = sizes[: bisect_right(sizes, _STEP_DEVIATIONS * deviation)]
+    while 0 < len(kept) < len(sizes):
+        wider = sizes[: bisect_right(sizes, _STEP_DEVIATIONS * math.sqrt(_sum_of_squares(kept) / len(kept)))]
         if len(wider) <= len(kept):
             break
         kept = wider

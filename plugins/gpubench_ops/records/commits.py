@@ -15,11 +15,12 @@ def is_commit(build: str) -> bool:
 
 def same_commit(one: str, other: str) -> bool:
     """Tells whether two names are one build. Git and llama.cpp abbreviate a commit to different lengths."""
-    shorter, longer = sorted((one.lower(), other.lower()), key=len)
-    abbreviates = (
-        _ABBREVIATED.fullmatch(shorter) and _ABBREVIATED.fullmatch(longer) and longer.startswith(shorter)
+    if one == other:
+        return True
+    shorter, longer = (one.lower(), other.lower())[:: 1 if len(one) <= len(other) else -1]
+    return bool(
+        longer.startswith(shorter) and _ABBREVIATED.fullmatch(shorter) and _ABBREVIATED.fullmatch(longer)
     )
-    return one == other or bool(abbreviates)
 
 
 def short(value: str) -> str:

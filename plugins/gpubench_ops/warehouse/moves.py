@@ -4,6 +4,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from datetime import date
+from itertools import islice
 from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, exists, func, or_, select
@@ -38,10 +39,10 @@ def _gain_pct(earlier: Sequence[float], value: float, better: str) -> float:
 
 def latest_move(nights: Sequence[Night], series: Series) -> tuple[date | None, float | None]:
     """Returns the night of a history's latest value, and its gain."""
-    valued = [(one.night, one.value) for one in nights if one.valid and one.value is not None]
-    if not valued:
+    valued = ((one.night, one.value) for one in reversed(nights) if one.valid and one.value is not None)
+    if not (latest := list(islice(valued, _NIGHTS_COMPARED + 1))):
         return None, None
-    *earlier, (night, value) = valued[-_NIGHTS_COMPARED - 1 :]
+    (night, value), *earlier = latest
     return night, _gain_pct([one for _, one in earlier], value, series.better)
 
 

@@ -31,8 +31,8 @@ def with_stored_ending(finding: Finding, evidence: Evidence) -> Finding:
         is_its_own = abs(finding.first_bad.night - (step.first_bad or step.night)) <= _MISDATED
         if finding.cause == "code" and finding.by_experiment:
             builds = step.old_build or "", step.new_build or ""
-            is_its_own = _lies_between(finding.changed["build"][1], builds, evidence) or (
-                is_its_own and _lies_between(builds[1], finding.changed["build"], evidence)
+            is_its_own = lies_between(finding.changed["build"][1], builds, evidence) or (
+                is_its_own and lies_between(builds[1], finding.changed["build"], evidence)
             )
         if is_its_own and finding.first_bad.night <= step.night:
             return replace(
@@ -47,7 +47,7 @@ def _is_its_cause(accepted: Acceptance, finding: Finding, evidence: Evidence) ->
         began = finding.last_good.night if finding.last_good else date.min
         return began <= first_bad <= (finding.over or date.max)
     if finding.cause == "code" and finding.by_experiment:
-        return bool(accepted.builds and _lies_between(finding.changed["build"][1], accepted.builds, evidence))
+        return bool(accepted.builds and lies_between(finding.changed["build"][1], accepted.builds, evidence))
     if accepted.machine or finding.machine:
         return bool(accepted.machine.items() & finding.machine.items())
     if accepted.builds != finding.builds:
@@ -58,7 +58,7 @@ def _is_its_cause(accepted: Acceptance, finding: Finding, evidence: Evidence) ->
     ).night <= first_bad and last_good <= finding.first_bad.night
 
 
-def _lies_between(commit: str, ends: tuple[str, str], evidence: Evidence) -> bool:
+def lies_between(commit: str, ends: tuple[str, str], evidence: Evidence) -> bool:
     if same_commit(commit, ends[1]):
         return True
     for commits in evidence.ranges.values():

@@ -44,7 +44,7 @@ def control_points(code: Code, scale: Scale, lifted: Sequence[Lift]) -> list[Con
         str | None
     ]()  # the builds since the last point that nothing joins to it, as when one is excluded
     for index, (night, build) in enumerate(zip(timeline.nights, timeline.builds, strict=True)):
-        for lift in (lift for lift in lifted if lift.index == index):
+        for lift in [lift for lift in lifted if lift.index == index] if lifted else ():
             level -= (cost := _apart(lift.cost, scale))
             levels.update(
                 {held: levels[held] - cost for held in levels.keys() & timeline.builds[lift.first : index]}
@@ -74,7 +74,8 @@ def control_points(code: Code, scale: Scale, lifted: Sequence[Lift]) -> list[Con
             or (is_paired and timeline.controls[index] not in adrift)
             or (is_same_build and build not in adrift)
         )
-        adrift |= set() if is_joined else {build}
+        if not is_joined:
+            adrift.add(build)
         if night.valid and night.value is not None:
             control = timeline.control_value(index)
             value = (night.value, level) if control is None else (control, reference)

@@ -3,10 +3,11 @@
 import statistics
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import date
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 from gpubench_ops.analysis.attribution import changed_fields, is_apart_from_the_build
 from gpubench_ops.analysis.verdict.evidence import Changes, Evidence
@@ -30,9 +31,9 @@ def machine_fields(fields: Fields, routine: frozenset[str]) -> dict[str, str]:
 class _Machines:
     """Numbers the machines. A roll-back returns to an earlier number."""
 
-    def __init__(self) -> None:
+    def __init__(self, known: Iterable[Iterable[tuple[str, str]]] = ((),)) -> None:
         # Each one's fields. A hidden value has a spelling under each key that it was hashed with.
-        self.known: list[set[tuple[str, str]]] = [set()]
+        self.known = [set(fields) for fields in known]
 
     def number(self, own: Fields, likely: int) -> int:
         if own.items() <= self.known[likely]:
@@ -46,7 +47,7 @@ class _Machines:
             if all(number == likely and may_be_equal(*both) for both in others):
                 known.update(own.items())
                 return number
-        self.known.append({field for field in self.known[likely] if field[0] not in own} | own.items())
+        self.known.append({one for one in self.known[likely] if one[0] not in own} | own.items())
         return len(self.known) - 1
 
 
@@ -93,8 +94,10 @@ class Timeline:
     @cached_property
     def planned(self) -> list[str | None]:
         """The control that each night was given."""
-        pairs = (self._pairs_by_night.get(night.night, ()) for night in self.nights)
-        return [next((p.old_build for p in own[::-1] if p.purpose is Purpose.NIGHTLY), None) for own in pairs]
+        given = {
+            pair.night: pair.old_build for pair in self.evidence.pairs if pair.purpose is Purpose.NIGHTLY
+        }
+        return [given.get(night.night) for night in self.nights]
 
     @cached_property
     def controls(self) -> list[str | None]:
@@ -113,10 +116,11 @@ class Timeline:
         return [value for value in own if value is not None]
 
     def control_value(self, index: int) -> float | None:
-        values = self._values(index, self.controls[index])
+        if not (control := self.controls[index]) or not (values := self._values(index, control)):
+            return None
         # Of two values the better counts: their mean may be a speed that no process ran at.
         middle = statistics.median_high if self.evidence.metric.better == "higher" else statistics.median_low
-        return middle(values) if values else None
+        return middle(values)
 
     def against_control(self, index: int) -> Trial | None:
         control, build = self.controls[index], self.builds[index]
@@ -126,11 +130,9 @@ class Timeline:
 def timeline_of(evidence: Evidence) -> Timeline:
     ran = {night.night: night for night in (*evidence.excluded, *evidence.nights) if night.status == "ok"}
     nights = [ran[night] for night in sorted(ran)]
-    fields = [evidence.fingerprints[night.fingerprint_id] for night in nights]
-    changed, routine = _changes(fields)
-    known, machines = _Machines(), [0]
-    for index, own in enumerate(fields):
-        machines.append(known.number(machine_fields(own, routine[index]), machines[-1]))
+    ids = tuple(night.fingerprint_id for night in nights)
+    course = _course_of(_Fingerprints(ids, [evidence.fingerprints[id_] for id_ in ids]))
+    known, machines = _Machines(course.known), course.machines
     dates, numbers = sorted(ran), dict[tuple[str, int], int]()
 
     def machine_of(fingerprint_id: str, night: date) -> int:
@@ -149,8 +151,32 @@ def timeline_of(evidence: Evidence) -> Timeline:
     ]
     trials = Trials(pairs_on, evidence.metric, evidence.min_change, steps_on)
     now = pairs_on[-1][1] if pairs and pairs[-1].night >= latest else machines[-1]
-    builds = [own.get("build") for own in fields]
-    return Timeline(evidence, nights, builds, machines[1:], changed, routine, trials, now)
+    return Timeline(
+        evidence, nights, course.builds, machines[1:], course.changed, course.routine, trials, now
+    )
+
+
+@dataclass(frozen=True)
+class _Fingerprints:
+    ids: tuple[str, ...]
+    fields: Sequence[Fields] = field(hash=False)
+
+
+class _Course(NamedTuple):
+    builds: Sequence[str | None]
+    machines: Sequence[int]  # after a 0 for the time before the first night
+    known: Sequence[set[tuple[str, str]]]
+    changed: Sequence[frozenset[str]]
+    routine: Sequence[frozenset[str]]
+
+
+@lru_cache(maxsize=32)  # the series of one case share their fingerprints
+def _course_of(nightly: _Fingerprints) -> _Course:
+    changed, routine = _changes(nightly.fields)
+    known, machines = _Machines(), [0]
+    for index, own in enumerate(nightly.fields):
+        machines.append(known.number(machine_fields(own, routine[index]), machines[-1]))
+    return _Course([own.get("build") for own in nightly.fields], machines, known.known, changed, routine)
 
 
 def _changes(fields: Sequence[Fields]) -> tuple[list[frozenset[str]], list[frozenset[str]]]:

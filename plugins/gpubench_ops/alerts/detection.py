@@ -174,9 +174,11 @@ def _examine(
     evidence = read_evidence(session, [series for _, series in rows], settings, culprits)
     for watch, series in rows:
         own, nights = members[series.id], evidence[series.id].nights
-        verdict = judge(evidence[series.id], _limits(series, settings)) if nights else Verdict()
+        verdict = (
+            judge(evidence[series.id], _limits(series, settings), watch.bookmark) if nights else Verdict()
+        )
         if is_retired := bool(nights) and _is_retired(nights, newest):
-            verdict = Verdict(verdict.findings, steps=verdict.steps)
+            verdict = Verdict(verdict.findings, steps=verdict.steps, bookmark=verdict.bookmark)
         add_steps(session, series.id, verdict.steps)
         for alert in record(session, series, verdict, own, nights, is_retired=is_retired):
             settle(alert, today)
@@ -214,7 +216,7 @@ def _remember(watch: Watch, verdict: Verdict, evidence: Evidence, members: Seque
         suspect and suspect.change_pct,
         *(f.change.change_pct for f in verdict.findings if f.change and not f.over),
     ]
-    watch.stale = False
+    watch.stale, watch.bookmark = False, verdict.bookmark
     watch.next_step = requests[0].aim if requests else "wait" if suspect else None
     watch.request = list(requests[0]) if requests else None
     watch.first_bad_date = suspect.first_bad.night if suspect else None

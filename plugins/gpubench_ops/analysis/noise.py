@@ -4,7 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 from operator import mul
 
 import numpy as np
@@ -45,7 +45,8 @@ def night_noise(history: Sequence[Observation], metric: Metric, prior: float = P
 
     This is von Neumann's mean square successive difference (1941), without the outliers.
     """
-    valued = [one for one in history if one.value is not None and one.night][-NOISE_NIGHTS:]
+    newest = (one for one in reversed(history) if one.value is not None and one.night)
+    valued = list(islice(newest, NOISE_NIGHTS))[::-1]
     raw = np.array([one.value for one in valued], dtype=np.float64)
     gaps = [(b.night - a.night).days for a, b in pairwise(valued) if a.night and b.night]
     moves = np.abs(np.diff(Scale.of(raw).forward(raw)))[np.array(gaps) <= _LONGEST_GAP_DAYS] / math.sqrt(2)

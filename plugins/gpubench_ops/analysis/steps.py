@@ -1,6 +1,6 @@
 """Finds lasting steps by reading a series as it grew, so that later points never move an earlier step."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -41,21 +41,32 @@ def find_steps(series: Floats, smallest: float = WANDER) -> list[int]:
     return _lasting_steps(series, starts)
 
 
-def detections(series: Floats, smallest: float = WANDER) -> Iterator[tuple[int, int]]:
-    """Yields each step as it showed, with the number of points read by then. A dip gives two."""
-    return _read(series, [0], smallest)
+def detections(
+    series: Floats, smallest: float = WANDER, known: Iterable[Sequence[int]] = (), read: int = 0
+) -> Iterator[tuple[int, int]]:
+    """Yields each step as it showed, with the number of points read by then. A dip gives two.
+
+    It can go on after `read` points, if those that it yielded for them are `known`.
+    """
+    starts = [0]
+    for split, end in known:
+        _note_step(series, starts, split, end)
+    return _read(series, starts, smallest, read)
 
 
-def _read(series: Floats, starts: list[int], smallest: float) -> Iterator[tuple[int, int]]:
-    """Yields the steps, and keeps `starts` up to date with the levels that are no dips."""
-    read = 0
+def _read(series: Floats, starts: list[int], smallest: float, read: int = 0) -> Iterator[tuple[int, int]]:
     while found := _next_step(series, starts, read, smallest):
         split, read = found
-        if _ends_a_dip(series, starts, split, read):
-            starts.pop()
-        else:
-            starts.append(split)
+        _note_step(series, starts, split, read)
         yield found
+
+
+def _note_step(series: Floats, starts: list[int], split: int, end: int) -> None:
+    """Keeps `starts` up to date with the levels that are no dips."""
+    if _ends_a_dip(series, starts, split, end):
+        starts.pop()
+    else:
+        starts.append(split)
 
 
 def residuals_of(series: Floats, starts: list[int]) -> Floats:

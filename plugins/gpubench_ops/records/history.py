@@ -7,6 +7,8 @@ from gpubench_ops.records.base import utc_now
 from gpubench_ops.records.change import Change, Observation
 from gpubench_ops.records.status import Purpose, Status
 
+_OK = Status.OK.value  # an enum's members are slow to look up
+
 
 def latest_possible_night() -> date:
     """A later date comes from a wrong clock or a typing slip, and does not count. Time zones account for a day."""
@@ -32,7 +34,7 @@ class Night(NamedTuple):
 
     @property
     def failed(self) -> bool:
-        return self.status != Status.OK and "expected" not in self.marks
+        return self.status != _OK and "expected" not in self.marks
 
 
 class BuildPair(NamedTuple):

@@ -24,6 +24,7 @@ _EVIDENCE = (
     .where(MeasurementRow.series_id.in_(bindparam("members")))
     .where(ResultRow.purpose.in_([purpose.value for purpose in EVIDENCE_PURPOSES]))
 )
+_WATCHED = frozenset(purpose.value for purpose in WATCHED_PURPOSES)
 _NIGHT_FIELDS = len(Night._fields)
 
 
@@ -55,17 +56,20 @@ def _measured(
     fingerprints: dict[str, dict[str, str]],
     samples: Mapping[int, list[list[float]]],
 ) -> Measured:
-    attempts: list[tuple[Any, ...]] = [(Night(*row[:_NIGHT_FIELDS]), *row[_NIGHT_FIELDS:]) for row in rows]
-    watched = [(one, excluded) for one, _, excluded, *_ in attempts if one.purpose in WATCHED_PURPOSES]
+    attempts = [(Night._make(row[:_NIGHT_FIELDS]), row[_NIGHT_FIELDS:]) for row in rows]
+    watched = [(one, more[1]) for one, more in attempts if one.purpose in _WATCHED]
     measured = Measured(
-        nights_of(one for one, excluded in watched if not excluded),
+        nights_of([one for one, excluded in watched if not excluded]),
         [one._replace(value=None) for one in nights_of(one for one, excluded in watched if excluded)],
     )
     builds = {night.night: fingerprints[night.fingerprint_id].get("build") for night in measured.nights}
     sides: dict[tuple[str, int], dict[str, tuple[Night, str, Observation]]] = defaultdict(dict)
-    for one, id_, excluded, experiment, pair, side, side_build in attempts:
+    for one, (id_, excluded, experiment, pair, side, side_build) in attempts:
         if excluded or (experiment and pair is None):
             continue  # the latter only pools a night's processes, which have rows of their own
+        if not experiment and one.value is not None and one.purpose in _WATCHED and id_ not in samples:
+            measured.processes.append(one)
+            continue
         failure = Status(one.status) if one.failed else None
         build = side_build or fingerprints[one.fingerprint_id].get("build")
         is_rerun = (
@@ -73,7 +77,7 @@ def _measured(
         )
         # A source that could not be fetched was not tried.
         is_tried = (failure or one.value is not None) and (build or failure is not Status.BUILD_FAILED)
-        if is_tried and (is_rerun or one.purpose in WATCHED_PURPOSES):
+        if is_tried and (is_rerun or one.purpose in _WATCHED):
             each = samples.get(id_) if one.valid else None
             measured.processes += (
                 [one._replace(value=statistics.median(own)) for own in each] if each else [one]

@@ -77,7 +77,7 @@ def nights_of(attempts: Iterable[Night]) -> list[Night]:
     """Picks each night's latest valid attempt, or else its latest."""
     nights: dict[date, Night] = {}
     for attempt in attempts:
-        if attempt.valid or attempt.night not in nights or not nights[attempt.night].valid:
+        if attempt.night not in nights or attempt.valid or not nights[attempt.night].valid:
             nights[attempt.night] = attempt
     return [nights[night] for night in sorted(nights)]
 

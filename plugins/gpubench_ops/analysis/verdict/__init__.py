@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from datetime import date
 
 from gpubench_ops.analysis.verdict.acceptance import with_acceptance
+from gpubench_ops.analysis.verdict.bookmark import Bookmark
 from gpubench_ops.analysis.verdict.code import read_code
 from gpubench_ops.analysis.verdict.commits import IMPROVEMENT_SHOWN, Commits, find_commits
 from gpubench_ops.analysis.verdict.control import open_checks, outlook
@@ -30,9 +31,11 @@ class Verdict(Answer):
         self.findings += answer.findings
         self.requests += answer.requests
         self.suspect = self.suspect or answer.suspect
+        self.bookmark = self.bookmark or answer.bookmark
 
 
-def judge(evidence: Evidence, limits: Limits = ()) -> Verdict:
+def judge(evidence: Evidence, limits: Limits = (), bookmark: Bookmark | None = None) -> Verdict:
+    """An earlier verdict's `bookmark` only saves time."""
     timeline, verdict, metric = timeline_of(evidence), Verdict(), evidence.metric
     verdict.add(find_failures(timeline))
     verdict.findings += filter(
@@ -46,7 +49,7 @@ def judge(evidence: Evidence, limits: Limits = ()) -> Verdict:
     verdict.findings = [with_acceptance(finding, evidence) for finding in verdict.findings]
     if timeline.evidence.points and (is_level or metric.has_limit):
         code = read_code(timeline) if is_level else Code(timeline)
-        commits = _judge_level(code, verdict) if is_level else Commits()
+        commits = _judge_level(code, verdict, bookmark) if is_level else Commits()
         needed = [
             *commits.needed,
             *(build for request in verdict.requests for build in (request.old, request.new)),
@@ -58,9 +61,9 @@ def judge(evidence: Evidence, limits: Limits = ()) -> Verdict:
     return verdict
 
 
-def _judge_level(code: Code, verdict: Verdict) -> Commits:
+def _judge_level(code: Code, verdict: Verdict, bookmark: Bookmark | None) -> Commits:
     timeline, commits = code.timeline, find_commits(code)
-    machine = ask_the_machine(code, commits.lifted)
+    machine = ask_the_machine(code, commits.lifted, bookmark)
     for index, commit, requests in commits.of_machine:
         for at, finding in enumerate(machine.findings):
             if finding.first_bad is timeline.nights[index] and finding.kind == "regression":

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from datetime import date
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from gpubench_ops.analysis.attribution import Cause
 from gpubench_ops.analysis.verdict.evidence import Changes, Evidence
@@ -108,3 +108,4 @@ class Answer:
     findings: list[Finding] = field(default_factory=list)
     requests: list[Request] = field(default_factory=list)
     suspect: Suspect | None = None
+    bookmark: dict[str, Any] | None = field(default=None, compare=False)

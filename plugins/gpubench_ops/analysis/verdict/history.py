@@ -8,7 +8,6 @@ import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
@@ -20,7 +19,6 @@ from gpubench_ops.analysis.noise import night_noise
 from gpubench_ops.analysis.recovery import recovered
 from gpubench_ops.analysis.scale import spread, worse_sign
 from gpubench_ops.analysis.step_evidence import WANDER
-from gpubench_ops.analysis.steps import detections
 from gpubench_ops.records import Metric
 from gpubench_ops.records.change import Change, Observation
 
@@ -93,12 +91,6 @@ class History:
         return change_between(old, new, self.metric, "unpaired", alpha=alpha, noise=(noise, noise))
 
 
-@lru_cache(maxsize=64)
-def _detected(values: tuple[float, ...], smallest: float) -> dict[int, int]:
-    """Returns the first point of each step, by the point at which it showed."""
-    return {read - 1: first for first, read in detections(np.array(values), smallest)}
-
-
 @dataclass
 class Reading:
     """What a history has shown up to some point."""
@@ -113,10 +105,9 @@ class Reading:
     def standing(self) -> list[Shift]:
         return [shift for shift in self.shifts if shift.size > 0 and shift.over is None]
 
-    def read(self) -> "Reading":
-        history = self.history
-        detected = _detected(tuple(history.values), min(WANDER, history.min_change))
-        for now in range(1, len(history.values)):
+    def read(self, points: range, detected: Mapping[int, int]) -> None:
+        """Must never look ahead: see `bookmark`. `detected` has each step's first point, by where it showed."""
+        for now in points:
             self._detected = (detected[now], now) if now in detected else self._detected
             if self.shifts and (self._is_taken_back(now) or self._recovers(now)):
                 continue
@@ -124,7 +115,6 @@ class Reading:
             if shift:
                 self._add(self._after_an_earlier_upgrade(shift))
             self._add_stored(now)
-        return self
 
     def latest(self, shift: Shift) -> Sequence[Observation]:
         """Returns the values that a shift is measured by: its own level, or the present one after a gain."""

@@ -1,5 +1,6 @@
 """Did the machine change it? One build answers, before and after: the control, or else the night's own."""
 
+import marshal
 import math
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
@@ -11,6 +12,7 @@ import numpy as np
 from gpubench_ops.analysis.attribution import Cause, cause_of
 from gpubench_ops.analysis.scale import Scale, worse_sign
 from gpubench_ops.analysis.verdict.acceptance import with_acceptance, with_stored_ending
+from gpubench_ops.analysis.verdict.bookmark import Bookmark, read_on
 from gpubench_ops.analysis.verdict.control_points import ControlPoint, control_points
 from gpubench_ops.analysis.verdict.evidence import Changes
 from gpubench_ops.analysis.verdict.findings import Answer, Ending, Finding, Gain, Kind, Request, Suspect
@@ -27,8 +29,11 @@ from gpubench_ops.analysis.verdict.history import (
 from gpubench_ops.analysis.verdict.moves import PATIENCE, Code, Lift
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.analysis.verdict.trials import UNCHANGED
+from gpubench_ops.records import Purpose
 from gpubench_ops.records.change import Observation
 from gpubench_ops.records.commits import short
+
+_RERUN = Purpose.CONFIRMATION.value
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,7 @@ class _Machine:
     def history(self) -> History:
         timeline, evidence, points = self.timeline, self.timeline.evidence, self.points
         scaled = self._sign * self.scale.forward(np.array([point.value for point in points]))
+        later = range(1, len(points))
         return History(
             evidence.metric,
             evidence.min_change,
@@ -59,13 +65,31 @@ class _Machine:
                 Observation(self._taken_out(p.value, p.level), timeline.nights[p.at].night) for p in points
             ],
             code=[max(point.level, point.own_level) for point in points],
-            upgrades=frozenset(filter(self._is_upgrade, range(1, len(points)))),
+            # What repeats exactly has no bad nights, so any of its points may be a step.
+            upgrades=frozenset(later if evidence.metric.repeats_exactly else filter(self._is_upgrade, later)),
             fresh_runs=self._fresh_runs,
             changed=lambda first, now: self._unpaired(self._changes(first, now).keys(), first),
             is_undone=self._is_undone,
             is_accepted=self._is_accepted,
             stored=self._stored(),
         )
+
+    def inputs(self, count: int) -> bytes:
+        """Returns all that `history` and its functions make so many first points from. Keep the two in step."""
+        evidence, nights = self.timeline.evidence, self.timeline.nights[: self.points[count - 1].at + 1]
+        reruns = [
+            one for one in evidence.processes if one.purpose == _RERUN and one.night <= nights[-1].night
+        ]
+        facts = (
+            evidence.metric,
+            evidence.min_change,
+            self.scale,
+            [(one.night, one.value, one.valid) for one in reruns],
+            {at: step for at, step in self.history.stored.items() if at < count},
+            evidence.acceptances,
+        )
+        columns = [*zip(*self.points[:count], strict=True), [night.night.toordinal() for night in nights]]
+        return marshal.dumps((repr(facts), columns, [night.fingerprint_id for night in nights]), 2)
 
     def _changes(self, first: int, now: int) -> Changes:
         before = self.timeline.nights[: self.points[first - 1].at + 1]
@@ -77,12 +101,13 @@ class _Machine:
         return set(changed) - ({"build"} if self.points[at].is_joined else set())
 
     def _is_upgrade(self, at: int) -> bool:
-        """What repeats exactly has no bad nights, so any of its points may be a step."""
         timeline, index = self.timeline, self.points[at].at
-        changed = frozenset().union(*timeline.changed[self.points[at - 1].at + 1 : index + 1])
-        return timeline.evidence.metric.repeats_exactly or bool(
-            self._unpaired(changed - timeline.routine[index], at)
-        )
+        for changed in timeline.changed[self.points[at - 1].at + 1 : index + 1]:
+            if not changed <= timeline.routine[index] and self._unpaired(
+                changed - timeline.routine[index], at
+            ):
+                return True
+        return False
 
     def _fresh_runs(self, at: int) -> list[float]:
         point = self.points[at]
@@ -227,13 +252,14 @@ class _Machine:
         )
 
 
-def ask_the_machine(code: Code, lifted: Sequence[Lift]) -> Answer:
+def ask_the_machine(code: Code, lifted: Sequence[Lift], bookmark: Bookmark | None) -> Answer:
     timeline, answer = code.timeline, Answer()
     evidence = timeline.evidence
     values = [night.value for night in evidence.points] + [pair.old.value for pair in evidence.pairs]
     scale = Scale.of(np.array([value for value in values if value is not None]))
     machine = _Machine(timeline, scale, control_points(code, scale, lifted))
-    reading, last = Reading(machine.history).read(), len(machine.points) - 1
+    reading, answer.bookmark = read_on(machine.history, bookmark, machine.inputs)
+    last = len(machine.points) - 1
     suspicion = reading.suspicion(thorough=evidence.thorough)
     if suspicion and isinstance(check := machine.cleared(suspicion.first, last, suspicion.size), Request):
         answer.requests.append(check)

@@ -99,6 +99,7 @@ class Watch(Base):
     next_step: Mapped[str | None] = mapped_column(index=True)  # the request's aim, or "wait"
     request: Mapped[list[Any] | None] = mapped_column(JSON(none_as_null=True))
     outlook: Mapped[dict[str, Any] | None] = mapped_column(JSON(none_as_null=True))
+    bookmark: Mapped[dict[str, Any] | None] = mapped_column(JSON(none_as_null=True))  # see verdict.bookmark
     first_bad_date: Mapped[date | None]  # while it is suspected
     change_pct: Mapped[float | None]
     new_result_id: Mapped[str | None] = mapped_column(ForeignKey("results.id"))

@@ -39,6 +39,7 @@ def _add_tables() -> None:
     op.add_column("alert_members", sa.Column("acceptance_id", sa.Integer(), nullable=True))
     op.add_column("alert_members", sa.Column("gain_date", sa.Date(), nullable=True))
     op.add_column("alert_members", sa.Column("revert_pct", sa.Double(), nullable=True))
+    op.add_column("watches", sa.Column("bookmark", sa.JSON(), nullable=True))
     op.create_table(
         "steps",
         sa.Column("id", sa.Integer(), nullable=False),

@@ -247,10 +247,11 @@ def test_planned_results_that_do_not_arrive_and_a_silent_host(warehouse):
 def test_a_stopped_host_is_one_critical_alert(warehouse):
     for number in range(2):
         made.store(
-            warehouse, [made.result(made.job(number, suite="host", points=()), [], status=Status.DEVICE_LOST)]
+            warehouse,
+            [made.result(made.job(number, task="host", suite="", points=()), [], status=Status.DEVICE_LOST)],
         )
         assert [alert.severity for alert in checked(warehouse, now=at_noon(number)).alerts] == ["critical"]
-    made.store(warehouse, [made.result(made.job(2, suite="host", points=()), [])])
+    made.store(warehouse, [made.result(made.job(2, task="host", suite="", points=()), [])])
     assert checked(warehouse, now=at_noon(2)).alerts == ()
 
 

@@ -251,7 +251,7 @@ def test_compare_and_bisect_by_hand(lab, capsys):
         changes = {series["test"].split()[0]: round(series["change_pct"]) for series in comparison["series"]}
         assert (code, changes) == (1, {"pp512": -10, "tg128": 0})
     code, bisection = gpubench("bisect", "--good", good, "--bad", bad)
-    assert (code, bisection["culprit"]) == (0, culprit)
+    assert (code, bisection["culprits"]) == (0, [culprit])
     assert gpubench("bisect", "--good", "nonesuch", "--bad", bad)[0] == 2
 
 
@@ -275,7 +275,10 @@ def test_a_commit_that_crashes_one_test_is_newly_failing_wherever_it_is_compared
     code, comparison = gpubench("compare", bad, good)
     assert (code, comparison["series"][0]["outcome"]) == (0, "mended")
     _, bisection = gpubench("bisect", "--good", good, "--bad", bad)
-    assert (bisection["culprit"], bisection["proof"]["outcome"]) == (culprit, "newly failing")
+    assert (bisection["culprits"], bisection["searches"][0]["proof"]["outcome"]) == (
+        [culprit],
+        "newly failing",
+    )
 
 
 def test_a_commit_that_breaks_the_build_is_found_and_an_unbuilt_old_side_is_no_success(lab, capsys):
@@ -286,6 +289,6 @@ def test_a_commit_that_breaks_the_build_is_found_and_an_unbuilt_old_side_is_no_s
     options = ["--json", "--config", str(lab.config_path)]
 
     assert main(["bisect", "--good", good, "--bad", bad, *options]) == 0
-    assert json.loads(capsys.readouterr().out)["culprit"] == culprit
+    assert json.loads(capsys.readouterr().out)["culprits"] == [culprit]
     assert main(["compare", bad, good, "--measure", *options]) == 1
     assert {row["outcome"] for row in json.loads(capsys.readouterr().out)["series"]} == {"not measured"}

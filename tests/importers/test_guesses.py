@@ -7,6 +7,8 @@ import pytest
 
 from gpubench_ops.cli.main import main
 from gpubench_ops.importers import ImportOptions, importing, read_file, survey
+from gpubench_ops.records import Result
+from gpubench_ops.records.earlier_releases import from_file
 from gpubench_ops.warehouse.guesses import guessed_series
 from gpubench_ops.warehouse.loading import load_results
 from tests import made
@@ -57,6 +59,7 @@ def as_a_release_stored(warehouse, name, text=None, **changes):
     (run,) = read_file(Path(name), ImportOptions()).runs
     facts = {"imported_from": run.result.facts["imported_from"], "reader": 2, "date_from": run.date_from}
     result = run.result.replace(**{"facts": facts} | changes)
+    result = from_file(Result, result.model_dump_json())  # as the upgrade leaves it
     with warehouse.writing() as session:
         load_results(
             session, [result], {}, lambda _: {"imported.log": (text or Path(name).read_text()).encode()}

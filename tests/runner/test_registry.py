@@ -7,6 +7,7 @@ import pytest
 from gpubench_ops.llama.memory.sweep import SweepFacts as LlamaSweepFacts
 from gpubench_ops.night.cases import Catalogue
 from gpubench_ops.records import Environment, Model, Purpose, Result
+from gpubench_ops.records.earlier_releases import from_file
 from gpubench_ops.records.metric import GPU_VRAM_MIB, SHARED_METRICS
 from gpubench_ops.runner.registry import all_metrics, all_suites
 from gpubench_ops.runner.suite import NIGHTLY_POINT, Case
@@ -96,7 +97,7 @@ def test_a_job_holds_every_setting_so_that_no_default_can_change_it(machine):  #
 def test_the_facts_of_release_0_1_0_read_whole():
     types = {"gdn": GdnFacts, "vram_sweep": SweepFacts, "llama_memory": LlamaSweepFacts}
     files = (REPOSITORY / "tests/fixtures/0.1.0/results").glob("*/result.json")
-    results = [Result.model_validate_json(file.read_bytes()) for file in files]
+    results = [from_file(Result, file.read_bytes()) for file in files]
     typed = [result for result in results if result.facts and result.job.suite in types]
     assert {"gdn", "vram_sweep"} <= {result.job.suite for result in typed}
     for result in typed:

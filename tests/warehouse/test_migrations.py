@@ -19,6 +19,7 @@ from gpubench_ops.config.alert_settings import AlertSettings
 from gpubench_ops.errors import InputError
 from gpubench_ops.night.spool import load_spool, spool_folder
 from gpubench_ops.records import Result
+from gpubench_ops.records.earlier_releases import from_file
 from gpubench_ops.warehouse import open_warehouse
 from gpubench_ops.warehouse.connection import (
     MIGRATIONS,
@@ -51,7 +52,7 @@ def old_warehouse(request, release, tmp_path, monkeypatch):
 
 
 def result_files(release):
-    return [Result.model_validate_json(path.read_bytes()) for path in release.glob("results/*/result.json")]
+    return [from_file(Result, path.read_bytes()) for path in release.glob("results/*/result.json")]
 
 
 @each_release

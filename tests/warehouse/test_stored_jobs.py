@@ -8,6 +8,7 @@ from sqlalchemy import select, true
 
 from gpubench_ops.night.spool import load_spool, spool_folder
 from gpubench_ops.records import Environment, Gpu, Job, Point, Purpose, Recipe, Result, Run, Source, Telemetry
+from gpubench_ops.records.earlier_releases import from_file
 from gpubench_ops.runner.registry import all_suites
 from gpubench_ops.warehouse import open_warehouse
 from gpubench_ops.warehouse.backup import restore
@@ -107,7 +108,9 @@ def test_the_first_releases_spool_keeps_its_meaning(change_defaults):
 
 def first_release_job(suite, settings):
     names = {"host": "box", "environment": {"name": "radv"}, "model": {"name": "m"}, "suite": suite}
-    return Job.model_validate({**names, "purpose": "nightly", "night": "2026-03-01", "settings": settings})
+    return from_file(
+        Job, json.dumps({**names, "purpose": "nightly", "night": "2026-03-01", "settings": settings})
+    )
 
 
 @pytest.mark.parametrize("suite", ["conv", "gdn", "llama_memory", "load_time", "quantization", "vram_sweep"])

@@ -140,14 +140,14 @@ def test_vram_fits_and_answers(filled, client, read):
     sweep = re.search(r'<option value="(\w+)"', client.get("vram").text)[1]
     # 5.68 of weights, 3 of cache and 0.21 of state, on the sweep's 300.
     assert "It takes 308.90 MiB of VRAM. It fits in 400 MiB" in read(
-        "vram", sweep=sweep, context=6144, budget_mib=400
+        "vram", sweep=sweep, context=6144, budget_gb=400 / 1024
     )
     assert "does not fit in 200 MiB (0.1953 GB). No context does." in read(
-        "vram", sweep=sweep, budget_mib=200
+        "vram", sweep=sweep, budget_gb=200 / 1024
     )
-    assert " fits in" not in read("vram", sweep=sweep, budget_mib="")
+    assert " fits in" not in read("vram", sweep=sweep, budget_gb="")
     assert "context must be from 1" in read("vram", sweep=sweep, context=0)
-    assert "must be a positive number" in read("vram", sweep=sweep, budget_mib="nan")
+    assert "must be a positive number" in read("vram", sweep=sweep, budget_gb="nan")
 
 
 def test_datasets_download_without_their_folder(filled, client, read):

@@ -9,6 +9,7 @@ from gpubench_ops.errors import InputError
 from gpubench_ops.host.files import read_text
 from gpubench_ops.importers.reading import ImportedRun, Reading
 from gpubench_ops.records import Result
+from gpubench_ops.records.earlier_releases import from_file
 from gpubench_ops.runner.attempt import concealed, mask_of
 
 
@@ -18,7 +19,7 @@ def is_result_file(text: str) -> bool:
 
 def read_result_file(path: Path, text: str) -> Reading:
     try:
-        result = Result.model_validate_json(text)
+        result = from_file(Result, text)
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))

@@ -13,6 +13,7 @@ from gpubench_ops.night.cases import Catalogue, Selection, with_revisions
 from gpubench_ops.night.planning import Plan
 from gpubench_ops.night.progress import Progress
 from gpubench_ops.records import Job, Purpose, Task, new_id
+from gpubench_ops.records.earlier_releases import from_file
 
 _KEPT_S = 30 * 86400
 
@@ -43,7 +44,7 @@ def read_plan(plan_id: str) -> Plan:
         raise InputError.at(
             _path(plan_id), None, "this machine has no such plan; clear the run's plan task too"
         )
-    return Plan.model_validate_json(_path(plan_id).read_bytes())
+    return from_file(Plan, _path(plan_id).read_bytes())
 
 
 def ticket(plan_id: str, job: Job) -> Ticket:

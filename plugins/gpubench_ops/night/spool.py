@@ -18,6 +18,7 @@ from gpubench_ops.filelock import lock, try_lock
 from gpubench_ops.home import state_folder, write_atomically
 from gpubench_ops.quality import gate
 from gpubench_ops.records import Job, Record, Result, new_id
+from gpubench_ops.records.earlier_releases import from_file
 from gpubench_ops.runner.attempt import RESULT_FILE, close_if_abandoned, concealed, without_secrets
 from gpubench_ops.warehouse import Warehouse, WarehouseUnavailable
 from gpubench_ops.warehouse.loading import load_plan, load_results, logs_in
@@ -132,7 +133,7 @@ def _set_aside(entry: Path) -> Path:
 def _load_plans(warehouse: Warehouse, problems: _Problems) -> None:
     for path in list(spool_folder().glob("*.plan")):
         with problems.noted(path, "cannot be loaded as a plan"):
-            plan = _SpooledPlan.model_validate_json(path.read_bytes())
+            plan = from_file(_SpooledPlan, path.read_bytes())
             with warehouse.writing() as session:
                 load_plan(session, list(map(without_secrets, plan.jobs)), plan.deferred)
             path.unlink()
@@ -151,7 +152,7 @@ def _waiting(problems: _Problems) -> list[Entry]:
 
 def _read_concealed(folder: Path) -> Result:
     """An earlier release may have left it here, with its secrets."""
-    written = Result.model_validate_json((folder / RESULT_FILE).read_bytes())
+    written = from_file(Result, (folder / RESULT_FILE).read_bytes())
     result = concealed(written, folder)
     if result != written:
         write_atomically(folder / RESULT_FILE, result.model_dump_json(indent=1))

@@ -30,7 +30,6 @@ class Bisection(Record):
     proof: BisectionStep | None = None  # the culprit against its parent
     narrowed: tuple[str, str] | None = None  # the last good and the first bad commit so far
     conclusion: str | None = None  # why it ended without a culprit
-    checked_members: tuple[int, ...] = ()  # only release 0.1.0 filled this in
 
     @property
     def culprit(self) -> BisectionStep | None:

@@ -4,15 +4,14 @@ from collections.abc import Sequence
 from datetime import date
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-from pydantic import AwareDatetime, Field, JsonValue, model_validator
+from pydantic import AwareDatetime, Field, JsonValue
 
 from gpubench_ops.records.base import Record, Scalar, content_id, new_id
 from gpubench_ops.records.commits import SHORTEST_COMMIT, is_commit
 from gpubench_ops.records.control import Control
 from gpubench_ops.records.environment import Environment, Revision
-from gpubench_ops.records.first_release import whole_job
 from gpubench_ops.records.good_output import GoodOutput
 from gpubench_ops.records.measurement import Point, params_label
 from gpubench_ops.records.status import Purpose
@@ -111,18 +110,6 @@ class Job(Record):
         str, ...
     ] = ()  # whose output its own is held to: the first that is on disk, or else its case's
     good_output: GoodOutput | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_first_release(cls, fields: Any) -> Any:
-        """Reads the jobs of release 0.1.0. They have no task: a build or a host's command was their suite."""
-        if not isinstance(fields, dict) or "task" in fields:
-            return fields
-        if isinstance(fields.get("night"), str):  # so it is a stored document, and not being made now
-            fields = whole_job(fields)
-        if fields.get("suite") in list(Task):
-            return {**fields, "task": fields["suite"], "suite": ""}
-        return fields
 
     @property
     def name(self) -> str:

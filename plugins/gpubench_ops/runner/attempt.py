@@ -16,6 +16,7 @@ from gpubench_ops.filelock import lock, try_lock
 from gpubench_ops.home import write_atomically
 from gpubench_ops.host.privacy.mask import Mask, mask_of_variables
 from gpubench_ops.records import Fingerprint, Job, Measurement, Result, Run, Status, new_id, utc_now
+from gpubench_ops.records.earlier_releases import from_file
 from gpubench_ops.records.job import HOST_COMMANDS
 from gpubench_ops.runner.bench import Bench
 from gpubench_ops.runner.concealing import Concealer, mask_file
@@ -146,7 +147,7 @@ def close_if_abandoned(folder: Path) -> bool:
         return (folder / RESULT_FILE).exists()
     with try_lock(folder) as abandoned:
         if abandoned and not (folder / RESULT_FILE).exists():
-            this = Attempt(Job.model_validate_json(job_file.read_bytes()), folder)
+            this = Attempt(from_file(Job, job_file.read_bytes()), folder)
             this.started_at = datetime.fromtimestamp(job_file.stat().st_mtime, UTC)
             logs = sorted(folder.glob("*.log"))
             this.other_runs = [Run(label=path.stem, status=Status.CANCELLED, log=path.name) for path in logs]

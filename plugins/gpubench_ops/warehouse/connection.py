@@ -202,8 +202,10 @@ def run_migrations(
     if holds_secrets(before) and not holds_secrets(revision_in(connection)):
         from gpubench_ops.warehouse.cleaning.known_secrets import KnownSecrets
         from gpubench_ops.warehouse.cleaning.rows import clean_rows
+        from gpubench_ops.warehouse.rewriting import upgrade_documents
 
         clean_rows(connection, secrets or KnownSecrets())
+        upgrade_documents(connection)
 
 
 def migrate(warehouse: Warehouse, revision: str = "head") -> None:

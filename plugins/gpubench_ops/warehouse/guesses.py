@@ -64,8 +64,7 @@ class Names:
         query = query.where(row.purpose == Purpose.IMPORTED.value, row.environment.in_(backends))
         for stated, *names in session.execute(query):
             subject, source = Subject(*names), (stated or {}).get("imported_from")
-            # Releases before this fact took the environment from a part of the file's name, or else the backend.
-            if source and stated.get(BY_BACKEND, subject.environment not in _name_parts(source)):
+            if source and stated.get(BY_BACKEND):
                 self.add_source(subject, source)
                 self._stored_guesses |= {subject} if stated.get(GUESSED) else set()
 
@@ -105,11 +104,6 @@ class Names:
             return True
         by_backend = subject in self._places and ("environment", subject.environment) in names
         return by_backend and (subject in self._stored_guesses or self.doubt(subject) is not None)
-
-
-def _name_parts(source: str) -> list[str]:
-    name = PurePath(source).name
-    return re.split(r"__|[. ]", name) if "__" in name else []
 
 
 def guessed_series(session: Session) -> set[int]:

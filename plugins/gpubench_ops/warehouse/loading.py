@@ -118,7 +118,7 @@ def load_plan(session: Session, jobs: Sequence[Job], deferred: Mapping[str, str]
             "host": job.host,
             "planned_at": utc_now(),
             "deferred": deferred.get(job.id),
-            "job": _job_document(job),
+            "job": job.model_dump(mode="json"),
         }
         for job in jobs
         if job.id not in known
@@ -235,16 +235,6 @@ def _fingerprint_row(key: str, fields: dict[str, str]) -> dict[str, Any]:
     }
 
 
-def _job_document(job: Job) -> dict[str, Any]:
-    """Returns the job whole, so that it means the same after a default has changed.
-
-    An import's job is only names, and whole it would make an imported warehouse half as large again. So it
-    keeps just what the importer stated, and is read with the first release's frozen defaults.
-    """
-    only_names = job.purpose is Purpose.IMPORTED and "task" not in job.model_fields_set
-    return {"id": job.id, **job.model_dump(mode="json", exclude_unset=only_names)}
-
-
 def _result_row(result: Result, fingerprint_id: str) -> dict[str, Any]:
     job = result.job
     return {
@@ -270,7 +260,9 @@ def _result_row(result: Result, fingerprint_id: str) -> dict[str, Any]:
         "side": job.position and job.position.side,
         "side_build": job.position and job.position.build,
         "document": {
-            "job": _job_document(job),
+            "job": job.model_dump(
+                mode="json"
+            ),  # whole, so that it means the same after a default has changed
             # Here every default is "unknown" or "none", so leaving it out loses nothing.
             **result.model_dump(mode="json", include={"runs", "facts"}, exclude_defaults=True),
         },

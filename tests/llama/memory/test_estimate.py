@@ -15,10 +15,11 @@ from gpubench_ops.llama.logs.buffers import buffer_lines, is_host
 from gpubench_ops.llama.memory.fit import will_it_fit
 from gpubench_ops.llama.memory.flags import asked_run
 from gpubench_ops.llama.memory.host_side import prompt_cache_mib
-from gpubench_ops.llama.memory.layout import memory_layout
+from gpubench_ops.llama.memory.layout import MemoryLayout, memory_layout
 from gpubench_ops.llama.memory.scratch import scratch
 from gpubench_ops.llama.memory.sizes import MIB, RunShape, exact_mib, layers_on
 from gpubench_ops.llama.settings import parse_setting
+from gpubench_ops.records.earlier_releases import upgraded
 from tests.llama.gguf_models import write_gguf
 from tests.llama.memory.test_layout import logged_model
 from tests.llama.memory.test_server import QWEN_9B, SMALL
@@ -91,7 +92,12 @@ def test_without_flash_attention_every_layer_has_the_widest_values():
 
 
 def test_a_layout_that_an_earlier_release_stored_cannot_size_attention_scores():
-    stored = layout_of("llama", SMALL).replace(graph=None, activation_bytes=90000, hidden_bytes=9000)
+    then = layout_of("llama", SMALL).model_dump(exclude={"graph"}) | {
+        "activation_bytes": 90000,
+        "hidden_bytes": 9000,
+    }
+    stored = MemoryLayout(**upgraded({"job": {}, "facts": {"memory_layout": then}})["facts"]["memory_layout"])
+    assert (stored.graph.widest, stored.graph.vocabulary) == (2250, 22500)
     assert [will_it_fit(stored, served(flags)).lower_bound for flags in ("", "fa=off")] == [False, True]
 
 

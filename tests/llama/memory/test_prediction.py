@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from gpubench_ops.errors import InputError
 from gpubench_ops.llama.memory.calibration import Calibration, Peak
 from gpubench_ops.llama.memory.fit import will_it_fit
+from gpubench_ops.llama.memory.graph import Graph
 from gpubench_ops.llama.memory.layout import CacheShape, MemoryLayout
 from gpubench_ops.llama.memory.prediction import predict
 from gpubench_ops.llama.memory.sizes import MIB, RunShape, exact_mib
@@ -22,7 +23,7 @@ LAYOUT = MemoryLayout(
     gpu_weight_bytes=952 * MIB,
     caches=((CacheShape(heads=2, key_size=256, value_size=256), 6),),
     state_bytes=19 * MIB,
-    activation_bytes=94208,
+    graph=Graph(widest=23552, vocabulary=23552),
 )
 SWEEP = [
     *(RunShape(context) for context in (2048, 4096, 8192, 16384, 32768, 65536)),

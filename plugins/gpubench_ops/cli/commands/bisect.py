@@ -73,11 +73,7 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
             overrides_of(arguments, context.config),
         )
     culprits = [one.culprit.commit for one in found if one.culprit]
-    document = {
-        "culprit": next(iter(culprits), None),
-        "culprits": culprits,
-        **found[0].model_dump(mode="json"),
-    }
+    document = {"culprits": culprits, "searches": [one.model_dump(mode="json") for one in found]}
     lines = [f"{'Found' if one.culprit else 'Not narrowed to one:'} {bisection_line(one)}" for one in found]
     context.show(document, "\n".join(lines))
     return FINE if culprits else FOUND_A_PROBLEM

@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session, aliased
 from gpubench_ops.night.spool import spool_folder
 from gpubench_ops.records import Job, Measurement, Purpose, Record, Result, Status, utc_now
 from gpubench_ops.records.commits import SHORTEST_COMMIT, same_commit
+from gpubench_ops.records.earlier_releases import from_file
 from gpubench_ops.runner.attempt import RESULT_FILE, without_secrets
 from gpubench_ops.runner.registry import all_suites
 from gpubench_ops.warehouse.results import StoredResult, read_results
@@ -107,7 +108,7 @@ def spooled_results() -> list[StoredResult]:
     found = []
     for path in spool_folder().glob(f"*/{RESULT_FILE}"):
         with suppress(OSError, ValidationError):
-            found.append(StoredResult(Result.model_validate_json(path.read_bytes()), {}))
+            found.append(StoredResult(from_file(Result, path.read_bytes()), {}))
     return found
 
 

@@ -37,15 +37,7 @@ class MemoryLayout(Record):
     state_bytes: int  # for each sequence
     layers: tuple[Layer, ...] = ()  # a sweep of release 0.1.0 has none
     mtp_layers: tuple[Layer, ...] = ()  # for multi-token prediction: they come last, and load only to draft
-    graph: Graph | None = None
-    # What earlier releases stored in place of the graph, for each token of a ubatch: with the logits, and without.
-    activation_bytes: int = 0
-    hidden_bytes: int | None = None
-
-    @property
-    def widths(self) -> Graph:
-        widest = (self.hidden_bytes or self.activation_bytes) // 4
-        return self.graph or Graph(widest=widest, vocabulary=self.activation_bytes // 4)
+    graph: Graph
 
     def is_same_model(self, other: "MemoryLayout") -> bool:
         """Tells whether two layouts take the same memory. A renamed copy does, and another quantization does not."""

@@ -89,9 +89,9 @@ def _not_modelled(layout: MemoryLayout, run: RunShape) -> list[str]:
     reasons = []
     if layout.architecture in GRAPH_UNKNOWN:
         reasons.append(f"the compute buffer of {layout.architecture} depends on the build and the backend")
-        if unfused := 4 * run.tokens_at_once * run.cells * layout.widths.indexer_scores / MIB:
+        if unfused := 4 * run.tokens_at_once * run.cells * layout.graph.indexer_scores / MIB:
             reasons[0] += f": where its indexer is not fused, that alone takes about {unfused:,.0f} MiB more"
-    if layout.graph is None and (run.split or not run.flash_attention):
+    if not layout.graph.width and (run.split or not run.flash_attention):
         reasons.append("this sweep is too old to know the model's widths")
     if run.other_flags:
         reasons.append(

@@ -66,7 +66,7 @@ class Scratch:
 
 def scratch(layout: MemoryLayout, run: RunShape, gpu: int = 0, *, older: bool = False) -> Scratch:
     """With `older`, it is for a build before 9460, which has f32 masks and reserves a whole ubatch's logits."""
-    graph, tokens, caches = layout.widths, run.tokens_at_once, [cache for cache, _ in layout.caches]
+    graph, tokens, caches = layout.graph, run.tokens_at_once, [cache for cache, _ in layout.caches]
     there = layers_on(layout, run, gpu) if run.split else None
     if there == [] and run.offload == Offload():
         return Scratch()

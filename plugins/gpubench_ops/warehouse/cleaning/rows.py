@@ -2,21 +2,20 @@
 
 import gzip
 import logging
-from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
-from sqlalchemy import JSON, ColumnElement, Connection, MetaData, RowMapping, Table, Text, select, tuple_
+from sqlalchemy import JSON, Connection, RowMapping, Text, select
 
 from gpubench_ops.host.privacy.mask import Mask
 from gpubench_ops.records import Status, content_id
 from gpubench_ops.runner.concealing import Document
 from gpubench_ops.warehouse.cleaning.known_secrets import KnownSecrets
 from gpubench_ops.warehouse.connection import Warehouse
+from gpubench_ops.warehouse.rewriting import Rewriter
 
 log = logging.getLogger(__name__)
 
-_ROWS_AT_ONCE = 200
 # The tables that repeat jobs, fingerprints' fields or programs' output, besides those of the results themselves.
 _TELLING = (
     *("planned_jobs", "backfill_dates", "alerts", "alert_members", "acceptances", "watches", "steps"),
@@ -60,75 +59,56 @@ def drop_old_rows(warehouse: Warehouse) -> None:
             )
 
 
-class _Cleaner:
+class _Cleaner(Rewriter):
     def __init__(self, connection: Connection, secrets: KnownSecrets) -> None:
-        self._connection, self._secrets = connection, secrets
-        reflected = MetaData()
-        reflected.reflect(connection)
-        self._tables = reflected.tables
-
-    def _rows(self, table: Table, *conditions: ColumnElement[bool]) -> Iterator[RowMapping]:
-        """Reads a page at a time, so that rows can be changed meanwhile."""
-        keys = list(table.primary_key)
-        query = first = select(table).where(*conditions).order_by(*keys).limit(_ROWS_AT_ONCE)
-        while rows := self._connection.execute(query).mappings().all():
-            yield from rows
-            if len(rows) < _ROWS_AT_ONCE:
-                return
-            query = first.where(tuple_(*keys) > tuple(rows[-1][key.name] for key in keys))
-
-    def _update(self, table: Table, row: RowMapping, values: Document) -> None:
-        if changed := {name: value for name, value in values.items() if value != row[name]}:
-            its_own = (key == row[key.name] for key in table.primary_key)
-            self._connection.execute(table.update().where(*its_own).values(changed))
+        super().__init__(connection)
+        self._secrets = secrets
 
     def clean_results(self) -> None:
-        results, measurements, logs = (self._tables[name] for name in ("results", "measurements", "logs"))
-        fingerprints = {row["id"]: row for row in self._rows(self._tables["fingerprints"])}
+        results, measurements, logs = (self.tables[name] for name in ("results", "measurements", "logs"))
+        fingerprints = {row["id"]: row for row in self.rows(self.tables["fingerprints"])}
         fields = {id_: row["fields"] for id_, row in fingerprints.items()}
-        for row in self._rows(results, results.c.purpose != "imported"):
+        for row in self.rows(results, results.c.purpose != "imported"):
             concealer, mask = self._secrets.of(row["document"]["job"])
             id_ = row["fingerprint_id"]
             fields[id_] = self._secrets.fingerprint(concealer, fields[id_])
             document = concealer.result(row["document"], mask)
-            self._update(
-                results, row, {"document": document, "detail": row["detail"] and mask(row["detail"])}
-            )
+            self.update(results, row, {"document": document, "detail": row["detail"] and mask(row["detail"])})
             if not mask:
                 continue
             failed = measurements.c.result_id == row["id"], measurements.c.reason.is_not(None)
-            for one in self._rows(measurements, *failed):
-                self._update(measurements, one, {"reason": mask(one["reason"])})
-            for one in self._rows(logs, logs.c.result_id == row["id"]):
+            for one in self.rows(measurements, *failed):
+                self.update(measurements, one, {"reason": mask(one["reason"])})
+            for one in self.rows(logs, logs.c.result_id == row["id"]):
                 text = gzip.decompress(one["gzipped"])
                 if (masked := mask.over_bytes(text)) != text:
-                    self._update(logs, one, {"gzipped": gzip.compress(masked, 6)})
+                    self.update(logs, one, {"gzipped": gzip.compress(masked, 6)})
         for id_, row in fingerprints.items():
             if fields[id_] != row["fields"]:
                 self._replace_fingerprint(row, fields[id_])
 
     def _replace_fingerprint(self, old: RowMapping, fields: Document) -> None:
         """Its id is a plain hash of its fields, against which guesses could be tried."""
-        table, id_ = self._tables["fingerprints"], content_id(fields)
-        if not self._connection.scalar(select(table.c.id).where(table.c.id == id_)):
-            self._connection.execute(table.insert().values({**old, "id": id_, "fields": fields}))
+        table, id_ = self.tables["fingerprints"], content_id(fields)
+        if not self.connection.scalar(select(table.c.id).where(table.c.id == id_)):
+            self.connection.execute(table.insert().values({**old, "id": id_, "fields": fields}))
         for key in (
-            key for other in self._tables.values() for key in other.foreign_keys if key.references(table)
+            key for other in self.tables.values() for key in other.foreign_keys if key.references(table)
         ):
-            self._connection.execute(
+            self.connection.execute(
                 key.parent.table.update().where(key.parent == old["id"]).values({key.parent: id_})
             )
-        self._connection.execute(table.delete().where(table.c.id == old["id"]))
+        self.connection.execute(table.delete().where(table.c.id == old["id"]))
 
     def clean_the_rest(self) -> None:
         mask = self._secrets.mask()
-        for table in (self._tables[name] for name in _TELLING if name in self._tables):
+        for table in (self.tables[name] for name in _TELLING if name in self.tables):
             columns = [column.name for column in table.c if isinstance(column.type, JSON | Text)]
-            for row in self._rows(table):
+            for row in self.rows(table):
                 values = {name: self._cleaned(row[name], {name}, mask) for name in columns}
                 if table.name == "alerts" and values["changed"] != row["changed"]:
                     values["signature"] = self._signature(row, values["changed"])
-                self._update(table, row, values)
+                self.update(table, row, values)
 
     def _cleaned(self, value: Any, keys: set[str], mask: Mask) -> Any:
         """`keys` are the column and the keys that lead to the value."""
@@ -144,8 +124,8 @@ class _Cleaner:
 
     def _signature(self, alert: RowMapping, changed: Document) -> str:
         """Returns the hash of its cause's new values, so that the next verdict finds this alert and opens no other."""
-        members = self._tables["alert_members"]
-        hosts = {member["host"] for member in self._rows(members, members.c.alert_id == alert["id"])}
+        members = self.tables["alert_members"]
+        hosts = {member["host"] for member in self.rows(members, members.c.alert_id == alert["id"])}
 
         def signature(fields: Document, status: Status | None, host: str) -> str:
             new = {name: values[1] for name, values in fields.items() if name != "build"}

@@ -32,17 +32,16 @@ class Question(BaseModel):
     server: bool = False
     preset: str = ""
     budget_gb: float | None = None  # as a card is sold: 1,024 MiB each
-    budget_mib: float | None = None  # in the links of release 0.1.0
     page: PageNumber = 1
 
-    @field_validator("budget_mib", "budget_gb", "parallel", mode="before")
+    @field_validator("budget_gb", "parallel", mode="before")
     @classmethod
     def _blank_is_none(cls, typed: object) -> object:
         return None if typed == "" else typed
 
     @property
     def budget(self) -> float | None:
-        return self.budget_mib if self.budget_gb is None else 1024 * self.budget_gb
+        return None if self.budget_gb is None else 1024 * self.budget_gb
 
 
 def _answer(

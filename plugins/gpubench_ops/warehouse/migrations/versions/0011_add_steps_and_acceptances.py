@@ -22,6 +22,7 @@ def upgrade() -> None:
         for member in own:
             _carry_member(connection, tables, alert, member)
         _carry_told(connection, tables, alert, list(own))
+    _drop_checked_members(connection, tables.tables["bisections"])
     _drop_what_is_carried()
 
 
@@ -224,6 +225,13 @@ def _carry_told(connection: sa.Connection, tables: sa.MetaData, alert: _Row, mem
         **({"gains_until": latest.isoformat()} if latest else {}),
     }
     connection.execute(alerts.update().where(alerts.c.id == alert.id).values(told=values))
+
+
+def _drop_checked_members(connection: sa.Connection, bisections: sa.Table) -> None:
+    """Each of them has been `verified` since revision 0009."""
+    for row in connection.execute(sa.select(bisections)).all():
+        document = {key: value for key, value in row.document.items() if key != "checked_members"}
+        connection.execute(bisections.update().where(bisections.c.id == row.id).values(document=document))
 
 
 def _drop_what_is_carried() -> None:

@@ -1,11 +1,24 @@
-"""Reads the jobs that release 0.1.0 stored. It left out what had its default, so those are frozen here.
+"""Brings the documents of releases 0.1.0 and 0.2.0 into today's form.
 
-An imported job is still stored in that form. Never edit a value:
-it says what an old job meant, whatever the default is today.
+A warehouse's are rewritten once, by its upgrade. A file may turn up at any time, so `from_file` reads those.
+Release 0.1.0 left out of a job what had its default, as did the imports of 0.2.0. Never edit a value here: it says
+what an old document meant, whatever the default is today.
 """
 
+import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import cache
+from pathlib import PurePath
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BeforeValidator, TypeAdapter
+
+from gpubench_ops.records.base import Record
+
+Kind = TypeVar("Kind", bound=Record)
+
+_TASKS = ("build", "before", "refresh", "after", "host")  # these were suites in 0.1.0
+_BACKENDS = "vulkan rocm cuda cpu metal mtl sycl musa cann opencl kompute webgpu openai-api"
 
 # The defaults at each path in a job, parents first. `*` stands for every item of a list or a mapping.
 Defaults = Mapping[str, dict[str, Any]]
@@ -68,8 +81,48 @@ _SUITES: dict[str, Defaults] = {
 }
 
 
-def whole_job(stored: dict[str, Any]) -> Any:
-    """Returns the job's JSON document with all that the release left out filled in."""
+def from_file(kind: type[Kind], text: str | bytes) -> Kind:
+    """Reads a result, a job or a plan that any release may have written. Raises ValidationError."""
+    read: Kind = _reader(kind).validate_json(text)
+    return read
+
+
+@cache
+def _reader(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(Annotated[kind, BeforeValidator(upgraded)])
+
+
+def upgraded(document: Any) -> Any:
+    """Returns a JSON document with every job and result in it upgraded. Today's come back as they are."""
+    if isinstance(document, list):
+        return list(map(upgraded, document))
+    if not isinstance(document, dict):
+        return document
+    if {"host", "night", "environment", "purpose"} <= document.keys():
+        return document if "task" in document else _whole_job(document)
+    if isinstance(document.get("facts"), dict) and "job" in document:
+        return document | {"job": upgraded(document["job"]), "facts": _facts(document)}
+    return {key: upgraded(value) for key, value in document.items()}
+
+
+def _facts(result: dict[str, Any]) -> dict[str, Any]:
+    facts = dict(result["facts"])
+    if isinstance(layout := facts.get("memory_layout"), dict) and "activation_bytes" in layout:
+        # Bytes for each token of a ubatch, with the logits and without.
+        layout = dict(layout)
+        logits, hidden = layout.pop("activation_bytes"), layout.pop("hidden_bytes", None)
+        facts["memory_layout"] = layout | {
+            "graph": {"widest": (hidden or logits) // 4, "vocabulary": logits // 4}
+        }
+    if "imported_from" in facts and "named_by_backend" not in facts and result.get("runs"):
+        # A log's environment was a part of its file's name, or else its backend.
+        environment, name = result["job"]["environment"]["name"], PurePath(facts["imported_from"]).name
+        if environment in _BACKENDS.split():
+            facts["named_by_backend"] = "__" not in name or environment not in re.split(r"__|[. ]", name)
+    return facts
+
+
+def _whole_job(stored: dict[str, Any]) -> Any:
     tables = list(_JOB.items())
     # An import ran with no settings of ours.
     if stored.get("purpose") != "imported" and (own := _SUITES.get(str(stored.get("suite")))):
@@ -77,7 +130,7 @@ def whole_job(stored: dict[str, Any]) -> Any:
     job: Any = stored
     for path, defaults in tables:
         job = _filled(job, path.split(), defaults)
-    return job
+    return job | ({"task": job["suite"], "suite": ""} if job.get("suite") in _TASKS else {"task": "measure"})
 
 
 def _filled(value: Any, path: Sequence[str], defaults: dict[str, Any]) -> Any:

@@ -13,7 +13,7 @@ def row_of(warehouse, **options):
 
 def whole_row(warehouse, **options):
     with warehouse.reading() as session:
-        (contest,) = read_contests(session)
+        (contest,) = read_contests(session).ranked
         return read_matrix(session, contest, contest.models, metric_of, **options).rows["qwen"]
 
 
@@ -100,12 +100,12 @@ def test_depths_sort_as_numbers(warehouse):
         for model in range(count):
             add(warehouse, [1], point=TOKENS_PER_S.at(test), model=str(model))
     with warehouse.reading() as session:
-        assert [contest.test for contest in read_contests(session)] == tests
+        assert [contest.test for contest in read_contests(session).ranked] == tests
 
 
 def test_a_guess_is_never_ranked(warehouse):
     for environment, model, value in (("unknown", "qwen", 900), ("radv", "qwen", 1), ("radv", "unknown", 5)):
         add(warehouse, [value], environment=environment, model=model, purpose=Purpose.IMPORTED)
     with warehouse.reading() as session:
-        (contest,) = read_contests(session)
+        (contest,) = read_contests(session).ranked
     assert [(series.environment, series.model) for series in contest.series] == [("radv", "qwen")]

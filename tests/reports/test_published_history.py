@@ -50,7 +50,7 @@ def test_each_row_follows_from_its_own_latest_shared_nights(session, shared_data
 
 
 def test_every_model_is_ranked_and_months_of_gains_blur_no_ranking(session):
-    usual = [contest for contest in read_contests(session) if contest.test in ("pp512", "tg128")]
+    usual = [contest for contest in read_contests(session).ranked if contest.test in ("pp512", "tg128")]
     matrices = {one.test: read_matrix(session, one, one.models, metric_of) for one in usual}
     generation = matrices["tg128"].rows
     assert len(generation) == 48

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from gpubench_ops.analysis.verdict.limits import limit_missed
 from gpubench_ops.config.alert_settings import Budget
 from gpubench_ops.records import Job, Measurement, Point
 from gpubench_ops.records.patterns import matches
@@ -36,12 +37,9 @@ def covers(budget: Budget, environment: Sequence[str], model: str, point: Point)
     )
 
 
-def _limit_missed(budget: Budget, value: float) -> str | None:
-    if budget.at_most is not None and value > budget.at_most:
-        return f"at most {budget.at_most:,.6g}"
-    if budget.at_least is not None and value < budget.at_least:
-        return f"at least {budget.at_least:,.6g}"
-    return None
+def _missed_in_words(budget: Budget, value: float) -> str | None:
+    limit = limit_missed(value, [(budget.at_least, budget.at_most)])
+    return None if limit is None else f"at {'most' if value > limit else 'least'} {limit:,.6g}"
 
 
 def _line(where: str, point: Point, value: float, limit: str | None) -> str:
@@ -80,7 +78,7 @@ class _Case:
                 yield _line(self.job.label, point, _median(over), over[-1].reason)
         for budget in budgets:
             for point in (point for point in self._covered(budget) if point in self.valid):
-                if limit := _limit_missed(budget, value := _median(self.valid[point])):
+                if limit := _missed_in_words(budget, value := _median(self.valid[point])):
                     yield _line(self.job.label, point, value, limit)
 
     def unchecked(self, budgets: Sequence[Budget]) -> Iterator[str]:
@@ -120,6 +118,6 @@ def first_misses(session: Session, budgets: Sequence[Budget]) -> list[str]:
                 _line(f"{one.host} / {one.environment_label} / {one.model}", point, value, limit)
                 for budget in budgets
                 if covers(budget, (one.environment, one.environment_label), one.model, point)
-                and (limit := _limit_missed(budget, value))
+                and (limit := _missed_in_words(budget, value))
             ]
     return lines

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from datetime import date, timedelta
+from datetime import date
 from typing import Any, NamedTuple
 
 from sqlalchemy import Select, exists, func, or_, select
@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session, aliased
 
 from gpubench_ops.alerts.lifecycle import ACCEPTED, MUTED, STALE, WITHDRAWN
 from gpubench_ops.records import WATCHED_PURPOSES
+from gpubench_ops.records.history import LONGEST_TURN
 from gpubench_ops.warehouse.catalogue import is_excluded
 from gpubench_ops.warehouse.nights import IS_WATCHED, night_before
 from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember, Watch
@@ -17,7 +18,6 @@ from gpubench_ops.warehouse.tables.facts import TriageStep
 from gpubench_ops.warehouse.tables.results import ResultRow
 
 NOT_ANALYSED = "the results have not been analysed yet"
-_LONGEST_TURN = timedelta(days=21)  # a case that has not run for longer is no longer measured
 
 
 def phrases(counts: Iterable[tuple[int, str, str]]) -> list[str]:
@@ -56,7 +56,7 @@ def _latest_excluded(session: Session) -> int:
     )
     triaged = select(ResultRow.case).distinct().where(ResultRow.id.in_(select(TriageStep.result_id)))
     query = triaged.where(IS_WATCHED, is_excluded(ResultRow), ~is_superseded)
-    return _count(session, query.where(ResultRow.night >= night - _LONGEST_TURN)) if night else 0
+    return _count(session, query.where(ResultRow.night >= night - LONGEST_TURN)) if night else 0
 
 
 def _is_being_analysed(session: Session) -> bool:

@@ -19,7 +19,7 @@ from gpubench_ops.analysis.verdict.evidence import Evidence
 from gpubench_ops.analysis.verdict.limits import Limits
 from gpubench_ops.config.alert_settings import AlertSettings
 from gpubench_ops.records import Purpose, utc_now
-from gpubench_ops.records.history import Night
+from gpubench_ops.records.history import LONGEST_TURN, Night
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.evidence import (
     EVIDENCE_PURPOSES,
@@ -32,8 +32,8 @@ from gpubench_ops.warehouse.results import point_of
 from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember, Watch
 from gpubench_ops.warehouse.tables.results import MeasurementRow, ResultRow, Series
 
-# A series is no longer measured once it has missed three turns. Cases that take turns wait up to 18 nights.
-_STALE_TURNS, _STALE_SOONEST, _STALE_LATEST = 3, timedelta(days=21), timedelta(days=60)
+# A series is no longer measured once it has missed three turns.
+_STALE_TURNS, _STALE_LATEST = 3, timedelta(days=60)
 _SERIES_AT_A_TIME = 200
 
 # An investigation judges after every step, and building a statement costs more than running it.
@@ -190,7 +190,7 @@ def _examine(
 def _is_retired(nights: Sequence[Night], newest: date) -> bool:
     patience = _STALE_LATEST
     if len(nights) > 1 and nights[-1].purpose != Purpose.IMPORTED:
-        patience = min(max(_STALE_TURNS * (nights[-1].night - nights[-2].night), _STALE_SOONEST), patience)
+        patience = min(max(_STALE_TURNS * (nights[-1].night - nights[-2].night), LONGEST_TURN), patience)
     return newest - nights[-1].night > patience
 
 

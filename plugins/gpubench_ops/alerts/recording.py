@@ -7,6 +7,7 @@ from sqlalchemy.orm import Session
 
 from gpubench_ops.alerts.announcing import told_of
 from gpubench_ops.alerts.lifecycle import STALE, WITHDRAWN, Span, alert_of, began_within, open_alert, span_of
+from gpubench_ops.analysis.attribution import cause_signature
 from gpubench_ops.analysis.verdict import Verdict
 from gpubench_ops.analysis.verdict.commits import IMPROVEMENT_SHOWN
 from gpubench_ops.analysis.verdict.findings import Finding
@@ -17,19 +18,13 @@ from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember, BisectionRo
 from gpubench_ops.warehouse.tables.facts import TriageStep
 from gpubench_ops.warehouse.tables.results import Series
 
-_NAMES_THE_CAUSE = {"driver": {"driver"}, "environment": {"image"}}
-
 
 def _signature(finding: Finding, host: str) -> str:
-    """Series are measured on different nights, so their old values may differ while the cause is the same."""
     status = way_of_failing(finding.status)
     if finding.cause == "code":
         is_narrowed = finding.bisection and finding.bisection.conclusion
         return content_id(finding.kind, status, "code", finding.changed["build"][1] if is_narrowed else None)
-    new = {name: values[1] for name, values in finding.changed.items() if name != "build"}
-    telling = _NAMES_THE_CAUSE.get(finding.cause, set()) & new.keys()
-    cause = {name: new[name] for name in telling or new}
-    return content_id(finding.kind, status, finding.cause, cause, None if finding.cause == "driver" else host)
+    return cause_signature(finding.kind, status, finding.cause, finding.changed, host)
 
 
 def _span(finding: Finding) -> Span:

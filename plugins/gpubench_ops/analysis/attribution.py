@@ -1,8 +1,9 @@
 """Names the cause of a change, from the fingerprint fields that differ."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
+from gpubench_ops.records import content_id
 from gpubench_ops.records.commits import same_commit
 from gpubench_ops.records.hidden import may_be_equal
 
@@ -40,6 +41,7 @@ _FIELDS: dict[Cause, tuple[str, ...]] = {
 _CAUSE_OF_FIELD = {name: cause for cause, names in _FIELDS.items() for name in names}
 # When the key changed, changes in these fields are its effects and not rival causes.
 _SIDE_EFFECTS = {"driver": {"gpu_name", "capabilities", "integer_dot", "libraries"}, "image": {"build"}}
+_NAMES_THE_CAUSE = {"driver": {"driver"}, "environment": {"image"}}
 
 
 def is_known_field(name: str) -> bool:
@@ -82,3 +84,13 @@ def cause_of(changed: Iterable[str], *, code_cleared: bool = False) -> Cause:
         fields.discard("build")
     causes = {_CAUSE_OF_FIELD.get(name, "unknown") for name in fields}
     return causes.pop() if len(causes) == 1 else "unknown"
+
+
+def cause_signature(
+    kind: str, status: str | None, cause: str, changed: Mapping[str, Sequence[str]], host: str
+) -> str:
+    """Names a cause other than the code by its new values. Series take turns, so their old ones may differ."""
+    new = {name: values[1] for name, values in changed.items() if name != "build"}
+    telling = _NAMES_THE_CAUSE.get(cause, set()) & new.keys()
+    named = {name: new[name] for name in telling or new}
+    return content_id(kind, status, cause, named, None if cause == "driver" else host)

@@ -12,11 +12,10 @@ import numpy as np
 from gpubench_ops.analysis.scale import RESOLUTION, Scale
 from gpubench_ops.records import Metric
 from gpubench_ops.records.change import Observation
+from gpubench_ops.records.history import LONGEST_TURN
 
 # The noise assumed until a series has shown its own: that of a quiet GPU.
 PRIOR_NOISE = 0.01
-# Cases that take turns wait up to 19 nights (docs/figures.md). Over a longer gap, a difference is mostly gains.
-_LONGEST_GAP_DAYS = 21
 # With fewer differences of its own, a series' noise is made up to this many with the prior's.
 _ENOUGH_DIFFERENCES = 10
 # Only the latest differences say how noisy a series is.
@@ -49,7 +48,8 @@ def night_noise(history: Sequence[Observation], metric: Metric, prior: float = P
     valued = list(islice(newest, NOISE_NIGHTS))[::-1]
     raw = np.array([one.value for one in valued], dtype=np.float64)
     gaps = [(b.night - a.night).days for a, b in pairwise(valued) if a.night and b.night]
-    moves = np.abs(np.diff(Scale.of(raw).forward(raw)))[np.array(gaps) <= _LONGEST_GAP_DAYS] / math.sqrt(2)
+    # Over a longer gap, a difference is mostly gains.
+    moves = np.abs(np.diff(Scale.of(raw).forward(raw)))[np.array(gaps) <= LONGEST_TURN.days] / math.sqrt(2)
     sizes: list[float] = np.sort(moves).tolist()
     prior = 0.0 if metric.repeats_exactly else prior
     # The prior has two votes, so that a young series' only difference is not taken for noise when it is a step.

@@ -7,6 +7,8 @@ from gpubench_ops.records.base import utc_now
 from gpubench_ops.records.change import Change, Observation
 from gpubench_ops.records.status import Purpose, Status
 
+# Cases that take turns wait up to 19 nights (docs/figures.md). After a longer gap, one was not being measured.
+LONGEST_TURN = timedelta(days=21)
 _OK = Status.OK.value  # an enum's members are slow to look up
 
 

@@ -20,6 +20,10 @@ def point_label(test: str, params: Mapping[str, object]) -> str:
     return f"{test} {params_label(params)}" if params else test
 
 
+# A measurement has both marks if it is outside a budget that the user set.
+BUDGET_MISSED = frozenset({"over_budget", "budget_configured"})
+
+
 class Measurement(Record):
     """One point's outcome. Without a value it has a reason, and its status says whether that is a failure."""
 
@@ -43,8 +47,8 @@ class Measurement(Record):
 
     @property
     def misses_a_budget(self) -> bool:
-        """Whether it is outside a budget that the user set in its suite. A default budget asserts nothing."""
-        return {"over_budget", "budget_configured"} <= set(self.marks)
+        """A default budget asserts nothing."""
+        return BUDGET_MISSED.issubset(self.marks)
 
     @property
     def point(self) -> "Point":

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from functools import cached_property
 from operator import itemgetter
+from typing import NamedTuple
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -183,8 +184,12 @@ def _follow_joined_imports(session: Session, groups: dict[_ContestKey, list[Seri
             groups[key] += heads
 
 
-def read_contests(session: Session) -> list[Contest]:
-    """Returns the contests, the usual speed tests first. No series whose model or environment is a guess is in one."""
+class Contests(NamedTuple):
+    ranked: list[Contest]  # the usual speed tests first
+    guessed: int  # the series that are in none, since their model or environment is a guess
+
+
+def read_contests(session: Session) -> Contests:
     guessed = guessed_series(session)
     found = [(series, night) for series, night in watched_series(session) if series.id not in guessed]
     last_nights = {series.id: night for series, night in found}
@@ -201,7 +206,8 @@ def read_contests(session: Session) -> list[Contest]:
         usual = (contest.metric != TOKENS_PER_S.name, -current * is_usual)
         return -last.toordinal(), contest.place, *usual, contest.metric, natural(contest.test)
 
-    return sorted((Contest(tuple(members), last_nights) for members in groups.values()), key=prominence)
+    contests = (Contest(tuple(members), last_nights) for members in groups.values())
+    return Contests(sorted(contests, key=prominence), len(guessed))
 
 
 def read_matrix(

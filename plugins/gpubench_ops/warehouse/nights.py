@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session
 
 from gpubench_ops.records import TOKENS_PER_S, WATCHED_PURPOSES, Job, Point, Purpose, Status
 from gpubench_ops.records.history import latest_possible_night
+from gpubench_ops.records.measurement import BUDGET_MISSED
 from gpubench_ops.warehouse.tables.results import MeasurementRow, PlannedJob, ResultRow, Series
 
 IS_WATCHED = ResultRow.purpose.in_([purpose.value for purpose in WATCHED_PURPOSES])
@@ -166,9 +167,7 @@ def read_speeds(session: Session, result_ids: Sequence[str]) -> dict[str, dict[P
 
 
 def _over_budget(session: Session, night: date) -> set[str]:
-    """Returns the night's results that miss a budget that the user set: see Measurement.misses_a_budget."""
+    """Returns the night's results that miss a budget that the user set."""
     marks = cast(MeasurementRow.marks, Text)
     query = select(ResultRow.id).join(MeasurementRow).where(ResultRow.night == night, IS_VALID)
-    return set(
-        session.scalars(query.where(marks.contains("over_budget"), marks.contains("budget_configured")))
-    )
+    return set(session.scalars(query.where(*map(marks.contains, sorted(BUDGET_MISSED)))))

@@ -21,7 +21,6 @@ from gpubench_ops.reports.links import dashboard_link
 from gpubench_ops.reports.matrix import Contest, Matrix, natural, read_contests, read_matrix
 from gpubench_ops.warehouse.catalogue import read_fingerprints
 from gpubench_ops.warehouse.export import spreadsheet_text
-from gpubench_ops.warehouse.guesses import guessed_series
 from gpubench_ops.warehouse.history import read_histories
 from gpubench_ops.warehouse.joining import UNKNOWN
 from gpubench_ops.warehouse.tables.results import Series
@@ -85,7 +84,8 @@ class _Site:
     def __init__(self, session: Session, settings: AlertSettings, site: SiteConfig, private: bool) -> None:
         self.session, self.settings, self.site, self.private = session, settings, site, private
         self.names = Names() if private else PublicNames(session, site)
-        self.matrices = [m for m in map(self._matrix, read_contests(session)) if m.rows]
+        contests, self.guessed = read_contests(session)
+        self.matrices = [m for m in map(self._matrix, contests) if m.rows]
         models = sorted({model for matrix in self.matrices for model in matrix.rows}, key=natural)
         self.pages = {model: _MODEL_PAGES.replace("*", content_id(model)[:12]) for model in models}
         self.common: dict[str, Any] = {
@@ -112,7 +112,7 @@ class _Site:
                 **self.common,
                 matrices=self.matrices,
                 has_sizes=any(row.size_gib for matrix in self.matrices for row in matrix.rows.values()),
-                guessed=len(guessed_series(self.session)),
+                guessed=self.guessed,
                 script=(STATIC / "site.js").read_text(),
             ),
         )

@@ -37,7 +37,8 @@ def without_source(evidence: Evidence) -> Finding | None:
     return Finding("missing", lacking[0], None, said, status="no source")
 
 
-def _limit_passed(value: float, limits: Limits) -> float | None:
+def limit_missed(value: float, limits: Limits) -> float | None:
+    """Returns the first limit that the value lies beyond."""
     for least, most in limits:
         if most is not None and value > most:
             return most
@@ -49,12 +50,12 @@ def _limit_passed(value: float, limits: Limits) -> float | None:
 def over_budget(timeline: Timeline, limits: Limits) -> Finding | None:
     evidence, points = timeline.evidence, timeline.evidence.points
     over = _streak(
-        points, lambda p: "over_budget" in p.marks or _limit_passed(p.value or 0, limits) is not None
+        points, lambda p: "over_budget" in p.marks or limit_missed(p.value or 0, limits) is not None
     )
     if not over:
         return None
     value, good = over[-1].value or 0, points[: -len(over)]
-    limit = _limit_passed(value, limits)
+    limit = limit_missed(value, limits)
     if limit is None and not good and "budget_configured" not in over[-1].marks:
         return None  # a default budget that was never met
     if limit is not None and len(over) < 2 and evidence.metric.quantity != "memory":

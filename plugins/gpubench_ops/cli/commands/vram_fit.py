@@ -1,19 +1,14 @@
 """gpubench vram fit"""
 
 import argparse
-import math
 from pathlib import Path
 
 from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Command, Context
+from gpubench_ops.cli.number_option import positive_number
 
 
 def _mib(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of MiB above zero, such as 14400")
+    return positive_number(text, "a number of MiB above zero, such as 14400")
 
 
 def _declared(text: str) -> tuple[int, float]:

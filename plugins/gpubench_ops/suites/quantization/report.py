@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gpubench_ops.records import NO_GPU, Measurement
+from gpubench_ops.records.measurement import BUDGET_MISSED
 from gpubench_ops.reports.markdown import cell, number, points_of, table, text
 from gpubench_ops.suites.quantization.suite import BOTH, F32, INT8, QuantizationFacts
 from gpubench_ops.warehouse import Warehouse
@@ -23,7 +24,6 @@ _NAMES = {
     "process_reduction": "reduction in the process's memory",
     "output_error_pct": "output error",
 }
-_BUDGET_MARKS = {"over_budget", "budget_configured"}
 
 
 def report(results: Sequence[StoredResult], warehouse: Warehouse | None, folder: Path) -> str:
@@ -39,7 +39,7 @@ def quantization_report(stored: StoredResult) -> str:
     figures = [
         [
             f"{name}, {units[metric]}",
-            *(cell(stored, points.get((test, metric)), _BUDGET_MARKS) for test in (F32, INT8, BOTH)),
+            *(cell(stored, points.get((test, metric)), BUDGET_MISSED) for test in (F32, INT8, BOTH)),
         ]
         for metric, name in _NAMES.items()
         if metric in units

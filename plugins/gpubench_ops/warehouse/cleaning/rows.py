@@ -7,6 +7,7 @@ from typing import Any
 
 from sqlalchemy import JSON, Connection, RowMapping, Text, select
 
+from gpubench_ops.analysis.attribution import cause_signature
 from gpubench_ops.host.privacy.mask import Mask
 from gpubench_ops.records import Status, content_id
 from gpubench_ops.runner.concealing import Document
@@ -107,7 +108,7 @@ class _Cleaner(Rewriter):
             for row in self.rows(table):
                 values = {name: self._cleaned(row[name], {name}, mask) for name in columns}
                 if table.name == "alerts" and values["changed"] != row["changed"]:
-                    values["signature"] = self._signature(row, values["changed"])
+                    values["signature"] = self._signed_anew(row, values["changed"])
                 self.update(table, row, values)
 
     def _cleaned(self, value: Any, keys: set[str], mask: Mask) -> Any:
@@ -122,19 +123,15 @@ class _Cleaner(Rewriter):
             return self._secrets.fields.get(value, value)
         return mask(value) if isinstance(value, str) and keys & _PROSE else value
 
-    def _signature(self, alert: RowMapping, changed: Document) -> str:
+    def _signed_anew(self, alert: RowMapping, changed: Document) -> str:
         """Returns the hash of its cause's new values, so that the next verdict finds this alert and opens no other."""
         members = self.tables["alert_members"]
         hosts = {member["host"] for member in self.rows(members, members.c.alert_id == alert["id"])}
-
-        def signature(fields: Document, status: Status | None, host: str) -> str:
-            new = {name: values[1] for name, values in fields.items() if name != "build"}
-            return content_id(alert["kind"], status, alert["cause"], new, host)
-
         # One that none of these gives was not made of the fields that were cleaned.
         known = (
-            signature(changed, *rest)
-            for rest in product([None, *Status], hosts)
-            if signature(alert["changed"], *rest) == alert["signature"]
+            cause_signature(alert["kind"], status, alert["cause"], changed, host)
+            for status, host in product([None, *Status], hosts)
+            if cause_signature(alert["kind"], status, alert["cause"], alert["changed"], host)
+            == alert["signature"]
         )
         return next(known, str(alert["signature"]))

@@ -3,7 +3,6 @@
 from fastapi import APIRouter, Response
 
 from gpubench_ops.reports.matrix import read_contests, read_matrix
-from gpubench_ops.warehouse.guesses import guessed_series
 from gpubench_ops.warehouse.paging import page_of
 from gpubench_ops.web.visit import PageNumber, Visiting, Words, found
 from gpubench_ops.web.words import with_words
@@ -18,7 +17,7 @@ def matrix(
     visit: Visiting, test: str = "", q: Words = "", older: bool = False, page: PageNumber = 1
 ) -> Response:
     with visit.warehouse.reading() as session:
-        contests, guessed = read_contests(session), len(guessed_series(session))
+        contests, guessed = read_contests(session)
         if not contests:
             return visit.page("matrix.html", matrix=None, guessed=guessed)
         wanted = next((contest for contest in contests if test in ("", contest.id)), None)

@@ -62,9 +62,7 @@ def lies_between(commit: str, ends: tuple[str, str], evidence: Evidence) -> bool
     if same_commit(commit, ends[1]):
         return True
     for commits in evidence.ranges.values():
-        old, new = (
-            next((i for i, c in enumerate(commits) if same_commit(c.commit, end)), -1) for end in ends
-        )
+        old, new = (next((i for i, c in enumerate(commits) if c.is_at(end)), -1) for end in ends)
         if 0 <= old < new and any(
             same_commit(one.commit, commit) for _, one in brought_in(evidence.ranges, commits[old : new + 1])
         ):

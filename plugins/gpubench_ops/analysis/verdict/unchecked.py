@@ -8,7 +8,7 @@ from gpubench_ops.analysis.joint_fit import BELIEVED, Difference, FittedStep, St
 from gpubench_ops.analysis.noise import Noise, night_noise
 from gpubench_ops.analysis.scale import worse_sign
 from gpubench_ops.analysis.scatter import LARGEST
-from gpubench_ops.analysis.verdict.acceptance import _lies_between as lies_between
+from gpubench_ops.analysis.verdict.acceptance import lies_between as lies_between
 from gpubench_ops.analysis.verdict.moves import PATIENCE, Code, Move
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, USUAL_NOISE, Trial

@@ -34,6 +34,7 @@ class OneSeries:
         self.commits: list[Commit] = []
         self.speeds: dict[str, float | Status] = {}
         self.rewritten: set[str] = set()  # commits that no longer revert cleanly
+        self.culprits: frozenset[tuple[str, str]] = frozenset()  # proven on other series
         self.machine, self.driver, self.processes = 1.0, "1", 0
         self.verdict = Verdict()
         self._speed, self._tonight = 1000.0, 1.0
@@ -120,8 +121,13 @@ class OneSeries:
             self._judge()
         return self.verdict
 
-    def pair_with_parent(self, name):
-        for _ in range(4):
+    def blame_elsewhere(self, name):
+        """Takes a commit as proven on another series, whose search has listed the commits around it."""
+        self.culprits |= {("regression", name)}
+        self._stored["ranges"]["c0", self.commits[-1].build] = list(self.commits)
+
+    def pair_with_parent(self, name, times=4):
+        for _ in range(times):
             self._pair(self._nights[-1].night, Purpose.BISECTION, f"c{int(name[1:]) - 1}", name)
 
     def exclude(self, index):
@@ -133,7 +139,14 @@ class OneSeries:
             own[:] = [one for one in own if (one.night, one.purpose) != (night.night, Purpose.NIGHTLY)]
 
     def evidence(self):
-        return Evidence(TOKENS_PER_S, self._nights, self._fingerprints, runs_old_builds=True, **self._stored)
+        return Evidence(
+            TOKENS_PER_S,
+            self._nights,
+            self._fingerprints,
+            runs_old_builds=True,
+            culprits=self.culprits,
+            **self._stored,
+        )
 
     def _judge(self):
         self.verdict = judge(self.evidence())

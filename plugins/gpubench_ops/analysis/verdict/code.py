@@ -12,6 +12,7 @@ from itertools import pairwise
 from gpubench_ops.analysis.sequential import log_odds
 from gpubench_ops.analysis.verdict.lasting import is_believed
 from gpubench_ops.analysis.verdict.moves import PATIENCE, Code, Move
+from gpubench_ops.analysis.verdict.suspects import move_by_a_suspect, suspects_by_night, untried_suspects
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, UNCHANGED, Trial
 from gpubench_ops.analysis.verdict.unchecked import fitted_moves, is_worth_a_fit
@@ -21,7 +22,7 @@ from gpubench_ops.records.history import Step
 
 
 def read_code(timeline: Timeline) -> Code:
-    code = Code(timeline)
+    code = Code(timeline, suspects_by_night(timeline))
     # The last night on which two builds were paired, by the new one and then the old.
     checks: dict[str, dict[str, int]] = defaultdict(dict)
     for pair in (pair for pair in timeline.evidence.pairs if pair.purpose is not Purpose.BISECTION):
@@ -36,11 +37,14 @@ def read_code(timeline: Timeline) -> Code:
         olds = [old for old, night in checks.get(build or "", {}).items() if night >= index]
         for move in _moves_to(code, index, olds) if olds else ():
             _add(code, move)
+        if own := move_by_a_suspect(code, index):
+            _add(code, own)
         if code.floor < index and control and code.positions[control] >= code.floor:
             code.harmless.append(index)
         if build:
             code.positions[build] = index
     _add_carried(code)
+    code.wanted += untried_suspects(code)
     if code.doubt and (code.doubt.index <= code.floor or code.doubt.index < timeline.last - PATIENCE):
         code.doubt = None
     code.harmless = [index for index in code.harmless if not code.doubt or index < code.doubt.index]

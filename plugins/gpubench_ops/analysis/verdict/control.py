@@ -49,7 +49,7 @@ def open_checks(code: Code, *, mending: bool) -> Answer:
     """Asks for pairs of tonight's build and its control, and of a new control and the baseline, until they tell."""
     timeline, answer = code.timeline, Answer()
     reference, tonight, trials = _reference(code), timeline.builds[-1], timeline.trials
-    answer.requests += [Request("list", *ends) for ends in code.unlisted]
+    answer.requests += code.wanted
     if (doubt := code.doubt) and (doubt.trial.direction > 0 or mending):
         answer.requests += filter(None, [doubt.request])
         answer.suspect = _suspect(code, doubt.index, doubt.trial)

@@ -1,6 +1,7 @@
 """What a series' nights have shown of the code: the builds that are proven to differ, and those that are harmless."""
 
 import statistics
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -50,11 +51,13 @@ class Code:
     """What the nights so far have shown of the code."""
 
     timeline: Timeline
+    # The commits that are proven to slow another series, each with its parent, by the night that they came on.
+    suspects: Mapping[int, Collection[tuple[str, str]]] = field(default_factory=dict)
     moves: list[Move] = field(default_factory=list)
     baseline: str | None = None
     gaps: list[tuple[int, str, str]] = field(default_factory=list)  # from a baseline to the start of a move
     doubt: Doubt | None = None
-    unlisted: list[tuple[str, str]] = field(default_factory=list)  # builds between which there may be a loss
+    wanted: list[Request] = field(default_factory=list)  # to try the commits that slow other series
     harmless: list[int] = field(default_factory=list)  # the nights whose builds teach the scatter
     positions: dict[str, int] = field(default_factory=dict)  # each build's latest night
 

@@ -17,7 +17,7 @@ from gpubench_ops.records.bisection import Bisection, BisectionStep
 # is hasty. Each later one goes over the same pairs again, and asks for more.
 _ROUNDS = ((3, 1), (6, 3), (10, 6))
 LEAST_SHARE = 0.45  # of a small step, that its commit must have
-_ALWAYS_SOUGHT = 0.045  # in the rest of a range, however little is known of the builds' scatter
+ALWAYS_SOUGHT = 0.045  # in the rest of a range, however little is known of the builds' scatter
 
 
 @dataclass(frozen=True)
@@ -226,7 +226,7 @@ class Search:
 
     def _ask_while_open(self, trial: Trial, size: float, bound: float) -> bool:
         """Asks for pairs until the builds are proven to differ, or do not by half of `size`. Says if it asked."""
-        loss = max(trial.sought, abs(size) / 2 if size else min(1.5 * self.floor, _ALWAYS_SOUGHT))
+        loss = max(trial.sought, abs(size) / 2 if size else min(1.5 * self.floor, ALWAYS_SOUGHT))
         if is_open := trial.is_open(loss, 2 * loss if size > 0 else loss, bound):
             self.request = self.request or Request("search", trial.old, trial.new, trial.lacking(loss, bound))
         return is_open

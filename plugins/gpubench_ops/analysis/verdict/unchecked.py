@@ -8,7 +8,7 @@ from gpubench_ops.analysis.joint_fit import BELIEVED, Difference, FittedStep, St
 from gpubench_ops.analysis.noise import Noise, night_noise
 from gpubench_ops.analysis.scale import worse_sign
 from gpubench_ops.analysis.scatter import LARGEST
-from gpubench_ops.analysis.verdict.acceptance import lies_between as lies_between
+from gpubench_ops.analysis.verdict.findings import Request
 from gpubench_ops.analysis.verdict.moves import PATIENCE, Code, Move
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, USUAL_NOISE, Trial
@@ -45,7 +45,7 @@ def fitted_moves(code: Code, index: int) -> Iterator[Move]:
         if not (code.floor < step.first and step.last <= index and abs(step.size) >= rows[0][1].sought):
             continue
         if step.odds < BELIEVED:  # one of its commits may be proven on another series
-            code.unlisted += [ends] * (step.size > 0 and ends not in timeline.evidence.ranges)
+            code.wanted += [Request("list", *ends)] * (step.size > 0 and ends not in timeline.evidence.ranges)
         elif trial := _pooled(code, step, rows, fit.residuals):
             start = code.positions[trial.old] if trial.old != ends[0] else step.first - 1
             yield Move(start, step.onset, step.last, trial)
@@ -89,12 +89,7 @@ def _stretch(code: Code, index: int, rows: list[tuple[Difference, Trial]]) -> St
         tuple((at, timeline.machines[at]) for at in builds),
         upgrades,
         frozenset(at + later for at in upgrades for later in range(FEWEST_PAIRS)),
-        frozenset(
-            at
-            for at in builds
-            for commit in evidence.suspects("regression")
-            if lies_between(commit, (_build(code, at - 1), _build(code, at)), evidence)
-        ),
+        frozenset(code.suspects).intersection(builds),
         Noise(noise.deviation or USUAL_NOISE, noise.degrees_of_freedom),
         night_noise(before, evidence.metric, _YOUNG_NOISE).deviation,
         tuple(code.scatter(index).weights.round(1).tolist()),

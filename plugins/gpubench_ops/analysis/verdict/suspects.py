@@ -1,0 +1,54 @@
+"""Tries a commit that is proven to slow one series on the others, where their own nights could not have shown it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
+
+from gpubench_ops.analysis.verdict.evidence import brought_in
+from gpubench_ops.analysis.verdict.findings import Request
+from gpubench_ops.analysis.verdict.moves import PATIENCE, Code, Move
+from gpubench_ops.analysis.verdict.search import ALWAYS_SOUGHT
+from gpubench_ops.analysis.verdict.timeline import Timeline
+from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, UNCHANGED
+from gpubench_ops.records.history import Step
+
+_BEYOND_SCATTER = 2  # log odds; low, since such a commit is likelier than not to slow this series too
+
+
+def suspects_by_night(timeline: Timeline) -> dict[int, dict[tuple[str, str], None]]:
+    """One that came in a merge is tried as that merge."""
+    evidence, found = timeline.evidence, defaultdict[int, dict[tuple[str, str], None]](dict)
+    if not (suspects := evidence.suspects("regression")):
+        return {}
+    nights = {new: index for index, (old, new) in enumerate(pairwise(timeline.builds), 1) if old != new}
+    for commits in evidence.ranges.values():
+        for at in (at for at, commit in brought_in(evidence.ranges, commits) if commit.commit in suspects):
+            index = next((nights[one.build] for one in commits[at:] if one.build in nights), None)
+            if index and any(one.build == timeline.builds[index - 1] for one in commits[:at]):
+                found[index][commits[at - 1].build, commits[at].build] = None
+    return found
+
+
+def move_by_a_suspect(code: Code, index: int) -> Move | None:
+    timeline = code.timeline
+    for builds in code.suspects.get(index, ()) if index > code.floor else ():
+        trial = timeline.trials.of(*builds)
+        if trial.direction > 0 and trial.size >= code.scatter(index).least_step(_BEYOND_SCATTER):
+            old, new = str(timeline.builds[index - 1]), str(timeline.builds[index])
+            step = Step(old, new, "", timeline.nights[index].night, trial.change)
+            return Move(index - 1, index, index, replace(trial, old=old, new=new, step=step))
+    return None
+
+
+def untried_suspects(code: Code) -> Iterator[Request]:
+    """A series that is too noisy for a proof gets only the few pairs that show it."""
+    timeline = code.timeline
+    for index in (index for index in code.suspects if index > max(code.floor, timeline.last - PATIENCE)):
+        own = timeline.against_control(index)
+        if own and own.differences and own.log_odds(ALWAYS_SOUGHT) <= -UNCHANGED:
+            continue
+        for trial in (timeline.trials.of(*builds, timeline.machine_now) for builds in code.suspects[index]):
+            has_a_chance = len(trial.pairs) < FEWEST_PAIRS or trial.deviation < ALWAYS_SOUGHT
+            if has_a_chance and trial.is_open(ALWAYS_SOUGHT, 2 * ALWAYS_SOUGHT, UNCHANGED):
+                yield Request("search", trial.old, trial.new)

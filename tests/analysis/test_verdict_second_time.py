@@ -1,0 +1,79 @@
+"""One series whose evidence is thin, or in which a gain may belong to another loss."""
+
+import pytest
+
+from tests.analysis.one_series import OneSeries
+
+
+def settled(seed, **noise):
+    series = OneSeries(seed, **noise)
+    series.quiet(6)
+    return series
+
+
+def standing(verdict):
+    return [found for found in verdict.findings if found.kind == "regression" and not found.over]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_losses_that_no_night_had_time_to_check_are_each_told(seed):
+    series = settled(seed)
+    for factor in (0.9, 1, 0.7, 1, 1, 1):
+        series.push(factor)
+        verdict = series.night(investigate=False, most_pairs=1)
+    assert [found.change.change_pct for found in standing(verdict)] == pytest.approx([-10, -30], abs=3.5)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_gain_that_an_accepted_loss_gave_does_not_count_for_another(seed):
+    series = settled(seed, process=0.005)
+    first = series.push(0.7)
+    series.night()
+    series.rewritten.add(second := series.push(0.8))
+    series.night()
+    series.fix(second, left=0.9)
+    series.quiet(2)
+    series.accept(second)
+    series.rewritten.add(first)
+    series.fix(first, left=0.89)
+    assert first in [found.culprit for found in standing(series.quiet(2))]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_revert_of_a_loss_older_than_the_series_ends_no_later_one(seed):
+    series = OneSeries(seed)
+    older = series.push(0.4)
+    series.quiet(5)
+    series.rewritten.add(culprit := series.push(0.6))
+    series.night()
+    series.revert(older)
+    assert [found.culprit for found in standing(series.quiet(2))] == [culprit]
+
+
+def test_a_parent_that_is_far_slower_in_two_pairs_does_not_fix_its_child():
+    series = settled(0)
+    parent, culprit = series.push(), series.push(0.6)
+    series.night()
+    series.driver = "2"
+    series.night(investigate=False)
+    series.speeds[parent] *= 0.15
+    series.pair_with_parent(culprit, times=2)
+    series.speeds[parent] /= 0.15
+    assert [found.culprit for found in standing(series.night(investigate=False))] == [culprit]
+
+
+def test_a_noisy_series_tries_a_commit_that_slows_another_and_a_quiet_one_need_not():
+    def named(seed, factor, process, *, elsewhere):
+        series = settled(seed, process=process)
+        culprit = [series.push(), series.push(factor), series.push()][1]
+        if elsewhere:
+            series.blame_elsewhere(culprit)
+        before = series.processes
+        return [found.culprit for found in series.night().findings] == [culprit], series.processes - before
+
+    alone, helped = (
+        sum(named(seed, 0.94, 0.025, elsewhere=elsewhere)[0] for seed in range(8))
+        for elsewhere in (False, True)
+    )
+    assert helped > alone
+    assert named(0, 1, 0.003, elsewhere=True) == (False, 2)

@@ -1,13 +1,17 @@
 from datetime import UTC, datetime, time, timedelta
 
 import pytest
+from sqlalchemy import select
 
 from gpubench_ops.alerts import triage
+from gpubench_ops.alerts.detection import _offer_culprits
 from gpubench_ops.config.alert_settings import AlertSettings, Budget
 from gpubench_ops.errors import InputError
 from gpubench_ops.records import LOAD_S, PEAK_VRAM_MIB, Purpose, Status, utc_now
 from gpubench_ops.suites.server.metrics import CACHE_REUSE_PCT
 from gpubench_ops.warehouse.loading import load_plan
+from gpubench_ops.warehouse.tables.alerts import AlertMember, Watch
+from gpubench_ops.warehouse.tables.results import Series
 from tests import made
 from tests.alerts.histories import add, checked, noisy, switching
 
@@ -316,3 +320,16 @@ def test_a_failure_after_a_good_run_of_the_same_date_links_the_failed_one(wareho
     (series,) = checked(warehouse).alerts[0].series
     assert (series.good_result_id, series.bad_result_id) == (good.id, bad.id)
     assert series.evidence == bad.measurements[0].reason
+
+
+def test_a_new_culprit_is_offered_to_the_live_series_of_its_environment_alone(warehouse):
+    add(warehouse, noisy(100, 12) + noisy(80, 5))
+    add(warehouse, noisy(100, 17), model="beside")
+    add(warehouse, noisy(100, 17), model="imported", purpose=Purpose.IMPORTED)
+    add(warehouse, noisy(100, 17), model="elsewhere", environment="rocm")
+    checked(warehouse)
+    with warehouse.writing() as session:
+        member = session.scalars(select(AlertMember)).one()
+        member.verified, member.alert.culprit = True, "abc"
+        _offer_culprits(session, frozenset({("regression", "abc")}))
+        assert set(session.scalars(select(Series.model).join(Watch).where(Watch.stale))) == {"qwen", "beside"}

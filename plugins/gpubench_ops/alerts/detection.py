@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import date, datetime, timedelta
 
-from sqlalchemy import bindparam, or_, select, update
-from sqlalchemy.orm import Session, joinedload
+from sqlalchemy import bindparam, or_, select, tuple_, update
+from sqlalchemy.orm import Session, aliased, joinedload
 
 from gpubench_ops.alerts.absences import check_absences
 from gpubench_ops.alerts.budgets import covers
@@ -103,15 +103,27 @@ def _examine_some(session: Session, settings: AlertSettings, today: date) -> boo
     culprits = _culprits(session)
     with _without_collecting():
         _examine(session, rows, settings, today, culprits)
-    if not _culprits(session) - culprits:
-        return len(rows) == _SERIES_AT_A_TIME
-    # The series whose ranges may hold a new culprit should try it first.
+    if new := _culprits(session) - culprits:
+        _offer_culprits(session, new)
+    return bool(new) or len(rows) == _SERIES_AT_A_TIME
+
+
+def _offer_culprits(session: Session, culprits: frozenset[tuple[str, str]]) -> None:
+    """Marks the series that should try these commits: those that search, and the live ones of the same environment."""
     unsure = select(AlertMember.series_id).where(
         AlertMember.rerunnable, ~AlertMember.verified, AlertMember.resolved_date.is_(None)
     )
     is_searching = Watch.next_step.in_(("list", "search")) | Watch.series_id.in_(unsure)
-    session.execute(update(Watch).where(is_searching).values(stale=True))
-    return True
+    proven_on = aliased(Series)
+    places = (
+        select(proven_on.host, proven_on.environment, proven_on.variant)
+        .join_from(AlertMember, proven_on)
+        .join_from(AlertMember, Alert)
+        .where(AlertMember.verified, tuple_(Alert.kind, Alert.culprit).in_(sorted(culprits)))
+    )
+    beside = select(Series.id).where(tuple_(Series.host, Series.environment, Series.variant).in_(places))
+    is_beside = Watch.outlook.is_not(None) & Watch.series_id.in_(beside)
+    session.execute(update(Watch).where(is_searching | is_beside).values(stale=True))
 
 
 @contextmanager

@@ -25,7 +25,7 @@ from gpubench_ops.llama.memory.sweep import read_sweep
 from gpubench_ops.night.inventory import backend_of_programs
 from gpubench_ops.records import Purpose, Result, Status
 from gpubench_ops.runner.passage import passage
-from gpubench_ops.suites.server.client import Client
+from gpubench_ops.runner.server_client import Client
 from gpubench_ops.warehouse.results import read_results
 
 _GENERATED = 64

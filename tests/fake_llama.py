@@ -16,6 +16,8 @@ DEFAULTS = {
     "build": "abc1234",
     "pp": "1000",  # tokens/s
     "tg": "50",
+    "served_pp": "",  # what the server says, where that is another speed
+    "served_tg": "",
     "load_s": "1.5",
     "kernel_us": "250",  # a GATED_DELTA_NET call, of which a graph has four
     "matmul_us": "3000",  # the rest of a graph

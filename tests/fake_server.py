@@ -38,6 +38,16 @@ class Handler(BaseHTTPRequestHandler):
         count = body["n_predict"] - (fault == "short")
         drafts = {"draft_n": 10, "draft_n_accepted": 7} if fake.option("--spec-type") else {}
         last = {"stop": True, "timings": {"prompt_n": len(prompt) - reused, "predicted_n": count, **drafts}}
+        speeds = [
+            float(fake.settings[f"served_{name}"] or fake.settings[name]) * fake.scale
+            for name in ("pp", "tg")
+        ]
+        last["timings"] |= {
+            "prompt_ms": 1000 * len(prompt) / speeds[0],
+            "predicted_ms": 1000 * (count - 1) / speeds[1],
+        }
+        if fake.option("--parallel") == "1":  # it takes turns
+            return self.answer(last)
         if body.get("stream"):
             return self.stream(len(prompt) - reused, count, last, fault)
         self.server.running += 1

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpubench_ops.analysis.noise import Noise
 from gpubench_ops.analysis.paired import Difference, PairedVerdict, paired_verdict
+from gpubench_ops.analysis.planned import Plan
 from gpubench_ops.analysis.scale import Floats, Scale, percent_change
 from gpubench_ops.records import Metric, Status
 from gpubench_ops.records.change import Basis, Change, Design, Observation, Outcome
@@ -28,11 +29,12 @@ def change_between(
     alpha: float = ALPHA,
     noise: tuple[Noise, Noise] = (Noise(0), Noise(0)),
     pair_noise: Noise | None = None,
+    plan: Plan | None = None,
 ) -> Change:
     """Compares two sides, each oldest first. In a paired design, their observations pair by position.
 
     `noise` is each side's from night to night. Adjacent pairs share their night, and need none; `pair_noise`
-    is that of one such pair, if it is known.
+    is that of one such pair, if it is known, and `plan` says when they are meant to stop.
     """
     old_basis, new_basis = _basis(old), _basis(new)
     if design == "unpaired":
@@ -66,7 +68,13 @@ def change_between(
     if design == "adjacent pairs":
         pairs = list(zip(_values(before), _values(after), strict=True))
         found = paired_verdict(
-            pairs, better=metric.better, min_change_pct=smallest, alpha=alpha, noise=pair_noise
+            pairs,
+            better=metric.better,
+            min_change_pct=smallest,
+            alpha=alpha,
+            noise=pair_noise,
+            plan=plan,
+            repeats_exactly=metric.repeats_exactly,
         )
     else:
         found = _across_nights(before, after, metric, smallest, design, alpha, noise)

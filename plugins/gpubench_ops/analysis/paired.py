@@ -7,12 +7,16 @@ import numpy as np
 
 from gpubench_ops.analysis import sequential
 from gpubench_ops.analysis.noise import Noise
+from gpubench_ops.analysis.planned import Plan, planned_interval
 from gpubench_ops.analysis.scale import RESOLUTION, Better, Scale, median, worse_sign
 from gpubench_ops.records.change import Outcome
 
 # A wrong "same" wakes nobody and is looked at again if the series stays bad, so it needs only the usual 95%.
 SAME_ALPHA = 0.05
 _KNOWN_NOISE = 4  # degrees of freedom; with fewer, earlier pairs add too little
+_AS_BEFORE = (
+    0.25  # of the smallest change that matters: a value that moves more may not repeat exactly after all
+)
 
 
 @dataclass(frozen=True)
@@ -80,11 +84,14 @@ def paired_verdict(
     min_change_pct: float,
     alpha: float,
     noise: Noise | None = None,
+    plan: Plan | None = None,
+    repeats_exactly: bool = False,
 ) -> PairedVerdict:
     """Tests (old, new) pairs of adjacent processes. Pairs with a gap are left out.
 
     The test is sequential: call it after every pair, on all so far, and stop at any outcome but "undecided".
     `noise` is one pair's, if earlier pairs have shown it; otherwise these pairs must show it by themselves.
+    Whoever stops by a `plan` gets a narrower interval there, and needs only one pair of a value that repeats exactly.
     """
     if not 0 < alpha < 1:
         raise ValueError(f"alpha must lie between 0 and 1, not {alpha}")
@@ -99,6 +106,10 @@ def paired_verdict(
     differences = new - old
 
     def tested(at: float) -> tuple[float, tuple[float, float] | None]:
+        if plan and repeats_exactly and np.abs(differences).max() <= _AS_BEFORE * min_change_pct / 100:
+            return float(differences.mean()), (float(differences.min()), float(differences.max()))
+        if plan:
+            return planned_interval(differences, plan, at)
         if noise and noise.degrees_of_freedom >= _KNOWN_NOISE:
             return sequential.known_noise_interval(
                 differences.tolist(), noise.deviation, noise.degrees_of_freedom, at

@@ -5,23 +5,26 @@ It needs no warehouse. Its results wait in a folder, and name their experiment, 
 
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
 from gpubench_ops.analysis.change import change_between
+from gpubench_ops.analysis.planned import Plan
 from gpubench_ops.analysis.verdict.trials import FAILURES_TO_BELIEVE
 from gpubench_ops.config import Config
 from gpubench_ops.errors import TemporaryError
+from gpubench_ops.experiments.turns import Turns, with_server
 from gpubench_ops.host import locks
 from gpubench_ops.night.environments import build_of
-from gpubench_ops.night.running import run_job
+from gpubench_ops.night.running import host_rules, run_job
 from gpubench_ops.quality import gate
-from gpubench_ops.records import Job, Metric, Point, Result, Status, new_id, utc_now
-from gpubench_ops.records.change import Change, Pair, observations_of
+from gpubench_ops.records import Job, Metric, Point, Result, Status, content_id, new_id, utc_now
+from gpubench_ops.records.change import Change, Method, Pair, observations_of
 from gpubench_ops.records.job import PairPosition, SideName
 from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.runner.turns import take_turns
 
 _SIDES: tuple[SideName, SideName] = ("old", "new")
 
@@ -41,6 +44,7 @@ class Experiment:
     pairs: dict[Point, list[Pair]] = field(default_factory=lambda: defaultdict(list))
     pairs_run: int = 0
     results: list[tuple[Result, Result]] = field(default_factory=list)
+    turns: Turns = field(default_factory=Turns)
 
     @classmethod
     def apart(cls, old: Job, new: Job) -> "Experiment":
@@ -48,11 +52,18 @@ class Experiment:
         id_ = new_id()
         return cls(old.replace(references=[id_]), new.replace(references=[id_]), id_)
 
-    def change(self, point: Point, metric: Metric, alpha: float) -> Change:
-        pairs = self.pairs[point]
-        return change_between(
-            [a for a, _ in pairs], [b for _, b in pairs], metric, "adjacent pairs", alpha=alpha
+    def change(self, point: Point, metric: Metric, plan: Plan, alpha: float) -> Change:
+        """Rests on the pairs of one method alone."""
+        turns = self.turns.pairs[point]
+        method: Method = "turns" if turns and self.takes_turns(point) else "processes"
+        old, new = (
+            [pair[side] for pair in (turns if method == "turns" else self.pairs[point])] for side in (0, 1)
         )
+        change = change_between(old, new, metric, "adjacent pairs", alpha=alpha, plan=plan)
+        return change.replace(method=method)
+
+    def takes_turns(self, point: Point) -> bool:
+        return self.turns.stand_for(point, self.pairs[point])
 
     def next_order(self) -> Sequence[SideName]:
         """Says which side goes first. Each two pairs are one AB and one BA, in random order, so drift cancels."""
@@ -77,35 +88,66 @@ def is_settled(change: Change) -> bool:
 
 
 def run_pairs(
-    experiment: Experiment, rule: StopRule, process: Callable[[Job], Result], *, gated: bool = False
+    experiment: Experiment,
+    rule: StopRule,
+    process: Callable[[Job], Result],
+    *,
+    gated: bool = False,
+    both_loaded: Callable[[Sequence[Job]], Sequence[Result]] | None = None,
 ) -> None:
-    """Runs pairs until the rule wants no more. With `gated`, the rule sees only what the quality gate passes."""
-    jobs = dict(
-        zip(_SIDES, zip((experiment.old, experiment.new), experiment.builds, strict=True), strict=True)
-    )
+    """Runs pairs until the rule wants no more. With `gated`, the rule sees only what the quality gate passes.
+
+    With `both_loaded`, the points that can take turns do so, once a pair of processes has shown that they may.
+    """
     with locks.kept():
         while points := rule(experiment):
-            ran = {}
-            for side in experiment.next_order():
-                job, build = jobs[side]
-                position = PairPosition(
-                    experiment=experiment.id, pair=experiment.pairs_run, side=side, build=build
+            groups = _turn_groups(experiment, points) if both_loaded else []
+            if rest := [point for point in points if not any(point in group for group in groups)]:
+                _pair_processes(experiment, rest, process, gated)
+            for group in groups:
+                assert both_loaded
+                jobs = _sides(
+                    experiment, group, content_id(experiment.id, "turns"), len(experiment.turns.results)
                 )
-                ran[side] = process(
-                    job.replace(position=position, points=[p for p in points if p in job.points])
-                )
-            both = ran["old"], ran["new"]
-            quarantine = gate.quarantine(both) if gated else {}
-            old, new = (
-                observations_of(
-                    result, {at: why for (id_, at), why in quarantine.items() if id_ == result.id}
-                )
-                for result in both
-            )
-            for point in (point for point in points if point in old and point in new):
-                experiment.pairs[point].append((old[point], new[point]))
-            experiment.results.append(both)
+                ran = dict(zip(jobs, both_loaded(list(jobs.values())), strict=True))
+                experiment.turns.add(group, ran["old"], ran["new"])
             experiment.pairs_run += 1
+
+
+def _turn_groups(experiment: Experiment, points: Sequence[Point]) -> list[list[Point]]:
+    experiment.turns.consider(experiment.new.replace(points=points), experiment.results)
+    return all_suites()[experiment.new.suite].turn_groups(
+        experiment.new.replace(points=filter(experiment.takes_turns, points))
+    )
+
+
+def _sides(experiment: Experiment, points: Sequence[Point], id_: str, pair: int) -> dict[SideName, Job]:
+    """Returns the jobs of the next pair, in its order."""
+    jobs = {}
+    for side in experiment.next_order():
+        job, build = (
+            (experiment.old, experiment.new)[_SIDES.index(side)],
+            experiment.builds[_SIDES.index(side)],
+        )
+        position = PairPosition(experiment=id_, pair=pair, side=side, build=build)
+        jobs[side] = job.replace(position=position, points=[p for p in points if p in job.points])
+    return jobs
+
+
+def _pair_processes(
+    experiment: Experiment, points: Sequence[Point], process: Callable[[Job], Result], gated: bool
+) -> None:
+    jobs = _sides(experiment, points, experiment.id, len(experiment.results))
+    ran = {side: process(job) for side, job in jobs.items()}
+    both = ran["old"], ran["new"]
+    quarantine = gate.quarantine(both) if gated else {}
+    old, new = (
+        observations_of(result, {at: why for (id_, at), why in quarantine.items() if id_ == result.id})
+        for result in both
+    )
+    for point in (point for point in points if point in old and point in new):
+        experiment.pairs[point].append((old[point], new[point]))
+    experiment.results.append(both)
 
 
 @dataclass
@@ -118,23 +160,33 @@ class Experimenter:
     gated: bool = True  # false where the results are judged only once they are stored
     warms_up: bool = True  # whether a build's first process is preceded by one that is not counted
     repeats: int = 1  # processes for each side of a pair
-    _built: set[object] = field(default_factory=set)
+    _built: dict[object, bool] = field(default_factory=dict)  # whether each build succeeded
     _warm: set[object] = field(default_factory=set)
 
-    def run(self, experiment: Experiment, rule: StopRule) -> None:
-        self._build([experiment.old, experiment.new])
-        run_pairs(experiment, rule, self._process, gated=self.gated)
+    def run(self, experiment: Experiment, rule: StopRule, *, turns: bool = False) -> None:
+        """Builds first, so that no build comes between the two halves of a pair."""
+        turns = turns and bool(all_suites()[experiment.new.suite].turn_groups(experiment.new))
+        for job in (experiment.old, experiment.new):
+            # One build serves both methods. A server that does not compile must not fail the other programs.
+            if not (turns and self._build(with_server(job))):
+                self._build(job)
+        run_pairs(
+            experiment, rule, self._process, gated=self.gated, both_loaded=self._turns if turns else None
+        )
 
     def run_alone(self, job: Job) -> None:
         """Measures a case once, where there is no other side to pair it with."""
         self._process(job)
 
-    def _build(self, jobs: Iterable[Job]) -> None:
-        """Builds first, so that no build comes between the two halves of a pair."""
-        for job in jobs:
-            if job.revision and job.build_key not in self._built:
-                self._attempt(build_of(job))
-                self._built.add(job.build_key)
+    def _build(self, job: Job) -> bool:
+        if job.revision and (key := (job.build_key, job.environment.programs)) not in self._built:
+            self._built[key] = self._attempt(build_of(job)).status is Status.OK
+        return not job.revision or self._built[key]
+
+    def _turns(self, jobs: Sequence[Job]) -> Sequence[Result]:
+        jobs = [self._in_time(with_server(job)) for job in jobs]
+        results = take_turns(jobs, self.folder, lambda job: host_rules(job, self._idle_wait_s(job)))
+        return list(map(_unless_stopped, results))
 
     def _process(self, job: Job) -> Result:
         key = (job.case, job.revision.commit if job.revision else job.kept or job.environment.bin_dir)
@@ -150,10 +202,20 @@ class Experimenter:
         return result
 
     def _attempt(self, job: Job) -> Result:
+        return _unless_stopped(
+            run_job(self._in_time(job), self.folder, idle_wait_s=self._idle_wait_s(job))[0]
+        )
+
+    def _in_time(self, job: Job) -> Job:
         if self.deadline and utc_now() >= self.deadline:
             raise OutOfTime("the time for re-runs is spent")
-        job = job.replace(id=new_id(), deadline=self.deadline, expected_s=None)
-        result = run_job(job, self.folder, idle_wait_s=60 * self.config.hosts[job.host].idle_wait_minutes)[0]
-        if result.status in (Status.DEFERRED, Status.CANCELLED):
-            raise OutOfTime(result.detail)
-        return result
+        return job.replace(id=new_id(), deadline=self.deadline, expected_s=None)
+
+    def _idle_wait_s(self, job: Job) -> float:
+        return 60 * self.config.hosts[job.host].idle_wait_minutes
+
+
+def _unless_stopped(result: Result) -> Result:
+    if result.status in (Status.DEFERRED, Status.CANCELLED):
+        raise OutOfTime(result.detail)
+    return result

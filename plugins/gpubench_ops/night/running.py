@@ -55,7 +55,11 @@ def check_time_left(job: Job) -> None:
             raise JobFailed(Status.DEFERRED, reason)
 
 
-def _attempt(job: Job, results: Path, idle_wait_s: float, give_way: Callable[[], None]) -> Result:
+def host_rules(
+    job: Job, idle_wait_s: float, give_way: Callable[[], None] = lambda: None
+) -> tuple[Callable[[GpuDevice | None], None], Callable[[], None]]:
+    """Returns the `ready` and `check_in` that hold a job to its host's pause, window and idle GPU."""
+
     def check_in() -> None:
         _check_host(job)
         give_way()
@@ -65,6 +69,11 @@ def _attempt(job: Job, results: Path, idle_wait_s: float, give_way: Callable[[],
         if gpu:
             gpu_health.wait_until_idle(gpu, job, idle_wait_s, check_in)
 
+    return ready, check_in
+
+
+def _attempt(job: Job, results: Path, idle_wait_s: float, give_way: Callable[[], None]) -> Result:
+    ready, check_in = host_rules(job, idle_wait_s, give_way)
     try:
         check_time_left(job)
         check_in()

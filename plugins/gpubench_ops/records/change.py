@@ -16,6 +16,9 @@ Outcome = Literal["newly failing", "worse", "better", "mended", "same", "undecid
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 # Adjacent pairs ran back to back. Matched pairs share a night or a commit. Otherwise nothing pairs the sides.
 Design = Literal["adjacent pairs", "matched pairs", "unpaired"]
+# A pair is one process of each side after the other, or one life of both, loaded together and taking turns.
+Method = Literal["processes", "turns"]
+IN_TURNS = "_in_turns"  # ends the name of a metric that was measured so
 Ruling = Literal["pass", "fail", "undecided"]
 
 
@@ -32,6 +35,11 @@ class Observation(NamedTuple):
 
 
 Pair = tuple[Observation, Observation]  # old, new
+
+
+def in_turns(point: Point) -> Point:
+    """Returns the point that stores another's turns. Its series is its own, so it mixes with no history."""
+    return point.replace(metric=point.metric + IN_TURNS, watched=False)
 
 
 def observations_of(result: Result, held_back: Mapping[int, str]) -> dict[Point, Observation]:
@@ -75,6 +83,7 @@ class Change(Record):
     confidence: float = 0.95
     pairs: int = 0
     design: Design | None = None  # None in what release 0.1.0 stored
+    method: Method = "processes"
     night_noise_pct: float | None = None  # None for adjacent pairs, which share their night
     assumed_noise_pct: float | None = None  # where a side has had too few nights to show its own
     old_basis: Basis = Basis()

@@ -145,7 +145,7 @@ def answer_markdown(comparison: Comparison) -> str:
         [
             *(_name(row, places), row.test, row.metric),
             *("-" if value is None else number(value) for value in (row.old, row.new)),
-            *(change_size(row), row.outcome, row.pairs),
+            *(change_size(row), row.outcome, f"{row.pairs}{' in turns' * (row.method == 'turns')}"),
         ]
         for row in sized
     ]

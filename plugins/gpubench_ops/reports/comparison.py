@@ -26,7 +26,9 @@ def rests_on(change: Change) -> str:
 
     old, new = change.old_basis, change.new_basis
     parts = [
-        f"{change.pairs} pair{'s' * (change.pairs != 1)}" if change.design != "unpaired" else "",
+        f"{change.pairs} pair{'s' * (change.pairs != 1)}{' in turns' * (change.method == 'turns')}"
+        if change.design != "unpaired"
+        else "",
         both(_span(old.nights), _span(new.nights)),
         f"build {both(builds(old), builds(new))}" if old.builds or new.builds else "",
         change.why_no_value

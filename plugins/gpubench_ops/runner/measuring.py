@@ -4,7 +4,8 @@ import argparse
 import signal
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -41,14 +42,17 @@ def measure(
 
     `ready` is called once the locks are held, and `check_in` often. Both may raise JobFailed to end the job.
     """
-    with attempt(job, results) as this:
-        _measure(job, this, ready, check_in)
+    with attempt(job, results) as this, prepared(job, this, ready, check_in) as bench:
+        suite = all_suites()[job.suite]
+        suite.measure(job, suite.settings_type.model_validate(job.settings), bench)
     return this.result
 
 
-def _measure(
+@contextmanager
+def prepared(
     job: Job, this: Attempt, ready: Callable[[GpuDevice | None], None], check_in: Callable[[], None]
-) -> None:
+) -> Iterator[Bench]:
+    """Gets a job's build, locks and fingerprint, and yields what its suite measures with."""
     suite = all_suites().get(job.suite)
     if suite is None or suite.version != job.suite_version:
         raise InputError(f"this installation has no version {job.suite_version} of a suite {job.suite!r}")
@@ -87,7 +91,7 @@ def _measure(
             bench.add_to_fingerprint(
                 build=build.commit, build_options=build.options, toolchain=build.toolchain
             )
-        suite.measure(job, settings, bench)
+        yield bench
         if needs.programs and not (build or job.kept):
             _remember_llama(bench)
 

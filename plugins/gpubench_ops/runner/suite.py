@@ -1,7 +1,8 @@
 """What a suite states about itself: its settings, needs, metrics and cadence, and how it measures."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
@@ -53,6 +54,11 @@ class Needs:
     whole_host: bool = False  # no other job may run on the host meanwhile
 
 
+# One short turn at a point. It gives a sample of that point, and of any other that the same requests show.
+Turn = Callable[[Point], Mapping[Point, float]]
+Resident = Callable[[], Turn]  # waits until the process has loaded
+
+
 def python_of(environment: Environment) -> str:
     return environment.python or "python3"
 
@@ -87,6 +93,14 @@ class Suite(ABC, Generic[S]):
     @abstractmethod
     def measure(self, job: Job, settings: S, bench: Bench) -> None:
         """Records `job.points`, which may be fewer than were planned, in `job.repeats` processes each."""
+
+    def turn_groups(self, job: Job) -> list[list[Point]]:
+        """Returns the points that two sides can measure in turns, grouped by the process that stays loaded."""
+        return []
+
+    def resident(self, job: Job, settings: S, bench: Bench) -> AbstractContextManager[Resident]:
+        """Starts the process for one of `turn_groups`, without waiting for it, and keeps it for the block."""
+        raise NotImplementedError
 
     def under(self, case: Case, flags: Settings) -> Case:
         """Returns a llama.cpp case under a preset's flags. They become parameters of its points, and so name them."""

@@ -15,8 +15,8 @@ from gpubench_ops.records import Status
 from gpubench_ops.runner import llama_runs
 from gpubench_ops.runner.measuring import measure
 from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.runner.server_client import Client, Reply
 from gpubench_ops.runner.suite import Case
-from gpubench_ops.suites.server.client import Client, Reply
 from gpubench_ops.suites.server.traffic import percentile
 from tests import fake_llama
 from tests.llama.tiny_source import write_tree
@@ -107,7 +107,7 @@ def test_a_fault_is_a_stored_failure_and_the_server_is_ended(serve, fault, when,
 
 
 def test_a_server_that_listens_out_of_reach_is_not_waited_for(serve, monkeypatch):
-    monkeypatch.setattr("gpubench_ops.suites.server.session._EXIT_WAIT_S", 0.1)
+    monkeypatch.setattr("gpubench_ops.runner.server_session._EXIT_WAIT_S", 0.1)
     result = serve({"timeout_s": 60}, fault="elsewhere", fault_when="never")
     assert (result.status, "cannot be reached" in result.detail) == (Status.ENVIRONMENT_ERROR, True)
 

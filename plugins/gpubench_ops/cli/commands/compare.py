@@ -48,7 +48,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
         "--precision",
         type=float,
         metavar="POINTS",
-        help="measure until each change is known this well (default: 2)",
+        help="measure until each change is known this well (default: 2, and less well for noisy metrics)",
     )
     parser.add_argument(
         "--max-pairs", type=int, metavar="N", help="but no more than so many pairs (default: 30)"
@@ -63,7 +63,8 @@ def _measure(arguments: argparse.Namespace, context: Context) -> "Comparison":
     from pydantic import ValidationError
 
     from gpubench_ops.config.schema import EnvironmentConfig
-    from gpubench_ops.experiments.comparing import Effort, compare_builds, judge_environments
+    from gpubench_ops.experiments.comparing import compare_builds, judge_environments
+    from gpubench_ops.experiments.deciding import Effort
     from gpubench_ops.experiments.questions import Question
     from gpubench_ops.experiments.sides import Side, parse_side
     from gpubench_ops.night.manual import bare_config
@@ -73,7 +74,7 @@ def _measure(arguments: argparse.Namespace, context: Context) -> "Comparison":
     effort = Effort(tolerance_pct=arguments.tolerance)._replace(
         **{k: v for k, v in given.items() if v is not None}
     )
-    if not (effort.max_pairs >= 1 and effort.precision_pct > 0):
+    if not (effort.max_pairs >= 1 and (effort.precision_pct is None or effort.precision_pct > 0)):
         raise InputError("--max-pairs and --precision must be above 0")
     try:
         EnvironmentConfig(backend=arguments.backend or "cpu")

@@ -3,6 +3,7 @@
 import re
 import statistics
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -34,7 +35,8 @@ from gpubench_ops.records.facts import ProfileFacts
 from gpubench_ops.runner.bench import Bench, memory_metric
 from gpubench_ops.runner.llama_runs import DeviceFacts, LlamaRuns
 from gpubench_ops.runner.spread import spread_marks
-from gpubench_ops.runner.suite import Case, Needs, Suite, SuiteSettings
+from gpubench_ops.runner.suite import Case, Needs, Resident, Suite, SuiteSettings
+from gpubench_ops.suites.gdn import turns
 from gpubench_ops.suites.gdn.trials import MEASURED_ONCE, Trial, processes_of, trials_of
 
 KERNEL = "GATED_DELTA_NET"
@@ -117,6 +119,12 @@ class Gdn(Suite[GdnSettings]):
             or int(ubatch) <= int(batch)
         ]
         return super().under(replace(case, points=points), flags)
+
+    def turn_groups(self, job: Job) -> list[list[Point]]:
+        return turns.groups_of(job.points)
+
+    def resident(self, job: Job, settings: GdnSettings, bench: Bench) -> AbstractContextManager[Resident]:
+        return turns.resident(job, bench)
 
     def measure(self, job: Job, settings: GdnSettings, bench: Bench) -> None:
         trials = trials_of([point for point in job.points if point.test != _WARM_UP.test])

@@ -33,9 +33,9 @@ from gpubench_ops.runner.bench import Bench, memory_metric
 from gpubench_ops.runner.host_room import shares_host_memory
 from gpubench_ops.runner.llama_runs import LlamaRuns
 from gpubench_ops.runner.passage import passage, passage_params
+from gpubench_ops.runner.server_session import Session, launched
 from gpubench_ops.runner.suite import Case, Needs, Suite, SuiteSettings
 from gpubench_ops.suites.server import metrics
-from gpubench_ops.suites.server.session import Session, serving
 from gpubench_ops.suites.server.traffic import (
     IMPLAUSIBLE_AT_MOST,
     TURN_TOKENS,
@@ -132,9 +132,10 @@ class ServerSuite(Suite[ServerSettings]):
         try:
             for repeat in range(1, job.repeats + 1):
                 run = len(bench.runs)
-                with serving(
-                    bench, llama, {"kv_unified": 1, **params}, requests, f"server #{repeat}"
-                ) as session:
+                with launched(
+                    bench, llama, {"kv_unified": 1, **params}, requests, f"server #{repeat}", sampled=True
+                ) as loaded:
+                    session = loaded()
                     for point, samples in _sample(job, settings, session, int(params["parallel"])):
                         found[point].append((run, samples))
                     _note_memory(bench, session.server.text(), params)

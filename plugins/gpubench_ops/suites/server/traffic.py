@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from gpubench_ops.errors import InputError
-from gpubench_ops.suites.server.client import Reply
-from gpubench_ops.suites.server.session import Session
+from gpubench_ops.runner.server_client import Reply
+from gpubench_ops.runner.server_session import Session
 
 TURN_TOKENS = 64  # what a second turn adds to the first
 _SHORT_ANSWER = 8

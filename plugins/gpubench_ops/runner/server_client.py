@@ -120,6 +120,18 @@ class Client:
             _whole(answer, count)
             return list(map(int, answer.get("tokens", ())))
 
+    def seconds(self, prompt: Sequence[int], count: int) -> tuple[float, float]:
+        """Returns the server's own times: for the prompt and the first token, and for the other tokens."""
+        body = {**_GREEDY, "prompt": prompt, "n_predict": count, "cache_prompt": False}
+        with self._response("/completion", body) as response:
+            timings = _whole(json.loads(response.read().decode(errors="replace")), count)
+            if timings["prompt_n"] != len(prompt):
+                raise BadAnswer(f"it processed {timings['prompt_n']} of the prompt's {len(prompt)} tokens")
+            times = float(timings["prompt_ms"]) / 1000, float(timings["predicted_ms"]) / 1000
+            if not (times[0] > 0 and (times[1] > 0 or count == 1)):
+                raise BadAnswer("it does not time its work")
+            return times
+
     def likeliest(self, prompt: Sequence[int], count: int) -> list[int]:
         """Returns the likeliest next tokens, by a batched pass over the whole prompt, if the server names any."""
         body = {**_GREEDY, "prompt": prompt, "n_predict": 1, "cache_prompt": False, "n_probs": count}

@@ -18,7 +18,7 @@ from gpubench_ops.llama.settings import Settings
 from gpubench_ops.records import Status, new_id
 from gpubench_ops.runner.bench import Bench, Server
 from gpubench_ops.runner.llama_runs import LlamaRuns
-from gpubench_ops.suites.server.client import BadAnswer, Client, Unreachable
+from gpubench_ops.runner.server_client import BadAnswer, Client, Unreachable
 
 T = TypeVar("T")
 
@@ -96,16 +96,21 @@ class Session:
 
 
 @contextmanager
-def serving(
-    bench: Bench, llama: LlamaRuns, params: Settings, requests: Sequence[int], label: str
-) -> Iterator[Session]:
+def launched(
+    bench: Bench, llama: LlamaRuns, params: Settings, requests: Sequence[int], label: str, *, sampled: bool
+) -> Iterator[Callable[[], Session]]:
+    """Yields a function that waits until the server has loaded, so that another can load meanwhile."""
     endpoint = endpoint_in(bench.supervisor, Path(tempfile.mkdtemp(dir=bench.scratch)))
     # llama-server takes any of its keys, so ours works beside one from a variable or a config.ini.
     alias, key = f"gpubench-{new_id()}", secrets.token_hex(16)
     listening = ["--host", endpoint.host, *(["--port", str(endpoint.port)] if endpoint.port else [])]
     argv, params = llama.server_command(params, [*listening, "--alias", alias, "--api-key", key], requests)
-    with bench.serve(endpoint.command(argv), label=label, sampled=True) as server:
-        session = Session(server, Client(endpoint, key), bench.job.timeout_s)
-        session.wait_until_ready(alias, bench.supervisor)
-        llama.check_server(server.so_far(), params)
-        yield session
+    with bench.serve(endpoint.command(argv), label=label, sampled=sampled) as server:
+
+        def loaded() -> Session:
+            session = Session(server, Client(endpoint, key), bench.job.timeout_s)
+            session.wait_until_ready(alias, bench.supervisor)
+            llama.check_server(server.so_far(), params)
+            return session
+
+        yield loaded

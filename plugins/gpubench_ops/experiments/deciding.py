@@ -1,0 +1,146 @@
+"""The stop rule of a comparison: a row is measured for as long as more pairs can change the answer."""
+
+import logging
+import math
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from gpubench_ops.analysis.gating import USUAL_PAIRS, gated, needs_more_runs
+from gpubench_ops.analysis.paired import SAME_ALPHA
+from gpubench_ops.analysis.planned import Plan
+from gpubench_ops.experiments.driver_verdicts import named
+from gpubench_ops.experiments.loop import Experiment, Experimenter, is_settled
+from gpubench_ops.records import Metric, Point
+from gpubench_ops.records.change import Change, SeriesChange
+from gpubench_ops.reports.comparison import outcome_in_words
+
+log = logging.getLogger(__name__)
+
+_SHARES = {"turns": 0.8, "processes": 0.2}  # of alpha, where either method could give the answer
+# In a metric's smallest changes that matter: 2 points for a speed, and 10 for a load time.
+_USUAL_PRECISION = 2
+_PAIRS_FOR_A_GLANCE = 2  # of a row that shows nothing, once another has failed the gate
+_PAIRS_TO_EXTRAPOLATE = 8
+_HOPELESS = 3  # times the pairs that are allowed: an estimate of the pairs needed is seldom out by more
+
+
+class Effort(NamedTuple):
+    max_pairs: int = USUAL_PAIRS
+    precision_pct: float | None = None  # percentage points, either way
+    tolerance_pct: float | None = None
+
+    def plan(self, metric: Metric) -> Plan:
+        usual = _USUAL_PRECISION * max(metric.min_change_pct, 1)
+        return Plan(usual if self.precision_pct in (None, math.inf) else self.precision_pct, self.max_pairs)
+
+
+def _margin_pct(change: Change) -> float:
+    if change.change_pct is None:
+        return 0
+    if change.low_pct is None or change.high_pct is None:
+        return math.inf
+    return max(change.high_pct - change.change_pct, change.change_pct - change.low_pct)
+
+
+def _shown(shared: Change, own: Change) -> Change:
+    """The rows share their chance of a false outcome. Each shows its own interval, unless that would claim more."""
+    claims_more = own.low_pct is not None and own.high_pct is not None and own.low_pct * own.high_pct > 0
+    return (
+        own if own.outcome == shared.outcome and not (own.outcome == "undecided" and claims_more) else shared
+    )
+
+
+@dataclass
+class Deciding:
+    """Measures one comparison's experiments. `alpha` is each row's chance of a false worse or better."""
+
+    experimenter: Experimenter
+    alpha: float
+    effort: Effort
+    turns: bool = True
+    _has_failed: bool = False
+    _said: dict[str, list[str]] = field(default_factory=dict)
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"{note}: {', '.join(dict.fromkeys(rows))}." for note, rows in self._said.items()]
+
+    def rows(self, experiment: Experiment) -> dict[Point, SeriesChange]:
+        rows: dict[Point, SeriesChange] = {}
+        points = list(experiment.new.points)
+
+        def still_open(experiment: Experiment) -> list[Point]:
+            for point in points.copy():
+                rows[point], is_done = self._look(experiment, point)
+                if is_done:
+                    points.remove(point)
+                    log.info("  %s %s: %s", point.label, point.metric, outcome_in_words(rows[point]))
+            if points:
+                log.info("%s: pair %d; open: %d", experiment.new.label, experiment.pairs_run + 1, len(points))
+            return points
+
+        self.experimenter.run(experiment, still_open, turns=self.turns)
+        return rows
+
+    def _look(self, experiment: Experiment, point: Point) -> tuple[SeriesChange, bool]:
+        """Returns the row as it stands, and whether that is its last word."""
+        metric = self.experimenter.config.alerts.metric(point)
+        plan = self.effort.plan(metric)
+        change_at = partial(experiment.change, point, metric, plan)
+        own = change_at(SAME_ALPHA)
+        shown = _shown(
+            change_at(self.alpha * (_SHARES[own.method] if experiment.turns.pairs[point] else 1)), own
+        )
+        row = gated(
+            named(shown, experiment.old, experiment.new, point), change_at, metric, self.effort.tolerance_pct
+        )
+        if row.gate == "fail" and is_settled(row) and not self._has_failed:
+            self._has_failed = True
+            log.info(
+                "The gate has failed, whatever the other rows show: %s %s is %s",
+                row.name,
+                row.metric,
+                row.outcome,
+            )
+        tried = row.pairs if experiment.turns.pairs[point] else experiment.pairs_run
+        is_spent = tried >= plan.most_pairs or experiment.pairs_run >= 2 * plan.most_pairs
+        lack = self._lack(row, own, metric, plan)
+        if lack and not is_spent and not (lack == "precision" and self._is_hopeless(own, plan)):
+            return row, False
+        if lack and _margin_pct(own) > plan.precision_pct and self.effort.precision_pct != math.inf:
+            self._note(
+                f"Not known within {plan.precision_pct:g} points, for which --max-pairs is too low", point
+            )
+        elif not lack and needs_more_runs(row):
+            self._note("Cut short, since the gate had failed", point)
+        if reason := experiment.turns.why_not(point, experiment.pairs[point]):
+            self._note(f"Measured by processes, and not in turns ({reason})", point)
+        return row, True
+
+    def _lack(self, row: SeriesChange, own: Change, metric: Metric, plan: Plan) -> str | None:
+        """Says what more pairs could still give."""
+        if row.change_pct is None:
+            return None if is_settled(row) and not needs_more_runs(row) else "an outcome"
+        is_asked = self.effort.precision_pct not in (None, math.inf)
+        shows_nothing = abs(row.change_pct) < max(
+            metric.min_change_pct, plan.precision_pct / _USUAL_PRECISION
+        )
+        if self._has_failed and shows_nothing and row.pairs >= _PAIRS_FOR_A_GLANCE and not is_asked:
+            return None
+        if needs_more_runs(row) or (row.outcome == "undecided" and own.outcome in ("worse", "better")):
+            return "an outcome"
+        if self.effort.precision_pct == math.inf:
+            return None if is_settled(row) else "an outcome"
+        # A noisy metric's size is worth the pairs only where it may have changed.
+        if shows_nothing and metric.min_change_pct > _USUAL_PRECISION and not is_asked:
+            return None
+        return "precision" if _margin_pct(own) > plan.precision_pct else None
+
+    @staticmethod
+    def _is_hopeless(own: Change, plan: Plan) -> bool:
+        needed = own.pairs * (_margin_pct(own) / plan.precision_pct / 1.5) ** 2
+        return own.pairs >= _PAIRS_TO_EXTRAPOLATE and needed > _HOPELESS * plan.most_pairs
+
+    def _note(self, note: str, point: Point) -> None:
+        self._said.setdefault(note, []).append(f"{point.test} {point.metric}")

@@ -1,0 +1,82 @@
+"""`compare --measure` in turns. The fake llama.cpp's speeds are made up."""
+
+import pytest
+
+from gpubench_ops.records import Purpose, Status
+from gpubench_ops.runner import turns
+from tests import fake_llama
+from tests.cli.commands.test_compare_command import compare, programs  # noqa: F401
+from tests.fake_machine import stored_results
+
+WORDS = ("--suite", "gdn", "--prompts", "8", "--generations", "4", "--test", "pp8", "--test", "tg4")
+
+
+@pytest.fixture
+def answer(tmp_path, compare):  # noqa: F811
+    def run(*words, code=0, **new):
+        sides = [
+            programs(tmp_path / name, sleep_s=0.1, calls=tmp_path / f"{name}.calls", **behaviour)
+            for name, behaviour in (("old", {}), ("new", new))
+        ]
+        document = compare(*sides, *WORDS, "--flag", "threads=1", "--json", *words, code=code)
+        rows = {row["test"][:2]: (row["outcome"], row["method"]) for row in document["series"]}
+        return rows, " ".join(document["notes"])
+
+    return run
+
+
+def test_a_loss_in_generation_is_proven_in_turns_and_stored_apart(answer, tmp_path):
+    rows, notes = answer(tg=48.5, code=1)
+    assert (rows, notes) == ({"tg": ("worse", "turns"), "pp": ("same", "turns")}, "")
+    started = [call[0] for call in fake_llama.calls(tmp_path / "new.calls")]
+    assert (
+        started == ["llama-bench"] * 2 + ["llama-server"] * 2
+    )  # a warm-up, and a fresh server for each pair
+    served = [result for result in stored_results() if result.runs[0].label.startswith("server")]
+    assert {(m.metric, m.watched) for one in served for m in one.measurements} == {
+        ("tokens_per_s_in_turns", False)
+    }
+    assert {one.job.purpose for one in served} == {Purpose.MANUAL} and len(served) == 4
+
+
+def test_a_loss_that_only_the_server_has_is_not_laid_to_llama_bench(answer):
+    rows, notes = answer(served_tg=40)
+    assert rows["tg"] == ("same", "processes") and "the two methods disagree): tg4" in notes
+
+
+def test_a_loss_that_the_server_lacks_is_not_hidden(answer):
+    assert answer(tg=45, served_tg=50, code=1)[0]["tg"] == ("worse", "processes")
+
+
+@pytest.mark.parametrize(("fault", "when"), [("crash", "server"), ("refuse", "request")])
+def test_a_server_that_fails_leaves_it_to_processes_and_is_named(answer, fault, when):
+    rows, notes = answer(fault=fault, fault_when=when)
+    assert set(rows.values()) == {("same", "processes")} and "on the new side" in notes
+    served = {
+        one.job.position.side: one for one in stored_results() if one.runs[0].label.startswith("server")
+    }
+    assert served["old"].status is Status.OK and served["new"].status.is_failure
+    assert all(one.value is None for side in served.values() for one in side.measurements)
+
+
+def test_sides_that_do_not_fit_together_are_never_started_together(answer, monkeypatch, tmp_path):
+    monkeypatch.setattr("gpubench_ops.experiments.turns.host_room_mib", lambda: 5)
+    rows, notes = answer()
+    assert rows["tg"] == ("same", "processes") and "do not fit" in notes
+    assert "llama-server" not in (tmp_path / "old.calls").read_text()
+
+
+def test_a_test_at_a_depth_has_no_equivalent(compare, tmp_path):  # noqa: F811
+    sides = [programs(tmp_path / name, sleep_s=0.1) for name in ("old", "new")]
+    rows = compare(*sides, *WORDS[:6], "--depths", "64", "--test", "tg4*", "--json")["series"]
+    assert [row["method"] for row in rows] == ["processes"]
+
+
+def test_an_interruption_ends_both_servers_and_keeps_both_results(compare, tmp_path, monkeypatch):  # noqa: F811
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(turns, "wants_more_turns", interrupt)
+    sides = [programs(tmp_path / name, sleep_s=0.1) for name in ("old", "new")]
+    compare(*sides, *WORDS, code=130)
+    assert [one.status for one in stored_results()].count(Status.CANCELLED) == 2

@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.analysis.kernels import SlowedKernel, slowed_kernels
+from gpubench_ops.analysis.verdict.evidence import Commit
 from gpubench_ops.records import GPU_US, KERNEL_US
 from gpubench_ops.records.commits import same_commit
 from gpubench_ops.records.facts import ProfileFacts
 from gpubench_ops.warehouse.evidence import read_measured
-from gpubench_ops.warehouse.tables.alerts import AlertMember
-from gpubench_ops.warehouse.tables.results import ResultRow
+from gpubench_ops.warehouse.tables.alerts import AlertMember, CommitRange
+from gpubench_ops.warehouse.tables.results import ResultRow, Series
 
 
 def kernels_slowed_between(
@@ -26,6 +28,16 @@ def kernels_slowed_between(
         return ProfileFacts.model_validate(facts).profiles.get(member.test or "", {})
 
     pairs = read_measured(session, [member.series_id])[0][member.series_id].pairs
-    ours = (pair for pair in pairs if all(map(same_commit, (pair.old_build, pair.new_build), builds)))
+    key = CommitRange.key_of(session.get_one(Series, member.series_id))
+    ranges = session.scalars(select(CommitRange.commits).filter_by(environment=key))
+    commits = [Commit(*commit) for listed in ranges for commit in listed]
+    # A commit may have run as another that builds the same programs.
+    old, new = ({name, *(one.build for one in commits if one.commit == name)} for name in builds)
+    ours = (
+        pair
+        for pair in pairs
+        if any(same_commit(pair.old_build, name) for name in old)
+        and any(same_commit(pair.new_build, name) for name in new)
+    )
     profiles = [(profile(pair.result_ids[0]), profile(pair.result_ids[1])) for pair in ours]
     return slowed_kernels([both for both in profiles if all(both)])

@@ -8,6 +8,7 @@ from gpubench_ops.analysis.verdict.search import Search
 from gpubench_ops.analysis.verdict.trials import Trials
 from gpubench_ops.experiments.builds import at_commit, commits_between
 from gpubench_ops.experiments.loop import Experiment, Experimenter
+from gpubench_ops.experiments.one_side import folded
 from gpubench_ops.records import Job, Point, Purpose
 from gpubench_ops.records.bisection import Bisection
 from gpubench_ops.records.change import Change
@@ -31,6 +32,7 @@ def bisect(experimenter: Experimenter, ends: Experiment, point: Point, change: C
     min_change = max(metric.min_change_pct / 100, metric.min_change / abs(change.old) if change.old else 0)
     failure = change.new_basis.failure if change.new is None else None
     while True:
+        commits = ranges[good, bad]
         trials = Trials([(pair, 0) for pair in pairs], metric, min_change)
         if failure:
             failing = FailureSearch(
@@ -50,6 +52,12 @@ def bisect(experimenter: Experimenter, ends: Experiment, point: Point, change: C
             ]
         if request.aim == "list":
             ranges[request.old, request.new] = commits_between(job, request.old, request.new)
+            continue
+        built = request.old, request.new
+        experimenter.run(Experiment(*(at_commit(job, build) for build in built)), lambda _: ())
+        measured = {build for both in experiments for build in both}
+        if (shorter := {at: folded(job, own, built, measured) for at, own in ranges.items()}) != ranges:
+            ranges = shorter
         else:
             pairs += _measured(experimenter, job, request, experiments)
 

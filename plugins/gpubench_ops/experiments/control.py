@@ -10,6 +10,7 @@ from gpubench_ops.errors import JobFailed
 from gpubench_ops.experiments.loop import Experiment, OutOfTime, run_pairs
 from gpubench_ops.night.host_state import read_host_state
 from gpubench_ops.night.running import check_time_left, refused, run_job
+from gpubench_ops.night.same_programs import with_control_if_changed
 from gpubench_ops.records import Job, Point, Purpose, Result, Status, content_id, utc_now
 from gpubench_ops.records.control import Expectation
 from gpubench_ops.runner.pooling import Pool
@@ -20,6 +21,7 @@ _CRASHES_TRIED = 2  # as for a job without a control: once more
 
 def run_planned(job: Job, folder: Path, *, idle_wait_s: float = 0) -> list[Result]:
     """Runs a planned job, with its control if it has one. Returns the results of tonight's build."""
+    job = with_control_if_changed(job)
     control = job.control
     if control is None or read_host_state(job.host).is_old_night(job.night):
         return run_job(job, folder, idle_wait_s=idle_wait_s)

@@ -15,6 +15,7 @@ from gpubench_ops.analysis.verdict.findings import Request
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.experiments.builds import commits_between, reverted, sides_of
 from gpubench_ops.experiments.loop import Experiment, Experimenter
+from gpubench_ops.experiments.one_side import fold_stored_ranges
 from gpubench_ops.experiments.stored_jobs import job_of
 from gpubench_ops.night.spool import load_spool
 from gpubench_ops.records import Job, Point, Purpose
@@ -146,8 +147,16 @@ class Investigator:
             log.info("Measuring again: %s in %s", _labels(points), job.label)
             for _ in range(count):
                 self._experimenter.run_alone(job)
-        else:
+        elif not self._spares_the_pairs(job, first.series, old, new):
             self._run_pairs(job, old, new, count)
+
+    def _spares_the_pairs(self, job: Job, series: Series, old: str, new: str) -> bool:
+        """Builds two commits. If either has the programs of another in its range, the verdicts ask anew."""
+        if (job.case, old, new) in self._experiments:
+            return False
+        self._experimenter.run(Experiment(*sides_of(job, old, new)), lambda _: ())
+        with self._warehouse.writing() as session:
+            return fold_stored_ranges(session, job, series, (old, new))
 
     def _run_pairs(self, job: Job, old: str, new: str, count: int) -> None:
         if (key := (job.case, old, new)) not in self._experiments:

@@ -1,6 +1,6 @@
-"""Gives each of a night's jobs its control: the same recent build as before, or else last night's."""
+"""Gives each of a night's jobs its control, if it needs one: the same recent build as before, or else last night's."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -10,6 +10,7 @@ from gpubench_ops.errors import JobFailed
 from gpubench_ops.llama import kept
 from gpubench_ops.llama.build.source import revision_of
 from gpubench_ops.night.environments import Surveys
+from gpubench_ops.night.same_programs import without_control
 from gpubench_ops.records import Job, Point
 from gpubench_ops.records.commits import same_commit
 from gpubench_ops.records.control import Control, Outlook
@@ -23,7 +24,37 @@ _SAME_CASE = ("host", "gpu", "environment", "variant", "suite", "model")  # but 
 
 
 def with_controls(session: Session, jobs: Sequence[Job], surveys: Surveys) -> list[Job]:
-    return [job.replace(control=_control(job, _outlooks(session, job), surveys)) for job in jobs]
+    return [_with_control(session, job, surveys) for job in jobs]
+
+
+def _with_control(session: Session, job: Job, surveys: Surveys) -> Job:
+    outlooks = _outlooks(session, job)
+    if not (control := _control(job, outlooks, surveys)):
+        return job
+    survey = surveys.of(job)
+    last = _settled_build(session, job, outlooks, survey)
+    if last and same_commit(last, _tonights_build(job, survey)):
+        return without_control(job)
+    return job.replace(control=control.replace(unless_as_at=last))
+
+
+def _tonights_build(job: Job, survey: Mapping[str, str]) -> str:
+    return job.revision.commit if job.revision else survey.get("build", "")
+
+
+def _settled_build(
+    session: Session, job: Job, outlooks: Mapping[Point, Outlook], survey: Mapping[str, str]
+) -> str | None:
+    """Returns the build of the case's last night, if the machine is the same and no series has a question open."""
+    last_night = max(outlook.night for outlook in outlooks.values())
+    current = [outlook for outlook in outlooks.values() if outlook.night == last_night]
+    builds = {next(iter(outlook.candidates), None) for outlook in current}
+    if len(builds) > 1 or any(one.is_unsettled or changed_fields(one.machine, survey) for one in current):
+        return None
+    keys = [series_key(job, point) for point in job.points]
+    watches = select(Watch.next_step).join(Series, Watch.series_id == HISTORY_ID).where(Series.key.in_(keys))
+    steps = list(session.scalars(watches))
+    return builds.pop() if steps and not any(steps) else None
 
 
 def _outlooks(session: Session, job: Job) -> dict[Point, Outlook]:
@@ -73,7 +104,7 @@ def _control(job: Job, outlooks: dict[Point, Outlook], surveys: Surveys) -> Cont
     ]
     unusable = {build for outlook in current for build in outlook.unusable}
     for build in (build for build in dict.fromkeys(builds) if build and build not in unusable):
-        if same_commit(build, job.revision.commit if job.revision else survey.get("build", "")):
+        if same_commit(build, _tonights_build(job, survey)):
             return None  # there is nothing to tell apart
         try:
             revision = revision_of(job.revision.source, build) if job.revision else None

@@ -9,6 +9,7 @@ from gpubench_ops.config import Config
 from gpubench_ops.errors import BadEnvironment, BuildFailed, JobFailed
 from gpubench_ops.host.supervisor import Command, Supervisor, supervise
 from gpubench_ops.llama.build import cache as build_cache
+from gpubench_ops.llama.build.built_programs import forget_build, note_build
 from gpubench_ops.llama.build.projects import builder_for
 from gpubench_ops.llama.identity import build_name
 from gpubench_ops.llama.install import LlamaInstall
@@ -73,7 +74,9 @@ def build(job: Job, results: Path, check_in: Callable[[], None]) -> Result:
             raise BuildFailed(job.source_error or "the environment has no source")
         builder = builder_for(job.environment, job.revision, this.folder, check_in=check_in)
         this.other_runs = builder.runs
+        forget_build(job.environment, job.revision.commit)
         built = builder.ensure(retry=True)
+        note_build(job.environment, built)
         this.fingerprint = Fingerprint(
             build=built.commit, build_options=built.options, toolchain=built.toolchain
         )

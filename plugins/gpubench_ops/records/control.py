@@ -36,3 +36,4 @@ class Control(Record):
     build: str
     revision: Revision | None = None
     expectations: tuple[tuple[Point, Expectation], ...] = ()
+    unless_as_at: str | None = None  # last night's build, if the same programs tonight would need no control

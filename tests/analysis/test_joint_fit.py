@@ -89,3 +89,10 @@ def test_the_search_finds_what_trying_every_subset_finds(seed):
     best, found = max(subsets, key=score), Selection(measured, effects, [-2] * 6, noises, np.zeros(2)).best()
     assert sorted(found.sizes) == best
     assert math.isclose(found.score, score(best), abs_tol=1e-6)
+
+
+def test_two_slow_processes_on_a_new_machine_may_be_a_slow_mode():
+    nights = stretch(0, {8: 1.9}, pairs=2, machine={8: 0}, control=lambda night: night - 1)
+    nights = nights._replace(values=nights.values[:-1])
+    assert not believed(nights)
+    assert believed(nights._replace(untried=frozenset())).keys() == {8}

@@ -16,7 +16,7 @@ import numpy as np
 
 from gpubench_ops.analysis.noise import Noise
 from gpubench_ops.analysis.scale import Floats
-from gpubench_ops.analysis.scatter import _SPREADS as SPREADS
+from gpubench_ops.analysis.scatter import SPREADS
 from gpubench_ops.analysis.selection import Explanation, Selection
 
 BELIEVED = 5  # log odds, so one such step in 150 is false; tuned, on benchmarks/simulated_lab.py
@@ -25,19 +25,19 @@ _STEP, _SUSPECTED_STEP = -3.9, -0.7  # for each size; the second where a commit 
 _OUTLIER, _UNTRIED_OUTLIER = -4.0, -1.5  # a new machine may have a slow mode that has not shown yet
 _SHIFT, _UPGRADE_SHIFT = -6.0, -1.5
 _OLD_BUILD_DIFFERS = -6.5
-_SMALL, _LARGE = 0.06, 0.4  # their usual sizes
+_SMALL, _LARGE, _SLOW_MODE = 0.06, 0.4, 1.2  # their usual sizes
 _NOISE_FACTORS = np.array([0.35, 0.6, 1, 1.7, 3, 5])
 _MOST_FREEDOM = 6  # however well the noise is known, these nights may be unlike the earlier ones
 
 
 class Difference(NamedTuple):
-    """One pair, or the mean of `count` pairs without their outliers."""
+    """One pair, or the mean of so many `pairs` without their outliers."""
 
     old: int
     new: int
     machine: int
     size: float
-    count: int = 1
+    pairs: int = 1
 
 
 class Stretch(NamedTuple):
@@ -85,9 +85,11 @@ def _effects(stretch: Stretch, old: Floats, new: Floats) -> Iterator[_Effect]:
         since = max((position for position, _ in stretch.values if position < at), default=at)
         is_upgrade = any(since < upgrade <= at for upgrade in stretch.upgrades)
         yield _Effect(is_value * (new >= at), _LARGE, _UPGRADE_SHIFT if is_upgrade else _SHIFT)
-    counts = [one.count for one in stretch.differences] + [1] * len(stretch.values)
+    counts = [one.pairs for one in stretch.differences] + [1] * len(stretch.values)
     for row in (row for row, count in enumerate(counts) if count == 1):
-        yield _Effect(alone[row], _LARGE, _UNTRIED_OUTLIER if new[row] in stretch.untried else _OUTLIER)
+        yield _Effect(alone[row], _LARGE, _OUTLIER)
+        if new[row] in stretch.untried:
+            yield _Effect(alone[row], _SLOW_MODE, _UNTRIED_OUTLIER)
     # A driver may treat old builds differently, so a pair need not hold for the nights of another machine.
     for key in sorted({(one.old, one.machine) for one in stretch.differences}):
         rows = [row for row, one in enumerate(stretch.differences) if (one.old, one.machine) == key]
@@ -103,7 +105,7 @@ def _noises(stretch: Stretch, old: Floats, new: Floats) -> tuple[Floats, Floats]
     builds = np.eye(len(starts) + 1)
     sides = builds[np.searchsorted(starts, new, "right")]
     sides -= builds[np.searchsorted(starts, old, "right")] * ~is_value[:, None]
-    shares = np.array([1 / one.count for one in stretch.differences] + [1] * len(stretch.values))
+    shares = np.array([1 / one.pairs for one in stretch.differences] + [1] * len(stretch.values))
     fixed = np.diag(is_value * stretch.night_noise**2) + np.outer(is_value, is_value)
     covariances = [
         fixed + np.diag(shares * (factor * stretch.pair_noise.deviation) ** 2) + spread**2 * sides @ sides.T

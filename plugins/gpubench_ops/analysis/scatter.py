@@ -14,7 +14,7 @@ import numpy as np
 
 from gpubench_ops.analysis.scale import Floats
 
-_SPREADS = np.array([0, 0.005, 0.01, 0.015])
+SPREADS = np.array([0, 0.005, 0.01, 0.015])
 _USUAL = np.log([0.6, 0.2, 0.17, 0.03])
 # No past rules a spread out by more than these log odds, since compilers and code change.
 _MOST_LEARNT = 6
@@ -45,7 +45,7 @@ def _fit(levels: Sequence[Level]) -> tuple[Floats, Floats, Floats]:
 @lru_cache(maxsize=1024)  # a series is judged again after every step of a search
 def _fitted(levels: tuple[Level, ...]) -> tuple[Floats, Floats, Floats]:
     means, variances = np.array(levels).T
-    weights = 1 / (variances + _SPREADS[:, None] ** 2)
+    weights = 1 / (variances + SPREADS[:, None] ** 2)
     total = weights.sum(axis=1)
     centres = weights @ means / total
     misfit = (weights * (means - centres[:, None]) ** 2).sum(axis=1)
@@ -83,15 +83,13 @@ class Scatter(NamedTuple):
     @classmethod
     def of(cls, groups: Iterable[Sequence[Level]]) -> "Scatter":
         """Each group holds builds in order, against one control."""
-        learnt = sum((_taught(tuple(group)) for group in groups if len(group) > 1), np.zeros(len(_SPREADS)))
+        learnt = sum((_taught(tuple(group)) for group in groups if len(group) > 1), np.zeros(len(SPREADS)))
         return cls(_USUAL + np.maximum(learnt - learnt.max(), -_MOST_LEARNT))
 
     @property
     def spread(self) -> float:
         """The likeliest standard deviation of a build, once that is clearly likelier than none."""
-        return (
-            float(_SPREADS[self.weights.argmax()]) if self.weights.max() - self.weights[0] > _SHOWN else 0.0
-        )
+        return float(SPREADS[self.weights.argmax()]) if self.weights.max() - self.weights[0] > _SHOWN else 0.0
 
     def centre(self, levels: Sequence[Level]) -> float:
         return float(_fit(levels)[1][self.weights.argmax()])
@@ -99,7 +97,7 @@ class Scatter(NamedTuple):
     def least_step(self, odds: float) -> float:
         """Returns the smallest difference between two builds alone that is a step at these log odds."""
         sizes = np.linspace(0, LARGEST, 33)[1:, None]
-        variance = 2 * _SPREADS**2 + 1e-12
+        variance = 2 * SPREADS**2 + 1e-12
         none = np.logaddexp.reduce(
             self.weights - np.log(2 * math.pi * variance) / 2 - sizes**2 / (2 * variance), axis=1
         )

@@ -57,7 +57,7 @@ class Code:
     baseline: str | None = None
     gaps: list[tuple[int, str, str]] = field(default_factory=list)  # from a baseline to the start of a move
     doubt: Doubt | None = None
-    wanted: list[Request] = field(default_factory=list)  # to try the commits that slow other series
+    wanted: list[Request] = field(default_factory=list)  # to tell whether there are more moves
     harmless: list[int] = field(default_factory=list)  # the nights whose builds teach the scatter
     positions: dict[str, int] = field(default_factory=dict)  # each build's latest night
 

@@ -11,7 +11,7 @@ from gpubench_ops.analysis.scatter import LARGEST
 from gpubench_ops.analysis.verdict.findings import Request
 from gpubench_ops.analysis.verdict.moves import PATIENCE, Code, Move
 from gpubench_ops.analysis.verdict.timeline import Timeline
-from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, USUAL_NOISE, Trial
+from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, UNCHANGED, USUAL_NOISE, Trial
 from gpubench_ops.records.change import Observation
 
 _WORTH_A_FIT = 2.8  # standard errors; a lower one would only slow the analysis
@@ -35,7 +35,6 @@ def is_worth_a_fit(code: Code, index: int, trial: Trial) -> bool:
 
 def fitted_moves(code: Code, index: int) -> Iterator[Move]:
     """Yields the moves that have come by this night. Each must be added before the next is asked for."""
-    timeline = code.timeline
     rows = list(_differences(code, index))
     if not (rows and (stretch := _stretch(code, index, rows)).builds):
         return
@@ -44,11 +43,21 @@ def fitted_moves(code: Code, index: int) -> Iterator[Move]:
         ends = _build(code, step.first - 1), _build(code, step.last)
         if not (code.floor < step.first and step.last <= index and abs(step.size) >= rows[0][1].sought):
             continue
-        if step.odds < BELIEVED:  # one of its commits may be proven on another series
-            code.wanted += [Request("list", *ends)] * (step.size > 0 and ends not in timeline.evidence.ranges)
+        if step.odds < BELIEVED:
+            code.wanted += _would_tell(code, step, ends)
         elif trial := _pooled(code, step, rows, fit.residuals):
             start = code.positions[trial.old] if trial.old != ends[0] else step.first - 1
             yield Move(start, step.onset, step.last, trial)
+
+
+def _would_tell(code: Code, step: FittedStep, ends: tuple[str, str]) -> Iterator[Request]:
+    """One of a likely loss's commits may be proven on another series. A large one is also worth pairs of its own."""
+    timeline = code.timeline
+    if step.size > 0 and ends not in timeline.evidence.ranges:
+        yield Request("list", *ends)
+    is_due = step.size > LARGEST and timeline.last - PATIENCE <= step.last < timeline.last
+    if is_due and timeline.trials.of(*ends, timeline.machine_now).is_open(step.size, step.size, UNCHANGED):
+        yield Request("check", *ends)
 
 
 def _build(code: Code, position: int) -> str:

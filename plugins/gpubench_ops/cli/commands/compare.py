@@ -1,12 +1,12 @@
 """`gpubench compare A B`: B against A."""
 
 import argparse
-import math
 from typing import TYPE_CHECKING
 
 from gpubench_ops.cli.command import CANNOT_TELL, FINE, FOUND_A_PROBLEM, Command, Context, refuse_unused
 from gpubench_ops.cli.llama_options import LLAMA_OPTIONS, overrides_of, with_llama_options
 from gpubench_ops.cli.narrowing import add_narrowing, narrowing_of
+from gpubench_ops.cli.number_option import positive_number
 from gpubench_ops.errors import InputError
 
 if TYPE_CHECKING:
@@ -17,12 +17,7 @@ _EXIT_CODES = {"pass": FINE, "fail": FOUND_A_PROBLEM, "undecided": CANNOT_TELL}
 
 
 def _percent(text: str) -> float:
-    try:
-        if 0 < (value := float(text.removesuffix("%"))) < math.inf:
-            return value
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a percentage above 0, such as 5")
+    return positive_number(text, "a percentage above 0, such as 5", suffix="%")
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,8 +3,7 @@
 import gc
 import logging
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date, timedelta
 from pathlib import Path
@@ -26,6 +25,7 @@ from gpubench_ops.records import Measurement, Purpose, Result, utc_now
 from gpubench_ops.records.facts import MODEL_BYTES
 from gpubench_ops.runner.normalising import normalised
 from gpubench_ops.warehouse import Warehouse
+from gpubench_ops.warehouse.garbage import without_collecting
 from gpubench_ops.warehouse.guesses import GUESSED
 from gpubench_ops.warehouse.joining import LiveSeries, SeriesName
 from gpubench_ops.warehouse.loading import load_results, series_handle, series_identity
@@ -94,7 +94,7 @@ def import_paths(
     on_run: Callable[[RunReport], None] | None = None,
 ) -> ImportReport:
     """A file that cannot be read is reported, and the rest load. Running it again finishes one cut short."""
-    with _collecting_only_between_batches():
+    with without_collecting():
         survey = Survey(paths, options, warehouse)
         survey.refuse_unused_options()
         importing = _Import(warehouse, survey, options, dry_run, on_run)
@@ -133,18 +133,6 @@ def undo_paths(
     with warehouse.writing() as session:
         ids = ids.union(*(imported_from(session, storable(path.absolute())) for path in paths))
         return undo_imports(session, ids, dry_run=dry_run)
-
-
-@contextmanager
-def _collecting_only_between_batches() -> Iterator[None]:
-    """Python's collector would walk each batch's records again and again, for a third of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class _Import:

@@ -48,6 +48,7 @@ class Bench:
 
     llama: LlamaInstall  # set for a suite that needs llama.cpp
     project_folder: Path | None = None  # the built tree of a workload that has a `source`
+    is_cold = False  # its first process may compile shaders, and must give no watched value
 
     def __init__(self, job: Job, supervisor: Supervisor, folder: Path, scratch: Path) -> None:
         self.job = job

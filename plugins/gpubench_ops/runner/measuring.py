@@ -29,6 +29,7 @@ from gpubench_ops.runner.bench import Bench
 from gpubench_ops.runner.job_gpu import device_of
 from gpubench_ops.runner.registry import all_suites, runs_a_build
 from gpubench_ops.runner.survey import survey
+from gpubench_ops.runner.warmth import warming
 
 
 def measure(
@@ -42,9 +43,9 @@ def measure(
 
     `ready` is called once the locks are held, and `check_in` often. Both may raise JobFailed to end the job.
     """
-    with attempt(job, results) as this, prepared(job, this, ready, check_in) as bench:
+    with attempt(job, results) as this, prepared(job, this, ready, check_in) as bench, warming(bench):
         suite = all_suites()[job.suite]
-        suite.measure(job, suite.settings_type.model_validate(job.settings), bench)
+        suite.measure(bench.job, suite.settings_type.model_validate(job.settings), bench)
     return this.result
 
 

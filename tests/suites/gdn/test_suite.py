@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -157,8 +158,10 @@ def test_a_capped_profile_is_unknown(fake_job, tmp_path):
 def test_the_loads_of_a_default_job(repeats, loads, gdn_model, tmp_path, monkeypatch):
     set_gpus(monkeypatch)
     programs = fake_llama.install(tmp_path / "bin")
-    result = run_suite("gdn", programs, gdn_model, tmp_path, backend="vulkan", repeats=repeats)
-    assert (result.status, len(result.runs)) == (Status.OK, loads)
+    cold, result = (
+        run_suite("gdn", programs, gdn_model, tmp_path, backend="vulkan", repeats=repeats) for _ in range(2)
+    )
+    assert (result.status, len(cold.runs), len(result.runs)) == (Status.OK, loads + 1, loads)
     assert "--verbose" in result.runs[0].command and "--progress" in result.runs[0].command
     for m in result.measurements:
         assert len(m.runs) == (1 if m.metric in ("peak_vram_mib", "wall_s") else repeats)
@@ -168,7 +171,12 @@ def test_one_process_sweeps_the_speeds_and_goes_on_after_a_failure(fake_job, tmp
     job = fake_job({"sweep_ubatches": (2, 4, 8, 4096)}, fault="device_lost", fault_when="ub4 ")
     points = tuple(p for p in job.points if p.metric == "tokens_per_s" and p.params["n_ubatch"] != 512)
     result = measure(job.replace(points=points, warm_up=False), tmp_path)
-    assert [run.label for run in result.runs] == ["pp16 ub2,4,8 #1", "pp16 ub8 #1", "pp16 ub4096 #1"]
+    assert [run.label for run in result.runs] == [
+        "warm-up",
+        "pp16 ub2,4,8 #1",
+        "pp16 ub8 #1",
+        "pp16 ub4096 #1",
+    ]
     assert list(outcomes(result, "tokens_per_s").values()) == [1000, Status.DEVICE_LOST, 1000, 1000]
 
 
@@ -184,8 +192,27 @@ def test_a_profile_that_cannot_warm_up_the_first_timed_process_does_not_stand_in
     assert set(outcomes(result, "tokens_per_s").values()) == {50, 1000}
 
 
+def test_a_cold_first_process_gives_no_watched_value_even_to_a_re_run(fake_job, tmp_path, home):
+    def is_discarded(job):
+        result = measure(job, tmp_path)
+        assert outcomes(result, "gpu_us") == {("pp8", 512): 4000, ("tg8", 512): 32000}
+        return not any(0 in m.runs for m in result.measurements if m.watched)
+
+    job = fake_job({"sweep_ubatches": ()})
+    again = job.replace(warm_up=False, points=[p for p in job.points if p.metric == "gpu_us"])
+    assert [is_discarded(one) for one in (job, job, again)] == [True, False, False]
+    fake_job(build="4567def")
+    assert [is_discarded(one) for one in (again, again, job)] == [True, False, True]
+    place = job.environment.place.replace(variables={"RADV_PERFTEST": "nogttspill"})
+    assert is_discarded(again.replace(environment=job.environment.replace(place=place)))
+    for mark in home.glob("cache/warm/*"):
+        os.utime(mark, (0, 0))
+    assert is_discarded(again)
+
+
 def test_a_job_with_fewer_points_runs_only_those(fake_job, tmp_path):
     job = fake_job()
+    measure(job, tmp_path)
     points = tuple(point for point in job.points if point.test == "tg4")
     result = measure(job.replace(points=points, warm_up=False), tmp_path)
     assert outcomes(result, "tokens_per_s") == {("tg4", 512): 50}

@@ -63,8 +63,11 @@ def test_the_guard_of_host_memory_is_told_of_every_request(serve, monkeypatch):
 
     monkeypatch.setattr(Client, "_response", response)
     monkeypatch.setattr(llama_runs, "why_llama_is_too_large", lambda *given: told.extend(given[-1]))
-    assert serve().status is Status.OK
-    assert len(sent) <= len(told) <= len(sent) + 1
+    result = serve()
+    assert result.status is Status.OK
+    # A cold build's first server gives no value.
+    assert result.runs[0].label == "warm-up" and not any(0 in m.runs for m in result.measurements)
+    assert len(sent) <= len(told) <= len(sent) + 2  # one for each process
     assert all(map(operator.le, sorted(sent, reverse=True), sorted(told, reverse=True)))
 
 

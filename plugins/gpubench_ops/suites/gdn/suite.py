@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from itertools import groupby
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
@@ -162,10 +163,11 @@ class _TrialRunner:
     def warm_up(self, processes: list[list[Trial]]) -> list[list[Trial]]:
         """Runs a verbose process, which compiles shaders and shows the GDN mode. Returns the processes left.
 
-        The profile serves as that process, unless it fails, or the first timed one needs a depth's shaders.
+        Where the shaders are compiled already, the profile serves as that process, unless it fails, or the first
+        timed one is at a depth.
         """
         timed = [process for process in processes if not process[0].profiled]
-        if processes[0][0].profiled and not (timed and timed[0][0].depth):
+        if processes[0][0].profiled and not (self._bench.is_cold or (timed and timed[0][0].depth)):
             profile, *processes = processes
             first = self._run(profile, "1, warm-up", verbose=True)
             self._check_loaded(first)
@@ -173,12 +175,18 @@ class _TrialRunner:
             if first.ok or not timed:
                 self._record_warm_up(first)
                 return processes
-        trials = [trial for trial in timed[0] if trial.params == timed[0][0].params]
-        first = self._llama.llama_bench(
-            [trial.test for trial in trials], trials[0].params, repetitions=1, label="warm-up", verbose=True
-        )
-        self._check_loaded(first)
-        self._record_warm_up(first)
+        lead = (timed or processes)[0]
+        wanted = [trial for trial in lead if trial.params == lead[0].params]
+        wanted += processes[0] if self._bench.is_cold and processes[0][0].profiled else []
+        for number, (_, alike) in enumerate(groupby(wanted, lambda trial: (trial.params, trial.depth))):
+            trials = list(alike)
+            tests = list(dict.fromkeys(trial.test for trial in trials))
+            done = self._llama.llama_bench(
+                tests, trials[0].params, repetitions=1, label="warm-up", verbose=True
+            )
+            if number == 0:
+                self._check_loaded(done)
+                self._record_warm_up(done)
         return processes
 
     def _check_loaded(self, first: Finished) -> None:

@@ -130,16 +130,17 @@ class ServerSuite(Suite[ServerSettings]):
         )
         requests = _requests(job, settings)
         try:
-            for repeat in range(1, job.repeats + 1):
-                run = len(bench.runs)
+            for repeat in range(0 if bench.is_cold else 1, job.repeats + 1):
+                run, label = len(bench.runs), f"server #{repeat}" if repeat else "warm-up"
                 with launched(
-                    bench, llama, {"kv_unified": 1, **params}, requests, f"server #{repeat}", sampled=True
+                    bench, llama, {"kv_unified": 1, **params}, requests, label, sampled=True
                 ) as loaded:
                     session = loaded()
                     for point, samples in _sample(job, settings, session, int(params["parallel"])):
-                        found[point].append((run, samples))
+                        if repeat:
+                            found[point].append((run, samples))
                     _note_memory(bench, session.server.text(), params)
-                for point in (point for point in job.points if point.metric.startswith("peak_")):
+                for point in (point for point in job.points if repeat and point.metric.startswith("peak_")):
                     peak = bench.memory(point, [run])
                     found[point].append((run, [peak.value] if peak.value else str(peak.reason)))
         except JobFailed as failure:

@@ -22,6 +22,7 @@ DEFAULTS = {
     "kernel_us": "250",  # a GATED_DELTA_NET call, of which a graph has four
     "matmul_us": "3000",  # the rest of a graph
     "noise": "0",  # relative spread between processes
+    "sway": "0",  # llama-bench is so much faster and slower by turns, going by the `calls` file
     "sleep_s": "0",
     "devices": "Vulkan0=Fake GPU",  # separated by ";"; empty for a CPU build
     "gdn": "enabled",  # or "disabled", or "silent"
@@ -263,6 +264,7 @@ class Fake:
 
     def row(self, prompt, generated, ubatch):
         speed = float(self.settings["pp" if prompt else "tg"]) * self.scale
+        speed *= 1 + float(self.settings["sway"]) * (-1) ** self.call
         if self.settings["slow_when"] and re.search(self.settings["slow_when"], " ".join(self.words)):
             speed /= 2
         return {

@@ -153,7 +153,7 @@ class OneSeries:
         self._stored["steps"] += self.verdict.steps
 
     def _serve(self, night, request):
-        aim, old, new, times = request
+        aim, old, new, times = request[:4]
         if aim == "list":
             self._stored["ranges"][old, new] = self.commits[int(old[1:]) : int(new[1:]) + 1]
         elif aim == "revert":

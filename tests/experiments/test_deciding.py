@@ -27,7 +27,7 @@ class Machine:
     def pair(self, change_pct, noise_pct):
         return Observation(100), Observation((100 + change_pct) * self.random.lognormal(0, noise_pct / 100))
 
-    def run(self, experiment, rule, turns):
+    def run(self, experiment, rule):
         while points := rule(experiment):
             for point in points:
                 if experiment.takes_turns(point):

@@ -16,6 +16,7 @@ from gpubench_ops.warehouse.facts import read_acceptances, read_steps
 from gpubench_ops.warehouse.results import point_of
 from gpubench_ops.warehouse.tables.alerts import CommitRange, RevertRow
 from gpubench_ops.warehouse.tables.results import Series
+from gpubench_ops.warehouse.turns import read_turns
 
 _RANGES, _REVERTS = (
     select(row.__table__).where(row.environment.in_(bindparam("keys"))) for row in (CommitRange, RevertRow)
@@ -36,6 +37,8 @@ def read_evidence(
     for row in session.execute(_REVERTS, keys) if ranges else ():
         reverts[row.environment][row.culprit, row.onto] = row.reverted
     measured, fingerprints = read_measured(session, ids)
+    turns, more_fingerprints = read_turns(session, histories)
+    fingerprints |= more_fingerprints
     steps, acceptances = read_steps(session, ids), read_acceptances(session, ids)
 
     def evidence(series: Series) -> Evidence:
@@ -43,6 +46,7 @@ def read_evidence(
         return Evidence(
             settings.metric(point_of(series)).replace(watched=series.watched, better=series.better),
             fingerprints=fingerprints,
+            turns=turns.get(series.id, ()),
             steps=steps[series.id],
             acceptances=acceptances[series.id],
             ranges=ranges[CommitRange.key_of(series)],

@@ -10,7 +10,7 @@ from gpubench_ops.analysis import sequential
 from gpubench_ops.analysis.scale import log_ratio
 from gpubench_ops.records.change import Pair
 
-_FEWEST_TURNS = 2  # fewer have no interval, and so answer nothing
+NOISY_PAIR = 0.02  # processes that differ by less prove a change as soon as turns would
 _NEAR = 0.04  # under the gate's usual tolerance, and over most of a quiet GPU's pairs
 _DILUTION = 0.25  # a server also spends time on sampling, so it shows a little less of a change
 _ALPHA = 0.05
@@ -24,19 +24,21 @@ def _differences(pairs: Sequence[Pair]) -> list[float]:
     ]
 
 
-def turns_agree(processes: Sequence[Pair], turns: Sequence[Pair]) -> bool:
+def turns_agree(processes: Sequence[Pair], turns: Sequence[Pair], error: float = 0) -> bool:
     """Is false while the processes read far from the turns, and once they are shown to differ from them at all.
 
-    More pairs of processes then bring the two together, or else answer by themselves.
+    More pairs of processes then bring the two together, or else answer by themselves. `error` is the
+    standard error of the processes' change, where earlier pairs have shown their noise.
     """
     ours, theirs = _differences(processes), _differences(turns)
-    if len(ours) < len(processes):  # only processes can tell how often they fail
+    if len(ours) + len(theirs) < len(processes) + len(turns):  # a failure is for processes to look into
         return False
-    if not ours or len(theirs) < _FEWEST_TURNS:
+    if not (ours and theirs):
         return True
     size, turned = sequential.estimate(np.array(ours)), sequential.estimate(np.array(theirs))
-    slack = _DILUTION * abs(turned) + statistics.stdev(theirs) / math.sqrt(len(theirs))
-    if abs(size - turned) > _NEAR + slack:
+    slack = _DILUTION * abs(turned)
+    slack += statistics.stdev(theirs) / math.sqrt(len(theirs)) if theirs[1:] else NOISY_PAIR
+    if abs(size - turned) > max(_NEAR, 2 * error) + slack:
         return False
     low, high = sequential.interval(np.array(ours), _ALPHA) or (-math.inf, math.inf)
     return low - slack <= turned <= high + slack

@@ -8,9 +8,9 @@ import numpy as np
 from gpubench_ops.analysis.scale import median, spread
 
 _FEWEST_TURNS = 4
-_MOST_LOADS = 8  # a point's turns take no longer than so many times its share of the load
-# Until pairs show it, two starts of one build are taken to differ by this share of the smallest change that matters.
-_BETWEEN_STARTS = 0.5
+_MOST_LOADS = 2  # a point's turns take no longer than so many loads
+# Two starts of one build are taken to differ by this share of the smallest change that matters.
+BETWEEN_STARTS = 0.5
 _OUTLIER_DEVIATIONS = 3
 
 
@@ -23,12 +23,17 @@ def best_samples(within: float, between: float, load_s: float, sample_s: float) 
     return within / between * math.sqrt(load_s / sample_s)
 
 
-def wants_more_turns(ratios: Sequence[float], spent_s: float, load_s: float, min_change: float) -> bool:
-    """`ratios` are the logarithms of each round's. Their mean plays no part, so stopping does not bias it."""
+def wants_more_turns(
+    ratios: Sequence[float], spent_s: float, load_s: float, min_change: float, points: int = 1
+) -> bool:
+    """`ratios` are the logarithms of each round's. Their mean plays no part, so stopping does not bias it.
+
+    So many `points` share the load.
+    """
     if len(ratios) < _FEWEST_TURNS:
         return True
     within = spread(np.array(ratios) - median(np.array(ratios)))
-    best = best_samples(within, _BETWEEN_STARTS * min_change, load_s, spent_s / len(ratios))
+    best = best_samples(within, BETWEEN_STARTS * min_change, load_s / points, spent_s / len(ratios))
     return len(ratios) < best and spent_s < _MOST_LOADS * load_s
 
 

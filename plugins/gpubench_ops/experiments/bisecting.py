@@ -1,6 +1,7 @@
 """Searches a range of commits that somebody names, with the same search as an alert's, and no history."""
 
 import logging
+from functools import partial
 
 from gpubench_ops.analysis.verdict.failure_search import FailureSearch, Symptom
 from gpubench_ops.analysis.verdict.findings import Request
@@ -17,6 +18,8 @@ from gpubench_ops.records.history import BuildPair
 
 log = logging.getLogger(__name__)
 
+_Pairs = list[tuple[BuildPair, int]]  # each with its machine, of which there is one
+
 
 def bisect(experimenter: Experimenter, ends: Experiment, point: Point, change: Change) -> list[Bisection]:
     """Returns a search for each culprit or range, the worst first. `ends` has shown `change` at this point."""
@@ -27,13 +30,13 @@ def bisect(experimenter: Experimenter, ends: Experiment, point: Point, change: C
         return [
             Bisection(case=case, good=good, bad=bad, conclusion="the source has no git history to search")
         ]
-    pairs = [BuildPair(job.night, Purpose.BISECTION, good, bad, *pair) for pair in ends.pairs[point]]
+    pairs, turns = _pairs_of(ends, point, (good, bad))
     experiments, ranges = {(good, bad): ends}, {(good, bad): commits}
     min_change = max(metric.min_change_pct / 100, metric.min_change / abs(change.old) if change.old else 0)
     failure = change.new_basis.failure if change.new is None else None
     while True:
         commits = ranges[good, bad]
-        trials = Trials([(pair, 0) for pair in pairs], metric, min_change)
+        trials = Trials(pairs, metric, min_change, turns=turns)
         if failure:
             failing = FailureSearch(
                 commits, trials, Symptom(failure, change.new_basis.failures / change.pairs), ranges
@@ -54,22 +57,34 @@ def bisect(experimenter: Experimenter, ends: Experiment, point: Point, change: C
             ranges[request.old, request.new] = commits_between(job, request.old, request.new)
             continue
         built = request.old, request.new
-        experimenter.run(Experiment(*(at_commit(job, build) for build in built)), lambda _: ())
+        experimenter.run(Experiment(at_commit(job, request.old), at_commit(job, request.new)), lambda _: ())
         measured = {build for both in experiments for build in both}
         if (shorter := {at: folded(job, own, built, measured) for at, own in ranges.items()}) != ranges:
             ranges = shorter
         else:
-            pairs += _measured(experimenter, job, request, experiments)
+            in_turns = not failure and trials.wants_turns(*built, 0)
+            more_pairs, more_turns = _measured(
+                experimenter, job, request._replace(in_turns=in_turns), experiments
+            )
+            pairs, turns = pairs + more_pairs, turns + more_turns
+
+
+def _pairs_of(experiment: Experiment, point: Point, builds: tuple[str, str]) -> tuple[_Pairs, _Pairs]:
+    """Returns those of processes, and those in turns."""
+    named = partial(BuildPair, experiment.new.night, Purpose.BISECTION, *builds)
+    turns = [(named(*pair, method="turns"), 0) for pair in experiment.turns.pairs[point]]
+    return [(named(*pair), 0) for pair in experiment.pairs[point]], turns
 
 
 def _measured(
     experimenter: Experimenter, job: Job, request: Request, experiments: dict[tuple[str, str], Experiment]
-) -> list[BuildPair]:
+) -> tuple[_Pairs, _Pairs]:
     if (builds := (request.old, request.new)) not in experiments:
         log.info("Bisecting: measuring %s against %s", short(request.new), short(request.old))
         experiments[builds] = Experiment.apart(at_commit(job, request.old), at_commit(job, request.new))
-    experiment = experiments[builds]
-    enough = experiment.pairs_run + request.times
+    experiment, (point,) = experiments[builds], job.points
+    known = len(experiment.pairs[point]), len(experiment.turns.pairs[point])
+    experiment.turns.wanted, enough = job.points * request.in_turns, experiment.pairs_run + request.times
     experimenter.run(experiment, lambda _: job.points if experiment.pairs_run < enough else ())
-    latest = experiment.pairs[job.points[0]][-request.times :]
-    return [BuildPair(job.night, Purpose.BISECTION, *builds, *pair) for pair in latest]
+    pairs, turns = _pairs_of(experiment, point, builds)
+    return pairs[known[0] :], turns[known[1] :]

@@ -124,7 +124,7 @@ def bisect_between(
         for experiment in experiments:
             job = experiment.new
             effort = Effort(precision_pct=math.inf)
-            changes = Deciding(experimenter, 0.01 / len(job.points), effort, turns=False).rows(experiment)
+            changes = Deciding(experimenter, 0.01 / len(job.points), effort).rows(experiment)
             worst = worst_first(changes.values())[0]
             if worst.is_worse:
                 point = next(point for point, change in changes.items() if change is worst)

@@ -1,17 +1,20 @@
 """Runs a nightly job in pairs with its control, until no point looks changed or three pairs are spent."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
+from gpubench_ops.analysis.agreement import NOISY_PAIR
 from gpubench_ops.analysis.scale import log_ratio, worse_sign
 from gpubench_ops.analysis.screen import MOST_NIGHTLY_PAIRS, looks_changed
 from gpubench_ops.errors import JobFailed
-from gpubench_ops.experiments.loop import Experiment, OutOfTime, run_pairs
+from gpubench_ops.experiments.loop import Experiment, OutOfTime, pair_in_turns, run_pairs
+from gpubench_ops.experiments.turns import SERVER
 from gpubench_ops.night.host_state import read_host_state
 from gpubench_ops.night.running import check_time_left, refused, run_job
 from gpubench_ops.night.same_programs import with_control_if_changed
-from gpubench_ops.records import Job, Point, Purpose, Result, Status, content_id, utc_now
+from gpubench_ops.records import Job, Point, Purpose, Result, Status, content_id, new_id, utc_now
 from gpubench_ops.records.control import Expectation
 from gpubench_ops.runner.pooling import Pool
 from gpubench_ops.runner.registry import metric_of
@@ -61,13 +64,25 @@ def run_planned(job: Job, folder: Path, *, idle_wait_s: float = 0) -> list[Resul
             return list(job.points)
         if job.deadline and utc_now() + _duration(experiment.results[-1]) > job.deadline:
             return []  # half a pair tells nothing, and the re-runs can use its time
+        if SERVER in job.environment.programs:  # both builds have it, so none is needed
+            experiment.turns.wanted = [
+                point
+                for point, usual in expected.items()
+                if usual.noise > NOISY_PAIR and len(experiment.pairs[point]) >= _fewest(point, usual, job)
+            ]
         return [point for point, usual in expected.items() if _wants_a_pair(experiment, point, usual, job)]
+
+    def both_loaded(jobs: Sequence[Job]) -> list[Result]:
+        """Neither side's turns are a value of the night."""
+        apart = [one.replace(id=new_id(), purpose=Purpose.CONTROL) for one in jobs]
+        return pair_in_turns(apart, folder, idle_wait_s)
 
     with suppress(OutOfTime):
         run_pairs(
             Experiment(old, new, id=content_id(job.id, pool.id), builds=(control.build, None)),
             until_unchanged,
             process,
+            both_loaded=both_loaded,
         )
     return [*results, *filter(None, [pool.write()])]
 
@@ -77,9 +92,14 @@ def _duration(pair: tuple[Result, Result]) -> timedelta:
     return 2 * min(result.finished_at - result.started_at for result in pair)
 
 
+def _fewest(point: Point, expected: Expectation, job: Job) -> int:
+    """`repeats` counts the processes of both sides."""
+    return 1 if metric_of(point).repeats_exactly else max(expected.fewest_pairs, job.repeats // 2)
+
+
 def _wants_a_pair(experiment: Experiment, point: Point, expected: Expectation, job: Job) -> bool:
-    pairs = experiment.pairs[point]
-    if len(pairs) < experiment.pairs_run:
+    pairs, turns = experiment.pairs[point], experiment.turns.pairs[point]
+    if len(pairs) + len(turns) < experiment.pairs_run:
         return False
     old, new = pairs[-1]
     if old.value is None or new.value is None:
@@ -87,12 +107,10 @@ def _wants_a_pair(experiment: Experiment, point: Point, expected: Expectation, j
         return has_crashed and len(pairs) < _CRASHES_TRIED
     if metric_of(point).has_limit:
         return False
-    # `repeats` counts the processes of both sides.
-    fewest = 1 if metric_of(point).repeats_exactly else max(expected.fewest_pairs, job.repeats // 2)
-    if len(pairs) < fewest:
+    if len(pairs) < _fewest(point, expected, job):
         return True
-    values = ((a.value, b.value) for a, b in pairs)
+    values = ((a.value, b.value) for a, b in (turns if turns and experiment.takes_turns(point) else pairs))
     differences = [
         worse_sign(point.better) * log_ratio(a, b) for a, b in values if a is not None and b is not None
     ]
-    return len(pairs) < MOST_NIGHTLY_PAIRS and looks_changed(differences, expected)
+    return experiment.pairs_run < MOST_NIGHTLY_PAIRS and looks_changed(differences, expected)

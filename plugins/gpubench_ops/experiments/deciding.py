@@ -2,9 +2,12 @@
 
 import logging
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
+
+from pydantic import JsonValue
 
 from gpubench_ops.analysis.gating import USUAL_PAIRS, gated, needs_more_runs
 from gpubench_ops.analysis.paired import SAME_ALPHA
@@ -14,6 +17,7 @@ from gpubench_ops.experiments.loop import Experiment, Experimenter, is_settled
 from gpubench_ops.records import Metric, Point
 from gpubench_ops.records.change import Change, SeriesChange
 from gpubench_ops.reports.comparison import outcome_in_words
+from gpubench_ops.runner.registry import all_suites
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +55,21 @@ def _shown(shared: Change, own: Change) -> Change:
     )
 
 
+def _spend_well(experiment: Experiment, points: Sequence[Point], configured: Mapping[str, JsonValue]) -> None:
+    """Only a comparison does this: an alert's pairs must have the noise that its series' nights have shown."""
+    if experiment.results:
+        suite, earlier = (
+            all_suites()[experiment.new.suite],
+            [one for pair in experiment.results for one in pair],
+        )
+        experiment.turns.consider(experiment.new, experiment.results)
+        by_processes = [point for point in points if not experiment.takes_turns(point)]
+        chosen = suite.settings_after(suite.settings_type.model_validate(configured), by_processes, earlier)
+        experiment.old, experiment.new = (
+            job.replace(settings=chosen.model_dump(mode="json")) for job in (experiment.old, experiment.new)
+        )
+
+
 @dataclass
 class Deciding:
     """Measures one comparison's experiments. `alpha` is each row's chance of a false worse or better."""
@@ -58,7 +77,6 @@ class Deciding:
     experimenter: Experimenter
     alpha: float
     effort: Effort
-    turns: bool = True
     _has_failed: bool = False
     _said: dict[str, list[str]] = field(default_factory=dict)
 
@@ -68,7 +86,7 @@ class Deciding:
 
     def rows(self, experiment: Experiment) -> dict[Point, SeriesChange]:
         rows: dict[Point, SeriesChange] = {}
-        points = list(experiment.new.points)
+        points, configured = list(experiment.new.points), experiment.new.settings
 
         def still_open(experiment: Experiment) -> list[Point]:
             for point in points.copy():
@@ -78,9 +96,11 @@ class Deciding:
                     log.info("  %s %s: %s", point.label, point.metric, outcome_in_words(rows[point]))
             if points:
                 log.info("%s: pair %d; open: %d", experiment.new.label, experiment.pairs_run + 1, len(points))
+                _spend_well(experiment, points, configured)
             return points
 
-        self.experimenter.run(experiment, still_open, turns=self.turns)
+        experiment.turns.wanted = experiment.new.points
+        self.experimenter.run(experiment, still_open)
         return rows
 
     def _look(self, experiment: Experiment, point: Point) -> tuple[SeriesChange, bool]:

@@ -6,12 +6,16 @@ import statistics
 from collections import Counter
 from collections.abc import Collection, Sequence
 from datetime import date
+from itertools import pairwise
 from typing import NamedTuple
 
 from sqlalchemy import select
+from sqlalchemy.orm import Session
 
 from gpubench_ops.alerts.detection import judge_new_results
+from gpubench_ops.analysis.verdict.evidence import Commit
 from gpubench_ops.analysis.verdict.findings import Request
+from gpubench_ops.analysis.verdict.trials import USUAL_NOISE
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.experiments.builds import commits_between, reverted, sides_of
 from gpubench_ops.experiments.loop import Experiment, Experimenter
@@ -20,6 +24,7 @@ from gpubench_ops.experiments.stored_jobs import job_of
 from gpubench_ops.night.spool import load_spool
 from gpubench_ops.records import Job, Point, Purpose
 from gpubench_ops.records.commits import short
+from gpubench_ops.records.control import Outlook
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.cases import read_case_pasts
 from gpubench_ops.warehouse.results import point_of
@@ -42,7 +47,8 @@ class _Wanted(NamedTuple):
     request: Request
     case: str
     result_id: str  # of the series' latest night
-    size_pct: float
+    size_pct: float | None  # None for a failure
+    noise: float  # of one pair
 
 
 class Investigator:
@@ -63,6 +69,7 @@ class Investigator:
         self._steps: Counter[int] = Counter()
         self._asked: Counter[tuple[int, str, str]] = Counter()
         self._impossible: set[int] = set()
+        self._searching: int | None = None  # the series that leads the search
         self._experiments: dict[tuple[str, str, str], Experiment] = {}
         self._jobs: dict[str, Job] = {}
         with warehouse.reading() as session:
@@ -77,6 +84,9 @@ class Investigator:
             ]
             self._steps.update(one.series.id for one in together)
             self._asked.update((one.series.id, one.request.old, one.request.new) for one in together)
+            if first.request.aim == "search":
+                self._searching = first.series.id
+                together += self._tried_anyway(first, [one for one in wanted if one not in together])
             try:
                 self._serve(first, together)
             except JobFailed as failure:
@@ -93,7 +103,12 @@ class Investigator:
         with self._warehouse.reading() as session:
             wanted = [
                 _Wanted(
-                    series, Request(*watch.request), case, watch.new_result_id, abs(watch.change_pct or 100)
+                    series,
+                    Request(*watch.request),
+                    case,
+                    watch.new_result_id,
+                    watch.change_pct,
+                    _noise(watch),
                 )
                 for watch, series, case in session.execute(query)
                 if watch.request and watch.new_result_id and series.id not in self._impossible
@@ -107,28 +122,47 @@ class Investigator:
     def _turn(self, wanted: _Wanted) -> tuple[object, ...]:
         """Puts quick cases first, since a culprit that one of them proves takes the slow ones only a few pairs.
 
-        When everything slowed at once, naming the commit is worth more than confirming one more series.
+        When everything slowed at once, naming the commit is worth more than confirming one more series. The
+        series that shows its change most clearly for the time leads the search, until it has its culprit.
         """
         past = self._pasts.get(wanted.case)
         seconds = statistics.median(past.durations_s) if past and past.durations_s else 0
         slowness = int(math.log(max(seconds / _QUICK_S, 1), _SLOWER))
         aim, turns = wanted.request.aim, self._steps[wanted.series.id] // _STEPS_A_TURN
+        size = abs(wanted.size_pct or 100)
         return (
             wanted.request.needs_a_gpu,
             aim == "link",
             turns,
             slowness,
             aim != "search",
-            -wanted.size_pct,
+            aim == "search" and wanted.series.id != self._searching,
+            -((size / wanted.noise) ** 2) / max(seconds, 1) if aim == "search" else -size,
             wanted.series.id,
         )
+
+    def _tried_anyway(self, first: _Wanted, others: Sequence[_Wanted]) -> list[_Wanted]:
+        """Returns the series of the same case that moved too, if these are the pairs of a commit and its parent."""
+        moved = [
+            one._replace(request=first.request)
+            for one in others
+            if one.case == first.case and one.request.aim in ("search", "check") and one.size_pct
+        ]
+        if not (moved and first.size_pct) or first.request.in_turns:
+            return []
+        with self._warehouse.reading() as session:
+            ranges = session.scalars(
+                select(CommitRange.commits).filter_by(environment=CommitRange.key_of(first.series))
+            )
+            builds = ([Commit(*commit).build for commit in commits] for commits in ranges)
+            return moved if any(first.request[1:3] in pairwise(own) for own in builds) else []
 
     def _serve(self, first: _Wanted, together: Sequence[_Wanted]) -> None:
         if first.result_id not in self._jobs:
             with self._warehouse.reading() as session:
                 self._jobs[first.result_id] = job_of(session, self._experimenter.config, first.result_id)
         points = [point_of(one.series) for one in together]
-        job, (aim, old, new, count) = self._jobs[first.result_id].replace(points=points), first.request
+        job, (aim, old, new, count, *_) = self._jobs[first.result_id].replace(points=points), first.request
         job = job.replace(purpose=PURPOSES.get(aim, Purpose.CONFIRMATION))
         if not first.request.needs_a_gpu:
             key = CommitRange.key_of(first.series)
@@ -141,14 +175,19 @@ class Investigator:
             )
             with self._warehouse.writing() as session:
                 session.merge(row)
-                for one in together:
-                    session.get_one(Watch, one.series.id).stale = True
+                _judge_again(session, together)
         elif aim == "rerun":
             log.info("Measuring again: %s in %s", _labels(points), job.label)
             for _ in range(count):
                 self._experimenter.run_alone(job)
         elif not self._spares_the_pairs(job, first.series, old, new):
-            self._run_pairs(job, old, new, count)
+            noisy = [one for one in together if one.request.in_turns]
+            try:
+                self._run_pairs(job, old, new, count, [point_of(one.series) for one in noisy])
+            finally:
+                if noisy:  # turns are stored in other series, which have no verdicts
+                    with self._warehouse.writing() as session:
+                        _judge_again(session, noisy)
 
     def _spares_the_pairs(self, job: Job, series: Series, old: str, new: str) -> bool:
         """Builds two commits. If either has the programs of another in its range, the verdicts ask anew."""
@@ -158,7 +197,7 @@ class Investigator:
         with self._warehouse.writing() as session:
             return fold_stored_ranges(session, job, series, (old, new))
 
-    def _run_pairs(self, job: Job, old: str, new: str, count: int) -> None:
+    def _run_pairs(self, job: Job, old: str, new: str, count: int, in_turns: Sequence[Point]) -> None:
         if (key := (job.case, old, new)) not in self._experiments:
             log.info(
                 "Measuring %s against %s: %s in %s", short(new), short(old), _labels(job.points), job.label
@@ -168,8 +207,17 @@ class Investigator:
         experiment.old, experiment.new = (
             side.replace(points=job.points, purpose=job.purpose) for side in (experiment.old, experiment.new)
         )
-        enough = experiment.pairs_run + count
+        experiment.turns.wanted, enough = in_turns, experiment.pairs_run + count
         self._experimenter.run(experiment, lambda _: job.points if experiment.pairs_run < enough else ())
+
+
+def _noise(watch: Watch) -> float:
+    return (Outlook.model_validate(watch.outlook).expectation.noise if watch.outlook else 0) or USUAL_NOISE
+
+
+def _judge_again(session: Session, wanted: Sequence[_Wanted]) -> None:
+    for one in wanted:
+        session.get_one(Watch, one.series.id).stale = True
 
 
 def _labels(points: Sequence[Point]) -> str:

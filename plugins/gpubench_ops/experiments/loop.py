@@ -65,11 +65,11 @@ class Experiment:
     def takes_turns(self, point: Point) -> bool:
         return self.turns.stand_for(point, self.pairs[point])
 
-    def next_order(self) -> Sequence[SideName]:
+    def order(self, pair: int) -> Sequence[SideName]:
         """Says which side goes first. Each two pairs are one AB and one BA, in random order, so drift cancels."""
         if all_suites()[self.new.suite].holds_to_reference:  # the old side records it, if there is none
             return _SIDES
-        block, second = divmod(self.pairs_run, 2)
+        block, second = divmod(pair, 2)
         return _SIDES if random.Random(f"{self.id} {block}").randrange(2) == second else _SIDES[::-1]
 
 
@@ -97,7 +97,7 @@ def run_pairs(
 ) -> None:
     """Runs pairs until the rule wants no more. With `gated`, the rule sees only what the quality gate passes.
 
-    With `both_loaded`, the points that can take turns do so, once a pair of processes has shown that they may.
+    With `both_loaded`, the points that want turns take them, once a pair of processes has shown that they can.
     """
     with locks.kept():
         while points := rule(experiment):
@@ -115,16 +115,15 @@ def run_pairs(
 
 
 def _turn_groups(experiment: Experiment, points: Sequence[Point]) -> list[list[Point]]:
-    experiment.turns.consider(experiment.new.replace(points=points), experiment.results)
-    return all_suites()[experiment.new.suite].turn_groups(
-        experiment.new.replace(points=filter(experiment.takes_turns, points))
-    )
+    experiment.turns.consider(experiment.new, experiment.results)
+    able = [point for point in points if point in experiment.turns.wanted and experiment.takes_turns(point)]
+    return all_suites()[experiment.new.suite].turn_groups(experiment.new.replace(points=able)) if able else []
 
 
 def _sides(experiment: Experiment, points: Sequence[Point], id_: str, pair: int) -> dict[SideName, Job]:
     """Returns the jobs of the next pair, in its order."""
     jobs = {}
-    for side in experiment.next_order():
+    for side in experiment.order(pair):
         job, build = (
             (experiment.old, experiment.new)[_SIDES.index(side)],
             experiment.builds[_SIDES.index(side)],
@@ -163,20 +162,20 @@ class Experimenter:
     _built: dict[object, bool] = field(default_factory=dict)  # whether each build succeeded
     _warm: set[object] = field(default_factory=set)
 
-    def run(self, experiment: Experiment, rule: StopRule, *, turns: bool = False) -> None:
+    def run(self, experiment: Experiment, rule: StopRule) -> None:
         """Builds first, so that no build comes between the two halves of a pair."""
-        turns = turns and bool(all_suites()[experiment.new.suite].turn_groups(experiment.new))
+        experiment.turns.consider(experiment.new, experiment.results)
+        wanted = (point for point in experiment.turns.wanted if point not in experiment.turns.refused)
+        needs_servers = all_suites()[experiment.new.suite].turn_groups(experiment.new.replace(points=wanted))
         for job in (experiment.old, experiment.new):
-            # One build serves both methods. A server that does not compile must not fail the other programs.
-            if not (turns and self._build(with_server(job))):
+            # One build can serve both methods, but a server that does not compile must not fail the other programs.
+            if not (needs_servers and self._build(with_server(job))):
                 self._build(job)
-        run_pairs(
-            experiment, rule, self._process, gated=self.gated, both_loaded=self._turns if turns else None
-        )
+        run_pairs(experiment, rule, self._process, gated=self.gated, both_loaded=self._turns)
 
-    def run_alone(self, job: Job) -> None:
+    def run_alone(self, job: Job) -> Result:
         """Measures a case once, where there is no other side to pair it with."""
-        self._process(job)
+        return self._process(job)
 
     def _build(self, job: Job) -> bool:
         if job.revision and (key := (job.build_key, job.environment.programs)) not in self._built:
@@ -184,9 +183,7 @@ class Experimenter:
         return not job.revision or self._built[key]
 
     def _turns(self, jobs: Sequence[Job]) -> Sequence[Result]:
-        jobs = [self._in_time(with_server(job)) for job in jobs]
-        results = take_turns(jobs, self.folder, lambda job: host_rules(job, self._idle_wait_s(job)))
-        return list(map(_unless_stopped, results))
+        return pair_in_turns(list(map(self._in_time, jobs)), self.folder, self._idle_wait_s(jobs[0]))
 
     def _process(self, job: Job) -> Result:
         key = (job.case, job.revision.commit if job.revision else job.kept or job.environment.bin_dir)
@@ -213,6 +210,12 @@ class Experimenter:
 
     def _idle_wait_s(self, job: Job) -> float:
         return 60 * self.config.hosts[job.host].idle_wait_minutes
+
+
+def pair_in_turns(jobs: Sequence[Job], folder: Path, idle_wait_s: float) -> list[Result]:
+    """Raises OutOfTime."""
+    results = take_turns(list(map(with_server, jobs)), folder, lambda job: host_rules(job, idle_wait_s))
+    return list(map(_unless_stopped, results))
 
 
 def _unless_stopped(result: Result) -> Result:

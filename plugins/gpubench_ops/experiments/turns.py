@@ -11,13 +11,13 @@ from gpubench_ops.records.change import Pair, in_turns, observations_of
 from gpubench_ops.runner.job_gpu import device_of
 from gpubench_ops.runner.registry import all_suites
 
-_SERVER = "llama-server"
+SERVER = "llama-server"
 _HEADROOM = 1.15  # a server holds a little more than the process that was measured. A round number.
 
 
 def with_server(job: Job) -> Job:
     return job.replace(
-        environment=job.environment.replace(programs=sorted({*job.environment.programs, _SERVER}))
+        environment=job.environment.replace(programs=sorted({*job.environment.programs, SERVER}))
     )
 
 
@@ -25,16 +25,19 @@ def with_server(job: Job) -> Job:
 class Turns:
     """An experiment's pairs in turns, which are never pooled with its pairs of processes."""
 
+    wanted: Sequence[Point] = ()  # set by whoever runs the experiment
     pairs: dict[Point, list[Pair]] = field(default_factory=lambda: defaultdict(list))
     results: list[tuple[Result, Result]] = field(default_factory=list)
     refused: dict[Point, str] = field(default_factory=dict)
     fitting: set[Point] = field(default_factory=set)
 
     def consider(self, job: Job, processes: Sequence[tuple[Result, Result]]) -> None:
-        """Looks at the points that the latest pair of processes gave values for, and was the first to."""
-        for group in all_suites()[job.suite].turn_groups(job) if processes else ():
+        """Works out whether both sides fit, from the processes that gave these points' values."""
+        for group in (
+            all_suites()[job.suite].turn_groups(job.replace(points=self.wanted)) if self.wanted else ()
+        ):
             group = [point for point in group if point not in self.fitting and point not in self.refused]
-            used = [_telemetry(result, group) for result in processes[-1]]
+            used = [[one for pair in processes for one in _telemetry(pair[side], group)] for side in (0, 1)]
             if all(used) and (reason := _why_not_both(processes[-1], used)):
                 self.refused |= dict.fromkeys(group, reason)
             elif all(used):

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from gpubench_ops.records.base import Record
-from gpubench_ops.records.change import Outcome
+from gpubench_ops.records.change import Method, Outcome
 
 
 class BisectionStep(Record):
@@ -13,6 +13,7 @@ class BisectionStep(Record):
     against: str
     subject: str | None = None
     pairs: tuple[tuple[float, float], ...] = ()  # 0 for a side that gave no value
+    method: Method = "processes"
     verdict: Literal["good", "bad", "skip"] | None = None
     outcome: Outcome | None = None
     change_pct: float | None = None

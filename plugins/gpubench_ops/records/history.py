@@ -4,7 +4,7 @@ from datetime import date, timedelta
 from typing import Any, NamedTuple
 
 from gpubench_ops.records.base import utc_now
-from gpubench_ops.records.change import Change, Observation
+from gpubench_ops.records.change import Change, Method, Observation
 from gpubench_ops.records.status import Purpose, Status
 
 # Cases that take turns wait up to 19 nights (docs/figures.md). After a longer gap, one was not being measured.
@@ -50,10 +50,12 @@ class BuildPair(NamedTuple):
     new: Observation
     result_ids: tuple[str, str] = ("", "")
     fingerprint_ids: tuple[str, str] = ("", "")
+    method: Method = "processes"
 
     def reversed(self) -> "BuildPair":
         sides = self.new_build, self.old_build, self.new, self.old
-        return BuildPair(self.night, self.purpose, *sides, self.result_ids[::-1], self.fingerprint_ids[::-1])
+        ids = self.result_ids[::-1], self.fingerprint_ids[::-1]
+        return BuildPair(self.night, self.purpose, *sides, *ids, self.method)
 
 
 class Step(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 from pydantic import Field
 
 from gpubench_ops.llama.settings import Settings
-from gpubench_ops.records import Environment, Job, Metric, Model, Point, Record
+from gpubench_ops.records import Environment, Job, Metric, Model, Point, Record, Result
 from gpubench_ops.records.patterns import matches
 from gpubench_ops.runner.bench import Bench
 from gpubench_ops.runner.user_commands import UserProject
@@ -93,6 +93,10 @@ class Suite(ABC, Generic[S]):
     @abstractmethod
     def measure(self, job: Job, settings: S, bench: Bench) -> None:
         """Records `job.points`, which may be fewer than were planned, in `job.repeats` processes each."""
+
+    def settings_after(self, settings: S, points: Sequence[Point], earlier: Sequence[Result]) -> S:
+        """Returns the settings with which a comparison's next processes learn most of these points for their time."""
+        return settings
 
     def turn_groups(self, job: Job) -> list[list[Point]]:
         """Returns the points that two sides can measure in turns, grouped by the process that stays loaded."""

@@ -46,8 +46,7 @@ class _Side:
         self.attempt = self._open.enter_context(
             attempt(job.replace(points=map(in_turns, job.points)), results)
         )
-        threads = job.points[0].params.get("n_threads", 0 if keeps_the_cpu_busy(job) else 1)
-        self._pause_s = _SPINNING_S * (threads != 1)
+        self._pause_s = _SPINNING_S * (keeps_the_cpu_busy(job) and job.points[0].params.get("n_threads") != 1)
         self.samples: dict[Point, list[float]] = defaultdict(list)
 
     @contextmanager
@@ -120,7 +119,7 @@ def _measure(sides: Sequence[_Side], points: Sequence[Point]) -> None:
             side.take_turn(point)
         started, min_change = time.monotonic(), metric_of(point).min_change_pct / 100
         while wants_more_turns(
-            _ratios(first, second, point), time.monotonic() - started, load_s / len(points), min_change
+            _ratios(first, second, point), time.monotonic() - started, load_s, min_change, len(points)
         ):
             order = random.sample(sides, 2)
             for side in (*order, *order[::-1]):

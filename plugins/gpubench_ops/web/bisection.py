@@ -73,8 +73,9 @@ def _tried(
 ) -> list[Tried]:
     runs: dict[str, list[float]] = defaultdict(list)
     for step in steps:
-        runs[step.against] += [old for old, _ in step.pairs]
-        runs[step.commit] += [new for _, new in step.pairs]
+        pairs = step.pairs if step.method == "processes" else ()  # a server's speeds are on another scale
+        runs[step.against] += [old for old, _ in pairs]
+        runs[step.commit] += [new for _, new in pairs]
     shown = dict.fromkeys([bisection.good, *runs, *_ends(bisection), bisection.bad])
     at = {commit: index for index, commit in enumerate(listed or _by_verdict(bisection, steps, shown))}
     subjects = {**listed, **{step.commit: step.subject for step in steps if step.subject}}

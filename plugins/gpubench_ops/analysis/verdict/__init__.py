@@ -72,6 +72,12 @@ def _judge_level(code: Code, verdict: Verdict, bookmark: Bookmark | None) -> Com
                 )
                 machine.requests += requests * (not finding.over)
     for answer in (open_checks(code, mending=commits.mending), commits, machine):
+        answer.requests = [
+            one._replace(
+                in_turns=one.needs_a_gpu and timeline.trials.wants_turns(*one[1:3], timeline.machine_now)
+            )
+            for one in answer.requests
+        ]
         verdict.add(answer)
     kept = [finding for finding in verdict.findings if not _only_ends_a_regression(finding, verdict.findings)]
     verdict.findings = [_expired(finding, timeline.nights[-1].night) for finding in kept]

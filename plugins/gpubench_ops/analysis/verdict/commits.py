@@ -152,6 +152,8 @@ def _finding(timeline: Timeline, move: Move, span: Span, search: Search | None) 
         what = "nightly pairs of runs against the control"
     elif trial.size < 0:
         what = "pairs of runs, the earlier build against the new one"
+    if trial.change.method == "turns":
+        what = what.replace("pairs of runs", "pairs of llama-servers taking turns")
     culprit = span.new if span.is_culprit else span.suspect if trial.size > 0 else None
     unsearched = Bisection(case="", good=span.old.commit, bad=span.new.commit, conclusion=span.conclusion)
     finding = Finding(

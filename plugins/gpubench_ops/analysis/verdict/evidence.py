@@ -67,6 +67,7 @@ class Evidence:
     fingerprints: Mapping[str, Mapping[str, str]]
     processes: Sequence[Night] = ()  # every one of each night's own build, re-runs too
     pairs: Sequence[BuildPair] = ()
+    turns: Sequence[BuildPair] = ()  # never pooled with those
     # Without their values. They still say which build and machine a night had.
     excluded: Sequence[Night] = ()
     steps: Sequence[Step] = ()

@@ -30,6 +30,7 @@ class Request(NamedTuple):
     old: str = ""
     new: str = ""
     times: int = 1  # of pairs or processes that are needed at least
+    in_turns: bool = False  # where the two builds can
 
     @property
     def needs_a_gpu(self) -> bool:

@@ -46,6 +46,7 @@ def shown(trial: Trial, commit: Commit, against: Commit, mark: CommitMark | None
         against=against.commit,
         subject=commit.subject,
         pairs=tuple((pair.old.value or 0, pair.new.value or 0) for pair in trial.pairs),
+        method=trial.method,
         verdict=mark,
         outcome=change.outcome,
         change_pct=change.change_pct,

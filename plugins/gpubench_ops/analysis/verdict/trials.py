@@ -7,17 +7,18 @@ import math
 import statistics
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
+from gpubench_ops.analysis.agreement import NOISY_PAIR, turns_agree
 from gpubench_ops.analysis.change import ALPHA, change_between
 from gpubench_ops.analysis.noise import Noise, pair_noise
 from gpubench_ops.analysis.scale import log_ratio, worse_sign
 from gpubench_ops.analysis.scatter import LARGEST
 from gpubench_ops.analysis.sequential import log_odds, without_outliers
 from gpubench_ops.records import Metric, Purpose, Status
-from gpubench_ops.records.change import Change, Observation
+from gpubench_ops.records.change import Change, Method, Observation
 from gpubench_ops.records.history import BuildPair, Step
 
 # The chance that two builds which are alike are ever called different.
@@ -70,6 +71,10 @@ class Trial:
     noise: Noise
     machine: int = 0
     step: Step | None = None
+
+    @property
+    def method(self) -> Method:
+        return self.pairs[0].method if self.pairs else "processes"
 
     @property
     def sides(self) -> tuple[list[Observation], list[Observation]]:
@@ -138,6 +143,14 @@ class Trial:
         variance = (squares + doubt * _HIGH_NOISE**2) / (count - 1 + known + doubt)
         return count * self.size**2 >= _PLAIN_ERRORS**2 * variance
 
+    def stands_for(self, processes: "Trial") -> bool:
+        """Turns may prove a change that the processes bear out. Only processes can clear a build of one."""
+        if processes.direction or not (processes.pairs and (self.direction or abs(self.size) >= self.sought)):
+            return False
+        ours, theirs = ([(pair.old, pair.new) for pair in one.pairs] for one in (processes, self))
+        is_opposite = processes.size * math.copysign(1, self.size) < -processes.error
+        return not is_opposite and turns_agree(ours, theirs, processes.error)
+
     def less(self, size: float) -> "Trial":
         """Returns its pairs as if the old build had had this much of the change already."""
         factor = math.exp(worse_sign(self.metric.better) * size)
@@ -178,7 +191,8 @@ class Trial:
     def change(self) -> Change:
         if self.step and self.step.old_build == self.old and len(self.differences) < FEWEST_PAIRS:
             return self.step.change
-        return change_between(*self.sides, self.metric, "adjacent pairs", alpha=ALPHA, pair_noise=self.noise)
+        found = change_between(*self.sides, self.metric, "adjacent pairs", alpha=ALPHA, pair_noise=self.noise)
+        return found if self.method == found.method else found.replace(method=self.method)
 
 
 # A series is judged again after every step of a search, and all but one of its trials are as they were.
@@ -202,19 +216,27 @@ def _first_decision(
 
 
 class Trials:
-    """A series' pairs and steps, each with its machine's number. Pairs from two machines are never pooled."""
+    """A series' pairs and steps, each with its machine's number.
+
+    Pairs from two machines are never pooled. Those in `turns` are apart again, with noise and steps of their own.
+    """
 
     def __init__(
         self,
         pairs: Sequence[tuple[BuildPair, int]],
         metric: Metric,
         min_change: float,
-        steps: Iterable[tuple[Step, int]] = (),
+        steps: Sequence[tuple[Step, int]] = (),
+        turns: Sequence[tuple[BuildPair, int]] = (),
+        method: Method = "processes",
     ) -> None:
         self.metric, self.min_change = metric, min_change
         self._pairs = [pair for pair, _ in pairs]
         self._machines = [machine for _, machine in pairs]
-        self._stored = [(step, machine) for step, machine in steps if step.change.outcome != "same"]
+        self._stored = [
+            (s, at) for s, at in steps if s.change.outcome != "same" and s.change.method == method
+        ]
+        self._turns = Trials(turns, metric, min_change, steps, method="turns") if turns else None
         self._trials: dict[tuple[str, str, int | None], Trial] = {}
 
     @cached_property
@@ -251,22 +273,39 @@ class Trials:
                     (one for one in each if one.direction), max(each, key=lambda one: len(one.pairs))
                 )
             else:
-                both = frozenset((old, new))
-                positions = self._positions.get(both, {}).get(machine, ())
-                found = (self._pairs[position] for position in positions)
-                pairs = tuple(pair if pair.old_build == old else pair.reversed() for pair in found)
-                noise = self.noise(positions)
-                step = self._steps.get(both, {}).get(machine)
-                trial = _trial(old, new, pairs, self.metric, self.min_change, noise, machine, step)
+                trial = self.of_processes(old, new, machine)
+                turns = self._turns and self._turns.of(old, new, machine)
+                if turns and turns.stands_for(trial) and (turns.direction or turns.error < trial.error):
+                    trial = turns
             self._trials[old, new, machine] = trial
         return self._trials[old, new, machine]
+
+    def of_processes(self, old: str, new: str, machine: int) -> Trial:
+        both = frozenset((old, new))
+        positions = self._positions.get(both, {}).get(machine, ())
+        found = (self._pairs[position] for position in positions)
+        pairs = tuple(pair if pair.old_build == old else pair.reversed() for pair in found)
+        step = self._steps.get(both, {}).get(machine)
+        return _trial(old, new, pairs, self.metric, self.min_change, self.noise(positions), machine, step)
+
+    def wants_turns(self, old: str, new: str, machine: int) -> bool:
+        """Turns may need a server built, so the first pairs are processes, which often settle the matter."""
+        own = self.of_processes(old, new, machine)
+        if len(own.differences) < 2 or own.deviation < NOISY_PAIR or own.direction:
+            return False
+        turns = self._turns and self._turns.of(old, new, machine)
+        if not (turns and turns.pairs):
+            return True
+        is_quieter = len(turns.pairs) < FEWEST_PAIRS or turns.deviation < own.deviation
+        return is_quieter and turns.stands_for(own)
 
     @cached_property
     def undone(self) -> set[tuple[str, str]]:
         """The builds that were proven to differ by results of which some are excluded now."""
         steps = (step for step, _ in self._stored if step.old_build and step.new_build)
         named = {(str(step.old_build), str(step.new_build)) for step in steps}
-        return {builds for builds in named if frozenset(builds) not in self._steps}
+        own = {builds for builds in named if frozenset(builds) not in self._steps}
+        return own | self._turns.undone if self._turns else own
 
     def pooled(self, trials: Sequence[Trial]) -> Trial:
         """Returns several builds' pairs with one old build as if they were all the last one's."""
@@ -282,13 +321,23 @@ class Trials:
 
     def new_steps(self) -> Iterator[Step]:
         """Yields what the pairs prove and no stored step says yet."""
+        if self._turns:
+            for step, machine in self._turns._proven():
+                if self.of(str(step.old_build), str(step.new_build), machine).method == "turns":
+                    yield step
+        yield from (step for step, _ in self._proven() if step.change.method == "processes")
+
+    def _proven(self) -> Iterator[tuple[Step, int]]:
         for machine, positions in (item for own in self._positions.values() for item in own.items()):
             first, last = self._pairs[positions[0]], self._pairs[positions[-1]]
             if len(positions) >= FEWEST_PAIRS:
                 trial = self.of(first.old_build, first.new_build, machine)
                 if trial.direction and not trial.step:
                     ids = frozenset(id_ for pair in trial.pairs for id_ in pair.result_ids)
-                    yield Step(trial.old, trial.new, last.fingerprint_ids[1], last.night, trial.change, ids)
+                    yield (
+                        Step(trial.old, trial.new, last.fingerprint_ids[1], last.night, trial.change, ids),
+                        machine,
+                    )
 
     def noise(self, own: Sequence[int] = ()) -> Noise:
         """Returns the noise of one pair, as the pairs before these show it. A series' first have the next instead."""

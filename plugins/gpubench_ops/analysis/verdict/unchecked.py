@@ -74,7 +74,10 @@ def _differences(code: Code, index: int) -> Iterator[tuple[Difference, Trial]]:
     for old, new in dict.fromkeys(timeline.trials):
         if old in positions and positions.get(new, -math.inf) >= max(index - PATIENCE, positions[old] + 1):
             for machine in timeline.trials.machines(old, new):
-                trial, ends = timeline.trials.of(old, new, machine), (positions[old], positions[new])
+                trial, ends = (
+                    timeline.trials.of_processes(old, new, machine),
+                    (positions[old], positions[new]),
+                )
                 if len(trial.differences) >= _ROBUST_PAIRS:
                     yield Difference(*ends, machine, trial.size, len(trial.differences)), trial
                     continue

@@ -29,6 +29,7 @@ from gpubench_ops.records import (
     Job,
     Model,
     Point,
+    Result,
     Scalar,
     Status,
 )
@@ -38,6 +39,7 @@ from gpubench_ops.runner.llama_runs import DeviceFacts, LlamaRuns
 from gpubench_ops.runner.spread import spread_marks
 from gpubench_ops.runner.suite import Case, Needs, Resident, Suite, SuiteSettings
 from gpubench_ops.suites.gdn import turns
+from gpubench_ops.suites.gdn.sampling import repetitions_for
 from gpubench_ops.suites.gdn.trials import MEASURED_ONCE, Trial, processes_of, trials_of
 
 KERNEL = "GATED_DELTA_NET"
@@ -120,6 +122,16 @@ class Gdn(Suite[GdnSettings]):
             or int(ubatch) <= int(batch)
         ]
         return super().under(replace(case, points=points), flags)
+
+    def settings_after(
+        self, settings: GdnSettings, points: Sequence[Point], earlier: Sequence[Result]
+    ) -> GdnSettings:
+        is_chosen = settings.samples != GdnSettings().samples
+        return (
+            settings
+            if is_chosen
+            else settings.replace(samples=repetitions_for(points, earlier) or settings.samples)
+        )
 
     def turn_groups(self, job: Job) -> list[list[Point]]:
         return turns.groups_of(job.points)

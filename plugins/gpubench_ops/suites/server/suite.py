@@ -1,9 +1,11 @@
 """llama-server under requests: latency, throughput, its prompt cache, its memory, and whether it talks sense."""
 
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -16,7 +18,7 @@ from gpubench_ops.llama.logs.facts import reserved_outputs
 from gpubench_ops.llama.memory.layout import layout_if_known
 from gpubench_ops.llama.memory.sizes import SERVER_SLOTS, padded
 from gpubench_ops.llama.memory.sweep import SweepFacts
-from gpubench_ops.llama.settings import Settings, speculates
+from gpubench_ops.llama.settings import Settings, fits_itself, speculates
 from gpubench_ops.records import (
     PEAK_RAM_MIB,
     PEAK_VRAM_MIB,
@@ -34,7 +36,7 @@ from gpubench_ops.runner.host_room import shares_host_memory
 from gpubench_ops.runner.llama_runs import LlamaRuns
 from gpubench_ops.runner.passage import passage, passage_params
 from gpubench_ops.runner.server_session import Session, launched
-from gpubench_ops.runner.suite import Case, Needs, Suite, SuiteSettings
+from gpubench_ops.runner.suite import Case, Needs, Resident, Suite, SuiteSettings
 from gpubench_ops.suites.server import metrics
 from gpubench_ops.suites.server.traffic import (
     IMPLAUSIBLE_AT_MOST,
@@ -51,6 +53,7 @@ _GPU_TURNS, _CPU_TURNS = (1024, 8448), (512,)
 _SPARE_TOKENS = 128
 _LATENCIES = (metrics.TTFT_MS, metrics.TPOT_MS, metrics.TPOT_P99_MS, metrics.ITL_MS, metrics.ITL_P99_MS)
 _MOST_SLOTS = 64
+_IN_TURNS = (metrics.TTFT_MS.name, metrics.TPOT_MS.name, TOKENS_PER_S.name)
 
 # A point's samples in one process, or why it has none.
 Samples = list[float] | str
@@ -116,12 +119,25 @@ class ServerSuite(Suite[ServerSettings]):
         points = [p for p in points if _with_second_turn(int(p.params.get("first_turn", 0))) <= context]
         return super().under(replace(case, points=points), flags)
 
+    def turn_groups(self, job: Job) -> list[list[Point]]:
+        """Every turn has the same prompts, so a draft would come from the turn before."""
+        speeds = [point for point in job.points if point.metric in _IN_TURNS]
+        return (
+            [speeds]
+            if speeds and not (speculates(job.flags) or fits_itself(job.flags) or "rpc" in job.flags)
+            else []
+        )
+
+    @contextmanager
+    def resident(self, job: Job, settings: ServerSettings, bench: Bench) -> Iterator[Resident]:
+        params = {"kv_unified": 1, **_server_params(job)}
+        requests = _requests(job, settings)
+        with launched(bench, LlamaRuns(bench), params, requests, "server, in turns", sampled=False) as loaded:
+            yield lambda: partial(_turn, job, settings, Traffic(loaded(), passage(settings.text, 1)))
+
     def measure(self, job: Job, settings: ServerSettings, bench: Bench) -> None:
         llama, found = LlamaRuns(bench), defaultdict[Point, list[tuple[int, Samples]]](list)
-        own = job.points[0].params
-        params: dict[str, Scalar] = {
-            name: own[name] for name in ("context", "parallel", "n_threads") if name in own
-        }
+        params = _server_params(job)
         bench.note(
             SweepFacts(
                 memory_layout=layout_if_known(str(job.model.path)),
@@ -176,6 +192,22 @@ def _points(settings: ServerSettings, environment: Environment, model: Model) ->
     yield from (metrics.PLAUSIBLE_PCT.at(test, **params) for test in (ALONE, BESIDE_OTHERS))
     for metric in dict.fromkeys([memory_metric(environment), PEAK_RAM_MIB, metrics.RAM_GROWTH_MIB]):
         yield metric.at(MEMORY, **params)
+
+
+def _server_params(job: Job) -> dict[str, Scalar]:
+    own = job.points[0].params
+    return {name: own[name] for name in ("context", "parallel", "n_threads") if name in own}
+
+
+def _turn(job: Job, settings: ServerSettings, traffic: Traffic, point: Point) -> dict[Point, float]:
+    """One request from each client."""
+    at_once = int(point.params["concurrency"])
+    load, found = traffic.load(settings.prompt, settings.generation, at_once, at_once), {}
+    for own in (own for own in job.points if own.params == point.params):
+        if isinstance(samples := _of_load(own.metric, load), str):
+            raise JobFailed(Status.NO_RESULT, samples)
+        found[own] = statistics.median(samples)
+    return found
 
 
 def _requests(job: Job, settings: ServerSettings) -> list[int]:

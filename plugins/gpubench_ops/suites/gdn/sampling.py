@@ -1,0 +1,42 @@
+"""How many repetitions llama-bench should run, by what its earlier processes showed of noise and load time."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+
+from gpubench_ops.analysis.spending import BETWEEN_STARTS, best_samples
+from gpubench_ops.llama.logs.bench_row import bench_test_sizes
+from gpubench_ops.records import GPU_US, TOKENS_PER_S, Measurement, Point, Result
+
+_FEWEST, _MOST = 3, 40  # a median of three survives one stall
+
+
+def _seconds(one: Measurement) -> list[float]:
+    """Returns the time of each repetition in its last process. Other metrics come with these two for nothing."""
+    samples = one.samples[-1] if one.samples and one.value and min(one.samples[-1]) > 0 else ()
+    if one.metric == TOKENS_PER_S.name:
+        return [sum(bench_test_sizes(one.test)[:2]) / sample for sample in samples]
+    return [sample / 1e6 for sample in samples] if one.metric == GPU_US.name else []
+
+
+def repetitions_for(points: Sequence[Point], earlier: Sequence[Result]) -> int | None:
+    """Returns one number for all these points, or None if the results say nothing of them."""
+    variances, times, loads = defaultdict(list), {}, dict[Point, float]()
+    for result in earlier:
+        timed = [(one, seconds) for one in result.measurements if len(seconds := _seconds(one)) > 1]
+        for one, seconds in (entry for entry in timed if entry[0].point in points):
+            variances[one.point].append(statistics.variance(map(math.log, seconds)))
+            times[one.point] = statistics.median(seconds)
+            shared = [sum(own) for other, own in timed if other.runs[-1] == one.runs[-1]]
+            load_s = ((result.runs[one.runs[-1]].wall_s or 0) - sum(shared)) / len(shared)
+            loads[one.point] = min(
+                loads.get(one.point, math.inf), max(load_s, 0)
+            )  # the first may compile shaders
+    if not times:
+        return None
+    within = math.sqrt(statistics.fmean(map(statistics.median, variances.values())))
+    between = BETWEEN_STARTS * TOKENS_PER_S.min_change_pct / 100
+    return min(
+        max(round(best_samples(within, between, sum(loads.values()), sum(times.values()))), _FEWEST), _MOST
+    )

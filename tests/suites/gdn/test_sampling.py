@@ -1,0 +1,29 @@
+from gpubench_ops.records import TOKENS_PER_S, Run, Status
+from gpubench_ops.suites.gdn.suite import SUITE, GdnSettings
+from tests import made
+
+POINT = TOKENS_PER_S.at("pp1000")
+
+
+def samples_after(noise, load_s, settings=None):
+    speeds = [1000 * (1 + noise * step) for step in (-1.5, -0.5, 0, 0.5, 1.5)]
+    run = Run(label="pp1000", status=Status.OK, wall_s=load_s + 5)
+    earlier = made.result(
+        made.job(points=[POINT]), [1], measurements=[POINT.measured([speeds], runs=[0])], runs=[run]
+    )
+    return SUITE.settings_after(settings or GdnSettings(), [POINT], [earlier]).samples
+
+
+def test_noisy_samples_and_a_slow_load_buy_more_samples():
+    assert (
+        samples_after(0.001, 1)
+        == 3
+        < samples_after(0.02, 1)
+        < samples_after(0.02, 30)
+        < samples_after(0.2, 30)
+        == 40
+    )
+
+
+def test_a_number_of_samples_that_the_config_chose_stays():
+    assert samples_after(0.2, 30, GdnSettings(samples=2)) == 2

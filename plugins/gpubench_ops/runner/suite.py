@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 from pydantic import Field
 
 from gpubench_ops.llama.settings import Settings
-from gpubench_ops.records import Environment, Job, Metric, Model, Point, Record, Result
+from gpubench_ops.records import Environment, Gpu, Job, Metric, Model, Point, Record, Result
 from gpubench_ops.records.patterns import matches
 from gpubench_ops.runner.bench import Bench
 from gpubench_ops.runner.user_commands import UserProject
@@ -41,6 +41,16 @@ class Case:
     part: str = ""
     every_days: int = 1  # set by `Suite.scheduled`
     flags: Settings = field(default_factory=dict)  # set by `Suite.under`
+
+
+@dataclass(frozen=True)
+class Room:
+    """Where a case is to run, and how long a night is there."""
+
+    host: str
+    gpu: Gpu
+    environment: Environment
+    window_hours: float
 
 
 @dataclass(frozen=True)
@@ -110,6 +120,10 @@ class Suite(ABC, Generic[S]):
         """Returns a llama.cpp case under a preset's flags. They become parameters of its points, and so name them."""
         points = (point.replace(params={**point.params, **flags}) for point in case.points)
         return replace(case, points=list(dict.fromkeys(points)), flags=flags)
+
+    def sized(self, settings: S, case: Case, room: Room) -> Case:
+        """Returns a llama.cpp case, under its flags, with the points whose size depends on the machine."""
+        return case
 
     def projects(self, settings: S) -> Mapping[str, UserProject]:
         """Returns the part of each workload's settings that says where its code is, by the case's model name."""

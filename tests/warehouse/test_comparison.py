@@ -95,3 +95,68 @@ def test_the_largest_safe_batch_has_a_row_although_it_is_not_watched(warehouse):
     )
     (row,) = compared(warehouse, str(made.night(0)), str(made.night(1))).series
     assert (row.metric, row.old, row.new, row.gate) == ("max_batch", 74, 50, "fail")
+
+
+def upgraded(warehouse):
+    def fingerprint(number):
+        kernel = ("6.17.1-200.fc43", "6.17.4-200.fc43", "6.18.2-100.fc43")[number // 3]
+        late = str(1 + number // 6)
+        return {"kernel": kernel, "firmware_mes": late, "firmware_smc": late, "driver": "Mesa 25.1"}
+
+    add(warehouse, [100] * 6 + [80] * 3, fingerprint=fingerprint)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "by"),
+    [
+        ("6.17", "6.18", "kernel"),
+        ("kernel=6.17", "kernel=6.18", "kernel"),
+        ("kernel=6.17.4-200.fc43", "6.18", "kernel"),
+        ("firmware_mes=1", "firmware_mes=2", "firmware_mes"),
+    ],
+)
+def test_any_field_of_the_fingerprint_is_a_side(warehouse, capsys, old, new, by):
+    upgraded(warehouse)
+    assert main(["compare", old, new, "--json"]) == 1
+    document = json.loads(capsys.readouterr().out)
+    assert (document["by"], round(document["series"][0]["change_pct"])) == (by, -20)
+    assert document["parts"][0]["changed"] == {
+        "firmware_mes": ["1", "2"],
+        "firmware_smc": ["1", "2"],
+        "kernel": ["6.17.4-200.fc43", "6.18.2-100.fc43"],
+    }
+    assert document["notes"] == ["6.17 stands for 6.17.1-200.fc43 and 6.17.4-200.fc43."] * old.endswith("17")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("1", "2", "firmware_mes and of firmware_smc: say which"),
+        ("kernal=6.17", "kernal=6.18", "did you mean 'kernel'"),
+        ("kernel=6.1", "kernel=6.18", "no stored result has the kernel '6.1'"),
+        ("kernel=", "kernel=6.18", "no stored result has the kernel ''"),
+        ("kernel=6", "kernel=6.18", "both name the kernel 6.18.2"),
+        ("kernel=6.17", "driver=25.1", "not two of a kind"),
+        ("kernel=6.18", "kernel=6.19", "no night or import has a value for the kernel '6.19'"),
+    ],
+)
+def test_sides_that_are_unclear_are_refused(warehouse, capsys, old, new, message):
+    upgraded(warehouse)
+    add(warehouse, [1], purpose=Purpose.MANUAL, fingerprint=lambda number: {"kernel": "6.19"})
+    assert main(["compare", old, new]) == 2 and message in capsys.readouterr().err
+
+
+def test_two_hosts_are_compared_environment_by_environment(warehouse):
+    for host, watts, factor in (("n1", "300", 1), ("n3", "250", 0.85), ("n4", "100", 0.1)):
+        for environment, level in (("a", 100), ("b", 400)):
+            fingerprint = {"power_limit_w": watts, "kernel": "6.17"}
+            values = [level * factor] * 3
+            add(warehouse, values, environment=environment, host=host, fingerprint=lambda _, f=fingerprint: f)
+    for sides in (("host=n1", "host=n3"), ("n1", "n3")):
+        comparison = compared(warehouse, *sides)
+        assert {(row.environment, row.old, row.new) for row in comparison.series} == {
+            ("a", 100, 85),
+            ("b", 400, 340),
+        }
+    assert comparison.parts[0].changed == {"power_limit_w": ("300", "250")}
+    assert "n3 against n1 / " in comparison_markdown(comparison)

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from datetime import date
 from typing import Literal, NamedTuple, get_args
 
+from pydantic import AwareDatetime
+
 from gpubench_ops.records.base import Record
 from gpubench_ops.records.measurement import Point
 from gpubench_ops.records.result import Result
@@ -117,14 +119,17 @@ class SeriesChange(Change):
 
     host: str = ""
     gpu: str = ""
-    old_gpu: str | None = None  # only where it is another one
+    # Only where it is another one.
+    old_host: str | None = None
+    old_gpu: str | None = None
     environment: str = ""
     suite: str
     model: str
     test: str
     metric: str
     unit: str
-    # Only in the rows of `compare`. A number that this machine cannot give has no ruling.
+    part: int = 0  # its place among the comparison's `parts`
+    # A number that this machine cannot give has no ruling.
     gate: Ruling | None = None
     tolerance_pct: float | None = None
     loss_pct: float | None = None  # the change, signed so that worse is more
@@ -137,7 +142,8 @@ class SeriesChange(Change):
     @property
     def place(self) -> str:
         gpus = f"{self.gpu} against {self.old_gpu}" if self.old_gpu else self.gpu
-        return " / ".join(name for name in (self.host, gpus) if name not in ("", "unknown"))
+        hosts = f"{self.host} against {self.old_host}" if self.old_host else self.host
+        return " / ".join(name for name in (hosts, gpus) if name not in ("", "unknown"))
 
 
 def worst_first(changes: Iterable[SeriesChange]) -> list[SeriesChange]:
@@ -161,17 +167,49 @@ class Gate(Record):
 By = Literal["date", "environment", "driver", "build"]
 
 
-class Comparison(Record):
-    """Two dates, environments, drivers or builds. `unmatched` has the series that only one of them ran."""
+class Part(Record):
+    """One old side and one new side, named as a title names them."""
 
-    by: By
+    by: str  # "date", "environment", "host" or a fingerprint's field
+    old: str
+    new: str
+    host: str = ""  # where both sides ran, if they were measured for the comparison
+    changed: dict[str, tuple[str, str]] = {}  # each fingerprint field that differs, old and new
+    no_partner: dict[date, tuple[str, ...]] = {}  # a backfill's cases that have no old result, by date
+
+    @property
+    def title(self) -> str:
+        field = "" if self.by in ("date", "environment", "build") else f"{self.by} "
+        return f"{field}{self.new} against {self.old}"
+
+
+class Comparison(Record):
+    """The new side against the old, from stored results, from pairs or from a backfill.
+
+    A backfill has a part for each environment of each host, and the others have one.
+    """
+
+    by: str
     old: str
     new: str
     evidence: str
     series: tuple[SeriesChange, ...]
     gate: Gate
-    unmatched: tuple[SeriesChange, ...] = ()
+    parts: tuple[Part, ...] = ()
+    unmatched: tuple[SeriesChange, ...] = ()  # the series that only one side ran
+    notes: tuple[str, ...] = ()
     # Only where the sides were measured for it.
     setup: dict[str, tuple[str, str]] = {}  # what each side ran on and with, old and new
     kernels: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
+    result_ids: tuple[str, ...] = ()
+    dates: tuple[date, ...] = ()  # those that a backfill measured
+    # Only where it is kept, as a verdict.
+    id: str | None = None
+    made_at: AwareDatetime | None = None
+
+    def rows_of(self, part: int) -> list[SeriesChange]:
+        return [row for row in self.series if row.part == part]
+
+    @property
+    def tally(self) -> str:
+        return tally(row.outcome for row in self.series)

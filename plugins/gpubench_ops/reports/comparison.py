@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from gpubench_ops.records.change import Basis, Change, Comparison, SeriesChange, tally, worst_first
+from gpubench_ops.records.change import Basis, Change, Comparison, Part, SeriesChange, worst_first
+from gpubench_ops.records.commits import short
 from gpubench_ops.records.verdict import DriverComparison, DriverVerdict, Failure
 from gpubench_ops.reports.markdown import number, table, text
 from gpubench_ops.runner.registry import all_metrics
@@ -86,14 +87,23 @@ def gate_markdown(comparison: Comparison) -> str:
     return "\n\n".join(filter(None, [heading, "\n".join(lines), text(" ".join(gate.advice))]))
 
 
+def _differences(part: Part) -> str:
+    rows = [
+        (name, *(short(value) if name == "build" else value for value in values))
+        for name, values in part.changed.items()
+    ]
+    return table(["differs", "old", "new"], rows)
+
+
 def comparison_markdown(comparison: Comparison) -> str:
     heading = (
         f"{comparison.by.capitalize()} {comparison.new} against {comparison.old}, from {comparison.evidence}."
     )
     parts = [
-        text(heading),
+        *map(text, (heading, *comparison.notes)),
+        *(_differences(part) for part in comparison.parts if part.changed),
         _changes(comparison.series),
-        tally(row.outcome for row in comparison.series) + ".",
+        f"{comparison.tally}.",
     ]
     if comparison.unmatched:
         parts.append(

@@ -10,11 +10,12 @@ from gpubench_ops.cli.main import main
 from gpubench_ops.errors import InputError
 from gpubench_ops.experiments.backfill import planning as backfilling
 from gpubench_ops.experiments.backfill.closing import close_backfill, open_date
-from gpubench_ops.experiments.backfill.planning import GaveWay, is_driver, plan_backfill, run_backfill_job
+from gpubench_ops.experiments.backfill.planning import GaveWay, plan_backfill, run_backfill_job
 from gpubench_ops.experiments.choice import Choice
 from gpubench_ops.night.host_session import host_taken
 from gpubench_ops.night.spool import load_spool, spool_folder
 from gpubench_ops.records import Purpose, Status, utc_now
+from gpubench_ops.records.versions import names_version
 from gpubench_ops.reports.comparison import verdict_markdown
 from gpubench_ops.warehouse import open_warehouse
 from gpubench_ops.warehouse.history import read_histories
@@ -156,7 +157,7 @@ def test_a_toolbox_that_does_not_start_is_named_in_the_verdict(machine):
     )
 
 
-def test_an_environment_with_no_old_result_is_unjudged_unless_its_nights_ran_on_this_driver(machine):
+def test_an_environment_with_no_old_result_is_unjudged_unless_its_nights_ran_on_thnames_version(machine):
     machine.add_environment("rocm", "ROCm 7.1")
     machine.write_config()
     machine.run_night(made.night(0))
@@ -183,7 +184,7 @@ def test_a_typed_driver_narrows_and_one_that_disagrees_stops(machine):
     [("595", True), ("595.1", True), ("mesa  25.1", True), ("59", False), ("1.04", False), (".*", False)],
 )
 def test_a_typed_driver_is_a_whole_version_or_its_start(typed, agrees):
-    assert is_driver(typed, "Mesa 25.1, 595.1.04") == agrees
+    assert names_version(typed, "Mesa 25.1, 595.1.04") == agrees
 
 
 @pytest.mark.parametrize(

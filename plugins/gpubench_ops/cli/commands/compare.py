@@ -24,8 +24,9 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "old",
         metavar="A",
-        help="a date, an environment, a driver or a build; with --measure also a git revision, a working tree,"
-        " a folder of programs, or a container such as podman:IMAGE or toolbox:NAME",
+        help="a date, an environment, a driver, a build, or FIELD=VALUE as in host=n3 or kernel=6.17;"
+        " with --measure an environment, a git revision, a working tree, a folder of programs,"
+        " or a container such as podman:IMAGE or toolbox:NAME",
     )
     parser.add_argument("new", metavar="B", help="another of the same kind")
     parser.add_argument("--measure", action="store_true", help="run both now, in pairs")
@@ -64,7 +65,11 @@ def _measure(arguments: argparse.Namespace, context: Context) -> "Comparison":
     from gpubench_ops.experiments.sides import Side, parse_side
     from gpubench_ops.night.manual import bare_config
     from gpubench_ops.reports.answer import answer_markdown
+    from gpubench_ops.warehouse.sides import split_field
 
+    for field, _ in map(split_field, (arguments.old, arguments.new)):
+        if field:
+            raise InputError(f"{field}= chooses stored results, so it does not go with --measure")
     given = {"max_pairs": arguments.max_pairs, "precision_pct": arguments.precision}
     effort = Effort(tolerance_pct=arguments.tolerance)._replace(
         **{k: v for k, v in given.items() if v is not None}
@@ -122,4 +127,4 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     return _EXIT_CODES[comparison.gate.result]
 
 
-COMMAND = Command("compare", "compare two branches, images, environments or dates", _add_arguments, _run)
+COMMAND = Command("compare", "compare two branches, images, drivers, hosts or dates", _add_arguments, _run)

@@ -1,7 +1,6 @@
 """Plans and runs one date of a backfill: that date's llama.cpp, on today's driver."""
 
 import logging
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime
@@ -19,6 +18,7 @@ from gpubench_ops.night.planning import Plan
 from gpubench_ops.night.running import refused, run_job
 from gpubench_ops.night.spool import spool_folder
 from gpubench_ops.records import Job, Purpose, Record, Result, Status, Task
+from gpubench_ops.records.versions import names_version
 from gpubench_ops.runner.attempt import without_secrets
 from gpubench_ops.runner.registry import all_suites
 from gpubench_ops.warehouse import Warehouse
@@ -58,15 +58,9 @@ class Backfill:
         )
 
 
-def is_driver(typed: str, driver: str | None) -> bool:
-    """`595` and `595.1` both name 595.1.04; `59` does not."""
-    whole = rf"(?<![^\W_])(?<!\d\.){re.escape(' '.join(typed.split()))}(?![^\W_])"
-    return bool(driver and re.search(whole, driver, re.IGNORECASE))
-
-
 def _on_driver(jobs: Sequence[Job], typed: str, surveys: Surveys) -> list[Job]:
     drivers = {job.environment.label: surveys.of(job).get("driver") for job in jobs}
-    chosen = [job for job in jobs if is_driver(typed, drivers[job.environment.label])]
+    chosen = [job for job in jobs if names_version(typed, drivers[job.environment.label])]
     if jobs and not chosen:
         found = "; ".join(
             f"{name} has {driver or 'none that can be read'}" for name, driver in drivers.items()

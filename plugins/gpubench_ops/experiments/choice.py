@@ -8,7 +8,7 @@ from gpubench_ops.llama.gguf.model_files import names_of
 from gpubench_ops.night.cases import Candidate, Catalogue, Selection, is_pinned, with_project
 from gpubench_ops.records import Job, Purpose, Record
 from gpubench_ops.records.patterns import matches
-from gpubench_ops.runner.registry import all_suites, runs_a_build
+from gpubench_ops.runner.registry import all_suites, needs_of, runs_a_build
 from gpubench_ops.warehouse.narrowing import refuse_unmatched
 
 
@@ -40,7 +40,7 @@ def in_baseline(config: Config, job: Job) -> Job | None:
     variants = {e.variant: e for e in config.environments(job.host) if e.name == name}
     if not name:
         return None
-    gpu = host.gpu_of(name) if all_suites()[job.suite].needs.gpu else job.gpu
+    gpu = host.gpu_of(name) if needs_of(job).gpu else job.gpu
     return with_project(
         config, job.replace(environment=variants.get(job.environment.variant, variants[""]), gpu=gpu)
     )

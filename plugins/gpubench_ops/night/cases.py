@@ -135,13 +135,14 @@ class Catalogue:
             cases = suite.scheduled(settings, cases)
         candidates = []
         for case in (case for case in cases if matches(self.selection.models, *names_of(case.model))):
+            uses_a_gpu = suite.needs_for(settings, case.model).gpu
             job = Job(
                 suite=name,
                 suite_version=suite.version,
                 purpose=self.purpose,
                 night=self.night,
                 host=self.host,
-                gpu=self.config.hosts[self.host].gpu_of(environment.name) if suite.needs.gpu else Gpu(),
+                gpu=self.config.hosts[self.host].gpu_of(environment.name) if uses_a_gpu else Gpu(),
                 environment=environment,
                 model=case.model,
                 part=case.part,

@@ -17,6 +17,8 @@ _KEPT = {
     _SPARES: "*.npz",  # for backfills, and for outputs that wait to be accepted
     "models": "*.json",  # a model that lost its name would lose its history
     "benchmarks": "*.json",  # without them, one that is no longer reported is not missed
+    "depths": "*.json",  # a point at another depth would be another series
+    "datasets": "replayed.txt",  # without it, other convolutions may take the place of those with a history
     "expectations": "*.yaml",  # the user's own quality gate
     "builds/commits": "*",  # the names of installed builds, which their results go by
 }

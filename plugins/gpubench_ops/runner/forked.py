@@ -50,11 +50,10 @@ class Workload:
         self._requests = 0
         self._fork = True
 
-    def start(self) -> None:
+    def start(self, python: str) -> None:
         """Waits for the imports, then measures an idle process, which also shows whether forking works."""
         if not self._wait_for("ready", _IMPORT_LIMIT_S):
             cause = self._server.text().strip().rpartition("\n")[2] or "its imports did not finish"
-            python = python_of(self._bench.job.environment)
             raise BadEnvironment(f"{python} cannot run torch jobs: {cause}")
         self.idle = self.call("describe", "idle process", _IMPORT_LIMIT_S)
         if not self.idle.ok:
@@ -127,7 +126,7 @@ class Workload:
 
 
 @contextmanager
-def forked(bench: Bench, script: Path) -> Iterator[Workload]:
+def forked(bench: Bench, script: Path, python: str | None = None) -> Iterator[Workload]:
     """Starts a fork server for a script in a suite's `workloads/` folder."""
     # A container need not see this installation, but it does see the scratch folder. The copies keep
     # their depth in the package, so that their relative imports work.
@@ -136,10 +135,11 @@ def forked(bench: Bench, script: Path) -> Iterator[Workload]:
     shared = copy(Path(__file__).with_name("workloads"), mailbox / "package/runner/workloads")
     copy(script.parent, mailbox / "package/suites/current/workloads")
     module = f"suites.current.workloads.{script.stem}"
-    argv: list[str | Path] = [python_of(bench.job.environment), shared / "fork_server.py", mailbox, module]
+    python = python or python_of(bench.job.environment)
+    argv: list[str | Path] = [python, shared / "fork_server.py", mailbox, module]
     with bench.serve(argv, label=script.stem) as server:
         started = Workload(bench, server, mailbox)
-        started.start()
+        started.start(python)
         yield started
 
 

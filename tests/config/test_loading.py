@@ -119,7 +119,7 @@ def test_a_near_miss_is_found_among_names_in_capitals(load):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "hosts: this key is required"),
+        ("", "holds no settings"),
         ("- a", "should hold keys and values"),
         ("a: &a [*a]", "or a loop"),
         ("a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9)), "more than"),
@@ -242,3 +242,32 @@ def test_declared_metrics_load_without_a_word(load, caplog):
         + "alerts: {min_change_pct: {default: 2, latency_ms: 3}, budgets: [{metric: load_s, at_most: 9}]}"
     )
     assert caplog.messages == []
+
+
+def test_one_machine_needs_no_hosts(load, tmp_path, monkeypatch):
+    monkeypatch.setattr("socket.gethostname", lambda: "tower.lan")
+    machine = ["gpus: {gpu0: {}}", "models: models", "environments: {vk: {backend: vulkan, bin_dir: bin}}"]
+    rest = "timezone: Europe/Rome\nsuites: {gdn: {environments: vk}}\n"
+    short = load(rest + "\n".join(machine))
+    assert short == load(rest + "hosts:\n  tower:\n    " + "\n    ".join(machine))
+    assert short.hosts["tower"].environments["vk"].bin_dir == str(tmp_path / "bin")
+    monkeypatch.setenv("GPUBENCH_HOST", "runner")
+    config = load("site: {title: Ours}")
+    assert local_host(config) == "runner"
+    assert [environment.name for environment in config.environments("runner")] == ["local"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("timezone: UTC\nenviroments: {e: {}}", "2.*did you mean 'environments'"),
+        (
+            "timezone: UTC\nenvironments: {e: {backend: cuda}}",
+            "2: environments.e: backend cuda runs on a GPU",
+        ),
+        ("hosts: {box: {environments: {e: {}}}}\nmodels: here", "2: models: unknown key"),
+    ],
+)
+def test_without_hosts_an_error_names_the_key_as_it_was_typed(load, content, message):
+    with pytest.raises(InputError, match=message):
+        load(content)

@@ -2,14 +2,16 @@
 
 import logging
 import os
+import re
 import socket
 from collections.abc import Iterable
 from contextlib import suppress
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from gpubench_ops.config.document import Document, Location
-from gpubench_ops.config.schema import Config, HostConfig
+from gpubench_ops.config.schema import LOCAL, Config, HostConfig
 from gpubench_ops.config.validation import anchored_path, suggestion, validated
 from gpubench_ops.errors import InputError
 from gpubench_ops.home import home, state_folder, write_atomically
@@ -21,6 +23,12 @@ log = logging.getLogger(__name__)
 
 CONFIG_NAME = "gpubench.yaml"
 DEFAULT_SUITES = ("load_time", "gdn")
+
+
+def host_name() -> str:
+    """Returns the name of this machine, where no config gives it one."""
+    name = os.environ.get("GPUBENCH_HOST") or socket.gethostname().partition(".")[0]
+    return re.sub(r"[^A-Za-z0-9_.-]", "-", name).strip(".-")[:63] or "host"
 
 
 def find_config(path: Path | str | None = None) -> Path | None:
@@ -69,9 +77,10 @@ def _config_of(document: Document) -> Config:
         values = {name: value for name, value in values.items() if not name.startswith("x-")}
         values.setdefault("suites", {name: {} for name in DEFAULT_SUITES})
         _anchor_locations(values, document.path.parent)
-    config = validated(Config, values, document)
+    has_hosts = not isinstance(values, dict) or "hosts" in values
+    config = validated(Config, values, document) if has_hosts else _with_this_machine(values, document)
     for name, host in config.hosts.items():
-        _check_host(document, ("hosts", name), host, config)
+        _check_host(document, ("hosts", name) if has_hosts else (), host, config)
     suites = {
         name: _suite_settings(document, name, settings, config) for name, settings in config.suites.items()
     }
@@ -84,6 +93,18 @@ def _config_of(document: Document) -> Config:
     config = config.replace(suites=suites)
     _warn_of_unknown_metrics(document, config)
     return config
+
+
+def _with_this_machine(values: dict[str, Any], document: Document) -> Config:
+    """Reads a file that has no `hosts`, whose top level holds the keys of its only host."""
+    if not document.values:  # as a file is while it is being saved
+        raise document.error((), "it holds no settings; `gpubench init` writes some")
+    keys = [*Config.model_fields, *HostConfig.model_fields]
+    # A misspelt key goes where its error can suggest the right one.
+    own = {k for k in values if HostConfig.model_fields.keys() & get_close_matches(k.lower(), keys, n=1)}
+    host = validated(HostConfig, {"environments": {LOCAL: {}}} | {k: values[k] for k in own}, document)
+    rest = {key: value for key, value in values.items() if key not in own}
+    return validated(Config, rest | {"hosts": {host_name(): host}}, document)
 
 
 def local_host(config: Config, name: str | None = None) -> str:
@@ -107,7 +128,7 @@ def _children(values: object, key: str) -> list[dict[str, Any]]:
 def _anchor_locations(values: dict[str, Any], folder: Path) -> None:
     """These keys are text, since they may be URLs or paths in a container; a host path is made absolute."""
     keys = [(source, key) for source in _children(values, "sources") for key in ("git", "archive")]
-    for host in _children(values, "hosts"):
+    for host in [values, *_children(values, "hosts")]:
         keys += [(env, key) for env in _children(host, "environments") for key in ("bin_dir", "python")]
     for owner, key in keys:
         text = owner.get(key)

@@ -25,6 +25,7 @@ from gpubench_ops.records.job import IDLE_MIB
 from gpubench_ops.runner.registry import all_suites, programs_of
 
 UPSTREAM = "https://github.com/ggml-org/llama.cpp"
+LOCAL = "local"  # the environment that is the machine itself
 
 
 def _plain_name(name: str) -> str:

@@ -1,14 +1,13 @@
 """A run that somebody asks for: chosen models, environments, a ref or a folder of programs."""
 
 import logging
-import re
-import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpubench_ops.config import Config, HostConfig
-from gpubench_ops.config.loading import DEFAULT_SUITES
+from gpubench_ops.config.loading import DEFAULT_SUITES, host_name
+from gpubench_ops.config.schema import LOCAL as LOCAL
 from gpubench_ops.config.schema import EnvironmentConfig, GpuConfig, SourceConfig
 from gpubench_ops.config.validation import suggestion
 from gpubench_ops.errors import InputError
@@ -26,8 +25,6 @@ from gpubench_ops.warehouse.narrowing import refuse_unmatched
 
 log = logging.getLogger(__name__)
 
-LOCAL = "local"
-
 
 @dataclass(frozen=True)
 class Request:
@@ -41,10 +38,6 @@ class Request:
     @property
     def is_manual(self) -> bool:
         return bool(self.models or self.environments or self.ref or self.bin_dir)
-
-
-def host_name() -> str:
-    return re.sub(r"[^A-Za-z0-9_.-]", "-", socket.gethostname().partition(".")[0]).strip(".-")[:63] or "host"
 
 
 def bare_config() -> Config:

@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpubench_ops.config.schema import UPSTREAM
+from gpubench_ops.config.loading import host_name
+from gpubench_ops.config.schema import LOCAL, UPSTREAM
 from gpubench_ops.errors import InputError
 from gpubench_ops.home import write_atomically
 from gpubench_ops.host.gpus import find_gpus
@@ -15,7 +16,6 @@ from gpubench_ops.host.gpus.device import GpuDevice, if_readable
 from gpubench_ops.night import inventory
 from gpubench_ops.night.gpu_health import is_working
 from gpubench_ops.night.inventory import Container
-from gpubench_ops.night.manual import LOCAL, host_name
 from gpubench_ops.records import Backend, Gpu
 from gpubench_ops.records.job import IDLE_MIB
 
@@ -42,9 +42,9 @@ suites:
   gdn:
     repeats: 3
     # models: ["Qwen*", "!*BF16*"]
-    # depths: [0, 32768]
+    # depths: [0, 32768]  # without it, one depth is chosen for each model
   output: {}  # whether the logits are still right
-  server:  # llama-server's latency, prompt cache and memory
+  server:  # llama-server's latency, chat, prompt cache and leaks
     repeats: 3
 """
 

@@ -26,7 +26,7 @@ from gpubench_ops.config.alert_settings import AlertSettings
 from gpubench_ops.records import Purpose, Record, Status, utc_now
 from gpubench_ops.records.history import latest_possible_night
 from gpubench_ops.reports.links import dashboard_link
-from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember
+from gpubench_ops.warehouse.tables.alerts import LAGGING, Alert, AlertMember
 from gpubench_ops.warehouse.tables.results import ResultRow
 
 # Should its host never get to it, an alert is told with what is known.
@@ -145,7 +145,7 @@ def _news(alert: Alert, told: Told, now: Told) -> _News | None:
         "the cause has been found": now.cause not in (told.cause, "unknown")
         and (now.cause != "code" or told.cause in get_args(Cause)),
         f"it also affects {'; '.join(joined[:_JOINED_SHOWN])}{' and more' * (len(joined) > _JOINED_SHOWN)}": joined,
-        "it is worse than was told": alert.kind == "regression"
+        "it is worse than was told": alert.kind in ("regression", LAGGING)
         and any(
             now.sizes[key] > max(_MUCH_WORSE * size, size + _WORSE_POINTS) for key, size in told.sizes.items()
         ),

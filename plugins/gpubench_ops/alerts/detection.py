@@ -1,17 +1,16 @@
 """Asks the warehouse what is new, works out those series' verdicts again, and brings the alerts up to date."""
 
-import gc
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from datetime import date, datetime, timedelta
 
 from sqlalchemy import bindparam, or_, select, tuple_, update
-from sqlalchemy.orm import Session, aliased, joinedload
+from sqlalchemy.orm import Session, aliased, contains_eager
 
 from gpubench_ops.alerts.absences import check_absences
 from gpubench_ops.alerts.budgets import covers
 from gpubench_ops.alerts.evidence import read_evidence
+from gpubench_ops.alerts.lagging import check_lagging
 from gpubench_ops.alerts.lifecycle import MUTED, OPEN, WITHDRAWN, judge_again, settle
 from gpubench_ops.alerts.recording import record
 from gpubench_ops.analysis.verdict import Verdict, judge
@@ -25,11 +24,12 @@ from gpubench_ops.warehouse.evidence import (
     EVIDENCE_PURPOSES,
 )
 from gpubench_ops.warehouse.facts import add_steps
+from gpubench_ops.warehouse.garbage import without_collecting
 from gpubench_ops.warehouse.history import HISTORY_ID
 from gpubench_ops.warehouse.moves import latest_move
 from gpubench_ops.warehouse.nights import night_before
 from gpubench_ops.warehouse.results import point_of
-from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember, Watch
+from gpubench_ops.warehouse.tables.alerts import LAGGING, Alert, AlertMember, Watch
 from gpubench_ops.warehouse.tables.results import MeasurementRow, ResultRow, Series
 
 # A series is no longer measured once it has missed three turns.
@@ -53,9 +53,10 @@ _STALE = (
 )
 _MEMBERS = (
     select(AlertMember)
-    .where(AlertMember.series_id.in_(bindparam("ids")))
+    .join(Alert)
+    .where(AlertMember.series_id.in_(bindparam("ids")), Alert.kind != LAGGING)
     .order_by(AlertMember.id)
-    .options(joinedload(AlertMember.alert))
+    .options(contains_eager(AlertMember.alert))
 )
 _CULPRITS = (
     select(Alert.kind, Alert.culprit)
@@ -78,6 +79,7 @@ def analyse(warehouse: Warehouse, settings: AlertSettings, *, now: datetime | No
             settle(alert, now.date())
             judge_again(session, alert)
     _examine_stale(warehouse, settings, now.date())
+    check_lagging(warehouse, settings, now.date())
 
 
 def judge_new_results(warehouse: Warehouse, settings: AlertSettings) -> None:
@@ -101,7 +103,7 @@ def _examine_some(session: Session, settings: AlertSettings, today: date) -> boo
     if not (rows := session.execute(_STALE).all()):
         return False
     culprits = _culprits(session)
-    with _without_collecting():
+    with without_collecting():
         _examine(session, rows, settings, today, culprits)
     if new := _culprits(session) - culprits:
         _offer_culprits(session, new)
@@ -124,18 +126,6 @@ def _offer_culprits(session: Session, culprits: frozenset[tuple[str, str]]) -> N
     beside = select(Series.id).where(tuple_(Series.host, Series.environment, Series.variant).in_(places))
     is_beside = Watch.outlook.is_not(None) & Watch.series_id.in_(beside)
     session.execute(update(Watch).where(is_searching | is_beside).values(stale=True))
-
-
-@contextmanager
-def _without_collecting() -> Iterator[None]:
-    """Python's garbage collector would walk the histories over and over, for a sixth of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _follow_joins(session: Session) -> None:

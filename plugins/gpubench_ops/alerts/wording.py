@@ -8,6 +8,7 @@ from gpubench_ops.records.commits import short
 from gpubench_ops.records.libraries import library_changes
 from gpubench_ops.records.measurement import params_label
 from gpubench_ops.records.result import show_command
+from gpubench_ops.warehouse.tables.alerts import LAGGING
 
 _SERIES_SHOWN = 8
 _CAUSES = {"code": "the code", "driver": "the driver", "environment": "the environment", "host": "the host"}
@@ -48,6 +49,8 @@ def remarks(series: SeriesView) -> list[str]:
 
 def cause_line(alert: AlertView) -> str:
     bisection = alert.bisection
+    if alert.kind == LAGGING and alert.cause != "unknown":
+        return f"possibly {_CAUSES[alert.cause]}, from what differs; no experiment has tested that"
     if bisection and alert.cause == "code":
         return f"code, {bisection_line(bisection)}"
     if bisection and bisection.culprit:
@@ -115,6 +118,23 @@ def _cause(alert: AlertView) -> str:
     )
 
 
+def _set_apart(alert: AlertView) -> str:
+    names = list(alert.changed)
+    if len(names) == 1:
+        return differences(alert)[0]
+    return f"it differs in {', '.join(names)}" if names else "nothing recorded sets it apart"
+
+
+def differences(alert: AlertView) -> list[str]:
+    """Words each field that changed, or that sets a lagging host apart."""
+    return [
+        f"{name} {short(new)} against {short(old)}"
+        if alert.kind == LAGGING and name != "libraries"
+        else field_change(name, old, new)
+        for name, (old, new) in alert.changed.items()
+    ]
+
+
 def title(alert: AlertView) -> str:
     kind = f"{'Provisional ' if alert.provisional else ''}{alert.kind}".capitalize()
     if not alert.series:
@@ -131,14 +151,16 @@ def title(alert: AlertView) -> str:
     )
     count = sum(not (series.resolved_date or series.lapsed) for series in alert.series) or len(alert.series)
     more = f" and {count - 1} more" if count > 1 else ""
+    if alert.kind == LAGGING:
+        return f"{kind}: {lead.host} against like hosts, {what} ({where}){more}: {_set_apart(alert)}"
     return f"{kind}: {what} ({where}){more}" + ("" if alert.kind == "missing" else f": {_cause(alert)}")
 
 
 def body(alert: AlertView, link: str | None) -> str:
     lines = [f"Ended: {ending_line(alert)}"] * bool(alert.resolution) + [f"Cause: {cause_line(alert)}"]
-    changes = [field_change(name, *both) for name, both in alert.changed.items()]
     if alert.kind != "missing":
-        lines.append(f"Changed: {'; '.join(changes) or 'nothing that gpubench records'}")
+        label = "Sets it apart" if alert.kind == LAGGING else "Changed"
+        lines.append(f"{label}: {'; '.join(differences(alert)) or 'nothing that gpubench records'}")
     lines += [f"Evidence: {series.evidence}" for series in alert.series[:1]]
     lines += ["", *(f"- {series_line(series)}" for series in alert.series[:_SERIES_SHOWN])]
     if len(alert.series) > _SERIES_SHOWN:

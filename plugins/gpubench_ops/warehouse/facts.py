@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 from gpubench_ops.records.change import Change
 from gpubench_ops.records.history import Acceptance, Step
 from gpubench_ops.warehouse.history import HISTORY_ID
+from gpubench_ops.warehouse.tables.alerts import LAGGING
 from gpubench_ops.warehouse.tables.facts import AcceptanceRow, StepRow, TriageStep
 from gpubench_ops.warehouse.tables.results import Series
 
@@ -17,7 +18,7 @@ _STEPS = select(HISTORY_ID, StepRow).join_from(StepRow, Series).where(_IS_WANTED
 _ACCEPTANCES = (
     select(HISTORY_ID, AcceptanceRow)
     .join_from(AcceptanceRow, Series)
-    .where(_IS_WANTED)
+    .where(_IS_WANTED, AcceptanceRow.kind != LAGGING)
     .order_by(AcceptanceRow.id)
 )
 _TAKEN_BACK = select(TriageStep.takes_back).where(TriageStep.takes_back.is_not(None))

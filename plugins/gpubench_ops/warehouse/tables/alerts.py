@@ -10,6 +10,8 @@ from gpubench_ops.warehouse.tables.base import Base
 from gpubench_ops.warehouse.tables.facts import TriageStep
 from gpubench_ops.warehouse.tables.results import Series
 
+LAGGING = "lagging"  # the one kind that compares hosts, and so is no part of a series' verdict
+
 
 class Alert(Base):
     __tablename__ = "alerts"

@@ -13,6 +13,7 @@ from gpubench_ops.config.alert_settings import AlertSettings
 from gpubench_ops.runner.registry import all_suites
 from gpubench_ops.warehouse.evidence import Measured, fails_beside_a_watched_point, read_measured
 from gpubench_ops.warehouse.facts import read_acceptances, read_steps
+from gpubench_ops.warehouse.families import family_sizes
 from gpubench_ops.warehouse.results import point_of
 from gpubench_ops.warehouse.tables.alerts import CommitRange, RevertRow
 from gpubench_ops.warehouse.tables.results import Series
@@ -40,11 +41,14 @@ def read_evidence(
     turns, more_fingerprints = read_turns(session, histories)
     fingerprints |= more_fingerprints
     steps, acceptances = read_steps(session, ids), read_acceptances(session, ids)
+    families = family_sizes(session, histories, _in_family)
 
     def evidence(series: Series) -> Evidence:
         suite = all_suites().get(series.suite)
         return Evidence(
-            settings.metric(point_of(series)).replace(watched=series.watched, better=series.better),
+            settings.metric(point_of(series)).replace(
+                watched=series.watched, better=series.better, family=families[series.id]
+            ),
             fingerprints=fingerprints,
             turns=turns.get(series.id, ()),
             steps=steps[series.id],
@@ -59,6 +63,11 @@ def read_evidence(
         )
 
     return {series.id: evidence(series) for series in histories}
+
+
+def _in_family(series: Series) -> bool:
+    suite = all_suites().get(series.suite)
+    return bool(suite and suite.in_family(series.test, series.metric))
 
 
 def _without_echoes(session: Session, measured: Measured) -> Measured:

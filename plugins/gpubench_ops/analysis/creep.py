@@ -11,7 +11,7 @@ from gpubench_ops.analysis.steps import residuals_of
 # Tuned. tests/analysis/test_verdict.py holds the creep that is found, and
 # benchmarks/simulated_lab.py the false alerts.
 _FEWEST_POINTS = 8
-_MIN_Z_SCORE = 5.0
+MIN_Z_SCORE = 5.0
 _KNOTS = 12  # evenly spaced places where a ramp may begin or end
 
 
@@ -26,7 +26,7 @@ class Ramp:
     noise: float
 
 
-def find_ramp(series: Floats, steps: list[int]) -> Ramp | None:
+def find_ramp(series: Floats, steps: list[int], score: float = MIN_Z_SCORE) -> Ramp | None:
     """Fits a ramp by least squares. Returns it if its rise is significant and it fits better than `steps`."""
     count = len(series)
     if count < _FEWEST_POINTS:
@@ -47,7 +47,7 @@ def find_ramp(series: Floats, steps: list[int]) -> Ramp | None:
     noise = max(math.sqrt(squared_error / (count - 4)), RESOLUTION)
     rho = autocorrelation(residuals, noise)
     error = noise * math.sqrt((1 + rho) / (1 - rho) / powers[best])
-    if normal_score(rise / error, count - 4) < _MIN_Z_SCORE or ends[best] - begins[best] < _FEWEST_POINTS - 1:
+    if normal_score(rise / error, count - 4) < score or ends[best] - begins[best] < _FEWEST_POINTS - 1:
         return None
     if steps:
         stepped = residuals_of(cleaned, [0, *steps])

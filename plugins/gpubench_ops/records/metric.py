@@ -1,5 +1,6 @@
 """What kind of number a measurement is, and the metrics that several suites share."""
 
+import math
 from typing import Literal
 
 from gpubench_ops.records.base import Record, Scalar
@@ -25,6 +26,16 @@ class Metric(Record):
     repeats_exactly: bool = False  # the same build on the same machine gives the same value
     non_finite_fails: bool = False  # NaN or infinity is the program's failure, not a faulty reading
     has_limit: bool = False  # its suite fails a value beyond a limit, and the values within it are all alike
+    family: int = 1  # how many series are judged together with this one; see `Suite.in_family`
+
+    @property
+    def family_odds(self) -> float:
+        """The further log odds that a finding needs, for its family to raise no more false ones than one series."""
+        return math.log(self.family)
+
+    def family_score(self, score: float) -> float:
+        """Returns the standard errors that chance reaches in the whole family as seldom as `score` in one series."""
+        return math.sqrt(score**2 + 2 * self.family_odds)
 
     def at(self, test: str, **params: Scalar) -> Point:
         """Returns the point that measures this metric on a test."""

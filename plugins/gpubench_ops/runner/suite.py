@@ -108,6 +108,18 @@ class Suite(ABC, Generic[S]):
         """Returns the settings with which a comparison's next processes learn most of these points for their time."""
         return settings
 
+    def in_family(self, test: str, metric: str) -> bool:
+        """Whether a series is one of a model's many alike, which together raise no more false alerts than one."""
+        return False
+
+    def lists_points(self, job: Job) -> bool:
+        """Whether only running it shows all of a case's points. If so, it notes them when `job.lists_only`."""
+        return False
+
+    def asked_for(self, settings: S, tests: Sequence[str], models: Sequence[str]) -> S:
+        """Returns the settings for a comparison that names this suite, and perhaps these patterns."""
+        return settings
+
     def turn_groups(self, job: Job) -> list[list[Point]]:
         """Returns the points that two sides can measure in turns, grouped by the process that stays loaded."""
         return []
@@ -136,6 +148,10 @@ class Suite(ABC, Generic[S]):
     def needs_for(self, settings: S, model: Model) -> Needs:
         """Returns what the case of one model or workload needs."""
         return self.needs
+
+    def all_needs(self, settings: S) -> Sequence[Needs]:
+        """Returns the needs of each kind of case that the settings can give, for a DAG that has planned none."""
+        return [self.needs]
 
     def python(self, environment: Environment) -> str:
         """Returns the Python that runs the suite's torch code."""

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gpubench_ops.analysis.change import ALPHA, change_between
-from gpubench_ops.analysis.creep import find_ramp
+from gpubench_ops.analysis.creep import MIN_Z_SCORE, find_ramp
 from gpubench_ops.analysis.noise import night_noise
 from gpubench_ops.analysis.recovery import recovered
 from gpubench_ops.analysis.scale import spread, worse_sign
@@ -146,7 +146,7 @@ class Reading:
         shares = {index: self._share(index, first, now) for index in range(first, now + 1)}
         most = max(2.5 * statistics.median_low(shares.values()), 1)
         alike = [history.observed[index] for index, share in shares.items() if share <= most]
-        change = history.change(self.start, first, alike, alpha)
+        change = history.change(self.start, first, alike, alpha / history.metric.family)
         return change.outcome == ("worse" if size > 0 else "better")
 
     def _shift(self, first: int, now: int) -> Shift:
@@ -167,8 +167,12 @@ class Reading:
             if len(fresh := history.fresh_runs(now)) < LATER_POINTS:
                 self.wants_fresh_runs = now == len(history.values) - 1
                 continue
-            typical = Observation(statistics.median(fresh), history.observed[now].night)
-            if history.change(self.start, first, [typical], _STEP_ALPHA).outcome == "worse":
+            # Among many series, two of three runs are often outliers in some one.
+            mildest = min(fresh, key=lambda value: worse_sign(history.metric.better) * value)
+            value = mildest if history.metric.family > 1 else statistics.median(fresh)
+            typical = Observation(value, history.observed[now].night)
+            alpha = _STEP_ALPHA / history.metric.family
+            if history.change(self.start, first, [typical], alpha).outcome == "worse":
                 # Somebody else may have had the machine all night, but takes none of a process's own memory.
                 is_sure = history.metric.repeats_exactly or history.metric.quantity == "memory"
                 return replace(self._shift(first, now), basis="fresh runs", provisional=not is_sure)
@@ -213,12 +217,16 @@ class Reading:
                 one.value or 0 for one in history.observed[max(self.start, first - _GAIN_POINTS) : first]
             ]
             values = [one.value or 0 for one in history.observed[first : now + 1]]
-            values[-1] = statistics.median([values[-1], *history.fresh_runs(now)])
+            values[-1] = statistics.median([values[-1], *(fresh := history.fresh_runs(now))])
             if history.changed(first, now) and all(
                 than and sign * (value - than) / abs(than) > PROVISIONAL_PCT / 100
                 for value in values
                 for than in (earlier[-1], statistics.median(earlier))
             ):
+                if history.metric.family > 1 and first == now and len(fresh) < LATER_POINTS:
+                    # Of many series, some one has an outlier on most nights.
+                    self.wants_fresh_runs = now == len(history.values) - 1
+                    return None
                 return replace(
                     self._shift(first, now), basis="far worse", provisional=len(values) < LATER_POINTS
                 )
@@ -234,7 +242,9 @@ class Reading:
             < history.min_change
         ):
             return None
-        ramp = find_ramp(np.array(history.values[self.start : now + 1]), [])
+        ramp = find_ramp(
+            np.array(history.values[self.start : now + 1]), [], history.metric.family_score(MIN_Z_SCORE)
+        )
         if ramp is None or ramp.new - ramp.old < max(history.min_change, WANDER):
             return None
         return Shift(self.start + ramp.first_index, now, self.start, ramp.old, latest - ramp.old, "creep")
@@ -336,7 +346,8 @@ class Reading:
     def suspicion(self, *, thorough: bool) -> Suspicion | None:
         """Returns the likeliest step among the latest points, up or down, if it is worth a second look."""
         history, best = self.history, None
-        now, needed = len(history.values) - 1, _THOROUGH_SCORE if thorough else _SUSPECT_SCORE
+        now = len(history.values) - 1
+        needed = history.metric.family_score(_THOROUGH_SCORE if thorough else _SUSPECT_SCORE)
         if now <= self.start:
             return None
         firsts = list(range(max(self.start + 1, now + 1 - _GAIN_POINTS), now + 1))

@@ -96,7 +96,7 @@ def is_believed(code: Code, index: int, trial: Trial) -> bool:
         pair.purpose is Purpose.BISECTION and within >= {pair.old_build, pair.new_build}
         for pair in timeline.evidence.pairs
     )
-    needed = STILL_BELIEVED if is_searched else BELIEVED
+    needed = STILL_BELIEVED if is_searched else BELIEVED + trial.metric.family_odds
     if _DOUBTFUL[bool(code.scatter(index).spread)] < found.odds < needed:
         probe = found.probe if trial.machine == timeline.machine_now else None
         request = Request("list", trial.old, trial.new) if commits is None else probe

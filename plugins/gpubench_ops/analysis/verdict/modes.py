@@ -69,13 +69,13 @@ def _times_slow(night: list[list[_Run]]) -> int:
     return max(spells, 2 * bool(falls and returns and sum(map(any, slow)) > 1))
 
 
-def _gap(nights: Sequence[list[list[_Run]]]) -> float | None:
+def _gap(nights: Sequence[list[list[_Run]]], times: int) -> float | None:
     """Returns how far apart two modes are, if these nights show two."""
     runs = [run for night in nights for build in night for run in build]
     slow = [run.gap for run in runs if run.gap > SMALLEST_GAP]
     gap = statistics.median(slow)
     fast = statistics.median([run.gap for run in runs if 0 < run.gap <= SMALLEST_GAP] or [0])
-    is_often = sum(map(_times_slow, nights)) >= _TIMES - (min(slow) > math.log(2)) and len(
+    is_often = sum(map(_times_slow, nights)) >= times - (min(slow) > math.log(2)) and len(
         slow
     ) >= _SHARE * len(runs)
     return gap if is_often and gap > _GAP_DEVIATIONS * fast else None
@@ -88,11 +88,12 @@ def find_modes(evidence: Evidence) -> Modes:
         return Modes(set(), False)
     by_night, slow = _runs_by_night(evidence), set[Process]()
     nights, index = list(by_night.values()), 0
+    times = _TIMES + round(evidence.metric.family_odds / -math.log(_SHARE))
     while index < len(nights):
         runs = [run for build in nights[index] for run in build]
         if any(run.gap > SMALLEST_GAP for run in runs):
             windows = (nights[start : index + 1] for start in range(index, max(index - _NIGHTS, -1), -1))
-            if gap := next(filter(None, map(_gap, windows)), None):
+            if gap := next(filter(None, (_gap(window, times) for window in windows)), None):
                 fast = statistics.median(run.value - run.gap for run in runs if run.gap > SMALLEST_GAP)
                 _follow(nights[index::-1], fast, gap, slow)
                 index += _follow(nights[index:], fast, gap, slow) - 1

@@ -114,7 +114,7 @@ class Trial:
     @property
     def sought(self) -> float:
         """The smallest loss that is looked for. Half of it, where a test turns, is never under the minimum change."""
-        return max(2 * self.min_change, _SOUGHT_DEVIATIONS * self.deviation)
+        return max(2 * self.min_change, self.metric.family_score(_SOUGHT_DEVIATIONS) * self.deviation)
 
     @cached_property
     def direction(self) -> int:
@@ -141,7 +141,7 @@ class Trial:
         doubt = max(1 - known / _KNOWN_FREEDOM, 0)
         squares = (count - 1) * statistics.variance(self.differences) + known * self.noise.deviation**2
         variance = (squares + doubt * _HIGH_NOISE**2) / (count - 1 + known + doubt)
-        return count * self.size**2 >= _PLAIN_ERRORS**2 * variance
+        return count * self.size**2 >= self.metric.family_score(_PLAIN_ERRORS) ** 2 * variance
 
     def stands_for(self, processes: "Trial") -> bool:
         """Turns may prove a change that the processes bear out. Only processes can clear a build of one."""
@@ -211,7 +211,8 @@ def _first_decision(
     if earlier := _first_decision(values[:-1], metric, noise):
         return earlier
     old, new = ([Observation(pair[side]) for pair in whole] for side in (0, 1))
-    outcome = change_between(old, new, metric, "adjacent pairs", alpha=_ALPHA, pair_noise=noise).outcome
+    alpha = _ALPHA / metric.family
+    outcome = change_between(old, new, metric, "adjacent pairs", alpha=alpha, pair_noise=noise).outcome
     return {"worse": 1, "better": -1}.get(outcome, 0)
 
 

@@ -43,7 +43,7 @@ def fitted_moves(code: Code, index: int) -> Iterator[Move]:
         ends = _build(code, step.first - 1), _build(code, step.last)
         if not (code.floor < step.first and step.last <= index and abs(step.size) >= rows[0][1].sought):
             continue
-        if step.odds < BELIEVED:
+        if step.odds < BELIEVED + code.timeline.evidence.metric.family_odds:
             code.wanted += _would_tell(code, step, ends)
         elif trial := _pooled(code, step, rows, fit.residuals):
             start = code.positions[trial.old] if trial.old != ends[0] else step.first - 1

@@ -67,7 +67,12 @@ class Design:
 
 def _checking(config: Config, question: Question, check: str) -> Config:
     is_llama = any(all_suites()[name].needs.programs for name in config.suites)
-    return config.with_suites(question.suites or [check] * (is_llama and check in question.checks))
+    config = config.with_suites(question.suites or [check] * (is_llama and check in question.checks))
+    asked = {
+        name: all_suites()[name].asked_for(config.suites[name], question.tests, question.models)
+        for name in question.suites
+    }
+    return config.replace(suites={**config.suites, **asked})
 
 
 def _everywhere(config: Config) -> Config:
@@ -93,6 +98,10 @@ def _narrowed(job: Job, question: Question) -> Job:
     return job.replace(points=[p for p in job.points if _is_compared(p) and matches(tests, p.test)])
 
 
+def _may_have_points(job: Job) -> bool:
+    return bool(job.points) or all_suites()[job.suite].lists_points(job)
+
+
 def _with_checks(
     chosen: list[Job], everything: Sequence[Job], question: Question, suites: Sequence[str]
 ) -> list[Job]:
@@ -116,9 +125,9 @@ def _with_checks(
 
 def _refuse_unused(design: Design, question: Question) -> None:
     jobs = [experiment.new for experiment in design.experiments]
-    refuse_unmatched(
-        question.tests, {point.test for job in jobs for point in job.points}, "test of these jobs"
-    )
+    if not any(all_suites()[job.suite].lists_points(job) for job in jobs):  # else once they are listed
+        tests = {point.test for job in jobs for point in job.points}
+        refuse_unmatched(question.tests, tests, "test of these jobs")
     request = Request(question.suites, question.models, question.environments, overrides=question.overrides)
     refuse_unused(request, jobs)
 
@@ -154,7 +163,7 @@ def between_builds(config: Config, host: str, question: Question, *, configured:
     everything = [j for j in everything if runs_a_build(j) and (j.environment.recipe or not builds_something)]
     if any(side.programs for side in sides):
         everything = [job for job in everything if not job.environment.project]
-    chosen = [own for job in everything if (own := _narrowed(job, question)).points]
+    chosen = [own for job in everything if _may_have_points(own := _narrowed(job, question))]
 
     @cache
     def builds_of(source: Source | None) -> Builds | InputError:
@@ -277,14 +286,15 @@ def between_environments(config: Config, host: str, question: Question) -> Desig
             for j in everything
             if j.work in works or (j.suite in _CONTAINER_SUITES and j.subject in subjects)
         ]
-    chosen = [own for job in chosen if (own := _narrowed(job, question)).points]
+    chosen = [own for job in chosen if _may_have_points(own := _narrowed(job, question))]
     chosen = _with_checks(chosen, everything, question, [OUTPUT, SERVER])
     jobs = {(job.environment.label, job.work): job for job in with_revisions(chosen, None)}
     experiments = []
     for work in sorted({work for _, work in jobs}):
         before, after = jobs.get((old, work)), jobs.get((new, work))
-        if before and after and (points := [point for point in after.points if point in before.points]):
-            experiments.append(Experiment.apart(before, after.replace(points=points)))
+        if before and after:
+            after = after.replace(points=[point for point in after.points if point in before.points])
+            experiments += [Experiment.apart(before, after)] * _may_have_points(after)
     if not experiments:
         names = f"{question.old.name} and {question.new.name}"
         raise InputError("\n".join([*catalogue.problems, f"{names} have no case in common for this choice"]))

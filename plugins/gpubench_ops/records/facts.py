@@ -5,6 +5,7 @@ from typing import Self
 from pydantic import ConfigDict
 
 from gpubench_ops.records.base import Record
+from gpubench_ops.records.measurement import Point
 from gpubench_ops.records.result import Result
 
 MODEL_BYTES = "model_bytes"  # the key under which any result gives its model's size
@@ -18,6 +19,12 @@ class Facts(Record):
     @classmethod
     def of(cls, result: Result) -> Self:
         return cls.model_validate(result.facts)
+
+
+class ListedFacts(Facts):
+    """The points that a case turns out to have."""
+
+    listed: tuple[Point, ...] = ()
 
 
 class ProfileFacts(Facts):

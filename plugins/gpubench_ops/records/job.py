@@ -98,6 +98,7 @@ class Job(Record):
     settings: dict[str, JsonValue] = {}
     repeats: int = 1
     warm_up: bool = True
+    lists_only: bool = False  # it only notes its `ListedFacts`, and is not stored
     timeout_s: float = 1800  # for each process
     pinned: bool = False
     known_failures: tuple[Point, ...] = ()  # tried again, but expected to fail

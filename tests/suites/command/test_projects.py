@@ -5,11 +5,14 @@ from datetime import timedelta
 
 import pytest
 import yaml
+from sqlalchemy import select
 
+from gpubench_ops.alerts.evidence import read_evidence
 from gpubench_ops.alerts.listing import list_alerts
 from gpubench_ops.alerts.wording import title
 from gpubench_ops.cli.main import main
 from gpubench_ops.config import load_config
+from gpubench_ops.config.alert_settings import AlertSettings
 from gpubench_ops.errors import InputError
 from gpubench_ops.experiments.backfill.planning import plan_backfill, run_backfill_job
 from gpubench_ops.experiments.choice import Choice
@@ -21,6 +24,7 @@ from gpubench_ops.night.standalone import carry_out
 from gpubench_ops.night.summary import store_and_summarise
 from gpubench_ops.records import Purpose, Status, utc_now
 from gpubench_ops.warehouse import open_warehouse
+from gpubench_ops.warehouse.tables.results import Series
 from tests.fake_machine import at_one, stored_results
 from tests.llama.tiny_source import git, write_tree
 from tests.llama_jobs import set_gpus
@@ -196,6 +200,9 @@ def test_a_frameworks_benchmarks_are_found_and_one_that_goes_is_missed(project):
         ({"command": ""}, "benchmarks.b.command"),
         ({"metrics": {"m": {"better": "higher", "pattern": "("}}}, "m.pattern: not a regular expression"),
         ({"metrics": {"m": {"better": "higher", "pattern": "rate"}}}, "needs one group"),
+        ({"metrics": {"m": {"better": "lower", "pattern": "(?P<name>a)(?P<value>1)"}}}, "group named `name`"),
+        ({"metrics": {"m": {"better": "lower", "pattern": "(?P<value>1)(?P<unit>s)"}}}, "give the `unit`"),
+        ({"wrong": "FAILED|"}, "wrong: matches an empty line"),
         ({"metrics": {"wall_s": {"better": "lower"}}}, "measured for every command"),
         ({"metrics": {"tokens_per_s": {"better": "lower"}}}, "higher is better"),
     ],
@@ -203,3 +210,69 @@ def test_a_frameworks_benchmarks_are_found_and_one_that_goes_is_missed(project):
 def test_a_bad_benchmark_is_named(project, changes, words):
     with pytest.raises(InputError, match=words):
         project.configure(command={"benchmarks": {"b": TRAINER | changes}})
+
+
+CASE_US = {
+    "better": "lower",
+    "unit": "us",
+    "pattern": r"(?P<test>\w+) +time: (?P<value>[0-9.]+) (?P<unit>\S+)",
+}
+KERNELS = TRAINER | {"wrong": "FAILED|mismatch", "metrics": {"case_us": CASE_US}}
+# Seven convolutions. STEPS of 7 or more makes the third ten times slower, and MIB of 41 the fifth wrong.
+CONVOLUTIONS = """#include <stdio.h>
+#include <unistd.h>
+int main(void) {
+    for (int n = 1; n <= 7; n++)
+        printf("conv%d time: %s %s\\n", n, n == 3 && STEPS > 6 ? "9.8 ms" : "980 us",
+               n == 5 && MIB > 40 ? "FAILED" : "");
+    usleep(50000);
+    return MIB > 40 && puts("1 of 7 FAILED");
+}
+"""
+
+
+def test_a_slow_case_and_a_wrong_one_are_each_traced_to_their_commit(project):
+    project.configure(command={"benchmarks": {"kernels": KERNELS}})
+    for _ in range(3):
+        project.commit(text=CONVOLUTIONS)
+        assert project.night() == ()
+    _, slow, wrong, _ = (
+        project.commit(*sizes, CONVOLUTIONS) for sizes in [(6, 40), (7, 40), (7, 41), (7, 41)]
+    )
+    alerts = {alert.bisection.culprit.commit: alert for alert in project.night()}
+    assert [(one.test, round(one.change_pct)) for one in alerts.pop(slow).series] == [("conv3", 900)]
+    assert [(one.test, one.status) for one in alerts.pop(wrong).series] == [("conv5", "wrong_output")]
+    assert not alerts
+    with open_warehouse().reading() as session:
+        series = session.scalars(select(Series).filter_by(suite="command")).all()
+        evidence = read_evidence(session, series, AlertSettings(), frozenset())
+    assert {one.metric.name: one.metric.family for one in evidence.values()} == {
+        "case_us": 7,
+        "wall_s": 1,
+        "peak_ram_mib": 1,
+    }
+
+
+def test_a_comparison_finds_the_cases_before_any_night_has(project, capsys):
+    project.configure(command={"benchmarks": {"kernels": KERNELS}})
+    sides = [project.commit(text=CONVOLUTIONS), project.commit(7, 41, CONVOLUTIONS)]
+    assert main(["compare", *sides, "--measure", "--test", "conv*", "--json"]) == 1
+    outcomes = {row["test"]: row["outcome"] for row in json.loads(capsys.readouterr().out)["series"]}
+    assert (outcomes.pop("conv3"), outcomes.pop("conv5"), len(outcomes)) == ("worse", "newly failing", 5)
+    assert main(["compare", *sides, "--measure", "--test", "conv8"]) == 2
+    assert "conv8" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("command", "statuses"),
+    [
+        ("echo a time: 1 us; echo checksum mismatch", {Status.WRONG_OUTPUT}),
+        ("echo a time: 1 us; echo a FAILED; kill -SEGV $$", {Status.CRASHED}),
+        ("echo nothing ran", {Status.NO_RESULT}),
+    ],
+)
+def test_a_run_that_names_no_case_or_crashes_fails_whole(project, command, statuses):
+    benchmark = {"command": command, "wrong": KERNELS["wrong"], "metrics": KERNELS["metrics"]}
+    project.configure(command={"benchmarks": {"b": benchmark}})
+    project.night()
+    assert {m.status for m in stored_results("command")[0].measurements} == statuses

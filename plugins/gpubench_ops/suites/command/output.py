@@ -3,19 +3,26 @@
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import Any
 
 from gpubench_ops.llama.logs.text import plain
+from gpubench_ops.records.units import UNKNOWN_UNIT, conversion_factor
 from gpubench_ops.suites.command.settings import OwnMetric
 
 _QUOTED_CHARACTERS = 200
 _OBJECT_START = re.compile(r'\{\s*"')
+_UNIT_AFTER = re.compile(r"[ \t]*(?!min\b)([^\W\d]+(?:/s)?)(?![\w=:])")  # `min` may as well be a minimum
 _MOST_FALSE_STARTS = 200  # each may read to the end of the output
 
 
 class NoNumber(Exception):
     """The output lacks a number. The message says what is there instead."""
+
+
+Cases = dict[str, list[float] | NoNumber]  # each one's samples, or why it has none
 
 
 def quoted(text: str) -> str:
@@ -67,17 +74,48 @@ def _values_at(document: object, key: str) -> Iterator[object]:
         yield from _values_at(document.get(first), rest)
 
 
+def _matched(name: str, metric: OwnMetric, match: re.Match[str]) -> float:
+    """Returns a match's number in the metric's unit. Programs change their unit as a time grows."""
+    group: str | int = "value" if metric.has_group("value") else 1
+    value, wanted = number(match[group] or "", name), metric.named(name).unit
+    if metric.has_group("unit") and (unit := (match["unit"] or "").strip()):
+        if (factor := conversion_factor(unit, wanted)) is None:
+            raise NoNumber(f"{name}: {unit!r} does not convert to {wanted}, in {quoted(match[0])}")
+        return float(Fraction(value) * factor)
+    after = _UNIT_AFTER.match(match.string, match.end(group))
+    if after and metric.unit != UNKNOWN_UNIT and (factor := conversion_factor(after[1], wanted)):
+        return float(Fraction(value) * factor)
+    return value * (metric.factor(name) or 1)
+
+
+def _matches(name: str, pattern: str, text: str) -> list[re.Match[str]]:
+    if not (found := list(re.finditer(pattern, plain(text), re.MULTILINE))):
+        raise NoNumber(f"{name}: nothing matches {pattern!r}; the output ends with {quoted(text)}")
+    return found
+
+
+def cases_of(name: str, metric: OwnMetric, text: str) -> Cases:
+    """Returns the values of each case that the group `test` names. Raises NoNumber."""
+    by_test: dict[str, list[re.Match[str]]] = defaultdict(list)
+    for match in _matches(name, metric.pattern or "", text):
+        if not (test := " ".join((match["test"] or "").split())):
+            raise NoNumber(f"{name}: the group `test` is empty in {quoted(match[0])}")
+        by_test[test].append(match)
+    cases: Cases = {}
+    for test, own in by_test.items():
+        try:
+            cases[test] = [_matched(name, metric, match) for match in own]
+        except NoNumber as fault:
+            cases[test] = fault
+    return cases
+
+
 def samples_of(name: str, metric: OwnMetric, text: str) -> list[float]:
     """Returns every value of a metric in one process's output. Raises NoNumber."""
-    values: list[object]
     if metric.pattern:
-        values = re.findall(metric.pattern, plain(text), re.MULTILINE)
-        lack = f"nothing matches {metric.pattern!r}"
-    else:
-        key = metric.key or name
-        found = (value for document in json_objects(plain(text)) for value in _values_at(document, key))
-        values = [one for value in found for one in (value if isinstance(value, list) else [value])]
-        lack = f"no JSON object has {key!r}"
-    if not values:
-        raise NoNumber(f"{name}: {lack}; the output ends with {quoted(text)}")
+        return [_matched(name, metric, match) for match in _matches(name, metric.pattern, text)]
+    key = metric.key or name
+    found = (value for document in json_objects(plain(text)) for value in _values_at(document, key))
+    if not (values := [one for value in found for one in (value if isinstance(value, list) else [value])]):
+        raise NoNumber(f"{name}: no JSON object has {key!r}; the output ends with {quoted(text)}")
     return [number(value, name) * (metric.factor(name) or 1) for value in values]

@@ -11,17 +11,31 @@ from gpubench_ops.runner.registry import all_metrics
 from gpubench_ops.runner.suite import SuiteSettings
 from gpubench_ops.runner.user_commands import UserCommand, UserProject
 
-Format = Literal["google-benchmark", "pytest-benchmark"]
+Format = Literal["google-benchmark", "pytest-benchmark", "hyperfine", "criterion"]
 FREE_METRICS = (WALL_S, PEAK_VRAM_MIB, PEAK_RAM_MIB)
 
 
-def _one_group(pattern: str) -> str:
+def _compiled(pattern: str) -> re.Pattern[str]:
     try:
-        groups = re.compile(pattern).groups
+        return re.compile(pattern)
     except re.error as error:
         raise ValueError(f"not a regular expression: {error}") from None
-    if groups != 1:
-        raise ValueError(f"needs one group in brackets, around the number, and has {groups}")
+
+
+def _finds_a_number(pattern: str) -> str:
+    compiled = _compiled(pattern)
+    if compiled.groups != 1 and "value" not in compiled.groupindex:
+        raise ValueError(
+            f"needs one group in brackets, around the number, or one named `value`, and has {compiled.groups}"
+        )
+    if compiled.groups > 1 and (unknown := compiled.groupindex.keys() - {"test", "value", "unit"}):
+        raise ValueError(f"has a group named `{min(unknown)}`; the names are `test`, `value` and `unit`")
+    return pattern
+
+
+def _finds_some_lines(pattern: str) -> str:
+    if _compiled(pattern).search(""):
+        raise ValueError("matches an empty line, so every run would be wrong")
     return pattern
 
 
@@ -36,14 +50,21 @@ class OwnMetric(Record):
 
     better: Direction
     unit: str = UNKNOWN_UNIT
-    pattern: Annotated[str, AfterValidator(_one_group)] | None = None
+    pattern: Annotated[str, AfterValidator(_finds_a_number)] | None = None
     key: str | None = None
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:
         if self.pattern and self.key:
             raise ValueError("give a pattern or a key, not both")
+        if self.has_group("unit") and self.unit == UNKNOWN_UNIT:
+            raise ValueError("its pattern has the group `unit`, so give the `unit` to convert to")
         return self
+
+    def has_group(self, name: str) -> bool:
+        """A pattern's only group is its number, whatever its name."""
+        compiled = re.compile(self.pattern or "")
+        return compiled.groups > 1 and name in compiled.groupindex
 
     def named(self, name: str) -> Metric:
         """Returns the metric. A name that gpubench has too keeps gpubench's unit."""
@@ -59,7 +80,8 @@ class Benchmark(UserProject):
     command: Annotated[UserCommand, Field(min_length=1)]
     metrics: dict[Annotated[str, AfterValidator(_metric_name)], OwnMetric] = {}
     format: Format | None = None
-    tests: tuple[str, ...] = ("*",)  # patterns of the format's benchmarks
+    tests: tuple[str, ...] = ("*",)  # patterns of its named cases
+    wrong: Annotated[str, AfterValidator(_finds_some_lines)] | None = None
     warm_up: bool = False
 
     @model_validator(mode="after")
@@ -68,6 +90,8 @@ class Benchmark(UserProject):
             known = own.named(name)
             if known in FREE_METRICS:
                 raise ValueError(f"{name} is measured for every command; give your own another name")
+            if self.format and name == "iteration_us" and own.has_group("test"):
+                raise ValueError(f"{name} is read from {self.format}'s JSON; give your own another name")
             if known.better != own.better or own.factor(name) is None:
                 raise ValueError(
                     f"gpubench has {name} in {known.unit}, and {known.better} is better; agree, or use another name"

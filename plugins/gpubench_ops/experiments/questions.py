@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from gpubench_ops.config import Config
-from gpubench_ops.config.schema import UPSTREAM, EnvironmentConfig, SourceConfig
+from gpubench_ops.config.schema import LOCAL, UPSTREAM, EnvironmentConfig, SourceConfig
 from gpubench_ops.config.validation import suggestion
 from gpubench_ops.errors import InputError
 from gpubench_ops.experiments.choice import Choice, choose
@@ -20,7 +20,7 @@ from gpubench_ops.night.inventory import (
     buildable_backend,
     has_container,
 )
-from gpubench_ops.night.manual import LOCAL, Request, on_the_host, refuse_unused, selection_for
+from gpubench_ops.night.manual import Request, on_the_host, refuse_unused, selection_for
 from gpubench_ops.night.overrides import Overrides
 from gpubench_ops.records import Backend, Job, Point, Purpose, Source, utc_now
 from gpubench_ops.records.patterns import matches

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from gpubench_ops.config import Config, HostConfig
 from gpubench_ops.config.loading import DEFAULT_SUITES, host_name
-from gpubench_ops.config.schema import LOCAL as LOCAL
-from gpubench_ops.config.schema import EnvironmentConfig, GpuConfig, SourceConfig
+from gpubench_ops.config.schema import LOCAL, EnvironmentConfig, GpuConfig, SourceConfig
 from gpubench_ops.config.validation import suggestion
 from gpubench_ops.errors import InputError
 from gpubench_ops.host.gpus import find_gpus

@@ -12,7 +12,7 @@ from gpubench_ops.errors import InputError
 from gpubench_ops.llama.gguf.metadata import read_metadata
 from gpubench_ops.llama.logs.buffers import parse_buffers
 from gpubench_ops.llama.memory.layout import memory_layout
-from gpubench_ops.llama.memory.sizes import RunShape, kv_mib, recurrent_mib
+from gpubench_ops.llama.memory_sizes import RunShape, kv_mib, recurrent_mib
 
 CONTEXT, SLOTS = 16384, 4
 PRINTED_TO_MIB = 0.021  # two buffers, each rounded

@@ -16,8 +16,8 @@ from gpubench_ops.llama.gguf.model_files import model_name
 from gpubench_ops.llama.memory.layout import MemoryLayout
 from gpubench_ops.llama.memory.prediction import predict
 from gpubench_ops.llama.memory.scratch import scratch
-from gpubench_ops.llama.memory.sizes import RunShape
 from gpubench_ops.llama.memory.sweep import read_sweep, run_shape, sweep_point
+from gpubench_ops.llama.memory_sizes import RunShape
 from gpubench_ops.records import Backend, Environment, Job, Model, Purpose, Result, utc_now
 from gpubench_ops.runner.bench import memory_metric
 from gpubench_ops.runner.measuring import measure

@@ -20,8 +20,8 @@ from gpubench_ops.alerts.wording import title
 from gpubench_ops.host.endpoint import Endpoint, free_port
 from gpubench_ops.host.gpus import find_gpus
 from gpubench_ops.host.machine import cpu_name
-from gpubench_ops.llama.memory.fit import will_it_fit
 from gpubench_ops.llama.memory.sweep import read_sweep
+from gpubench_ops.llama.memory_fit import will_it_fit
 from gpubench_ops.night.inventory import backend_of_programs
 from gpubench_ops.records import Purpose, Result, Status
 from gpubench_ops.runner.passage import passage
@@ -29,6 +29,8 @@ from gpubench_ops.runner.server_client import Client
 from gpubench_ops.warehouse.results import read_results
 
 _GENERATED = 64
+# A prediction errs high, but by no more than the larger of these.
+_MOST_HIGH, _MOST_HIGH_MIB = 0.1, 128
 _SERVED = (
     {"context": 32768},
     {"context": 8192, "n_ubatch": 2048, "parallel": 1},
@@ -87,7 +89,8 @@ def memory(lab: Lab, _: argparse.Namespace) -> bool:
         fit = will_it_fit(layout, run, [usual], environment="here")
         predicted = fit.total_mib - fit.overhead_parts.get("prompt_cache", 0)
         error = 100 * (predicted / peak - 1)
-        met.append(target(f"{flags}: peak {peak:,.0f} MiB, predicted {error:+.1f}%", error >= 0))
+        is_close = peak <= predicted <= peak + max(_MOST_HIGH * peak, _MOST_HIGH_MIB)
+        met.append(target(f"{flags}: peak {peak:,.0f} MiB, predicted {error:+.1f}%", is_close))
     return all(met)
 
 

@@ -16,9 +16,9 @@ from typing import Any
 from shaped_models import GUIDING, HELD_OUT, dense, write_model, write_projector
 
 from gpubench_ops.llama.gguf.metadata import read_metadata
-from gpubench_ops.llama.memory.fit import Fit, will_it_fit
 from gpubench_ops.llama.memory.flags import asked_run
 from gpubench_ops.llama.memory.layout import memory_layout
+from gpubench_ops.llama.memory_fit import Fit, will_it_fit
 from gpubench_ops.llama.settings import parse_setting
 
 Case = dict[str, Any]

@@ -2,8 +2,8 @@
 
 from datetime import date
 
-from gpubench_ops.llama.memory.sizes import RunShape, exact_mib
 from gpubench_ops.llama.memory.sweep import SUITE_NAME, sweep_point
+from gpubench_ops.llama.memory_sizes import RunShape, exact_mib
 from gpubench_ops.records import Environment, Job, Model, Purpose, Result, Status, new_id, utc_now
 from gpubench_ops.runner.bench import memory_metric
 

@@ -14,7 +14,7 @@ from gpubench_ops.llama.logs.devices import used_devices
 from gpubench_ops.llama.logs.failures import classify
 from gpubench_ops.llama.memory.layout import memory_layout
 from gpubench_ops.llama.memory.prediction import predict
-from gpubench_ops.llama.memory.sizes import RunShape, model_mib
+from gpubench_ops.llama.memory_sizes import RunShape, model_mib
 from gpubench_ops.records import Status
 from tests.llama.gguf_models import KINDS, write_model
 

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpubench_ops.llama.memory.sizes import RunShape
+from gpubench_ops.llama.memory_sizes import RunShape
 from gpubench_ops.runner.host_room import why_llama_is_too_large
 
 

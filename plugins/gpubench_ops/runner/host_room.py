@@ -18,7 +18,7 @@ from gpubench_ops.llama.memory.host_side import prompt_cache_mib
 from gpubench_ops.llama.memory.layout import MemoryLayout, layout_if_known
 from gpubench_ops.llama.memory.prediction import predict
 from gpubench_ops.llama.memory.scratch import scratch
-from gpubench_ops.llama.memory.sizes import MIB, Offload, RunShape
+from gpubench_ops.llama.memory_sizes import MIB, Offload, RunShape
 from gpubench_ops.llama.settings import Settings, fits_itself
 from gpubench_ops.records import NO_GPU
 from gpubench_ops.runner.bench import Bench

@@ -25,7 +25,7 @@ from gpubench_ops.llama.logs.bench_row import BenchRow, bench_test_sizes
 from gpubench_ops.llama.logs.facts import context_settings, load_time_s, parse_build
 from gpubench_ops.llama.logs.failures import classify
 from gpubench_ops.llama.logs.vulkan_timings import PROFILING_VARIABLES
-from gpubench_ops.llama.memory.sizes import RunShape
+from gpubench_ops.llama.memory_sizes import RunShape
 from gpubench_ops.llama.options import UnsupportedFlag
 from gpubench_ops.llama.placement import Placement, find_placement
 from gpubench_ops.llama.settings import Settings, contradiction

@@ -6,8 +6,8 @@ from dataclasses import replace
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from gpubench_ops.llama.memory.sizes import RunShape
 from gpubench_ops.llama.memory.sweep import SERVER_SUITE_NAME, SUITE_NAME, Sweep, failed_runs, read_sweep
+from gpubench_ops.llama.memory_sizes import RunShape
 from gpubench_ops.records import Purpose, Status
 from gpubench_ops.warehouse.results import read_result
 from gpubench_ops.warehouse.tables.results import ResultRow

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from gpubench_ops.llama.gguf.header import Tensor
 from gpubench_ops.llama.gguf.metadata import GgufFacts, read_metadata
 from gpubench_ops.llama.logs.buffers import buffer_lines, is_host
-from gpubench_ops.llama.memory.fit import will_it_fit
 from gpubench_ops.llama.memory.flags import asked_run
 from gpubench_ops.llama.memory.host_side import prompt_cache_mib
 from gpubench_ops.llama.memory.layout import MemoryLayout, memory_layout
 from gpubench_ops.llama.memory.scratch import scratch
-from gpubench_ops.llama.memory.sizes import MIB, RunShape, exact_mib, layers_on
+from gpubench_ops.llama.memory_fit import will_it_fit
+from gpubench_ops.llama.memory_sizes import MIB, RunShape, exact_mib, layers_on
 from gpubench_ops.llama.settings import parse_setting
 from gpubench_ops.records.earlier_releases import upgraded
 from tests.llama.gguf_models import write_gguf

@@ -9,7 +9,7 @@ from gpubench_ops.llama.gguf.metadata import read_metadata
 from gpubench_ops.llama.logs.buffers import parse_buffers
 from gpubench_ops.llama.memory.layout import MemoryLayout, UnknownArchitecture, memory_layout
 from gpubench_ops.llama.memory.prediction import predict
-from gpubench_ops.llama.memory.sizes import RunShape, kv_mib, model_mib
+from gpubench_ops.llama.memory_sizes import RunShape, kv_mib, model_mib
 from tests.llama.gguf_models import write_gguf
 
 SMALL = {"block_count": 2, "embedding_length": 64, "attention.head_count": 2}

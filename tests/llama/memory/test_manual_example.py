@@ -4,7 +4,7 @@ import pytest
 
 from gpubench_ops.llama.gguf.metadata import read_metadata
 from gpubench_ops.llama.memory.layout import memory_layout
-from gpubench_ops.llama.memory.sizes import RunShape, exact_mib
+from gpubench_ops.llama.memory_sizes import RunShape, exact_mib
 from tests import made
 from tests.conftest import REPOSITORY
 from tests.llama.simulated_sweeps import simulated_sweep

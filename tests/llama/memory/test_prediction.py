@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 from gpubench_ops.errors import InputError
 from gpubench_ops.llama.memory.calibration import Calibration, Peak
-from gpubench_ops.llama.memory.fit import will_it_fit
 from gpubench_ops.llama.memory.graph import Graph
 from gpubench_ops.llama.memory.layout import CacheShape, MemoryLayout
 from gpubench_ops.llama.memory.prediction import predict
-from gpubench_ops.llama.memory.sizes import MIB, RunShape, exact_mib
 from gpubench_ops.llama.memory.sweep import Sweep
+from gpubench_ops.llama.memory_fit import will_it_fit
+from gpubench_ops.llama.memory_sizes import MIB, RunShape, exact_mib
 
 LAYOUT = MemoryLayout(
     architecture="qwen35",

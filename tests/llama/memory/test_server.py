@@ -7,11 +7,11 @@ import pytest
 from gpubench_ops.errors import InputError
 from gpubench_ops.llama.gguf.metadata import read_metadata
 from gpubench_ops.llama.memory.calibration import Calibration, Peak
-from gpubench_ops.llama.memory.fit import will_it_fit
 from gpubench_ops.llama.memory.flags import asked_run
 from gpubench_ops.llama.memory.layout import memory_layout
-from gpubench_ops.llama.memory.sizes import MIB, RunShape, exact_mib, kv_mib
 from gpubench_ops.llama.memory.sweep import read_sweep
+from gpubench_ops.llama.memory_fit import will_it_fit
+from gpubench_ops.llama.memory_sizes import MIB, RunShape, exact_mib, kv_mib
 from tests.llama.gguf_models import write_gguf
 from tests.llama.simulated_sweeps import simulated_sweep
 

@@ -6,8 +6,8 @@ import pytest
 from pydantic import ValidationError
 
 from gpubench_ops.llama.memory.prediction import predict
-from gpubench_ops.llama.memory.sizes import RunShape
 from gpubench_ops.llama.memory.sweep import read_sweep, run_shape
+from gpubench_ops.llama.memory_sizes import RunShape
 from gpubench_ops.records import Environment, Job, Model, Purpose, Status
 from gpubench_ops.runner.measuring import measure
 from gpubench_ops.suites.llama_memory.suite import SUITE, LlamaMemorySettings

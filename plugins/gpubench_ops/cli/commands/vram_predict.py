@@ -11,8 +11,8 @@ from gpubench_ops.cli.command import CANNOT_TELL, FINE, Command, Context
 from gpubench_ops.cli.llama_options import add_flag_options, presets_of
 
 if TYPE_CHECKING:
-    from gpubench_ops.llama.memory.fit import Fit
     from gpubench_ops.llama.memory.sweep import Sweep
+    from gpubench_ops.llama.memory_fit import Fit
 
 log = logging.getLogger(__name__)
 
@@ -65,9 +65,9 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 def _run(arguments: argparse.Namespace, context: Context) -> int:
     from gpubench_ops.errors import InputError
     from gpubench_ops.llama.gguf.metadata import read_metadata
-    from gpubench_ops.llama.memory.fit import will_it_fit
     from gpubench_ops.llama.memory.flags import asked_run, described
     from gpubench_ops.llama.memory.layout import memory_layout
+    from gpubench_ops.llama.memory_fit import will_it_fit
 
     layout = memory_layout(read_metadata(arguments.model))
     contexts = arguments.ctx or [layout.trained_context]

@@ -15,7 +15,7 @@ from gpubench_ops.errors import InputError
 from gpubench_ops.llama.memory.companions import companions
 from gpubench_ops.llama.memory.layout import MemoryLayout
 from gpubench_ops.llama.memory.scratch import PIPELINE_COPIES, Scratch, scratch_of_all
-from gpubench_ops.llama.memory.sizes import MIB, RunShape, exact_mib
+from gpubench_ops.llama.memory_sizes import MIB, RunShape, exact_mib
 
 Curve = list[tuple[int, float]]
 

@@ -10,7 +10,7 @@ from gpubench_ops.llama.gguf.metadata import GgufFacts, read_metadata
 from gpubench_ops.llama.memory.architectures import GRAPH_UNKNOWN
 from gpubench_ops.llama.memory.layout import MemoryLayout, memory_layout
 from gpubench_ops.llama.memory.scratch import GAPS, scratch
-from gpubench_ops.llama.memory.sizes import (
+from gpubench_ops.llama.memory_sizes import (
     MIB,
     Draft,
     Offload,

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from gpubench_ops.errors import InputError
-from gpubench_ops.llama.memory.sizes import SERVER_SLOTS, Draft, Offload, Projector, RunShape
+from gpubench_ops.llama.memory_sizes import SERVER_SLOTS, Draft, Offload, Projector, RunShape
 from gpubench_ops.llama.settings import SWITCH_WORDS, Settings, items_of, naming_settings
 from gpubench_ops.records import Scalar
 

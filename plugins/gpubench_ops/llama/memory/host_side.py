@@ -9,7 +9,7 @@ from gpubench_ops.llama.memory.caches import CacheShape
 from gpubench_ops.llama.memory.companions import draft_layout
 from gpubench_ops.llama.memory.layout import MemoryLayout
 from gpubench_ops.llama.memory.scratch import scratch
-from gpubench_ops.llama.memory.sizes import MIB, RunShape, cache_cells, cell_bytes, exact_mib, output_bytes
+from gpubench_ops.llama.memory_sizes import MIB, RunShape, cache_cells, cell_bytes, exact_mib, output_bytes
 
 # llama-server makes a checkpoint at the first and last user message, two near a prompt's end, and one every so often.
 _CHECKPOINTS_A_REQUEST, _CHECKPOINT_TOKENS = 4, 8192

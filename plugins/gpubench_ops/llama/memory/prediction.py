@@ -3,13 +3,13 @@
 import math
 from dataclasses import dataclass
 
-from gpubench_ops.llama.memory import sizes
+from gpubench_ops.llama import memory_sizes as sizes
 from gpubench_ops.llama.memory.architectures import GRAPH_UNKNOWN
 from gpubench_ops.llama.memory.calibration import Calibration
 from gpubench_ops.llama.memory.companions import companions
 from gpubench_ops.llama.memory.layout import MemoryLayout
 from gpubench_ops.llama.memory.scratch import CUDA_MIB, scratch
-from gpubench_ops.llama.memory.sizes import MIB, RunShape
+from gpubench_ops.llama.memory_sizes import MIB, RunShape
 
 _UNCALIBRATED = (
     f"not calibrated: the estimate errs high, and allows {CUDA_MIB} MiB a GPU for CUDA's driver, "

@@ -9,7 +9,7 @@ from dataclasses import astuple, dataclass
 from gpubench_ops.llama.memory.architectures import WITHOUT_FLASH_ATTENTION
 from gpubench_ops.llama.memory.caches import CacheShape
 from gpubench_ops.llama.memory.layout import MemoryLayout
-from gpubench_ops.llama.memory.sizes import (
+from gpubench_ops.llama.memory_sizes import (
     MIB,
     Offload,
     RunShape,

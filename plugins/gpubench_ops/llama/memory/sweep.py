@@ -8,7 +8,7 @@ from gpubench_ops.llama.memory.calibration import Calibration, Peak
 from gpubench_ops.llama.memory.flags import under_flags
 from gpubench_ops.llama.memory.layout import MemoryLayout
 from gpubench_ops.llama.memory.prediction import predict
-from gpubench_ops.llama.memory.sizes import RunShape
+from gpubench_ops.llama.memory_sizes import RunShape
 from gpubench_ops.records import (
     PEAK_RAM_MIB,
     PEAK_VRAM_MIB,

@@ -9,8 +9,8 @@ from gpubench_ops.config import Config
 from gpubench_ops.llama.gguf.synthetic_model import write_gdn_model
 from gpubench_ops.llama.memory.layout import layout_if_known
 from gpubench_ops.llama.memory.prediction import predict
-from gpubench_ops.llama.memory.sizes import CONTEXT_STEP, RunShape
 from gpubench_ops.llama.memory.sweep import SweepFacts
+from gpubench_ops.llama.memory_sizes import CONTEXT_STEP, RunShape
 from gpubench_ops.night.cases import Catalogue, Selection, with_revisions
 from gpubench_ops.night.doctor.check import Check, fine, problem, warning
 from gpubench_ops.records import Model, Purpose, Result, Status, utc_now

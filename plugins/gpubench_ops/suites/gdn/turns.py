@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from gpubench_ops.llama.logs.bench_row import bench_test_sizes
-from gpubench_ops.llama.memory.sizes import padded
+from gpubench_ops.llama.memory_sizes import padded
 from gpubench_ops.llama.settings import SETTINGS
 from gpubench_ops.records import TOKENS_PER_S, Job, Point, Scalar
 from gpubench_ops.runner.bench import Bench

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpubench_ops.llama.memory.fit import will_it_fit
-from gpubench_ops.llama.memory.sizes import RunShape, exact_mib
 from gpubench_ops.llama.memory.sweep import Sweep, read_sweep, shape_of
+from gpubench_ops.llama.memory_fit import will_it_fit
+from gpubench_ops.llama.memory_sizes import RunShape, exact_mib
 from gpubench_ops.records import PEAK_VRAM_MIB, Measurement
 from gpubench_ops.reports.markdown import cell, number, table, text
 from gpubench_ops.warehouse import Warehouse

@@ -11,8 +11,8 @@ from gpubench_ops.host.supervisor import Finished
 from gpubench_ops.llama.logs.buffers import parse_buffers
 from gpubench_ops.llama.logs.facts import reserved_outputs
 from gpubench_ops.llama.memory.layout import MemoryLayout, layout_if_known
-from gpubench_ops.llama.memory.sizes import KV_TYPES, LARGEST_CONTEXT, RunShape, can_cache_as
 from gpubench_ops.llama.memory.sweep import SweepFacts, run_shape, sweep_point
+from gpubench_ops.llama.memory_sizes import KV_TYPES, LARGEST_CONTEXT, RunShape, can_cache_as
 from gpubench_ops.llama.settings import Settings
 from gpubench_ops.records import (
     PEAK_RAM_MIB,

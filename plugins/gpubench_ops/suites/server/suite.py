@@ -16,8 +16,8 @@ from gpubench_ops.llama.gguf.metadata import read_metadata
 from gpubench_ops.llama.logs.buffers import parse_buffers
 from gpubench_ops.llama.logs.facts import reserved_outputs
 from gpubench_ops.llama.memory.layout import layout_if_known
-from gpubench_ops.llama.memory.sizes import SERVER_SLOTS, padded
 from gpubench_ops.llama.memory.sweep import SweepFacts
+from gpubench_ops.llama.memory_sizes import SERVER_SLOTS, padded
 from gpubench_ops.llama.settings import Settings, fits_itself, speculates
 from gpubench_ops.records import (
     PEAK_RAM_MIB,

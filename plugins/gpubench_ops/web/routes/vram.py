@@ -6,10 +6,10 @@ from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel, field_validator
 
 from gpubench_ops.errors import InputError
-from gpubench_ops.llama.memory.fit import Fit, will_it_fit
 from gpubench_ops.llama.memory.flags import asked_run, described
-from gpubench_ops.llama.memory.sizes import KV_TYPES
 from gpubench_ops.llama.memory.sweep import Sweep
+from gpubench_ops.llama.memory_fit import Fit, will_it_fit
+from gpubench_ops.llama.memory_sizes import KV_TYPES
 from gpubench_ops.llama.settings import Settings
 from gpubench_ops.records import content_id
 from gpubench_ops.suites.vram_sweep.storing import latest_batch_sweep_ids, read_batch_sweep

@@ -4,8 +4,8 @@ Every number is from real llama.cpp. To spare the GPU machine its compiling, a c
 starts the given llama-bench. Each unchanged night has a new commit, so the control runs. In each trial eight
 commits land, and from one of them on the script preloads `--slow-library`, which must make llama-bench lose
 $SLOW_PCT percent of its speed. Every trial starts from a copy of the warehouse of the unchanged nights.
-It measures pp512 alone. With `--default-suites`, the message must list both prompts and generation, and the re-runs
-must take at most 120 s and 80 loads.
+It measures pp512, or that and tg128 (`--tests speeds`), or the default suites. With either of the latter, the message
+must list both prompts and generation, and the re-runs must take at most 120 s and 80 loads.
 """
 
 import argparse
@@ -93,7 +93,7 @@ def trial(lab: Lab, arguments: argparse.Namespace, number: int) -> bool:
     wrong = [commit for commit in named if commit not in (culprit, None)]
     met = named == [culprit] and [culprit[:12] in title for title in titles] == [True]
     target(f"trial {number}: one message names the commit; other commits named: {len(wrong)}", met)
-    return (not arguments.default_suites or is_whole_and_quick(lab, culprit, since)) and met
+    return (arguments.tests == "pp512" or is_whole_and_quick(lab, culprit, since)) and met
 
 
 def script_parser(description: str | None) -> argparse.ArgumentParser:
@@ -122,13 +122,15 @@ def main() -> int:
     parser.add_argument("--nights", type=int, default=30, help="unchanged ones")
     parser.add_argument("--trials", type=int, default=10)
     parser.add_argument("--confirm-minutes", type=float, help="each night's time for re-runs")
-    parser.add_argument("--default-suites", action="store_true")
+    parser.add_argument("--tests", choices=("pp512", "speeds", "default"), default="pp512")
     arguments = parser.parse_args()
     random.seed(0)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         lab = script_lab(folder, arguments)
-        if arguments.default_suites:
+        if arguments.tests == "speeds":
+            lab.config["suites"]["gdn"]["generations"] = [128]
+        elif arguments.tests == "default":
             del lab.config["suites"]
         lab.config["alerts"]["confirm_minutes"] = arguments.confirm_minutes
         write_program(lab, arguments.bin_dir)

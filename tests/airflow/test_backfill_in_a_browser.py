@@ -90,21 +90,17 @@ def test_two_backfills_for_two_drivers_over_dates_that_ran(tmp_path, gdn_model):
             run_ids, ("backfill", "success")
         )
         page.goto(f"/dags/{NIGHTLY_DAG}/runs/{run_ids[-1]}/tasks/driver_verdict")
-        page.get_by_text("radv (Mesa 25.3) against radv (Mesa 25.2): 2 better").first.wait_for()
+        page.get_by_text("Driver Mesa 25.3 against Mesa 25.2 on box: 2 better").first.wait_for()
 
         page.goto(f"/dags/{NIGHTLY_DAG}/runs/{run_ids[0]}/tasks/driver_verdict")
         page.get_by_text("the last one writes the verdict").filter(visible=True).first.wait_for()
 
         histories_now, (second, first), messages = warehouse_now()
         found = [
-            (
-                c.old.driver,
-                c.new.driver,
-                c.changes[0].outcome,
-                round(c.changes[0].change_pct, 1),
-                c.changes[0].pairs,
-            )
-            for c in (*first.comparisons, *second.comparisons)
+            (one.old, one.new, row.outcome, round(row.change_pct, 1), row.pairs)
+            for one in (first, second)
+            for row in one.series
+            if row.test.startswith("pp8")
         ]
         assert found == [
             ("Mesa 25.1", "Mesa 25.2", "worse", -20, 3),

@@ -175,27 +175,24 @@ def test_a_backfills_environment_and_then_its_driver_are_fixed_by_clear(airflow,
     machine.add_environment("radv", kind="prefix", prefix="false")
     machine.write_config(schedule=SCHEDULE)
     assert backfill(airflow) == "failed" and "driver_verdict" in red_tasks(airflow)
-    assert "does not start" in newest_verdict().unjudged[0]
+    assert "does not start" in newest_verdict().gate.reasons[0]
 
     machine.add_environment("radv")
     machine.write_config(schedule=SCHEDULE)
     machine.set_driver("radv", "Mesa 25.4", fault="no_gpu")
     assert clear(airflow, "box.gpu0.backfill") == "failed"
-    assert stored_results()[-1].status is Status.CPU_FALLBACK and newest_verdict().is_worse
+    assert stored_results()[-1].status is Status.CPU_FALLBACK and newest_verdict().gate.result == "fail"
 
     machine.set_driver("radv", "Mesa 25.5", pp=1200, tg=110)
     assert clear(airflow, "box.gpu0.backfill") == "failed" and red_tasks(airflow) == {"driver_verdict"}
     verdict = newest_verdict()
-    assert (
-        verdict.title
-        == "Driver verdict for box: radv (Mesa 25.5) against radv (Mesa 25.3): 1 worse, 1 better"
-    )
+    assert verdict.title == "Driver Mesa 25.5 against Mesa 25.3 on box: 1 worse, 1 better"
     assert link_of(airflow, "driver_verdict").endswith(verdict.id)
 
 
 def test_a_date_that_could_not_be_planned_does_not_show_its_earlier_verdict(airflow):
     assert backfill(airflow, driver="99") == "failed" and "driver_verdict" in red_tasks(airflow)
-    assert newest_verdict().unjudged[0].startswith("box could not plan")
+    assert newest_verdict().gate.reasons[0].startswith("box could not plan")
     assert task_named(airflow, "box.plan")["state"] == "failed"
 
 

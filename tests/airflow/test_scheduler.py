@@ -92,14 +92,14 @@ def test_the_compare_dag_runs_only_the_configs_suites(airflow):
     state, log, verdicts = compare(airflow, old="amdvlk", new="radv", suites=["load_time"])
     assert (state, verdicts) == ("failed", []) and "the config has no suite 'load_time'; it has gdn" in log
     state, _, (verdict,) = compare(airflow, old="amdvlk", new="radv")
-    assert (state, verdict.comparisons[0].tally) == ("success", "1 better, 1 same")
+    assert (state, verdict.tally) == ("success", "1 better, 1 same")
     assert stored_results("output") == [] and any("output was not checked" in note for note in verdict.notes)
 
 
 def test_the_compare_dag_is_red_over_what_it_could_not_judge(airflow):
     state, _, (verdict, *_) = compare(airflow, old="radv", new="amdvlk", max_pairs=1)
-    assert (state, verdict.comparisons[0].tally) == ("failed", "2 undecided")
-    assert verdict.title.startswith("Incomplete")
+    assert (state, verdict.tally) == ("failed", "2 undecided")
+    assert verdict.title.endswith(", incomplete")
 
 
 def start_a_hanging_night(airflow, machine):

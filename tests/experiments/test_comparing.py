@@ -26,8 +26,8 @@ def compare(machine, old="radv", new="next", *, max_pairs=20, suites=("gdn",), a
 
 def test_pairs_are_adjacent_and_balanced_until_each_test_is_decided(machine):
     verdict = compare(machine, pp=900)
-    (comparison,) = verdict.comparisons
-    assert [(c.model, c.outcome, round(c.change_pct)) for c in comparison.changes] == [
+    assert verdict.title == "next (Mesa 26) against radv (Mesa 25.1) on box: 1 worse, 1 same"
+    assert [(c.model, c.outcome, round(c.change_pct)) for c in verdict.series] == [
         ("qwen", "worse", -10),
         ("qwen", "same", 0),
     ]
@@ -44,16 +44,14 @@ def test_pairs_are_adjacent_and_balanced_until_each_test_is_decided(machine):
 
 
 def test_a_test_that_fails_on_the_new_side_is_a_new_failure_after_three_tries(machine):
-    (comparison,) = compare(machine, fault="out_of_memory", fault_when="tg4").comparisons
-    assert [(failure.test[:3], failure.status) for failure in comparison.new_failures] == [
-        ("tg4", Status.OUT_OF_MEMORY)
-    ]
-    assert comparison.tally == "1 newly failing, 1 same" and len(stored_results()) == 6
+    verdict = compare(machine, fault="out_of_memory", fault_when="tg4")
+    assert (verdict.series[0].test[:3], verdict.series[0].new_basis.failure) == ("tg4", Status.OUT_OF_MEMORY)
+    assert verdict.tally == "1 newly failing, 1 same" and len(stored_results()) == 6
 
 
 def test_too_few_pairs_decide_nothing(machine):
     verdict = compare(machine, max_pairs=1, pp=500)
-    assert (verdict.comparisons[0].tally, len(verdict.unjudged)) == ("2 undecided", 2)
+    assert (verdict.tally, len(verdict.gate.reasons)) == ("2 undecided", 2)
 
 
 @pytest.mark.parametrize(("new", "message"), [("nxt", "did you mean 'next'"), ("radv", "two different")])
@@ -65,14 +63,13 @@ def test_a_bad_choice_is_refused_before_the_host_is_taken(machine, new, message)
 
 def test_one_crash_is_no_new_failure_but_stays_on_show(machine):
     verdict = compare(machine, fault="crash", fault_when="tg4", fault_calls="5,6")
-    (comparison,) = verdict.comparisons
-    assert (comparison.tally, verdict.is_worse) == ("2 same", False)
-    assert "new runs failed" in verdict.unjudged[0]
+    assert (verdict.tally, verdict.gate.result) == ("2 same", "undecided")
+    assert "new runs failed" in verdict.gate.reasons[0]
     assert "0 old and 1 new runs failed" in report_path(verdict).read_text()
 
 
 def test_a_failure_in_the_only_pair_is_never_green(machine):
-    assert compare(machine, max_pairs=1, fault="crash", fault_when="tg4").is_worse
+    assert compare(machine, max_pairs=1, fault="crash", fault_when="tg4").gate.result == "fail"
 
 
 def test_no_other_job_gets_the_locks_between_an_experiments_processes(machine, monkeypatch):
@@ -91,26 +88,6 @@ def test_no_other_job_gets_the_locks_between_an_experiments_processes(machine, m
         assert taken
 
 
-def test_the_json_keeps_the_keys_of_release_0_1_0(machine):
-    document = compare(machine, max_pairs=2, fault="crash", fault_when="tg4").model_dump(mode="json")
-    (comparison,) = document["comparisons"]
-    assert document.keys() >= {"format", "id", "kind", "made_at", "dates", "notes"}
-    assert comparison.keys() >= {
-        "host",
-        "old",
-        "new",
-        "changed",
-        "mended_failures",
-        "no_partner",
-        "notes",
-        "result_ids",
-    }
-    assert comparison["new_failures"][0].keys() >= {"suite", "model", "test", "status", "reason", "builds"}
-    released = "suite model test metric unit old new outcome change_pct low_pct high_pct"
-    released += " confidence pairs night_noise_pct"
-    assert comparison["changes"][0].keys() >= set(released.split())
-
-
 def test_a_check_that_the_config_lacks_is_not_run_and_the_verdict_says_so(machine):
     verdict = compare(machine, suites=(), max_pairs=1)
     assert not stored_results("output") and not stored_results("server")
@@ -118,8 +95,9 @@ def test_a_check_that_the_config_lacks_is_not_run_and_the_verdict_says_so(machin
 
 
 def test_unless_suites_are_named_the_new_side_is_held_to_the_old_ones_output(machine):
-    (comparison,) = compare(machine, suites=(), also={"output": {}}, max_pairs=2, wrong="all").comparisons
-    assert {failure.status for failure in comparison.new_failures} == {Status.WRONG_OUTPUT}
+    verdict = compare(machine, suites=(), also={"output": {}}, max_pairs=2, wrong="all")
+    failures = {row.new_basis.failure for row in verdict.series if row.outcome == "newly failing"}
+    assert failures == {Status.WRONG_OUTPUT}
 
 
 def test_a_pinned_model_that_is_lost_leaves_the_verdict_open(machine):
@@ -129,4 +107,4 @@ def test_a_pinned_model_that_is_lost_leaves_the_verdict_open(machine):
     machine.run_night(made.night(0))
     (machine.folder / "models/lost.gguf").unlink()
     verdict = compare_environments(config, HOST, open_warehouse(), "radv", "next", max_pairs=1)
-    assert "lost is pinned, but its file cannot be read" in verdict.unjudged
+    assert "lost is pinned, but its file cannot be read" in verdict.gate.reasons

@@ -68,7 +68,9 @@ def test_a_releases_warehouse_opens_with_all_that_it_held(old_warehouse, release
         stored = {found.result.id: found.result for found in read_results(session, true())}
         (alert,) = [alert for alert in list_alerts(session).alerts if alert.kind == "regression"]
         assert (alert.cause, round(alert.bisection.culprit.change_pct)) == ("code", -10)
-        assert [v.comparisons[0].changed["driver"][1] for v in read_verdicts(session)] == ["simulated 2.0"]
+        (verdict,) = read_verdicts(session)
+        assert verdict.title == "Driver simulated 2.0 against simulated 1.0 on box: 1 worse, 1 undecided"
+        assert (verdict.gate.result, len(verdict.result_ids), len(verdict.dates)) == ("fail", 2, 1)
         for result in result_files(release):
             assert stored[result.id] == result
             for name in (run.log for run in result.runs if run.log):

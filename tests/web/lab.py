@@ -1,6 +1,6 @@
 """A made-up warehouse with something for every page. Whatever a user can name is named like an attack."""
 
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 from sqlalchemy import select
 
@@ -10,9 +10,8 @@ from gpubench_ops.llama.gguf.metadata import read_metadata
 from gpubench_ops.llama.memory.layout import memory_layout
 from gpubench_ops.records import Purpose, Status
 from gpubench_ops.records.bisection import Bisection, BisectionStep
-from gpubench_ops.records.change import SeriesChange
+from gpubench_ops.records.change import Basis, Comparison, Gate, Part, SeriesChange
 from gpubench_ops.records.result import Run, Telemetry, TracePoint
-from gpubench_ops.records.verdict import DriverComparison, DriverVerdict, Failure, Side
 from gpubench_ops.suites.conv.records import ConvCollection, ConvShape, ConvUse, ConvVersion
 from gpubench_ops.suites.conv.versions import store_version
 from gpubench_ops.suites.vram_sweep.assessment import assess
@@ -104,19 +103,23 @@ def _datasets(session):
 def _verdict(session):
     names = {"suite": "gdn", "model": SCRIPT, "test": "pp512"}
     sizes = {"old": 100, "new": 90, "change_pct": -10, "low_pct": -11, "high_pct": -9, "confidence": 0.95}
-    comparison = DriverComparison(
-        host="box",
-        old=Side(environment="radv", driver="570"),
-        new=Side(environment="radv", driver="580"),
-        changed={"driver": ("570", "580")},
-        changes=[
-            SeriesChange(**names, **sizes, metric="tokens_per_s", unit="tokens/s", outcome="worse", pairs=3)
+    speed = {**names, "metric": "tokens_per_s", "unit": "tokens/s"}
+    sides = {"by": "driver", "old": "570", "new": "580"}
+    no_partner = {made.FIRST_NIGHT - timedelta(days=1): [SCRIPT]}
+    verdict = Comparison(
+        **sides,
+        evidence="a backfill",
+        series=[
+            SeriesChange(**speed, **sizes, outcome="worse", pairs=3),
+            SeriesChange(
+                **speed, outcome="newly failing", new_basis=Basis(failure="device_lost", reason=SCRIPT)
+            ),
         ],
-        new_failures=[Failure(**names, status="device_lost", reason=SCRIPT)],
-        no_partner={made.FIRST_NIGHT - timedelta(days=1): [SCRIPT]},
+        gate=Gate(result="fail", tolerance_pct=5, reasons=[SCRIPT]),
+        parts=[Part(**sides, host="box", changed={"driver": ("570", "580")}, no_partner=no_partner)],
         result_ids=[TRACED],
+        dates=[made.FIRST_NIGHT],
+        id="upgrade",
+        made_at=datetime.now(UTC),
     )
-    store_verdict(
-        session,
-        DriverVerdict(id="upgrade", kind="backfill", dates=[made.FIRST_NIGHT], comparisons=[comparison]),
-    )
+    store_verdict(session, verdict)

@@ -98,7 +98,7 @@ def test_each_page_opens_from_the_navigation_bar_by_keyboard(page):
         "Alerts": lab.SCRIPT,
         "Series": lab.SCRIPT,
         "Matrix": lab.LINK,
-        "Compare": "Driver verdict for box",
+        "Compare": "Driver 580 against 570 on box",
         "Datasets": "on/another/host",
         "Results": "crasher",
         "VRAM": "800.0 + 150 x batch",

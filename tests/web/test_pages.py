@@ -111,7 +111,7 @@ def test_lists_are_filtered_and_paged(warehouse, client, read):
 
 def test_compare_and_verdicts(filled, read):
     page = read("compare", by="driver", old="570", new="580")
-    assert "1 Worse 0 Better" in page and "Driver verdict for box" in page
+    assert "1 Worse 0 Better" in page and "Driver 580 against 570 on box" in page
     assert "0 Worse 1 Better" in read("compare", old="radv", new=lab.LINK)
     assert "no stored result has the build 'nothing'" in read("compare", by="build", old="nothing", new="x")
     assert "1 newly failing, 1 worse" in read("verdicts/upgrade")

@@ -14,7 +14,8 @@ from gpubench_ops.airflow.verdicts import finish_with
 from gpubench_ops.config import Config, local_host
 from gpubench_ops.config.loading import last_good_config
 from gpubench_ops.errors import InputError
-from gpubench_ops.records.verdict import MAX_PAIRS
+
+MAX_PAIRS = 20  # by default, a test that so many adjacent pairs have not decided is undecided
 
 
 class CompareOperator(HostOperator):

@@ -55,8 +55,8 @@ def _counts_as_pinned(config: Config, candidate: Candidate) -> bool:
     return baseline is not None and is_pinned(settings, baseline.environment.label, job.model)
 
 
-def _is_nightly_build(candidate: Candidate) -> bool:
-    return candidate.every_days == 1 and runs_a_build(candidate.job)
+def runs_llama(config: Config) -> bool:
+    return any(all_suites()[name].needs.programs for name in config.suites)
 
 
 def _building(job: Job) -> Job:
@@ -83,14 +83,24 @@ def choose(
     catalogue = Catalogue(config, host, night, Purpose.NIGHTLY, selection)
     candidates = [replace(c, job=c.job.replace(purpose=purpose)) for c in catalogue.candidates()]
     notes = [f"Chosen by {choice}."] if str(choice) else []
+    # A config that runs no build at all, such as one of commands alone, has only its other cases to go by.
+    has_builds = runs_llama(config) or any(runs_a_build(c.job) for c in candidates)
+
+    def is_usual(candidate: Candidate) -> bool:
+        return bool(choice.suites) or (
+            candidate.every_days == 1 and runs_a_build(candidate.job) == has_builds
+        )
+
     if choice.models:
         if candidates and len(config.hosts) == 1:  # else the model may be on another host
             refuse_unmatched(choice.models, {n for c in candidates for n in names_of(c.job.model)}, "model")
-        wanted = [c for c in candidates if choice.suites or _is_nightly_build(c) or c.job.pinned]
+        wanted = [c for c in candidates if is_usual(c) or c.job.pinned]
         jobs = [c.job for c in wanted if matches(choice.models, *names_of(c.job.model))]
     elif not (jobs := [c.job for c in candidates if _counts_as_pinned(config, c)]):
-        jobs = [c.job for c in candidates if choice.suites or _is_nightly_build(c)]
-        which = "case of these suites" if choice.suites else "nightly case that runs a build"
+        jobs = [c.job for c in candidates if is_usual(c)]
+        which = (
+            "case of these suites" if choice.suites else "nightly case" + " that runs a build" * has_builds
+        )
         notes += [f"None of these cases is pinned on {host}, so every {which} is used."] if jobs else []
     if not choice.suites:  # a driver that gives other logits is worse, however fast
         cases = {(job.environment.label, job.subject) for job in jobs}

@@ -11,20 +11,19 @@ from gpubench_ops.config import Config
 from gpubench_ops.errors import InputError
 from gpubench_ops.experiments.bisecting import bisect
 from gpubench_ops.experiments.deciding import Deciding, Effort
-from gpubench_ops.experiments.driver_verdicts import differences, write_report
+from gpubench_ops.experiments.driver_verdicts import write_report
 from gpubench_ops.experiments.listing import with_listed_points
 from gpubench_ops.experiments.loop import Experimenter
 from gpubench_ops.experiments.questions import CHECKS, Design, Question, between_builds, between_environments
 from gpubench_ops.experiments.sides import Side
+from gpubench_ops.experiments.titles import part_of
 from gpubench_ops.night.host_session import host_taken
 from gpubench_ops.night.overrides import Overrides
 from gpubench_ops.night.spool import load_spool, spool_folder
 from gpubench_ops.night.summary import as_if_stored
-from gpubench_ops.records import Purpose, new_id
+from gpubench_ops.records import Purpose, new_id, utc_now
 from gpubench_ops.records.bisection import Bisection
 from gpubench_ops.records.change import By, Comparison, Gate, SeriesChange, worst_first
-from gpubench_ops.records.verdict import MAX_PAIRS, DriverComparison, DriverVerdict
-from gpubench_ops.records.verdict import Side as VerdictSide
 from gpubench_ops.reports.answer import kernels_that_moved, setup_of
 from gpubench_ops.runner.registry import all_suites
 from gpubench_ops.warehouse import Warehouse
@@ -76,6 +75,7 @@ def _answer(
         in_order = sorted(design.experiments, key=lambda one: all_suites()[one.new.suite].needs.whole_host)
         rows = worst_first([row for experiment in in_order for row in deciding.rows(experiment).values()])
     pairs = [pair for experiment in design.experiments for pair in experiment.results]
+    turns = [pair for experiment in design.experiments for pair in experiment.turns.results]
     return Comparison(
         by=by,
         old=question.old.name,
@@ -83,6 +83,8 @@ def _answer(
         evidence=_EVIDENCE + _IN_TURNS * any(row.method == "turns" for row in rows),
         series=tuple(rows),
         gate=_gate(design, question, rows, effort),
+        parts=(part_of(question.old, question.new, pairs, by, host),),
+        result_ids=tuple(result.id for pair in (*pairs, *turns) for result in pair),
         setup=setup_of(pairs),
         kernels=[
             line for experiment in design.experiments for line in kernels_that_moved(experiment.results)
@@ -149,42 +151,23 @@ def compare_environments(
     *,
     suites: Sequence[str] = (),
     models: Sequence[str] = (),
-    max_pairs: int = MAX_PAIRS,
-) -> DriverVerdict:
+    max_pairs: int,
+) -> Comparison:
     """Measures the pinned cases, or these model patterns, in both. It stores the verdict and writes its report."""
     checks = [name for name in CHECKS if name in config.suites]
     question = Question(Side(old), Side(new), models=models, suites=suites, checks=checks)
-    return judge_environments(config, warehouse, host, question, Effort(max_pairs))[0]
+    return judge_environments(config, warehouse, host, question, Effort(max_pairs))
 
 
 def judge_environments(
     config: Config, warehouse: Warehouse, host: str, question: Question, effort: Effort
-) -> tuple[DriverVerdict, Comparison]:
+) -> Comparison:
     if effort.max_pairs < 1:
         raise InputError(f"the number of pairs must be 1 or more, not {effort.max_pairs}")
     design = between_environments(config, host, question)
     answer = _answer(design, warehouse, host, question, effort, "environment")
-    pairs = [pair for experiment in design.experiments for pair in experiment.results]
-    turns = [pair for experiment in design.experiments for pair in experiment.turns.results]
-    before, after = (
-        VerdictSide(
-            environment=label, driver=next(filter(None, (result.fingerprint.driver for result in side)), None)
-        )
-        for label, side in zip((answer.old, answer.new), zip(*pairs, strict=True), strict=True)
-    )
-    comparison = DriverComparison(
-        host=host,
-        old=before,
-        new=after,
-        changed=differences(pairs),
-        result_ids=tuple(result.id for pair in (*pairs, *turns) for result in pair),
-    )
-    verdict = DriverVerdict(
-        id=new_id(), kind="pairs", comparisons=(comparison.showing(answer.series),), notes=answer.notes
-    )
-    if answer.gate.result == "undecided" or not verdict.is_worse:
-        verdict = verdict.leaving_open(answer.gate.reasons)
+    verdict = answer.replace(id=new_id(), made_at=utc_now())
     write_report(verdict)
     with warehouse.writing() as session:
         store_verdict(session, verdict)
-    return verdict, answer
+    return verdict

@@ -6,9 +6,8 @@ from pathlib import Path
 from gpubench_ops.analysis.attribution import changed_fields
 from gpubench_ops.home import state_folder, write_atomically
 from gpubench_ops.records import Job, Point, Result
-from gpubench_ops.records.change import Change, SeriesChange
-from gpubench_ops.records.verdict import DriverVerdict
-from gpubench_ops.reports.comparison import verdict_markdown
+from gpubench_ops.records.change import Change, Comparison, SeriesChange
+from gpubench_ops.reports.verdict import verdict_markdown
 
 
 def named(change: Change, old: Job, new: Job, point: Point) -> SeriesChange:
@@ -34,10 +33,14 @@ def differences(pairs: Iterable[tuple[Result, Result]]) -> dict[str, tuple[str, 
     return dict(sorted(found.items()))
 
 
-def report_path(verdict: DriverVerdict) -> Path:
+def with_driver(environment: str, driver: str | None) -> str:
+    return f"{environment} ({driver})" if driver else environment
+
+
+def report_path(verdict: Comparison) -> Path:
     return state_folder("verdicts") / f"{verdict.id}.md"
 
 
-def write_report(verdict: DriverVerdict) -> Path:
+def write_report(verdict: Comparison) -> Path:
     write_atomically(report_path(verdict), verdict_markdown(verdict))
     return report_path(verdict)

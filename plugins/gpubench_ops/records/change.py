@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, get_args
 from pydantic import AwareDatetime
 
 from gpubench_ops.records.base import Record
+from gpubench_ops.records.commits import short
 from gpubench_ops.records.measurement import Point
 from gpubench_ops.records.result import Result
 from gpubench_ops.records.status import Status
@@ -109,7 +110,8 @@ class Change(Record):
                 filter(None, [name, basis.failure, basis.reason or (None if basis.failure else "no result")])
             )
             for name, (value, basis) in sides.items()
-            if value is None
+            # Earlier releases' verdicts kept a failure without the other side's value.
+            if value is None and (basis.failure or self.outcome not in ("newly failing", "mended"))
         ]
         return "; ".join(said) or None
 
@@ -173,14 +175,25 @@ class Part(Record):
     by: str  # "date", "environment", "host" or a fingerprint's field
     old: str
     new: str
-    host: str = ""  # where both sides ran, if they were measured for the comparison
+    # Where the new side ran, if it was measured for the comparison.
+    host: str = ""
+    environment: str = ""
     changed: dict[str, tuple[str, str]] = {}  # each fingerprint field that differs, old and new
     no_partner: dict[date, tuple[str, ...]] = {}  # a backfill's cases that have no old result, by date
 
     @property
+    def place(self) -> str:
+        return " / ".join(filter(None, [self.host, self.environment]))
+
+    @property
     def title(self) -> str:
-        field = "" if self.by in ("date", "environment", "build") else f"{self.by} "
-        return f"{field}{self.new} against {self.old}"
+        sides = f"{short(self.new)} against {short(self.old)}"
+        if self.by in ("date", "environment", "build"):
+            return sides
+        rivals = {name.partition("_")[0] for name in self.changed if name != "kernel_options"}
+        rivals -= {self.by.partition("_")[0]}
+        others = " and ".join(name for name in ("driver", "kernel", "firmware") if name in rivals)
+        return f"{self.by.replace('_', ' ').capitalize()} {sides}" + f", with another {others}" * bool(others)
 
 
 class Comparison(Record):
@@ -213,3 +226,14 @@ class Comparison(Record):
     @property
     def tally(self) -> str:
         return tally(row.outcome for row in self.series)
+
+    @property
+    def title(self) -> str:
+        """Names the change, where it was measured, and what was found."""
+        if not self.parts:
+            return f"{self.new} against {self.old}: {self.tally}" if self.series else "Nothing to compare"
+        names = list(dict.fromkeys(part.title for part in self.parts))
+        names[2:] = [f"{len(names) - 2} more"] * (len(names) > 2)
+        hosts = sorted({part.host for part in self.parts if part.host})
+        where = f" on {hosts[0] if len(hosts) == 1 else f'{len(hosts)} hosts'}" if hosts else ""
+        return f"{'; '.join(names)}{where}: {self.tally}" + ", incomplete" * (self.gate.result == "undecided")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from gpubench_ops.analysis.kernels import SlowedKernel, slowed_kernels
 from gpubench_ops.records import Result, Status
-from gpubench_ops.records.change import Comparison, SeriesChange, tally
+from gpubench_ops.records.change import Comparison, SeriesChange
 from gpubench_ops.records.commits import SNAPSHOT_PREFIX, short
 from gpubench_ops.records.facts import ProfileFacts
 from gpubench_ops.records.measurement import params_label
@@ -149,8 +149,9 @@ def answer_markdown(comparison: Comparison) -> str:
         ]
         for row in sized
     ]
+    sides = comparison.parts[0].title if comparison.parts else f"{comparison.new} against {comparison.old}"
     parts = [
-        f"### {text(comparison.new)} against {text(comparison.old)}: {tally(row.outcome for row in rows)}",
+        f"### {text(sides)}: {comparison.tally}",
         setup_table(comparison.setup),
         table(["model", "test", "metric", "old", "new", "change", "outcome", "pairs"], changes)
         if changes

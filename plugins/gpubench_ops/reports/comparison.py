@@ -1,15 +1,16 @@
-"""Comparisons and driver verdicts as Markdown, and as a short message."""
+"""Comparisons as Markdown."""
 
+import re
 from collections.abc import Sequence
 
 from gpubench_ops.records.change import Basis, Change, Comparison, Part, SeriesChange, worst_first
 from gpubench_ops.records.commits import short
-from gpubench_ops.records.verdict import DriverComparison, DriverVerdict, Failure
 from gpubench_ops.reports.markdown import number, table, text
-from gpubench_ops.runner.registry import all_metrics
 
-_LINES_IN_A_MESSAGE = 5
 _REASONS_SHOWN = 8
+_LISTS = {"kernel_options": " "} | dict.fromkeys(
+    ("variables", "llama_settings", "libraries"), r" (?=[^\s=]+=)"
+)
 
 
 def _span(names: Sequence[object]) -> str:
@@ -52,7 +53,7 @@ def outcome_in_words(change: Change) -> str:
     return f"{change.outcome}, {said}" if said else change.outcome
 
 
-def _changes(changes: Sequence[SeriesChange]) -> str:
+def changes_table(changes: Sequence[SeriesChange]) -> str:
     header = ["where", "model", "test", "metric", "old", "new", "change", "outcome", "rests on"]
     rows = [
         [
@@ -87,11 +88,19 @@ def gate_markdown(comparison: Comparison) -> str:
     return "\n\n".join(filter(None, [heading, "\n".join(lines), text(" ".join(gate.advice))]))
 
 
-def _differences(part: Part) -> str:
-    rows = [
-        (name, *(short(value) if name == "build" else value for value in values))
-        for name, values in part.changed.items()
-    ]
+def what_differs(field: str, old: str, new: str) -> tuple[str, str]:
+    """Leaves out the settings or libraries that both values of a field list."""
+    if not (separator := _LISTS.get(field)):
+        return old, new
+    ours, theirs = re.split(separator, old), re.split(separator, new)
+    return (
+        ", ".join(one for one in ours if one not in theirs) or "none",
+        ", ".join(one for one in theirs if one not in ours) or "none",
+    )
+
+
+def differences_table(part: Part) -> str:
+    rows = [(name, *map(short, what_differs(name, *values))) for name, values in part.changed.items()]
     return table(["differs", "old", "new"], rows)
 
 
@@ -101,8 +110,8 @@ def comparison_markdown(comparison: Comparison) -> str:
     )
     parts = [
         *map(text, (heading, *comparison.notes)),
-        *(_differences(part) for part in comparison.parts if part.changed),
-        _changes(comparison.series),
+        *(differences_table(part) for part in comparison.parts if part.changed),
+        changes_table(comparison.series),
         f"{comparison.tally}.",
     ]
     if comparison.unmatched:
@@ -110,62 +119,3 @@ def comparison_markdown(comparison: Comparison) -> str:
             f"Not measured on one side: {len(comparison.unmatched)} more series, which `--json` lists."
         )
     return "\n\n".join([*parts, gate_markdown(comparison)])
-
-
-def _failures(failures: Sequence[Failure]) -> str:
-    rows = [
-        (f.model, f.test, f.status.value, " ".join(b[:10] for b in f.builds), f.reason or "")
-        for f in failures
-    ]
-    return table(["model", "test", "status", "build", "reason"], rows)
-
-
-def _comparison(comparison: DriverComparison) -> list[str]:
-    parts = [f"## {text(comparison.headline)}", *map(text, comparison.notes)]
-    if comparison.changed:
-        parts.append(table(["differs", "old", "new"], [(k, *pair) for k, pair in comparison.changed.items()]))
-    if comparison.new_failures:
-        parts += ["### New failures", _failures(comparison.new_failures)]
-    quantities = {name: metric.quantity for name, metric in all_metrics().items()}
-    for quantity in ("speed", "memory", "output", "other"):
-        if own := [c for c in comparison.changes if quantities.get(c.metric, "other") == quantity]:
-            parts += [f"### {quantity.capitalize()}", _changes(own)]
-    if comparison.mended_failures:
-        parts += ["### Failed before, works now", _failures(comparison.mended_failures)]
-    if comparison.no_partner:
-        rows = [(day, "; ".join(cases)) for day, cases in sorted(comparison.no_partner.items())]
-        parts += ["### Dates with no old partner", table(["date", "cases"], rows)]
-    return parts
-
-
-def _method(verdict: DriverVerdict) -> str:
-    if verdict.kind == "pairs":
-        return (
-            f"Measured on {verdict.made_at:%Y-%m-%d}, in adjacent pairs, with each side first equally often."
-        )
-    count = len(verdict.dates)
-    span = f"{min(verdict.dates)} to {max(verdict.dates)} ({count} dates)" if count > 1 else verdict.dates[0]
-    return f"Backfill of {span}, paired by commit. The intervals allow for night-to-night noise."
-
-
-def verdict_markdown(verdict: DriverVerdict) -> str:
-    parts = ["# Driver verdict", _method(verdict), *map(text, verdict.notes)]
-    return "\n\n".join(parts + [part for c in verdict.comparisons for part in _comparison(c)]) + "\n"
-
-
-def verdict_message(verdict: DriverVerdict) -> str:
-    """Plain text: each comparison's tally, and its largest findings."""
-    lines = [_method(verdict)]
-    for comparison in verdict.comparisons:
-        findings = [f"{f.model} {f.test}: now {f.status.value}" for f in comparison.new_failures]
-        findings += [
-            f"{c.model} {c.test} {c.metric}: {change_size(c)}, {c.outcome}"
-            for c in worst_first(comparison.changes)
-            if c.outcome in ("worse", "better")
-        ]
-        if len(findings) > _LINES_IN_A_MESSAGE:
-            findings[_LINES_IN_A_MESSAGE:] = [f"and {len(findings) - _LINES_IN_A_MESSAGE} more"]
-        if comparison.no_partner:
-            findings.append(f"dates with no old partner: {len(comparison.no_partner)}")
-        lines += [comparison.headline, *(f"- {finding}" for finding in (*findings, *comparison.notes))]
-    return "\n".join([*lines, *verdict.notes[:_LINES_IN_A_MESSAGE]])

@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -126,7 +127,7 @@ def test_between_environments_the_server_must_start_and_answer(machine, tmp_path
     answer = compare("radv", new, *ONE_TEST, "--max-pairs", "1", "--json", code=1)
     failing = [row for row in answer["series"] if row["gate"] == "fail"]
     assert {row["suite"] for row in failing} == {"server"} and "libcurl" in failing[0]["new_basis"]["reason"]
-    assert answer["comparisons"][0]["new_failures"]
+    assert failing[0]["outcome"] == "newly failing" and answer["id"]
 
 
 def test_a_budget_fails_the_new_side_however_the_old_one_did(machine, tmp_path, compare):  # noqa: F811
@@ -160,3 +161,59 @@ def test_an_image_that_is_in_no_config_gates_by_its_exit_code(tmp_path, compare,
     good, image = programs(tmp_path / "good"), f"podman:{busybox_image}"
     assert "**New failures:**" in compare(good, image, "--backend", "cpu", "--prompts", "8", code=1)
     assert "Fixed" not in compare(image, good, "--backend", "cpu", "--prompts", "8", code=1)
+
+
+def title_of(block):
+    return block.removeprefix("### ").partition(":")[0]
+
+
+@pytest.mark.parametrize(
+    ("folders", "builds", "title"),
+    [
+        (("a/bin", "b/bin"), ("aaaaaaa", "bbbbbbb"), "build bbbbbbb against build aaaaaaa"),
+        (("cuda/bin", "hip/bin"), ("aaaaaaa",) * 2, "build aaaaaaa in hip against build aaaaaaa in cuda"),
+        (("a/b/bin", "c/b/bin"), ("aaaaaaa",) * 2, "the new build aaaaaaa against the old build aaaaaaa"),
+        (("a/bin", "user/bin"), ("aaaaaaa",) * 2, "the new build aaaaaaa against the old build aaaaaaa"),
+    ],
+)
+def test_the_title_names_builds_and_not_bin(tmp_path, monkeypatch, compare, folders, builds, title):
+    monkeypatch.setenv("HOME", str(tmp_path / "user"))
+    sides = [programs(tmp_path / folder, build=build) for folder, build in zip(folders, builds, strict=True)]
+    assert title_of(compare(*sides, *ONE_TEST, "--suite", "gdn", "--max-pairs", "1", code=3)) == title
+
+
+def test_the_title_names_a_working_trees_branch(branch, compare):
+    one_pair = (*ONE_TEST, "--suite", "gdn", "--max-pairs", "1")
+    assert title_of(compare("master", "HEAD", *one_pair, code=3)) == "mine against master"
+    Path("edit").touch()
+    assert title_of(compare("master", ".", *one_pair, code=3)) == "mine with edits against master"
+
+
+def only_a_command(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    rate = {"rate": {"better": "higher", "pattern": "rate: ([0-9]+)"}}
+    config = {
+        "hosts": {"box": {"environments": {"a": {}, "b": {"variables": {"RATE": "70"}}}}},
+        "suites": {
+            "command": {"benchmarks": {"own": {"command": "echo rate: ${RATE:-100}", "metrics": rate}}}
+        },
+    }
+    (folder / "gpubench.yaml").write_text(json.dumps(config))
+
+
+def rates(capsys):
+    rows = json.loads(capsys.readouterr().out)["series"]
+    assert {row["suite"] for row in rows} == {"command"}
+    return [(row["old"], row["new"]) for row in rows if row["metric"] == "rate"]
+
+
+def test_a_config_of_commands_alone_compares_those(tmp_path, monkeypatch, capsys):
+    only_a_command(tmp_path, monkeypatch)
+    main(["compare", "a", "b", "--measure", "--max-pairs", "1", "--json"])
+    assert rates(capsys) == [(100, 70)]
+
+
+def test_a_config_of_commands_alone_runs_those_in_an_image(tmp_path, monkeypatch, capsys, busybox_image):  # noqa: F811
+    only_a_command(tmp_path, monkeypatch)
+    main(["compare", "b", f"podman:{busybox_image}", "--measure", "--max-pairs", "1", "--json"])
+    assert rates(capsys) == [(70, 70)]  # it takes the variables of the environment that it is compared with

@@ -16,7 +16,7 @@ from gpubench_ops.night.host_session import host_taken
 from gpubench_ops.night.spool import load_spool, spool_folder
 from gpubench_ops.records import Purpose, Status, utc_now
 from gpubench_ops.records.versions import names_version
-from gpubench_ops.reports.comparison import verdict_markdown
+from gpubench_ops.reports.verdict import verdict_markdown
 from gpubench_ops.warehouse import open_warehouse
 from gpubench_ops.warehouse.history import read_histories
 from gpubench_ops.warehouse.tables.alerts import Message
@@ -41,8 +41,9 @@ def backfill(machine, numbers, **choice):
     return close_backfill(machine.config, warehouse)
 
 
-def outcomes(comparison):
-    return {c.test.split()[0]: (c.outcome, round(c.change_pct), c.pairs) for c in comparison.changes}
+def outcomes(verdict):
+    rows = (row for row in verdict.series if row.has_values)
+    return {row.test.split()[0]: (row.outcome, round(row.change_pct), row.pairs) for row in rows}
 
 
 def building(machine, days, *, ran=(), **config):
@@ -65,10 +66,10 @@ def test_two_drivers_in_turn_each_get_one_verdict_and_nothing_old_changes(machin
     old_results, old_histories = stored_results(), histories()
     machine.set_driver("radv", "Mesa 25.2", pp=800)
     first = backfill(machine, [0, 1, 2])
-    (comparison,) = first.comparisons
-    assert comparison.changed == {"driver": ("Mesa 25.1", "Mesa 25.2")}
-    assert outcomes(comparison) == {"pp8": ("worse", -20, 2), "tg4": ("same", 0, 2)}
-    assert comparison.no_partner == {made.night(0): ("gdn / qwen",)}
+    (part,) = first.parts
+    assert part.changed == {"driver": ("Mesa 25.1", "Mesa 25.2")}
+    assert outcomes(first) == {"pp8": ("worse", -20, 2), "tg4": ("same", 0, 2)}
+    assert part.no_partner == {made.night(0): ("gdn / qwen",)}
     assert [result.fingerprint.build for result in stored_results()[2:]] == commits
 
     calls = len(machine.calls)
@@ -76,9 +77,10 @@ def test_two_drivers_in_turn_each_get_one_verdict_and_nothing_old_changes(machin
     assert close_backfill(machine.config, warehouse) is None
 
     machine.set_driver("radv", "Mesa 25.3", pp=1000, fault="out_of_memory", fault_when="tg4")
-    (comparison,) = backfill(machine, [0, 1, 2]).comparisons
-    assert (comparison.old.driver, outcomes(comparison)) == ("Mesa 25.2", {"pp8": ("better", 25, 3)})
-    assert [(f.status, f.builds) for f in comparison.new_failures] == [(Status.OUT_OF_MEMORY, tuple(commits))]
+    second = backfill(machine, [0, 1, 2])
+    assert (second.old, outcomes(second)) == ("Mesa 25.2", {"pp8": ("better", 25, 3)})
+    failures = [row.new_basis for row in second.series if row.outcome == "newly failing"]
+    assert [(one.failure, one.builds) for one in failures] == [(Status.OUT_OF_MEMORY, tuple(commits))]
     assert stored_results()[:2] == old_results and histories() == old_histories
     with warehouse.reading() as session:
         assert read_verdicts(session)[1] == first
@@ -95,7 +97,7 @@ def test_a_new_toolbox_is_judged_against_its_baseline_and_takes_over_its_pins(ma
     assert len(plan_date(machine, 0, models=["*"]).plan.jobs) == 2
     assert plan_date(machine, 0, environments=["radv"]).plan.jobs == ()
     verdict = backfill(machine, [0])
-    assert "next (Mesa 26) against radv (Mesa 25.1): 1 better, 1 undecided" in verdict.title
+    assert "next (Mesa 26) against radv (Mesa 25.1) on box: 1 better, 1 undecided" in verdict.title
     assert verdict.notes == ()
 
 
@@ -110,7 +112,7 @@ def test_an_environment_with_only_its_own_llama_is_measured_once_and_says_so(mac
     machine.run_night(made.night(0))
     machine.set_driver("radv", "Mesa 25.2", pp=500)
     verdict = backfill(machine, [0, 1, 2])
-    assert len(stored_results()) == 2 and outcomes(verdict.comparisons[0])["pp8"] == ("worse", -50, 1)
+    assert len(stored_results()) == 2 and outcomes(verdict)["pp8"] == ("worse", -50, 1)
     markdown = verdict_markdown(verdict)
     assert "radv can only run its own llama.cpp, so it is measured once" in markdown
     assert "every nightly case that runs a build is used" in markdown and "different builds" not in markdown
@@ -119,8 +121,10 @@ def test_an_environment_with_only_its_own_llama_is_measured_once_and_says_so(mac
 def test_a_toolbox_whose_own_llama_differs_too_says_that_it_may_be_the_cause(machine):
     machine.run_night(made.night(0))
     machine.set_driver("radv", "Mesa 25.2", pp=500, build="9999999")
-    (comparison,) = backfill(machine, [0]).comparisons
-    assert comparison.changed["build"] == ("0123abc", "9999999") and "different builds" in comparison.notes[0]
+    verdict = backfill(machine, [0])
+    assert (
+        verdict.parts[0].changed["build"] == ("0123abc", "9999999") and "different builds" in verdict.notes[0]
+    )
 
 
 def test_a_job_that_another_date_has_measured_meanwhile_is_not_run(machine):
@@ -153,7 +157,7 @@ def test_a_toolbox_that_does_not_start_is_named_in_the_verdict(machine):
     machine.write_config()
     verdict = backfill(machine, [0])
     assert (
-        verdict.comparisons == () and "gdn / next / qwen: the environment does not start" in verdict.notes[0]
+        verdict.parts == () and "gdn / next / qwen: the environment does not start" in verdict.gate.reasons[0]
     )
 
 
@@ -162,11 +166,13 @@ def test_an_environment_with_no_old_result_is_unjudged_unless_its_nights_ran_on_
     machine.write_config()
     machine.run_night(made.night(0))
     machine.set_driver("radv", "Mesa 25.2", pp=1200, tg=70)
-    assert backfill(machine, [0]).is_fine
+    assert backfill(machine, [0]).gate.result == "pass"
     machine.add_environment("new", "ROCm 8")
     machine.write_config()
     verdict = backfill(machine, [0])
-    assert not verdict.is_fine and [line.split()[0] for line in verdict.unjudged] == ["new"]
+    assert verdict.gate.result == "undecided" and [line.split()[0] for line in verdict.gate.reasons] == [
+        "new"
+    ]
 
 
 def test_a_typed_driver_narrows_and_one_that_disagrees_stops(machine):
@@ -203,12 +209,12 @@ def test_a_baseline_gives_old_partners_to_nights_that_never_ran(machine, capsys)
     assert main(["baseline"]) == 0 and len(stored_results()) == 2 and machine.events == ["before", "after"]
     assert not any(histories().values())
     machine.set_driver("radv", "Mesa 25.2", pp=800)
-    assert outcomes(backfill(machine, [today - 2, today - 1]).comparisons[0])["pp8"] == ("worse", -20, 2)
+    assert outcomes(backfill(machine, [today - 2, today - 1]))["pp8"] == ("worse", -20, 2)
 
 
 def test_a_backfill_pages_nobody(machine, capsys):
     today = (utc_now().date() - made.night(0)).days
     building(machine, range(today - 3, today), ran=[today - 1])
     machine.set_driver("radv", "Mesa 25.2", pp=100, fault="out_of_memory", fault_when="tg4")
-    assert backfill(machine, range(today - 3, today)).is_worse
+    assert backfill(machine, range(today - 3, today)).gate.result == "fail"
     assert main(["check", "--json"]) == 0 and json.loads(capsys.readouterr().out)["alerts"] == []

@@ -9,7 +9,7 @@ from gpubench_ops.experiments.backfill.by_commit import judge_backfill
 from gpubench_ops.experiments.backfill.planning import BackfillDate
 from gpubench_ops.experiments.backfill.targets import Target
 from gpubench_ops.records import PEAK_VRAM_MIB, Purpose, Revision, Source, Status
-from gpubench_ops.reports.comparison import verdict_markdown, verdict_message
+from gpubench_ops.reports.verdict import verdict_markdown, verdict_message
 from gpubench_ops.runner.registry import metric_of
 from gpubench_ops.warehouse import open_warehouse
 from gpubench_ops.warehouse.loading import load_results
@@ -48,8 +48,8 @@ def test_a_backfill_on_one_unlucky_night_is_not_taken_for_a_worse_driver():
     rng = random.Random(1)
     nights = [1000 * rng.lognormvariate(0, 0.02) for _ in range(NIGHTS)]
     level = sum(nights) / NIGHTS
-    (unlucky,) = judged(lambda n: [nights[n]], lambda n: [0.975 * level]).comparisons[0].changes
-    (slower,) = judged(lambda n: [nights[n]], lambda n: [0.9 * level], model="other").comparisons[0].changes
+    (unlucky,) = judged(lambda n: [nights[n]], lambda n: [0.975 * level]).series
+    (slower,) = judged(lambda n: [nights[n]], lambda n: [0.9 * level], model="other").series
     assert (unlucky.outcome, slower.outcome) == ("undecided", "worse")
     assert 1 < slower.night_noise_pct < 3 and slower.low_pct < -10 < slower.high_pct
 
@@ -58,7 +58,7 @@ def test_a_change_of_code_within_the_range_cancels_out():
     def speed(number):
         return [1000 if number < 16 else 1500]
 
-    (change,) = judged(speed, speed).comparisons[0].changes
+    (change,) = judged(speed, speed).series
     assert (change.outcome, change.pairs) == ("same", 8)
 
 
@@ -68,21 +68,23 @@ def test_memory_and_mended_failures_have_their_sections_and_names_stay_text():
     )
     speed, memory = verdict_markdown(verdict).split("### Memory")
     assert "### Speed" not in speed and "+10.0%" in memory and "Failed before, works now" in memory
-    assert "&lt;b>\\|x" in memory and "<b>|x pp512 peak_vram_mib: +10.0%" in verdict_message(verdict)
+    assert "&lt;b>\\|x" in memory and "<b>|x pp512 peak_vram_mib: worse, +10.0%" in verdict_message(verdict)
 
 
 def test_quarantined_numbers_are_never_judged():
     verdict = judged(lambda n: [1000], lambda n: [500], held_back=0)
-    assert verdict.comparisons == () and "not alone on the GPU" in verdict.notes[0]
+    assert verdict.parts == () and "not alone on the GPU" in verdict.gate.reasons[0]
 
 
 def test_a_verdict_is_fine_only_if_it_rules_out_a_loss():
     rng = random.Random(2)
     nights = [1000 * rng.lognormvariate(0, 0.05) for _ in range(NIGHTS)]
     noisy = judged(lambda n: [nights[n]], lambda n: [950])
-    assert (noisy.is_worse, noisy.is_fine) == (False, False) and noisy.title.startswith("Incomplete")
-    assert "is possible, and the tolerance is 5%" in verdict_message(noisy) and "pairs" in noisy.unjudged[-1]
-    assert judged(lambda n: [1000], lambda n: [1000], model="quiet").is_fine
+    assert noisy.gate.result == "undecided" and noisy.title.endswith(", incomplete")
+    assert (
+        "is possible, and the tolerance is 5%" in verdict_message(noisy) and "pairs" in noisy.gate.advice[0]
+    )
+    assert judged(lambda n: [1000], lambda n: [1000], model="quiet").gate.result == "pass"
 
 
 @pytest.mark.parametrize(
@@ -99,7 +101,7 @@ def test_one_good_test_does_not_make_up_for_one_that_could_not_be_judged(old, ne
     verdict = judged(
         lambda n: [1000, old], lambda n: [1000, new], points=(made.PP512, VRAM), held_back=held_back
     )
-    assert (verdict.comparisons[0].tally, verdict.is_fine) == ("1 same", False)
+    assert (verdict.tally, verdict.gate.result) == ("1 same", "undecided")
     assert why in verdict_message(verdict)
 
 
@@ -107,6 +109,6 @@ def test_a_commit_with_no_old_result_matters_only_if_it_fails():
     def old(number):
         return [Status.DEFERRED if number == 15 else 1000]
 
-    assert judged(old, lambda n: [1000]).is_fine
+    assert judged(old, lambda n: [1000]).gate.result == "pass"
     verdict = judged(old, lambda n: [Status.CRASHED if n == 15 else 1000], model="other")
-    assert not verdict.is_fine and "it ends in crashed" in verdict.unjudged[0]
+    assert verdict.gate.result == "undecided" and "it ends in crashed" in verdict.gate.reasons[0]

@@ -34,7 +34,7 @@ def planned(machine):
 
 
 def drivers(verdict):
-    return [(comparison.old.driver, comparison.new.driver) for comparison in verdict.comparisons]
+    return [part.changed["driver"] for part in verdict.parts]
 
 
 def test_an_environment_that_is_fixed_is_judged_and_its_error_is_gone(machine):
@@ -43,12 +43,12 @@ def test_an_environment_that_is_fixed_is_judged_and_its_error_is_gone(machine):
     machine.write_config()
     jobs = planned(machine)
     broken = run(machine, jobs, again=False)
-    assert "does not start" in broken.unjudged[0] and not broken.is_fine
+    assert "does not start" in broken.gate.reasons[0] and broken.gate.result == "undecided"
     machine.add_environment("next", baseline="radv")
     machine.set_driver("next", "Mesa 26", pp=1200, tg=70)
     machine.write_config()
     fixed = run(machine, jobs, again=True)
-    assert (drivers(fixed), fixed.unjudged, fixed.is_fine) == ([("Mesa 25.1", "Mesa 26")], (), True)
+    assert (drivers(fixed), fixed.gate.result) == ([("Mesa 25.1", "Mesa 26")], "pass")
     assert verdict_of(open_warehouse(), "run") == fixed
 
 
@@ -57,11 +57,11 @@ def test_a_driver_that_is_replaced_leaves_the_old_one_to_judge_against(machine, 
     machine.run_night(made.night(0))
     machine.set_driver("radv", "Mesa 25.2", fault=fault)
     jobs = planned(machine)
-    assert run(machine, jobs, again=False).is_worse
+    assert run(machine, jobs, again=False).gate.result == "fail"
     machine.set_driver("radv", "Mesa 25.3", pp=800)
     verdict = run(machine, jobs, again=True)
     assert drivers(verdict) == [("Mesa 25.1", "Mesa 25.3")]
-    assert outcomes(verdict.comparisons[0])["pp8"] == ("worse", -20, 1)
+    assert outcomes(verdict)["pp8"] == ("worse", -20, 1)
 
 
 def test_a_job_that_is_not_run_again_is_named_as_unjudged_and_a_green_one_is_measured_anew(machine):
@@ -69,13 +69,13 @@ def test_a_job_that_is_not_run_again_is_named_as_unjudged_and_a_green_one_is_mea
     machine.run_night(made.night(0))
     machine.set_driver("radv", "Mesa 25.2", pp=1200, tg=70)
     first, second = planned(machine)
-    assert run(machine, [first, second], again=False).is_fine
-    assert run(machine, [first], again=True).is_fine
+    assert run(machine, [first, second], again=False).gate.result == "pass"
+    assert run(machine, [first], again=True).gate.result == "pass"
     assert [result.status for result in stored_results()] == [Status.OK] * 5
     machine.set_driver("radv", "Mesa 25.3", pp=1200, tg=70)
     verdict = run(machine, [first], again=True)
-    assert drivers(verdict) == [("Mesa 25.1", "Mesa 25.3")] and verdict.title.startswith("Incomplete")
-    (line,) = verdict.unjudged
+    assert drivers(verdict) == [("Mesa 25.1", "Mesa 25.3")] and verdict.title.endswith(", incomplete")
+    (line,) = verdict.gate.reasons
     assert line.endswith("zephyr: it did not run on this driver")
 
 

@@ -3,21 +3,16 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from gpubench_ops.cli.command import CANNOT_TELL, FINE, FOUND_A_PROBLEM, Command, Context, refuse_unused
+from gpubench_ops.cli.command import Command, Context, refuse_unused
+from gpubench_ops.cli.gate import EXIT_CODES, add_tolerance
 from gpubench_ops.cli.llama_options import LLAMA_OPTIONS, overrides_of, with_llama_options
 from gpubench_ops.cli.narrowing import add_narrowing, narrowing_of
-from gpubench_ops.cli.number_option import positive_number
 from gpubench_ops.errors import InputError
 
 if TYPE_CHECKING:
     from gpubench_ops.records.change import Comparison
 
 _ONLY_TO_MEASURE = ("suites", "precision", "max_pairs", "exact", "backend", "host", *LLAMA_OPTIONS)
-_EXIT_CODES = {"pass": FINE, "fail": FOUND_A_PROBLEM, "undecided": CANNOT_TELL}
-
-
-def _percent(text: str) -> float:
-    return positive_number(text, "a percentage above 0, such as 5", suffix="%")
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,12 +25,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("new", metavar="B", help="another of the same kind")
     parser.add_argument("--measure", action="store_true", help="run both now, in pairs")
-    parser.add_argument(
-        "--tolerance",
-        type=_percent,
-        metavar="PCT",
-        help="pass only if a loss beyond this is ruled out (default: 5, and more for noisy metrics)",
-    )
+    add_tolerance(parser)
     add_narrowing(parser)
     parser.add_argument(
         "--suite", dest="suites", action="append", default=[], metavar="NAME", help="only this suite"
@@ -59,6 +49,7 @@ def _measure(arguments: argparse.Namespace, context: Context) -> "Comparison":
     from pydantic import ValidationError
 
     from gpubench_ops.config.schema import EnvironmentConfig
+    from gpubench_ops.experiments.choice import runs_llama
     from gpubench_ops.experiments.comparing import compare_builds, judge_environments
     from gpubench_ops.experiments.deciding import Effort
     from gpubench_ops.experiments.questions import Question
@@ -85,22 +76,23 @@ def _measure(arguments: argparse.Namespace, context: Context) -> "Comparison":
     overrides = overrides_of(arguments, context.config)
     labels = {e.label for e in context.config.environments(context.host) if configured}
     old, new = (Side(name) if name in labels else parse_side(name) for name in (arguments.old, arguments.new))
-    narrowed = (arguments.env or (), arguments.model or (), arguments.suites, arguments.test or ())
+    suites = arguments.suites
+    if (old.container or new.container) and not (suites or arguments.model or runs_llama(context.config)):
+        suites = list(context.config.suites)  # and not those that check a llama.cpp image
+    narrowed = (arguments.env or (), arguments.model or (), suites, arguments.test or ())
     question = Question(old, new, *narrowed, arguments.backend, arguments.exact, overrides=overrides)
     if old.name in labels or not old.is_revision:
         refuse_unused(arguments, ["exact"], f"is for a git revision, which {old.name} is not")
     config = with_llama_options(context.config, arguments, question.implied_suites)
     place = (config, context.warehouse, context.host)
     is_place = [side.name in labels or bool(side.programs) for side in (old, new)]
-    document = {}
     if question.has_container or (all(is_place) and not (old.programs and new.programs)):
         if arguments.env:
             raise InputError("the two sides are the environments, so there is none for --env to choose")
-        verdict, answer = judge_environments(*place, question, effort)
-        document = verdict.model_dump(mode="json")
+        answer = judge_environments(*place, question, effort)
     else:
         answer = compare_builds(*place, question, effort, configured=configured)
-    context.show(answer.model_dump(mode="json") | document, answer_markdown(answer))
+    context.show(answer.model_dump(mode="json"), answer_markdown(answer))
     return answer
 
 
@@ -124,7 +116,7 @@ def _from_stored(arguments: argparse.Namespace, context: Context) -> "Comparison
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:
     comparison = (_measure if arguments.measure else _from_stored)(arguments, context)
-    return _EXIT_CODES[comparison.gate.result]
+    return EXIT_CODES[comparison.gate.result]
 
 
 COMMAND = Command("compare", "compare two branches, images, drivers, hosts or dates", _add_arguments, _run)

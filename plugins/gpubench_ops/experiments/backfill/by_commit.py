@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import date, timedelta
 from functools import partial
 from statistics import median
+from typing import NamedTuple
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -14,12 +15,30 @@ from gpubench_ops.analysis.change import ALPHA, change_between
 from gpubench_ops.analysis.gating import gate_of, gated, needs_more_runs
 from gpubench_ops.analysis.noise import Noise, night_noise
 from gpubench_ops.experiments.backfill.planning import BackfillDate
-from gpubench_ops.experiments.backfill.targets import INTERRUPTED, SAYS_NOTHING, Target, results_of, stack_of
-from gpubench_ops.experiments.driver_verdicts import differences, named
-from gpubench_ops.records import Job, Metric, Point, Purpose, Result, content_id
-from gpubench_ops.records.change import Change, Observation, Pair, SeriesChange, observations_of
+from gpubench_ops.experiments.backfill.targets import (
+    INTERRUPTED,
+    SAYS_NOTHING,
+    Target,
+    is_same_stack,
+    results_of,
+    stack_in,
+    stack_of,
+)
+from gpubench_ops.experiments.driver_verdicts import differences, named, with_driver
+from gpubench_ops.records import Job, Metric, Point, Purpose, Result, content_id, utc_now
+from gpubench_ops.records.change import (
+    Change,
+    Comparison,
+    Gate,
+    Observation,
+    Pair,
+    Part,
+    SeriesChange,
+    observations_of,
+    worst_first,
+)
 from gpubench_ops.records.hidden import may_be_equal
-from gpubench_ops.records.verdict import DriverComparison, DriverVerdict, Side
+from gpubench_ops.reports.comparison import what_differs
 from gpubench_ops.warehouse.history import HISTORY_ID
 from gpubench_ops.warehouse.loading import series_key
 from gpubench_ops.warehouse.observations import observe_histories
@@ -29,6 +48,9 @@ from gpubench_ops.warehouse.tables.results import ResultRow, Series
 MetricOf = Callable[[Point], Metric]
 # Measurements this far apart fall in different nights, whenever a night begins.
 _ANOTHER_NIGHT = timedelta(hours=16)
+_TRY_PAIRS = (
+    "If both sides can be installed at once, pairs can settle it: gpubench compare OLD NEW --measure."
+)
 
 
 @dataclass
@@ -40,7 +62,27 @@ class _Case:
     dates: list[date] = field(default_factory=list)
 
 
-def judge_backfill(session: Session, dates: Sequence[BackfillDate], metric_of: MetricOf) -> DriverVerdict:
+class _Series(NamedTuple):
+    """A row before its alpha is known, which takes all of a verdict's rows."""
+
+    change_at: Callable[[float], Change]
+    metric: Metric
+    old: Job
+    new: Job
+    point: Point
+
+
+class _Judged(NamedTuple):
+    part: Part
+    series: list[_Series]
+    result_ids: list[str]
+    notes: list[str]
+    unjudged: list[str]
+
+
+def judge_backfill(
+    session: Session, dates: Sequence[BackfillDate], metric_of: MetricOf, tolerance_pct: float | None = None
+) -> Comparison:
     notes = [note for day in dates for note in day.notes]
     environments: dict[str, dict[tuple[str, str | None], _Case]] = defaultdict(dict)
     for day in sorted(dates, key=lambda day: day.night):
@@ -51,10 +93,12 @@ def judge_backfill(session: Session, dates: Sequence[BackfillDate], metric_of: M
                 found = [s for s in results_of(session, job, target.commit) if target.is_met_by(s.result)]
                 cases[job.case, target.commit] = _Case(target, _answers(found))
             cases[job.case, target.commit].dates.append(day.night)
-    comparisons: list[DriverComparison] = []
+    judged: list[_Judged] = []
+    unchanged: list[str] = []
     unjudged = [
         f"{day.host} could not plan {day.night}: see its plan task." for day in dates if not day.is_planned
     ]
+    unjudged += (line for day in dates for line in day.unjudged)
     baselines = {t.baseline.environment.label for day in dates for t in day.targets if t.baseline}
     for cases in environments.values():
         unjudged += _unmeasured(session, cases.values())
@@ -62,28 +106,74 @@ def judge_backfill(session: Session, dates: Sequence[BackfillDate], metric_of: M
             continue
         first = measured[0].target
         label = first.job.environment.label
-        made = {own: _against(session, measured, metric_of, own_past=own) for own in (False, True)}
-        for comparison, lines in filter(None, made.values()):
-            comparisons.append(comparison)
-            unjudged += lines
+        is_unchanged = any(is_same_stack(case.target.old_stack, case.target.stack) for case in measured)
+        made = {
+            False: _against(session, measured, metric_of, own_past=False),
+            True: None if is_unchanged else _against(session, measured, metric_of, own_past=True),
+        }
+        judged += filter(None, made.values())
         if first.baseline and not made[False]:
             old = first.baseline.environment.label
             unjudged.append(f"{label} is not judged against {old}, which has no result of these commits.")
-        elif not any(made.values()) and label not in baselines:
+        elif any(made.values()) or label in baselines:
+            continue
+        elif is_unchanged:
+            unchanged.append(f"{label} has not changed since the baseline: is the upgrade in effect?")
+        else:
             # Where the dates' own nights ran on this very driver, there is no upgrade to judge.
             purposes = {stored.result.job.purpose for case in measured for stored in case.new}
-            (notes if Purpose.NIGHTLY in purposes else unjudged).append(
+            (unchanged if Purpose.NIGHTLY in purposes else unjudged).append(
                 f"{label} has no result of these commits on another driver, and none in a `baseline`."
             )
-    nights = tuple(sorted({day.night for day in dates}))
-    said = list(dict.fromkeys([*unjudged, *notes]))
-    return DriverVerdict(
-        id=content_id(nights, [comparison.result_ids for comparison in comparisons], said),
-        kind="backfill",
+    (notes if judged else unjudged).extend(unchanged)
+    return _verdict(judged, sorted({day.night for day in dates}), notes, unjudged, tolerance_pct)
+
+
+def _gate(rows: Sequence[SeriesChange], unjudged: Sequence[str], tolerance_pct: float | None) -> Gate:
+    gate = gate_of(rows, tolerance_pct, unchecked=unjudged)
+    if all(row.outcome == "not measured" for row in rows):  # that is no fault of the new side's
+        gate = gate.replace(result="undecided", reasons=unjudged or gate.reasons)
+    is_noisy = gate.result == "undecided" and any(map(needs_more_runs, rows))
+    return gate.replace(advice=[_TRY_PAIRS] * is_noisy)
+
+
+def _verdict(
+    judged: Sequence[_Judged],
+    nights: Sequence[date],
+    notes: Sequence[str],
+    unjudged: Sequence[str],
+    tolerance_pct: float | None,
+) -> Comparison:
+    series = [(index, one) for index, own in enumerate(judged) for one in own.series]
+    rows = worst_first(
+        gated(
+            named(change_at(ALPHA / len(series)), old, new, point), change_at, metric, tolerance_pct
+        ).replace(part=index)
+        for index, (change_at, metric, old, new, point) in series
+    )
+    unjudged = list(dict.fromkeys([*unjudged, *(line for own in judged for line in own.unjudged)]))
+    gate = _gate(rows, unjudged, tolerance_pct)
+    said = dict.fromkeys([*unjudged, *(note for own in judged for note in own.notes), *notes])
+    parts, result_ids = (
+        [own.part for own in judged],
+        sorted({id_ for own in judged for id_ in own.result_ids}),
+    )
+    kinds = {part.by for part in parts}
+    span = f"{nights[0]} to {nights[-1]} ({len(nights)} dates)" if len(nights) > 1 else nights[0]
+    return Comparison(
+        by=kinds.pop() if len(kinds) == 1 else "machine",
+        old="; ".join(dict.fromkeys(part.old for part in parts)),
+        new="; ".join(dict.fromkeys(part.new for part in parts)),
+        evidence=f"a backfill of {span}, paired by commit; the intervals allow for night-to-night noise",
+        series=rows,
+        gate=gate,
+        parts=parts,
+        notes=[line for line in said if line not in gate.reasons],
+        result_ids=result_ids,
         dates=nights,
-        comparisons=tuple(comparisons),
-        notes=tuple(notes),
-    ).leaving_open(unjudged)
+        id=content_id(nights, [part.title for part in parts], result_ids, list(said), tolerance_pct),
+        made_at=utc_now(),
+    )
 
 
 def _answered(stored: StoredResult) -> dict[Point, Observation]:
@@ -118,7 +208,7 @@ def _unmeasured(session: Session, cases: Iterable[_Case]) -> list[str]:
     return lines
 
 
-def _unpaired(matched: Sequence[tuple[_Case, list[StoredResult]]], old: Side) -> list[str]:
+def _unpaired(matched: Sequence[tuple[_Case, list[StoredResult]]], old: str) -> list[str]:
     """Says which tests no commit has on both sides, and which fail at a commit that has no old result."""
     compared, lacking = set(), {}
     for case, olds in matched:
@@ -136,9 +226,9 @@ def _unpaired(matched: Sequence[tuple[_Case, list[StoredResult]]], old: Side) ->
                 there = "fails too" if was else "has no result of that commit"
                 # No other commit makes up for a failure that may be new.
                 key = job.label, point, not was
-                lacking[key] = f"it ends in {now.failure}, and {old.label} {there}"
+                lacking[key] = f"it ends in {now.failure}, and {old} {there}"
             elif was or now:
-                why = f"{old.label} has no result to pair with" if now else "the new side gave no valid value"
+                why = f"{old} has no result to pair with" if now else "the new side gave no valid value"
                 lacking.setdefault((job.label, point, False), why)
     tests: dict[tuple[str, str], list[str]] = defaultdict(list)
     for (label, point, stands_alone), why in lacking.items():
@@ -150,7 +240,9 @@ def _unpaired(matched: Sequence[tuple[_Case, list[StoredResult]]], old: Side) ->
     ]
 
 
-def _old_results(session: Session, target: Target, *, own_past: bool) -> list[StoredResult]:
+def _old_results(
+    session: Session, target: Target, *, own_past: bool, only_baseline: bool = False
+) -> list[StoredResult]:
     job = target.job if own_past else target.baseline
     if job is None:
         return []
@@ -164,7 +256,10 @@ def _old_results(session: Session, target: Target, *, own_past: bool) -> list[St
         ]
 
     def is_earlier_driver(result: Result) -> bool:
-        return not target.same_stack(result) and result.started_at < target.planned_at
+        is_earlier = (
+            target.was_its_baseline(result) if only_baseline else result.started_at < target.planned_at
+        )
+        return is_earlier and not target.same_stack(result)
 
     exact = [stored for stored in usable(target.commit) if target.same_commit(stored.result)]
     # Where llama.cpp comes with the environment, there may be no old result of its commit, ever.
@@ -193,11 +288,25 @@ def _partners(case: _Case, candidates: Sequence[StoredResult], driver: str | Non
     return [stored for stored, state in zip(fitting, states, strict=True) if state == states[-1]]
 
 
+def _change_named(changed: Mapping[str, tuple[str, str]], old: str, new: str) -> tuple[str, str, str]:
+    """Returns the field that an environment's upgrade is known by, with its old and new value."""
+    if upgraded := stack_in(changed):
+        field, values = next(iter(upgraded.items()))
+        return field, *what_differs(field, *values)
+    return "environment", old, new
+
+
 def _against(
     session: Session, cases: Sequence[_Case], metric_of: MetricOf, *, own_past: bool
-) -> tuple[DriverComparison, list[str]] | None:
-    """Returns the comparison, and what it could not judge."""
-    candidates = [_old_results(session, case.target, own_past=own_past) for case in cases]
+) -> _Judged | None:
+    olds = partial(_old_results, session, own_past=own_past)
+    candidates = [olds(case.target, only_baseline=True) for case in cases if own_past]
+    notes = []
+    if any(candidates):
+        taken_at = max(case.target.old_until for case in cases if case.target.old_until)
+        notes.append(f"The old side is the machine as the baseline of {taken_at:%Y-%m-%d} found it.")
+    else:
+        candidates = [olds(case.target) for case in cases]
     if not any(candidates):
         return None
     first = cases[0].target
@@ -213,27 +322,28 @@ def _against(
                 no_partner[day].append(f"{case.target.job.suite} / {case.target.job.model.name}")
     changed = differences((old[-1].result, new[-1].result) for old, new in paired)
     old_job = first.job if own_past or not first.baseline else first.baseline
-    other_build = "The two sides ran different builds, so the driver may not be the cause."
-    rows = _changes(session, paired, metric_of)
-    comparison = DriverComparison(
+    if "build" in changed:
+        notes.append("The two sides ran different builds, so the driver may not be the cause.")
+    label = first.job.environment.label
+    names = with_driver(old_job.environment.label, driver), with_driver(label, first.stack.get("driver"))
+    by, before, after = _change_named(changed if own_past else {}, *names)
+    part = Part(
+        by=by,
+        old=before,
+        new=after,
         host=first.job.host,
-        old=Side(environment=old_job.environment.label, driver=driver),
-        new=Side(environment=first.job.environment.label, driver=first.stack.get("driver")),
+        environment=label,
         changed=changed,
-        no_partner={day: tuple(names) for day, names in no_partner.items()},
-        notes=(other_build,) if "build" in changed else (),
-        result_ids=tuple(sorted({s.result.id for old, new in paired for s in (*old, *new)})),
-    ).showing(rows)
-    undecided = [row for row in rows if row.gate == "undecided" and row.has_values]
-    gate = gate_of(undecided, None).reasons if undecided else ()
-    advice = ["Adjacent pairs can settle it: see `gpubench_compare`."] * any(map(needs_more_runs, undecided))
-    return comparison, [*_unpaired(matched, comparison.old), *gate, *advice]
+        no_partner=no_partner,
+    )
+    result_ids = [stored.result.id for old, new in paired for stored in (*old, *new)]
+    return _Judged(part, _series(session, paired, metric_of), result_ids, notes, _unpaired(matched, names[0]))
 
 
-def _changes(
+def _series(
     session: Session, paired: Sequence[tuple[list[StoredResult], list[StoredResult]]], metric_of: MetricOf
-) -> list[SeriesChange]:
-    """Gives each series its change over all the commits, and one more for any commit that fails on one side."""
+) -> list[_Series]:
+    """Gives each series a row over all the commits, and one more for any commit that fails on one side."""
     nights = [_nights_measured(stored.result for pair in paired for stored in pair[side]) for side in (0, 1)]
     series: dict[tuple[str, Point], list[Pair]] = defaultdict(list)
     jobs: dict[str, tuple[Job, Job]] = {}
@@ -253,8 +363,7 @@ def _changes(
             if alike := [(a, b) for a, b in pairs if (bool(a.failure), bool(b.failure)) == failing]:
                 olds, news = zip(*alike, strict=True)
                 change_at = partial(_change, olds, news, metric, noise)
-                row = named(change_at(ALPHA / len(series)), *jobs[case], point)
-                rows.append(gated(row, change_at, metric, None))
+                rows.append(_Series(change_at, metric, *jobs[case], point))
     return rows
 
 

@@ -1,8 +1,10 @@
 """Keeps a backfill's dates until the last one is done, then writes its one verdict and sends its one message."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from sqlalchemy import delete, select, update
+from sqlalchemy.orm import Session
 
 from gpubench_ops.alerts import outbox
 from gpubench_ops.config import Config
@@ -13,9 +15,9 @@ from gpubench_ops.experiments.driver_verdicts import write_report
 from gpubench_ops.filelock import lock
 from gpubench_ops.home import state_folder, write_atomically
 from gpubench_ops.records import content_id
-from gpubench_ops.records.verdict import DriverVerdict
-from gpubench_ops.reports.comparison import verdict_message
+from gpubench_ops.records.change import Comparison
 from gpubench_ops.reports.links import dashboard_link
+from gpubench_ops.reports.verdict import verdict_message
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.tables.verdicts import BackfillDateRow
 from gpubench_ops.warehouse.verdicts import read_verdict, store_verdict
@@ -46,7 +48,7 @@ def _judged_in(run: str) -> Path:
     return state_folder("backfills") / f"{content_id(run)}.verdict"
 
 
-def verdict_of(warehouse: Warehouse, run: str) -> DriverVerdict | None:
+def verdict_of(warehouse: Warehouse, run: str) -> Comparison | None:
     """Returns the last verdict that this run's date went into."""
     if not _judged_in(run).exists():
         return None
@@ -62,8 +64,29 @@ def finish_date(warehouse: Warehouse, run: str) -> dict[str, bool]:
         return {day.run: day.finished for day in session.execute(select(row.run, row.finished))}
 
 
-def close_backfill(config: Config, warehouse: Warehouse) -> DriverVerdict | None:
-    """None if no date waits. A repeat that measured nothing new gives the same verdict, and no second message."""
+def _announce(session: Session, config: Config, verdict: Comparison) -> None:
+    """A repeat that measured nothing new gives the same verdict, and no second message."""
+    report = write_report(verdict)
+    if store_verdict(session, verdict):
+        link = dashboard_link(f"verdicts/{verdict.id}", config.alerts.base_url)
+        body = f"{verdict_message(verdict)}\nReport: {' or '.join(filter(None, [link, str(report)]))}"
+        outbox.enqueue(session, key=f"verdict {verdict.id}", severity="info", title=verdict.title, body=body)
+
+
+def conclude(
+    config: Config, warehouse: Warehouse, dates: Sequence[BackfillDate], tolerance_pct: float | None
+) -> Comparison:
+    """Closes a backfill that is one process. Its dates never wait in the warehouse, where a night would take them."""
+    with warehouse.reading() as session:
+        verdict = judge_backfill(session, dates, config.alerts.metric, tolerance_pct)
+    with warehouse.writing() as session:
+        _announce(session, config, verdict)
+    outbox.deliver(warehouse, config.alerts)
+    return verdict
+
+
+def close_backfill(config: Config, warehouse: Warehouse) -> Comparison | None:
+    """Judges the dates that wait. None if there are none."""
     with warehouse.reading() as session:
         rows = session.scalars(select(BackfillDateRow)).all()
         dates = [BackfillDate.model_validate(row.document) for row in rows]
@@ -76,14 +99,8 @@ def close_backfill(config: Config, warehouse: Warehouse) -> DriverVerdict | None
             not session.connection().execute(taken).rowcount
         ):  # another run that ended at the same time has them
             return None
-        if store_verdict(session, verdict):
-            link = dashboard_link(f"verdicts/{verdict.id}", config.alerts.base_url)
-            places = " or ".join(filter(None, [link, str(write_report(verdict))]))
-            body = f"{verdict_message(verdict)}\nReport: {places}"
-            outbox.enqueue(
-                session, key=f"verdict {verdict.id}", severity="info", title=verdict.title, body=body
-            )
+        _announce(session, config, verdict)
     for row in rows:
-        write_atomically(_judged_in(row.run), verdict.id)
+        write_atomically(_judged_in(row.run), str(verdict.id))
     outbox.deliver(warehouse, config.alerts)
     return verdict

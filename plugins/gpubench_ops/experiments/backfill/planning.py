@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 
 from gpubench_ops.config import Config
 from gpubench_ops.errors import InputError, JobFailed, TemporaryError
+from gpubench_ops.experiments.backfill.last_baseline import last_baseline
 from gpubench_ops.experiments.backfill.targets import Target, lacking, spooled_results
 from gpubench_ops.experiments.choice import Choice, choose, in_baseline
 from gpubench_ops.night.cases import with_revisions
@@ -43,6 +44,7 @@ class BackfillDate(Record):
     night: date
     targets: tuple[Target, ...]
     notes: tuple[str, ...] = ()
+    unjudged: tuple[str, ...] = ()  # what should have a target, and has none
     is_planned: bool = True  # false where planning failed, so that the verdict names what it lacks
 
 
@@ -96,7 +98,9 @@ def plan_backfill(
     as_of: datetime,
     choice: Choice,
     repeats_factor: int = 1,
+    again: bool = False,
 ) -> Backfill:
+    """With `again`, the plan has every case, and not only what is lacking."""
     night, surveys = config.night_of(as_of), Surveys()
     chosen = choose(config, host, night, Purpose.BACKFILL, choice, build_if_possible=True)
     jobs = _on_driver(chosen.jobs, choice.driver, surveys) if choice.driver else chosen.jobs
@@ -104,9 +108,22 @@ def plan_backfill(
     with warehouse.reading() as session:
         jobs = _at_the_date(session, jobs, as_of)
     targets = [Target.of(job, surveys.of(job), in_baseline(config, job)).with_references() for job in jobs]
+    unjudged = []
+    if before := last_baseline(host):
+        targets = [
+            target.replace(old_stack=before.stacks[target.job.case], old_until=before.taken_at)
+            if target.job.case in before.stacks
+            else target
+            for target in targets
+        ]
+        lost = before.labels.keys() - {job.case for job in jobs} if choice == before.choice else ()
+        unjudged = sorted(f"The baseline has {before.labels[case]}, which no longer runs." for case in lost)
     spooled = spooled_results()
     with warehouse.reading() as session:
-        left = [lacking(session, target, spooled, thorough=repeats_factor > 1) for target in targets]
+        left = [
+            target.job if again else lacking(session, target, spooled, thorough=repeats_factor > 1)
+            for target in targets
+        ]
     once = dict.fromkeys(
         job.environment.label
         for job in jobs
@@ -128,7 +145,7 @@ def plan_backfill(
         notes=(*notes, f"{left.count(None)} of {len(left)} cases were measured already."),
     )
     shown = tuple(target.without_secrets() for target in targets)
-    return Backfill(plan, BackfillDate(host=host, night=night, targets=shown, notes=notes))
+    return Backfill(plan, BackfillDate(host=host, night=night, targets=shown, notes=notes, unjudged=unjudged))
 
 
 def run_backfill_job(

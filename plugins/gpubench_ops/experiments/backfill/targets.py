@@ -1,12 +1,15 @@
 """What a backfill wants measured, and how much of it has been."""
 
+import fnmatch
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import TypeVar
 
 from pydantic import AwareDatetime, Field, ValidationError
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session, aliased
 
+from gpubench_ops.analysis.attribution import changed_fields
 from gpubench_ops.night.spool import spool_folder
 from gpubench_ops.records import Job, Measurement, Purpose, Record, Result, Status, utc_now
 from gpubench_ops.records.commits import SHORTEST_COMMIT, same_commit
@@ -16,7 +19,12 @@ from gpubench_ops.runner.registry import all_suites
 from gpubench_ops.warehouse.results import StoredResult, read_results
 from gpubench_ops.warehouse.tables.results import FingerprintRow, ResultRow
 
-STACK = ("driver", "image", "kernel")
+# What an upgrade can change, and a survey sees before anything runs. The first that differs names the change.
+_STACK = (
+    *("driver", "kernel", "firmware_*", "kernel_options", "variables", "llama_settings", "power_limit_w"),
+    *("performance_level", "gtt_gib", "cpu_governor", "image", "os"),
+)
+_ALWAYS_SEEN = ("driver", "image", "kernel")  # so one that is missing is a difference too
 INTERRUPTED = (Status.DEFERRED, Status.CANCELLED)
 # These say that the job did not reach the driver, and nothing of how the driver does.
 SAYS_NOTHING = (*INTERRUPTED, Status.BUILD_FAILED, Status.ENVIRONMENT_ERROR, Status.CPU_FALLBACK)
@@ -25,29 +33,34 @@ SAYS_NOTHING = (*INTERRUPTED, Status.BUILD_FAILED, Status.ENVIRONMENT_ERROR, Sta
 _COMPARABLE = [Purpose.NIGHTLY.value, Purpose.BACKFILL.value]
 _LATEST_RESULTS = 60
 
+Value = TypeVar("Value")
+
 
 class Target(Record):
-    """A case at one llama.cpp commit, on its environment's driver, image and kernel as they are now."""
+    """A case at one llama.cpp commit, on its environment's driver, kernel, firmware and settings as they are now."""
 
     job: Job
     stack: dict[str, str]  # empty if the environment does not start
     commit: str | None  # None where it is unknown, or the suite runs no llama.cpp
     baseline: Job | None = None  # the same case in the environment's `baseline`
     planned_at: AwareDatetime = Field(default_factory=utc_now)  # another driver that ran later is no old one
+    # What `gpubench baseline` measured the case on, and when.
+    old_stack: dict[str, str] = {}
+    old_until: AwareDatetime | None = None
 
     @classmethod
     def of(cls, job: Job, surveyed: Mapping[str, str], baseline: Job | None = None) -> "Target":
         own = surveyed.get("build") if all_suites()[job.suite].needs.programs else None
-        stack = {name: surveyed[name] for name in STACK if name in surveyed}
-        return cls(
-            job=job, stack=stack, commit=job.revision.commit if job.revision else own, baseline=baseline
-        )
+        commit = job.revision.commit if job.revision else own
+        return cls(job=job, stack=stack_in(surveyed), commit=commit, baseline=baseline)
 
     def revised_by(self, now: "Target") -> "Target":
         """Returns it as its environment is now, which `now` has just seen. Its old driver stays the same."""
         ours, theirs = self.job, now.job
         if ours.id == theirs.id:
-            return now.replace(baseline=now.baseline or self.baseline, planned_at=self.planned_at)
+            return self.replace(
+                job=theirs, stack=now.stack, commit=now.commit, baseline=now.baseline or self.baseline
+            )
         is_same_place = (ours.environment.label, ours.gpu.name) == (theirs.environment.label, theirs.gpu.name)
         if not (is_same_place and now.stack):
             return self
@@ -76,7 +89,12 @@ class Target(Record):
         return same_commit(ours, theirs)
 
     def same_stack(self, result: Result) -> bool:
-        return bool(self.stack) and stack_of(result) == self.stack
+        return bool(self.stack) and is_same_stack(stack_of(result), self.stack)
+
+    def was_its_baseline(self, result: Result) -> bool:
+        """Tells whether it ran on what `gpubench baseline` saw. An image may have been rebuilt each night."""
+        ours, theirs = (stack | {"image": ""} for stack in (self.old_stack, stack_of(result)))
+        return bool(self.old_until and result.started_at <= self.old_until) and is_same_stack(ours, theirs)
 
     def is_met_by(self, result: Result) -> bool:
         job = result.job
@@ -86,8 +104,16 @@ class Target(Record):
         )
 
 
+def stack_in(fields: Mapping[str, Value]) -> dict[str, Value]:
+    return {name: fields[name] for pattern in _STACK for name in fnmatch.filter(sorted(fields), pattern)}
+
+
 def stack_of(result: Result) -> dict[str, str]:
-    return {name: value for name, value in result.fingerprint.flat().items() if name in STACK}
+    return stack_in(result.fingerprint.flat())
+
+
+def is_same_stack(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
+    return all(one.get(name) == other.get(name) for name in _ALWAYS_SEEN) and not changed_fields(one, other)
 
 
 def results_of(session: Session, job: Job, commit: str | None) -> list[StoredResult]:

@@ -24,7 +24,7 @@ _TELLING = (
 )
 # Only sentences are masked. A name that happens to equal a variable's value must stay, or its history would end.
 _PROSE = {"title", "body", "evidence", "reason", "error", "notes", "conclusion", "deferred", "refusals"}
-_PROSE |= {"ended_by", "partly_mended"}
+_PROSE |= {"ended_by", "partly_mended", "reasons"}
 _OF_FINGERPRINTS = {"changed", "machine"}
 
 

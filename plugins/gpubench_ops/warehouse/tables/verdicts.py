@@ -15,7 +15,7 @@ class VerdictRow(Base):
     kind: Mapped[str]
     made_at: Mapped[datetime] = mapped_column(index=True)
     title: Mapped[str]
-    document: Mapped[dict[str, Any]]  # a records.verdict.DriverVerdict
+    document: Mapped[dict[str, Any]]  # a records.change.Comparison
 
 
 class BackfillDateRow(Base):

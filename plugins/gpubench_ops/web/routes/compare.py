@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 
 from gpubench_ops.errors import InputError
 from gpubench_ops.records.change import By
+from gpubench_ops.reports.verdict import answer_line
 from gpubench_ops.warehouse.catalogue import comparable_names, usual_pair
 from gpubench_ops.warehouse.comparison import compare_stored
 from gpubench_ops.warehouse.narrowing import Narrowing
@@ -80,6 +81,5 @@ def compare(
 @router.get("/verdicts/{verdict_id}")
 def verdict(visit: Visiting, verdict_id: str) -> Response:
     with visit.warehouse.reading() as session:
-        return visit.page(
-            "verdict.html", verdict=found(read_verdict(session, verdict_id), "There is no such verdict.")
-        )
+        kept = found(read_verdict(session, verdict_id), "There is no such verdict.")
+    return visit.page("verdict.html", verdict=kept, answer=answer_line(kept))

@@ -48,6 +48,24 @@ def test_an_alert_is_told_once_by_mail_and_webhook_and_so_is_its_end(warehouse, 
     assert [post["title"].startswith("[gpubench] Resolved") for post in webhook.received] == [False, True]
 
 
+def test_a_webhook_gets_the_alert_as_it_stood_when_its_prose_was_written(warehouse, webhook, capsys):
+    settings = to(hook=f"json://{webhook.address}/hook?:team=gpu")
+    regress(warehouse)
+    main(["alerts", "--json"])
+    (listed,) = json.loads(capsys.readouterr().out)["alerts"]
+    webhook.status = 500
+    assert tell(warehouse, settings)
+    add(warehouse, noisy(100, 2, seed=1), start=24)
+    checked(warehouse)
+    webhook.status = 200
+    assert tell(warehouse, settings) == []
+    assert outbox.send(settings, "hook", "info", "Trial", "about no alert") is None
+    late, end, trial = webhook.received
+    assert (late["alert"], late["team"]) == (listed, "gpu")
+    assert (listed["state"], listed["changed"]) == ("open", {"driver": ["570", "580"]})
+    assert (end["alert"]["id"], end["alert"]["state"], trial["alert"]) == (listed["id"], "resolved", None)
+
+
 def test_a_refused_message_is_shown_and_retried_on_that_route_alone(warehouse, webhook, mailbox, caplog):
     caplog.set_level(logging.DEBUG)
     settings = to(hook=f"json://{webhook.address}/s3cr3t-token", mail=mailbox.url)

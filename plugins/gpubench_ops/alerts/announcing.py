@@ -169,7 +169,7 @@ def _announce_alert(session: Session, alert: Alert, settings: AlertSettings) -> 
         severity="info" if news.is_good and view.severity != "low" else view.severity,
         title=f"[gpubench] {news.title}{wording.title(view)}",
         body=f"New: {'; '.join(news.lines)}.\n{body}" if news.lines else body,
-        alert_id=alert.id,
+        alert=view.model_dump(mode="json"),
     )
     alert.told = now.replace(messages=told.messages + 1).model_dump(mode="json")
 

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 from sqlalchemy import or_, select
 from sqlalchemy.orm import Session
@@ -34,7 +35,7 @@ class Undelivered:
 
 
 def enqueue(
-    session: Session, *, key: str, severity: str, title: str, body: str, alert_id: int | None = None
+    session: Session, *, key: str, severity: str, title: str, body: str, alert: dict[str, Any] | None = None
 ) -> bool:
     """False if a message with this key was ever queued. The body's last line says where to read more."""
     if session.get(Message, key):
@@ -47,7 +48,8 @@ def enqueue(
             title=one_line,
             body=body,
             created_at=utc_now(),
-            alert_id=alert_id,
+            alert_id=alert["id"] if alert else None,
+            alert=alert,
             routed=False,
         )
     )
@@ -72,7 +74,9 @@ def deliver(warehouse: Warehouse, settings: AlertSettings) -> list[Undelivered]:
     for delivery, message in waiting:
         key = (delivery.message_key, delivery.route)
         if _claim(warehouse, key):
-            error = send(settings, delivery.route, message.severity, message.title, message.body)
+            error = send(
+                settings, delivery.route, message.severity, message.title, message.body, message.alert
+            )
             log.info("%s to %s: %s", "Not sent" if error else "Sent", delivery.route, message.title)
             with warehouse.writing() as session:
                 row = session.get_one(Delivery, key)
@@ -112,7 +116,14 @@ def _claim(warehouse: Warehouse, key: tuple[str, str]) -> bool:
         return True
 
 
-def send(settings: AlertSettings, route: str, severity: str, title: str, body: str) -> str | None:
+def send(
+    settings: AlertSettings,
+    route: str,
+    severity: str,
+    title: str,
+    body: str,
+    alert: dict[str, Any] | None = None,
+) -> str | None:
     """What went wrong, or None. The text never holds the route's URL, which may be a secret."""
     is_heartbeat, known = severity == HEARTBEAT, settings.routes.get(route)
     if (secret := settings.heartbeat if is_heartbeat else known.url if known else None) is None:
@@ -120,6 +131,6 @@ def send(settings: AlertSettings, route: str, severity: str, title: str, body: s
     url = url_of(secret, is_heartbeat=is_heartbeat)
     try:
         fault = fault_in(url, is_heartbeat=is_heartbeat)
-        return fault or (ping(url) if is_heartbeat else notify(url, severity, title, body))
+        return fault or (ping(url) if is_heartbeat else notify(url, severity, title, body, alert))
     except Exception as error:  # it must stop no other route, and its text may quote the URL
         return f"sending failed with {type(error).__name__}"

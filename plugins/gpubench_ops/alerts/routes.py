@@ -5,7 +5,7 @@ import os
 import re
 import urllib.parse
 import urllib.request
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pydantic import SecretStr
 
@@ -82,9 +82,10 @@ def _services(url: str) -> list["apprise.NotifyBase"]:
     return list(apprise.Apprise(url))
 
 
-def notify(url: str, severity: str, title: str, body: str) -> str | None:
-    """Returns what went wrong, with no part of the URL in it, or None."""
+def notify(url: str, severity: str, title: str, body: str, alert: dict[str, Any] | None = None) -> str | None:
+    """Returns what went wrong, with no part of the URL in it, or None. A JSON webhook gets the alert too."""
     import apprise
+    from apprise.plugins.custom_json import NotifyJSON
 
     kind, taken = apprise.NotifyType(_APPRISE_TYPES.get(severity, "info")), []
     with apprise.LogCapture(level=logging.WARNING, fmt="%(message)s") as warnings:  # type: ignore[no-untyped-call]
@@ -93,6 +94,8 @@ def notify(url: str, severity: str, title: str, body: str) -> str | None:
             if "overflow=" not in url:
                 heading, text = shortened_for(service, title, body)
                 service.overflow_mode = apprise.OverflowMode.TRUNCATE  # where not even the link fits
+            if isinstance(service, NotifyJSON):
+                service.payload_extras = {"alert": alert} | service.payload_extras
             sender = apprise.Apprise(service)
             taken.append(
                 sender.notify(text, heading, notify_type=kind, body_format=apprise.NotifyFormat.TEXT)

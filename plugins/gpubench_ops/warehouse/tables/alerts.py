@@ -152,6 +152,8 @@ class Message(Base):
     body: Mapped[str]
     created_at: Mapped[datetime]
     alert_id: Mapped[int | None]
+    # As it stood when the body was written: a message may be delivered days later.
+    alert: Mapped[dict[str, Any] | None] = mapped_column(JSON(none_as_null=True))
     routed: Mapped[bool] = mapped_column(index=True)
 
 

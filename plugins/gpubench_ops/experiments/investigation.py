@@ -16,6 +16,7 @@ from gpubench_ops.config import Config
 from gpubench_ops.config.alert_settings import AlertSettings
 from gpubench_ops.experiments.investigator import Investigator
 from gpubench_ops.experiments.loop import Experimenter, OutOfTime
+from gpubench_ops.experiments.operations import Explainer
 from gpubench_ops.llama.build import cache as build_cache
 from gpubench_ops.night.host_session import host_taken
 from gpubench_ops.night.report_head import add_alerts
@@ -70,6 +71,7 @@ def investigate(config: Config, warehouse: Warehouse, place: Place, *, within_wi
         if utc_now() < deadline:
             with host_taken(config, place[0], Purpose.CONFIRMATION, spool_folder()):
                 investigator.run()
+                Explainer(experimenter, warehouse).explain(*place)
     except OutOfTime as reason:
         log.info("Still undecided, and goes on next night: %s", reason)
     load_spool(warehouse)

@@ -11,7 +11,7 @@ from gpubench_ops.home import state_folder
 from gpubench_ops.records import Result
 from gpubench_ops.records.facts import ListedFacts
 from gpubench_ops.records.patterns import matches
-from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.runner.registry import all_suites, metric_of
 from gpubench_ops.warehouse.narrowing import refuse_unmatched
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,10 @@ def with_listed_points(
                 raise InputError(f"{failed.job.label}: its cases cannot be listed: {failed.detail}")
             continue  # its other points fail in the same way
         seen |= {point.test for point in listed}
-        chosen = (point for point in listed if matches(tests or ["*"], point.test))
+        named = [point.test for point in listed if matches(tests or ["*"], point.test)]
+        # The check of `NAME` goes with each of its cases, `NAME(...)`: fast and wrong is no gain.
+        wanted = {*named, *(test.partition("(")[0] for test in named)}
+        chosen = (p for p in listed if p.test in (wanted if metric_of(p).has_limit else named))
         points = list(dict.fromkeys([*experiment.new.points, *chosen]))
         experiment.old, experiment.new = (
             job.replace(points=points) for job in (experiment.old, experiment.new)

@@ -29,6 +29,7 @@ from gpubench_ops.llama.placement import VENDOR_NAMES
 from gpubench_ops.llama.settings import SETTINGS, Settings
 from gpubench_ops.records import Environment, Scalar, Status, content_id
 
+BACKEND_OPS, EXPORT_GRAPH_OPS = TEST_PROGRAMS = "test-backend-ops", "test-export-graph-ops"
 _QUESTION_TIMEOUT_S = 120
 # The checksum covers the libraries too, since a rebuild may change only those. Debian's BusyBox has no cksum.
 # It leaves the arguments for LIST_SCRIPT.
@@ -54,7 +55,7 @@ class Program:
 
 def harmless_flag(program: str) -> str:
     """Returns a flag with which a program starts and loads no model. llama-bench has no --version."""
-    return "--help" if program == "llama-bench" else "--version"
+    return {"llama-bench": "--help", BACKEND_OPS: "--list-ops"}.get(program, "--version")
 
 
 def _spellings(program: str) -> Sequence[str]:
@@ -162,7 +163,8 @@ class LlamaInstall:
 
     def devices(self) -> list[ListedDevice] | None:
         """Returns the GPUs that llama.cpp sees, or None if this build cannot list them."""
-        lister = next((p for p in self.programs.values() if "--list-devices" in self.help(p)), None)
+        programs = (program for name, program in self.programs.items() if name not in TEST_PROGRAMS)
+        lister = next((p for p in programs if "--list-devices" in self.help(p)), None)
         return parse_device_list(self._ask(lister, "--list-devices")) if lister else None
 
     def device(self) -> str | None:
@@ -200,7 +202,10 @@ class LlamaInstall:
 
     def _asked_about_flags(self) -> list[Program]:
         completion = [self.completion] if self.programs.keys() & COMPLETION_PROGRAMS else []
-        return [*completion, *(p for name, p in self.programs.items() if name not in COMPLETION_PROGRAMS)]
+        others = (
+            p for name, p in self.programs.items() if name not in (*COMPLETION_PROGRAMS, *TEST_PROGRAMS)
+        )
+        return [*completion, *others]
 
     def program(self, wanted: str) -> Program:
         """Returns a program, or raises JobFailed. In older builds, llama-cli stands in for llama-completion."""

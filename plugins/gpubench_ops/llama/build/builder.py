@@ -21,11 +21,12 @@ from gpubench_ops.llama.build.failures import classify_build
 from gpubench_ops.llama.build.layout import TreeLayout
 from gpubench_ops.llama.build.source import check_out
 from gpubench_ops.llama.build.toolchain import EXTEND_PATH, Toolchain, find_toolchain, with_our_tools
+from gpubench_ops.llama.install import TEST_PROGRAMS
 from gpubench_ops.records import Backend, Place, content_id
 
 log = logging.getLogger(__name__)
 
-_PROGRAMS = {"llama-bench", "llama-perplexity", "llama-server"}
+_PROGRAMS = {"llama-bench", "llama-perplexity", "llama-server", *TEST_PROGRAMS}
 _SYCL_COMPILERS = {"CMAKE_C_COMPILER": "icx", "CMAKE_CXX_COMPILER": "icpx"}
 _FIXED_OPTIONS = {
     "CMAKE_BUILD_TYPE": "Release",
@@ -126,7 +127,8 @@ class Builder(CachedBuilder[Toolchain]):
         of_the_tree = layout.options(backend, supervisor.launcher.inside(programs))
         targets = layout.targets(self._programs)
         server = {"LLAMA_BUILD_SERVER": "ON" if "llama-server" in targets else "OFF"}
-        chosen = _FIXED_OPTIONS | server | ccache | of_the_tree | self._options
+        tests = {"LLAMA_BUILD_TESTS": "ON"} if targets.keys() & TEST_PROGRAMS else {}
+        chosen = _FIXED_OPTIONS | server | tests | ccache | of_the_tree | self._options
         options = [f"-D{name}={value}" for name, value in chosen.items()]
         generator = "Ninja" if "ninja" in toolchain.helpers else "Unix Makefiles"
         arguments: list[str | Path] = ["-S", source, "-B", output, "-G", generator, *options]

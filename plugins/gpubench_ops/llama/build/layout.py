@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from gpubench_ops.llama.backends import cmake_switches
+from gpubench_ops.llama.install import TEST_PROGRAMS
 from gpubench_ops.records import Backend
 
 _OLDEST_NAMES = {"llama-cli": "main", "llama-perplexity": "perplexity", "llama-server": "server"}
@@ -25,6 +26,8 @@ class TreeLayout:
         """Returns the CMake target of each of these programs, and of the one that completes a prompt."""
         has_completion = (self._source / "tools/completion").is_dir()
         names = {*programs} - {"llama-completion"} | {"llama-completion" if has_completion else "llama-cli"}
+        # A commit from before a test program was written still serves the other suites.
+        names -= {name for name in TEST_PROGRAMS if not (self._source / "tests" / f"{name}.cpp").exists()}
         declared = set(map(bytes.decode, re.findall(rb"set\(TARGET (\S+)\)", self._cmake_text)))
         return {
             name: _OLDEST_NAMES[name]

@@ -1,0 +1,1 @@
+"""Single operations of ggml, timed and checked by test-backend-ops."""

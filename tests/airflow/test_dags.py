@@ -103,6 +103,17 @@ def test_each_gpu_has_its_own_tasks_pool_and_queue(machine):
     assert "All Runs" in dag.description and not any(dag.params.validate().values())
 
 
+def test_conv_collects_with_no_gpu_and_replays_on_one(machine):
+    machine.add_environment("rocm", backend="hip")
+
+    def pooled(**conv):
+        machine.write_config(suites={"conv": conv}, host={"gpus": {"gpu0": {}}})
+        return {task.pool for task in nightly_dag().tasks if task.task_id.endswith(".conv")}
+
+    assert pooled() == {"gpubench.box.cpu"}
+    assert pooled(replay={}) == {"gpubench.box.cpu", "gpubench.box.gpu0"}
+
+
 def test_what_a_night_hangs_on_is_retried_and_a_job_is_not(machine):
     once = {task.task_id for task in nightly_dag().tasks if not task.retries}
     assert once == {"box.build", "box.gpu0.gdn", "box.gpu0.backfill"}

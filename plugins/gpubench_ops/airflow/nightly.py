@@ -71,7 +71,8 @@ def _gpus_of(config: Config, host: str, suite: str) -> list[str]:
     if not (chosen and matches(settings.hosts, host)):
         return []
     gpus = [config.hosts[host].gpu_of(environment.name).name for environment in chosen]
-    return list(dict.fromkeys(gpus)) if all_suites()[suite].needs.gpu else [NO_GPU]
+    kinds = all_suites()[suite].all_needs(settings)
+    return list(dict.fromkeys(gpu for needs in kinds for gpu in (gpus if needs.gpu else [NO_GPU])))
 
 
 def _host_tasks(config: Config, host: str, shared: dict[str, Any]) -> QualityCheckOperator:

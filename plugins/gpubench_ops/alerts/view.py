@@ -1,7 +1,9 @@
 """An alert with all that is known about it, for messages, the command line and the dashboard."""
 
 import shlex
+from collections.abc import Sequence
 from datetime import date, datetime
+from functools import cache
 from typing import get_args
 
 from sqlalchemy import func, select
@@ -15,9 +17,10 @@ from gpubench_ops.config.alert_settings import Severity
 from gpubench_ops.records import Job, Record, Scalar, Status, Task
 from gpubench_ops.records.bisection import Bisection
 from gpubench_ops.records.commits import is_commit
+from gpubench_ops.records.kernels import KernelFacts
 from gpubench_ops.records.measurement import point_label
 from gpubench_ops.reports.answer import kernel_line
-from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.runner.registry import all_metrics, all_suites
 from gpubench_ops.warehouse.catalogue import read_fingerprints
 from gpubench_ops.warehouse.history import read_histories
 from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember, Watch
@@ -56,6 +59,7 @@ class SeriesView(Record):
     evidence: str
     good_result_id: str | None = None
     bad_result_id: str | None = None
+    ran: tuple[str, ...] = ()  # for a single operation: its kernels before and now, and its command
 
     @property
     def environment_label(self) -> str:
@@ -145,6 +149,21 @@ def _series_view(session: Session, member: AlertMember) -> SeriesView:
     return SeriesView(**fields, accepted=member.acceptance_id is not None)
 
 
+def _with_kernels(session: Session, series: Sequence[SeriesView]) -> list[SeriesView]:
+    @cache
+    def facts(result_id: str | None) -> KernelFacts:
+        row = session.get(ResultRow, result_id) if result_id else None
+        return KernelFacts.model_validate(row.document.get("facts", {}) if row else {})
+
+    checked = {name for name, metric in all_metrics().items() if metric.checked}
+    return [
+        one.replace(ran=facts(one.bad_result_id).since(facts(one.good_result_id), one.test or ""))
+        if one.metric in checked
+        else one
+        for one in series
+    ]
+
+
 def _resolution(alert: Alert) -> str | None:
     """It is fixed if that was shown on every series that its cause was proven on."""
     ended = [member for member in alert.members if member.resolved_date]
@@ -209,7 +228,7 @@ def view_alert(session: Session, alert: Alert, *, brief: bool = False) -> AlertV
         severity=severity_of(alert),
         provisional=bool(members) and all(member.provisional for member in standing(alert) or members),
         changed=changed,
-        series=tuple(_series_view(session, member) for member in members),
+        series=tuple(_with_kernels(session, [_series_view(session, member) for member in members])),
         bisection=bisection,
         held=tuple(name for name in held[0] if all(name != member.environment for member in members)),
         held_settings=held[1],

@@ -162,7 +162,9 @@ def body(alert: AlertView, link: str | None) -> str:
         label = "Sets it apart" if alert.kind == LAGGING else "Changed"
         lines.append(f"{label}: {'; '.join(differences(alert)) or 'nothing that gpubench records'}")
     lines += [f"Evidence: {series.evidence}" for series in alert.series[:1]]
-    lines += ["", *(f"- {series_line(series)}" for series in alert.series[:_SERIES_SHOWN])]
+    lines.append("")
+    for series in alert.series[:_SERIES_SHOWN]:
+        lines += [f"- {series_line(series)}", *(f"  {line}" for line in series.ran)]
     if len(alert.series) > _SERIES_SHOWN:
         lines.append(f"- and {len(alert.series) - _SERIES_SHOWN} more")
     extras = {

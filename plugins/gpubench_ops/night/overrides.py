@@ -7,9 +7,7 @@ from gpubench_ops.config.presets import Preset
 from gpubench_ops.errors import InputError
 from gpubench_ops.llama.gguf.model_files import names_of
 from gpubench_ops.records import Job
-from gpubench_ops.runner.registry import all_suites
-
-_RUN_ONCE = {"conv", "output"}  # a second process would give the same
+from gpubench_ops.runner.registry import all_suites, needs_of
 
 
 @dataclass(frozen=True)
@@ -33,5 +31,10 @@ class Overrides:
                 raise InputError(f"--preset: {name} applies to none of the chosen jobs of {these}")
         if self.sizes and "gdn" not in suites:
             raise InputError(f"--{self.sizes[0]} is for the suite gdn, and not for {these}")
-        if self.repeats is not None and suites <= _RUN_ONCE:
+        if self.repeats is not None and all(map(_runs_once, jobs)):
             raise InputError(f"--repeats is not used by {these}")
+
+
+def _runs_once(job: Job) -> bool:
+    """A second process would give the same output, or collect the same shapes."""
+    return job.suite == "output" or not needs_of(job).gpu

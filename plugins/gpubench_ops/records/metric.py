@@ -26,6 +26,7 @@ class Metric(Record):
     repeats_exactly: bool = False  # the same build on the same machine gives the same value
     non_finite_fails: bool = False  # NaN or infinity is the program's failure, not a faulty reading
     has_limit: bool = False  # its suite fails a value beyond a limit, and the values within it are all alike
+    checked: bool = False  # a time that is given only if the result was right
     family: int = 1  # how many series are judged together with this one; see `Suite.in_family`
 
     @property

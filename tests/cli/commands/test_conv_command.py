@@ -9,6 +9,8 @@ import pytest
 
 from gpubench_ops.cli.main import main
 from gpubench_ops.suites.conv.dataset import DATASET_FILES, read_dataset
+from gpubench_ops.suites.conv.miopen import COMMANDS_FILE, render_commands
+from gpubench_ops.suites.conv.versions import current_versions, read_uses
 from tests.suites.conv.ck_loader import load
 
 MANUAL = Path(__file__).parents[3] / "docs" / "conv-datasets.md"
@@ -111,3 +113,13 @@ def test_bad_usage(conv, arguments, out, message):
     code, document = conv(arguments, out)
     assert code == 2 and message in document["error"]
     assert not Path("out").exists()
+
+
+def test_layouts_are_kept_from_log_to_command(conv, warehouse):
+    layouts = "--in_layout NHWC --fil_layout NHWC --out_layout NHWC"
+    write_log("a.log", "conv -n 1 -F 1", f"conv -n 1 -F 1 {layouts}")
+    assert conv("--from-log a.log")[1]["rows_2d"] == 1
+    published = Path("out", COMMANDS_FILE).read_bytes()
+    assert [layouts in line for line in published.decode().splitlines()] == [False, True]
+    with warehouse.reading() as session:
+        assert render_commands(read_uses(session, current_versions(session)[0])) == published

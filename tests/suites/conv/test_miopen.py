@@ -174,7 +174,7 @@ def test_export_then_import(data, ndim, precision, transposed):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_from_windows(tmp_path, encoding):
     (tmp_path / "unet.log").write_bytes(f"{COMMAND}\r\n".encode(encoding))
-    assert read_logs([tmp_path / "unet.log"]).uses == ((SHAPE, "unet", "fp32", "fwd"),)
+    assert read_logs([tmp_path / "unet.log"]).uses == ((SHAPE, "unet", "fp32", "fwd", ""),)
 
 
 @pytest.mark.parametrize(
@@ -234,3 +234,21 @@ def test_real_commands_survive_export(shared_data):
     assert read(*export_commands(collection.uses)).uses == {
         u._replace(model="model") for u in collection.uses
     }
+
+
+@pytest.mark.parametrize(
+    ("flags", "layout"),
+    [
+        ("--out_layout NCHW", ""),
+        ("-I NHWC -f nhwc --out_layout=NHWC", "NHWC"),
+        ("--in_layout NHWC", "NHWC/NCHW/NCHW"),
+        ("--in_layout NHWC -m trans", "NCHW/NCHW/NHWC"),
+        ("--spatial_dim 3 -I NDHWC -f NDHWC -O NDHWC", "NDHWC"),
+    ],
+)
+def test_layouts_are_kept(flags, layout):
+    assert only(f"-F 1 {flags}").layout == layout
+
+
+def test_a_word_that_is_no_layout_is_reported():
+    assert read("conv -I $(id)").left_out == ["log:1: --in_layout is '$(id)', not a layout such as NHWC"]

@@ -40,6 +40,10 @@ class ReadsValues(nn.Module):
     def forward(self, x):
         return x if x.sum().item() else -x
 
+def channels_last():
+    layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 1)
+    return nn.Sequential(*layers).to(memory_format=torch.channels_last)
+
 def computed_width():
     return nn.Conv2d(3, int(torch.tensor(6).item()), 1)
 """
@@ -57,6 +61,7 @@ def traced(tmp_path_factory):
         "mine:Functional",
         "mine.ReadsValues",
         "mine:computed_width",
+        "mine:channels_last",
         "torch.nn:ReLU",
         "absent:Net",
         "resnet19",
@@ -142,3 +147,8 @@ def test_each_failure_stays_with_its_configuration(traced):
 def test_precisions_and_versions(traced):
     assert {use.precision for use in traced.uses if use.model == "convnext_tiny"} == {"bf16"}
     assert (traced.torch, traced.torchvision) == (torch.__version__, torchvision.__version__)
+
+
+def test_layouts_are_the_models_own(traced):
+    assert [use.layout for use in traced.uses if use.model == "mine:channels_last"] == ["NHWC"] * 2
+    assert {use.layout for use in traced.uses if use.model in ("resnet50", "mobilenet_v3_small")} == {""}

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gpubench_ops.suites.conv.records import INT32_MAX, ConvDirection, ConvShape, ConvUse, Sizes
+from gpubench_ops.suites.conv.records import INT32_MAX, ConvDirection, ConvShape, ConvUse, Sizes, layout_name
 
 _MIRRORED: dict[ConvDirection, ConvDirection] = {
     "fwd": "bwd_data",
@@ -30,6 +30,7 @@ class Call(NamedTuple):
     transposed: bool = False
     output_padding: Sizes = ()
     output: Sizes | None = None
+    layouts: tuple[str, ...] = ()  # of input, filter and output
 
     def use(self, model: str, precision: str, direction: ConvDirection) -> ConvUse:
         """Returns this call as the use of a forward shape.
@@ -52,7 +53,10 @@ class Call(NamedTuple):
         )  # fmt: skip
         if max(*shape[:4], *(size for axes in shape[4:] for size in axes)) > INT32_MAX:
             raise UnusableError("a size does not fit in 32 bits")
-        return ConvUse(shape, model, precision, _MIRRORED[direction] if self.transposed else direction)
+        layout = layout_name(self.layouts[::-1] if self.transposed else self.layouts, shape.ndim)
+        return ConvUse(
+            shape, model, precision, _MIRRORED[direction] if self.transposed else direction, layout
+        )
 
     def _check(self) -> None:
         if not 1 <= len(self.kernel) <= 3:

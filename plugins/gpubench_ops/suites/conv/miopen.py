@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from gpubench_ops.suites.conv.geometry import Call, UnusableError
-from gpubench_ops.suites.conv.records import ConvDirection, ConvUse, Sizes
+from gpubench_ops.suites.conv.records import CHANNELS_FIRST, ConvDirection, ConvUse, Sizes, layouts_in
 
 COMMANDS_FILE = "miopen_driver_commands.txt"
 PRECISIONS = {
@@ -30,15 +30,16 @@ _FLAGS = {
     "pad_d": ("$", "0"), "pad_h": ("p", "0"), "pad_w": ("q", "0"),
     "trans_output_pad_d": ("%", "0"), "trans_output_pad_h": ("Y", "0"), "trans_output_pad_w": ("X", "0"),
 }  # fmt: skip
+_LAYOUT_FLAGS = {"in_layout": "I", "fil_layout": "f", "out_layout": "O"}
 # These leave the shape alone. They are listed so that a mistyped flag cannot pass as a default.
 _OTHER_FLAGS = {
-    "in_layout": "I", "fil_layout": "f", "out_layout": "O", "pad_val": "r", "iter": "i", "verify": "V",
+    "pad_val": "r", "iter": "i", "verify": "V",
     "verification_cache": "C", "time": "t", "wall": "w", "search": "s", "printconv": "P", "dump_output": "o",
     "in_data": "d", "weights": "e", "bias": "b", "in_bias": "a", "dout_data": "D", "solution": "S",
     "tensor_vect": "Z", "vector_length": "L", "gpualloc": "G", "math_type": "M",
     "in_cast_type": "U", "out_cast_type": "T", "wei_cast_type": "R",
 }  # fmt: skip
-_SHORT = {**{name: short for name, (short, _) in _FLAGS.items()}, **_OTHER_FLAGS}
+_SHORT = {**{name: short for name, (short, _) in _FLAGS.items()}, **_LAYOUT_FLAGS, **_OTHER_FLAGS}
 _NAMES = {spelling: name for name, short in _SHORT.items() for spelling in (f"--{name}", f"-{short}")}
 _LOGGED_ORDER = (
     "batchsize", "in_channels", "in_d", "in_h", "in_w", "out_channels", "fil_d", "fil_h", "fil_w",
@@ -47,6 +48,7 @@ _LOGGED_ORDER = (
 )  # fmt: skip
 _ONLY_3D = {name for name in _LOGGED_ORDER if name.endswith("_d")} | {"spatial_dim"}
 _INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
+_LAYOUT = re.compile(r"[NCDHW]{4,5}(?:c[0-9]{0,2})?")
 
 
 def parse_command(words: Sequence[str], model: str, *, logged: bool = False) -> list[ConvUse]:
@@ -69,27 +71,32 @@ def parse_command(words: Sequence[str], model: str, *, logged: bool = False) -> 
 
 
 def export_commands(uses: Iterable[ConvUse]) -> list[str]:
-    """One command per distinct shape, precision and direction. The lines are safe to paste in a shell."""
-    commands = []
-    for shape, precision, direction in sorted({(use.shape, use.precision, use.direction) for use in uses}):
-        flags: dict[str, object] = {
-            "batchsize": shape.batch,
-            "in_channels": shape.in_channels,
-            "out_channels": shape.out_channels,
-            "spatial_dim": shape.ndim,
-            "mode": "conv",
-            "group_count": shape.groups,
-        }
-        per_axis = {"in": shape.input, "fil": shape.kernel, "pad": shape.padding}
-        for stem, sizes in {**per_axis, "conv_stride": shape.stride, "dilation": shape.dilation}.items():
-            flags.update(zip(_axis_names(stem, shape.ndim), sizes, strict=True))
-        words = [
-            f"--{name} {flags[name]}" if name in _ONLY_3D else f"-{_SHORT[name]} {flags[name]}"
-            for name in _logged_order(shape.ndim)
-        ]
-        verb = _VERBS[precision]
-        commands.append(f"MIOpenDriver {verb} {' '.join(words)} -F {_DIRECTION_BITS[direction]} -t 1")
-    return commands
+    """One command per distinct shape, precision, direction and layout."""
+    return list(map(command_for, sorted({use._replace(model="") for use in uses})))
+
+
+def command_for(use: ConvUse) -> str:
+    """The line is safe to paste in a shell."""
+    shape = use.shape
+    flags: dict[str, object] = {
+        "batchsize": shape.batch,
+        "in_channels": shape.in_channels,
+        "out_channels": shape.out_channels,
+        "spatial_dim": shape.ndim,
+        "mode": "conv",
+        "group_count": shape.groups,
+    }
+    per_axis = {"in": shape.input, "fil": shape.kernel, "pad": shape.padding}
+    for stem, sizes in {**per_axis, "conv_stride": shape.stride, "dilation": shape.dilation}.items():
+        flags.update(zip(_axis_names(stem, shape.ndim), sizes, strict=True))
+    *sizes_given, mode, groups = (
+        f"--{name} {flags[name]}" if name in _ONLY_3D else f"-{_SHORT[name]} {flags[name]}"
+        for name in _logged_order(shape.ndim)
+    )
+    layouts = zip(_LAYOUT_FLAGS, layouts_in(use.layout, shape.ndim), strict=True)
+    unusual = [f"--{name} {layout}" for name, layout in layouts if layout != CHANNELS_FIRST[shape.ndim]]
+    words = " ".join([_VERBS[use.precision], *sizes_given, *unusual, mode, groups])
+    return f"MIOpenDriver {words} -F {_DIRECTION_BITS[use.direction]} -t 1"
 
 
 def render_commands(uses: Iterable[ConvUse]) -> bytes:
@@ -116,7 +123,7 @@ def _logged_order(ndim: int) -> list[str]:
 
 def _is_cut_off(given: dict[str, str]) -> bool:
     """Tells whether a logged line ends early. The logger prints every size, so defaults must not fill one in."""
-    names = [name for name in given if not name.endswith("_layout")]
+    names = [name for name in given if name not in _LAYOUT_FLAGS]
     return names == _logged_order(3 if "in_d" in given else 2)[: len(names)]
 
 
@@ -128,6 +135,14 @@ def _integer(flags: dict[str, str], name: str) -> int:
     if not _INTEGER.fullmatch(flags[name]):
         raise UnusableError(f"--{name} is {flags[name][:40]!r}, not a whole number")
     return int(flags[name])
+
+
+def _layout(flags: dict[str, str], name: str, ndim: int) -> str:
+    given = flags.get(name, CHANNELS_FIRST[ndim])
+    layout = given if given[:1].isupper() else given.upper()
+    if not _LAYOUT.fullmatch(layout):
+        raise UnusableError(f"--{name} is {given[:40]!r}, not a layout such as NHWC")
+    return layout
 
 
 def _call(flags: dict[str, str]) -> Call:
@@ -153,6 +168,7 @@ def _call(flags: dict[str, str]) -> Call:
         padding=sizes("pad"),
         transposed=flags["mode"] == "trans",
         output_padding=sizes("trans_output_pad"),
+        layouts=tuple(_layout(flags, name, ndim) for name in _LAYOUT_FLAGS),
     )
     return call._replace(padding=_padding(call, flags["pad_mode"]))
 

@@ -1,11 +1,15 @@
 """Convolution shapes, the configurations that they come from, and versions of a dataset."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from gpubench_ops.records.base import Record
+from gpubench_ops.records import Metric, Record
 
+SHAPES = Metric(name="shapes", unit="shapes", better="higher", watched=False, repeats_exactly=True)
 INT32_MAX = 2**31 - 1
+CHANNELS_FIRST = {2: "NCHW", 3: "NCDHW"}
+CHANNELS_LAST = {2: "NHWC", 3: "NDHWC"}
 
 Sizes = tuple[int, ...]  # (H, W) or (D, H, W)
 ConvDirection = Literal["fwd", "bwd_data", "bwd_weights"]
@@ -33,11 +37,24 @@ class ConvShape(NamedTuple):
         return len(self.kernel)
 
 
+def layout_name(layouts: Sequence[str], ndim: int) -> str:
+    """Names the layouts of input, filter and output: `NHWC`, `NHWC/NCHW/NHWC`, or nothing if all are the default."""
+    if len(set(layouts)) > 1:
+        return "/".join(layouts)
+    return next((name for name in layouts if name != CHANNELS_FIRST[ndim]), "")
+
+
+def layouts_in(name: str, ndim: int) -> list[str]:
+    """Returns the layouts of input, filter and output."""
+    return name.split("/") if "/" in name else [name or CHANNELS_FIRST[ndim]] * 3
+
+
 class ConvUse(NamedTuple):
     shape: ConvShape
     model: str
     precision: str
     direction: ConvDirection
+    layout: str = ""  # see `layout_name`
 
 
 class ConvConfig(Record):

@@ -1,4 +1,4 @@
-"""Collects the convolution shapes that models use. `storing.py` then gates and publishes them."""
+"""Collects the convolution shapes that models use, and replays some. `storing.py` gates and publishes them."""
 
 import sys
 from collections.abc import Sequence
@@ -8,22 +8,26 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from gpubench_ops.errors import BadEnvironment
-from gpubench_ops.home import write_atomically
+from gpubench_ops.home import home, write_atomically
 from gpubench_ops.host import gpus
 from gpubench_ops.host.gpus.device import GpuDevice
-from gpubench_ops.records import Environment, Job, Metric, Model, Status
+from gpubench_ops.records import Environment, Job, Model, Status
 from gpubench_ops.records.facts import Facts
 from gpubench_ops.runner.bench import Bench
+from gpubench_ops.runner.forked import runs_torch
 from gpubench_ops.runner.suite import Case, Needs, Suite, SuiteSettings
+from gpubench_ops.suites.conv import replay
 from gpubench_ops.suites.conv.configs import read_configs
+from gpubench_ops.suites.conv.miopen import COMMANDS_FILE
 from gpubench_ops.suites.conv.modes import Mode, mode_configs
 from gpubench_ops.suites.conv.processes import run_models
-from gpubench_ops.suites.conv.records import ConvCollection, ConvConfig
+from gpubench_ops.suites.conv.records import SHAPES, ConvCollection, ConvConfig
+from gpubench_ops.suites.conv.selection import ReplaySettings
 
-SHAPES = Metric(name="shapes", unit="shapes", better="higher", watched=False, repeats_exactly=True)
 COLLECTED, PUBLISHED = SHAPES.at("collected"), SHAPES.at("published")
 MAX_JOBS = 64
 _COLLECTION_FILE = "conv.json"
+_COLLECTING, _REPLAYING = Needs(torch=True, gpu=False), Needs(torch=True)
 
 
 class ConvSettings(SuiteSettings):
@@ -34,6 +38,7 @@ class ConvSettings(SuiteSettings):
     miopen: bool = False
     gpus: tuple[str, ...] = ()  # all of AMD's, unless given
     jobs: int | None = Field(None, ge=1, le=MAX_JOBS)  # one per GPU, unless given
+    replay: ReplaySettings | None = None
 
     @model_validator(mode="after")
     def _gpus_need_miopen(self) -> Self:
@@ -50,6 +55,19 @@ class ConvSettings(SuiteSettings):
     def chosen_mode(self) -> Mode | None:
         return self.mode or (None if self.model_configs else "full")
 
+    @property
+    def collects(self) -> bool:
+        """Replaying logs needs no dataset, so one is made only if a key asks for it."""
+        asked = self.mode or self.model_configs or self.out or self.miopen
+        return bool(asked or not (self.replay and self.replay.from_log))
+
+    def lists_to_replay(self) -> Sequence[Path]:
+        """The same for every environment, so that any two can be compared. Empty until a dataset is published."""
+        if self.replay and self.replay.from_log:
+            return self.replay.from_log
+        folders = [self.out] if self.out else sorted(home().glob(f"datasets/*/*/{self.dataset}"))
+        return [path for folder in folders if (path := folder / COMMANDS_FILE).exists()]
+
     def configs(self) -> list[ConvConfig]:
         return read_configs(self.model_configs, mode_configs(self.chosen_mode) if self.chosen_mode else ())
 
@@ -60,20 +78,34 @@ class ConvFacts(Facts):
 
 class Conv(Suite[ConvSettings]):
     settings_type = ConvSettings
-    needs = Needs(torch=True, gpu=False)
-    metrics = (SHAPES,)
+    needs = _REPLAYING
+    metrics = (SHAPES, replay.CONV_US)
+    independent_points = True
 
     def plan(self, settings: ConvSettings, environment: Environment, models: Sequence[Model]) -> list[Case]:
         # A llama.cpp container seldom has torch, and a variant would only repeat its environment's shapes.
-        may_have_torch = environment.python or environment.place.kind == "host"
+        is_listed = environment.label in settings.environments
+        may_have_torch = runs_torch(environment, settings) or environment.place.kind == "host"
         suits = (
             may_have_torch
             and not environment.variant
             and (environment.backend == "hip" or not settings.miopen)
         )
-        if suits or environment.label in settings.environments:
-            return [Case(Model(name=settings.dataset), [COLLECTED])]
-        return []
+        cases = []
+        if settings.collects and (suits or is_listed):
+            cases.append(Case(Model(name=settings.dataset), [COLLECTED]))
+        if settings.replay and (may_have_torch or is_listed):
+            cases.append(Case(replay.MODEL, replay.plan(settings.replay, settings.lists_to_replay())))
+        return cases
+
+    def needs_for(self, settings: ConvSettings, model: Model) -> Needs:
+        return _REPLAYING if model == replay.MODEL else _COLLECTING
+
+    def all_needs(self, settings: ConvSettings) -> Sequence[Needs]:
+        return [_COLLECTING] * settings.collects + [_REPLAYING] * bool(settings.replay)
+
+    def in_family(self, test: str, metric: str) -> bool:
+        return metric == replay.CONV_US.name
 
     def python(self, environment: Environment) -> str:
         """Returns gpubench's own Python on the host, so that tracing needs no set-up."""
@@ -84,6 +116,12 @@ class Conv(Suite[ConvSettings]):
         return [gpu.identity.address for gpu in _chosen_gpus(settings)]
 
     def measure(self, job: Job, settings: ConvSettings, bench: Bench) -> None:
+        if settings.replay and job.model == replay.MODEL:
+            replay.measure(bench, self.python(job.environment), settings.replay, settings.lists_to_replay())
+        else:
+            self._collect(job, settings, bench)
+
+    def _collect(self, job: Job, settings: ConvSettings, bench: Bench) -> None:
         devices = _chosen_gpus(settings)
         jobs = settings.jobs or len(devices) or 1
         collection = run_models(bench, self.python(job.environment), settings.configs(), devices, jobs)

@@ -56,6 +56,7 @@ class ConvUseRow(Base):
     model: Mapped[str] = mapped_column(primary_key=True)
     precision: Mapped[str] = mapped_column(primary_key=True)
     direction: Mapped[str] = mapped_column(primary_key=True)
+    layout: Mapped[str] = mapped_column(primary_key=True, server_default="")  # empty for NCHW and NCDHW
 
 
 class ConvChangeRow(Base):

@@ -55,8 +55,9 @@ def _store_contents(
                 "model": model,
                 "precision": precision,
                 "direction": way,
+                "layout": layout,
             }
-            for shape, model, precision, way in collection.uses
+            for shape, model, precision, way, layout in collection.uses
         ]
     changes = [
         {"version_id": row.id, "shape_id": ids[shape], "change": change}
@@ -121,7 +122,7 @@ def changes_between(session: Session, old: ConvVersionRow, new: ConvVersionRow) 
 def read_uses(session: Session, version: ConvVersionRow) -> list[ConvUse]:
     query = select(ConvUseRow, ConvShapeRow).join(ConvShapeRow).where(ConvUseRow.uses_id == version.uses_id)
     return sorted(
-        ConvUse(_shape(shape), use.model, use.precision, use.direction)  # type: ignore[arg-type]
+        ConvUse(_shape(shape), use.model, use.precision, use.direction, use.layout)  # type: ignore[arg-type]
         for use, shape in session.execute(query)
     )
 

@@ -20,11 +20,13 @@ from typing import Any
 
 import torch
 import torchvision
+from torch._prims_common import suggest_memory_format
 from torch.utils._python_dispatch import TorchDispatchMode
 
 MARK = "gpubench-conv: "
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
+LAYOUTS = {torch.channels_last: "NHWC", torch.channels_last_3d: "NDHWC"}
 CONVOLUTIONS = {"convolution", "_convolution"}  # every nn.Conv* and F.conv* call ends in one of these
 
 
@@ -49,6 +51,10 @@ class Recorder(TorchDispatchMode):
 def describe(args: Any, result: torch.Tensor) -> dict[str, Any]:
     source, weight, _bias, stride, padding, dilation, transposed, output_padding, groups = args[:9]
     ndim = weight.dim() - 2
+    # PyTorch gives all three tensors this layout if either operand has it.
+    channels_last = [
+        LAYOUTS[form] for form in map(suggest_memory_format, (source, weight)) if form in LAYOUTS
+    ]
 
     def per_axis(values: list[int]) -> list[int]:
         return list(values) * ndim if len(values) == 1 else list(values)
@@ -67,6 +73,7 @@ def describe(args: Any, result: torch.Tensor) -> dict[str, Any]:
         "padding": per_axis(padding),
         "transposed": transposed,
         "output_padding": per_axis(output_padding),
+        "layouts": channels_last[:1] * 3,
     }
 
 

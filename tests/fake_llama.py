@@ -35,6 +35,8 @@ DEFAULTS = {
     "wrong": "",  # all or decode: other logits there; nan; or beside: the server's garbage among other requests
     "rounding": "0",  # harmless noise on the logits, as of another kernel
     "cache": "kept",  # or "lost": the server processes a second turn from its start
+    "chat": "",  # what is wrong with the server's chat: see fake_server.py
+    "leak_kib": "0",  # of the server's memory, with each request
     "calls": "",  # a file that gets a JSON line for each measuring call
 }
 CRASHES = {

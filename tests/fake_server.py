@@ -1,5 +1,5 @@
 """The llama-server of tests/fake_llama.py. Its faults, for `fault_when="request"`, are those of CRASHES, and
-hang, refuse and short.
+hang, refuse and short. Those of its `chat` are an HTTP status, or a word that the code below names.
 """
 
 import json
@@ -28,7 +28,10 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.path == "/tokenize":
             return self.answer({"tokens": list(body["content"].encode()[:2000])})
+        if "messages" in body:
+            return self.chat(body, self.server.fake.settings["chat"])
         fake, prompt = self.server.fake, body["prompt"]
+        self.server.leaked.append(b"x" * 1024 * int(fake.settings["leak_kib"]))
         fault = fake.fault(f"request {body['n_predict']}")
         if fault == "refuse":
             return self.answer({"error": "no slot is free"}, 500)
@@ -47,16 +50,37 @@ class Handler(BaseHTTPRequestHandler):
             "predicted_ms": 1000 * (count - 1) / speeds[1],
         }
         if fake.option("--parallel") == "1":  # it takes turns
-            return self.answer(last)
+            return self.answer({**last, "tokens": [7] * count})
         if body.get("stream"):
             return self.stream(len(prompt) - reused, count, last, fault)
         self.server.running += 1
-        time.sleep(0.05 * (count > 1))
+        time.sleep(0.05 * (count > 2))
         is_garbage = fake.settings["wrong"] == "beside" and self.server.running > 1
-        time.sleep(0.05 * (count > 1))
+        time.sleep(0.05 * (count > 2))
         self.server.running -= 1
         ranks = [{"top_logprobs": [{"id": 7}]}]
         return self.answer({**last, "tokens": [7 + is_garbage] * count, "completion_probabilities": ranks})
+
+    def chat(self, body, fault):
+        if fault.isdigit():
+            return self.answer({"error": "no chat"}, int(fault))
+        if self.path == "/apply-template":
+            turns = [f"<{one['role']}>{one['content']}" for one in body["messages"][fault == "forgets" :]]
+            return self.answer({"prompt": "".join(turns) + "<assistant>" * (fault != "not_opened")})
+        if fault == "unparsed":
+            return self.answer({"error": "Failed to parse input at pos 18"}, 500)
+        is_mute = fault == "no_text" or (fault == "weak" and "grammar" not in body)
+        message, reason = {"role": "assistant", "content": "" if is_mute else "Blue."}, "stop"
+        if "tools" in body and fault != "no_call":
+            arguments = '{"colour": "red"}'[: 9 if fault == "cut_call" else None]
+            message["tool_calls"] = [{"function": {"name": "paint", "arguments": arguments}}]
+            reason = "length" if fault == "weak" else "tool_calls"
+        if not body.get("stream"):
+            choices = [{"message": message, "finish_reason": reason}]
+            return self.answer({"choices": choices, "usage": {"prompt_tokens": 9}})
+        self.begin()
+        event = json.dumps({"choices": [{"delta": message, "finish_reason": reason}]})
+        return self.wfile.write(f"data: {event}\n\n".encode() + b"data: [DONE]\n\n" * (fault != "no_end"))
 
     def stream(self, processed, count, last, fault):
         fake = self.server.fake
@@ -76,7 +100,8 @@ class Handler(BaseHTTPRequestHandler):
 def serve(fake):
     # `elsewhere`: as behind a wrapper script that chooses its own port.
     port = 0 if fake.settings["fault"] == "elsewhere" else int(fake.option("--port"))
+    ThreadingHTTPServer.request_queue_size = 64
     server = ThreadingHTTPServer((fake.option("--host"), port), Handler)
     print(f"listening on http://127.0.0.1:{server.server_port}", file=sys.stderr, flush=True)
-    server.fake, server.cached, server.running = fake, [], 0
+    server.fake, server.cached, server.running, server.leaked = fake, [], 0, []
     server.serve_forever()

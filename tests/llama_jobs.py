@@ -10,6 +10,7 @@ SMALL_GDN = {
     "prompts": (8, 16),
     "other_prompts": (8,),
     "generations": (4,),
+    "depths": (0,),
     "sweep_prompt": 16,
     "sweep_ubatches": (8, 512),
     "kernel_prompt": 8,

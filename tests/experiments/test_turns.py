@@ -66,10 +66,11 @@ def test_sides_that_do_not_fit_together_are_never_started_together(answer, monke
     assert "llama-server" not in (tmp_path / "old.calls").read_text()
 
 
-def test_a_test_at_a_depth_has_no_equivalent(compare, tmp_path):  # noqa: F811
+def test_generation_at_a_depth_takes_turns_and_a_prompt_there_does_not(compare, tmp_path):  # noqa: F811
     sides = [programs(tmp_path / name, sleep_s=0.1) for name in ("old", "new")]
-    rows = compare(*sides, *WORDS[:6], "--depths", "64", "--test", "tg4*", "--json")["series"]
-    assert [row["method"] for row in rows] == ["processes"]
+    words = (*WORDS[:6], "--depths", "64", "--flag", "threads=1", "--test", "*@ d64", "--json")
+    rows = compare(*sides, *words)["series"]
+    assert {row["test"][:2]: row["method"] for row in rows} == {"pp": "processes", "tg": "turns"}
 
 
 def test_an_interruption_ends_both_servers_and_keeps_both_results(compare, tmp_path, monkeypatch):  # noqa: F811

@@ -13,6 +13,7 @@ from tests.fake_machine import HOST, at_one
 
 # Its latencies are those of sleeping threads on a busy machine, so they are kept from alerting.
 SERVER = {"prompt": 8, "generation": 4, "requests": 1, "concurrency": [1], "first_turns": [192], "repeats": 1}
+SERVER |= {"soak_requests": None}
 UNWATCHED = dict.fromkeys(("ttft_ms", "tpot_ms", "tokens_per_s", "peak_ram_mib"), 900)
 
 
@@ -48,6 +49,23 @@ def test_a_server_that_loses_its_cache_is_told_with_its_commit(machine):
     commits, (alert,), _ = night_after(machine, 3, {}, {"cache": "lost"}, {"cache": "lost"})
     assert {series.metric for series in alert.series} == {"cache_reuse_pct"}
     assert commits[1][:7] in title(alert)
+
+
+@pytest.mark.parametrize(
+    ("before", "fault", "tests"),
+    [
+        ({"chat": "weak"}, {"chat": "500"}, {"chat", "chat-template"}),
+        ({"chat": "404"}, {"chat": "404", "leak_kib": 200}, {"soak"}),
+    ],
+)
+def test_what_was_never_there_is_not_missed_and_what_breaks_is_told(machine, before, fault, tests):
+    machine.add_environment("radv", builds=True)
+    server = SERVER | {"soak_requests": 100 if "soak" in tests else None}
+    machine.write_config(suites={"server": server}, alerts={"min_change_pct": UNWATCHED})
+    assert night_after(machine, 4, before)[1] == ()
+    commits, alerts, _ = night_after(machine, 3, before, fault, fault)
+    assert {series.test for alert in alerts for series in alert.series} == tests
+    assert all(commits[1][:7] in title(alert) for alert in alerts)
 
 
 def test_a_cache_that_is_lost_with_no_recorded_change_is_told_that_night(machine):

@@ -96,7 +96,7 @@ def with_llama_options(
         if not (prompts or generations):
             raise InputError("--prompts and --generations leave no test")
         sizes |= {"prompts": prompts, "other_prompts": prompts, "generations": generations}
-        sizes |= {"sweep_ubatches": [], "kernel_prompt": None}
+        sizes |= {"sweep_ubatches": [], "kernel_prompt": None, "depths": sizes.get("depths", [0])}
     repeats = {} if arguments.repeats is None else {"repeats": arguments.repeats}
     suites = config.with_suites([*getattr(arguments, "suites", ()), *more_suites]).suites
     try:

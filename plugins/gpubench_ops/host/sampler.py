@@ -37,6 +37,7 @@ class Sampler:
         self._trace: list[TracePoint] = []
         self._throttled: set[str] = set()
         self._recent_vram: float | None = None
+        self.latest_vram_mib: float | None = None
         self._peak_ram_mib = 0.0
         self._vram_samples = 0
         self._followed_to_the_end = False
@@ -124,7 +125,8 @@ class Sampler:
         while not last:
             last = self._done.is_set()  # a reading after the job has gone shows a baseline that was dirty
             due = time.perf_counter() + _VRAM_INTERVAL_S
-            if (now_mib := watch.sample()) is not None:
+            self.latest_vram_mib = now_mib = watch.sample()
+            if now_mib is not None:
                 self._recent_vram = max(self._recent_vram or 0, now_mib)
             for one in self._vram_by_gpu:
                 one.sample()

@@ -28,7 +28,7 @@ from gpubench_ops.records.hidden import HIDDEN
 from gpubench_ops.records.patterns import matches
 from gpubench_ops.runner.concealing import Keys, is_own_command, with_commands
 from gpubench_ops.runner.registry import all_suites, runs_a_build
-from gpubench_ops.runner.suite import Case, SuiteSettings
+from gpubench_ops.runner.suite import Case, Room, SuiteSettings
 from gpubench_ops.runner.user_commands import argv_of
 
 
@@ -123,7 +123,7 @@ class Catalogue:
                 self.problems.append(f"{name} in {environment.label}: {error}")
                 self.unplanned.append((name, self.problems[-1]))
         if suite.needs.programs:
-            cases = [one for case in cases for one in self._under_presets(name, environment, case)]
+            cases = [one for case in cases for one in self._under_presets(name, settings, environment, case)]
         projects = suite.projects(settings)
         cases = [
             case
@@ -169,15 +169,19 @@ class Catalogue:
             return f"{problem}. {copy} has the same contents: to go on with it, run `{command}`"
         return problem
 
-    def _under_presets(self, suite: str, environment: Environment, case: Case) -> list[Case]:
+    def _under_presets(
+        self, suite: str, settings: SuiteSettings, environment: Environment, case: Case
+    ) -> list[Case]:
         """Returns a case under each combination of flags that applies to it. No series is in two of them."""
         presets = (
             p for p in self.config.presets.values() if p.applies_to(suite, environment, names_of(case.model))
         )
         combinations = [flags for preset in presets for flags in preset.combinations()] or [{}]
-        cases, planned = [], set[Point]()
+        cases, planned, host = [], set[Point](), self.config.hosts[self.host]
+        room = Room(self.host, host.gpu_of(environment.name), environment, host.window_hours)
         for flags in sorted(combinations, key=bool):  # the default case keeps all its points
             one = all_suites()[suite].under(case, flags) if flags else case
+            one = all_suites()[suite].sized(settings, one, room)
             points = [point for point in one.points if point not in planned]
             if not planned or any(point.watched for point in points):
                 cases.append(replace(one, points=points))

@@ -22,7 +22,13 @@ from gpubench_ops.runner.registry import all_metrics
 # Columns of several metrics. Most suites' own are left out: a difference or a fitted term may be zero.
 _KINDS = {
     "time_or_memory": [*(m.name for m in SHARED_METRICS if m.better == "lower"), "ttft_ms", "tpot_ms"],
-    "share_pct": ["same_top_pct", "cache_reuse_pct", "draft_accepted_pct", "plausible_pct"],
+    "share_pct": [
+        "same_top_pct",
+        "cache_reuse_pct",
+        "draft_accepted_pct",
+        "plausible_pct",
+        "well_formed_pct",
+    ],
 }
 
 

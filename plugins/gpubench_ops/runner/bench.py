@@ -254,6 +254,10 @@ class Server:
         """Returns the GPU's energy since the server started, if it is sampled."""
         return self._sampler.spent_j() if self._sampler else None
 
+    def vram_mib(self) -> float | None:
+        """Returns the GPU memory that it holds now, if it is sampled."""
+        return self._sampler.latest_vram_mib if self._sampler else None
+
     def ram_mib(self) -> float | None:
         """Returns the host memory that it holds now."""
         return max(

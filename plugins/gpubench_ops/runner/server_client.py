@@ -2,8 +2,9 @@
 
 import http.client
 import json
+import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
@@ -12,18 +13,30 @@ from typing import Any
 from gpubench_ops.host.endpoint import Endpoint
 
 _LONGEST_LINE = 2**24
+_UNPARSED = re.compile("Failed to parse input|output that does not match the expected")
 _GREEDY = {"temperature": 0, "top_k": 1, "seed": 1, "ignore_eos": True}
 
 
 class BadAnswer(Exception):
     """The server refused a request, or answered with less than it was asked for."""
 
+    @property
+    def blames_the_model(self) -> bool:
+        """Whether it could not parse what the model said: half a character, or not its template's format."""
+        return bool(_UNPARSED.search(str(self)))
+
 
 class Unreachable(BadAnswer):
     """The connection could not be made, or ended before the answer did."""
 
 
-class Loading(BadAnswer):
+class Refused(BadAnswer):
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Loading(Refused):
     """It answers, but not yet for its model."""
 
 
@@ -73,8 +86,10 @@ class Client:
                 with connection.getresponse() as response:
                     if response.status != 200:
                         said = response.read(300).decode(errors="replace")
-                        kind = Loading if response.status == 503 else BadAnswer
-                        raise kind(f"it refused {path} with status {response.status}: {said}")
+                        kind = Loading if response.status == 503 else Refused
+                        raise kind(
+                            f"it refused {path} with status {response.status}: {said}", response.status
+                        )
                     yield response
         except (OSError, http.client.HTTPException) as error:
             raise Unreachable(f"the connection for {path} broke: {error!r}") from error
@@ -97,14 +112,8 @@ class Client:
         body = {**_GREEDY, "prompt": prompt, "n_predict": count, "cache_prompt": cached, "stream": True}
         sent, arrivals = time.perf_counter(), []
         with self._response("/completion", body) as response:
-            while line := response.readline(_LONGEST_LINE):
-                now = time.perf_counter()
-                kind, _, content = line.decode(errors="replace").partition(":")
-                if kind not in ("data", "error"):
-                    continue
-                chunk = json.loads(content)
-                if kind == "error" or "error" in chunk:
-                    raise BadAnswer(f"it sent an error in mid-stream: {content.strip()[:300]}")
+            for now, event in _events(response):
+                chunk = json.loads(event)
                 arrivals.append(now - sent)
                 if chunk.get("stop"):
                     timings = _whole(chunk, count)
@@ -132,12 +141,44 @@ class Client:
                 raise BadAnswer("it does not time its work")
             return times
 
+    def extend(self, prompt: Sequence[int], count: int) -> tuple[list[int], float]:
+        """Goes on from what the server has cached. Returns the new tokens, and its time for all but the first."""
+        body = {**_GREEDY, "prompt": prompt, "n_predict": count, "cache_prompt": True, "return_tokens": True}
+        with self._response("/completion", body) as response:
+            answer = json.loads(response.read().decode(errors="replace"))
+            if not (seconds := float(_whole(answer, count)["predicted_ms"]) / 1000) > 0:
+                raise BadAnswer("it does not time its work")
+            return list(map(int, answer["tokens"])), seconds
+
+    def chat(self, request: Mapping[str, object]) -> Any:
+        with self._response("/v1/chat/completions", request) as response:
+            return json.loads(response.read().decode(errors="replace"))
+
+    def chat_events(self, request: Mapping[str, object]) -> list[str]:
+        with self._response("/v1/chat/completions", {**request, "stream": True}) as response:
+            return [event for _, event in _events(response)]
+
+    def apply_template(self, messages: Sequence[Mapping[str, str]]) -> str:
+        with self._response("/apply-template", {"messages": messages}) as response:
+            return str(json.load(response)["prompt"])
+
     def likeliest(self, prompt: Sequence[int], count: int) -> list[int]:
         """Returns the likeliest next tokens, by a batched pass over the whole prompt, if the server names any."""
         body = {**_GREEDY, "prompt": prompt, "n_predict": 1, "cache_prompt": False, "n_probs": count}
         with self._response("/completion", body) as response:
             steps = json.loads(response.read().decode(errors="replace")).get("completion_probabilities", [])
             return [int(one["id"]) for step in steps[:1] for one in step.get("top_logprobs", ())]
+
+
+def _events(response: http.client.HTTPResponse) -> Iterator[tuple[float, str]]:
+    """Yields the data of each server-sent event, with the time at which it came."""
+    while line := response.readline(_LONGEST_LINE):
+        now = time.perf_counter()
+        kind, _, content = map(str.strip, line.decode(errors="replace").partition(":"))
+        if kind == "error" or (kind == "data" and content != "[DONE]" and "error" in json.loads(content)):
+            raise BadAnswer(f"it sent an error in mid-stream: {content[:300]}")
+        if kind == "data":
+            yield now, content
 
 
 def _whole(last_chunk: Any, count: int) -> Any:

@@ -14,13 +14,16 @@ from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.endpoint import endpoint_in
 from gpubench_ops.host.supervisor import Supervisor
 from gpubench_ops.llama.logs.failures import classify
+from gpubench_ops.llama.options import Options
 from gpubench_ops.llama.settings import Settings
-from gpubench_ops.records import Status, new_id
+from gpubench_ops.records import Scalar, Status, new_id
 from gpubench_ops.runner.bench import Bench, Server
 from gpubench_ops.runner.llama_runs import LlamaRuns
 from gpubench_ops.runner.server_client import BadAnswer, Client, Unreachable
 
 T = TypeVar("T")
+
+NO_SAVING = {"cache_ram": 0, "ctx_checkpoints": 0}  # of earlier prompts' state, in host memory
 
 _CHECK_IN_S = 0.5
 _POLL_S = 0.05
@@ -93,6 +96,12 @@ class Session:
             status, reason = logged, f"{reason}: {detail}"
         self.server.set_status(status, reason)
         raise JobFailed(status, reason)
+
+
+def where_listed(bench: Bench, params: Settings) -> dict[str, Scalar]:
+    """Returns those that this build's server has."""
+    options = Options(bench.llama.help(bench.llama.program("llama-server")))
+    return {name: value for name, value in params.items() if options.knows(name)}
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from tests.llama.tiny_source import write_tree
 from tests.llama_jobs import IdleGpu, job_for, run_suite, set_gpus
 
 SMALL = {"prompt": 40, "generation": 6, "requests": 2, "first_turns": (192,), "threads": 1}
+SMALL |= {"soak_requests": None}
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from sqlalchemy import select
 from gpubench_ops.analysis.noise import Noise, night_noise
 from gpubench_ops.analysis.ranking import standings
 from gpubench_ops.llama.logs.bench_row import bench_test_sizes
-from gpubench_ops.records import PEAK_VRAM_MIB, TOKENS_PER_S, Job, Point
+from gpubench_ops.records import PEAK_VRAM_MIB, TOKENS_PER_S, Job, Point, Scalar
 from gpubench_ops.records.change import Observation, observations_of
 from gpubench_ops.records.measurement import params_label
 from gpubench_ops.reports.markdown import code_block, number, table, text
@@ -47,6 +47,11 @@ def usual_ubatch(job: Job) -> int:
     return int(job.flags.get("n_ubatch", GdnSettings.model_validate(job.settings).ubatch))
 
 
+def own_cache(job: Job, point: Point) -> Scalar | None:
+    """Returns the type of a point's cache, if it is not that of the job's other points."""
+    return None if "type_k" in job.flags else point.params.get("type_k")
+
+
 def rankings(results: Sequence[StoredResult], warehouse: Warehouse | None) -> Iterator[str]:
     """Yields a section for each model and environment that ran under several settings."""
     # By test, then by settings. A retry's value replaces the first attempt's failure.
@@ -54,7 +59,8 @@ def rankings(results: Sequence[StoredResult], warehouse: Warehouse | None) -> It
     for stored in results:
         job = stored.result.job
         for point, seen in observations_of(stored.result, stored.held_back).items():
-            if point.metric == TOKENS_PER_S.name and point.params["n_ubatch"] == usual_ubatch(job):
+            is_speed = point.metric == TOKENS_PER_S.name and not own_cache(job, point)
+            if is_speed and point.params["n_ubatch"] == usual_ubatch(job):
                 entrant = _Entrant(stored, point, seen)
                 contests[job.model.name, job.environment.label][point.test][entrant.settings] = entrant
     for (model, environment), tests in contests.items():

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gpubench_ops.llama.logs.bench_row import bench_test_sizes
-from gpubench_ops.records import GPU_US, KERNEL_US, PEAK_VRAM_MIB, TOKENS_PER_S, Measurement
+from gpubench_ops.records import GPU_US, KERNEL_US, PEAK_VRAM_MIB, TOKENS_PER_S, Measurement, Point
 from gpubench_ops.reports.markdown import cell, number, table, text
 from gpubench_ops.runner.bench import memory_metric
-from gpubench_ops.suites.gdn.ranking import rankings, usual_ubatch
+from gpubench_ops.suites.gdn.ranking import own_cache, rankings, usual_ubatch
 from gpubench_ops.suites.gdn.suite import GdnFacts
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.results import StoredResult
@@ -29,7 +29,11 @@ def _spread(measurement: Measurement) -> str:
 
 
 def _speed_rows(stored: StoredResult, wanted: Sequence[Measurement]) -> list[list[str]]:
-    return [[m.test, cell(stored, m.point), _spread(m)] for m in wanted]
+    def name(point: Point) -> str:
+        cache = own_cache(stored.result.job, point)
+        return f"{point.test}, {cache} cache" if cache else point.test
+
+    return [[name(m.point), cell(stored, m.point), _spread(m)] for m in wanted]
 
 
 def _setting_table(stored: StoredResult) -> str:

@@ -29,6 +29,7 @@ from gpubench_ops.records import (
     Job,
     Model,
     Point,
+    Purpose,
     Result,
     Scalar,
     Status,
@@ -37,8 +38,9 @@ from gpubench_ops.records.facts import ProfileFacts
 from gpubench_ops.runner.bench import Bench, memory_metric
 from gpubench_ops.runner.llama_runs import DeviceFacts, LlamaRuns
 from gpubench_ops.runner.spread import spread_marks
-from gpubench_ops.runner.suite import Case, Needs, Resident, Suite, SuiteSettings
+from gpubench_ops.runner.suite import Case, Needs, Resident, Room, Suite, SuiteSettings
 from gpubench_ops.suites.gdn import turns
+from gpubench_ops.suites.gdn.depth import keep_depth, points_at_depth
 from gpubench_ops.suites.gdn.sampling import repetitions_for
 from gpubench_ops.suites.gdn.trials import MEASURED_ONCE, Trial, processes_of, trials_of
 
@@ -55,7 +57,7 @@ _LOADED = re.compile("llama_context:|sched_reserve:|failed to create context")
 class GdnSettings(SuiteSettings):
     prompts: tuple[PositiveInt, ...] = (512, 1024, 2048)
     generations: tuple[PositiveInt, ...] = (128,)
-    depths: tuple[NonNegativeInt, ...] = Field((0,), min_length=1)
+    depths: tuple[NonNegativeInt, ...] | None = Field(None, min_length=1)
     ubatch: PositiveInt = 512
     sweep_ubatches: tuple[PositiveInt, ...] = (256, 512, 1024, 2048)
     sweep_prompt: PositiveInt = 2048
@@ -95,7 +97,7 @@ class Gdn(Suite[GdnSettings]):
         has_gdn = _has_gdn(model)
         sizes = [(prompt, 0) for prompt in (settings.prompts if has_gdn else settings.other_prompts)]
         sizes += [(0, generated) for generated in settings.generations]
-        tests = [bench_test_name(*size, depth) for depth in settings.depths for size in sizes]
+        tests = [bench_test_name(*size, depth) for depth in settings.depths or (0,) for size in sizes]
         points = [_WARM_UP, *(TOKENS_PER_S.at(test, **settings.params()) for test in tests)]
         if has_gdn:
             points += [
@@ -123,6 +125,11 @@ class Gdn(Suite[GdnSettings]):
         ]
         return super().under(replace(case, points=points), flags)
 
+    def sized(self, settings: GdnSettings, case: Case, room: Room) -> Case:
+        if settings.depths or not settings.generations:
+            return case
+        return replace(case, points=[*case.points, *points_at_depth(case, room, settings.params())])
+
     def settings_after(
         self, settings: GdnSettings, points: Sequence[Point], earlier: Sequence[Result]
     ) -> GdnSettings:
@@ -144,6 +151,11 @@ class Gdn(Suite[GdnSettings]):
         runner = _TrialRunner(bench, settings)
         if (warm_up := _warm_up_point(job)) and not job.warm_up:
             bench.record(warm_up.unknown("this job has no warm-up"))
+        chosen = [] if settings.depths else [trial for trial in trials if trial.depth]
+        if chosen and "--n-depth" not in bench.llama.help(bench.llama.bench):
+            trials = [trial for trial in trials if not trial.depth]
+            for trial in chosen:
+                bench.record(trial.points[0].unknown("this build's llama-bench has no --n-depth"))
         try:
             # Neighbouring processes are alike, so each point's repeats are spread over the whole job.
             for repeat in range(1, job.repeats + 1):
@@ -157,6 +169,8 @@ class Gdn(Suite[GdnSettings]):
                 _record(trial, bench)
             if profiles := {trial.test: _slowest_kernels(trial) for trial in trials if trial.profiles}:
                 bench.note(ProfileFacts(profiles=profiles))
+        for trial in (trial for trial in chosen if trial.speeds and job.purpose is Purpose.NIGHTLY):
+            keep_depth(job, trial.points[0])
 
 
 def _warm_up_point(job: Job) -> Point | None:

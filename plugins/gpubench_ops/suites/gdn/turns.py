@@ -12,7 +12,7 @@ from gpubench_ops.records import TOKENS_PER_S, Job, Point, Scalar
 from gpubench_ops.runner.bench import Bench
 from gpubench_ops.runner.llama_runs import LlamaRuns
 from gpubench_ops.runner.passage import passage
-from gpubench_ops.runner.server_session import Session, launched
+from gpubench_ops.runner.server_session import NO_SAVING, Session, launched, where_listed
 from gpubench_ops.runner.suite import Resident, Turn
 from gpubench_ops.runner.turns import keeps_the_cpu_busy
 
@@ -20,8 +20,6 @@ _GENERATED = 16  # tokens a turn: a host's speed drifts within a second
 _ONE_GRAPH = 256  # llama.cpp pads the cache to this, so up to here every token is the same work
 # With these, two servers would not run as one llama-bench does.
 _NOT_SHARED = {"rpc", "fit_target", "fit_min_ctx", "embeddings"}
-# Saving a prompt's state takes time that llama-bench does not spend.
-_NO_SAVING = {"cache_ram": "--cache-ram", "ctx_checkpoints": "--ctx-checkpoints"}
 _STRIDE = 61  # between the starts of two prompts
 
 
@@ -29,7 +27,12 @@ def _has_equivalent(point: Point) -> bool:
     if point.metric != TOKENS_PER_S.name or not point.params.keys() <= SETTINGS.keys() - _NOT_SHARED:
         return False
     prompt, generated, depth = bench_test_sizes(point.test)
-    return not depth and not (prompt and generated) and generated <= _ONE_GRAPH
+    return not (prompt and (generated or depth)) and generated <= _ONE_GRAPH
+
+
+def _deepest(depth: int) -> int:
+    """A recurrent model cannot go back, so each turn at a depth goes on from the last, as far as this."""
+    return depth + max(depth // 8, _ONE_GRAPH - 2 * _GENERATED)
 
 
 def groups_of(points: Sequence[Point]) -> list[list[Point]]:
@@ -42,13 +45,13 @@ def groups_of(points: Sequence[Point]) -> list[list[Point]]:
 
 @contextmanager
 def resident(job: Job, bench: Bench) -> Iterator[Resident]:
-    longest = max(bench_test_sizes(point.test)[0] for point in job.points)
-    usage = bench.llama.help(bench.llama.program("llama-server"))
+    sizes = (bench_test_sizes(point.test) for point in job.points)
+    longest = max(_deepest(depth) if depth else prompt for prompt, _, depth in sizes)
     params: dict[str, Scalar] = {
         "context": padded(longest + _ONE_GRAPH),
         "parallel": 1,
         "kv_unified": 1,
-        **{name: 0 for name, flag in _NO_SAVING.items() if flag in usage},
+        **where_listed(bench, NO_SAVING),  # which takes time that llama-bench does not spend
         **({} if keeps_the_cpu_busy(job) else {"n_threads": 1}),
         **job.points[0].params,
     }
@@ -58,11 +61,20 @@ def resident(job: Job, bench: Bench) -> Iterator[Resident]:
 
 def _turn_at(session: Session) -> Turn:
     (text,) = session.ask([partial(session.client.tokenize, passage(None, 1), at_start=False)])
-    taken = Counter[Point]()
+    taken, said = Counter[Point](), dict[int, list[int]]()
+
+    def at_depth(depth: int, generated: int) -> float:
+        if not 0 < len(said.get(depth, ())) <= _deepest(depth):
+            said[depth] = [text[at % len(text)] for at in range(depth)]
+        ((tokens, seconds),) = session.ask([partial(session.client.extend, said[depth], 1 + generated)])
+        said[depth] += tokens
+        return generated / seconds
 
     def turn(point: Point) -> dict[Point, float]:
-        size, generated, _ = bench_test_sizes(point.test)
+        size, generated, depth = bench_test_sizes(point.test)
         generated, start = min(generated, _GENERATED), _STRIDE * taken[point]
+        if depth:
+            return {point: at_depth(depth, generated)}
         taken[point] += 1
         prompt = [text[at % len(text)] for at in range(start, start + (size or 1))]
         ((prompt_s, generation_s),) = session.ask([partial(session.client.seconds, prompt, 1 + generated)])

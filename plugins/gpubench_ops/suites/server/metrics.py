@@ -19,3 +19,15 @@ CACHE_REUSE_PCT = Metric(
 # It may be zero or less, so it is the peak that is watched.
 RAM_GROWTH_MIB = Metric(name="host_growth_mib", unit="MiB", better="lower", quantity="memory", watched=False)
 PLAUSIBLE_PCT = Metric(name="plausible_pct", unit="%", better="higher", quantity="output", has_limit=True)
+# 100 or 0. A model or build that never gave the form stays at 0, and so raises nothing.
+WELL_FORMED_PCT = Metric(
+    name="well_formed_pct",
+    unit="%",
+    better="higher",
+    quantity="output",
+    min_change_pct=5,
+    repeats_exactly=True,
+)
+# Less is the allocator's doing, and is stored as this: a ratio of two such crumbs would say nothing.
+LEAST_GROWTH_KIB = 32
+GROWTH_KIB = Metric(name="growth_kib_per_request", unit="KiB", better="lower", min_change_pct=25)

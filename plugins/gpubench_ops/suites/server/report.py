@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpubench_ops.records import PEAK_RAM_MIB, PEAK_VRAM_MIB, TOKENS_PER_S, Metric
+from gpubench_ops.records import PEAK_RAM_MIB, PEAK_VRAM_MIB, TOKENS_PER_S, Metric, Point
 from gpubench_ops.reports.markdown import cell, points_of, table
-from gpubench_ops.suites.server import metrics
+from gpubench_ops.suites.server import metrics, real_use
 from gpubench_ops.suites.server.suite import ALONE, BESIDE_OTHERS
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.results import StoredResult
@@ -37,17 +37,30 @@ def report(results: Sequence[StoredResult], warehouse: Warehouse | None, folder:
         [*_names(stored), _reuse(stored), _answers(stored), *(_cell(stored, m) for m in memory.values())]
         for stored in results
     ]
+    uses = [
+        [*_names(stored), _use(one.point), cell(stored, one.point), one.reason or ""]
+        for stored in results
+        for one in stored.result.measurements
+        if one.test in real_use.TESTS
+    ]
     return "\n\n".join(
         [
             "## llama-server",
             table(["model", "environment", "request", "at once", *speeds], loads),
             table(["model", "environment", "cache reused, %", "greedy answers", *memory], states),
+            *([table(["model", "environment", "test", "value", "why"], uses)] if uses else []),
         ]
     )
 
 
 def _names(stored: StoredResult) -> tuple[str, str]:
     return stored.result.job.subject, stored.result.job.environment.label
+
+
+def _use(point: Point) -> str:
+    if point.test == real_use.SOAK:
+        return f"soak: {point.params['memory']} growth, KiB a request"
+    return f"{point.test}{', streamed' * bool(point.params.get('stream'))}: well formed, %"
 
 
 def _cell(stored: StoredResult, metric: Metric, **params: object) -> str:

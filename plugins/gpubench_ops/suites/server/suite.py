@@ -37,7 +37,7 @@ from gpubench_ops.runner.llama_runs import LlamaRuns
 from gpubench_ops.runner.passage import passage, passage_params
 from gpubench_ops.runner.server_session import Session, launched
 from gpubench_ops.runner.suite import Case, Needs, Resident, Suite, SuiteSettings
-from gpubench_ops.suites.server import metrics
+from gpubench_ops.suites.server import metrics, real_use
 from gpubench_ops.suites.server.traffic import (
     IMPLAUSIBLE_AT_MOST,
     TURN_TOKENS,
@@ -66,6 +66,7 @@ class ServerSettings(SuiteSettings):
     concurrency: tuple[Annotated[int, Field(ge=1, le=_MOST_SLOTS)], ...] = Field((1, 4), min_length=1)
     requests: int = Field(4, ge=1, le=1000)
     first_turns: tuple[Annotated[int, Field(ge=32, le=2**20)], ...] | None = None
+    soak_requests: Annotated[int, Field(ge=100, le=10**6)] | None = 320
     threads: PositiveInt | None = None
 
     @property
@@ -104,6 +105,7 @@ class ServerSuite(Suite[ServerSettings]):
             metrics.CACHE_REUSE_PCT,
         ),
         *(PEAK_VRAM_MIB, PEAK_RAM_MIB, metrics.RAM_GROWTH_MIB, metrics.PLAUSIBLE_PCT),
+        *(metrics.WELL_FORMED_PCT, metrics.GROWTH_KIB),
     )
     independent_points = True
 
@@ -117,6 +119,8 @@ class ServerSuite(Suite[ServerSettings]):
         points = [*case.points, *(metrics.DRAFT_ACCEPTED_PCT.at(p.test, **p.params) for p in speeds)]
         context = int(flags.get("context", 0)) or 2**30
         points = [p for p in points if _with_second_turn(int(p.params.get("first_turn", 0))) <= context]
+        if flags.keys() & real_use.SAVING_FLAGS:
+            points = [point for point in points if point.test != real_use.SOAK]
         return super().under(replace(case, points=points), flags)
 
     def turn_groups(self, job: Job) -> list[list[Point]]:
@@ -136,6 +140,12 @@ class ServerSuite(Suite[ServerSettings]):
             yield lambda: partial(_turn, job, settings, Traffic(loaded(), passage(settings.text, 1)))
 
     def measure(self, job: Job, settings: ServerSettings, bench: Bench) -> None:
+        if timed := [point for point in job.points if point.test not in real_use.TESTS]:
+            self._measure_timed(job.replace(points=timed), settings, bench)
+        others = job.replace(points=[point for point in job.points if point not in timed])
+        real_use.measure(others, bench, settings.soak_requests or 0)
+
+    def _measure_timed(self, job: Job, settings: ServerSettings, bench: Bench) -> None:
         llama, found = LlamaRuns(bench), defaultdict[Point, list[tuple[int, Samples]]](list)
         params = _server_params(job)
         bench.note(
@@ -181,7 +191,8 @@ def _points(settings: ServerSettings, environment: Environment, model: Model) ->
         "parallel": slots,
         **passage_params(settings.text),
     }
-    params |= {"n_threads": settings.threads} if settings.threads else {}
+    threads = {"n_threads": settings.threads} if settings.threads else {}
+    params |= threads
     energy = [] if environment.backend == "cpu" else [metrics.TOKENS_PER_J]
     for concurrency in dict.fromkeys(settings.concurrency):
         for metric in (*_LATENCIES, TOKENS_PER_S, *energy):
@@ -192,6 +203,7 @@ def _points(settings: ServerSettings, environment: Environment, model: Model) ->
     yield from (metrics.PLAUSIBLE_PCT.at(test, **params) for test in (ALONE, BESIDE_OTHERS))
     for metric in dict.fromkeys([memory_metric(environment), PEAK_RAM_MIB, metrics.RAM_GROWTH_MIB]):
         yield metric.at(MEMORY, **params)
+    yield from real_use.points_of(model, environment, threads, soaks=bool(settings.soak_requests))
 
 
 def _server_params(job: Job) -> dict[str, Scalar]:

@@ -1,0 +1,42 @@
+/* Preloaded into real llama.cpp by real_use_drill.py.
+   With SLOW_BEYOND=N, generation takes four times as long once the context holds N tokens.
+   With LEAK_KIB=N, each request's sampler leaves so much behind. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#define NEXT(type, name, ...) ((type (*)(__VA_ARGS__))dlsym(RTLD_NEXT, name))
+
+struct batch { int32_t tokens; void *arrays[6]; };
+struct chain_params { bool no_perf; };
+
+static double seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec + 1e-9 * now.tv_nsec;
+}
+
+int32_t llama_decode(void *context, struct batch batch) {
+    const char *beyond = getenv("SLOW_BEYOND");
+    double started = seconds();
+    int32_t status = NEXT(int32_t, "llama_decode", void *, struct batch)(context, batch);
+    void *memory = NEXT(void *, "llama_get_memory", void *)(context);
+    if (beyond && batch.tokens == 1
+        && NEXT(int32_t, "llama_memory_seq_pos_max", void *, int32_t)(memory, 0) >= atoi(beyond)) {
+        NEXT(void, "llama_synchronize", void *)(context);
+        for (double until = started + 4 * (seconds() - started); seconds() < until;) {}
+    }
+    return status;
+}
+
+void *volatile leaked;
+
+void *llama_sampler_chain_init(struct chain_params params) {
+    const char *kib = getenv("LEAK_KIB");
+    if (kib) leaked = memset(malloc(1024 * atoi(kib)), 1, 1024 * atoi(kib));
+    return NEXT(void *, "llama_sampler_chain_init", struct chain_params)(params);
+}

@@ -93,7 +93,8 @@ def find_modes(evidence: Evidence) -> Modes:
         runs = [run for build in nights[index] for run in build]
         if any(run.gap > SMALLEST_GAP for run in runs):
             windows = (nights[start : index + 1] for start in range(index, max(index - _NIGHTS, -1), -1))
-            if gap := next(filter(None, (_gap(window, times) for window in windows)), None):
+            gaps = filter(None, (_gap(window, times) for window in windows))
+            if gap := next((one for one in gaps if one >= math.log1p(evidence.min_change)), None):
                 fast = statistics.median(run.value - run.gap for run in runs if run.gap > SMALLEST_GAP)
                 _follow(nights[index::-1], fast, gap, slow)
                 index += _follow(nights[index:], fast, gap, slow) - 1

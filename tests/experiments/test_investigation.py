@@ -61,7 +61,7 @@ class Lab:
         config = {
             "sources": {"ours": {"git": str(self.repository)}},
             "hosts": {"box": {"models": [str(self.model)], "environments": {"local": self.environment}}},
-            "suites": {"gdn": {"prompts": [512], "sweep_ubatches": [], "repeats": 1}},
+            "suites": {"gdn": {"prompts": [512], "sweep_ubatches": [], "depths": [0], "repeats": 1}},
             "alerts": self.alerts,
         }
         self.config_path.write_text(json.dumps(config))

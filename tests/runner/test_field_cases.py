@@ -116,7 +116,7 @@ def test_disabled_gdn_is_not_unknown_and_slow_generation_stays_in_its_own_series
         "unknown",
     ]
     speeds = {m.test: m.value for m in stored["gdn", "off"].valid if m.metric == "tokens_per_s"}
-    assert speeds == {"pp512": 3160, "tg128": 3.5}
+    assert speeds == {"pp512": 3160, "tg128": 3.5, "tg32 @ d8192": 3.5}
 
 
 def test_the_configured_gpu_is_used_though_the_first_device_is_an_igpu(night, monkeypatch):

@@ -21,7 +21,7 @@ from gpubench_ops.llama.logs.bench_row import bench_test_name, bench_test_sizes
 from gpubench_ops.llama.memory.flags import under_flags
 from gpubench_ops.llama.memory.layout import MemoryLayout, memory_layout
 from gpubench_ops.llama.memory.prediction import predict
-from gpubench_ops.llama.memory.sizes import MIB, Offload, RunShape, can_cache_as, padded
+from gpubench_ops.llama.memory_sizes import MIB, Offload, RunShape, can_cache_as, padded
 from gpubench_ops.llama.settings import Settings, fits_itself
 from gpubench_ops.records import NO_GPU, TOKENS_PER_S, Gpu, Job, Point, content_id
 from gpubench_ops.records.measurement import params_label

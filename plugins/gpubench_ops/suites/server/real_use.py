@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gpubench_ops.errors import InputError, JobFailed
 from gpubench_ops.llama.gguf.metadata import read_metadata
-from gpubench_ops.llama.memory.sizes import SERVER_SLOTS
+from gpubench_ops.llama.memory_sizes import SERVER_SLOTS
 from gpubench_ops.llama.settings import Settings
 from gpubench_ops.records import NO_GPU, Environment, Job, Measurement, Model, Point, Status
 from gpubench_ops.runner.bench import Bench

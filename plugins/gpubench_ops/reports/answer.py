@@ -10,6 +10,7 @@ from gpubench_ops.records.commits import SNAPSHOT_PREFIX, short
 from gpubench_ops.records.facts import ProfileFacts
 from gpubench_ops.records.measurement import params_label
 from gpubench_ops.reports.comparison import change_size, gate_markdown
+from gpubench_ops.reports.kernels import kernels_replaced
 from gpubench_ops.reports.markdown import number, table, text
 from gpubench_ops.runner.registry import all_metrics
 
@@ -74,7 +75,7 @@ def kernels_that_moved(pairs: Sequence[tuple[Result, Result]]) -> list[str]:
             was = kernel.change and (kernel.change.old, kernel.change.new)
             size = f"{100 * (was[0] / was[1] - 1):+.1f}%" if was and was[0] and was[1] else "gone"
             lines.append(f"{where}: faster: {kernel.name} ({size})")
-    return lines
+    return lines + kernels_replaced(pairs)
 
 
 def setup_table(setup: dict[str, tuple[str, str]]) -> str:
@@ -122,6 +123,9 @@ def _output(rows: Sequence[SeriesChange]) -> str:
 def _checks(rows: Sequence[SeriesChange]) -> list[str]:
     checks = [row for row in rows if _quantity(row) == "output"]
     lines = [_output([row for row in checks if row.suite != "server"])]
+    if timed := [row for row in rows if (metric := all_metrics().get(row.metric)) and metric.checked]:
+        said = _not_fine("Operations", timed) or "**Operations:** their results agree with the reference."
+        lines = [*lines * bool(checks), said]
     if served := [row for row in checks if row.suite == "server"]:
         lines.append(_not_fine("Server", served) or "**Server:** starts and answers.")
     return lines

@@ -10,8 +10,9 @@ from gpubench_ops.cli.main import main
 from gpubench_ops.config import load_config
 from gpubench_ops.night.cases import Catalogue
 from gpubench_ops.records import Purpose, Status
+from gpubench_ops.records.change import SeriesChange
 from gpubench_ops.records.kernels import KernelFacts
-from gpubench_ops.reports.kernels import kernels_replaced
+from gpubench_ops.reports.answer import _checks, kernels_that_moved
 from gpubench_ops.runner.measuring import measure
 from gpubench_ops.suites.conv.replay import CONV_US, OFFERED
 from gpubench_ops.suites.conv.report import report
@@ -137,8 +138,16 @@ def test_an_alert_names_the_shapes_their_kernels_and_their_commands(warehouse):
 
 
 def test_a_comparison_names_the_kernels_that_were_replaced():
-    assert kernels_replaced([(night(0, False), night(1, False))]) == []
-    assert kernels_replaced([(night(0, False), night(1, True))]) == [
+    assert kernels_that_moved([(night(0, False), night(1, False))]) == []
+    assert kernels_that_moved([(night(0, False), night(1, True))]) == [
         f"{WRONG.test}: kernels, as before: winograd; MIOpenDriver n2",
         f"{SLOWED.test}: kernels before: winograd; kernels now: naive + transpose; MIOpenDriver n1",
     ]
+
+
+def test_a_comparison_says_whether_the_results_were_right():
+    names = {"suite": "conv", "model": "replay", "test": WRONG.test, "metric": CONV_US.name, "unit": "us"}
+    row = SeriesChange(outcome="undecided", **names)
+    assert _checks([row]) == ["**Operations:** their results agree with the reference."]
+    wrong = row.replace(outcome="newly failing", new_basis=row.new_basis.replace(failure=Status.WRONG_OUTPUT))
+    assert _checks([row, wrong]) == ["**Operations: wrong** on the new side."]

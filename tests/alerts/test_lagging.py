@@ -117,6 +117,13 @@ def test_disks_and_unknown_hardware_are_not_compared(warehouse):
 
 
 @on_sqlite
+def test_a_fast_host_that_finishes_its_night_first_makes_no_other_lag(warehouse):
+    fleet(warehouse, [120, 100], 3)
+    run(warehouse, "n3", 100, 2)
+    assert alerts(warehouse) == []
+
+
+@on_sqlite
 def test_a_host_with_many_gpus_has_one_vote(warehouse):
     fleet(warehouse, [100, 100], 6)
     for number in range(4):

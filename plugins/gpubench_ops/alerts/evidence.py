@@ -41,7 +41,7 @@ def read_evidence(
     turns, more_fingerprints = read_turns(session, histories)
     fingerprints |= more_fingerprints
     steps, acceptances = read_steps(session, ids), read_acceptances(session, ids)
-    families = family_sizes(session, histories, _in_family)
+    families = family_sizes(session, histories, in_family)
 
     def evidence(series: Series) -> Evidence:
         suite = all_suites().get(series.suite)
@@ -65,7 +65,7 @@ def read_evidence(
     return {series.id: evidence(series) for series in histories}
 
 
-def _in_family(series: Series) -> bool:
+def in_family(series: Series) -> bool:
     suite = all_suites().get(series.suite)
     return bool(suite and suite.in_family(series.test, series.metric))
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
+from gpubench_ops.alerts.evidence import in_family
 from gpubench_ops.alerts.lifecycle import STALE, WITHDRAWN, open_alert, settle
 from gpubench_ops.analysis.attribution import cause_of, changed_fields
 from gpubench_ops.analysis.lagging import HostHistory, Lag, Loss, Standing, like_key
@@ -16,6 +17,7 @@ from gpubench_ops.records import LOAD_S, NO_GPU, WALL_S, Purpose, content_id
 from gpubench_ops.reports.markdown import counted
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.catalogue import read_fingerprints
+from gpubench_ops.warehouse.families import family_sizes
 from gpubench_ops.warehouse.history import read_histories
 from gpubench_ops.warehouse.nights import night_before
 from gpubench_ops.warehouse.results import point_of
@@ -99,7 +101,7 @@ def _read(
     latest = [own[-1].result_id for own in nights.values() if own]
     query = select(ResultRow.id, _BACKEND).where(ResultRow.id.in_(latest))
     backends: dict[str, str] = dict(session.execute(query).all())
-    losses = defaultdict(list)
+    families, losses = family_sizes(session, series, in_family), defaultdict(list)
     told = select(AlertMember).join(Alert).where(Alert.kind == "regression", AlertMember.series_id.in_(ids))
     for member in session.scalars(told.where(AlertMember.lapsed.is_distinct_from(WITHDRAWN))):
         sizes = filter(None, [member.change_pct, member.low_pct, member.high_pct])
@@ -110,7 +112,8 @@ def _read(
         own = nights[one.id]
         keyed = ((n, like_key(fingerprints[n.fingerprint_id], on_gpu=one.gpu != NO_GPU)) for n in own)
         known = [(night, (backends[own[-1].result_id], key)) for night, key in keyed if key]
-        return HostHistory(one.host, settings.metric(point_of(one)), known, losses[one.id])
+        metric = settings.metric(point_of(one)).replace(family=families[one.id])
+        return HostHistory(one.host, metric, known, losses[one.id])
 
     return {one.id: history(one) for one in series}, fingerprints
 

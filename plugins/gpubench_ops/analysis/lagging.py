@@ -124,11 +124,13 @@ class Gap:
 
     def is_beyond(self, pct: float) -> bool:
         return len(self.slow_nights(pct)) >= _FEWEST_NIGHTS and any(
-            self._bounds(count, _ALPHA)[0] > pct for count in (_FEWEST_NIGHTS, _MOST_NIGHTS)
+            self._bounds(count, _ALPHA / self.own.metric.family)[0] > pct
+            for count in (_FEWEST_NIGHTS, _MOST_NIGHTS)
         )
 
     def is_within(self, pct: float, *, whole: bool = False) -> bool:
-        return self.latest_pct < pct and any(
+        is_likely = len(self.pairs) >= _FEWEST_NIGHTS and self.latest_pct < pct
+        return is_likely and any(
             self._bounds(count, ALPHA, whole=whole)[1] < pct for count in (_FEWEST_NIGHTS, _MOST_NIGHTS)
         )
 
@@ -160,7 +162,8 @@ class Standing:
         self._least_pct = max(GAP_PCT, own.metric.min_change_pct)
         by_host = defaultdict(list)
         for gap in (Gap(own, other) for other in histories if other.host != own.host):
-            if len(gap.pairs) >= _FEWEST_NIGHTS and tonight - gap.pairs[-1].own.night <= LONGEST_TURN:
+            # One whose third night is yet to come has its vote already, or the first to finish would decide.
+            if gap.pairs and tonight - gap.pairs[-1].own.night <= LONGEST_TURN:
                 by_host[gap.other.host].append(gap)
         self.gaps = [_middle(gaps) for gaps in by_host.values()]
 

@@ -9,6 +9,7 @@ from gpubench_ops.host.files import MissingColumnsError, NotTextError, read_text
 from gpubench_ops.host.files.csv_table import TABLE_LIMIT_MIB
 from gpubench_ops.host.files.text import open_text
 from gpubench_ops.importers import backend_ops
+from gpubench_ops.importers.bundle_file import looks_like_a_bundle
 from gpubench_ops.importers.evidence import STDERR, is_failed_run, is_server_log
 from gpubench_ops.importers.history_table import read_history_table
 from gpubench_ops.importers.llama_bench import has_bench_output, read_llama_bench
@@ -81,6 +82,8 @@ def read_file(path: Path, options: ImportOptions) -> Reading:
             head = stream.read(65_536)
     except NotTextError as error:
         raise UnrecognisedError(str(error)) from None
+    if looks_like_a_bundle(head):
+        raise InputError.at(path, None, "a bundle of somebody's results; say whose with --as NAME")
     if is_result_file(head):
         return read_result_file(path, read_text(path))
     if is_vllm_result(head):

@@ -87,7 +87,8 @@ class _Stored:
             return HISTORY_ID.in_([one.id for one in self.series if one.host in values])
         if by in ("build", "driver"):
             return (FingerprintRow.build if by == "build" else FingerprintRow.driver).in_(values)
-        return FingerprintRow.fields[by].as_string().in_(values)
+        field: ColumnElement[str] = FingerprintRow.fields[by].as_string()
+        return field.in_(values)
 
     def both(self, by: str, old: str, new: str, *, in_part: bool) -> tuple[StoredSide, StoredSide] | None:
         before, after = (self.side(by, name, in_part=in_part) for name in (old, new))
@@ -129,6 +130,18 @@ def _named(stored: _Stored, by: str, name: str) -> StoredSide:
     if by in _USUAL or by in Fingerprint.model_fields:
         raise InputError(f"no stored result has the {by} {name!r}, nor any other")
     raise InputError(f"no stored result has a field {by!r}; {suggestion(by, {*_USUAL, *stored.fields})}")
+
+
+def find_side(session: Session, series: Collection[Series], name: str) -> StoredSide:
+    """Reads one name, for a comparison whose other side is not stored."""
+    stored, (by, value) = _Stored(session, series), split_field(name)
+    if by:
+        return _named(stored, by, value)
+    for by in _USUAL:
+        if side := stored.side(by, name, in_part=False):
+            return side
+    places = stored.values("environment") | stored.values("host")
+    raise InputError(f"no stored result has the environment or host {name!r}; {suggestion(name, places)}")
 
 
 def find_sides(

@@ -15,6 +15,7 @@ from gpubench_ops.alerts import wording
 from gpubench_ops.records.change import worst_first
 from gpubench_ops.records.commits import short
 from gpubench_ops.reports.comparison import rests_on
+from gpubench_ops.reports.contributed import value_in_words
 from gpubench_ops.reports.markdown import counted, number
 
 STATIC = Path(__file__).parent / "static"
@@ -93,6 +94,7 @@ _templates.filters |= {
     "labelled": _labelled,
     "short": short,
     "rests_on": rests_on,
+    "value_in_words": value_in_words,
     "worst_first": worst_first,
     "words": lambda name: str(name).replace("_", " "),
     "json": lambda value: to_json(value, inf_nan_mode="null").decode(),

@@ -17,8 +17,10 @@ from gpubench_ops.config.schema import SiteConfig
 from gpubench_ops.errors import InputError
 from gpubench_ops.home import write_atomically
 from gpubench_ops.records import content_id, utc_now
+from gpubench_ops.reports.contributed import by_gpu
 from gpubench_ops.reports.links import dashboard_link
 from gpubench_ops.reports.matrix import Contest, Matrix, natural, read_contests, read_matrix
+from gpubench_ops.warehouse.bundles import read_contributions
 from gpubench_ops.warehouse.catalogue import read_fingerprints
 from gpubench_ops.warehouse.export import spreadsheet_text
 from gpubench_ops.warehouse.history import read_histories
@@ -30,7 +32,7 @@ from gpubench_ops.web.public_names import Names, PublicNames
 from gpubench_ops.web.rendering import STATIC, render, stylesheet
 
 _COLUMNS = "date,machine,environment,model,test,metric,value,unit,status,build,driver"
-_MODEL_PAGES = "model-*.html"
+_MODEL_PAGES, _CONTRIBUTED = "model-*.html", "contributed.html"
 # How each file of ours begins. Release 0.1.0's pages had only their title to know them by.
 _OURS = re.compile(rf"\A{_COLUMNS}\r?\n|<title>[^<]* · gpubench</title>".encode())
 
@@ -60,7 +62,7 @@ def write_report(
             )
     for path, content in files.items():
         write_atomically(path, content)
-    for path in folder.glob(_MODEL_PAGES):
+    for path in (*folder.glob(_MODEL_PAGES), folder / _CONTRIBUTED):
         if path not in files and _is_ours(path):
             path.unlink()
     return list(files)
@@ -88,11 +90,13 @@ class _Site:
         self.matrices = [m for m in map(self._matrix, contests) if m.rows]
         models = sorted({model for matrix in self.matrices for model in matrix.rows}, key=natural)
         self.pages = {model: _MODEL_PAGES.replace("*", content_id(model)[:12]) for model in models}
+        self.contributed = by_gpu(read_contributions(session))
         self.common: dict[str, Any] = {
             "root": dashboard_link("", settings.base_url) if private and settings.base_url else None,
             "stylesheet": stylesheet(),
             "written_at": utc_now(),
             "pages": self.pages,
+            "has_contributed": bool(self.contributed),
             "site_title": site.title,
             "introduction": site.introduction,
         }
@@ -117,6 +121,8 @@ class _Site:
             ),
         )
         yield "results.csv", self._data()
+        if self.contributed:
+            yield _CONTRIBUTED, render("contributed.html", **self.common, tables=self.contributed)
         for model, page in self.pages.items():
             own = [matrix for matrix in self.matrices if model in matrix.rows]
             size_gib = next(filter(None, (matrix.rows[model].size_gib for matrix in own)), None)

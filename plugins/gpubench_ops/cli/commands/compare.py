@@ -1,8 +1,10 @@
 """`gpubench compare A B`: B against A."""
 
 import argparse
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gpubench_ops.cli.bundle_option import add_bundle_option
 from gpubench_ops.cli.command import Command, Context, refuse_unused
 from gpubench_ops.cli.gate import EXIT_CODES, add_tolerance
 from gpubench_ops.cli.llama_options import LLAMA_OPTIONS, overrides_of, with_llama_options
@@ -12,14 +14,15 @@ from gpubench_ops.errors import InputError
 if TYPE_CHECKING:
     from gpubench_ops.records.change import Comparison
 
-_ONLY_TO_MEASURE = ("suites", "precision", "max_pairs", "exact", "backend", "host", *LLAMA_OPTIONS)
+_ONLY_TO_MEASURE = ("suites", "precision", "max_pairs", "exact", "backend", "host", "bundle", *LLAMA_OPTIONS)
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "old",
         metavar="A",
-        help="a date, an environment, a driver, a build, or FIELD=VALUE as in host=n3 or kernel=6.17;"
+        help="a date, an environment, a driver, a build, FIELD=VALUE as in host=n3 or kernel=6.17,"
+        " a site's results.csv, a bundle or a contributor;"
         " with --measure an environment, a git revision, a working tree, a folder of programs,"
         " or a container such as podman:IMAGE or toolbox:NAME",
     )
@@ -43,6 +46,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
         "--exact", action="store_true", help="compare with A itself, and not with the merge base"
     )
     parser.add_argument("--backend", help="that of a side which is not in the config, if it cannot be seen")
+    add_bundle_option(parser)
 
 
 def _measure(arguments: argparse.Namespace, context: Context) -> "Comparison":
@@ -93,16 +97,30 @@ def _measure(arguments: argparse.Namespace, context: Context) -> "Comparison":
     else:
         answer = compare_builds(*place, question, effort, configured=configured)
     context.show(answer.model_dump(mode="json"), answer_markdown(answer))
+    if arguments.bundle:
+        _write_bundle(arguments.bundle, answer, context)
     return answer
 
 
+def _write_bundle(path: Path, comparison: "Comparison", context: Context) -> None:
+    from gpubench_ops.experiments.bundling import bundle_of_comparison, write_bundle
+    from gpubench_ops.warehouse.results import read_results
+    from gpubench_ops.warehouse.tables.results import ResultRow
+
+    with context.warehouse.reading() as session:
+        stored = read_results(session, ResultRow.id.in_(comparison.result_ids))
+    write_bundle(path, bundle_of_comparison(comparison, [one.result for one in stored]))
+
+
 def _from_stored(arguments: argparse.Namespace, context: Context) -> "Comparison":
+    from gpubench_ops.experiments.outside import compare_outside, is_outside
     from gpubench_ops.reports.comparison import comparison_markdown
     from gpubench_ops.warehouse.comparison import compare_stored
 
     refuse_unused(arguments, _ONLY_TO_MEASURE, "chooses how to measure, so it needs --measure")
     with context.warehouse.reading() as session:
-        comparison = compare_stored(
+        has_outsider = is_outside(session, arguments.old) or is_outside(session, arguments.new)
+        comparison = (compare_outside if has_outsider else compare_stored)(
             session,
             arguments.old,
             arguments.new,

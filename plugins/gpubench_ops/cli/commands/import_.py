@@ -22,10 +22,16 @@ def _column(text: str) -> tuple[str, str]:
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="files and folders")
+    parser.add_argument("paths", nargs="*", type=Path, metavar="PATH", help="files and folders")
     parser.add_argument("--dry-run", action="store_true", help="show what they hold, and store nothing")
     parser.add_argument(
         "--undo", action="store_true", help="take what was imported from them out of every history"
+    )
+    parser.add_argument(
+        "--as",
+        dest="contributor",
+        metavar="NAME",
+        help="they are this person's bundles: keep them apart from ours",
     )
     parser.add_argument("--date", type=date_option, help="for files with none in their contents or path")
     names = parser.add_argument_group("names, in place of the files' own")
@@ -110,6 +116,12 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     from gpubench_ops.cli.import_output import JsonOutput, TextOutput, problem_lines
     from gpubench_ops.importers.importing import import_paths
 
+    if arguments.contributor is not None:
+        from gpubench_ops.cli.import_bundles import import_bundles
+
+        return import_bundles(arguments, context)
+    if not arguments.paths:
+        raise InputError("name the files or folders to import")
     options, dry_run = _options(arguments, context), arguments.dry_run
     if arguments.undo:
         return _undo(arguments, context, options)
@@ -128,4 +140,4 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     return BAD_INPUT if bad or not any(file.format for file in report.files) else FINE
 
 
-COMMAND = Command("import", "read existing logs, result files and history tables", _add_arguments, _run)
+COMMAND = Command("import", "read logs, result files, history tables and bundles", _add_arguments, _run)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gpubench_ops.cli.bundle_option import add_bundle_option
 from gpubench_ops.cli.command import CANNOT_TELL, FINE, FOUND_A_PROBLEM, Command, Context
 from gpubench_ops.cli.commands.check import FAILING_KINDS
 from gpubench_ops.cli.llama_options import (
@@ -34,6 +35,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help="write results and report here, with no warehouse"
     )
+    add_bundle_option(parser)
     add_llama_options(parser)
     parser.add_argument("--host", help="which of the config's hosts this machine is")
 
@@ -64,17 +66,20 @@ def _exit_code(summary: "Summary") -> int:
 
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:
+    from gpubench_ops.experiments.bundling import bundle_of_run, write_bundle
     from gpubench_ops.night import standalone as night
     from gpubench_ops.night.manual import Request, bare_config
 
     request = Request(arguments.suites, arguments.model, arguments.env, arguments.ref, arguments.bin_dir)
     if request.bin_dir and not context.optional_config:
         context.config = bare_config()
-    if request.is_manual or arguments.out or has_llama_options(arguments):
+    if request.is_manual or arguments.out or arguments.bundle or has_llama_options(arguments):
         request = replace(request, overrides=overrides_of(arguments, context.config))
         context.config = with_llama_options(context.config, arguments)
         summary = night.run_request(context.config, context.host, request, out=arguments.out)
         context.show(summary_document(summary), f"{summary.report.read_text()}\nReport: {summary.report}")
+        if arguments.bundle:
+            write_bundle(arguments.bundle, bundle_of_run(summary.results))
         return _exit_code(summary)
     return _after_the_night(night.run_night(context.config, context.host, request.suites), context)
 

@@ -131,3 +131,16 @@ def test_steps_and_gains_over_months_are_not_noise():
 )
 def test_the_latest_level_ends_at_a_step_a_failure_or_a_month(values, every_days, count):
     assert latest_level(side(values, every_days), Noise(0.01)) == count
+
+
+@pytest.mark.parametrize("processes", [(9, 3), (3, 1)])
+def test_noisy_processes_of_one_night_seldom_prove_a_change_that_is_none(processes):
+    """As in a first baseline and backfill, where no history shows the noise."""
+    rng = np.random.default_rng(1)
+
+    def night(count):
+        repeats = tuple(rng.lognormal(4, 0.1, count))
+        return [Observation(float(np.median(repeats)), made.night(0), repeats=repeats)]
+
+    outcomes = [change(*map(night, processes), "matched pairs").outcome for _ in range(400)]
+    assert outcomes.count("worse") <= 0.05 * len(outcomes)

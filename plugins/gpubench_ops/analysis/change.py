@@ -143,7 +143,8 @@ def _across_nights(
 
     scale = Scale.of(np.array([value for one in (*old, *new) for value in (one.value, *one.repeats)]))
     before, after = (scale.forward(np.array(_values(side))) for side in (old, new))
-    parts = [_variance_of_mean(side, own, scale) for side, own in zip((old, new), noise, strict=True)]
+    shared = _process_variance([*old, *new], scale)
+    parts = [_variance_of_mean(side, own, scale, shared) for side, own in zip((old, new), noise, strict=True)]
     if design == "unpaired":
         level, step = _trimmed_mean(before), _trimmed_mean(after) - _trimmed_mean(before)
     else:
@@ -170,13 +171,27 @@ def _trimmed_mean(values: Floats) -> float:
     return float(np.sort(values)[cut : len(values) - cut].mean())
 
 
-def _variance_of_mean(side: Sequence[Observation], noise: Noise, scale: Scale) -> tuple[float, float]:
+def _process_variance(side: Sequence[Observation], scale: Scale) -> tuple[float, int]:
+    """Returns the variance between the processes of one night, with its degrees of freedom."""
+    repeated = [scale.forward(np.array(one.repeats)) for one in side if len(one.repeats) > 1]
+    freedom = sum(len(repeats) - 1 for repeats in repeated)
+    return sum(float(repeats.var()) * len(repeats) for repeats in repeated) / max(freedom, 1), freedom
+
+
+def _variance_of_mean(
+    side: Sequence[Observation], noise: Noise, scale: Scale, shared: tuple[float, int]
+) -> tuple[float, float]:
     """Returns the variance of a side's mean, with its degrees of freedom.
 
     A night's noise is shared by all its values, so it shrinks with the number of nights alone. It includes the
-    spread between repeats, which therefore counts only where it is the larger.
+    spread between processes, which therefore counts only where it is the larger. A side with few processes may
+    look steady by chance, so it has at least the spread that both sides share.
     """
-    nights = len({one.night for one in side})
-    repeated = [scale.forward(np.array(one.repeats)) for one in side if len(one.repeats) > 1]
-    measured = sum(float(repeats.var(ddof=1)) / len(repeats) for repeats in repeated) / len(side) ** 2
-    return max(noise.deviation**2 / nights, measured), noise.degrees_of_freedom
+    between_nights = noise.deviation**2 / len({one.night for one in side})
+    spread = max(_process_variance(side, scale)[0], shared[0])
+    counts = [max(len(one.repeats), 1) for one in side]
+    # A median of three or more varies about pi / 2 times as much as their mean.
+    measured = spread * sum((math.pi / 2 if count > 2 else 1) / count for count in counts) / len(side) ** 2
+    if measured > between_nights:
+        return measured, min(noise.degrees_of_freedom, shared[1])
+    return between_nights, noise.degrees_of_freedom

@@ -18,7 +18,12 @@ def answer_line(verdict: Comparison) -> str:
     """Says yes, no, or what is still unknown."""
     gate = verdict.gate
     if gate.result == "pass":
-        return f"Yes: nothing fails anew, and every test rules out a loss beyond the tolerance ({gate.tolerance_pct:g}%)."
+        said = f"Yes: nothing fails anew, and every test rules out a loss beyond {gate.tolerance_pct:g}%"
+        said += ", or more in a noisy metric" * any(
+            (row.tolerance_pct or 0) > gate.tolerance_pct for row in verdict.series
+        )
+        has_output = any(_section(row) == "Output" for row in verdict.series)
+        return f"{said}." + " Output was not checked." * (not has_output)
     more = f" (and {len(gate.reasons) - 1} more)" * (len(gate.reasons) > 1)
     return f"{'No' if gate.result == 'fail' else 'Still unknown'}: {gate.reasons[0].rstrip('.')}{more}."
 

@@ -204,7 +204,7 @@ def test_a_misspelt_parameter_gets_the_near_miss(machine, choice):
 def test_a_baseline_gives_old_partners_to_nights_that_never_ran(machine, capsys):
     today = (utc_now().date() - made.night(0)).days
     building(machine, [today - 2, today - 1], schedule="0 0 * * *")
-    assert main(["baseline", "--nights", "3"]) == 0 and "2 jobs were lacking" in capsys.readouterr().out
+    assert main(["baseline", "--nights", "3"]) == 0 and "2 jobs to run" in capsys.readouterr().out
     assert [len(result.measurements[-1].samples) for result in stored_results()] == [3, 3]
     assert main(["baseline"]) == 0 and len(stored_results()) == 2 and machine.events == ["before", "after"]
     assert not any(histories().values())

@@ -82,7 +82,7 @@ def test_a_verdict_is_fine_only_if_it_rules_out_a_loss():
     noisy = judged(lambda n: [nights[n]], lambda n: [950])
     assert noisy.gate.result == "undecided" and noisy.title.endswith(", incomplete")
     assert (
-        "is possible, and the tolerance is 5%" in verdict_message(noisy) and "pairs" in noisy.gate.advice[0]
+        "is possible, and the tolerance is 5%" in verdict_message(noisy) and "pairs" in noisy.gate.advice[-1]
     )
     assert judged(lambda n: [1000], lambda n: [1000], model="quiet").gate.result == "pass"
 

@@ -78,7 +78,7 @@ def test_each_driver_that_is_tried_is_held_to_the_baseline(machine, backfill):
     assert backfill()[:2] == (1, "Driver Mesa 25.3 against Mesa 25.1 on box: 1 worse, 1 undecided")
     machine.set_driver("radv", "Mesa 25.4")
     code, _, first = backfill()
-    assert code == 0 and first.startswith("Yes: ")
+    assert code == 0 and first.startswith("Yes: ") and first.endswith("Output was not checked.")
     machine.set_driver("radv", "Mesa 25.1")  # as if the upgrade had been undone
     assert backfill()[0] == 3
 

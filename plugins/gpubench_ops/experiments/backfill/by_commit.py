@@ -48,8 +48,9 @@ from gpubench_ops.warehouse.tables.results import ResultRow, Series
 MetricOf = Callable[[Point], Metric]
 # Measurements this far apart fall in different nights, whenever a night begins.
 _ANOTHER_NIGHT = timedelta(hours=16)
-_TRY_PAIRS = (
-    "If both sides can be installed at once, pairs can settle it: gpubench compare OLD NEW --measure."
+_IF_NOISY = (
+    "gpubench backfill --again adds runs, which helps where processes differ.",
+    "If both sides can be installed at once, pairs can settle it: gpubench compare OLD NEW --measure.",
 )
 
 
@@ -118,7 +119,7 @@ def judge_backfill(
         elif any(made.values()) or label in baselines:
             continue
         elif is_unchanged:
-            unchanged.append(f"{label} has not changed since the baseline: is the upgrade in effect?")
+            unchanged.append(f"{label} has not changed since the baseline, so no upgrade is in effect.")
         else:
             # Where the dates' own nights ran on this very driver, there is no upgrade to judge.
             purposes = {stored.result.job.purpose for case in measured for stored in case.new}
@@ -134,7 +135,7 @@ def _gate(rows: Sequence[SeriesChange], unjudged: Sequence[str], tolerance_pct: 
     if all(row.outcome == "not measured" for row in rows):  # that is no fault of the new side's
         gate = gate.replace(result="undecided", reasons=unjudged or gate.reasons)
     is_noisy = gate.result == "undecided" and any(map(needs_more_runs, rows))
-    return gate.replace(advice=[_TRY_PAIRS] * is_noisy)
+    return gate.replace(advice=_IF_NOISY * is_noisy)
 
 
 def _verdict(

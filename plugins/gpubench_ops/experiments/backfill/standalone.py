@@ -78,7 +78,7 @@ def measure_baseline(
     nights = _last_nights(config, count)
     (latest, *_), jobs = _plan_dates(config, host, warehouse, choice, nights, repeats_factor=REPEATS_FACTOR)
     extent = (
-        f"Baseline of {nights[-1]} to {nights[0]}: {len(jobs)} jobs were lacking, at {REPEATS_FACTOR} times the"
+        f"Baseline of {nights[-1]} to {nights[0]}: {counted(len(jobs), 'job')} to run, at {REPEATS_FACTOR} times the"
         " usual repeats. After the upgrade, run gpubench backfill, or backfill these dates in Airflow."
     )
     plan = latest.plan.replace(jobs=jobs, notes=(extent, *latest.date.notes))

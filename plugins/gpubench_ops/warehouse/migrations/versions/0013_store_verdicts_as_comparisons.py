@@ -1,6 +1,7 @@
 """Store each driver verdict as a Comparison: its failures become rows, and what it could not judge its gate."""
 
-from typing import Any
+# A migration imports nothing else, so its JSON has no type.
+# mypy: disable-error-code="type-arg"
 
 import sqlalchemy as sa
 from alembic import op
@@ -8,7 +9,6 @@ from alembic import op
 revision = "0013"
 down_revision = "0012"
 
-Document = dict[str, Any]
 _TOLERANCE_PCT = 5.0
 
 
@@ -19,7 +19,7 @@ def upgrade() -> None:
         connection.execute(verdicts.update().where(verdicts.c.id == id_).values(document=_comparison(old)))
 
 
-def _comparison(old: Document) -> Document:
+def _comparison(old: dict) -> dict:
     parts = [_part(one) for one in old["comparisons"]]
     rows = [row | {"part": index} for index, one in enumerate(old["comparisons"]) for row in _rows(one)]
     gate = _gate(rows, old.get("unjudged", []))
@@ -38,7 +38,7 @@ def _comparison(old: Document) -> Document:
     }
 
 
-def _part(old: Document) -> Document:
+def _part(old: dict) -> dict:
     sides, changed = (old["old"], old["new"]), old["changed"]
     by = "environment"
     names = [side["environment"] + f" ({side['driver']})" * bool(side["driver"]) for side in sides]
@@ -54,7 +54,7 @@ def _part(old: Document) -> Document:
     }
 
 
-def _rows(old: Document) -> list[Document]:
+def _rows(old: dict) -> list[dict]:
     """A failure was stored once for its test, so its row has no metric."""
     failures = [
         {key: failure[key] for key in ("suite", "model", "test")}
@@ -70,15 +70,15 @@ def _rows(old: Document) -> list[Document]:
     return [place | row for row in (*old["changes"], *failures)]
 
 
-def _rules_out_a_loss(row: Document) -> bool:
+def _rules_out_a_loss(row: dict) -> bool:
     """Rows from before the gate do not say which way is worse, so both ends of the interval count."""
     if row["outcome"] != "undecided" or row.get("gate") == "pass":
         return True
     return all(row.get(end) is not None and abs(row[end]) < _TOLERANCE_PCT for end in ("low_pct", "high_pct"))
 
 
-def _gate(rows: list[Document], unjudged: list[str]) -> Document:
-    def name(row: Document) -> str:
+def _gate(rows: list[dict], unjudged: list[str]) -> dict:
+    def name(row: dict) -> str:
         return f"{row['environment']} / {row['model']}, {row['test']} {row['metric']}".rstrip()
 
     failed = [

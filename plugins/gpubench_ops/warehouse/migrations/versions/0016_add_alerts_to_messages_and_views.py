@@ -3,8 +3,8 @@
 import sqlalchemy as sa
 from alembic import op
 
-revision = "0014"
-down_revision = "0013"
+revision = "0016"
+down_revision = "0015"
 
 _ALL_ALERTS = """\
 -- Every alert, with a row for each of its series, or for each job or host where it has none.

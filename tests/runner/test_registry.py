@@ -14,6 +14,8 @@ from gpubench_ops.runner.suite import NIGHTLY_POINT, Case
 from gpubench_ops.suites.command.known_tests import remember
 from gpubench_ops.suites.conv.suite import PUBLISHED
 from gpubench_ops.suites.gdn.suite import GdnFacts
+from gpubench_ops.suites.ops.known import KnownOperations, Operation
+from gpubench_ops.suites.ops.settings import OpsSettings
 from gpubench_ops.suites.vram_sweep.assessment import SweepFacts
 from tests import made
 from tests.conftest import REPOSITORY
@@ -36,8 +38,10 @@ def test_a_suite_lists_exactly_the_metrics_that_it_plans(name, gdn_model):
     points = [PUBLISHED] if name == "conv" else []
     for backend in ("cpu", "vulkan", "cuda", "hip"):
         environment = Environment(name="e", backend=backend, python="python3")
-        remember(environment, "shell", ["BM_copy"])
-        cases = suite.plan(settings, environment, [Model(name="m", path=gdn_model)])
+        remember(environment, "shell", "iteration_us", ["BM_copy"])
+        model = Model(name="m", path=gdn_model)
+        KnownOperations(operations={"ADD()": Operation()}).write(environment, model, OpsSettings())
+        cases = suite.plan(settings, environment, [model])
         cases += [suite.under(case, {"spec_type": "ngram-mod"}) for case in cases if name == "server"]
         points += [point for case in cases for point in case.points]
     assert {point.metric for point in points} == {metric.name for metric in suite.metrics}

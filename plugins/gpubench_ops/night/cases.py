@@ -109,14 +109,15 @@ class Catalogue:
     def _candidates(self, name: str, settings: SuiteSettings, environment: Environment) -> list[Candidate]:
         suite = all_suites()[name]
         # A pinned model that is lost still gets its jobs, so that their failure is stored and told.
-        lost = self.lost if suite.needs.model and self.purpose is not Purpose.MANUAL else []
+        has_models = suite.needs.model and bool(settings.models or self.selection.model_files)
+        lost = self.lost if has_models and self.purpose is not Purpose.MANUAL else []
         lost = [model for model in lost if is_pinned(settings, environment.label, model)]
-        models = [*self.models, *lost] if suite.needs.model else []
+        models = [*self.models, *lost] if has_models else []
         if not self.selection.model_files:
             models = [model for model in models if matches(settings.models, *names_of(model))]
         cases = []
-        # Model by model, so that one that cannot be planned takes no other with it.
-        for group in ([model] for model in models) if suite.needs.model else [[]]:
+        # Model by model, so that one that cannot be planned takes no other with it. Then what needs none.
+        for group in [*([model] for model in models), []]:
             try:
                 cases += suite.plan(settings, environment, group)
             except InputError as error:

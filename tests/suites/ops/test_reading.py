@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpubench_ops.suites.ops.catalogue import Catalogue, Operation
 from gpubench_ops.suites.ops.graphs import Exported, count_runs
+from gpubench_ops.suites.ops.known import KnownOperations, Operation
 from gpubench_ops.suites.ops.rows import parse_rows
 
 PARAMS = "name={},type=f32,ne=[4,512,1,1],op_params=[],sources=f16[256,4,1,1],f32[256,512,1,1]{}"
@@ -88,11 +88,11 @@ def test_runs_are_counted_by_sizes_and_names_and_a_prompts_logits_are_left_out()
 
 def test_the_heaviest_cases_run_every_night_and_the_rest_take_turns():
     listed = {f"op{n}": Operation(runs={"prompt": 2}, bytes=n) for n in range(100)}
-    catalogue, nights = Catalogue().relisted(listed, date.min), []
+    known, nights = KnownOperations().relisted(listed, date.min), []
     for number in range(20):
-        night, chosen = date(2026, 1, 1) + timedelta(number), catalogue.chosen(20)
+        night, chosen = date(2026, 1, 1) + timedelta(number), known.chosen(20)
         # The smallest turns out to be the slowest.
-        catalogue = catalogue.relisted(listed, night).timed({n: int(n[2:]) or 1000 for n in chosen}, night)
+        known = known.relisted(listed, night).timed({n: int(n[2:]) or 1000 for n in chosen}, night)
         nights.append(set(chosen))
     assert {len(night) for night in nights} == {20}
     assert set.union(*nights[:9]) == set.union(*nights[10:19]) == set(listed)

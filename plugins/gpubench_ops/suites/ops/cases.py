@@ -14,8 +14,8 @@ from gpubench_ops.llama.options import Options, UnsupportedFlag
 from gpubench_ops.records import Purpose, Record, Status, content_id, new_id
 from gpubench_ops.records.patterns import matches
 from gpubench_ops.runner.bench import Bench
-from gpubench_ops.suites.ops.catalogue import Operation
 from gpubench_ops.suites.ops.graphs import DEBUG_VARIABLES, Exported, count_runs, has_both_graphs
+from gpubench_ops.suites.ops.known import Operation
 from gpubench_ops.suites.ops.program import Arguments, BackendOps
 from gpubench_ops.suites.ops.rows import op_of
 from gpubench_ops.suites.ops.settings import OpsSettings

@@ -14,8 +14,8 @@ from gpubench_ops.runner.bench import Bench
 from gpubench_ops.runner.spread import spread_marks
 from gpubench_ops.runner.suite import Case, Needs, Suite
 from gpubench_ops.suites.ops.cases import BuiltInCases, ModelCases
-from gpubench_ops.suites.ops.catalogue import Catalogue, Operation
 from gpubench_ops.suites.ops.checking import check_operation, check_shapes
+from gpubench_ops.suites.ops.known import KnownOperations, Operation
 from gpubench_ops.suites.ops.program import BackendOps, Missing
 from gpubench_ops.suites.ops.rows import op_of
 from gpubench_ops.suites.ops.settings import BUILT_IN, LIST, OP_CHECKS, OP_US, OPERATIONS, OpsSettings
@@ -66,7 +66,12 @@ class Ops(Suite[OpsSettings]):
         return [
             Case(
                 model,
-                [LIST, *_points(model, Catalogue.read(environment, model, settings).chosen(settings.cases))],
+                [
+                    LIST,
+                    *_points(
+                        model, KnownOperations.read(environment, model, settings).chosen(settings.cases)
+                    ),
+                ],
             )
             for model in models or [BUILT_IN] * bool(settings.operations)
         ]
@@ -95,25 +100,23 @@ class _Runs:
     def measure_and_list(self) -> None:
         """Cases that are new wait for their turn, unless no planned one is left, as on a first night."""
         job, place = self._job, (self._job.environment, self._job.model, self._settings)
-        catalogue, planned = Catalogue.read(*place), [point for point in job.points if point != LIST]
+        known, planned = KnownOperations.read(*place), [point for point in job.points if point != LIST]
         self.measure(planned)
         is_whole = self._times and all(p.test in self._times for p in planned if p.metric == OP_US.name)
-        if job.model != BUILT_IN or not (
-            is_whole and catalogue.listed and job.night - catalogue.listed < _LIST_AGE
-        ):
+        if job.model != BUILT_IN or not (is_whole and known.listed and job.night - known.listed < _LIST_AGE):
             listed = self.cases.listed
             # One that the device no longer supports stays, so that its failure is seen to end.
             failing = {
-                name: one for name, one in catalogue.operations.items() if self._times.get(name, 0) is None
+                name: one for name, one in known.operations.items() if self._times.get(name, 0) is None
             }
-            catalogue = catalogue.relisted(failing | listed, job.night)
+            known = known.relisted(failing | listed, job.night)
         if not self._times:
             self.measure(
-                [p for p in _points(job.model, catalogue.chosen(self._settings.cases)) if p not in planned]
+                [p for p in _points(job.model, known.chosen(self._settings.cases)) if p not in planned]
             )
-        self._bench.record(LIST.measured([[len(catalogue.operations)]]))
+        self._bench.record(LIST.measured([[len(known.operations)]]))
         if job.purpose is Purpose.NIGHTLY:
-            catalogue.timed(self._times, job.night).write(*place)
+            known.timed(self._times, job.night).write(*place)
 
     def measure(self, points: Sequence[Point]) -> None:
         bench, cases = self._bench, self.cases

@@ -20,7 +20,7 @@ class Operation(Record):
     night: date | None = None  # on which it was last timed
 
 
-class Catalogue(Record):
+class KnownOperations(Record):
     operations: dict[str, Operation] = {}
     listed: date | None = None
 
@@ -31,7 +31,7 @@ class Catalogue(Record):
         return Path(f"{content_id(environment.label, model.name, own)}.json")
 
     @classmethod
-    def read(cls, environment: Environment, model: Model, settings: OpsSettings) -> "Catalogue":
+    def read(cls, environment: Environment, model: Model, settings: OpsSettings) -> "KnownOperations":
         with suppress(OSError, ValueError):  # the next night lists them again
             return cls.model_validate_json(
                 (home() / _FOLDER / cls._name(environment, model, settings)).read_bytes()
@@ -42,7 +42,7 @@ class Catalogue(Record):
         path = state_folder(_FOLDER) / self._name(environment, model, settings)
         write_atomically(path, self.model_dump_json(exclude_defaults=True))
 
-    def relisted(self, operations: Mapping[str, Operation], night: date) -> "Catalogue":
+    def relisted(self, operations: Mapping[str, Operation], night: date) -> "KnownOperations":
         """Returns it with just these cases, which keep what is known of their times."""
         kept = {
             name: one.replace(time_us=old.time_us, night=old.night)
@@ -50,9 +50,9 @@ class Catalogue(Record):
             else one
             for name, one in operations.items()
         }
-        return Catalogue(operations=kept, listed=night)
+        return KnownOperations(operations=kept, listed=night)
 
-    def timed(self, times_us: Mapping[str, float | None], night: date) -> "Catalogue":
+    def timed(self, times_us: Mapping[str, float | None], night: date) -> "KnownOperations":
         """A case that failed has had its turn too."""
         changed = {
             name: one.replace(time_us=times_us[name] or one.time_us, night=night)

@@ -20,6 +20,7 @@ from gpubench_ops.errors import JobFailed
 from gpubench_ops.experiments.builds import commits_between, reverted, sides_of
 from gpubench_ops.experiments.loop import Experiment, Experimenter
 from gpubench_ops.experiments.one_side import fold_stored_ranges
+from gpubench_ops.experiments.operations import Explainer
 from gpubench_ops.experiments.stored_jobs import job_of
 from gpubench_ops.night.spool import load_spool
 from gpubench_ops.records import Job, Point, Purpose
@@ -61,6 +62,7 @@ class Investigator:
         only: Collection[int] | None = None,
     ) -> None:
         self._experimenter, self._warehouse = experimenter, warehouse
+        self._explainer = Explainer(experimenter, warehouse)
         self._chosen = [
             ResultRow.host == host,
             ResultRow.gpu == gpu,
@@ -88,7 +90,7 @@ class Investigator:
                 self._searching = first.series.id
                 together += self._tried_anyway(first, [one for one in wanted if one not in together])
             try:
-                self._serve(first, together)
+                self._serve(*self._on_a_lead(first, together))
             except JobFailed as failure:
                 log.warning("Cannot look into %s: %s", first.series.test_label, failure.reason)
                 self._impossible.update(one.series.id for one in together)
@@ -156,6 +158,13 @@ class Investigator:
             )
             builds = ([Commit(*commit).build for commit in commits] for commits in ranges)
             return moved if any(first.request[1:3] in pairwise(own) for own in builds) else []
+
+    def _on_a_lead(self, first: _Wanted, together: Sequence[_Wanted]) -> tuple[_Wanted, Sequence[_Wanted]]:
+        """Puts the proof of a commit that one operation points to in place of a search that loads the model."""
+        if first.request.aim != "search" or not (builds := self._explainer.lead(first.series)):
+            return first, together
+        request = Request("search", *builds)
+        return first._replace(request=request), [one._replace(request=request) for one in together]
 
     def _serve(self, first: _Wanted, together: Sequence[_Wanted]) -> None:
         if first.result_id not in self._jobs:

@@ -59,6 +59,7 @@ def test_one_slow_host_of_four_is_told_once_with_what_sets_it_apart_and_so_is_it
     assert (alert.cause, alert.changed) == ("host", {"power_limit_w": ("72", "50")})
     assert [(one.host, one.first_bad_date) for one in alert.series] == [("n4", made.night(0))] * 2
     assert all(one.low_pct < -15 < one.high_pct < -13 for one in alert.series)
+    assert alert.reproduce == "gpubench compare host=n1 host=n4 --env radv --model qwen"
     assert told(warehouse, webhook) == []
 
     for point in (made.PP512, made.TG128):

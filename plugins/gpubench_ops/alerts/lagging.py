@@ -58,6 +58,19 @@ def check_lagging(warehouse: Warehouse, settings: AlertSettings, today: date) ->
             _record(session, found, today)
 
 
+def hosts_ahead(member: AlertMember) -> list[str]:
+    return str((member.machine or {}).get("ahead", "")).split() if member.alert.kind == LAGGING else []
+
+
+def series_ahead(session: Session, alert: Alert, series: Series) -> list[Series]:
+    """Returns the same test on the hosts that one of an alert's series is behind."""
+    hosts = [host for one in alert.members if one.series_id == series.id for host in hosts_ahead(one)]
+    names = ("environment", "variant", "suite", "suite_version", "model", "test", "metric")
+    query = select(Series).filter_by(**{name: getattr(series, name) for name in names}, joins_id=None)
+    found = session.scalars(query.where(Series.host.in_(hosts)).order_by(Series.host, Series.gpu))
+    return [one for one in found if one.params == series.params]
+
+
 def _shared_tests(session: Session, settings: AlertSettings) -> list[list[Series]]:
     """Returns the series of each speed test that several hosts run."""
     live = Series.nightly, Series.watched, Series.joins_id.is_(None)
@@ -190,6 +203,7 @@ def _describe(member: AlertMember, lag: Lag) -> None:
     hosts = sorted(gap.other.host for gap in lag.ahead)
     named = ", ".join(hosts[:_HOSTS_NAMED]) + ", ..." * (len(hosts) > _HOSTS_NAMED)
     among = "its only like host" if lag.hosts == 1 else f"{len(hosts)} of {lag.hosts} like hosts"
+    member.machine = {"ahead": " ".join(hosts)}
     member.evidence = (
         f"slower than {among} ({named}) on the last {counted(len(lag.nights), 'night')},"
         " with the same build, model and settings"

@@ -10,6 +10,7 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.alerts.kernels import kernels_slowed_between
+from gpubench_ops.alerts.lagging import hosts_ahead
 from gpubench_ops.alerts.lifecycle import LISTED, RESOLVED, WITHDRAWN, standing
 from gpubench_ops.alerts.neighbours import did_not_move
 from gpubench_ops.analysis.attribution import changed_fields
@@ -293,6 +294,8 @@ def _reproduce(
         )
     series = session.get_one(Series, lead.series_id)
     where = ["--env", lead.environment, "--model", lead.model]
+    if ahead := hosts_ahead(lead):
+        return shlex.join(["gpubench", "compare", f"host={ahead[0]}", f"host={lead.host}", *where])
     where += [
         word for name, value in (job.flags if job else {}).items() for word in ("--flag", f"{name}={value}")
     ]

@@ -23,7 +23,9 @@ def is_plain(text: str) -> bool:
 
 def _plain(text: str) -> str:
     if not is_plain(text):
-        raise ValueError(f"should be one line of {LONGEST_TEXT} characters at most, with no link or @name")
+        raise ValueError(
+            f"should be one line of {LONGEST_TEXT} printable characters at most, with no link or @name"
+        )
     return text
 
 

@@ -66,14 +66,12 @@ def _clickable(nights: Sequence[Night], notes: Iterable[Sequence[str]]) -> Figur
     }
 
 
-def _history_line(series: Series, nights: Sequence[Night], colour: str, width: float) -> Figure:
+def _history_line(series: Series, name: str, nights: Sequence[Night], colour: str, width: float) -> Figure:
     valid = [night for night in nights if night.valid]
-    notes = ([series.environment_label, f"{number(n.value or 0)} {series.unit}", *n.marks] for n in valid)
+    notes = ([name, f"{number(n.value or 0)} {series.unit}", *n.marks] for n in valid)
     style = {"line": {"color": colour, "width": width}, "marker": {"size": 7 if len(valid) < 60 else 4}}
     points = ((night.night, night.value) for night in valid)
-    return _trace(
-        series.environment_label, points, colour, mode="lines+markers", **style, **_clickable(valid, notes)
-    )
+    return _trace(name, points, colour, mode="lines+markers", **style, **_clickable(valid, notes))
 
 
 def _changes(moment: Moment) -> list[str]:
@@ -107,13 +105,16 @@ def _event_strip(moments: Sequence[Moment]) -> list[Figure]:
 def history_chart(
     series: Series, moments: Sequence[Moment], others: Mapping[Series, Sequence[Night]]
 ) -> Figure:
+    def name(one: Series) -> str:
+        return one.host if any(other.host != series.host for other in others) else one.environment_label
+
     edges = [(m.date, m.band[1], m.band[2]) for m in moments if m.band]
     data = _band("noise band", edges, "hv") if len(edges) > 2 else []
     data += [
-        _history_line(other, nights, f"--line-{index % OVERLAY_COLOURS}", 1.2)
+        _history_line(other, name(other), nights, f"--line-{index % OVERLAY_COLOURS}", 1.2)
         for index, (other, nights) in enumerate(others.items())
     ]
-    data.append(_history_line(series, [m.night for m in moments], "--accent", 2.5))
+    data.append(_history_line(series, name(series), [m.night for m in moments], "--accent", 2.5))
     drivers = [m for m in moments if "driver" in m.changed][-_MOST_LABELS:]
     shapes = [_rule("x", m.date, "--warn", f"driver {m.changed['driver'][1][:24]}", "dot") for m in drivers]
     steps = []

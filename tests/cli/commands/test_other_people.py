@@ -170,7 +170,7 @@ def test_a_strangers_text_stays_text(gpubench):
     [
         ('"qwen"', '"a\\u001b[2J"', "rows.0.model: should be one line"),
         ('"qwen"', '"thanks @everyone"', "no link or @name"),
-        ('"qwen"', f'"{"a" * 400}"', "300 characters"),
+        ('"qwen"', f'"{"a" * 400}"', "300 printable"),
         ('"qwen"', f'"{"a" * 2**21}"', "over the limit of 2 MiB"),
         ('"value":100.0', '"value":NaN', "rows.0.new.value"),
         ('"setup":0', '"setup":7', "a setup that is not there"),

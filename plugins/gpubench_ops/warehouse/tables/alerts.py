@@ -60,7 +60,7 @@ class AlertMember(Base):
     resolved_date: Mapped[date | None]
     resolution: Mapped[str | None]  # fixed or recovered
     ended_by: Mapped[str | None]  # and by what
-    # What an acceptance of it would name: see Finding.
+    # What an acceptance of it would name: see Finding. A lag's `machine` names the hosts that are ahead.
     builds: Mapped[list[Any] | None] = mapped_column(JSON(none_as_null=True))
     machine: Mapped[dict[str, Any] | None] = mapped_column(JSON(none_as_null=True))
     acceptance_id: Mapped[int | None]  # the one that covers it

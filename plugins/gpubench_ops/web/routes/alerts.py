@@ -8,16 +8,18 @@ from sqlalchemy import select
 
 from gpubench_ops.alerts import triage
 from gpubench_ops.alerts.caveats import read_caveats
+from gpubench_ops.alerts.lagging import series_ahead
 from gpubench_ops.alerts.lifecycle import LISTED
 from gpubench_ops.alerts.view import view_alert
 from gpubench_ops.errors import InputError
 from gpubench_ops.records import utc_now
 from gpubench_ops.reports.timeline import read_timeline
+from gpubench_ops.warehouse.history import read_histories
 from gpubench_ops.warehouse.paging import page_of, read_page
 from gpubench_ops.warehouse.tables.alerts import Alert
 from gpubench_ops.warehouse.tables.results import Series
 from gpubench_ops.web.bisection import read_search
-from gpubench_ops.web.charts import history_chart
+from gpubench_ops.web.charts import OVERLAY_COLOURS, history_chart
 from gpubench_ops.web.forms import date_of, note_of
 from gpubench_ops.web.last_night import alert_trends, trends
 from gpubench_ops.web.visit import PageNumber, RowNumber, Visit, Visiting, found
@@ -58,9 +60,13 @@ def _alert_page(
     visit: Visit, alert_id: int, page: int, problem: str = "", note: str = "", until: str | None = None
 ) -> Response:
     with visit.warehouse.reading() as session:
-        alert = view_alert(session, found(session.get(Alert, alert_id), f"There is no alert {alert_id}."))
+        stored = found(session.get(Alert, alert_id), f"There is no alert {alert_id}.")
+        alert = view_alert(session, stored)
         lead_id = alert.series[0].series_id if alert.series else None
         lead = session.get(Series, lead_id) if lead_id else None
+        ahead = series_ahead(session, stored, lead)[:OVERLAY_COLOURS] if lead else []
+        histories = read_histories(session, [one.id for one in ahead]) if ahead else {}
+        overlaid = {one: histories[one.id] for one in ahead}
         listed, today = page_of(alert.series, page, _ROWS), utc_now().date()
         return visit.page(
             "alert.html",
@@ -68,7 +74,7 @@ def _alert_page(
             alert=alert,
             is_active=alert.state in LISTED,
             lead=lead,
-            chart=history_chart(lead, read_timeline(session, lead.id), {}) if lead else None,
+            chart=history_chart(lead, read_timeline(session, lead.id), overlaid) if lead else None,
             search=read_search(session, alert),
             listed=listed,
             trends=trends(session, (series.series_id for series in listed.items)),

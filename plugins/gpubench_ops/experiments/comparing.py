@@ -12,7 +12,7 @@ from gpubench_ops.errors import InputError
 from gpubench_ops.experiments.bisecting import bisect
 from gpubench_ops.experiments.deciding import Deciding, Effort
 from gpubench_ops.experiments.driver_verdicts import write_report
-from gpubench_ops.experiments.listing import with_listed_points
+from gpubench_ops.experiments.listing import add_listed_points
 from gpubench_ops.experiments.loop import Experimenter
 from gpubench_ops.experiments.questions import CHECKS, Design, Question, between_builds, between_environments
 from gpubench_ops.experiments.sides import Side
@@ -68,7 +68,7 @@ def _answer(
     design: Design, warehouse: Warehouse, host: str, question: Question, effort: Effort, by: By
 ) -> Comparison:
     with by_hand(design.config, warehouse, host, question.overrides.repeats) as experimenter:
-        design.experiments = with_listed_points(experimenter, design.experiments, question.tests)
+        add_listed_points(experimenter, design, question.tests)
         alpha = ALPHA / sum(len(experiment.new.points) for experiment in design.experiments)
         deciding = Deciding(experimenter, alpha, effort)
         # Those that need the whole host are the slow and noisy ones, which a failed gate cuts short.
@@ -123,9 +123,10 @@ def bisect_between(
         checks=(),
         overrides=overrides,
     )
-    experiments, unmeasured = between_builds(config, host, question).experiments, []
+    design, unmeasured = between_builds(config, host, question), []
     with by_hand(config, warehouse, host, overrides.repeats) as experimenter:
-        for experiment in with_listed_points(experimenter, experiments, question.tests):
+        add_listed_points(experimenter, design, question.tests)
+        for experiment in design.experiments:
             job = experiment.new
             effort = Effort(precision_pct=math.inf)
             changes = Deciding(experimenter, 0.01 / len(job.points), effort).rows(experiment)

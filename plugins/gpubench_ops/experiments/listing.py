@@ -7,8 +7,9 @@ from pathlib import Path
 
 from gpubench_ops.errors import InputError
 from gpubench_ops.experiments.loop import Experiment, Experimenter
+from gpubench_ops.experiments.questions import Design
 from gpubench_ops.home import state_folder
-from gpubench_ops.records import Result
+from gpubench_ops.records import Point, Result
 from gpubench_ops.records.facts import ListedFacts
 from gpubench_ops.records.patterns import matches
 from gpubench_ops.runner.registry import all_suites, metric_of
@@ -29,28 +30,30 @@ def listings(experimenter: Experimenter, experiment: Experiment) -> list[Result]
         ]
 
 
-def with_listed_points(
-    experimenter: Experimenter, experiments: Sequence[Experiment], tests: Sequence[str]
-) -> list[Experiment]:
-    """Adds the listed points that these patterns choose, and returns the experiments that then have any."""
-    seen = {point.test for one in experiments for point in one.new.points}
-    for experiment in (one for one in experiments if all_suites()[one.new.suite].lists_points(one.new)):
+def _chosen(listed: Sequence[Point], tests: Sequence[str]) -> list[Point]:
+    """The check of `NAME` goes with each of its cases, `NAME(...)`: fast and wrong is no gain."""
+    named = {point.test for point in listed if matches(tests or ["*"], point.test)}
+    checked = named | {test.partition("(")[0] for test in named}
+    return [point for point in listed if point.test in (checked if metric_of(point).has_limit else named)]
+
+
+def add_listed_points(experimenter: Experimenter, design: Design, tests: Sequence[str]) -> None:
+    """Adds the listed points that these patterns choose, and drops the experiments that still have none."""
+    seen, faults = {point.test for one in design.experiments for point in one.new.points}, []
+    are_all_found = bool(tests) and seen.issuperset(tests)
+    for experiment in design.experiments:
+        job = experiment.new
+        if not all_suites()[job.suite].lists_points(job) or (are_all_found and not job.points):
+            continue
         results = listings(experimenter, experiment)
         listed = [point for result in results for point in ListedFacts.of(result).listed]
-        if not listed and (failed := next((one for one in results if one.status.is_failure), None)):
-            if not experiment.new.points:
-                raise InputError(f"{failed.job.label}: its cases cannot be listed: {failed.detail}")
-            continue  # its other points fail in the same way
+        if not listed:
+            faults.append(f"{job.label}: its cases cannot be listed: {results[-1].detail or 'it has none'}")
         seen |= {point.test for point in listed}
-        named = [point.test for point in listed if matches(tests or ["*"], point.test)]
-        # The check of `NAME` goes with each of its cases, `NAME(...)`: fast and wrong is no gain.
-        wanted = {*named, *(test.partition("(")[0] for test in named)}
-        chosen = (p for p in listed if p.test in (wanted if metric_of(p).has_limit else named))
-        points = list(dict.fromkeys([*experiment.new.points, *chosen]))
-        experiment.old, experiment.new = (
-            job.replace(points=points) for job in (experiment.old, experiment.new)
-        )
+        points = list(dict.fromkeys([*job.points, *_chosen(listed, tests)]))
+        experiment.old, experiment.new = (side.replace(points=points) for side in (experiment.old, job))
+    design.experiments = [one for one in design.experiments if one.new.points]
+    if faults and not design.experiments:
+        raise InputError("\n".join(faults))
     refuse_unmatched(tests, seen, "test of these jobs")
-    if not (measurable := [one for one in experiments if one.new.points]):
-        raise InputError("the chosen jobs list no case to compare")
-    return measurable
+    design.unchecked += faults

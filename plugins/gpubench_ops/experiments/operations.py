@@ -24,7 +24,7 @@ from gpubench_ops.llama.logs.bench_row import bench_test_sizes
 from gpubench_ops.records import TOKENS_PER_S, Job, Point, Purpose
 from gpubench_ops.records.facts import ListedFacts, ProfileFacts
 from gpubench_ops.suites.ops.rows import op_of
-from gpubench_ops.suites.ops.settings import OP_US, OpsSettings
+from gpubench_ops.suites.ops.settings import MOST_CASES, OP_US, OpsSettings
 from gpubench_ops.suites.ops.suite import SUITE, case_of
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.facts import read_steps
@@ -65,6 +65,7 @@ def _graph_of(series: Series) -> tuple[OpsSettings, int] | None:
         return None
     ubatch = min(int(series.params.get("n_ubatch", 512)), prompt or 512)
     settings = OpsSettings(
+        cases=MOST_CASES,
         graphs=["prompt" if prompt else "generation"],
         ubatch=ubatch,
         context=-(-(depth + prompt + generated) // _CACHE_CELLS) * _CACHE_CELLS,

@@ -11,6 +11,8 @@ Graph = Literal["prompt", "generation"]
 GRAPHS: tuple[Graph, Graph] = ("prompt", "generation")
 BUILT_IN = Model(name="test-backend-ops")  # stands for that program's own cases
 
+MOST_CASES = 1000
+
 OP_US = Metric(name="op_us", unit="us", better="lower", quantity="speed")
 OP_CHECKS = Metric(name="op_checks", unit="passed", better="higher", quantity="output", has_limit=True)
 OPERATIONS = Metric(name="operations", unit="cases", better="higher", watched=False)
@@ -20,7 +22,7 @@ LIST = OPERATIONS.at("list")
 
 class OpsSettings(SuiteSettings):
     operations: tuple[str, ...] = ()  # patterns of test-backend-ops' own cases, which need no model
-    cases: int = Field(50, ge=2, le=1000)  # timed a night, for each model
+    cases: int = Field(50, ge=2, le=MOST_CASES)  # timed a night, for each model
     graphs: tuple[Graph, ...] = Field(GRAPHS, min_length=1)
     ubatch: int = Field(512, ge=1)
     context: int = Field(512, ge=1)

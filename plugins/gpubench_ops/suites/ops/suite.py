@@ -18,7 +18,15 @@ from gpubench_ops.suites.ops.checking import check_operation, check_shapes
 from gpubench_ops.suites.ops.known import KnownOperations, Operation
 from gpubench_ops.suites.ops.program import BackendOps, Missing
 from gpubench_ops.suites.ops.rows import op_of
-from gpubench_ops.suites.ops.settings import BUILT_IN, LIST, OP_CHECKS, OP_US, OPERATIONS, OpsSettings
+from gpubench_ops.suites.ops.settings import (
+    BUILT_IN,
+    LIST,
+    MOST_CASES,
+    OP_CHECKS,
+    OP_US,
+    OPERATIONS,
+    OpsSettings,
+)
 
 _LIST_AGE = timedelta(days=28)  # of the built-in cases, which are listed only by running them all
 _GONE = "this build has no such case"
@@ -54,6 +62,7 @@ class Ops(Suite[OpsSettings]):
         return True
 
     def asked_for(self, settings: OpsSettings, tests: Sequence[str], models: Sequence[str]) -> OpsSettings:
+        settings = settings.replace(cases=MOST_CASES) if tests else settings
         if models:
             return settings.replace(operations=())
         return settings.replace(operations=tests, models=()) if tests else settings
@@ -79,7 +88,10 @@ class Ops(Suite[OpsSettings]):
     def measure(self, job: Job, settings: OpsSettings, bench: Bench) -> None:
         runs = _Runs(bench, settings)
         if job.lists_only:
-            bench.note(ListedFacts(listed=_points(job.model, list(runs.cases.listed))))
+            known = KnownOperations.read(job.environment, job.model, settings).relisted(
+                runs.cases.listed, job.night
+            )
+            bench.note(ListedFacts(listed=_points(job.model, known.chosen(settings.cases))))
         elif LIST in job.points:
             runs.measure_and_list()
         else:

@@ -1,8 +1,8 @@
 """With the suites of `gpubench init`: is a slowdown at depth alone, a broken chat template or a leak named?
 
 Every number is from real llama.cpp. A commit's "build" is a script that starts the given programs. After the
-unchanged nights, eight commits land in one day, and each fault begins with another of them. The first night also
-shows what the points at depth, chat and the soak add to a night's length.
+unchanged nights, eight commits land in one day, and each fault begins with another of them. Each unchanged
+night also shows what the points at depth, chat and the soak add to a night's length.
 """
 
 import argparse
@@ -45,8 +45,10 @@ def write_build(lab: Lab, bin_dir: Path, *variables: str) -> None:
 
 def adds_at_most_half(lab: Lab) -> bool:
     with lab.warehouse.reading() as session:
-        stored = read_results(session, ResultRow.purpose == Purpose.NIGHTLY.value)
-    results = [one.result for one in stored if one.result.measurements]
+        stored = read_results(session, ResultRow.purpose.in_([Purpose.NIGHTLY.value, Purpose.CONTROL.value]))
+    results, tonight = [one.result for one in stored], max(one.result.job.night for one in stored)
+    # A result that pools others takes no time, and repeats their runs.
+    results = [r for r in results if r.job.night == tonight and r.measurements and r.finished_at > r.started_at]
     whole_s, added_s = sum((r.finished_at - r.started_at).total_seconds() for r in results), 0.0
     for result in results:
         own = (m for m in result.measurements if m.test in TESTS or "@ d" in m.test)
@@ -104,7 +106,7 @@ def main() -> int:
             )  # other programs, so the control runs
             lab.commit(f"Change nothing on night {night}")
             lab.night()
-            met += [] if night else [adds_at_most_half(lab)]
+            met.append(adds_at_most_half(lab))
         met.append(target(f"{arguments.nights} unchanged nights send: {len(lab.messages)}", not lab.messages))
         say("Eight commits land.")
         return not (names_each(lab, arguments, always) and all(met))

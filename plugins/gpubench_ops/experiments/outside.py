@@ -246,7 +246,9 @@ def compare_outside(
         changed |= changed_fields(
             *({k: t.fields.get(k) or None for k in _TOLD_APART} for t in (before, after))
         )
+    alone = {_work(track) for track in news} - {_work(after) for _, after, _ in directed}
     doubts = {
+        f"Not compared: {len(alone)} more of the new side's series, which the old side lacks.": bool(alone),
         "Some rows compare different builds.": any(not _share_a_build(row) for row in rows),
         "A side does not say which GPU it has.": any(bool(_gpu(a)) != bool(_gpu(b)) for a, b, _ in directed),
     }

@@ -251,7 +251,9 @@ def test_a_site_with_other_names_or_settings(gpubench, published):
         ("mine against rocm", "worse"),
         ("mine against radv", "better"),
     ]
-    assert "Gate: passed" in gpubench("compare", published, "mine", "--env", "radv")
+    ours([50], environment="mine", point=made.TG128)
+    said = gpubench("compare", published, "mine", "--env", "radv")
+    assert "Gate: passed" in said and "Not compared: 1 more" in said
     assert "newly failing" in gpubench("compare", published, "broken", code=1)
     assert "n_ubatch=2048" in gpubench("compare", published, "tuned", code=2)
     assert "did you mean 'mine'" in gpubench("compare", published, "mina", code=2)

@@ -22,6 +22,7 @@ from tests.conftest import REPOSITORY
 from tests.fake_machine import HOST, machine  # noqa: F401
 
 EVERY_KIND_OF_POINT = {
+    "conv": {"mode": "small", "replay": {"from_log": ["train.log"]}},
     "command": {"benchmarks": {"shell": {"command": "a", "format": "google-benchmark"}}},
     "vram_sweep": {
         "budgets_mib": [1000],
@@ -32,7 +33,9 @@ EVERY_KIND_OF_POINT = {
 
 
 @pytest.mark.parametrize("name", all_suites())
-def test_a_suite_lists_exactly_the_metrics_that_it_plans(name, gdn_model):
+def test_a_suite_lists_exactly_the_metrics_that_it_plans(name, gdn_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.log").write_text("MIOpenDriver conv -n 1")
     suite = all_suites()[name]
     settings = suite.settings_type(**EVERY_KIND_OF_POINT.get(name, {}))
     points = [PUBLISHED] if name == "conv" else []

@@ -85,8 +85,8 @@ class Pass:
         result = {"fwd": dy, "bwd_data": x, "bwd_weights": w}[self.direction].zero_()
         for tap in product(*map(range, self.kernel)):
             axes = zip(tap, self.dilation, self.stride, self.output)  # noqa: B905 (this Python may be 3.9)
-            seen = x[(..., *(slice(t * d, t * d + (size - 1) * s + 1, s) for t, d, s, size in axes))]
-            weights = w[(..., *tap)]
+            seen = x[(..., *(slice(t * d, t * d + (size - 1) * s + 1, s) for t, d, s, size in axes))]  # type: ignore[index]
+            weights = w[(..., *tap)]  # type: ignore[index]
             if self.direction == "fwd":
                 dy += torch.einsum("ngc...,gkc->ngk...", seen, weights)
             elif self.direction == "bwd_data":

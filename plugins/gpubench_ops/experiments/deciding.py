@@ -26,6 +26,7 @@ _SHARES = {"turns": 0.8, "processes": 0.2}  # of alpha, where either method coul
 _USUAL_PRECISION = 2
 _PAIRS_FOR_A_GLANCE = 2  # of a row that shows nothing, once another has failed the gate
 _PAIRS_TO_EXTRAPOLATE = 8
+_SEQUENTIAL_WIDTH = 1.5  # about how much wider an interval is before its planned number of pairs
 _HOPELESS = 3  # times the pairs that are allowed: an estimate of the pairs needed is seldom out by more
 
 
@@ -159,7 +160,7 @@ class Deciding:
 
     @staticmethod
     def _is_hopeless(own: Change, plan: Plan) -> bool:
-        needed = own.pairs * (_margin_pct(own) / plan.precision_pct / 1.5) ** 2
+        needed = own.pairs * (_margin_pct(own) / plan.precision_pct / _SEQUENTIAL_WIDTH) ** 2
         return own.pairs >= _PAIRS_TO_EXTRAPOLATE and needed > _HOPELESS * plan.most_pairs
 
     def _note(self, note: str, point: Point) -> None:

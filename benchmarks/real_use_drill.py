@@ -48,7 +48,9 @@ def adds_at_most_half(lab: Lab) -> bool:
         stored = read_results(session, ResultRow.purpose.in_([Purpose.NIGHTLY.value, Purpose.CONTROL.value]))
     results, tonight = [one.result for one in stored], max(one.result.job.night for one in stored)
     # A result that pools others takes no time, and repeats their runs.
-    results = [r for r in results if r.job.night == tonight and r.measurements and r.finished_at > r.started_at]
+    results = [
+        r for r in results if r.job.night == tonight and r.measurements and r.finished_at > r.started_at
+    ]
     whole_s, added_s = sum((r.finished_at - r.started_at).total_seconds() for r in results), 0.0
     for result in results:
         own = (m for m in result.measurements if m.test in TESTS or "@ d" in m.test)

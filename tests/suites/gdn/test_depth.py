@@ -1,9 +1,13 @@
 """The depth that a model gets when the config names none."""
 
+import re
+
 import pytest
 
+from gpubench_ops.experiments.turns import with_server
 from gpubench_ops.records import Environment, Gpu, Model, Purpose, Status, utc_now
-from gpubench_ops.runner.measuring import measure
+from gpubench_ops.runner.attempt import attempt
+from gpubench_ops.runner.measuring import measure, prepared
 from gpubench_ops.runner.registry import all_suites
 from gpubench_ops.runner.suite import Room
 from gpubench_ops.suites.gdn import depth
@@ -95,3 +99,18 @@ def test_a_night_plans_them_and_its_report_tells_them_apart(machine):  # noqa: F
     report = machine.run_night(machine.config.night_of(utc_now())).report.read_text()
     assert "| tg32 @ d8192 " in report and "| tg32 @ d8192, q8_0 cache " in report
     assert "The fastest settings" not in report
+
+
+@pytest.mark.parametrize("build", ["9222", "current"])
+def test_turns_at_depth_fill_a_recurrent_models_cache_once(llama_builds, gdn_model, tmp_path, build):
+    job = with_server(job_for("gdn", llama_builds[build], gdn_model))
+    job = job.replace(points=at_depth(gdn_model, backend="cpu", hours=0.0007, threads=1)[1:])
+    with attempt(job, tmp_path) as this, prepared(job, this, lambda _: None, lambda: None) as bench:
+        with SUITE.resident(job, GdnSettings(), bench) as loaded:
+            turn = loaded()
+            speeds = [turn(job.points[0])[job.points[0]] for _ in range(15)]
+    assert min(speeds) > 0
+    (log,) = this.folder.glob("*turns*.log")
+    processed = re.findall(r"prompt eval time =.*?/ +(\d+) tokens", log.read_text())
+    assert processed[:14] == ["512", *["1"] * 13]
+    assert int(processed[14]) == 512  # it had drifted too deep, and begins again

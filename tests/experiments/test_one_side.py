@@ -1,5 +1,6 @@
 """Nights and searches over compiled programs, which take their speed from the source and become the fake llama.cpp."""
 
+import json
 from datetime import timedelta
 from itertools import count
 
@@ -10,13 +11,14 @@ from hypothesis import strategies as st
 from gpubench_ops.alerts import triage
 from gpubench_ops.alerts.listing import list_alerts
 from gpubench_ops.analysis.verdict.evidence import Commit
+from gpubench_ops.cli.main import main
 from gpubench_ops.experiments import one_side
 from gpubench_ops.experiments.investigation import follow_up_night
 from gpubench_ops.night.same_programs import are_one_side
 from gpubench_ops.records import Environment, Purpose, utc_now
 from gpubench_ops.warehouse import open_warehouse
 from tests import made
-from tests.fake_machine import HOST, at_one, stored_results
+from tests.fake_machine import HOST, stored_results
 from tests.fake_machine import machine as machine
 from tests.llama.compiled_install import cc, library
 from tests.llama.tiny_source import git, write_tree
@@ -162,6 +164,22 @@ def test_two_folders_are_one_side_only_with_the_same_libraries_and_variables(nig
         linking = [f"-L{tmp_path / name}/lib", "-Wl,--no-as-needed", "-lmath", "-Wl,-rpath,$ORIGIN/../lib"]
         library(tmp_path / name / "bin/libllama.so", "int llama;", *linking)
     assert not are_one_side(*sides)
+
+
+def test_compare_runs_one_side_once_and_still_holds_it_to_its_budget(machine, nights, tmp_path, capsys):
+    def compare(new, **alerts):
+        machine.write_config(gdn={"generations": []}, alerts=alerts)
+        code = main(["compare", "--measure", "--env", "radv", "--suite", "gdn", "--json", str(old), str(new)])
+        return code, json.loads(capsys.readouterr().out)
+
+    old, docs = (nights.install(tmp_path / name, name * 7, pp=1000) for name in "ab")
+    code, answer = compare(docs)
+    assert (code, [(row["outcome"], row["new"]) for row in answer["series"]]) == (0, [("same", 1000)])
+    assert answer["parts"][0]["changed"] == {"build": ["aaaaaaa", "bbbbbbb"]}
+    assert "same programs" in answer["evidence"] and len(stored_results()) == 1
+    assert compare(docs, budgets=[{"metric": "tokens_per_s", "at_least": 2000}])[0] == 1
+    code, answer = compare(nights.install(tmp_path / "c", "ccccccc", pp=700))
+    assert (code, answer["series"][0]["outcome"]) == (1, "worse")
 
 
 @given(st.lists(st.tuples(st.sampled_from("abc?"), st.booleans(), st.booleans()), min_size=2, max_size=12))

@@ -14,6 +14,7 @@ from gpubench_ops.experiments.deciding import Deciding, Effort
 from gpubench_ops.experiments.driver_verdicts import write_report
 from gpubench_ops.experiments.listing import add_listed_points
 from gpubench_ops.experiments.loop import Experimenter
+from gpubench_ops.experiments.one_side import rows_as_one_side
 from gpubench_ops.experiments.questions import CHECKS, Design, Question, between_builds, between_environments
 from gpubench_ops.experiments.sides import Side
 from gpubench_ops.experiments.titles import part_of
@@ -36,6 +37,7 @@ _EVIDENCE = (
     "adjacent pairs of runs, measured now; each interval has 95% confidence, and all rows together a 5% chance of any"
     " false worse or better"
 )
+_ONE_SIDE = "one run, since both sides have the same programs but for the build stamp"
 _IN_TURNS = ". Rows in turns come from two llama-servers that answered alternately, restarted for each pair"
 
 
@@ -73,14 +75,21 @@ def _answer(
         deciding = Deciding(experimenter, alpha, effort)
         # Those that need the whole host are the slow and noisy ones, which a failed gate cuts short.
         in_order = sorted(design.experiments, key=lambda one: all_suites()[one.new.suite].needs.whole_host)
-        rows = worst_first([row for experiment in in_order for row in deciding.rows(experiment).values()])
+        rows, as_one = list[SeriesChange](), list[str]()
+        for experiment in in_order:
+            if own := rows_as_one_side(experimenter, experiment, effort.tolerance_pct):
+                as_one.append(experiment.new.label)
+            rows += own or deciding.rows(experiment).values()
+    rows, is_one_side = worst_first(rows), len(as_one) == len(in_order)
     pairs = [pair for experiment in design.experiments for pair in experiment.results]
     turns = [pair for experiment in design.experiments for pair in experiment.turns.results]
     return Comparison(
         by=by,
         old=question.old.name,
         new=question.new.name,
-        evidence=_EVIDENCE + _IN_TURNS * any(row.method == "turns" for row in rows),
+        evidence=_ONE_SIDE
+        if is_one_side
+        else _EVIDENCE + _IN_TURNS * any(row.method == "turns" for row in rows),
         series=tuple(rows),
         gate=_gate(design, question, rows, effort),
         parts=(part_of(question.old, question.new, pairs, by, host),),
@@ -89,7 +98,11 @@ def _answer(
         kernels=[
             line for experiment in design.experiments for line in kernels_that_moved(experiment.results)
         ],
-        notes=[*design.notes, *deciding.notes],
+        notes=[
+            *design.notes,
+            *deciding.notes,
+            *(f"{label}: {_ONE_SIDE}." for label in as_one if not is_one_side),
+        ],
     )
 
 

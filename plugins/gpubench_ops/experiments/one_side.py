@@ -1,4 +1,4 @@
-"""Shortens a search: commits that build the same programs are one side, so none between them is measured."""
+"""Builds with the same programs are one side: a comparison runs it once, and a search skips the commits between."""
 
 from collections.abc import Collection, Sequence
 from itertools import pairwise
@@ -6,11 +6,45 @@ from itertools import pairwise
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from gpubench_ops.analysis.change import change_between
+from gpubench_ops.analysis.gating import gated
 from gpubench_ops.analysis.verdict.evidence import Commit
+from gpubench_ops.experiments.driver_verdicts import named
+from gpubench_ops.experiments.loop import Experiment, Experimenter
 from gpubench_ops.llama.build.built_programs import built_id
-from gpubench_ops.records import Job, Task
+from gpubench_ops.night.same_programs import are_one_side, build_run_by
+from gpubench_ops.quality import gate
+from gpubench_ops.records import Job, Point, Status, Task
+from gpubench_ops.records.change import SeriesChange, observations_of
 from gpubench_ops.warehouse.tables.alerts import CommitRange, Watch
 from gpubench_ops.warehouse.tables.results import FingerprintRow, ResultRow, Series
+
+
+def rows_as_one_side(
+    experimenter: Experimenter, experiment: Experiment, tolerance_pct: float | None
+) -> list[SeriesChange] | None:
+    """Returns a comparison's rows if its sides have the same programs, and those run. Otherwise it needs pairs."""
+    experiment.turns.wanted = experiment.new.points  # so that these builds serve pairs of either kind
+    experimenter.run(experiment, lambda _: ())
+    if not are_one_side(experiment.old, experiment.new):
+        return None
+    result = experimenter.run_alone(experiment.new)
+    if result.status is not Status.OK or gate.quarantine([result]):
+        return None
+    stamped = result.fingerprint.replace(build=build_run_by(experiment.old))
+    old = result.replace(job=result.job.replace(revision=experiment.old.revision), fingerprint=stamped)
+    experiment.results.append((old, result))
+    before, after = (observations_of(side, {}) for side in (old, result))
+
+    def row(point: Point) -> SeriesChange:
+        metric = experimenter.config.alerts.metric(point)
+        change = change_between([before[point]], [after[point]], metric, "adjacent pairs")
+        if change.has_values:
+            change = change.replace(outcome="same", change_pct=0, low_pct=0, high_pct=0, pairs=0)
+        shown = named(change, experiment.old, experiment.new, point)
+        return gated(shown, lambda _: change, metric, tolerance_pct)
+
+    return list(map(row, experiment.new.points))
 
 
 def folded(

@@ -13,6 +13,8 @@ from gpubench_ops.records import Record, content_id
 _OWN_FILES = {
     "llama-bench": re.compile(r"llama-bench|libllama-bench-impl\.so"),
     "llama-perplexity": re.compile(r"llama-perplexity|libllama-perplexity-impl\.so"),
+    "test-backend-ops": re.compile("test-backend-ops"),
+    "test-export-graph-ops": re.compile("test-export-graph-ops"),
     "llama-server": re.compile(r"llama-server|libllama-server-impl\.so|libmtmd\.so[.0-9]*"),
 }
 _VERSIONED = re.compile(r".+\.so\.[.0-9]+")
@@ -24,7 +26,7 @@ class Programs(Record):
 
     @classmethod
     def read(cls, folder: Path, commit: str | None, setup: object) -> "Programs | None":
-        """Returns None if a program is a script, which may start anything, or a file cannot be read."""
+        """Returns None if it holds a script, which may start anything, or a file cannot be read."""
         try:
             paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
             real = {path: path.resolve(strict=True) for path in paths if path.suffix != ".gguf"}
@@ -34,7 +36,7 @@ class Programs(Record):
                 if not file.is_file():
                     return None
                 data = file.read_bytes()
-                if file in programs and not data.startswith(ELF):
+                if data.startswith(b"#!") or (file in programs and not data.startswith(ELF)):
                     return None
                 hashes[file] = hashlib.sha256(without_stamp(data, commit)).hexdigest()
         except (OSError, RuntimeError):  # the latter is a loop of links

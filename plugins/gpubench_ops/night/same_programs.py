@@ -78,6 +78,14 @@ def are_one_side(old: Job, new: Job) -> bool:
     return (own := _id_of(old)) is not None and own == _id_of(new)
 
 
+def build_run_by(job: Job) -> str | None:
+    """Names the build of a side that is not run."""
+    if job.revision:
+        return job.revision.commit
+    with _installed(job) as (_, install):
+        return build_name(install)
+
+
 def _is_as_at(job: Job, earlier: str) -> bool:
     if job.revision:
         own, before = _id_of(job), built_id(job.environment, earlier, _run_by(job))

@@ -105,10 +105,13 @@ def test_a_night_plans_them_and_its_report_tells_them_apart(machine):  # noqa: F
 def test_turns_at_depth_fill_a_recurrent_models_cache_once(llama_builds, gdn_model, tmp_path, build):
     job = with_server(job_for("gdn", llama_builds[build], gdn_model))
     job = job.replace(points=at_depth(gdn_model, backend="cpu", hours=0.0007, threads=1)[1:])
-    with attempt(job, tmp_path) as this, prepared(job, this, lambda _: None, lambda: None) as bench:
-        with SUITE.resident(job, GdnSettings(), bench) as loaded:
-            turn = loaded()
-            speeds = [turn(job.points[0])[job.points[0]] for _ in range(15)]
+    with (
+        attempt(job, tmp_path) as this,
+        prepared(job, this, lambda _: None, lambda: None) as bench,
+        SUITE.resident(job, GdnSettings(), bench) as loaded,
+    ):
+        turn = loaded()
+        speeds = [turn(job.points[0])[job.points[0]] for _ in range(15)]
     assert min(speeds) > 0
     (log,) = this.folder.glob("*turns*.log")
     processed = re.findall(r"prompt eval time =.*?/ +(\d+) tokens", log.read_text())

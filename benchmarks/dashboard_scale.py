@@ -114,7 +114,7 @@ def fill(url: str, series: int, nights: int) -> None:
             names, rows = copy_of(measurements, changes)
             session.execute(insert(measurements).from_select(names, rows.where(measurements.c.id <= last_id)))
         session.execute(update(ResultRow).where(ResultRow.night == FIRST_NIGHT).values(analysed=True))
-        session.execute(insert(Watch).from_select(["series_id", "stale"], select(Series.id, false())))
+        session.execute(insert(Watch).from_select([Watch.series_id, Watch.dirty], select(Series.id, false())))
         if warehouse.engine.dialect.name == "postgresql":
             session.execute(text("ANALYZE"))  # as its autovacuum would have, over a year
     warehouse.close()

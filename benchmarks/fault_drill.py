@@ -28,7 +28,7 @@ from gpubench_ops.filelock import try_lock
 from gpubench_ops.home import home
 from gpubench_ops.host.locks import lock_folder
 from gpubench_ops.llama.gguf.synthetic_model import write_gdn_model
-from gpubench_ops.night.manual import Request, plan_request
+from gpubench_ops.night.manual import ManualRequest, plan_request
 from gpubench_ops.night.running import run_job
 from gpubench_ops.night.spool import load_spool, spool_folder
 from gpubench_ops.records import Job, Result, Status, new_id
@@ -79,7 +79,7 @@ class Drill:
         (folder / "drill.yaml").write_text(
             yaml.safe_dump({"hosts": {"drill": host}, "suites": {"gdn": _SMALL_GDN}})
         )
-        return plan_request(load_config(folder / "drill.yaml"), "drill", Request(["gdn"])).jobs[0]
+        return plan_request(load_config(folder / "drill.yaml"), "drill", ManualRequest(["gdn"])).jobs[0]
 
     def _work(self, enter: Callable[[str], None] = lambda phase: None) -> None:
         """What a task does. Its job is a new one, so two good results of one job would be a double."""

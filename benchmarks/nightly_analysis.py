@@ -102,7 +102,7 @@ def main() -> int:
         if arguments.controls:
             add_controls(arguments.nights)
         last = update(ResultRow).where(ResultRow.night == FIRST_NIGHT + timedelta(days=arguments.nights))
-        change(last.values(purpose=Purpose.MANUAL.value), update(Watch).values(stale=True))
+        change(last.values(purpose=Purpose.MANUAL.value), update(Watch).values(dirty=True))
         everything = in_a_new_process(judging_seconds)
         change(
             last.values(purpose=Purpose.NIGHTLY.value, analysed=False),
@@ -110,7 +110,7 @@ def main() -> int:
         )
         one_night = in_a_new_process(judging_seconds)
         found = verdicts()
-        change(update(Watch).where(Watch.series_id <= SERIES_REPLAYED).values(stale=True, bookmark=null()))
+        change(update(Watch).where(Watch.series_id <= SERIES_REPLAYED).values(dirty=True, bookmark=null()))
         in_a_new_process(judging_seconds)
         agrees = verdicts() == found
     met = one_night <= TARGET_S_A_SERIES * arguments.series

@@ -62,10 +62,10 @@ def main() -> int:
             commits.append(lab.commit(f"Change {index + 1}"))
         alerts = lab.night()
     named = culprits(alerts) == [commits[slow_at]] and [len(a.series) for a in alerts] == [1]
-    held = alerts[0].held_settings if alerts else ()
+    unmoved = alerts[0].unmoved_settings if alerts else ()
     met = [
         target("the commit is named, for q8_0 alone", named and alerts[0].flags.get("type_k") == "q8_0"),
-        target(f"the other settings are shown as holding: {len(held)}", len(held) == len(_PRESETS) - 1),
+        target(f"the other settings are shown as holding: {len(unmoved)}", len(unmoved) == len(_PRESETS) - 1),
     ]
     return not (quiet and all(met))
 

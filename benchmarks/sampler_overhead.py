@@ -20,7 +20,7 @@ from torch_jobs import say, target
 from gpubench_ops.host.gpus import select_gpu
 from gpubench_ops.host.supervisor import Command, supervise
 from gpubench_ops.llama.logs.bench_output import parse_bench
-from gpubench_ops.night.manual import Request, plan_request
+from gpubench_ops.night.manual import ManualRequest, plan_request
 from gpubench_ops.records import Place
 from gpubench_ops.runner.measuring import measure
 
@@ -42,7 +42,7 @@ def change_pct(bare: Sequence[float], sampled: Sequence[float]) -> list[float]:
 
 def main(arguments: argparse.Namespace, folder: Path) -> bool:
     stop_at = time.monotonic() + arguments.seconds
-    (job,) = plan_request(pp2048_config(arguments, samples=5), HOST, Request()).jobs
+    (job,) = plan_request(pp2048_config(arguments, samples=5), HOST, ManualRequest()).jobs
     first = only_result([measure(job, folder)])  # warms up, and checks that the GPU does the work
     command = Command(first.runs[-1].command, "pp2048", job.timeout_s, log_path=folder / "pp2048.log")
     say(hardware(first))

@@ -26,7 +26,7 @@ from gpubench_ops.records import Job
 from gpubench_ops.runner.bench import Bench
 from gpubench_ops.runner.forked import ForkFacts, Workload, forked
 from gpubench_ops.runner.measuring import measure
-from gpubench_ops.suites.vram_sweep.assessment import Assessment, SweepFacts
+from gpubench_ops.suites.vram_sweep.assessment import Assessment, BatchSweepFacts
 from gpubench_ops.suites.vram_sweep.budget import Recommendation
 from gpubench_ops.suites.vram_sweep.formula import BatchRun
 from gpubench_ops.suites.vram_sweep.runs import MAMBA2, mamba2_size
@@ -44,7 +44,7 @@ def sweep(job: Job, out: Path) -> tuple[Assessment, bool]:
     result = measure(job, out)
     wall_s = time.perf_counter() - started
     say(f"{job.gpu.name}; {result.detail or result.fingerprint.toolchain}")
-    facts = SweepFacts.of(result)
+    facts = BatchSweepFacts.of(result)
     say(f"{facts.size}; forked: {ForkFacts.of(result).forked}")
     swept = [one for one in result.measurements if one.test == SWEEP]
     for label, same in groupby(swept, key=lambda one: one.point.label):

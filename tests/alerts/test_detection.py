@@ -63,7 +63,7 @@ def test_only_the_environment_that_dropped_is_named_and_it_stays_open(warehouse)
     add(warehouse, noisy(1260, 8) + noisy(340, 3), environment="amdvlk", purpose=IMPORTED, fingerprint=builds)
     add(warehouse, noisy(1126, 11), environment="radv", purpose=IMPORTED, fingerprint=builds)
     (alert,) = checked(warehouse).alerts
-    assert ([series.environment for series in alert.series], alert.held) == (["amdvlk"], ())
+    assert ([series.environment for series in alert.series], alert.unmoved) == (["amdvlk"], ())
     assert "the same builds did no such thing in radv" in alert.series[0].evidence
     assert alert.series[0].first_bad_date == made.night(8)
     assert "history alone" in alert.series[0].evidence
@@ -288,11 +288,14 @@ def test_one_profile_a_side_names_no_kernel(warehouse):
     assert checked(warehouse).alerts[0].kernels == ()
 
 
-def test_history_alone_shows_no_environment_to_have_held(warehouse):
+def test_history_alone_shows_no_environment_to_be_unmoved(warehouse):
     add(warehouse, noisy(1000, 20) + noisy(400, 5), environment="amdvlk")
     add(warehouse, noisy(1000, 25), environment="steady")
     (alert,) = checked(warehouse).alerts
-    assert alert.held == ()
+    assert alert.unmoved == ()
+    as_json = alert.model_dump(mode="json")
+    assert (as_json["held"], as_json["held_settings"]) == ([], [])
+    assert as_json["series"][0]["partly_mended"] is None
 
 
 def test_what_repeats_exactly_is_told_on_its_night_once_re_runs_agree(warehouse):
@@ -332,4 +335,4 @@ def test_a_new_culprit_is_offered_to_the_live_series_of_its_environment_alone(wa
         member = session.scalars(select(AlertMember)).one()
         member.verified, member.alert.culprit = True, "abc"
         _offer_culprits(session, frozenset({("regression", "abc")}))
-        assert set(session.scalars(select(Series.model).join(Watch).where(Watch.stale))) == {"qwen", "beside"}
+        assert set(session.scalars(select(Series.model).join(Watch).where(Watch.dirty))) == {"qwen", "beside"}

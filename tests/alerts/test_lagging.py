@@ -4,7 +4,7 @@ from datetime import timedelta
 import pytest
 
 from gpubench_ops.alerts import triage, wording
-from gpubench_ops.analysis.lagging import HostHistory, Standing
+from gpubench_ops.analysis.lagging import HostHistory, HostStanding
 from gpubench_ops.config.alert_settings import AlertSettings, Route
 from gpubench_ops.experiments.investigation import tell
 from gpubench_ops.records import LOAD_S, TOKENS_PER_S, Environment, Gpu, Purpose, utc_now
@@ -232,7 +232,7 @@ def nights_until_told(rng, levels, noise, nights):
             history.append((night, "like"))
         hosts = [HostHistory(str(at), TOKENS_PER_S, own[-30:]) for at, own in enumerate(histories)]
         for at, host in enumerate(hosts):
-            if at not in found and Standing(host, hosts, made.night(number)).lag():
+            if at not in found and HostStanding(host, hosts, made.night(number)).lag():
                 found[at] = number + 1
     return found
 

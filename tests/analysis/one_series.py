@@ -92,18 +92,18 @@ class OneSeries:
 
     def night(self, *, investigate=True, most_pairs=MOST_NIGHTLY_PAIRS):
         self._tonight = self.rng.lognormvariate(0, self._noise["night"])
-        build, outlook = self.commits[-1].build, self.verdict.outlook
+        build, plan = self.commits[-1].build, self.verdict.control_plan
         night, control, first = (
             FIRST + timedelta(days=len(self._nights)),
             None,
             len(self._stored["processes"]),
         )
-        if outlook and self._has_control:
-            stays = outlook.machine.get("driver", self.driver) == self.driver
-            control = (stays and outlook.control) or next(iter(outlook.candidates), None)
+        if plan and self._has_control:
+            stays = plan.machine.get("driver", self.driver) == self.driver
+            control = (stays and plan.control) or next(iter(plan.candidates), None)
         differences = []
         while control and control != build and len(differences) < most_pairs:
-            pair, expected = self._pair(night, Purpose.NIGHTLY, control, build), outlook.expectation
+            pair, expected = self._pair(night, Purpose.NIGHTLY, control, build), plan.expectation
             if not (pair.old.value and pair.new.value):
                 break
             differences.append(math.log(pair.old.value / pair.new.value))

@@ -5,14 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpubench_ops.analysis.paired import paired_verdict
+from gpubench_ops.analysis.paired import paired_change
 
 FASTER = {"better": "higher", "min_change_pct": 1.0}
 
 
 def first_answer(pairs, alpha=1e-3, **options):
     for count in range(1, len(pairs) + 1):
-        verdict = paired_verdict(pairs[:count], alpha=alpha, **FASTER | options)
+        verdict = paired_change(pairs[:count], alpha=alpha, **FASTER | options)
         if verdict.outcome != "undecided":
             break
     return verdict
@@ -38,7 +38,7 @@ def test_exact_repeats_are_decided_at_once(new, outcome, most_pairs):
 
 def test_one_pair_decides_nothing():
     for pairs in ([], [(100, 1)], [(100, 1), (math.nan, 1)]):
-        verdict = paired_verdict(pairs, alpha=0.05, **FASTER)
+        verdict = paired_change(pairs, alpha=0.05, **FASTER)
         assert (verdict.outcome, verdict.low_pct, verdict.high_pct) == ("undecided", None, None)
 
 
@@ -71,7 +71,7 @@ def test_an_outlier_process_neither_makes_nor_hides_a_change():
 @given(st.lists(st.tuples(st.floats(1e-3, 1e6), st.floats(1e-3, 1e6)), max_size=15))
 def test_swapping_old_and_new_mirrors_the_verdict(pairs):
     options = {"better": "higher", "min_change_pct": 0, "alpha": 0.01}
-    forth, back = paired_verdict(pairs, **options), paired_verdict([p[::-1] for p in pairs], **options)
+    forth, back = paired_change(pairs, **options), paired_change([p[::-1] for p in pairs], **options)
     assert back.outcome == {"worse": "better", "better": "worse"}.get(forth.outcome, forth.outcome)
     assert forth.low_pct is None or forth.low_pct <= forth.change_pct <= forth.high_pct
 
@@ -84,6 +84,6 @@ def test_zeros_and_negatives():
 
 def test_bad_arguments_are_refused():
     with pytest.raises(ValueError, match="alpha"):
-        paired_verdict([], alpha=0, **FASTER)
+        paired_change([], alpha=0, **FASTER)
     with pytest.raises(ValueError, match="min_change_pct"):
-        paired_verdict([], alpha=0.1, better="higher", min_change_pct=-1)
+        paired_change([], alpha=0.1, better="higher", min_change_pct=-1)

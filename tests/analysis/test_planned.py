@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from gpubench_ops.analysis import sequential
-from gpubench_ops.analysis.planned import Plan, planned_interval
+from gpubench_ops.analysis.planned import PrecisionPlan, planned_interval
 from gpubench_ops.analysis.spending import typical_of_turns, wants_more_turns
 
-PLAN = Plan(precision_pct=2, most_pairs=12)
+PLAN = PrecisionPlan(precision_pct=2, most_pairs=12)
 
 
 def first_precise(differences, interval):
@@ -26,7 +26,8 @@ def test_the_interval_that_a_run_stops_at_holds_the_truth(noise, tails):
 def test_a_plan_saves_a_fifth_of_the_pairs():
     runs = np.random.default_rng(2).normal(0, 0.015, (40, 30))
     planned = sum(
-        first_precise(run, lambda own: planned_interval(own, Plan(2, 30), 0.05)[1])[0] for run in runs
+        first_precise(run, lambda own: planned_interval(own, PrecisionPlan(2, 30), 0.05)[1])[0]
+        for run in runs
     )
     assert planned < 0.8 * sum(
         first_precise(run, lambda own: sequential.interval(own, 0.05))[0] for run in runs

@@ -247,7 +247,7 @@ def test_the_control_moves_on_every_few_weeks_and_creep_still_adds_up():
     series, controls = OneSeries(process=0.002, night=0.002), set()
     for _ in range(70):
         series.push(0.9996)
-        controls.add(series.night().outlook.control)
+        controls.add(series.night().control_plan.control)
     assert len(controls - {None}) >= 3
     assert {(found.kind, found.cause) for found in series.verdict.findings} == {("regression", "code")}
 
@@ -286,7 +286,7 @@ def test_a_control_from_long_before_an_upgrade_does_not_turn_the_drivers_loss_in
 
     def night(factor):
         series.speeds[series.push()] *= factor
-        series.verdict.outlook = series.verdict.outlook.replace(control="c2", machine={})
+        series.verdict.control_plan = series.verdict.control_plan.replace(control="c2", machine={})
         return series.night(investigate=False)
 
     night(1)
@@ -326,7 +326,7 @@ def test_half_of_an_accepted_loss_given_back_is_no_news_of_a_later_one(series, r
 def test_a_driver_is_not_blamed_for_a_crash_until_the_old_build_has_run_on_it(series):
     series.driver = "2"
     series.push(fails=Status.CRASHED)
-    series.verdict.outlook = None
+    series.verdict.control_plan = None
     (found,) = series.night(investigate=False).findings
     assert (found.kind, found.cause) == ("failure", "unknown")
 

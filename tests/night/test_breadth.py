@@ -9,7 +9,7 @@ import pytest
 from gpubench_ops.cli.main import main
 from gpubench_ops.night.cases import Candidate
 from gpubench_ops.night.doctor.coverage import check_coverage
-from gpubench_ops.night.rotation import Load, rotate
+from gpubench_ops.night.rotation import BookedTime, rotate
 from gpubench_ops.records import Environment
 from gpubench_ops.warehouse.cases import CasePast
 from tests import made
@@ -59,7 +59,7 @@ def test_every_night_is_broad_and_a_full_turn_takes_as_long_as_was_said():
         speeds = [job for job in rotation.tonight if job.suite == "gdn"]
         assert len({(family(job), job.environment.backend) for job in speeds}) == 12
         assert len({(job.suite, job.environment.name) for job in rotation.tonight}) == 12
-        assert Load.of(rotation.tonight).seconds <= BUDGET_S and not rotation.turn.uncovered
+        assert BookedTime.of(rotation.tonight).seconds <= BUDGET_S and not rotation.turn.uncovered
         cases = {job.case for job in rotation.tonight}
         every_night, said = cases & (every_night or cases), said or rotation.turn.nights
         if seen == len(candidates) or number > 2 * said:

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpubench_ops.night.cases import Candidate
-from gpubench_ops.night.rotation import Load, expected_s, rotate
+from gpubench_ops.night.rotation import BookedTime, expected_s, rotate
 from gpubench_ops.records import Gpu, Run, Status
 from gpubench_ops.warehouse.cases import CasePast, read_case_pasts
 from tests import made
@@ -29,16 +29,16 @@ def names(jobs):
     return [job.model.name for job in jobs]
 
 
-def test_pinned_cases_come_first_then_the_stalest_that_fit():
+def test_pinned_cases_come_first_then_the_most_overdue_that_fit():
     rotation = plan(
         100,
         fresh=(30, 1, {}),
-        stale=(30, 5, {}),
+        overdue=(30, 5, {}),
         new=(30, None, {}),
         pin=(30, 1, {"pinned": True}),
         tiny=(5, 1, {}),
     )
-    assert names(rotation.tonight) == ["pin", "new", "stale", "tiny"]
+    assert names(rotation.tonight) == ["pin", "new", "overdue", "tiny"]
     assert [(job.model.name, "do not fit" in why) for job, why in rotation.deferred] == [("fresh", True)]
 
 
@@ -74,7 +74,7 @@ def test_no_night_is_overbooked_and_no_case_starves(cases, spare_s):
     pasts = {}
     for night in map(made.night, range(len(cases))):
         tonight = rotate(candidates, pasts, night, budget_s).tonight
-        assert Load.of(tonight).seconds <= budget_s and pinned <= {job.case for job in tonight}
+        assert BookedTime.of(tonight).seconds <= budget_s and pinned <= {job.case for job in tonight}
         pasts |= {job.case: CasePast(night) for job in tonight}
     assert len(pasts) == len(cases)
 

@@ -1,10 +1,10 @@
 from gpubench_ops.records import TOKENS_PER_S, Status
-from gpubench_ops.reports.overview import Entry, overview
+from gpubench_ops.reports.overview import JobOutcome, overview
 
 
 def entry(environment, speeds, status=Status.OK):
     values = {TOKENS_PER_S.at(test): speed for test, speed in speeds.items()}
-    return Entry("qwen", environment, "gdn", status, environment, values)
+    return JobOutcome("qwen", environment, "gdn", status, environment, values)
 
 
 def test_an_environment_that_ran_other_tests_shows_its_own_speed():

@@ -16,7 +16,7 @@ from gpubench_ops.suites.conv.suite import PUBLISHED
 from gpubench_ops.suites.gdn.suite import GdnFacts
 from gpubench_ops.suites.ops.known import KnownOperations, Operation
 from gpubench_ops.suites.ops.settings import OpsSettings
-from gpubench_ops.suites.vram_sweep.assessment import SweepFacts
+from gpubench_ops.suites.vram_sweep.assessment import BatchSweepFacts
 from tests import made
 from tests.conftest import REPOSITORY
 from tests.fake_machine import HOST, machine  # noqa: F401
@@ -102,7 +102,7 @@ def test_a_job_holds_every_setting_so_that_no_default_can_change_it(machine):  #
 
 
 def test_the_facts_of_release_0_1_0_read_whole():
-    types = {"gdn": GdnFacts, "vram_sweep": SweepFacts, "llama_memory": LlamaSweepFacts}
+    types = {"gdn": GdnFacts, "vram_sweep": BatchSweepFacts, "llama_memory": LlamaSweepFacts}
     files = (REPOSITORY / "tests/fixtures/0.1.0/results").glob("*/result.json")
     results = [from_file(Result, file.read_bytes()) for file in files]
     typed = [result for result in results if result.facts and result.job.suite in types]

@@ -79,7 +79,7 @@ def test_an_analysis_that_was_interrupted_is_not_called_good(warehouse, read):
     checked(warehouse)
     assert "Every job succeeded. No regression is open." in read("")
     with warehouse.writing() as session:
-        session.execute(update(Watch).values(stale=True))
+        session.execute(update(Watch).values(dirty=True))
     assert "not been analysed yet" in read("")
 
 

@@ -99,10 +99,10 @@ class JobOperator(GpubenchOperator):
 
     def _manual_jobs(self, config: Config) -> Sequence[Job]:
         from gpubench_ops.night.good_outputs import for_a_manual_run
-        from gpubench_ops.night.manual import Request, plan_request
+        from gpubench_ops.night.manual import ManualRequest, plan_request
 
         self.need_todays_config()
-        request = Request([self.suite], self.models, self.environments)
+        request = ManualRequest([self.suite], self.models, self.environments)
         return for_a_manual_run(config, plan_request(config, local_host(config, self.host), request).jobs)
 
 

@@ -30,7 +30,7 @@ from gpubench_ops.warehouse.tables.alerts import LAGGING, Alert, AlertMember
 from gpubench_ops.warehouse.tables.results import ResultRow
 
 # Should its host never get to it, an alert is told with what is known.
-_HELD_AT_MOST = timedelta(hours=9)
+_WAITS_AT_MOST = timedelta(hours=9)
 _ENDS = {
     RESOLVED: "Resolved",
     STALE: "No longer measured",
@@ -63,7 +63,7 @@ def announce(session: Session, settings: AlertSettings) -> None:
     now = utc_now()
     unsettled = or_(Alert.state.in_((OPEN, ACKNOWLEDGED)), Alert.closed_at > now - GIVE_UP_AFTER)
     for alert in session.scalars(select(Alert).where(unsettled).order_by(Alert.id)).all():
-        if not (alert.held_since and timedelta() <= now - alert.held_since < _HELD_AT_MOST):
+        if not (alert.waiting_since and timedelta() <= now - alert.waiting_since < _WAITS_AT_MOST):
             _announce_alert(session, alert, settings)
     nightly = ResultRow.purpose == Purpose.NIGHTLY.value
     latest = select(ResultRow.host, func.max(ResultRow.night)).where(
@@ -152,7 +152,7 @@ def _news(alert: Alert, told: Told, now: Told) -> _News | None:
         "later nights bear it out": told.provisional and not now.provisional,
     }
     lines = [line for line, holds in bad.items() if holds]
-    gains = [str(m.partly_mended) for m in members if m.gain_date and m.gain_date > told.gains_until]
+    gains = [str(m.partly_fixed) for m in members if m.gain_date and m.gain_date > told.gains_until]
     return _News("Update: ", [*lines, *gains[:1]], is_good=not lines) if lines or gains else None
 
 

@@ -51,7 +51,7 @@ def _median(measurements: Sequence[Measurement]) -> float:
 
 
 @dataclass
-class _Case:
+class _CaseValues:
     """All that one case's results gave."""
 
     job: Job
@@ -90,10 +90,10 @@ class _Case:
 
 def check_budgets(results: Sequence[StoredResult], budgets: Sequence[Budget]) -> BudgetCheck:
     """Checks the suites' own budgets, and these. Several results of one case count by their median."""
-    cases: dict[object, _Case] = {}
+    cases: dict[object, _CaseValues] = {}
     for stored in results:
         job = stored.result.job
-        cases.setdefault((job.case, job.build_key), _Case(job)).add(stored)
+        cases.setdefault((job.case, job.build_key), _CaseValues(job)).add(stored)
     return BudgetCheck(
         [line for case in cases.values() for line in case.missed(budgets)],
         [line for case in cases.values() for line in case.unchecked(budgets)],

@@ -63,7 +63,7 @@ def _is_being_analysed(session: Session) -> bool:
     # Triage has its series judged again too, but there is nothing new in them.
     triaged = select(AlertMember.series_id).join(TriageStep, TriageStep.alert_id == AlertMember.alert_id)
     untriaged = Watch.series_id.not_in(triaged.where(AlertMember.series_id.is_not(None)))
-    waiting = exists().where(~ResultRow.analysed, IS_WATCHED), exists().where(Watch.stale, untriaged)
+    waiting = exists().where(~ResultRow.analysed, IS_WATCHED), exists().where(Watch.dirty, untriaged)
     return bool(session.scalar(select(or_(*waiting))))
 
 

@@ -46,10 +46,10 @@ _NEW = (
     .outerjoin(Watch, Watch.series_id == HISTORY_ID)
     .where(~ResultRow.analysed, ResultRow.purpose.in_([purpose.value for purpose in EVIDENCE_PURPOSES]))
 )
-_MARK_STALE = update(Watch).where(Watch.series_id == bindparam("id")).values(stale=True)
+_MARK_DIRTY = update(Watch).where(Watch.series_id == bindparam("id")).values(dirty=True)
 _MARK_ANALYSED = update(ResultRow).where(~ResultRow.analysed).values(analysed=True)
-_STALE = (
-    select(Watch, Series).join(Series).where(Watch.stale).order_by(Watch.series_id).limit(_SERIES_AT_A_TIME)
+_DIRTY = (
+    select(Watch, Series).join(Series).where(Watch.dirty).order_by(Watch.series_id).limit(_SERIES_AT_A_TIME)
 )
 _MEMBERS = (
     select(AlertMember)
@@ -78,7 +78,7 @@ def analyse(warehouse: Warehouse, settings: AlertSettings, *, now: datetime | No
         for alert in expired:
             settle(alert, now.date())
             judge_again(session, alert)
-    _examine_stale(warehouse, settings, now.date())
+    _examine_dirty(warehouse, settings, now.date())
     check_lagging(warehouse, settings, now.date())
 
 
@@ -88,10 +88,10 @@ def judge_new_results(warehouse: Warehouse, settings: AlertSettings) -> None:
         _note_what_is_new(session, and_open_questions=False)
         may_be_more = _examine_some(session, settings, today := utc_now().date())
     if may_be_more:
-        _examine_stale(warehouse, settings, today)
+        _examine_dirty(warehouse, settings, today)
 
 
-def _examine_stale(warehouse: Warehouse, settings: AlertSettings, today: date) -> None:
+def _examine_dirty(warehouse: Warehouse, settings: AlertSettings, today: date) -> None:
     may_be_more = True
     while may_be_more:
         with warehouse.writing() as session:
@@ -100,7 +100,7 @@ def _examine_stale(warehouse: Warehouse, settings: AlertSettings, today: date) -
 
 def _examine_some(session: Session, settings: AlertSettings, today: date) -> bool:
     """Judges as many series as fit in one writer's turn, and tells whether any may be left."""
-    if not (rows := session.execute(_STALE).all()):
+    if not (rows := session.execute(_DIRTY).all()):
         return False
     culprits = _culprits(session)
     with without_collecting():
@@ -124,8 +124,8 @@ def _offer_culprits(session: Session, culprits: frozenset[tuple[str, str]]) -> N
         .where(AlertMember.verified, tuple_(Alert.kind, Alert.culprit).in_(sorted(culprits)))
     )
     beside = select(Series.id).where(tuple_(Series.host, Series.environment, Series.variant).in_(places))
-    is_beside = Watch.outlook.is_not(None) & Watch.series_id.in_(beside)
-    session.execute(update(Watch).where(is_searching | is_beside).values(stale=True))
+    is_beside = Watch.control_plan.is_not(None) & Watch.series_id.in_(beside)
+    session.execute(update(Watch).where(is_searching | is_beside).values(dirty=True))
 
 
 def _follow_joins(session: Session) -> None:
@@ -136,7 +136,7 @@ def _follow_joins(session: Session) -> None:
     joined = select(Watch, Series.joins_id).join(Series).where(Series.joins_id.is_not(None))
     for watch, history_id in session.execute(joined).all():
         head = session.get(Watch, history_id) or Watch(series_id=history_id)
-        head.stale = True
+        head.dirty = True
         session.add(head)
         session.delete(watch)
         session.flush()
@@ -145,15 +145,15 @@ def _follow_joins(session: Session) -> None:
 def _note_what_is_new(session: Session, *, and_open_questions: bool) -> None:
     """Marks the series to judge. Newer data may also have retired one, or cleared its commit elsewhere."""
     new = session.connection().execute(_NEW).all()
-    session.add_all(Watch(series_id=id_, stale=True) for id_, watched in new if watched is None)
+    session.add_all(Watch(series_id=id_, dirty=True) for id_, watched in new if watched is None)
     if known := [{"id": id_} for _, id_ in new if id_ is not None]:
-        session.connection().execute(_MARK_STALE, known)
+        session.connection().execute(_MARK_DIRTY, known)
     if new and and_open_questions:
         alerted = select(AlertMember.series_id).where(
             AlertMember.resolved_date.is_(None), AlertMember.lapsed.is_distinct_from(WITHDRAWN)
         )
         is_open = or_(Watch.next_step.is_not(None), Watch.series_id.in_(alerted))
-        session.connection().execute(update(Watch).where(is_open).values(stale=True))
+        session.connection().execute(update(Watch).where(is_open).values(dirty=True))
     session.connection().execute(_MARK_ANALYSED)
 
 
@@ -218,11 +218,13 @@ def _remember(watch: Watch, verdict: Verdict, evidence: Evidence, members: Seque
         suspect and suspect.change_pct,
         *(f.change.change_pct for f in verdict.findings if f.change and not f.over),
     ]
-    watch.stale, watch.bookmark = False, verdict.bookmark
+    watch.dirty, watch.bookmark = False, verdict.bookmark
     watch.next_step = requests[0].aim if requests else "wait" if suspect else None
     watch.request = list(requests[0]) if requests else None
     watch.first_bad_date = suspect.first_bad.night if suspect else None
     watch.change_pct = suspect.change_pct if suspect else max(filter(None, sizes), key=abs, default=None)
     watch.new_result_id = evidence.latest.result_id if watch.next_step else None
-    is_live = verdict.outlook and evidence.is_live
-    watch.outlook = verdict.outlook.model_dump(mode="json") if verdict.outlook and is_live else None
+    is_live = verdict.control_plan and evidence.is_live
+    watch.control_plan = (
+        verdict.control_plan.model_dump(mode="json") if verdict.control_plan and is_live else None
+    )

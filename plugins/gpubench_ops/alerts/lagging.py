@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 from gpubench_ops.alerts.evidence import in_family
 from gpubench_ops.alerts.lifecycle import STALE, WITHDRAWN, open_alert, settle
 from gpubench_ops.analysis.attribution import cause_of, changed_fields
-from gpubench_ops.analysis.lagging import HostHistory, Lag, Loss, Standing, like_key
+from gpubench_ops.analysis.lagging import HostHistory, HostStanding, Lag, Loss, like_key
 from gpubench_ops.config.alert_settings import AlertSettings
 from gpubench_ops.records import LOAD_S, NO_GPU, WALL_S, Purpose, content_id
 from gpubench_ops.reports.markdown import counted
@@ -41,7 +41,7 @@ _UNENDED = (
 
 class _Found(NamedTuple):
     series: Series
-    standing: Standing
+    standing: HostStanding
     lag: Lag | None
     apart: dict[str, list[str]]  # the others' values, and its own
 
@@ -97,7 +97,7 @@ def _standings(session: Session, settings: AlertSettings) -> Iterator[_Found]:
         histories, fingerprints = _read(session, [one for same in some for one in same], settings)
         for same in some:
             for one in same:
-                standing = Standing(histories[one.id], [histories[other.id] for other in same], tonight)
+                standing = HostStanding(histories[one.id], [histories[other.id] for other in same], tonight)
                 lag = None if one.id in undecided else standing.lag()
                 yield _Found(one, standing, lag, _apart(lag, fingerprints) if lag else {})
 

@@ -71,7 +71,7 @@ def open_alert(session: Session, kind: str, signature: str) -> Alert:
 
 def judge_again(session: Session, alert: Alert) -> None:
     series = [member.series_id for member in alert.members]
-    session.execute(update(Watch).where(Watch.series_id.in_(series)).values(stale=True))
+    session.execute(update(Watch).where(Watch.series_id.in_(series)).values(dirty=True))
 
 
 def settle(alert: Alert, today: date) -> None:
@@ -83,7 +83,7 @@ def settle(alert: Alert, today: date) -> None:
         alert.state = MUTED if until else ACKNOWLEDGED if step and step.action == ACKNOWLEDGED else OPEN
         alert.muted_until, alert.closed_at = until, None
     elif alert.state != (state := _closed_state(alert)):
-        alert.state, alert.closed_at, alert.held_since, alert.muted_until = state, utc_now(), None, None
+        alert.state, alert.closed_at, alert.waiting_since, alert.muted_until = state, utc_now(), None, None
 
 
 def _closed_state(alert: Alert) -> str:

@@ -9,8 +9,8 @@ from gpubench_ops.warehouse.tables.results import FingerprintRow, MeasurementRow
 
 
 def needed_builds(session: Session) -> set[str]:
-    outlooks = session.scalars(select(Watch.outlook).where(Watch.outlook.is_not(None)))
-    builds = {build for outlook in outlooks if outlook for build in outlook["needed"]}
+    plans = session.scalars(select(Watch.control_plan).where(Watch.control_plan.is_not(None)))
+    builds = {build for plan in plans if plan for build in plan["needed"]}
     builds |= {build for alert in active_alerts(session) for build in alert.changed.get("build", ())}
     ends = select(FingerprintRow.build).join(ResultRow).where(ResultRow.id.in_(_ends(session)))
     return builds.union(filter(None, session.scalars(ends)))

@@ -77,12 +77,12 @@ def did_not_move(
         return (), ()
     measured, fingerprints = read_measured(session, [series.id for series in (*elsewhere, *beside)])
 
-    def held(series: Series) -> bool:
+    def unmoved(series: Series) -> bool:
         metric = metric_of(point_of(series))
         return _is_same(Evidence(metric, fingerprints=fingerprints, **vars(measured[series.id])), lead)
 
-    environments = {series.environment_label for series in filter(held, elsewhere)}
-    settings = {_differing_settings(series, own) for series in filter(held, beside)}
+    environments = {series.environment_label for series in filter(unmoved, elsewhere)}
+    settings = {_differing_settings(series, own) for series in filter(unmoved, beside)}
     return tuple(sorted(environments)), tuple(sorted(settings))
 
 

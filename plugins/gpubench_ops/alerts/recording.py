@@ -122,7 +122,7 @@ def _file(session: Session, series: Series, member: AlertMember, finding: Findin
     with session.no_autoflush:
         alert = _alert_for(session, series, member, finding)
         if hold and (alert is not former or member.verified != finding.verified):
-            alert.held_since = alert.held_since or utc_now()
+            alert.waiting_since = alert.waiting_since or utc_now()
         _copy(finding, member)
         member.alert = alert
         session.add(member)
@@ -183,6 +183,6 @@ def _copy(finding: Finding, member: AlertMember) -> None:
     for name in ("status", "evidence", "provisional", "verified", "revert_pct", "machine"):
         setattr(member, name, getattr(finding, name))
     member.resolved_date, member.resolution, member.ended_by = finding.ending or (None, None, None)
-    member.gain_date, member.partly_mended = finding.gain or (None, None)
+    member.gain_date, member.partly_fixed = finding.gain or (None, None)
     member.builds, member.acceptance_id = list(finding.builds) if finding.builds else None, finding.acceptance
     member.rerunnable = finding.by_experiment and finding.cause == "code"

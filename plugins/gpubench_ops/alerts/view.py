@@ -6,6 +6,7 @@ from datetime import date, datetime
 from functools import cache
 from typing import get_args
 
+from pydantic import ConfigDict, Field
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
@@ -33,6 +34,8 @@ _KERNELS_SHOWN = 3
 
 
 class SeriesView(Record):
+    model_config = ConfigDict(serialize_by_alias=True)
+
     series_id: int | None
     host: str
     environment: str
@@ -54,7 +57,7 @@ class SeriesView(Record):
     verified: bool = (
         True  # false while the alert's commit has not been measured against its parent on this series
     )
-    partly_mended: str | None = None
+    partly_fixed: str | None = Field(None, serialization_alias="partly_mended")
     revert_pct: float | None = None  # what reverting the commit on a later build gives back
     status: str | None = None
     evidence: str
@@ -92,6 +95,8 @@ class StepView(Record):
 
 
 class AlertView(Record):
+    model_config = ConfigDict(serialize_by_alias=True)
+
     id: int
     kind: str
     state: str
@@ -107,8 +112,10 @@ class AlertView(Record):
     note: str | None  # the latest
     triage: tuple[StepView, ...] = ()
     bisection: Bisection | None
-    held: tuple[str, ...]  # environments whose pairs showed the same test to be `same`
-    held_settings: tuple[str, ...] = ()  # the same for other settings, in the lead's own environment
+    # Environments whose pairs showed the same test to be `same`.
+    unmoved: tuple[str, ...] = Field(serialization_alias="held")
+    # The same for other settings, in the lead's own environment.
+    unmoved_settings: tuple[str, ...] = Field((), serialization_alias="held_settings")
     project: str | None = None  # whose builds these are, where that is known
     flags: dict[str, Scalar] = {}  # of the lead's preset
     kernels: tuple[str, ...]
@@ -200,7 +207,7 @@ def _gains(session: Session, alert: Alert) -> list[SeriesView]:
 
 
 def view_alert(session: Session, alert: Alert, *, brief: bool = False) -> AlertView:
-    """A `brief` view is for a list: it does not say what held, which takes every neighbour's history."""
+    """A `brief` view is for a list: it does not say what did not move, which takes every neighbour's history."""
     members = sorted(
         alert.members, key=lambda m: (not m.is_open, not m.stands, -abs(m.change_pct or 0), m.id)
     )
@@ -210,7 +217,7 @@ def view_alert(session: Session, alert: Alert, *, brief: bool = False) -> AlertV
     if bisection and bisection.culprit and alert.cause == "code":
         changed["build"] = (bisection.culprit.against, bisection.culprit.commit)
     is_regression, moved = alert.kind == "regression", {member.series_id for member in members}
-    held = did_not_move(session, lead, moved) if lead and is_regression and not brief else ((), ())
+    unmoved = did_not_move(session, lead, moved) if lead and is_regression and not brief else ((), ())
     kernels = (
         kernels_slowed_between(session, members, changed["build"])
         if is_regression and "build" in changed
@@ -231,8 +238,8 @@ def view_alert(session: Session, alert: Alert, *, brief: bool = False) -> AlertV
         changed=changed,
         series=tuple(_with_kernels(session, [_series_view(session, member) for member in members])),
         bisection=bisection,
-        held=tuple(name for name in held[0] if all(name != member.environment for member in members)),
-        held_settings=held[1],
+        unmoved=tuple(name for name in unmoved[0] if all(name != member.environment for member in members)),
+        unmoved_settings=unmoved[1],
         project=_project_of(job),
         flags=job.flags if job else {},
         kernels=tuple(map(kernel_line, kernels[:_KERNELS_SHOWN])),

@@ -41,7 +41,7 @@ def remarks(series: SeriesView) -> list[str]:
     said = {
         "accepted": series.accepted,
         "unverified: not yet measured at this commit": not series.verified,
-        f"since then {series.partly_mended}": series.partly_mended,
+        f"since then {series.partly_fixed}": series.partly_fixed,
         f"reverting the commit on a later build gives back {series.revert_pct or 0:.1f}%": series.revert_pct,
     }
     return [remark for remark, holds in said.items() if holds]
@@ -169,8 +169,8 @@ def body(alert: AlertView, link: str | None) -> str:
         lines.append(f"- and {len(alert.series) - _SERIES_SHOWN} more")
     extras = {
         "The same commit gains": gains_line(alert),
-        "Did not move in": ", ".join(alert.held),
-        "Did not move under": "; ".join(alert.held_settings),
+        "Did not move in": ", ".join(alert.unmoved),
+        "Did not move under": "; ".join(alert.unmoved_settings),
         "Kernels that slowed": "; ".join(alert.kernels),
         "Triage": "; ".join(map(str, alert.triage)),
         "Reproduce": alert.reproduce,

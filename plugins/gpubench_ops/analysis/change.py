@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from gpubench_ops.analysis.noise import Noise
-from gpubench_ops.analysis.paired import Difference, PairedVerdict, paired_verdict
-from gpubench_ops.analysis.planned import Plan
+from gpubench_ops.analysis.paired import PairedChange, ScaledStep, paired_change
+from gpubench_ops.analysis.planned import PrecisionPlan
 from gpubench_ops.analysis.scale import Floats, Scale, percent_change
 from gpubench_ops.records import Metric, Status
 from gpubench_ops.records.change import Basis, Change, Design, Observation, Outcome
@@ -29,7 +29,7 @@ def change_between(
     alpha: float = ALPHA,
     noise: tuple[Noise, Noise] = (Noise(0), Noise(0)),
     pair_noise: Noise | None = None,
-    plan: Plan | None = None,
+    plan: PrecisionPlan | None = None,
 ) -> Change:
     """Compares two sides, each oldest first. In a paired design, their observations pair by position.
 
@@ -67,7 +67,7 @@ def change_between(
     smallest = max(metric.min_change_pct, 100 * metric.min_change / level if level else 0)
     if design == "adjacent pairs":
         pairs = list(zip(_values(before), _values(after), strict=True))
-        found = paired_verdict(
+        found = paired_change(
             pairs,
             better=metric.better,
             min_change_pct=smallest,
@@ -137,7 +137,7 @@ def _across_nights(
     design: Design,
     alpha: float,
     noise: tuple[Noise, Noise],
-) -> PairedVerdict:
+) -> PairedChange:
     """Compares 20% trimmed means by Welch's t-test, with Satterthwaite's degrees of freedom."""
     from scipy.special import stdtrit  # slow to import, and most callers never get here
 
@@ -163,7 +163,7 @@ def _across_nights(
         return step - margin, step + margin
 
     count = min(len(old), len(new))
-    return Difference(scale, level, step, count, metric.better, min_change_pct).decided(bounds_at, alpha)
+    return ScaledStep(scale, level, step, count, metric.better, min_change_pct).decided(bounds_at, alpha)
 
 
 def _trimmed_mean(values: Floats) -> float:

@@ -62,7 +62,7 @@ class FittedStep(NamedTuple):
     odds: float
 
 
-class Fit(NamedTuple):
+class JointFit(NamedTuple):
     steps: tuple[FittedStep, ...]
     residuals: tuple[float, ...]  # what its steps leave of each difference
 
@@ -118,7 +118,7 @@ def _noises(stretch: Stretch, old: Floats, new: Floats) -> tuple[Floats, Floats]
 
 
 @lru_cache(maxsize=256)  # a series is judged again after every step of a search
-def fit_steps(stretch: Stretch) -> Fit:
+def fit_steps(stretch: Stretch) -> JointFit:
     differences, values = stretch.differences, stretch.values
     old = np.array([one.old for one in differences] + [-math.inf] * len(values))
     new = np.array([one.new for one in differences] + [at for at, _ in values], dtype=float)
@@ -146,4 +146,4 @@ def fit_steps(stretch: Stretch) -> Fit:
             nights.add(min(others, key=lambda at: abs(at - onset)))
         found.append(FittedStep(min(nights), onset, max(nights), size, best.score - rival.score))
     explained = sum(((old < at) * 1.0 - (new < at)) * size for at, size in steps.items())
-    return Fit(tuple(found), tuple((measured - explained)[: len(differences)].tolist()))
+    return JointFit(tuple(found), tuple((measured - explained)[: len(differences)].tolist()))

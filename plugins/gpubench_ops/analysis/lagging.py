@@ -155,7 +155,7 @@ class Lag(NamedTuple):
     hosts: int  # how many others it was compared with
 
 
-class Standing:
+class HostStanding:
     """One host against the other hosts. Each host has one vote, however many GPUs it has."""
 
     def __init__(self, own: HostHistory, histories: Sequence[HostHistory], tonight: date) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpubench_ops.analysis import sequential
 from gpubench_ops.analysis.noise import Noise
-from gpubench_ops.analysis.planned import Plan, planned_interval
+from gpubench_ops.analysis.planned import PrecisionPlan, planned_interval
 from gpubench_ops.analysis.scale import RESOLUTION, Better, Scale, median, worse_sign
 from gpubench_ops.records.change import Outcome
 
@@ -20,7 +20,7 @@ _AS_BEFORE = (
 
 
 @dataclass(frozen=True)
-class PairedVerdict:
+class PairedChange:
     """The interval is None while there are too few values to bound the change."""
 
     outcome: Outcome
@@ -34,7 +34,7 @@ class PairedVerdict:
 
 
 @dataclass(frozen=True)
-class Difference:
+class ScaledStep:
     """From `level` to `level + step`, both on `scale`."""
 
     scale: Scale
@@ -44,7 +44,7 @@ class Difference:
     better: Better
     min_change_pct: float
 
-    def classified(self, bounds: tuple[float, float] | None, alpha: float) -> PairedVerdict:
+    def classified(self, bounds: tuple[float, float] | None, alpha: float) -> PairedChange:
         """Gives the outcome that these bounds on the step allow.
 
         It is "worse" or "better" if they exclude zero and the change reaches `min_change_pct`, and "same" if they
@@ -53,18 +53,16 @@ class Difference:
         change = self.scale.percent(self.level, self.step)
         old, new = self.scale.back(self.level), self.scale.back(self.level + self.step)
         if bounds is None:
-            return PairedVerdict("undecided", change, None, None, self.pairs, 1 - alpha, old, new)
+            return PairedChange("undecided", change, None, None, self.pairs, 1 - alpha, old, new)
         low, high = self.scale.interval(self.level, *bounds)
         outcome: Outcome = "undecided"
         if (bounds[0] > RESOLUTION or bounds[1] < -RESOLUTION) and abs(change) >= self.min_change_pct:
             outcome = "worse" if worse_sign(self.better) * self.step > 0 else "better"
         elif max(-low, high) < self.min_change_pct or max(map(abs, bounds)) < 1e3 * RESOLUTION:
             outcome = "same"
-        return PairedVerdict(outcome, change, low, high, self.pairs, 1 - alpha, old, new)
+        return PairedChange(outcome, change, low, high, self.pairs, 1 - alpha, old, new)
 
-    def decided(
-        self, bounds_at: Callable[[float], tuple[float, float] | None], alpha: float
-    ) -> PairedVerdict:
+    def decided(self, bounds_at: Callable[[float], tuple[float, float] | None], alpha: float) -> PairedChange:
         """Classifies at `alpha`, and if that leaves it open, looks for "same" at `SAME_ALPHA`."""
         strict = self.classified(bounds_at(alpha), alpha)
         if (
@@ -77,16 +75,16 @@ class Difference:
         return strict
 
 
-def paired_verdict(
+def paired_change(
     pairs: Sequence[tuple[float, float]],
     *,
     better: Better,
     min_change_pct: float,
     alpha: float,
     noise: Noise | None = None,
-    plan: Plan | None = None,
+    plan: PrecisionPlan | None = None,
     repeats_exactly: bool = False,
-) -> PairedVerdict:
+) -> PairedChange:
     """Tests (old, new) pairs of adjacent processes. Pairs with a gap are left out.
 
     The test is sequential: call it after every pair, on all so far, and stop at any outcome but "undecided".
@@ -100,7 +98,7 @@ def paired_verdict(
     both = np.array(pairs, dtype=np.float64).reshape(len(pairs), 2)
     both = both[np.isfinite(both).all(axis=1)]
     if not len(both):
-        return PairedVerdict("undecided", 0.0, None, None, 0, 1 - alpha)
+        return PairedChange("undecided", 0.0, None, None, 0, 1 - alpha)
     scale = Scale.of(both)
     old, new = scale.forward(both).T
     differences = new - old
@@ -119,5 +117,5 @@ def paired_verdict(
     step, bounds = tested(alpha)
     # Both sides place the level, so that swapping them swaps the two values.
     level = median(np.concatenate([old, new - step]))
-    difference = Difference(scale, level, step, len(old), better, min_change_pct)
+    difference = ScaledStep(scale, level, step, len(old), better, min_change_pct)
     return difference.decided(lambda at: bounds if at == alpha else tested(at)[1], alpha)

@@ -21,7 +21,7 @@ _PRECISION_ALPHA = 0.05
 _STALLS_ONE_IN = 8  # so many may be left out, if they are far beyond both the scatter and the precision
 
 
-class Plan(NamedTuple):
+class PrecisionPlan(NamedTuple):
     precision_pct: float  # percentage points, either way, at 95%
     most_pairs: int
 
@@ -36,11 +36,11 @@ def _margin(differences: Floats, alpha: float) -> float:
     return quantile * float(differences.std(ddof=1)) / math.sqrt(count)
 
 
-def _without_stalls(differences: Floats, plan: Plan) -> Floats:
+def _without_stalls(differences: Floats, plan: PrecisionPlan) -> Floats:
     return np.array(sequential.without_outliers(differences.tolist(), plan.margin, _STALLS_ONE_IN))
 
 
-def _planned_pairs(differences: Floats, plan: Plan) -> int:
+def _planned_pairs(differences: Floats, plan: PrecisionPlan) -> int:
     for count in range(_FEWEST, min(len(differences), plan.most_pairs) + 1):
         if _margin(_without_stalls(differences[:count], plan), _PRECISION_ALPHA) <= plan.margin:
             return count
@@ -48,7 +48,7 @@ def _planned_pairs(differences: Floats, plan: Plan) -> int:
 
 
 def planned_interval(
-    differences: Floats, plan: Plan, alpha: float
+    differences: Floats, plan: PrecisionPlan, alpha: float
 ) -> tuple[float, tuple[float, float] | None]:
     """Returns the estimate and its interval. It may be called after every pair, with the same plan."""
     kept = _without_stalls(differences, plan)

@@ -11,7 +11,7 @@ from pydantic import JsonValue
 
 from gpubench_ops.analysis.gating import USUAL_PAIRS, gated, needs_more_runs
 from gpubench_ops.analysis.paired import SAME_ALPHA
-from gpubench_ops.analysis.planned import Plan
+from gpubench_ops.analysis.planned import PrecisionPlan
 from gpubench_ops.experiments.driver_verdicts import named
 from gpubench_ops.experiments.loop import Experiment, Experimenter, is_settled
 from gpubench_ops.records import Metric, Point
@@ -35,9 +35,11 @@ class Effort(NamedTuple):
     precision_pct: float | None = None  # percentage points, either way
     tolerance_pct: float | None = None
 
-    def plan(self, metric: Metric) -> Plan:
+    def plan(self, metric: Metric) -> PrecisionPlan:
         usual = _USUAL_PRECISION * max(metric.min_change_pct, 1)
-        return Plan(usual if self.precision_pct in (None, math.inf) else self.precision_pct, self.max_pairs)
+        return PrecisionPlan(
+            usual if self.precision_pct in (None, math.inf) else self.precision_pct, self.max_pairs
+        )
 
 
 def _margin_pct(change: Change) -> float:
@@ -139,7 +141,7 @@ class Deciding:
             self._note(f"Measured by processes, and not in turns ({reason})", point)
         return row, True
 
-    def _lack(self, row: SeriesChange, own: Change, metric: Metric, plan: Plan) -> str | None:
+    def _lack(self, row: SeriesChange, own: Change, metric: Metric, plan: PrecisionPlan) -> str | None:
         """Says what more pairs could still give."""
         if row.change_pct is None:
             return None if is_settled(row) and not needs_more_runs(row) else "an outcome"
@@ -159,7 +161,7 @@ class Deciding:
         return "precision" if _margin_pct(own) > plan.precision_pct else None
 
     @staticmethod
-    def _is_hopeless(own: Change, plan: Plan) -> bool:
+    def _is_hopeless(own: Change, plan: PrecisionPlan) -> bool:
         needed = own.pairs * (_margin_pct(own) / plan.precision_pct / _SEQUENTIAL_WIDTH) ** 2
         return own.pairs >= _PAIRS_TO_EXTRAPOLATE and needed > _HOPELESS * plan.most_pairs
 

@@ -37,8 +37,8 @@ def places_with_work(session: Session) -> set[Place]:
     """Returns the GPUs that owe a verdict some runs, or whose alerts wait to hear that there is no time."""
     asking = select(ResultRow.host, ResultRow.gpu).join(Watch, Watch.new_result_id == ResultRow.id)
     places = set(session.execute(asking.where(Watch.request.is_not(None))))
-    held = (alert for alert in active_alerts(session) if alert.held_since)
-    return places | {(member.host, member.gpu) for alert in held for member in standing(alert)}
+    waiting = (alert for alert in active_alerts(session) if alert.waiting_since)
+    return places | {(member.host, member.gpu) for alert in waiting for member in standing(alert)}
 
 
 def _window_end(session: Session, config: Config, host: str) -> datetime | None:
@@ -80,7 +80,7 @@ def investigate(config: Config, warehouse: Warehouse, place: Place, *, within_wi
     with warehouse.writing() as session:
         for alert in active_alerts(session):
             if any((member.host, member.gpu) == place for member in alert.members):
-                alert.held_since = None
+                alert.waiting_since = None
 
 
 def tell(warehouse: Warehouse, settings: AlertSettings) -> list[outbox.Undelivered]:

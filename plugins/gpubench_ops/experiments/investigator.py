@@ -25,7 +25,7 @@ from gpubench_ops.experiments.stored_jobs import job_of
 from gpubench_ops.night.spool import load_spool
 from gpubench_ops.records import Job, Point, Purpose
 from gpubench_ops.records.commits import short
-from gpubench_ops.records.control import Outlook
+from gpubench_ops.records.control import ControlPlan
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.cases import read_case_pasts
 from gpubench_ops.warehouse.results import point_of
@@ -221,12 +221,14 @@ class Investigator:
 
 
 def _noise(watch: Watch) -> float:
-    return (Outlook.model_validate(watch.outlook).expectation.noise if watch.outlook else 0) or USUAL_NOISE
+    return (
+        ControlPlan.model_validate(watch.control_plan).expectation.noise if watch.control_plan else 0
+    ) or USUAL_NOISE
 
 
 def _judge_again(session: Session, wanted: Sequence[_Wanted]) -> None:
     for one in wanted:
-        session.get_one(Watch, one.series.id).stale = True
+        session.get_one(Watch, one.series.id).dirty = True
 
 
 def _labels(points: Sequence[Point]) -> str:

@@ -11,7 +11,7 @@ from datetime import datetime
 from pathlib import Path
 
 from gpubench_ops.analysis.change import change_between
-from gpubench_ops.analysis.planned import Plan
+from gpubench_ops.analysis.planned import PrecisionPlan
 from gpubench_ops.analysis.verdict.trials import FAILURES_TO_BELIEVE
 from gpubench_ops.config import Config
 from gpubench_ops.errors import TemporaryError
@@ -52,7 +52,7 @@ class Experiment:
         id_ = new_id()
         return cls(old.replace(references=[id_]), new.replace(references=[id_]), id_)
 
-    def change(self, point: Point, metric: Metric, plan: Plan, alpha: float) -> Change:
+    def change(self, point: Point, metric: Metric, plan: PrecisionPlan, alpha: float) -> Change:
         """Rests on the pairs of one method alone."""
         turns = self.turns.pairs[point]
         method: Method = "turns" if turns and self.takes_turns(point) else "processes"

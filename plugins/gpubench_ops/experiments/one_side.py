@@ -87,5 +87,5 @@ def fold_stored_ranges(session: Session, job: Job, series: Series, built: Collec
             row.commits, has_changed = list(map(list, shorter)), True
     asking = select(Watch).join(Series, Watch.series_id == Series.id).filter_by(**place)
     for watch in session.scalars(asking.where(Watch.request.is_not(None))) if has_changed else ():
-        watch.stale = True
+        watch.dirty = True
     return has_changed

@@ -20,7 +20,7 @@ from gpubench_ops.night.inventory import (
     buildable_backend,
     has_container,
 )
-from gpubench_ops.night.manual import Request, on_the_host, refuse_unused, selection_for
+from gpubench_ops.night.manual import ManualRequest, on_the_host, refuse_unused, selection_for
 from gpubench_ops.night.overrides import Overrides
 from gpubench_ops.records import Backend, Job, Point, Purpose, Source, utc_now
 from gpubench_ops.records.patterns import matches
@@ -128,7 +128,9 @@ def _refuse_unused(design: Design, question: Question) -> None:
     if not any(all_suites()[job.suite].lists_points(job) for job in jobs):  # else once they are listed
         tests = {point.test for job in jobs for point in job.points}
         refuse_unmatched(question.tests, tests, "test of these jobs")
-    request = Request(question.suites, question.models, question.environments, overrides=question.overrides)
+    request = ManualRequest(
+        question.suites, question.models, question.environments, overrides=question.overrides
+    )
     refuse_unused(request, jobs)
 
 
@@ -158,7 +160,7 @@ def between_builds(config: Config, host: str, question: Question, *, configured:
             "--backend is not used: each environment of the config has its own; choose with --env"
         )
     config = _checking(config, question, OUTPUT)
-    request = Request(question.suites, question.models, question.environments)
+    request = ManualRequest(question.suites, question.models, question.environments)
     everything, catalogue = _jobs(config, host, selection_for(config, host, request))
     everything = [j for j in everything if runs_a_build(j) and (j.environment.recipe or not builds_something)]
     if any(side.programs for side in sides):
@@ -259,7 +261,7 @@ def between_environments(config: Config, host: str, question: Question) -> Desig
     configured = _everywhere(_checking(config.with_suites(question.implied_suites), question, OUTPUT))
     # A library that only llama-server needs can be missing from an image whose other programs run.
     config = _checking(configured, question, SERVER)
-    selection = selection_for(config, host, Request(question.suites, question.models, (old, new)))
+    selection = selection_for(config, host, ManualRequest(question.suites, question.models, (old, new)))
     everything, catalogue = _jobs(config, host, selection)
     notes: list[str] = []
     unchecked = _unplanned(catalogue)

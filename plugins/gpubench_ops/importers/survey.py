@@ -8,7 +8,7 @@ from gpubench_ops.importers.reading import ImportedRun, ImportOptions, Reading
 from gpubench_ops.importers.recognise import UnrecognisedError, find_files, read_file
 from gpubench_ops.records import Result
 from gpubench_ops.warehouse import Warehouse
-from gpubench_ops.warehouse.guesses import BY_BACKEND, Names, Subject
+from gpubench_ops.warehouse.guesses import BY_BACKEND, KnownEnvironments, Subject
 from gpubench_ops.warehouse.joining import UNKNOWN
 from gpubench_ops.warehouse.loading import known_ids
 from gpubench_ops.warehouse.undoing import undone_ids
@@ -34,7 +34,7 @@ class Survey:
         self._needed: set[str] = set()
         self._kept = 0
         with warehouse.reading() as session:
-            self._names = Names(session)
+            self._names = KnownEnvironments(session)
         for name, backend in options.backends.items():
             self._names.add_environment(options.host or options.default_host, name, backend=backend)
         for found in find_files(paths):

@@ -72,7 +72,7 @@ class Fit(Record):
         return "" if self.lower_bound or self.fits is None else "No context does."
 
     @property
-    def verdict(self) -> str:
+    def conclusion(self) -> str:
         if self.budget_mib is None:
             return ""
         said = {True: "It fits", False: "It does not fit", None: "It may or may not fit"}[self.fits]

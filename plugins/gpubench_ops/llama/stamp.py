@@ -15,7 +15,7 @@ _PROGBITS = 1
 _SECTION, _SYMBOL = struct.Struct("<IIQQQQIIQQ"), struct.Struct("<IBBHQQ")
 
 
-class _Section(NamedTuple):
+class _ElfSection(NamedTuple):
     name: int
     type: int
     flags: int
@@ -44,7 +44,7 @@ def without_stamp(data: bytes, commit: str | None) -> bytes | bytearray:
 
 def _in_sections(data: bytes) -> Iterator[tuple[int, int]]:
     table, count, names = struct.unpack_from("<Q12xHH", data, 0x28)
-    sections = [_Section(*_SECTION.unpack_from(data, table + n * _SECTION.size)[:7]) for n in range(count)]
+    sections = [_ElfSection(*_SECTION.unpack_from(data, table + n * _SECTION.size)[:7]) for n in range(count)]
     for section in sections:
         start, end = section.offset, section.offset + section.size
         if any(data.startswith(name + b"\0", sections[names].offset + section.name) for name in _CHECKSUMS):

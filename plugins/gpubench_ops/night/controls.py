@@ -13,7 +13,7 @@ from gpubench_ops.night.environments import Surveys
 from gpubench_ops.night.same_programs import without_control
 from gpubench_ops.records import Job, Point
 from gpubench_ops.records.commits import same_commit
-from gpubench_ops.records.control import Control, Outlook
+from gpubench_ops.records.control import Control, ControlPlan
 from gpubench_ops.runner.registry import all_suites, runs_a_build
 from gpubench_ops.warehouse.history import HISTORY_ID
 from gpubench_ops.warehouse.loading import series_identity, series_key
@@ -28,11 +28,11 @@ def with_controls(session: Session, jobs: Sequence[Job], surveys: Surveys) -> li
 
 
 def _with_control(session: Session, job: Job, surveys: Surveys) -> Job:
-    outlooks = _outlooks(session, job)
-    if not (control := _control(job, outlooks, surveys)):
+    plans = _control_plans(session, job)
+    if not (control := _control(job, plans, surveys)):
         return job
     survey = surveys.of(job)
-    last = _settled_build(session, job, outlooks, survey)
+    last = _settled_build(session, job, plans, survey)
     if last and same_commit(last, _tonights_build(job, survey)):
         return without_control(job)
     return job.replace(control=control.replace(unless_as_at=last))
@@ -43,12 +43,12 @@ def _tonights_build(job: Job, survey: Mapping[str, str]) -> str:
 
 
 def _settled_build(
-    session: Session, job: Job, outlooks: Mapping[Point, Outlook], survey: Mapping[str, str]
+    session: Session, job: Job, plans: Mapping[Point, ControlPlan], survey: Mapping[str, str]
 ) -> str | None:
     """Returns the build of the case's last night, if the machine is the same and no series has a question open."""
-    last_night = max(outlook.night for outlook in outlooks.values())
-    current = [outlook for outlook in outlooks.values() if outlook.night == last_night]
-    builds = {next(iter(outlook.candidates), None) for outlook in current}
+    last_night = max(plan.night for plan in plans.values())
+    current = [plan for plan in plans.values() if plan.night == last_night]
+    builds = {next(iter(plan.candidates), None) for plan in current}
     if len(builds) > 1 or any(one.is_unsettled or changed_fields(one.machine, survey) for one in current):
         return None
     keys = [series_key(job, point) for point in job.points]
@@ -57,27 +57,27 @@ def _settled_build(
     return builds.pop() if steps and not any(steps) else None
 
 
-def _outlooks(session: Session, job: Job) -> dict[Point, Outlook]:
+def _control_plans(session: Session, job: Job) -> dict[Point, ControlPlan]:
     """A case that has none, as when its preset was edited, takes those of the model's other cases."""
     if job.source_error or not (all_suites()[job.suite].has_control and runs_a_build(job)):
         return {}
     points = {series_key(job, point): point for point in job.points if point.watched}
     query = (
-        select(Series, Watch.outlook)
+        select(Series, Watch.control_plan)
         .join(Watch, Watch.series_id == HISTORY_ID)
-        .where(Watch.outlook.is_not(None))
+        .where(Watch.control_plan.is_not(None))
     )
     own = session.execute(query.where(Series.key.in_(points))).all()
     if own or not points:
-        return {points[series.key]: Outlook.model_validate(outlook) for series, outlook in own}
+        return {points[series.key]: ControlPlan.model_validate(plan) for series, plan in own}
     identity = series_identity(job, job.points[0])
     query = query.where(*(getattr(Series, name) == identity[name] for name in _SAME_CASE))
-    others = [(series, Outlook.model_validate(outlook)) for series, outlook in session.execute(query)]
+    others = [(series, ControlPlan.model_validate(plan)) for series, plan in session.execute(query)]
     found = {}
     for point in points.values():
         alike = (
-            (outlook.night, series.test == point.test, outlook)
-            for series, outlook in others
+            (plan.night, series.test == point.test, plan)
+            for series, plan in others
             if series.metric == point.metric
         )
         if nearest := max(alike, key=lambda one: one[:2], default=None):
@@ -87,22 +87,22 @@ def _outlooks(session: Session, job: Job) -> dict[Point, Outlook]:
     return found
 
 
-def _control(job: Job, outlooks: dict[Point, Outlook], surveys: Surveys) -> Control | None:
+def _control(job: Job, plans: dict[Point, ControlPlan], surveys: Surveys) -> Control | None:
     """A case's points share their processes, so its control moves on when any needs that, and none is unsettled."""
-    if not outlooks:
+    if not plans:
         return None
-    last_night = max(outlook.night for outlook in outlooks.values())
-    current = [outlook for outlook in outlooks.values() if outlook.night == last_night]
-    deciding = [outlook for outlook in current if outlook.is_unsettled] or current
-    survey, present = surveys.of(job), list(dict.fromkeys(outlook.control for outlook in deciding))
+    last_night = max(plan.night for plan in plans.values())
+    current = [plan for plan in plans.values() if plan.night == last_night]
+    deciding = [plan for plan in current if plan.is_unsettled] or current
+    survey, present = surveys.of(job), list(dict.fromkeys(plan.control for plan in deciding))
     # On a new machine only last night's build shows the step that the user feels.
-    stays = len(present) == 1 and not any(changed_fields(outlook.machine, survey) for outlook in deciding)
+    stays = len(present) == 1 and not any(changed_fields(plan.machine, survey) for plan in deciding)
     builds = [
         *(present if stays else ()),
-        *(build for outlook in current for build in outlook.candidates),
+        *(build for plan in current for build in plan.candidates),
         *present,
     ]
-    unusable = {build for outlook in current for build in outlook.unusable}
+    unusable = {build for plan in current for build in plan.unusable}
     for build in (build for build in dict.fromkeys(builds) if build and build not in unusable):
         if same_commit(build, _tonights_build(job, survey)):
             return None  # there is nothing to tell apart
@@ -114,7 +114,7 @@ def _control(job: Job, outlooks: dict[Point, Outlook], surveys: Surveys) -> Cont
             expectations = [
                 (point, o.expectation if o.control == build else o.expectation.replace(difference=0))
                 for point in job.points
-                if (o := outlooks.get(point))
+                if (o := plans.get(point))
             ]
             return Control(build=build, revision=revision, expectations=expectations)
     return None

@@ -26,7 +26,7 @@ _RECENT = 60  # results; enough to reach a control that is some weeks old
 
 
 @dataclass
-class _Output:
+class _NightlyOutput:
     """One nightly result. Few are asked for more than their status."""
 
     session: Session
@@ -46,7 +46,7 @@ class _Output:
     def fingerprint(self) -> dict[str, str]:
         return read_fingerprint(self.session, self.result.fingerprint_id)
 
-    def had_the_reference_of(self, other: "_Output") -> bool:
+    def had_the_reference_of(self, other: "_NightlyOutput") -> bool:
         """Release 0.2.0 did not store enough to tell."""
         ours, theirs = (
             (one.fingerprint.get("model_hash"), one.facts.replace(reference=None)) for one in (self, other)
@@ -85,7 +85,7 @@ def _told(session: Session, job: Job) -> Job:
         return job
     origin = passed[0].facts.origin  # a night with no warehouse may have begun another line since
 
-    def latest_first() -> Iterator[_Output]:
+    def latest_first() -> Iterator[_NightlyOutput]:
         return (one for one in reversed(passed) if one.facts.origin == origin)
 
     latest = next(latest_first())
@@ -106,7 +106,7 @@ def _series_of(session: Session, job: Job) -> list[int]:
     return [row["id"] for row in rows if case_of(SeriesName.of(dict(row))) in own]
 
 
-def _outputs(session: Session, series: Sequence[int]) -> list[_Output]:
+def _outputs(session: Session, series: Sequence[int]) -> list[_NightlyOutput]:
     """Returns them oldest first, but for those that somebody has excluded."""
     row = MeasurementRow
     query = (
@@ -116,9 +116,9 @@ def _outputs(session: Session, series: Sequence[int]) -> list[_Output]:
         .where(row.series_id.in_(series), row.excluded.is_(None), ResultRow.purpose == Purpose.NIGHTLY.value)
         .order_by(ResultRow.night, ResultRow.finished_at)
     )
-    found: dict[str, _Output] = {}
+    found: dict[str, _NightlyOutput] = {}
     for result, test, metric, value, marks in session.execute(query):
-        output = found.setdefault(result.id, _Output(session, result, {}, []))
+        output = found.setdefault(result.id, _NightlyOutput(session, result, {}, []))
         output.marks += marks
         if metric == PERPLEXITY.name and value:
             output.perplexities[test] = value
@@ -126,8 +126,8 @@ def _outputs(session: Session, series: Sequence[int]) -> list[_Output]:
 
 
 def _accepted(
-    session: Session, series: Sequence[int], outputs: Sequence[_Output]
-) -> tuple[_Output, int] | None:
+    session: Session, series: Sequence[int], outputs: Sequence[_NightlyOutput]
+) -> tuple[_NightlyOutput, int] | None:
     """Returns the output that an accepted alert told of, with the acceptance's id, until that alert is over."""
     query = (
         select(AlertMember.bad_result_id, AlertMember.acceptance_id)
@@ -150,7 +150,7 @@ def _accepted(
     return None
 
 
-def _good(latest_first: Sequence[_Output], origin: str) -> GoodOutput:
+def _good(latest_first: Sequence[_NightlyOutput], origin: str) -> GoodOutput:
     latest, perplexities = latest_first[0], dict[str, tuple[float, float]]()
     for one in latest_first:
         build = one.fingerprint.get("build", "")

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Request:
+class ManualRequest:
     suites: Sequence[str] = ()
     models: Sequence[str] = ()  # files, folders or name patterns
     environments: Sequence[str] = ()
@@ -59,7 +59,7 @@ def on_the_host(settings: HostConfig, local: EnvironmentConfig) -> HostConfig:
     return settings.replace(environments={LOCAL: local.replace(gpu=gpu)}, gpus=gpus)
 
 
-def _with_programs(config: Config, host: str, request: Request) -> Config:
+def _with_programs(config: Config, host: str, request: ManualRequest) -> Config:
     """Returns the config with --bin-dir's programs: in the environments of --env, or else on the host itself."""
     settings, folder = config.hosts[host], Path(str(request.bin_dir)).absolute()
     if request.environments:
@@ -99,14 +99,14 @@ def at_ref(config: Config, host: str, ref: str, *, of_projects: bool = False) ->
     return config.replace(sources={**config.sources, **sources}, hosts=hosts)
 
 
-def _check_environments(config: Config, host: str, request: Request, lacking: str = "") -> None:
+def _check_environments(config: Config, host: str, request: ManualRequest, lacking: str = "") -> None:
     labels = [environment.label for environment in config.environments(host)]
     for pattern in request.environments:
         if not any(matches([pattern], label) for label in labels):
             raise InputError(f"{host} has no environment {pattern!r}{lacking}; {suggestion(pattern, labels)}")
 
 
-def _model_paths(request: Request) -> list[str]:
+def _model_paths(request: ManualRequest) -> list[str]:
     """Returns the requested models that are paths. The rest are name patterns."""
     return [
         name
@@ -123,7 +123,7 @@ def _models_at(paths: Sequence[str]) -> FoundModels:
     return find_models(paths)
 
 
-def selection_for(config: Config, host: str, request: Request) -> Selection:
+def selection_for(config: Config, host: str, request: ManualRequest) -> Selection:
     _check_environments(config, host, request)
     paths = _model_paths(request)
     # A file that the nights know goes by their name for it, so that it meets its own history and reference.
@@ -140,7 +140,7 @@ def selection_for(config: Config, host: str, request: Request) -> Selection:
     return Selection(suites, request.environments or ("*",), patterns if request.models else ("*",), models)
 
 
-def refuse_unused(request: Request, jobs: Sequence[Job]) -> None:
+def refuse_unused(request: ManualRequest, jobs: Sequence[Job]) -> None:
     """Raises InputError for any part of a request that reaches none of its jobs."""
     for suite in (name for name in request.suites if all(job.suite != name for job in jobs)):
         raise InputError(f"the suite {suite} has no job for this choice")
@@ -156,7 +156,7 @@ def refuse_unused(request: Request, jobs: Sequence[Job]) -> None:
     request.overrides.refuse_unused(jobs)
 
 
-def plan_request(config: Config, host: str, request: Request) -> Plan:
+def plan_request(config: Config, host: str, request: ManualRequest) -> Plan:
     if request.bin_dir:
         config = _with_programs(config, host, request)
     if request.ref:

@@ -29,7 +29,7 @@ def _hashes() -> Path:
     return home() / "cache" / "models"
 
 
-class Entry(Record):
+class RememberedModel(Record):
     """A model's name, and the file that last had it."""
 
     name: str
@@ -42,7 +42,7 @@ class Entry(Record):
     def model(self) -> Model:
         return Model(name=self.name, path=self.path)
 
-    def with_contents(self) -> "Entry":
+    def with_contents(self) -> "RememberedModel":
         if self.contents:
             return self
         stamps = self.stamps or last_hashed(self.path, _hashes())
@@ -58,12 +58,14 @@ def place_of(file: Path) -> tuple[str, str]:
 class Matching:
     """Each file's entry is in `here`, and the entries that are left over are in `gone`."""
 
-    here: dict[Path, Entry]
-    gone: list[Entry]
+    here: dict[Path, RememberedModel]
+    gone: list[RememberedModel]
     _stamps: dict[Path, tuple[Stamp, ...]]
 
     @classmethod
-    def of(cls, entries: Sequence[Entry], files: Sequence[Path], unreadable: Sequence[Path]) -> "Matching":
+    def of(
+        cls, entries: Sequence[RememberedModel], files: Sequence[Path], unreadable: Sequence[Path]
+    ) -> "Matching":
         matching = cls({}, list(entries), {file: _stamps(file) for file in files})
         matching._match_unchanged()
         matching._match_contents()
@@ -77,14 +79,14 @@ class Matching:
         named = [self.here[file].model for file in files if file in self.here]
         return named + self._with_free_names([file for file in files if file not in self.here])
 
-    def give(self, entry: Entry, file: Path) -> None:
+    def give(self, entry: RememberedModel, file: Path) -> None:
         """Makes a file the model of an entry that is gone."""
         self.gone.remove(entry)
         if earlier := self.here.get(file):
             self.gone.append(earlier.replace(expected=False))
         stamps = self._stamps.get(file) or entry.stamps  # an unreadable file says nothing new
         contents = entry.contents if stamps == entry.stamps else cached_hash(stamps, _hashes())
-        self.here[file] = Entry(name=entry.name, path=file, stamps=stamps, contents=contents)
+        self.here[file] = RememberedModel(name=entry.name, path=file, stamps=stamps, contents=contents)
 
     def _match_unchanged(self) -> None:
         files = {stamps: file for file, stamps in self._stamps.items() if stamps}
@@ -127,9 +129,11 @@ class Matching:
         for model in self._with_free_names([file for file in files if file not in self.here]):
             assert model.path
             stamps = self._stamps[model.path]
-            self.here[model.path] = Entry(name=model.name, path=model.path, stamps=stamps).with_contents()
+            self.here[model.path] = RememberedModel(
+                name=model.name, path=model.path, stamps=stamps
+            ).with_contents()
 
-    def _moved_from(self, file: Path, files: Sequence[Path]) -> Entry | None:
+    def _moved_from(self, file: Path, files: Sequence[Path]) -> RememberedModel | None:
         """Returns the entry of the file that this one was before it moved: the only namesake that fits."""
         name = model_name(file)
         lost = [entry for entry in self.gone if name in map(model_name, names_of(entry.model))]
@@ -147,7 +151,7 @@ class Matching:
         return [model for name, group in namesakes.items() for model in named_apart(name, group, taken)]
 
 
-def _likeness(entry: Entry, file: Path) -> tuple[bool, ...]:
+def _likeness(entry: RememberedModel, file: Path) -> tuple[bool, ...]:
     """Ranks the ways to pair several copies of one model."""
     same_name, folder = model_name(entry.path) == model_name(file), entry.path.parent
     return entry.expected, same_name, folder == file.parent, folder.name == file.parent.name

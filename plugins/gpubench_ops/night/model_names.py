@@ -11,13 +11,13 @@ from pydantic import TypeAdapter, ValidationError
 
 from gpubench_ops.home import home, write_atomically
 from gpubench_ops.llama.gguf.model_files import find_models
-from gpubench_ops.night.model_matching import Entry, Matching, place_of
+from gpubench_ops.night.model_matching import Matching, RememberedModel, place_of
 from gpubench_ops.records import Model, Purpose
 from gpubench_ops.runner.attempt import RESULT_FILE
 
 log = logging.getLogger(__name__)
 
-_ENTRIES = TypeAdapter(list[Entry])
+_ENTRIES = TypeAdapter(list[RememberedModel])
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def as_it_is_now(host: str, folders: Sequence[Path], model: Model) -> Model:
     return next((now for now in found if now.name == model.name), model)
 
 
-def _look(remembered: Sequence[Entry], folders: Sequence[Path]) -> tuple[HostModels, Matching]:
+def _look(remembered: Sequence[RememberedModel], folders: Sequence[Path]) -> tuple[HostModels, Matching]:
     found = find_models(folders)
     files = [model.path for model in found.models if model.path]
     matching = Matching.of([entry.with_contents() for entry in remembered], files, found.unreadable)
@@ -89,7 +89,7 @@ def _look(remembered: Sequence[Entry], folders: Sequence[Path]) -> tuple[HostMod
     return HostModels([entry.model for entry in readable], lost, found.problems, copies), matching
 
 
-def _write(host: str, entries: Sequence[Entry]) -> None:
+def _write(host: str, entries: Sequence[RememberedModel]) -> None:
     # Unlike pydantic, json can write a path that is not UTF-8.
     write_atomically(_path(host), json.dumps([entry.model_dump() for entry in entries], default=str))
 
@@ -98,7 +98,7 @@ def _path(host: str) -> Path:
     return home() / "models" / f"{host}.json"
 
 
-def _read(host: str) -> list[Entry]:
+def _read(host: str) -> list[RememberedModel]:
     try:
         return _ENTRIES.validate_python(json.loads(_path(host).read_bytes()))
     except FileNotFoundError:
@@ -108,7 +108,7 @@ def _read(host: str) -> list[Entry]:
     return _from_results(host)
 
 
-def _from_results(host: str) -> list[Entry]:
+def _from_results(host: str) -> list[RememberedModel]:
     """Returns the latest name of each file in the nightly results on this machine. Last night's are expected."""
     seen = set()
     for file in (*home().glob(f"results/*/{RESULT_FILE}"), *home().glob(f"spool/*/{RESULT_FILE}")):
@@ -116,9 +116,9 @@ def _from_results(host: str) -> list[Entry]:
             job = json.loads(file.read_bytes())["job"]
             if (job["host"], job["purpose"]) == (host, Purpose.NIGHTLY) and job["model"]["path"]:
                 seen.add((job["night"], job["model"]["name"], Path(job["model"]["path"])))
-    entries: list[Entry] = []
+    entries: list[RememberedModel] = []
     latest_first = sorted(seen, reverse=True)
     for night, name, path in latest_first:
         if not any(name == entry.name or path == entry.path for entry in entries):
-            entries.append(Entry(name=name, path=path, expected=night == latest_first[0][0]))
+            entries.append(RememberedModel(name=name, path=path, expected=night == latest_first[0][0]))
     return entries

@@ -27,7 +27,7 @@ from gpubench_ops.night.model_names import follow_aliases
 from gpubench_ops.night.rotation import (
     DOES_NOT_FIT,
     MEASURING_SHARE,
-    Load,
+    BookedTime,
     Rotation,
     Turn,
     expected_s,
@@ -72,7 +72,7 @@ class Plan(Record):
 
     @property
     def hours(self) -> float:
-        return Load.of((*self.builds, *self.jobs)).seconds / 3600
+        return BookedTime.of((*self.builds, *self.jobs)).seconds / 3600
 
     def deferred_in_brief(self) -> list[tuple[str, str]]:
         """Returns each deferred job's label and reason, with one row for many that share a reason."""
@@ -185,7 +185,7 @@ def plan_night(
 
 
 def _overfull(rotation: Rotation, pasts: Mapping[str, CasePast], window: timedelta) -> list[str]:
-    pinned_s = Load.of(job for job in rotation.tonight if job.pinned).seconds
+    pinned_s = BookedTime.of(job for job in rotation.tonight if job.pinned).seconds
     if pinned_s > window.total_seconds() * MEASURING_SHARE:
         return [f"the pinned cases alone take {pinned_s / 3600:.1f} hours: pin fewer, or raise window_hours"]
     return [

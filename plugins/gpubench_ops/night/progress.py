@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Sequence
 
-from gpubench_ops.night.rotation import Load
+from gpubench_ops.night.rotation import BookedTime
 from gpubench_ops.night.running import final_results
 from gpubench_ops.records import Job, Result, Status
 from gpubench_ops.reports.markdown import number
@@ -45,7 +45,9 @@ class Progress:
             # A run by hand has no expectations, so it goes by its own jobs so far.
             usual_s = sum(self._took_s) / len(self._took_s) if self._took_s else None
             left = [one.replace(expected_s=one.expected_s or usual_s) for one in self._left.values()]
-            eta = f", about {_duration(Load.of(left).seconds)} left" * all(one.expected_s for one in left)
+            eta = f", about {_duration(BookedTime.of(left).seconds)} left" * all(
+                one.expected_s for one in left
+            )
             log.info("[%d/%d%s] %s", self._begun, self._count, eta, job.label)
 
     def end(self, job: Job, results: Sequence[Result]) -> None:

@@ -15,7 +15,7 @@ from gpubench_ops.night.running import fails_the_run, final_results
 from gpubench_ops.records import Job, Status
 from gpubench_ops.records.result import show_command
 from gpubench_ops.reports.markdown import number, table, text
-from gpubench_ops.reports.overview import Cell, Entry, overview
+from gpubench_ops.reports.overview import JobOutcome, OverviewCell, overview
 from gpubench_ops.warehouse.nights import night_before
 from gpubench_ops.warehouse.results import StoredResult
 
@@ -60,7 +60,7 @@ def problems_section(plan: Plan, results: Sequence[StoredResult], missing: Seque
     return f"## Failed, missing, quarantined or deferred\n\n{table(['job', 'what', 'why', 'its log'], rows)}"
 
 
-def _cell(cell: Cell) -> str:
+def _cell(cell: OverviewCell) -> str:
     said = [] if cell.speed is None else [number(cell.speed)]
     said += [f"{entry.suite}: {entry.status.value.replace('_', ' ')}" for entry in cell.failures]
     said += ["over budget"] * bool(cell.over_budget)
@@ -70,7 +70,7 @@ def _cell(cell: Cell) -> str:
 def overview_section(results: Sequence[StoredResult]) -> str:
     final = {result.id for result in final_results([stored.result for stored in results])}
     entries = [
-        Entry(
+        JobOutcome(
             *(job.subject, job.environment.label, job.suite),
             stored.result.status if stored.result.id in final else Status.OK,
             stored.result.id,

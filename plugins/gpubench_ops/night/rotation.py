@@ -1,4 +1,4 @@
-"""Shares a night's hours among the cases: the pinned ones, a few for breadth, then the stalest that fit."""
+"""Shares a night's hours among the cases: the pinned ones, a few for breadth, then the most overdue that fit."""
 
 import json
 import math
@@ -55,21 +55,21 @@ class Rotation:
 
 
 @dataclass
-class Load:
+class BookedTime:
     """GPUs work side by side, except while a job has the whole host."""
 
     whole_host_s: float = 0
     gpu_s: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     @classmethod
-    def of(cls, jobs: Iterable[Job]) -> "Load":
+    def of(cls, jobs: Iterable[Job]) -> "BookedTime":
         load = cls()
         for job in jobs:
             load.add(job)
         return load
 
-    def copy(self) -> "Load":
-        return Load(self.whole_host_s, defaultdict(float, self.gpu_s))
+    def copy(self) -> "BookedTime":
+        return BookedTime(self.whole_host_s, defaultdict(float, self.gpu_s))
 
     @property
     def seconds(self) -> float:
@@ -113,7 +113,7 @@ class _Night:
     """What is chosen so far, in order."""
 
     chosen: list[Candidate] = field(default_factory=list)
-    load: Load = field(default_factory=Load)
+    load: BookedTime = field(default_factory=BookedTime)
 
     def add(self, candidate: Candidate) -> None:
         self.chosen.append(candidate)
@@ -148,14 +148,14 @@ def rotate(
     first = tonight.load.copy()
     ranked = sorted(breadth.interleaved(tonight.without(due)), key=lambda one: -overdue[one.job.id])
 
-    def beside_the_stalest(job: Job) -> float:
+    def beside_the_most_overdue(job: Job) -> float:
         """Further breadth gives way to it, or a long case would never have its turn."""
         both = tonight.load.copy()
-        for stalest in tonight.without(ranked)[:1]:
-            both.add(_granted(stalest.job, first, budget_s))
+        for most_overdue in tonight.without(ranked)[:1]:
+            both.add(_granted(most_overdue.job, first, budget_s))
         return min(for_breadth(job), both.room(job, budget_s))
 
-    tonight.cover(nightly, breadth.THEN, beside_the_stalest)
+    tonight.cover(nightly, breadth.THEN, beside_the_most_overdue)
     turn = _turn_nights([one.job for one in tonight.without(candidates)], tonight.load, budget_s)
     jobs, waiting = [one.job for one in tonight.chosen], [one.job for one in tonight.without(ranked)]
     taken, left = _fill(waiting, tonight.load, first, budget_s)
@@ -177,13 +177,15 @@ def rotate(
     )
 
 
-def _granted(job: Job, fixed: Load, budget_s: float) -> Job:
+def _granted(job: Job, fixed: BookedTime, budget_s: float) -> Job:
     """Even a job that is too long for any night gets what there is: its estimate may be wrong."""
     most_s = fixed.room(job, budget_s)
     return job.replace(expected_s=most_s) if 0 < most_s < (job.expected_s or 0) else job
 
 
-def _fill(jobs: Sequence[Job], load: Load, fixed: Load, budget_s: float) -> tuple[list[Job], list[Job]]:
+def _fill(
+    jobs: Sequence[Job], load: BookedTime, fixed: BookedTime, budget_s: float
+) -> tuple[list[Job], list[Job]]:
     """Returns the jobs that fit beside a load, and the others."""
     load, taken, left = load.copy(), [], []
     for job in jobs:
@@ -196,7 +198,7 @@ def _fill(jobs: Sequence[Job], load: Load, fixed: Load, budget_s: float) -> tupl
     return taken, left
 
 
-def _turn_nights(jobs: Sequence[Job], every_night: Load, budget_s: float) -> int | None:
+def _turn_nights(jobs: Sequence[Job], every_night: BookedTime, budget_s: float) -> int | None:
     nights = 0
     while jobs:
         taken, jobs = _fill(jobs, every_night, every_night, budget_s)
@@ -213,7 +215,7 @@ def _pins(nightly: Sequence[Candidate], budget_s: float) -> dict[str, list[str]]
     jobs, pins = list[Job](), defaultdict[str, list[str]](list)
     for cases in breadth.smallest_of_each_family(nightly):
         more = [*jobs, *(one.job for one in cases)]
-        if Load.of(more).seconds <= budget_s * _PINS_SHARE:
+        if BookedTime.of(more).seconds <= budget_s * _PINS_SHARE:
             jobs = more
             pins[jobs[-1].suite].append(jobs[-1].model.name)
     return dict(pins)

@@ -13,7 +13,7 @@ from gpubench_ops.experiments.control import run_planned
 from gpubench_ops.host.supervisor import cancelled
 from gpubench_ops.night.good_outputs import for_a_manual_run
 from gpubench_ops.night.host_session import host_taken
-from gpubench_ops.night.manual import Request, plan_request
+from gpubench_ops.night.manual import ManualRequest, plan_request
 from gpubench_ops.night.planning import Plan, plan_night
 from gpubench_ops.night.progress import Progress
 from gpubench_ops.night.retention import prune_after_night
@@ -105,7 +105,7 @@ def run_night(config: Config, host: str, suites: Sequence[str] = ()) -> Summary:
     return summary
 
 
-def run_request(config: Config, host: str, request: Request, *, out: Path | None = None) -> Summary:
+def run_request(config: Config, host: str, request: ManualRequest, *, out: Path | None = None) -> Summary:
     """With `out`, the result files and the report go there, and no warehouse is opened."""
     plan = plan_request(config, host, request)
     plan = plan if out else plan.replace(jobs=for_a_manual_run(config, plan.jobs))

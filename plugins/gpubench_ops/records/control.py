@@ -17,7 +17,7 @@ class Expectation(Record):
     fewest_pairs: int = 1
 
 
-class Outlook(Record):
+class ControlPlan(Record):
     """What the next night's plan needs to know of one series."""
 
     night: date  # of its latest value

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from datetime import date
 from typing import NamedTuple
 
-from gpubench_ops.records.bundle import Contribution, Row, Setup, Value
+from gpubench_ops.records.bundle import BundleRow, Contribution, Setup, Value
 from gpubench_ops.records.change import Change
 from gpubench_ops.records.commits import SHORTEST_COMMIT, is_commit
 from gpubench_ops.reports.comparison import change_size
@@ -17,11 +17,11 @@ from gpubench_ops.runner.registry import all_metrics
 _GATES = {"fail": "failed", "undecided": "could not tell", "pass": "passed"}
 
 
-class Line(NamedTuple):
+class ContributedLine(NamedTuple):
     name: str
     night: date
     setup: Setup  # the new side's
-    row: Row
+    row: BundleRow
 
     @property
     def is_telling(self) -> bool:
@@ -40,12 +40,12 @@ class Line(NamedTuple):
 class ByGpu:
     title: str
     is_comparison: bool
-    lines: list[Line] = field(default_factory=list)
+    lines: list[ContributedLine] = field(default_factory=list)
     bundles: dict[str, tuple[str, str | None]] = field(default_factory=dict)  # by id: its name and its gate
 
     @property
-    def shown(self) -> list[Line]:
-        def order(line: Line) -> tuple[object, ...]:
+    def shown(self) -> list[ContributedLine]:
+        def order(line: ContributedLine) -> tuple[object, ...]:
             return (
                 natural(line.setup.hardware),
                 line.name,
@@ -99,7 +99,7 @@ def by_gpu(contributions: Iterable[Contribution]) -> list[ByGpu]:
             setup = bundle.setups[row.new.setup]
             key, title = _subject(bundle.setups[row.old.setup], setup) if row.old else (None, "Runs")
             own = tables.setdefault(key, ByGpu(title, bool(row.old)))
-            own.lines.append(Line(name, bundle.date, setup, row))
+            own.lines.append(ContributedLine(name, bundle.date, setup, row))
             own.bundles[own_id] = name, bundle.gate
     return list(tables.values())[::-1]
 
@@ -111,7 +111,7 @@ def value_in_words(side: Value) -> str:
     return number(side.value) + (f" ({', '.join(doubts)})" if doubts else "")
 
 
-def _cells(line: Line) -> Sequence[object]:
+def _cells(line: ContributedLine) -> Sequence[object]:
     row = line.row
     names = line.setup.hardware, line.software, line.name, row.model, row.test, row.metric
     if not (row.old and row.outcome):

@@ -89,14 +89,14 @@ class Contest:
 
 
 @dataclass(frozen=True)
-class Cell:
+class MatrixCell:
     series: Series
     latest: Night
     observation: Observation
     noise: Noise
     rank: Rank | None = None  # None without a value, or without a rival
     gap_pct: float | None = None  # against the best
-    ubatches: tuple["Cell", ...] = ()  # where several were measured
+    ubatches: tuple["MatrixCell", ...] = ()  # where several were measured
     history: Sequence[Night] = ()
 
     @property
@@ -116,12 +116,12 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Row:
+class MatrixRow:
     """One model's ranking."""
 
-    cells: dict[str, Cell]  # by environment, the best first
+    cells: dict[str, MatrixCell]  # by environment, the best first
     older: int  # environments that are left out, as the model has long been measured without them
-    outrun_by: Cell | None  # the best of all that is left out, if it beats the leader
+    outrun_by: MatrixCell | None  # the best of all that is left out, if it beats the leader
     size_gib: float | None
 
     @property
@@ -135,7 +135,7 @@ class Row:
 @dataclass(frozen=True)
 class Matrix:
     contest: Contest
-    rows: dict[str, Row]  # by model
+    rows: dict[str, MatrixRow]  # by model
     fingerprints: dict[str, dict[str, str]]  # of the cells' latest results, by id
 
     def setup(self, environment: str, field: str) -> list[str]:
@@ -152,7 +152,7 @@ class Matrix:
         return sorted(models, key=lambda name: (-models[name], natural(name)))
 
     @property
-    def cells(self) -> list[Cell]:
+    def cells(self) -> list[MatrixCell]:
         return [cell for row in self.rows.values() for cell in row.cells.values()]
 
     @property
@@ -225,7 +225,9 @@ def read_matrix(
         own = {series.id: series for series in contest.series if series.model == model}
         observed = observe_histories(session, own, NOISE_NIGHTS)
         cells = [
-            Cell(own[id_], nights[-1], observed[id_][-1], night_noise(observed[id_], metric), history=nights)
+            MatrixCell(
+                own[id_], nights[-1], observed[id_][-1], night_noise(observed[id_], metric), history=nights
+            )
             for id_, nights in read_histories(session, list(own), None if with_history else 1).items()
             if nights
         ]
@@ -236,23 +238,23 @@ def read_matrix(
     return Matrix(contest, rows, read_fingerprints(session, latest))
 
 
-def _row(cells: Sequence[Cell], metric: Metric, size_gib: float | None, older_too: bool) -> Row:
+def _row(cells: Sequence[MatrixCell], metric: Metric, size_gib: float | None, older_too: bool) -> MatrixRow:
     """A series is older once its own GPU, or with `older_too` its own environment, has run the model 30 days on."""
 
-    def judge(cell: Cell) -> tuple[str, ...]:
+    def judge(cell: MatrixCell) -> tuple[str, ...]:
         return (cell.series.environment_label,) if older_too else (cell.series.host, cell.series.gpu)
 
     # Of two versions of a suite, the one that ran last counts.
     ordered = sorted(cells, key=lambda cell: (cell.latest.night, cell.series.suite_version))
     newest = {judge(cell): cell.latest.night for cell in ordered}
-    tried: dict[str, list[Cell]] = defaultdict(list)
-    older: list[Cell] = []
+    tried: dict[str, list[MatrixCell]] = defaultdict(list)
+    older: list[MatrixCell] = []
     for cell in {(cell.series.environment_label, cell.ubatch): cell for cell in ordered}.values():
         is_current = newest[judge(cell)] - cell.latest.night <= CURRENT
         (tried[cell.series.environment_label] if is_current else older).append(cell)
     ranked = _ranked([_at_best_ubatch(own, metric) for own in tried.values()], metric)
     best = next(iter(_best_first([ranked[0], *older], metric)), ranked[0])
-    return Row(
+    return MatrixRow(
         {cell.series.environment_label: cell for cell in ranked},
         len({cell.series.environment_label for cell in older} - tried.keys()),
         None if best is ranked[0] else best,
@@ -260,17 +262,17 @@ def _row(cells: Sequence[Cell], metric: Metric, size_gib: float | None, older_to
     )
 
 
-def _best_first(cells: Sequence[Cell], metric: Metric) -> list[Cell]:
+def _best_first(cells: Sequence[MatrixCell], metric: Metric) -> list[MatrixCell]:
     valued = [cell for cell in cells if cell.value is not None]
     return sorted(valued, key=lambda cell: cell.value or 0, reverse=metric.better == "higher")
 
 
-def _at_best_ubatch(cells: Sequence[Cell], metric: Metric) -> Cell:
+def _at_best_ubatch(cells: Sequence[MatrixCell], metric: Metric) -> MatrixCell:
     chosen = (_best_first(cells, metric) or cells)[0]
     return replace(chosen, ubatches=tuple(_ranked(cells, metric))) if len(cells) > 1 else chosen
 
 
-def _ranked(cells: Sequence[Cell], metric: Metric) -> list[Cell]:
+def _ranked(cells: Sequence[MatrixCell], metric: Metric) -> list[MatrixCell]:
     """Ranks each cell against the leader. The best comes first, and those without a value last."""
     ordered = _best_first(cells, metric)
     if len(ordered) > 1:

@@ -12,7 +12,7 @@ USUAL_TESTS = ("pp512", "tg128")
 UBATCH = "n_ubatch"
 
 
-class Entry(NamedTuple):
+class JobOutcome(NamedTuple):
     """What came of one job."""
 
     model: str
@@ -26,20 +26,20 @@ class Entry(NamedTuple):
 
 
 @dataclass
-class Cell:
+class OverviewCell:
     speed: float | None = None
     result_id: str | None = None
-    failures: list[Entry] = field(default_factory=list)
+    failures: list[JobOutcome] = field(default_factory=list)
     over_budget: str | None = None  # the result that is
     otherwise: str = "-"  # with none of these
 
 
-class Row(NamedTuple):
+class OverviewRow(NamedTuple):
     model: str
     test: str  # empty for a model with no speed
-    cells: list[Cell]
+    cells: list[OverviewCell]
 
-    def best_first(self, environments: Sequence[str]) -> list[tuple[str, Cell]]:
+    def best_first(self, environments: Sequence[str]) -> list[tuple[str, OverviewCell]]:
         """Returns the environments that ran, each with its cell."""
         named = zip(environments, self.cells, strict=True)
         ran = [(name, cell) for name, cell in named if cell.result_id or cell.failures]
@@ -48,10 +48,10 @@ class Row(NamedTuple):
 
 class Overview(NamedTuple):
     environments: list[str]
-    rows: list[Row]
+    rows: list[OverviewRow]
 
 
-def _speeds(entries: Iterable[Entry]) -> dict[str, dict[str, tuple[float, str]]]:
+def _speeds(entries: Iterable[JobOutcome]) -> dict[str, dict[str, tuple[float, str]]]:
     """Returns each llama-bench test's speed and result in each environment, at its best ubatch."""
     speeds: dict[str, dict[str, tuple[float, str]]] = defaultdict(dict)
     for entry in entries:
@@ -62,7 +62,7 @@ def _speeds(entries: Iterable[Entry]) -> dict[str, dict[str, tuple[float, str]]]
     return speeds
 
 
-def _rows(model: str, entries: Sequence[Entry], environments: Sequence[str]) -> list[Row]:
+def _rows(model: str, entries: Sequence[JobOutcome], environments: Sequence[str]) -> list[OverviewRow]:
     speeds = _speeds(entries)
     by_prominence = sorted(
         speeds, key=lambda t: (-len(speeds[t]), t.split()[0] not in USUAL_TESTS, len(t), t)
@@ -76,7 +76,9 @@ def _rows(model: str, entries: Sequence[Entry], environments: Sequence[str]) -> 
                 tests.append(test)
                 shown.update(speeds[test])
     rows = [
-        Row(model, test, [Cell(*speeds[test].get(name, (None, None))) for name in environments])
+        OverviewRow(
+            model, test, [OverviewCell(*speeds[test].get(name, (None, None))) for name in environments]
+        )
         for test in tests or [""]
     ]
     for cell, name in zip(rows[0].cells, environments, strict=True):
@@ -97,7 +99,7 @@ def worst_models_first(jobs: Iterable[tuple[str, Status]]) -> list[str]:
     return sorted(filter(None, failures), key=lambda model: (-failures[model], model.casefold()))
 
 
-def overview(entries: Sequence[Entry]) -> Overview:
+def overview(entries: Sequence[JobOutcome]) -> Overview:
     usual = {entry.environment for entry in entries if any(p.test in USUAL_TESTS for p in entry.values)}
     environments = sorted(
         {e.environment for e in entries if e.model}, key=lambda name: (name not in usual, name)

@@ -259,7 +259,7 @@ class LlamaRuns:
         return finished
 
     def _note_build(self, commit: str | None) -> None:
-        """Records the commit that a run printed. A cached `--version` can be stale behind a wrapper script."""
+        """Records the commit that a run printed. A cached `--version` can be out of date behind a wrapper script."""
         if self._bench.job.revision is None and commit != "unknown":
             self._bench.add_to_fingerprint(build=commit or None)
         if (wanted := self._bench.job.kept) and commit:

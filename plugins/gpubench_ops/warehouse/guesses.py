@@ -41,7 +41,7 @@ class Subject(NamedTuple):
     model: str
 
 
-class Names:
+class KnownEnvironments:
     """The environments that are known, and the places that runs named for their backend came from."""
 
     def __init__(self, session: Session) -> None:
@@ -108,7 +108,7 @@ class Names:
 
 def guessed_series(session: Session) -> set[int]:
     """Returns the ids of the imported series whose model or environment is a guess, whichever release stored them."""
-    s, names = Series, Names(session)
+    s, names = Series, KnownEnvironments(session)
     query = select(s.id, s.host, s.gpu, s.environment, s.variant, s.model).where(
         s.imported, ~s.nightly, _IN_A_HISTORY
     )

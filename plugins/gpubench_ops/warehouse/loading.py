@@ -200,7 +200,7 @@ def _series_of(
 
 
 def _describe(session: Session, series: Series, entry: _Entry) -> None:
-    """Notes the entry's purpose on its series, and takes its direction and `watched` unless they are stale."""
+    """Notes the entry's purpose on its series, and takes its direction and `watched` unless they are out of date."""
     job, measurement = entry.result.job, entry.measurement
     series.nightly = bool(series.nightly) or job.purpose is Purpose.NIGHTLY
     series.imported = bool(series.imported) or job.purpose is Purpose.IMPORTED

@@ -21,7 +21,7 @@ _NIGHTS_COMPARED = 7
 _SHORTLIST = 100  # of losses, and of gains
 
 
-class Move(NamedTuple):
+class LatestMove(NamedTuple):
     """A night's value, and how far it lies from the median of the nights before it.
 
     The distance is cheap enough to sort every series by. Only a Change says whether it means anything.
@@ -46,12 +46,12 @@ def latest_move(nights: Sequence[Night], series: Series) -> tuple[date | None, f
     return night, _gain_pct([one for _, one in earlier], value, series.better)
 
 
-def read_moves(session: Session, night: date) -> tuple[int, list[Move]]:
+def read_moves(session: Session, night: date) -> tuple[int, list[LatestMove]]:
     """Returns how many watched values the night has, and at least its largest losses and gains, largest first."""
     first = night
     for _ in range(_NIGHTS_COMPARED):
         first = night_before(session, first) or first
-    is_pending = or_(exists().where(Watch.stale), exists().where(~ResultRow.analysed))
+    is_pending = or_(exists().where(Watch.dirty), exists().where(~ResultRow.analysed))
     if night != night_before(session) or session.scalar(select(is_pending)):
         moves = _moves(session, night, ResultRow.night.between(first, night))
         return len(moves), moves
@@ -64,7 +64,7 @@ def read_moves(session: Session, night: date) -> tuple[int, list[Move]]:
     return count or 0, _moves(session, night, chosen)
 
 
-def _moves(session: Session, night: date, chosen: ColumnElement[bool]) -> list[Move]:
+def _moves(session: Session, night: date, chosen: ColumnElement[bool]) -> list[LatestMove]:
     row = MeasurementRow
     query = (
         select(HISTORY_ID, Series.better, row.night, row.value).select_from(ResultRow).join(row).join(Series)
@@ -77,7 +77,7 @@ def _moves(session: Session, night: date, chosen: ColumnElement[bool]) -> list[M
         assert value is not None
         values[history_id][day], directions[history_id] = value, better
     moves = [
-        Move(id_, tonight, len(by_night), _gain_pct(list(by_night.values()), tonight, directions[id_]))
+        LatestMove(id_, tonight, len(by_night), _gain_pct(list(by_night.values()), tonight, directions[id_]))
         for id_, by_night in values.items()
         if (tonight := by_night.pop(night, None)) is not None
     ]

@@ -37,7 +37,7 @@ def undo_imports(session: Session, ids: Collection[str], *, dry_run: bool = Fals
         if not dry_run:
             own = MeasurementRow.result_id.in_(some)
             histories = select(HISTORY_ID).join(MeasurementRow).where(own)
-            connection.execute(update(Watch).where(Watch.series_id.in_(histories)).values(stale=True))
+            connection.execute(update(Watch).where(Watch.series_id.in_(histories)).values(dirty=True))
             connection.execute(update(MeasurementRow).where(own).values(excluded="its import was undone"))
             connection.execute(
                 update(ResultRow).where(ResultRow.id.in_(some)).values(purpose=Purpose.UNDONE.value)

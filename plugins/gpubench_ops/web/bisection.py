@@ -25,7 +25,7 @@ class Tried(NamedTuple):
     not_run: int  # commits between the one above and this
 
 
-class Search(NamedTuple):
+class SearchView(NamedTuple):
     series: Series | None  # the one that was measured
     commits: list[Tried]
     steps: list[BisectionStep]
@@ -98,7 +98,7 @@ def _tried(
     return tried
 
 
-def read_search(session: Session, alert: AlertView) -> Search | None:
+def read_search(session: Session, alert: AlertView) -> SearchView | None:
     if not (bisection := alert.bisection):
         return None
     steps = [*bisection.steps, *filter(None, [bisection.proof])]
@@ -112,4 +112,4 @@ def read_search(session: Session, alert: AlertView) -> Search | None:
     }
     listed = _in_git_order(session, series, wanted) if series else {}
     # Several metrics can share a case's name, and then the unit is not known.
-    return Search(series if len(own) == 1 else None, _tried(bisection, steps, listed), steps)
+    return SearchView(series if len(own) == 1 else None, _tried(bisection, steps, listed), steps)

@@ -12,10 +12,10 @@ from typing import ClassVar, NamedTuple
 from gpubench_ops.errors import InputError
 from gpubench_ops.llama.logs.bench_row import bench_test_name, bench_test_sizes
 from gpubench_ops.reports.markdown import number
-from gpubench_ops.reports.matrix import CURRENT, Cell, Matrix
+from gpubench_ops.reports.matrix import CURRENT, Matrix, MatrixCell
 
 
-class Line(NamedTuple):
+class CurveLine(NamedTuple):
     name: str
     style: int  # the same for an environment in all of a model's charts of one kind
     points: Sequence[tuple[int, float]]
@@ -25,7 +25,7 @@ class Line(NamedTuple):
 class Curve:
     title: str
     subtitle: str
-    lines: Sequence[Line]
+    lines: Sequence[CurveLine]
     x_label: Callable[[int], str]
 
     WIDTH: ClassVar = 420
@@ -69,11 +69,11 @@ class Curve:
         low, high = self._span
         return [(self._x(x), self.x_label(x)) for x in dict.fromkeys([low, (low + high) // 2, high])]
 
-    def placed(self, line: Line) -> list[tuple[float, float, str]]:
+    def placed(self, line: CurveLine) -> list[tuple[float, float, str]]:
         return [(self._x(x), self._y(y), f"{self.x_label(x)}: {number(y)}") for x, y in line.points]
 
 
-def _current(row: Mapping[int, Cell]) -> dict[int, Cell]:
+def _current(row: Mapping[int, MatrixCell]) -> dict[int, MatrixCell]:
     """A depth that was last run months earlier, on another build, would bend the curve."""
     newest = max((cell.latest.night for cell in row.values()), default=date.min)
     return {name: cell for name, cell in sorted(row.items()) if newest - cell.latest.night <= CURRENT}
@@ -87,7 +87,7 @@ def history_curves(model: str, matrices: Sequence[Matrix]) -> Iterator[Curve]:
     styles = _styles(name for matrix in matrices for name in sorted(matrix.rows[model].cells))
     for matrix in matrices:
         lines = [
-            Line(name, styles[name], points)
+            CurveLine(name, styles[name], points)
             for name, cell in sorted(matrix.rows[model].cells.items())
             if (
                 points := [
@@ -102,7 +102,7 @@ def history_curves(model: str, matrices: Sequence[Matrix]) -> Iterator[Curve]:
 
 def depth_curves(model: str, matrices: Sequence[Matrix]) -> Iterator[Curve]:
     """Yields a chart for each test that was run at several depths, with all its other settings alike."""
-    found: dict[tuple[str, str], dict[str, dict[int, Cell]]] = defaultdict(lambda: defaultdict(dict))
+    found: dict[tuple[str, str], dict[str, dict[int, MatrixCell]]] = defaultdict(lambda: defaultdict(dict))
     for matrix in matrices:
         with suppress(InputError):  # it is no test of llama-bench's
             test = matrix.contest.series[0].test
@@ -118,6 +118,6 @@ def depth_curves(model: str, matrices: Sequence[Matrix]) -> Iterator[Curve]:
             name: [(depth, cell.value or 0) for depth, cell in _current(by).items()]
             for name, by in curves.items()
         }
-        lines = [Line(name, styles[name], own) for name, own in sorted(points.items()) if len(own) > 1]
+        lines = [CurveLine(name, styles[name], own) for name, own in sorted(points.items()) if len(own) > 1]
         if lines:
             yield Curve(title, subtitle, lines, "{:,}".format)

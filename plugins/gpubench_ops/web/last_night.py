@@ -14,10 +14,10 @@ from gpubench_ops.analysis.change import ALPHA, change_between
 from gpubench_ops.analysis.noise import night_noise
 from gpubench_ops.records import TOKENS_PER_S, Metric, Point, Status, utc_now
 from gpubench_ops.records.change import Change
-from gpubench_ops.reports.overview import Entry, Overview, overview, worst_models_first
+from gpubench_ops.reports.overview import JobOutcome, Overview, overview, worst_models_first
 from gpubench_ops.warehouse.catalogue import exclusions, series_by_id
 from gpubench_ops.warehouse.history import read_histories
-from gpubench_ops.warehouse.moves import Move, read_moves
+from gpubench_ops.warehouse.moves import LatestMove, read_moves
 from gpubench_ops.warehouse.nights import (
     NightOutcome,
     night_after,
@@ -29,7 +29,7 @@ from gpubench_ops.warehouse.observations import observe_histories
 from gpubench_ops.warehouse.results import point_of
 from gpubench_ops.warehouse.tables.alerts import Alert
 from gpubench_ops.warehouse.tables.results import ResultRow, Series
-from gpubench_ops.web.public_names import Names
+from gpubench_ops.web.public_names import DisplayNames
 
 _ALERTS_SHOWN = 8
 _QUIET_ALERTS_SHOWN = 2
@@ -82,7 +82,7 @@ def last_night(
     excluded = exclusions(session, (row.id for row in outcome.results))
     measured, moves = read_moves(session, night)
     shown = _moves_shown(session, night, moves, measured, metric_of)
-    table, more_models = read_overview(session, outcome, None if whole else _MODELS_SHOWN, Names())
+    table, more_models = read_overview(session, outcome, None if whole else _MODELS_SHOWN, DisplayNames())
     return {
         "outcome": outcome,
         "is_latest": is_latest,
@@ -108,7 +108,7 @@ def last_night(
 
 
 def read_overview(
-    session: Session, outcome: NightOutcome, most: int | None, names: Names
+    session: Session, outcome: NightOutcome, most: int | None, names: DisplayNames
 ) -> tuple[Overview, int]:
     """Returns the night's table for at most so many models, the worst first, and how many more there are."""
     results = [row for row in outcome.results if row.model]
@@ -118,13 +118,13 @@ def read_overview(
     speeds, several_hosts = read_speeds(session, [row.id for row in results]), len(outcome.hosts) > 1
     excluded = exclusions(session, (row.id for row in results))
 
-    def entry(row: ResultRow) -> Entry:
+    def entry(row: ResultRow) -> JobOutcome:
         label = names.name("environment", row.environment), names.name("variant", row.variant)
         values = {
             point.replace(test=names.name("test", point.test), params=names.params(point.params)): value
             for point, value in speeds.get(row.id, {}).items()
         }
-        return Entry(
+        return JobOutcome(
             names.name("model", row.model),
             f"{names.host(row.host)} / " * several_hosts + "+".join(filter(None, label)),
             *(names.name("suite", row.suite), Status(row.status), row.id, values, row.id in excluded),
@@ -135,8 +135,12 @@ def read_overview(
 
 
 def _moves_shown(
-    session: Session, night: date, moves: list[Move], measured: int, metric_of: Callable[[Point], Metric]
-) -> list[tuple[Move, Series, Change | None]]:
+    session: Session,
+    night: date,
+    moves: list[LatestMove],
+    measured: int,
+    metric_of: Callable[[Point], Metric],
+) -> list[tuple[LatestMove, Series, Change | None]]:
     """Picks the largest moves, and compares each with its earlier nights. On a first night, speeds come first.
 
     Half of the places are kept for losses, which a night of large gains would hide.
@@ -145,7 +149,7 @@ def _moves_shown(
     moves = list(dict.fromkeys([*losses, *moves[:_MOVES_CONSIDERED]]))
     series = series_by_id(session, (move.history_id for move in moves))
 
-    def interest(move: Move) -> tuple[object, ...]:
+    def interest(move: LatestMove) -> tuple[object, ...]:
         own = series[move.history_id]
         usual = own.params.get("n_ubatch", 512) == 512
         is_speed = own.metric == TOKENS_PER_S.name
@@ -162,7 +166,7 @@ def _moves_shown(
     picked = sorted(moves, key=interest)[:_MOVES_SHOWN]
     histories = observe_histories(session, [move.history_id for move in picked])
 
-    def change_of(move: Move) -> Change | None:
+    def change_of(move: LatestMove) -> Change | None:
         if not move.earlier_nights:
             return None
         valued = [one for one in histories[move.history_id] if one.value is not None]

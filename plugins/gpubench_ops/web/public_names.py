@@ -16,7 +16,7 @@ from gpubench_ops.warehouse.tables.results import ResultRow, Series
 log = logging.getLogger(__name__)
 
 
-class Names:
+class DisplayNames:
     """Calls everything what the warehouse does, for readers who may see it all."""
 
     def host(self, host: str) -> str:
@@ -35,7 +35,7 @@ class Names:
         return series
 
 
-class PublicNames(PublicText, Names):
+class PublicNames(PublicText, DisplayNames):
     def __init__(self, session: Session, settings: SiteConfig) -> None:
         super().__init__(settings.parameters)
         self._settings = settings

@@ -28,7 +28,7 @@ from gpubench_ops.warehouse.joining import UNKNOWN
 from gpubench_ops.warehouse.tables.results import Series
 from gpubench_ops.web.curves import depth_curves, history_curves
 from gpubench_ops.web.last_night import last_night, read_overview
-from gpubench_ops.web.public_names import Names, PublicNames
+from gpubench_ops.web.public_names import DisplayNames, PublicNames
 from gpubench_ops.web.rendering import STATIC, render, stylesheet
 
 _COLUMNS = "date,machine,environment,model,test,metric,value,unit,status,build,driver"
@@ -85,7 +85,7 @@ class _Regression(NamedTuple):
 class _Site:
     def __init__(self, session: Session, settings: AlertSettings, site: SiteConfig, private: bool) -> None:
         self.session, self.settings, self.site, self.private = session, settings, site, private
-        self.names = Names() if private else PublicNames(session, site)
+        self.names = DisplayNames() if private else PublicNames(session, site)
         contests, self.guessed = read_contests(session)
         self.matrices = [m for m in map(self._matrix, contests) if m.rows]
         models = sorted({model for matrix in self.matrices for model in matrix.rows}, key=natural)

@@ -7,7 +7,7 @@ from gpubench_ops.analysis.verdict.acceptance import with_acceptance
 from gpubench_ops.analysis.verdict.bookmark import Bookmark
 from gpubench_ops.analysis.verdict.code import read_code
 from gpubench_ops.analysis.verdict.commits import IMPROVEMENT_SHOWN, Commits, find_commits
-from gpubench_ops.analysis.verdict.control import open_checks, outlook
+from gpubench_ops.analysis.verdict.control import open_checks, plan_control
 from gpubench_ops.analysis.verdict.evidence import Evidence
 from gpubench_ops.analysis.verdict.failures import find_failures
 from gpubench_ops.analysis.verdict.findings import Answer, Ending, Finding
@@ -16,7 +16,7 @@ from gpubench_ops.analysis.verdict.machine import ask_the_machine
 from gpubench_ops.analysis.verdict.modes import find_modes, judge_modes, without_slow
 from gpubench_ops.analysis.verdict.moves import Code
 from gpubench_ops.analysis.verdict.timeline import timeline_of
-from gpubench_ops.records.control import Outlook
+from gpubench_ops.records.control import ControlPlan
 from gpubench_ops.records.history import Step
 
 
@@ -25,7 +25,7 @@ class Verdict(Answer):
     """`steps` are those that the pairs have just proven, to be stored."""
 
     steps: list[Step] = field(default_factory=list)
-    outlook: Outlook | None = None
+    control_plan: ControlPlan | None = None
 
     def add(self, answer: Answer) -> None:
         self.findings += answer.findings
@@ -54,7 +54,7 @@ def judge(evidence: Evidence, limits: Limits = (), bookmark: Bookmark | None = N
             *commits.needed,
             *(build for request in verdict.requests for build in (request.old, request.new)),
         ]
-        verdict.outlook = outlook(code, mending=commits.mending, needed=needed)
+        verdict.control_plan = plan_control(code, mending=commits.mending, needed=needed)
     requests = sorted(verdict.requests, key=lambda request: (request.needs_a_gpu, request.aim == "link"))
     is_excluded = evidence.latest is not evidence.nights[-1]
     verdict.requests = [r for r in requests if evidence.is_live and not (is_excluded and r.aim == "rerun")]

@@ -12,7 +12,7 @@ from gpubench_ops.analysis.verdict.timeline import machine_fields
 from gpubench_ops.analysis.verdict.trials import UNCHANGED, Trial
 from gpubench_ops.analysis.verdict.unchecked import unexplained
 from gpubench_ops.records import Purpose
-from gpubench_ops.records.control import Expectation, Outlook
+from gpubench_ops.records.control import ControlPlan, Expectation
 
 _CONTROL_AGE = timedelta(days=21)
 # The rest are tuned, on benchmarks/simulated_lab.py.
@@ -41,8 +41,8 @@ def _reference(code: Code) -> str | None:
     """Returns the build that tonight's is held to. A control from before a step cannot be it."""
     timeline = code.timeline
     control = timeline.controls[-1]
-    is_stale = control and timeline.last and code.positions[control] < code.floor
-    return timeline.builds[-2] if is_stale else control
+    is_outdated = control and timeline.last and code.positions[control] < code.floor
+    return timeline.builds[-2] if is_outdated else control
 
 
 def open_checks(code: Code, *, mending: bool) -> Answer:
@@ -95,7 +95,7 @@ def _is_unproven(code: Code, tonight: Trial | None) -> bool:
     return abs(unexplained(code, own)) > max(LARGEST / 2, own.sought)
 
 
-def outlook(code: Code, *, mending: bool, needed: Iterable[str | None]) -> Outlook:
+def plan_control(code: Code, *, mending: bool, needed: Iterable[str | None]) -> ControlPlan:
     """The control moves on to last night's build after a step, when it no longer runs, and every few weeks."""
     timeline, broken = code.timeline, code.timeline.trials.broken
     night, paired = timeline.nights[-1], timeline.last
@@ -121,7 +121,7 @@ def outlook(code: Code, *, mending: bool, needed: Iterable[str | None]) -> Outlo
     candidates = [
         build for build in dict.fromkeys(nightly[::-1][:_CANDIDATES]) if build and build not in broken
     ]
-    return Outlook(
+    return ControlPlan(
         night=night.night,
         machine={} if is_unproven else fields,
         control=control,

@@ -54,8 +54,8 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
         lines.append(f"{check.state:8} {check.subject}: {check.finding}")
         lines += [f"{'':8} fix: {check.fix}"] if check.fix else []
     problems, warnings = (sum(check.state == state for check in checks) for state in ("problem", "warning"))
-    verdict = "Not ready" if problems else "Ready for a night"
-    lines += ["", f"{verdict}. Problems: {problems}. Warnings: {warnings}."]
+    conclusion = "Not ready" if problems else "Ready for a night"
+    lines += ["", f"{conclusion}. Problems: {problems}. Warnings: {warnings}."]
     context.show({"ok": not problems, "checks": [asdict(check) for check in checks]}, "\n".join(lines))
     return FOUND_A_PROBLEM if problems else FINE
 

@@ -68,9 +68,11 @@ def _exit_code(summary: "Summary") -> int:
 def _run(arguments: argparse.Namespace, context: Context) -> int:
     from gpubench_ops.experiments.bundling import bundle_of_run, write_bundle
     from gpubench_ops.night import standalone as night
-    from gpubench_ops.night.manual import Request, bare_config
+    from gpubench_ops.night.manual import ManualRequest, bare_config
 
-    request = Request(arguments.suites, arguments.model, arguments.env, arguments.ref, arguments.bin_dir)
+    request = ManualRequest(
+        arguments.suites, arguments.model, arguments.env, arguments.ref, arguments.bin_dir
+    )
     if request.bin_dir and not context.optional_config:
         context.config = bare_config()
     if request.is_manual or arguments.out or arguments.bundle or has_llama_options(arguments):

@@ -125,7 +125,7 @@ def _lines(fit: "Fit") -> list[str]:
     for number, gpu in enumerate(fit.gpus if len(fit.gpus) > 1 else ()):
         budget = "" if gpu.budget_mib is None else f" of {gpu.budget_mib:,.0f}"
         lines.append(f"    {f'on GPU {number}':18}{gpu.total_mib:12,.2f} MiB{budget}")
-    return [*lines, *_closing(fit.verdict, [fit])]
+    return [*lines, *_closing(fit.conclusion, [fit])]
 
 
 def _table(fits: "dict[int, Fit]") -> list[str]:

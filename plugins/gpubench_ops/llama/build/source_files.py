@@ -150,16 +150,16 @@ def _files_in_zip(path: Path, contents: Contents) -> Iterator[SourceFile]:
 
 def sync(files: Iterable[SourceFile], folder: Path) -> None:
     """Makes the folder hold exactly these files. An unchanged one keeps its time, so it is not compiled again."""
-    stale = {path for path in folder.rglob("*") if path.is_file()}
+    left_over = {path for path in folder.rglob("*") if path.is_file()}
     changed = []
     for file in files:
         path = folder / file.name
-        if path not in stale or path.read_bytes() != file.content:
+        if path not in left_over or path.read_bytes() != file.content:
             changed.append((path, file))
         elif file.executable:
             path.chmod(0o755)
-        stale.discard(path)
-    for path in stale:
+        left_over.discard(path)
+    for path in left_over:
         path.unlink()
     for path in sorted(folder.rglob("*"), reverse=True):
         if path.is_dir() and not any(path.iterdir()):

@@ -20,7 +20,7 @@ _CONV_KERNEL = 4
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelShape:
     layers: int
     width: int
     feed_forward: int
@@ -34,9 +34,9 @@ class Shape:
 
 # The larger two have the layers of Qwen3.5's models of those sizes, with a small vocabulary.
 SHAPES = {
-    "tiny": Shape(4, 256, 512, 4, 2, 64, 64, 4, 4),
-    "0.8b": Shape(24, 1024, 3584, 8, 2, 256, 128, 16, 16),
-    "4b": Shape(32, 2560, 9216, 16, 4, 256, 128, 16, 32),
+    "tiny": ModelShape(4, 256, 512, 4, 2, 64, 64, 4, 4),
+    "0.8b": ModelShape(24, 1024, 3584, 8, 2, 256, 128, 16, 16),
+    "4b": ModelShape(32, 2560, 9216, 16, 4, 256, 128, 16, 32),
 }
 
 
@@ -56,7 +56,7 @@ def write_gdn_model(shape: str, path: Path | str) -> None:
         writer.write_tensors_to_file()
 
 
-def _add_dimensions(writer: "GGUFWriter", shape: Shape) -> None:
+def _add_dimensions(writer: "GGUFWriter", shape: ModelShape) -> None:
     writer.add_file_type(1)  # F16
     writer.add_block_count(shape.layers)
     writer.add_context_length(32768)
@@ -95,7 +95,7 @@ def add_byte_vocabulary(writer: "GGUFWriter", size: int = _VOCABULARY) -> None:
     writer.add_eos_token_id(2)
 
 
-def _add_weights(writer: "GGUFWriter", shape: Shape) -> None:
+def _add_weights(writer: "GGUFWriter", shape: ModelShape) -> None:
     import numpy as np
 
     tensors = dict(_tensor_shapes(shape))
@@ -115,7 +115,7 @@ def _add_weights(writer: "GGUFWriter", shape: Shape) -> None:
             writer.add_tensor(name, matrix.astype(np.float32) if "conv1d" in name else matrix)
 
 
-def _tensor_shapes(shape: Shape) -> Iterator[tuple[str, tuple[int, ...]]]:
+def _tensor_shapes(shape: ModelShape) -> Iterator[tuple[str, tuple[int, ...]]]:
     width, queries, keys = shape.width, shape.head_size * shape.heads, shape.head_size * shape.kv_heads
     inner = shape.state_size * shape.value_heads
     channels = 2 * shape.state_size * shape.key_heads + inner

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Window:
+class SlidingWindow:
     """All but one in every `period` layers see only recent tokens, unless the file lists the layers."""
 
     period: int | None
@@ -30,29 +30,29 @@ FULL_ATTENTION = _names("""
 """)
 
 SLIDING_WINDOW = {
-    "afmoe": Window(4),
-    "cohere2": Window(4),
-    "cohere2moe": Window(4, full_layer_first=True),
-    "dots3note": Window(None),
-    "exaone-moe": Window(4),
-    "exaone4": Window(4, default_size=4096, only_with_layers=64),
-    "gemma2": Window(2, default_size=4096),
-    "gemma3": Window(6),
-    "gemma3n": Window(5),
-    "gemma4": Window(None),
-    "gpt-oss": Window(2),
-    "granite_swa": Window(None),
-    "laguna": Window(4, full_layer_first=True),
-    "llama4": Window(4, default_size=8192, fixed_size=8192),
-    "maple": Window(None),
-    "mellum": Window(4),
-    "mimo2": Window(None),
-    "muse-glimmer": Window(4),
-    "olmo2": Window(4),
-    "plamo3": Window(8),
-    "smallthinker": Window(4, full_layer_first=True, fixed_size=4096),
-    "spark2_5": Window(None),
-    "step35": Window(None),
+    "afmoe": SlidingWindow(4),
+    "cohere2": SlidingWindow(4),
+    "cohere2moe": SlidingWindow(4, full_layer_first=True),
+    "dots3note": SlidingWindow(None),
+    "exaone-moe": SlidingWindow(4),
+    "exaone4": SlidingWindow(4, default_size=4096, only_with_layers=64),
+    "gemma2": SlidingWindow(2, default_size=4096),
+    "gemma3": SlidingWindow(6),
+    "gemma3n": SlidingWindow(5),
+    "gemma4": SlidingWindow(None),
+    "gpt-oss": SlidingWindow(2),
+    "granite_swa": SlidingWindow(None),
+    "laguna": SlidingWindow(4, full_layer_first=True),
+    "llama4": SlidingWindow(4, default_size=8192, fixed_size=8192),
+    "maple": SlidingWindow(None),
+    "mellum": SlidingWindow(4),
+    "mimo2": SlidingWindow(None),
+    "muse-glimmer": SlidingWindow(4),
+    "olmo2": SlidingWindow(4),
+    "plamo3": SlidingWindow(8),
+    "smallthinker": SlidingWindow(4, full_layer_first=True, fixed_size=4096),
+    "spark2_5": SlidingWindow(None),
+    "step35": SlidingWindow(None),
 }
 
 RWKV = _names("arwkv7 rwkv6 rwkv6qwen2 rwkv7")

@@ -26,7 +26,7 @@ _ACCEPT = "accept the alert to make this output the reference"
 
 
 @dataclass(frozen=True)
-class Check:
+class OutputCheck:
     """One test's outcome. With no divergence and no fault, there was nothing to compare with."""
 
     divergence: Divergence | None = None
@@ -34,19 +34,19 @@ class Check:
     status: Status = Status.WRONG_OUTPUT  # of a fault
 
 
-AS_ITSELF = Check(Divergence(0, 100))
+AS_ITSELF = OutputCheck(Divergence(0, 100))
 
 
 @dataclass(frozen=True)
 class Judgement:
-    checks: dict[str, Check]
+    checks: dict[str, OutputCheck]
     own: Reference  # this output, should it become the reference
 
     @property
     def passed(self) -> bool:
         return not any(check.fault for check in self.checks.values())
 
-    def unless_failed(self, checks: dict[str, Check]) -> "Judgement":
+    def unless_failed(self, checks: dict[str, OutputCheck]) -> "Judgement":
         """Returns it with these checks in the place of those that have found no fault."""
         passing = {test: check for test, check in checks.items() if not self.checks[test].fault}
         return Judgement(self.checks | passing, self.own)
@@ -67,7 +67,7 @@ def judge_output(
     )
     own = Reference(label, itself.divergence.kl if itself.divergence else 0, digest, decode.digest())
     if reference is None:
-        return Judgement({BATCH: Check(), DECODE: Check(), BOTH: itself}, own)
+        return Judgement({BATCH: OutputCheck(), DECODE: OutputCheck(), BOTH: itself}, own)
     # The reference may be another backend's, which rounds less. But a fault must not excuse itself by its own floor.
     limit = limit or limit_for(max(reference.floor, 0 if itself.fault else min(own.floor, _OTHER_BACKEND_KL)))
     checks = {
@@ -77,19 +77,19 @@ def judge_output(
     return Judgement(checks | {BOTH: itself}, own)
 
 
-def _check(logits: Logits, reference: Digest, whose: str, limit: float) -> Check:
+def _check(logits: Logits, reference: Digest, whose: str, limit: float) -> OutputCheck:
     found = logits.divergence_from(reference)
     if found is None:
-        return Check(fault=f"it splits the text into other tokens than {whose} did")
+        return OutputCheck(fault=f"it splits the text into other tokens than {whose} did")
     fault = (
         f"KL divergence {found.kl:.3g} from {whose}, over the limit of {limit:.2g}; the same top token"
         f" {found.same_top_pct:.0f}% of the time;"
         f" perplexity {logits.perplexity:,.1f} against {reference.perplexity:,.1f}"
     )
-    return Check(found, fault if found.kl > limit else None)
+    return OutputCheck(found, fault if found.kl > limit else None)
 
 
-def against_guessing(batch: Logits, decode: Logits, *, is_trained: bool) -> dict[str, Check]:
+def against_guessing(batch: Logits, decode: Logits, *, is_trained: bool) -> dict[str, OutputCheck]:
     """Returns a fault for each pass that is far worse than guessing each token by how common it is in the text.
 
     Perplexity alone would not do: a sound model that is too sure of itself has a high one, yet is often right.
@@ -99,14 +99,14 @@ def against_guessing(batch: Logits, decode: Logits, *, is_trained: bool) -> dict
         skill = logits.skill()
         guessed = skill.guessed_perplexity if is_trained else logits.vocabulary
         if logits.perplexity > _FAR_WORSE * guessed and skill.right < _BY_LUCK * skill.guessed_right:
-            faults[test] = Check(
+            faults[test] = OutputCheck(
                 fault=f"far worse than guessing: perplexity {logits.perplexity:,.1f} against {guessed:,.1f},"
                 f" and the right token {skill.right:.1%} of the time against {skill.guessed_right:.1%}"
             )
     return faults
 
 
-def against_lost(own: Reference, build: str | None, good: GoodOutput) -> dict[str, Check]:
+def against_lost(own: Reference, build: str | None, good: GoodOutput) -> dict[str, OutputCheck]:
     """Holds an output to the perplexities that the warehouse has kept. Only giving the same again shows it good."""
     ours = own.batch.perplexity, own.decode.perplexity
     for name, theirs in good.perplexities:
@@ -118,14 +118,14 @@ def against_lost(own: Reference, build: str | None, good: GoodOutput) -> dict[st
         found = f"perplexity {now:,.2f} against {then:,.2f} of {good.label}, whose reference is lost"
         cure = f"restore a backup, run that build again, or {_ACCEPT}"
         checks[test] = (
-            Check(fault=found)
+            OutputCheck(fault=found)
             if abs(math.log(now / then)) > _FAR
-            else Check(fault=f"it cannot be checked: {found}; {cure}", status=Status.NO_RESULT)
+            else OutputCheck(fault=f"it cannot be checked: {found}; {cure}", status=Status.NO_RESULT)
         )
     return checks
 
 
-def while_disputed() -> dict[str, Check]:
+def while_disputed() -> dict[str, OutputCheck]:
     """Another model file or text needs a new reference, which a build under suspicion must not give."""
     fault = f"it cannot be checked: the model file or the text changed while the output was wrong; {_ACCEPT}"
-    return dict.fromkeys((BATCH, DECODE), Check(fault=fault, status=Status.NO_RESULT))
+    return dict.fromkeys((BATCH, DECODE), OutputCheck(fault=fault, status=Status.NO_RESULT))

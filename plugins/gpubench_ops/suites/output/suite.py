@@ -27,8 +27,8 @@ from gpubench_ops.suites.output.judging import (
     BOTH,
     DECODE,
     HARMLESS_KL,
-    Check,
     Judgement,
+    OutputCheck,
     against_guessing,
     against_lost,
     judge_output,
@@ -193,7 +193,7 @@ def _record_logits(bench: Bench, llama: LlamaRuns, name: str, text: Path, params
     return logits
 
 
-def _measurement(point: Point, check: Check, own: Reference, runs: Sequence[int]) -> Measurement:
+def _measurement(point: Point, check: OutputCheck, own: Reference, runs: Sequence[int]) -> Measurement:
     if point.metric == PERPLEXITY.name:
         return point.measured([[(own.batch if point.test == BATCH else own.decode).perplexity]], runs=runs)
     if point.metric == KL_DIVERGENCE.name and check.fault:

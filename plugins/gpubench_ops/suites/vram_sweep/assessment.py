@@ -15,7 +15,7 @@ DRIFT_PCT = 2.0
 DECLARED_PCT = 5.0  # Declared figures are round numbers, often from another card.
 
 
-class Difference(Record):
+class PeakDifference(Record):
     batch_size: int
     expected_mib: float
     predicted_mib: float
@@ -23,7 +23,7 @@ class Difference(Record):
     significant: bool
 
 
-def drift(previous: Formula, current: Formula) -> Difference:
+def drift(previous: Formula, current: Formula) -> PeakDifference:
     """Returns the largest change over the batch sizes that both measured, preferring a significant one."""
     first = max(previous.span[0], current.span[0])
     last = min(previous.span[1], current.span[1])
@@ -36,11 +36,13 @@ def drift(previous: Formula, current: Formula) -> Difference:
     return max(differences, key=lambda difference: (difference.significant, abs(difference.change_pct)))
 
 
-def against_declared(formula: Formula, batch_size: int, declared_mib: float) -> Difference:
+def against_declared(formula: Formula, batch_size: int, declared_mib: float) -> PeakDifference:
     return _difference(formula, batch_size, declared_mib, 0, DECLARED_PCT)
 
 
-def _difference(formula: Formula, batch: int, expected: float, margin: float, floor_pct: float) -> Difference:
+def _difference(
+    formula: Formula, batch: int, expected: float, margin: float, floor_pct: float
+) -> PeakDifference:
     """Compares a prediction with an expected figure.
 
     The difference is significant if it passes the floor, and the two margins added in quadrature.
@@ -48,7 +50,7 @@ def _difference(formula: Formula, batch: int, expected: float, margin: float, fl
     predicted = formula.predict(batch)
     change_pct = 100 * (predicted / max(expected, 1) - 1)
     beyond_noise = abs(predicted - expected) > math.hypot(margin, formula.margin(batch))
-    return Difference(
+    return PeakDifference(
         batch_size=batch,
         expected_mib=expected,
         predicted_mib=predicted,
@@ -65,9 +67,9 @@ class Assessment(Record):
     formula: Formula | None = None
     refusal: str | None = None
     recommendations: tuple[Recommendation, ...] = ()
-    declared: tuple[Difference, ...] = ()
+    declared: tuple[PeakDifference, ...] = ()
     previous: str | None = None  # the text of the formula that `drift` compares with
-    drift: Difference | None = None
+    drift: PeakDifference | None = None
 
     def compared_with(self, previous: Formula | None) -> Self:
         if previous is None or self.formula is None:
@@ -75,7 +77,7 @@ class Assessment(Record):
         return self.replace(previous=previous.text, drift=drift(previous, self.formula))
 
 
-class SweepFacts(Mamba2Facts):
+class BatchSweepFacts(Mamba2Facts):
     assessment: Assessment | None = None  # None if the sweep did not finish
 
 

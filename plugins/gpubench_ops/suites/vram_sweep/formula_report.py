@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from gpubench_ops.records import Status
 from gpubench_ops.reports.markdown import table, text
-from gpubench_ops.suites.vram_sweep.assessment import Assessment, Difference
+from gpubench_ops.suites.vram_sweep.assessment import Assessment, PeakDifference
 from gpubench_ops.suites.vram_sweep.budget import REACH, Recommendation
 from gpubench_ops.suites.vram_sweep.formula import BatchRun, Estimate, Formula
 
@@ -98,7 +98,7 @@ def _fit_notes(formula: Formula) -> str:
     return " ".join([f"95% intervals: {', '.join(intervals)}.", *notes])
 
 
-def _change(difference: Difference) -> str:
+def _change(difference: PeakDifference) -> str:
     return (
         f"{difference.predicted_mib:,.0f} MiB against {difference.expected_mib:,.0f} "
         f"at batch {difference.batch_size} ({difference.change_pct:+.1f}%)"

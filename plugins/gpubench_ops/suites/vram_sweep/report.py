@@ -7,7 +7,7 @@ from pathlib import Path
 from gpubench_ops.records import NO_GPU
 from gpubench_ops.reports.markdown import text
 from gpubench_ops.runner.forked import ALLOCATED_MIB
-from gpubench_ops.suites.vram_sweep.assessment import SweepFacts
+from gpubench_ops.suites.vram_sweep.assessment import BatchSweepFacts
 from gpubench_ops.suites.vram_sweep.formula_report import sweep_report
 from gpubench_ops.suites.vram_sweep.storing import Versioned, versioned
 from gpubench_ops.suites.vram_sweep.suite import RESERVED_MIB
@@ -20,7 +20,7 @@ _TORCH_COLUMNS = {ALLOCATED_MIB.name: "torch allocated", RESERVED_MIB.name: "tor
 def _section(stored: StoredResult, warehouse: Warehouse | None, folder: Path) -> str:
     result = stored.result
     heading = f"### {text(result.job.model.name)} in {text(result.job.environment.label)}"
-    facts = SweepFacts.of(result)
+    facts = BatchSweepFacts.of(result)
     if (assessment := facts.assessment) is None:
         return f"{heading}\n\nThe sweep did not finish: {text(result.detail)}"
     known = Versioned(assessment, None)

@@ -8,7 +8,7 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.records import Purpose, Result
-from gpubench_ops.suites.vram_sweep.assessment import Assessment, SweepFacts
+from gpubench_ops.suites.vram_sweep.assessment import Assessment, BatchSweepFacts
 from gpubench_ops.suites.vram_sweep.tables import VramFormulaRow
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.results import StoredResult, read_result
@@ -19,7 +19,7 @@ _ATTEMPTS_CONSIDERED = 7  # bounds the query; a sweep that failed this often in 
 
 def store(warehouse: Warehouse, stored: StoredResult, folder: Path) -> None:
     """Gives a nightly sweep's formula a version, if the quality gate held nothing of the sweep back."""
-    assessment = SweepFacts.of(stored.result).assessment
+    assessment = BatchSweepFacts.of(stored.result).assessment
     job = stored.result.job
     is_first = job.position is None or job.position.pair == 0  # of a night's pairs with its control
     if assessment and job.purpose is Purpose.NIGHTLY and is_first and not stored.held_back:
@@ -97,7 +97,7 @@ def latest_batch_sweep_ids(session: Session) -> list[str]:
     latest: dict[str, str] = {}
     query = select(row.case, row.id, row.document).where(row.id.in_(recent)).order_by(row.started_at.desc())
     for case, result_id, document in session.execute(query):
-        if case not in latest and SweepFacts.model_validate(document.get("facts", {})).assessment:
+        if case not in latest and BatchSweepFacts.model_validate(document.get("facts", {})).assessment:
             latest[case] = result_id
     return list(latest.values())
 
@@ -106,7 +106,7 @@ def read_batch_sweep(session: Session, result_id: str) -> BatchSweep:
     stored = read_result(session, result_id)
     assert stored
     result = stored.result
-    measured = SweepFacts.of(result).assessment
+    measured = BatchSweepFacts.of(result).assessment
     assert measured
     assessment, version = versioned(session, result, measured)
     fits = select(VramFormulaRow).filter_by(case=result.job.case).order_by(VramFormulaRow.night.desc())

@@ -134,7 +134,7 @@ def _fit_and_verify(
 ) -> None:
     """Fits the formula and runs the batches that it advises, while the job still holds the GPU."""
     # Every command loads the suites, and SciPy is slow to import.
-    from gpubench_ops.suites.vram_sweep.assessment import SweepFacts, assess
+    from gpubench_ops.suites.vram_sweep.assessment import BatchSweepFacts, assess
     from gpubench_ops.suites.vram_sweep.budget import Recommendation, verify
     from gpubench_ops.suites.vram_sweep.formula import BatchRun
 
@@ -160,7 +160,7 @@ def _fit_and_verify(
         )
 
     assessment = assessment.replace(recommendations=tuple(map(verified, assessment.recommendations)))
-    bench.note(SweepFacts(assessment=assessment))
+    bench.note(BatchSweepFacts(assessment=assessment))
     runs = [one.index for batch in outcomes.values() for one in batch]
     for point in points:
         own_checks = checks[point.params.get("budget_mib")]

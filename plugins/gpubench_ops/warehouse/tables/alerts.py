@@ -27,8 +27,8 @@ class Alert(Base):
     closed_at: Mapped[datetime | None]
     muted_until: Mapped[date | None]
     note: Mapped[str | None]  # the latest
-    # Since when it is held back for runs that may tell its cause. NULL: ready to be told.
-    held_since: Mapped[datetime | None]
+    # Since when it waits for runs that may tell its cause. NULL: ready to be told.
+    waiting_since: Mapped[datetime | None] = mapped_column("held_since")
     bisection_id: Mapped[str | None] = mapped_column(ForeignKey("bisections.id"))
     told: Mapped[dict[str, Any] | None] = mapped_column(JSON(none_as_null=True))  # see announcing.Told
 
@@ -74,7 +74,7 @@ class AlertMember(Base):
     rerunnable: Mapped[bool]  # two builds were run side by side, and differ
     verified: Mapped[bool] = mapped_column(server_default=false())  # the culprit was tried on this series
     lapsed: Mapped[str | None]  # stale or withdrawn: it no longer stands, and was not seen to be mended
-    partly_mended: Mapped[str | None]  # a gain that did not end it, in words
+    partly_fixed: Mapped[str | None] = mapped_column("partly_mended")  # a gain that did not end it, in words
     gain_date: Mapped[date | None]
     revert_pct: Mapped[float | None]
     good_result_id: Mapped[str | None] = mapped_column(ForeignKey("results.id"))
@@ -97,10 +97,10 @@ class Watch(Base):
     __tablename__ = "watches"
 
     series_id: Mapped[int] = mapped_column(ForeignKey("series.id"), primary_key=True)
-    stale: Mapped[bool] = mapped_column(index=True)  # it has results that were not looked at
+    dirty: Mapped[bool] = mapped_column("stale", index=True)  # it has results that were not looked at
     next_step: Mapped[str | None] = mapped_column(index=True)  # the request's aim, or "wait"
     request: Mapped[list[Any] | None] = mapped_column(JSON(none_as_null=True))
-    outlook: Mapped[dict[str, Any] | None] = mapped_column(JSON(none_as_null=True))
+    control_plan: Mapped[dict[str, Any] | None] = mapped_column("outlook", JSON(none_as_null=True))
     bookmark: Mapped[dict[str, Any] | None] = mapped_column(JSON(none_as_null=True))  # see verdict.bookmark
     first_bad_date: Mapped[date | None]  # while it is suspected
     change_pct: Mapped[float | None]

@@ -23,7 +23,7 @@ router = APIRouter()
 _FITS_A_PAGE = 4
 
 
-class Question(BaseModel):
+class FitQuery(BaseModel):
     sweep: str = ""
     context: int = 8192
     ubatch: int = 512
@@ -45,7 +45,7 @@ class Question(BaseModel):
 
 
 def _answer(
-    question: Question, sweeps: dict[str, list[Sweep]], presets: dict[str, Settings]
+    question: FitQuery, sweeps: dict[str, list[Sweep]], presets: dict[str, Settings]
 ) -> tuple[str, Fit]:
     """Returns the run that the form and its preset come to, in words, and its memory."""
     if not (own := sweeps.get(question.sweep)):
@@ -73,7 +73,7 @@ def _answer(
 
 
 @router.get("/vram")
-def vram(visit: Visiting, question: Annotated[Question, Query()]) -> Response:
+def vram(visit: Visiting, question: Annotated[FitQuery, Query()]) -> Response:
     presets: dict[str, Settings] = {
         f"{name}: {' '.join(f'{flag}={value}' for flag, value in flags.items())}": flags
         for name, preset in (visit.config.presets if visit.config else {}).items()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
-class Shape:
+class TftShape:
     input: int = 64  # the width of each variable's embedding
     hidden: int = 256
     heads: int = 8
@@ -63,7 +63,7 @@ class Embedding(nn.Module):
 
 
 class VariableSelection(nn.Module):
-    def __init__(self, variables: int, shape: Shape, *, context: bool) -> None:
+    def __init__(self, variables: int, shape: TftShape, *, context: bool) -> None:
         super().__init__()
         self.chooser = GatedResidual(variables * shape.input, shape.hidden, variables, context=context)
         self.each = nn.ModuleList(
@@ -81,7 +81,7 @@ class VariableSelection(nn.Module):
 class AttentionBlock(nn.Module):
     """Interpretable attention: the heads share their values and are averaged."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: TftShape) -> None:
         super().__init__()
         self.heads = shape.heads
         self.query = nn.Linear(shape.hidden, shape.hidden)
@@ -102,7 +102,7 @@ class AttentionBlock(nn.Module):
 
 
 class TemporalFusionTransformer(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: TftShape) -> None:
         super().__init__()
         hidden = shape.hidden
         self.embed_static = Embedding(shape.static, shape.input)
@@ -138,7 +138,7 @@ class TemporalFusionTransformer(nn.Module):
 
 def build(**changes: int) -> tuple[nn.Module, tuple[Tensor, ...]]:
     """The model, with random weights, and one batch of inputs."""
-    shape = Shape(**changes)
+    shape = TftShape(**changes)
     inputs = (
         torch.randn(shape.batch, shape.static),
         torch.randn(shape.batch, shape.sequence + shape.horizon, shape.known),

@@ -34,6 +34,11 @@ class Metric(Record):
         """The further log odds that a finding needs, for its family to raise no more false ones than one series."""
         return math.log(self.family)
 
+    @property
+    def family_runs(self) -> int:
+        """The further runs that must agree with a finding. No interval allows for one run in ten being an outlier."""
+        return math.ceil(math.log10(self.family))
+
     def family_score(self, score: float) -> float:
         """Returns the standard errors that chance reaches in the whole family as seldom as `score` in one series."""
         return math.sqrt(score**2 + 2 * self.family_odds)

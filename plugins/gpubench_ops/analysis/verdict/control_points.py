@@ -27,6 +27,7 @@ class ControlPoint(NamedTuple):
 def _apart(trial: Trial, scale: Scale) -> float:
     """Returns how much worse the new build is on the series' scale, or 0 if that may be noise or one outlier."""
     agree = all(one * trial.size > trial.size**2 / 2 for one in trial.differences[:2])
+    agree &= len(trial.differences) > trial.metric.family_runs
     if not (trial.direction or (agree and abs(trial.size) > _SURE_ERRORS * trial.error)):
         return 0
     if scale.unit is None:

@@ -135,7 +135,12 @@ class Reading:
         history, size = self.history, self._size(first, now)
         if abs(size) < history.min_change or not size or (size < 0 and now - first + 1 < _GAIN_POINTS):
             return False
-        if any(self._share(index, first, now) < 0.4 for index in range(first, now + 1)[-LATER_POINTS:]):
+        more = history.metric.family_runs
+        if 1 < now - first + 1 < 2 + more or (size < 0 and first - self.start <= more):
+            return False  # so few points, after it or before a gain, may all be outliers
+        if any(
+            self._share(index, first, now) < 0.4 for index in range(first, now + 1)[-LATER_POINTS - more :]
+        ):
             return False
         moves = sorted(
             abs(b - a) for a, b in pairwise(history.values[max(0, first - 1 - _LEVEL_POINTS) : first])
@@ -164,12 +169,8 @@ class Reading:
                 continue  # the step began later, or before the upgrade
             if first < now:
                 return self._shift(first, now)
-            if len(fresh := history.fresh_runs(now)) < LATER_POINTS:
-                self.wants_fresh_runs = now == len(history.values) - 1
+            if (value := self._of_fresh_runs(now)) is None:
                 continue
-            # Among many series, two of three runs are often outliers in some one.
-            mildest = min(fresh, key=lambda value: worse_sign(history.metric.better) * value)
-            value = mildest if history.metric.family > 1 else statistics.median(fresh)
             typical = Observation(value, history.observed[now].night)
             alpha = _STEP_ALPHA / history.metric.family
             if history.change(self.start, first, [typical], alpha).outcome == "worse":
@@ -177,6 +178,16 @@ class Reading:
                 is_sure = history.metric.repeats_exactly or history.metric.quantity == "memory"
                 return replace(self._shift(first, now), basis="fresh runs", provisional=not is_sure)
         return None
+
+    def _of_fresh_runs(self, now: int) -> float | None:
+        """Returns their value, or asks for more. In a family they must all agree, so there it is the mildest."""
+        history, fresh = self.history, self.history.fresh_runs(now)
+        if len(fresh) < max(LATER_POINTS, 2 + history.metric.family_runs):
+            self.wants_fresh_runs = now == len(history.values) - 1
+            return None
+        if history.metric.family == 1:
+            return statistics.median(fresh)
+        return min(fresh, key=lambda value: worse_sign(history.metric.better) * value)
 
     def _after_an_earlier_upgrade(self, shift: Shift) -> Shift:
         """Parts a loss from one that an upgrade brought just before it, which had no time to show by itself."""
@@ -217,16 +228,16 @@ class Reading:
                 one.value or 0 for one in history.observed[max(self.start, first - _GAIN_POINTS) : first]
             ]
             values = [one.value or 0 for one in history.observed[first : now + 1]]
-            values[-1] = statistics.median([values[-1], *(fresh := history.fresh_runs(now))])
+            values[-1] = statistics.median([values[-1], *history.fresh_runs(now)])
             if history.changed(first, now) and all(
                 than and sign * (value - than) / abs(than) > PROVISIONAL_PCT / 100
                 for value in values
                 for than in (earlier[-1], statistics.median(earlier))
             ):
-                if history.metric.family > 1 and first == now and len(fresh) < LATER_POINTS:
-                    # Of many series, some one has an outlier on most nights.
-                    self.wants_fresh_runs = now == len(history.values) - 1
-                    return None
+                if history.metric.family > 1:  # some one of many series has an outlier on most nights
+                    fresh = self._of_fresh_runs(now) if first == now else None
+                    if not fresh or sign * (fresh - earlier[-1]) / abs(earlier[-1]) <= PROVISIONAL_PCT / 100:
+                        return None
                 return replace(
                     self._shift(first, now), basis="far worse", provisional=len(values) < LATER_POINTS
                 )

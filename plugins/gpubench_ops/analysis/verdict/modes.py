@@ -88,7 +88,7 @@ def find_modes(evidence: Evidence) -> Modes:
         return Modes(set(), False)
     by_night, slow = _runs_by_night(evidence), set[Process]()
     nights, index = list(by_night.values()), 0
-    times = _TIMES + round(evidence.metric.family_odds / -math.log(_SHARE))
+    times = _TIMES + evidence.metric.family_runs
     while index < len(nights):
         runs = [run for build in nights[index] for run in build]
         if any(run.gap > SMALLEST_GAP for run in runs):

@@ -133,7 +133,7 @@ class Trial:
         """Whether every pair shows one clear change, though they are too few to prove it."""
         count, known = len(self.differences), self.noise.degrees_of_freedom
         if (
-            count < 2
+            count < 2 + self.metric.family_runs
             or abs(self.size) < self.sought
             or min(one / self.size for one in self.differences) < 0.6
         ):
@@ -206,7 +206,7 @@ def _first_decision(
 ) -> int:
     """Returns the first outcome that the sequential test reached, so that a few more pairs cannot make it waver."""
     whole = [(a, b) for a, b in values if a is not None and b is not None]
-    if len(whole) < FEWEST_PAIRS:
+    if len(whole) < FEWEST_PAIRS + metric.family_runs:
         return 0
     if earlier := _first_decision(values[:-1], metric, noise):
         return earlier

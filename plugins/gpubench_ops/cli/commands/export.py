@@ -12,18 +12,22 @@ from gpubench_ops.cli.date_option import date_option
 from gpubench_ops.errors import InputError
 from gpubench_ops.home import draft_of
 
-_FORMATS = ("csv", "json", "parquet")
+_ENDINGS = {".csv": "csv", ".json": "json", ".parquet": "parquet", ".prom": "prometheus"}
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--format", choices=_FORMATS, type=str.lower, help="default: by the ending of --out, else csv"
+        "--format",
+        choices=list(_ENDINGS.values()),
+        type=str.lower,
+        help="default: by the ending of --out, else csv",
     )
     parser.add_argument("--out", type=Path, metavar="FILE", help="instead of stdout")
     parser.add_argument("--since", type=date_option, metavar="DATE", help="only this night and later ones")
 
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:
+    from gpubench_ops.alerts.prometheus import write_metrics
     from gpubench_ops.warehouse.export import export
 
     out: Path | None = None if arguments.out == Path("-") else arguments.out
@@ -32,18 +36,22 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
         raise InputError(f"with --json, stdout holds only JSON: give --out for the {file_format} file")
     if out is None and file_format == "parquet" and sys.stdout.isatty():
         raise InputError("Parquet is not for a terminal: give --out FILE")
-    with context.warehouse.reading() as session, _destination(out) as stream:
-        rows = export(session, stream, file_format, arguments.since)
+    with context.warehouse.snapshot() as session, _destination(out) as stream:
+        if file_format == "prometheus":
+            hosts = context.optional_config.hosts if context.optional_config else ()
+            rows, what = write_metrics(session, stream, hosts, arguments.since), "samples"
+        else:
+            rows, what = export(session, stream, file_format, arguments.since), "measurements"
     if out:
         document = {"out": str(out), "format": file_format, "rows": rows}
-        context.show(document, f"Wrote {rows:,} measurements to {out}.")
+        context.show(document, f"Wrote {rows:,} {what} to {out}.")
     return FINE
 
 
 def _default_format(out: Path | None, *, as_json: bool) -> str:
     if out is None:
         return "json" if as_json else "csv"
-    return next((name for name in _FORMATS if out.suffix.lower() == f".{name}"), "csv")
+    return _ENDINGS.get(out.suffix.lower(), "csv")
 
 
 @contextmanager
@@ -60,4 +68,9 @@ def _destination(out: Path | None) -> Iterator[BinaryIO]:
             yield stream
 
 
-COMMAND = Command("export", "write every measurement as CSV, JSON or Parquet", _add_arguments, _run)
+COMMAND = Command(
+    "export",
+    "write every measurement as CSV, JSON or Parquet, or metrics for Prometheus",
+    _add_arguments,
+    _run,
+)

@@ -25,7 +25,7 @@ demo: setup
 demo-alert: setup
 	@GPUBENCH_HOME="$${GPUBENCH_HOME:-.demo}" $(BIN)/python benchmarks/demo_alert.py
 
-# Real llama.cpp builds and docker-compose. Without them, the tests that run them are skipped.
+# Real llama.cpp builds, docker-compose and actionlint. Without them, the tests that run them are skipped.
 test-tools: setup
 	$(BIN)/python -m tests.tools
 

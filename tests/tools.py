@@ -14,7 +14,8 @@ from gpubench_ops.records import Environment, Recipe, Source
 
 FOLDER = Path(__file__).resolve().parents[1] / ".test-llama"
 PACKAGES = {build: f"llama.cpp={build}=cpu*" for build in ("5649", "7423", "9222")} | {
-    "compose": "docker-compose"
+    "compose": "docker-compose",
+    "actionlint": "actionlint",
 }
 RPC_SERVER = "ggml-rpc-server"
 PROGRAMS = ("llama-bench", "llama-perplexity", "llama-server")

@@ -68,7 +68,12 @@ def test_each_dag_file_gives_its_dag_and_all_dags_gives_them_all(machine):
     for dag in dags:
         dag.validate()
         dag.check_cycle()
-    assert [dag.dag_id for dag in dags] == [file.stem for file in files] == sorted(all_dags())
+    assert (
+        [dag.dag_id for dag in dags]
+        == [file.stem for file in files]
+        == sorted([*all_dags(), "gpubench_example"])
+    )
+    assert [dag.dag_id for dag in dags if dag.is_paused_upon_creation] == ["gpubench_example"]
     assert all(getattr(public, name) for name in public.__all__)
 
 

@@ -7,10 +7,15 @@ if TYPE_CHECKING:
     from gpubench_ops.airflow.analysis import analysis_dag as analysis_dag
     from gpubench_ops.airflow.compare import compare_dag as compare_dag
     from gpubench_ops.airflow.dags import all_dags as all_dags
+    from gpubench_ops.airflow.host_operators import QualityCheckOperator as QualityCheckOperator
+    from gpubench_ops.airflow.job_operators import BuildOperator as BuildOperator
+    from gpubench_ops.airflow.job_operators import GdnOperator as GdnOperator
+    from gpubench_ops.airflow.job_operators import LoadTimeOperator as LoadTimeOperator
     from gpubench_ops.airflow.nightly import nightly_dag as nightly_dag
 
 _MODULES = {
     "dags": ("all_dags",),
+    "hook": ("GpubenchHook",),
     "nightly": ("nightly_dag",),
     "analysis": ("analysis_dag",),
     "compare": ("CompareOperator", "compare_dag"),

@@ -8,6 +8,7 @@ from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.sdk import DAG, AssetOrTimeSchedule, Context, CronTriggerTimetable, chain_linear
 
 from gpubench_ops.airflow.base import RESULTS, RETRIED, GpubenchOperator, dag_settings, on_host
+from gpubench_ops.airflow.grouping import grouped
 from gpubench_ops.airflow.names import ANALYSIS_DAG, gpu_names, in_turns, pool_name, task_name
 from gpubench_ops.airflow.wiring import PickOperator
 from gpubench_ops.config import Config
@@ -86,13 +87,13 @@ def analysis_dag(config_path: str | Path | None = None, **dag_arguments: Any) ->
             tasks = []
             for gpu in gpu_names(config, host):
                 owed = PickOperator(
-                    task_id=f"{host}.{task_name(gpu)}.owed",
+                    **grouped(dag, f"{host}.{task_name(gpu)}.owed"),
                     plan_task=detect.task_id,
                     stage=pool_name(host, gpu),
                     **RETRIED,
                 )
                 investigate = InvestigateOperator.partial(
-                    task_id=f"{host}.{task_name(gpu)}.investigate",
+                    **grouped(dag, f"{host}.{task_name(gpu)}.investigate"),
                     # A group's turn comes after its members', which are skipped if they owe nothing.
                     trigger_rule="all_done" if GROUP_MARK in gpu else "all_success",
                     host=host,

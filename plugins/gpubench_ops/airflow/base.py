@@ -9,6 +9,7 @@ import pendulum
 from airflow.sdk import Asset, BaseOperator, Context, Param, conf
 from airflow.sdk.exceptions import AirflowFailException, AirflowRescheduleException, AirflowSkipException
 
+from gpubench_ops.airflow.hook import use_connections
 from gpubench_ops.airflow.names import RESULTS_ASSET
 from gpubench_ops.config import Config
 from gpubench_ops.config.loading import last_good_config
@@ -88,6 +89,7 @@ class GpubenchOperator(BaseOperator):
 
     def execute(self, context: Context) -> Any:
         cancelled.clear()
+        use_connections()
         logging.getLogger("gpubench_ops").setLevel(logging.INFO)
         try:
             config, self.config_fault = last_good_config(self.config_path)

@@ -28,6 +28,7 @@ class Dashboard:
         )
         from fastapi import HTTPException, Request
 
+        from gpubench_ops.airflow.hook import use_connections
         from gpubench_ops.web.app import create_app
         from gpubench_ops.web.visit import Visitor
 
@@ -39,4 +40,5 @@ class Dashboard:
                 return Visitor(user.get_name(), may_edit=False)
             return Visitor(user.get_name(), may_edit=True)
 
+        use_connections()
         return create_app(admit)

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -17,7 +18,7 @@ from gpubench_ops.llama.gguf.synthetic_model import write_gdn_model
 from gpubench_ops.night.inventory import backend_of_programs, buildable_backend
 from gpubench_ops.night.report_head import head_of
 from gpubench_ops.records import Backend
-from gpubench_ops.shipped import INCLUDE
+from gpubench_ops.shipped import DAGS, INCLUDE
 
 # llama.cpp's commit 0c1e57098, as llama-cpp-python's source release vendors it.
 _PACKAGE, _VERSION = "llama_cpp_python", "0.3.36"
@@ -85,14 +86,12 @@ def write_config(bin_dir: Path | None) -> Path:
 
 def _run_dags(progress_descriptor: int) -> int:
     """Runs in a process whose output is Airflow's log; only gpubench's own progress reaches the terminal."""
-    from airflow.dag_processing.dagbag import DagBag
-
     from gpubench_ops.airflow.names import ANALYSIS_DAG, NIGHTLY_DAG
 
-    dags = DagBag().dags
+    dags = [runpy.run_path(str(DAGS / f"{name}.py"))["dag"] for name in (NIGHTLY_DAG, ANALYSIS_DAG)]
     handler = logging.StreamHandler(os.fdopen(progress_descriptor, "w"))
     logging.getLogger("gpubench_ops").addHandler(handler)
-    states = [dags[name].test().state for name in (NIGHTLY_DAG, ANALYSIS_DAG) if name in dags]
+    states = [dag.test().state for dag in dags]
     return int(states != ["success", "success"])
 
 

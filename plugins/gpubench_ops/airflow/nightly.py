@@ -8,6 +8,7 @@ from airflow.sdk import DAG, chain_linear
 
 from gpubench_ops.airflow.backfill import BackfillOperator, DriverVerdictOperator, backfill_params
 from gpubench_ops.airflow.base import RESULTS, RETRIED, dag_settings, on_host
+from gpubench_ops.airflow.grouping import grouped
 from gpubench_ops.airflow.host_operators import PlanOperator, QualityCheckOperator, ReleaseHostOperator
 from gpubench_ops.airflow.job_operators import operator_for
 from gpubench_ops.airflow.names import (
@@ -54,7 +55,7 @@ def nightly_dag(config_path: str | Path | None = None, **dag_arguments: Any) -> 
     }
     everywhere = {"config_path": config_path and str(config_path)}
     with DAG(**dag_settings(config) | usual | dag_arguments) as dag:
-        checks = [_host_tasks(config, host, everywhere | on_host(config, host)) for host in config.hosts]
+        checks = [_host_tasks(dag, config, host, everywhere | on_host(config, host)) for host in config.hosts]
         checks >> DriverVerdictOperator(
             task_id="driver_verdict",
             plan_tasks={host: f"{host}.plan" for host in config.hosts},
@@ -75,13 +76,13 @@ def _gpus_of(config: Config, host: str, suite: str) -> list[str]:
     return list(dict.fromkeys(gpu for needs in kinds for gpu in (gpus if needs.gpu else [NO_GPU])))
 
 
-def _host_tasks(config: Config, host: str, shared: dict[str, Any]) -> QualityCheckOperator:
-    plan = PlanOperator(task_id=f"{host}.plan", host=host, **RETRIED, **shared)
+def _host_tasks(dag: DAG, config: Config, host: str, shared: dict[str, Any]) -> QualityCheckOperator:
+    plan = PlanOperator(**grouped(dag, f"{host}.plan"), host=host, **RETRIED, **shared)
 
     def stage(name: str, suite: str, **arguments: Any) -> Any:
         # Neither pool nor queue can vary by map index, so each GPU has tasks of its own.
         tickets = PickTicketsOperator(
-            task_id=f"{host}.{name}_jobs",
+            **grouped(dag, f"{host}.{name}_jobs"),
             mapped_task=f"{host}.{name}",
             plan_task=plan.task_id,
             stage=name,
@@ -90,7 +91,7 @@ def _host_tasks(config: Config, host: str, shared: dict[str, Any]) -> QualityChe
         )
         plan >> tickets
         operator = operator_for(suite).partial(
-            task_id=f"{host}.{name}",
+            **grouped(dag, f"{host}.{name}"),
             suite=suite,
             map_index_template="{{ job_label | default('') }}",
             trigger_rule="all_done",  # one broken environment stops no other
@@ -122,9 +123,9 @@ def _host_tasks(config: Config, host: str, shared: dict[str, Any]) -> QualityChe
             for gpu in dict.fromkeys(gpu for of_suite in gpus.values() for gpu in of_suite)
         ]
     )
-    release = ReleaseHostOperator(task_id=f"{host}.release", host=host, **RETRIED, **shared)
+    release = ReleaseHostOperator(**grouped(dag, f"{host}.release"), host=host, **RETRIED, **shared)
     check = QualityCheckOperator(
-        task_id=f"{host}.quality_check",
+        **grouped(dag, f"{host}.quality_check"),
         plan_id=f"{{{{ ti.xcom_pull(task_ids={plan.task_id!r}, key='plan_id') or '' }}}}",
         trigger_rule="all_done",
         outlets=[RESULTS],
@@ -138,7 +139,7 @@ def _host_tasks(config: Config, host: str, shared: dict[str, Any]) -> QualityChe
     release >> check
     # The check succeeds whatever was measured, so by itself it would leave the run green.
     outcome = ShowFailuresOperator(
-        task_id=f"{host}.outcome", check_task=check.task_id, plan_task=plan.task_id, **RETRIED
+        **grouped(dag, f"{host}.outcome"), check_task=check.task_id, plan_task=plan.task_id, **RETRIED
     )
     check >> outcome
     # In a run that is marked failed only teardowns go on, and the run then takes their state.

@@ -2,8 +2,8 @@
 
 from urllib.parse import urlsplit
 
-from airflow.configuration import conf
 from airflow.plugins_manager import AirflowPlugin
+from airflow.sdk import conf
 
 from gpubench_ops.airflow import pool_listener
 from gpubench_ops.airflow.dashboard import Dashboard

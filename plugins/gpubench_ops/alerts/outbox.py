@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session
 from gpubench_ops.alerts.lifecycle import ACKNOWLEDGED, OPEN
 from gpubench_ops.alerts.routes import fault_in, notify, ping, url_of
 from gpubench_ops.config.alert_settings import AlertSettings
+from gpubench_ops.config.connections import ConnectionUnreadable
 from gpubench_ops.records import utc_now
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.tables.alerts import Alert, Delivery, Message
@@ -128,9 +129,11 @@ def send(
     is_heartbeat, known = severity == HEARTBEAT, settings.routes.get(route)
     if (secret := settings.heartbeat if is_heartbeat else known.url if known else None) is None:
         return _NO_ROUTE
-    url = url_of(secret, is_heartbeat=is_heartbeat)
     try:
+        url = url_of(secret, is_heartbeat=is_heartbeat)
         fault = fault_in(url, is_heartbeat=is_heartbeat)
         return fault or (ping(url) if is_heartbeat else notify(url, severity, title, body, alert))
+    except ConnectionUnreadable as error:
+        return str(error)
     except Exception as error:  # it must stop no other route, and its text may quote the URL
         return f"sending failed with {type(error).__name__}"

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import SecretStr
 
 from gpubench_ops.alerts.shortening import shortened_for
+from gpubench_ops.config.connections import connection_in, read_connection
 from gpubench_ops.host.secrets import request_for
 
 if TYPE_CHECKING:
@@ -24,12 +25,14 @@ _DECODED_TWICE = ("user", "pass", "password")
 
 
 def url_of(template: SecretStr, *, is_heartbeat: bool) -> str:
-    """Returns the URL with its environment variables filled in. One that is not set stays as it is.
+    """Returns a Connection's URL, or the URL with its environment variables filled in where they are set.
 
     A variable in a login or a parameter is plain text, and is escaped. Anywhere else it is a piece of URL,
     such as a host with its port, or Slack's three tokens.
     """
     url = template.get_secret_value()
+    if (conn_id := connection_in(url)) is not None:
+        return read_connection(conn_id)
     login = _LOGIN.search(url)
 
     def escaped(text: str) -> str:

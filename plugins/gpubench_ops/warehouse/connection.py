@@ -11,6 +11,7 @@ from sqlalchemy import URL, Connection, Engine, create_engine, event, inspect, m
 from sqlalchemy.exc import ArgumentError, DBAPIError, InterfaceError, OperationalError
 from sqlalchemy.orm import Session
 
+from gpubench_ops.config.connections import ConnectionUnreadable, connection_in, read_connection
 from gpubench_ops.errors import InputError, TemporaryError
 from gpubench_ops.filelock import lock
 from gpubench_ops.home import state_folder
@@ -117,6 +118,17 @@ def warehouse_url(configured: str | None = None) -> URL:
     given = os.environ.get("GPUBENCH_WAREHOUSE") or configured
     if not given:
         return sqlite_url(state_folder() / "warehouse.db")
+    if (conn_id := connection_in(given)) is None:
+        return parsed_url(given)
+    try:
+        return parsed_url(read_connection(conn_id))
+    except ConnectionUnreadable as error:
+        raise WarehouseUnavailable(
+            f"the warehouse is unavailable: {error}. Outside Airflow, set $GPUBENCH_WAREHOUSE to its URL"
+        ) from None
+
+
+def parsed_url(given: str) -> URL:
     try:
         url = make_url(given)
     except (ArgumentError, ValueError):

@@ -3,9 +3,12 @@
 import threading
 from pathlib import Path
 
+from sqlalchemy import URL
+
 from gpubench_ops.config import Config, find_config, load_config
 from gpubench_ops.errors import InputError, TemporaryError
 from gpubench_ops.warehouse import Warehouse, open_warehouse
+from gpubench_ops.warehouse.connection import warehouse_url
 
 
 class Sources:
@@ -15,13 +18,13 @@ class Sources:
         self._lock = threading.Lock()
         self._stamp: tuple[Path, int] | None = None
         self._config: Config | None = None
-        self._warehouses: dict[str | None, Warehouse] = {}
+        self._warehouses: dict[URL, Warehouse] = {}
 
     def open(self) -> tuple[Warehouse, Config | None]:
         try:
             with self._lock:
                 config = self._current_config()
-                url = config.warehouse_url if config else None
+                url = warehouse_url(config.warehouse_url if config else None)  # a Connection may have changed
                 if url not in self._warehouses:
                     self._warehouses[url] = open_warehouse(config)
                 return self._warehouses[url], config

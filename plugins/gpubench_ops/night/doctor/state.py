@@ -10,6 +10,7 @@ from pathlib import Path
 from gpubench_ops.alerts.outbox import HEARTBEAT
 from gpubench_ops.alerts.routes import fault_in, url_of
 from gpubench_ops.config import Config
+from gpubench_ops.config.connections import connection_in
 from gpubench_ops.errors import InputError, JobFailed, TemporaryError
 from gpubench_ops.home import home, state_folder
 from gpubench_ops.host.gpus import select_gpu
@@ -84,7 +85,10 @@ def check_routes(config: Config) -> Iterator[Check]:
     urls = {f"route {name}": route.url for name, route in config.alerts.routes.items()}
     for subject, url in (urls | {HEARTBEAT: config.alerts.heartbeat}).items():
         is_heartbeat = subject == HEARTBEAT
-        if url and (fault := fault_in(url_of(url, is_heartbeat=is_heartbeat), is_heartbeat=is_heartbeat)):
+        if url and (conn_id := connection_in(url.get_secret_value())) is not None:
+            finding = f"only Airflow can read its Connection {conn_id!r}, so it was not checked"
+            yield warning(subject, finding, "a route's can be tried with `airflow connections test`")
+        elif url and (fault := fault_in(url_of(url, is_heartbeat=is_heartbeat), is_heartbeat=is_heartbeat)):
             yield problem(subject, fault, "correct it under `alerts`: see docs/alerts.md")
         elif url:
             yield fine(

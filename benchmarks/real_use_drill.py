@@ -62,10 +62,11 @@ def adds_at_most_half(lab: Lab) -> bool:
 
 
 def names_each(lab: Lab, arguments: argparse.Namespace, always: list[str]) -> bool:
-    starts = dict(zip(random.sample(range(_COMMITS), len(_FAULTS)), _FAULTS, strict=True))
+    faults = {name: _FAULTS[name] for name in arguments.fault or _FAULTS}
+    starts = dict(zip(random.sample(range(_COMMITS), len(faults)), faults, strict=True))
     planted, commits = [], {}
     for index in range(_COMMITS):
-        planted += [_FAULTS[starts[index]][0]] if index in starts else []
+        planted += [faults[starts[index]][0]] if index in starts else []
         write_build(lab, arguments.bin_dir, *always, *planted)
         commits[lab.commit(f"Change {index + 1}")] = starts.get(index)
     named: dict[str | None, set[str]] = {}
@@ -75,7 +76,7 @@ def names_each(lab: Lab, arguments: argparse.Namespace, always: list[str]) -> bo
         named.setdefault(fault, set()).update(one.test or "" for one in alert.series)
     met = [
         target(f"{fault}: its commit is named, on {tests}", any(one.startswith(test) for one in tests))
-        for fault, (_, test) in _FAULTS.items()
+        for fault, (_, test) in faults.items()
         for tests in [sorted(named.get(fault, ()))]
     ]
     return target(f"nothing else is raised: {sorted(named.get(None, ()))}", None not in named) and all(met)
@@ -86,6 +87,8 @@ def main() -> int:
     parser.add_argument("--backend", default="cpu")
     parser.add_argument("--nights", type=int, default=3, help="unchanged ones")
     parser.add_argument("--confirm-minutes", type=float, help="each night's time for re-runs")
+    parser.add_argument("--fault", action="append", choices=_FAULTS)
+    parser.add_argument("--suites", type=yaml.safe_load, help="in place of init's, to try the script out")
     arguments = parser.parse_args()
     random.seed(0)
     with tempfile.TemporaryDirectory() as name:
@@ -98,6 +101,7 @@ def main() -> int:
             "environments": {"drill": {"source": "drill", "backend": arguments.backend}},
         }
         lab = Lab(Path(name), host, yaml.safe_load(starter_config(Found((), (), (), None, "cpu")))["suites"])
+        lab.config["suites"] = arguments.suites or lab.config["suites"]
         lab.config["alerts"]["confirm_minutes"] = arguments.confirm_minutes
         always = [f"LD_PRELOAD={library}"]
         always += [f"OMP_THREAD_LIMIT={arguments.threads}"] if arguments.threads else []

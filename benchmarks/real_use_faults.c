@@ -11,7 +11,6 @@
 
 #define NEXT(type, name, ...) ((type (*)(__VA_ARGS__))dlsym(RTLD_NEXT, name))
 
-struct batch { int32_t tokens; void *arrays[6]; };
 struct chain_params { bool no_perf; };
 
 static double seconds(void) {
@@ -20,17 +19,21 @@ static double seconds(void) {
     return now.tv_sec + 1e-9 * now.tv_nsec;
 }
 
-int32_t llama_decode(void *context, struct batch batch) {
+/* Every build calls this after each token, whichever function it decodes with. */
+void llama_synchronize(void *context) {
+    static int32_t last;
+    static double since;
     const char *beyond = getenv("SLOW_BEYOND");
-    double started = seconds();
-    int32_t status = NEXT(int32_t, "llama_decode", void *, struct batch)(context, batch);
+    NEXT(void, "llama_synchronize", void *)(context);
+    if (!beyond) return;
     void *memory = NEXT(void *, "llama_get_memory", void *)(context);
-    if (beyond && batch.tokens == 1
-        && NEXT(int32_t, "llama_memory_seq_pos_max", void *, int32_t)(memory, 0) >= atoi(beyond)) {
-        NEXT(void, "llama_synchronize", void *)(context);
-        for (double until = started + 4 * (seconds() - started); seconds() < until;) {}
-    }
-    return status;
+    int32_t position = NEXT(int32_t, "llama_memory_seq_pos_max", void *, int32_t)(memory, 0);
+    if (position == last) return;
+    double taken = seconds() - since;
+    if (position == last + 1 && position >= atoi(beyond) && taken < 0.2) /* longer is a pause between requests */
+        while (seconds() < since + 4 * taken) {}
+    last = position;
+    since = seconds();
 }
 
 void *volatile leaked;

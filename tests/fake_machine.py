@@ -28,6 +28,7 @@ from tests.llama_jobs import set_gpus
 
 HOST = "box"
 SMALL_GDN = {"prompts": [8], "generations": [4], "sweep_ubatches": [], "kernel_prompt": None, "repeats": 1}
+SMALL_GDN |= {"depths": [0]}
 _CMAKE_LISTS = """cmake_minimum_required(VERSION 3.14)
 project(llama.cpp NONE)
 foreach(name llama-bench llama-completion llama-perplexity llama-server)

@@ -42,7 +42,7 @@ def test_a_sweep_launches_nothing_that_the_host_cannot_hold(on_an_apu):
 
 
 def test_nor_does_a_deep_test_or_a_server(on_an_apu):
-    result, launched = on_an_apu("gdn", **SMALL_GDN, depths=[0, 2**20])
+    result, launched = on_an_apu("gdn", **SMALL_GDN | {"depths": [0, 2**20]})
     speeds = outcomes(result, "tokens_per_s")
     assert (speeds["pp8", 512], speeds[f"pp8 @ d{2**20}", 512]) == (1000, Status.OUT_OF_MEMORY)
     assert str(2**20) not in launched

@@ -74,7 +74,7 @@ def test_a_real_build(build, mode, llama_builds, gdn_model, tmp_path):
 @pytest.mark.parametrize("build", ["5649", "7423", "9222"])
 def test_a_real_build_with_another_architecture_at_a_depth(build, llama_builds, tmp_path):
     model = write_model("grouped", tmp_path)
-    result = run_suite("gdn", llama_builds[build], model, tmp_path, **SMALL_GDN, depths=(16,))
+    result = run_suite("gdn", llama_builds[build], model, tmp_path, **SMALL_GDN | {"depths": (16,)})
     assert result.status is Status.OK, result.detail
     assert outcomes(result, "tokens_per_s").keys() == {("pp8 @ d16", 512), ("tg4 @ d16", 512)}
     assert result.facts["gdn_mode"] is None

@@ -194,7 +194,7 @@ def main() -> int:
         f" are outliers. A step slows one series of four; {TRIALS_WITH_ONE_PAST} trials share a quiet past.\n"
     )
     print("| | measured | target |\n|---|---|---|")
-    held = show_lives(arguments, noise) if "lives" in arguments.only else True
+    passed = show_lives(arguments, noise) if "lives" in arguments.only else True
     if "quiet" in arguments.only:
         show_quiet(arguments, noise)
     if "step5" in arguments.only:
@@ -203,7 +203,7 @@ def main() -> int:
         show_step(arguments, noise, 2, 3, "90%")
     if "noisy10" in arguments.only:
         show_step(arguments, replace(noise, process=4), 10, 2, "90%")
-    return int(not held)
+    return int(not passed)
 
 
 if __name__ == "__main__":

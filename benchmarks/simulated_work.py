@@ -52,9 +52,8 @@ class Machine:
             for process in processes_of(trials, first=not repeat):
                 sizes = [bench_test_sizes(trial.test) for trial in process]
                 seconds += load_s + (GdnSettings().samples + 1) * sum(s[0] / pp + s[1] / tg for s in sizes)
-        return seconds + load_s * (
-            not any(trial.profiled for trial in trials)
-        )  # a profile is the warm-up too
+        # A profile is the warm-up too.
+        return seconds + load_s * (not any(trial.profiled for trial in trials))
 
 
 def _figure(figures: Figures, model: str, environment: str) -> float:

@@ -11,7 +11,7 @@ import pytest
 from gpubench_ops.alerts import detection, triage
 from gpubench_ops.analysis.steps import detections
 from gpubench_ops.analysis.verdict import bookmark, judge
-from gpubench_ops.analysis.verdict.history import Reading
+from gpubench_ops.analysis.verdict.history import HistoryReading
 from gpubench_ops.records import Purpose
 from gpubench_ops.warehouse import open_warehouse
 from gpubench_ops.warehouse.backup import back_up, restore
@@ -25,7 +25,7 @@ FIRST, NIGHTS = 20, 70
 @pytest.fixture
 def compared(monkeypatch):
     """Judges everything twice. Counts the verdicts that read on, and those that had to start again."""
-    counts, ranges, read = Counter(), [], Reading.read
+    counts, ranges, read = Counter(), [], HistoryReading.read
 
     def noting(self, points, detected):
         ranges.append(points)
@@ -40,7 +40,7 @@ def compared(monkeypatch):
         counts["with findings"] += bool(verdict.findings)
         return verdict
 
-    monkeypatch.setattr(Reading, "read", noting)
+    monkeypatch.setattr(HistoryReading, "read", noting)
     monkeypatch.setattr(detection, "judge", both_ways)
     return counts
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.lab import rules
-from tests.lab.checks import assert_held, broken
+from tests.lab.checks import assert_rules_kept, broken
 from tests.lab.lives import quiet_life, random_life
 from tests.lab.world import Effect, Noise, Setup
 
@@ -31,12 +31,12 @@ def night_with(lab, *effects):
 @pytest.mark.parametrize("seed", range(6))
 def test_the_rules_hold_in_a_random_life(lab, seed):
     random_life(lab, seed, 16, Noise())
-    assert_held(lab, rules.NEVER)
+    assert_rules_kept(lab, rules.NEVER)
 
 
 def test_a_quiet_life_sends_nothing(lab):
     quiet_life(lab, 0, 20, Noise())
-    assert_held(lab)
+    assert_rules_kept(lab)
     assert not lab.world.messages
 
 
@@ -56,7 +56,7 @@ def test_two_commits_of_one_night_each_answer_for_their_own_model(lab):
         lab, Effect("speed", world.of("alpha"), -20), Effect("speed", world.of("beta"), -20)
     )
     lab.quiet_nights(4)
-    assert_held(lab)
+    assert_rules_kept(lab)
     assert set(lab.oracle.named) == culprits
 
 
@@ -67,7 +67,7 @@ def test_a_half_mended_slowdown_stays_open_and_the_fix_is_not_blamed(lab):
     world.mend(slowdown, 1 / 3)
     lab.night()
     lab.quiet_nights(5)
-    assert_held(lab)
+    assert_rules_kept(lab)
 
 
 def test_a_second_slowdown_does_not_resolve_the_first(lab):
@@ -76,7 +76,7 @@ def test_a_second_slowdown_does_not_resolve_the_first(lab):
         commit for _ in range(2) for commit in night_with(lab, Effect("speed", world.of("alpha"), -10))
     }
     lab.quiet_nights(4)
-    assert_held(lab)
+    assert_rules_kept(lab)
     assert set(lab.oracle.named) == culprits
 
 
@@ -89,7 +89,7 @@ def test_an_imported_regression_is_not_resolved_by_a_night_that_is_as_slow(lab):
         rows += lab.rows_by_hand()
     lab.import_history(rows)
     lab.quiet_nights(3)
-    assert_held(lab)
+    assert_rules_kept(lab)
     assert [alert.state for alert in lab.alerts if alert.kind == "regression"] == ["open"]
 
 
@@ -101,7 +101,7 @@ def test_a_result_that_is_included_again_counts_again(lab):
     lab.quiet_nights(1)
     lab.exclude(result_id, None)
     lab.quiet_nights(5)
-    assert_held(lab)
+    assert_rules_kept(lab)
 
 
 @pytest.mark.parametrize(("kind", "pct"), [("build", 100), ("load", 100), ("crash", 100), ("crash", 80)])
@@ -114,7 +114,7 @@ def test_a_commit_that_breaks_something_is_named_and_its_revert_resolves_it(lab,
     world.revert(failure)
     lab.night()
     lab.quiet_nights(7)
-    assert_held(lab)
+    assert_rules_kept(lab)
     assert set(lab.oracle.named) == culprits
 
 
@@ -122,7 +122,7 @@ def test_one_failed_fetch_is_no_failure_of_the_code(lab):
     world = settle(lab)
     for world.fetch_works in (False, True):
         lab.quiet_nights(1)
-    assert_held(lab)
+    assert_rules_kept(lab)
 
 
 def test_what_is_still_open_is_told_when_a_dead_route_comes_back(lab):
@@ -132,7 +132,7 @@ def test_what_is_still_open_is_told_when_a_dead_route_comes_back(lab):
     lab.quiet_nights(8)
     world.route_is_up = True
     lab.quiet_nights(4)
-    assert_held(lab)
+    assert_rules_kept(lab)
 
 
 def test_an_accepted_slowdown_does_not_read_as_recovered(lab):
@@ -140,14 +140,14 @@ def test_an_accepted_slowdown_does_not_read_as_recovered(lab):
     night_with(lab, Effect("speed", world.of("alpha"), -20))
     lab.triage(lab.alerts[0], "accept")
     lab.quiet_nights(3)
-    assert_held(lab)
+    assert_rules_kept(lab)
 
 
 def test_the_oracle_objects_to_each_kind_of_untruth(lab):
     world = settle(lab)
     night_with(lab, Effect("speed", world.of("alpha"), -20))
     (true,) = lab.alerts
-    assert_held(lab)
+    assert_rules_kept(lab)
     innocent = true.series[0].model_copy(update={"model": "beta"})
     untruths = [
         (rules.WRONG_COMMIT, {"series": (*true.series, innocent)}),

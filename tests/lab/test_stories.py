@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from tests.lab import stories
-from tests.lab.checks import assert_held
+from tests.lab.checks import assert_rules_kept
 from tests.lab.lives import quiet_life
 from tests.lab.rules import culprit_of
 from tests.lab.world import Noise, Setup
@@ -19,7 +19,7 @@ def told(lab):
         world = lab.begin(1, Setup())
         lab.quiet_nights(8)
         stories.play(lab, story, world.of("alpha", test="pp512"))
-        assert_held(lab)
+        assert_rules_kept(lab)
         return world.messages
 
     yield play

@@ -90,9 +90,9 @@ def test_a_group_locks_each_member(member):
         with supervise(Place(), cards[member], whole_host=False):
             events.append("single")
 
-    with supervise(Place(), GpuGroup(cards), whole_host=False) as held:
+    with supervise(Place(), GpuGroup(cards), whole_host=False) as supervised:
         (other := threading.Thread(target=single)).start()
-        assert held.ask(["sh", "-c", "echo $VISIBLE"], "").stdout == "0000:01:00.0,0000:02:00.0\n"
+        assert supervised.ask(["sh", "-c", "echo $VISIBLE"], "").stdout == "0000:01:00.0,0000:02:00.0\n"
         time.sleep(0.3)
         events.append("group")
     other.join()

@@ -49,9 +49,8 @@ class JobOperator(GpubenchOperator):
         self.suite = suite or self.suite
 
     def render_template_fields(self, context: Context, jinja_env: Any = None) -> None:
-        if not isinstance(
-            self.job, dict
-        ):  # a ticket holds a model's name, which is text and never a template
+        # A ticket holds a model's name, which is text and never a template.
+        if not isinstance(self.job, dict):
             super().render_template_fields(context, jinja_env)
 
     def work(self, config: Config, context: Context) -> None:

@@ -27,7 +27,7 @@ def _member(
     case: str, host: str, gpu: str, environment: str, model: str, night: date, evidence: str, status: str
 ) -> AlertMember:
     names = {"case": case, "host": host, "gpu": gpu, "environment": environment, "model": model}
-    flags = {"provisional": False, "imported": False, "rerunnable": False}
+    flags = {"provisional": False, "imported": False, "proven_by_pairs": False}
     return AlertMember(
         **names, **flags, first_bad_date=night, alerted_date=night, evidence=evidence, status=status
     )

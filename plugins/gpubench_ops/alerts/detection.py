@@ -113,7 +113,7 @@ def _examine_some(session: Session, settings: AlertSettings, today: date) -> boo
 def _offer_culprits(session: Session, culprits: frozenset[tuple[str, str]]) -> None:
     """Marks the series that should try these commits: those that search, and the live ones of the same environment."""
     unsure = select(AlertMember.series_id).where(
-        AlertMember.rerunnable, ~AlertMember.verified, AlertMember.resolved_date.is_(None)
+        AlertMember.proven_by_pairs, ~AlertMember.verified, AlertMember.resolved_date.is_(None)
     )
     is_searching = Watch.next_step.in_(("list", "search")) | Watch.series_id.in_(unsure)
     proven_on = aliased(Series)

@@ -25,7 +25,7 @@ def operation_profiles(
     session: Session, members: Sequence[AlertMember], builds: Sequence[str]
 ) -> list[tuple[Profile, Profile]]:
     """Returns the pairs of the first member whose operations were timed on these builds."""
-    for member in (m for m in members if m.series_id and m.metric == TOKENS_PER_S.name and m.rerunnable):
+    for member in (m for m in members if m.series_id and m.metric == TOKENS_PER_S.name and m.proven_by_pairs):
         query = select(ResultRow.pair, ResultRow.side, ResultRow.document).where(
             ResultRow.night >= member.first_bad_date,
             ResultRow.experiment == operations_experiment(member.series_id or 0, builds),
@@ -52,7 +52,9 @@ def _slowed_in_profile(
     session: Session, members: Sequence[AlertMember], builds: Sequence[str]
 ) -> list[SlowedKernel]:
     """Reads the pairs of the first member whose series comes from a profile."""
-    member = next((m for m in members if m.metric in (GPU_US.name, KERNEL_US.name) and m.rerunnable), None)
+    member = next(
+        (m for m in members if m.metric in (GPU_US.name, KERNEL_US.name) and m.proven_by_pairs), None
+    )
     if not (member and member.series_id):
         return []
 

@@ -186,7 +186,7 @@ def _new_member(series: Series, lag: Lag, today: date) -> AlertMember:
     first = lag.nights[0].own
     return AlertMember(
         **{name: getattr(series, name) for name in ("host", "gpu", "model", "test", "metric")},
-        **dict.fromkeys(("provisional", "imported", "rerunnable"), False),
+        **dict.fromkeys(("provisional", "imported", "proven_by_pairs"), False),
         series_id=series.id,
         environment=series.environment_label,
         alerted_date=today,

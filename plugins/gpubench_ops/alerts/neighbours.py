@@ -67,7 +67,7 @@ def did_not_move(
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Returns the other environments, and the other settings in its own, that pairs show a commit to have spared."""
     own = session.get_one(Series, lead.series_id)
-    if not lead.rerunnable:
+    if not lead.proven_by_pairs:
         return (), ()
     others = [series for series in _same_test(session, own) if series.nightly and series.id not in moved]
     place = own.gpu, own.environment_label

@@ -38,7 +38,7 @@ def _likeness(member: AlertMember, finding: Finding) -> int:
         return 0
     if member.verified and finding.verified:
         return 5 * (member.alert.culprit == finding.culprit)
-    if member.rerunnable and finding.by_experiment and member.builds == list(finding.builds or ()):
+    if member.proven_by_pairs and finding.by_experiment and member.builds == list(finding.builds or ()):
         return 5
     ended = member.resolved_date
     if (ended and ended < finding.first_bad.night) or (finding.over and finding.over < member.first_bad_date):
@@ -48,7 +48,7 @@ def _likeness(member: AlertMember, finding: Finding) -> int:
     if finding.kind in ("budget", "missing"):
         return int(member.stands)
     # What was only a range of commits may turn out to have begun on another night.
-    is_a_range = member.stands and member.rerunnable and not member.verified and finding.cause == "code"
+    is_a_range = member.stands and member.proven_by_pairs and not member.verified and finding.cause == "code"
     return 2 if began_within(member, _span(finding)) else int(is_a_range and not finding.over)
 
 
@@ -94,7 +94,7 @@ def _lapse(member: AlertMember, nights: Sequence[Night]) -> None:
     """
     alert, tonight = member.alert, nights[-1].night if nights else date.min
     is_carried = member.first_bad_date <= told_of(alert).gains_until
-    if alert.kind == "improvement" and member.rerunnable and is_carried and not member.lapsed:
+    if alert.kind == "improvement" and member.proven_by_pairs and is_carried and not member.lapsed:
         if tonight > (end := member.first_bad_date + IMPROVEMENT_SHOWN):
             member.resolved_date, member.resolution = end, "recovered"
     elif alert.kind in ("budget", "missing") and tonight > member.first_bad_date:
@@ -185,4 +185,4 @@ def _copy(finding: Finding, member: AlertMember) -> None:
     member.resolved_date, member.resolution, member.ended_by = finding.ending or (None, None, None)
     member.gain_date, member.partly_fixed = finding.gain or (None, None)
     member.builds, member.acceptance_id = list(finding.builds) if finding.builds else None, finding.acceptance
-    member.rerunnable = finding.by_experiment and finding.cause == "code"
+    member.proven_by_pairs = finding.by_experiment and finding.cause == "code"

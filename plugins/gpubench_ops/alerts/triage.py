@@ -121,9 +121,8 @@ def include(session: Session, result_id: str, note: str | None = None, who: str 
 def _mark(session: Session, result_id: str, reason: str | None, step: TriageStep) -> str:
     result = session.get_one(ResultRow, whole_id(session, result_id))
     ids = [result.id]
-    if (
-        result.experiment and result.purpose == Purpose.NIGHTLY
-    ):  # the night's other processes would take its place
+    # The night's other processes would take its place.
+    if result.experiment and result.purpose == Purpose.NIGHTLY:
         ids = list(
             session.scalars(
                 select(ResultRow.id).filter_by(job_id=result.job_id, experiment=result.experiment)

@@ -306,7 +306,7 @@ def _reproduce(
     where += [
         word for name, value in (job.flags if job else {}).items() for word in ("--flag", f"{name}={value}")
     ]
-    if builds and lead.rerunnable and lead.alert.bisection_id and job and job.environment.recipe:
+    if builds and lead.proven_by_pairs and lead.alert.bisection_id and job and job.environment.recipe:
         commits = [commit[:12] if is_commit(commit) else commit for commit in builds]
         return shlex.join(["gpubench", "compare", *commits, "--measure", *where, "--test", series.test])
     return shlex.join(["gpubench", "run", series.suite, *where])

@@ -143,8 +143,8 @@ def _ends_a_dip(series: Floats, starts: list[int], split: int, end: int) -> bool
 
 def _lasting_steps(series: Floats, starts: list[int]) -> list[int]:
     """Returns the steps that later points have not explained away."""
-    held = [0]
+    kept = [0]
     for split, end in pairwise([*starts[1:], len(series)]):
-        if still_differ(series[held[-1] : split][-MEMORY:], series[split:end][:MEMORY]):
-            held.append(split)
-    return held[1:]
+        if still_differ(series[kept[-1] : split][-MEMORY:], series[split:end][:MEMORY]):
+            kept.append(split)
+    return kept[1:]

@@ -133,7 +133,9 @@ class Explainer:
 
     def _loss(self, session: Session, member: AlertMember) -> _Loss | None:
         config, builds = self._experimenter.config, _builds(member.alert)
-        if member.metric != TOKENS_PER_S.name or not (member.rerunnable and member.bad_result_id and builds):
+        if member.metric != TOKENS_PER_S.name or not (
+            member.proven_by_pairs and member.bad_result_id and builds
+        ):
             return None
         series = session.get_one(Series, member.series_id)
         query = select(MeasurementRow.value).filter_by(result_id=member.bad_result_id, series_id=series.id)

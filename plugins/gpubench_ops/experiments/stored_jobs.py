@@ -19,9 +19,8 @@ def job_of(session: Session, config: Config, result_id: str) -> Job:
     environment = next((e for e in configured if e.label == job.environment.label), None)
     if environment is None:
         raise JobFailed(Status.ENVIRONMENT_ERROR, f"the config no longer has {job.environment.label}")
-    programs = sorted(
-        {*environment.programs, *job.environment.programs}
-    )  # its suite may have left the config
+    # Its suite may have left the config.
+    programs = sorted({*environment.programs, *job.environment.programs})
     job = with_project(config, job.replace(environment=environment.replace(programs=programs)))
     job = job.replace(model=as_it_is_now(job.host, config.hosts[job.host].models, job.model))
     revision, recipe = job.revision, job.environment.recipe

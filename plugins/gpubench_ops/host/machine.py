@@ -40,8 +40,8 @@ def host_room_mib() -> float:
     """Returns the memory that a new process can take, within a container's limit too."""
     room = psutil.virtual_memory().available
     if (limit := _text("/sys/fs/cgroup/memory.max")).isdigit():
-        held = re.search(r"^anon (\d+)", _text("/sys/fs/cgroup/memory.stat"), re.MULTILINE)
-        room = min(room, int(limit) - (int(held[1]) if held else 0))
+        anonymous = re.search(r"^anon (\d+)", _text("/sys/fs/cgroup/memory.stat"), re.MULTILINE)
+        room = min(room, int(limit) - (int(anonymous[1]) if anonymous else 0))
     return room / 2**20
 
 

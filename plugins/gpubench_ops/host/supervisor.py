@@ -107,9 +107,8 @@ class Supervisor:
     def _selecting_variables(self) -> dict[str, str]:
         if self._selecting is None:
             self._selecting = self.gpu.selecting_variables() if self.gpu else {}
-            if (
-                self.gpu and "ROCR_VISIBLE_DEVICES" in self._selecting
-            ):  # an index, among the GPUs that it can open
+            # That variable is an index, among the GPUs that it can open.
+            if self.gpu and "ROCR_VISIBLE_DEVICES" in self._selecting:
                 self.gpu.restrict_to(self.ask(["sh", "-c", _RENDER_NODES], "render nodes").stdout.split())
                 self._selecting = self.gpu.selecting_variables()
         return self._selecting

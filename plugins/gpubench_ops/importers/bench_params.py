@@ -10,13 +10,8 @@ from gpubench_ops.records import Scalar
 _LAST_BUILD_SEEN_WITHOUT_AUTO = 9222
 _IN_THE_FINGERPRINT = ("n_threads", "n_threads_batch")  # their default is the machine's
 _AS_WE_RUN_IT = (("use_mmap", 0), ("load_mode", "none"), ("is_pp_shared", 0), ("is_tg_separate", 0))
-_HOW_IT_LOADS = (
-    "use_mmap",
-    "use_direct_io",
-    "load_mode",
-    "lazy_mode",
-    "repack",
-)  # on by default in some builds
+# On by default in some builds.
+_HOW_IT_LOADS = ("use_mmap", "use_direct_io", "load_mode", "lazy_mode", "repack")
 
 
 def varied_settings(rows: Sequence[BenchRow]) -> set[str]:

@@ -71,9 +71,8 @@ class Catalogue:
     purpose: Purpose
     selection: Selection = field(default_factory=Selection)
     problems: list[str] = field(default_factory=list)
-    unplanned: list[tuple[str, str]] = field(
-        default_factory=list
-    )  # those that stopped a case, with its suite
+    # The problems that stopped a case, with its suite.
+    unplanned: list[tuple[str, str]] = field(default_factory=list)
 
     @cached_property
     def _found(self) -> HostModels:

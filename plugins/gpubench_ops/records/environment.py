@@ -66,9 +66,8 @@ class Environment(Record):
     device: str | None = None  # llama.cpp's name for it, such as Vulkan1
     bin_dir: str | None = None
     build: bool = False
-    programs: tuple[str, ...] = (
-        "llama-bench",
-    )  # those that its suites run; llama-completion goes without saying
+    # The programs that its suites run; llama-completion goes without saying.
+    programs: tuple[str, ...] = ("llama-bench",)
     recipe: Recipe | None = None
     python: str | None = None
     refresh: tuple[str, ...] = ()

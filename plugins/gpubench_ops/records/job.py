@@ -107,9 +107,8 @@ class Job(Record):
     deadline: AwareDatetime | None = None  # the end of the host's window
     position: PairPosition | None = None
     control: Control | None = None
-    references: tuple[
-        str, ...
-    ] = ()  # whose output its own is held to: the first that is on disk, or else its case's
+    # Whose output its own is held to: the first that is on disk, or else its case's.
+    references: tuple[str, ...] = ()
     good_output: GoodOutput | None = None
 
     @property

@@ -24,8 +24,8 @@ def point_label(test: str, params: Mapping[str, object]) -> str:
 BUDGET_MISSED = frozenset({"over_budget", "budget_configured"})
 
 
-class Measurement(Record):
-    """One point's outcome. Without a value it has a reason, and its status says whether that is a failure."""
+class _Described(Record):
+    """What a number is of."""
 
     test: str
     metric: str
@@ -33,6 +33,11 @@ class Measurement(Record):
     better: Direction
     params: dict[str, Scalar] = {}
     watched: bool = True  # false for a number that is kept, but never alerts
+
+
+class Measurement(_Described):
+    """One point's outcome. Without a value it has a reason, and its status says whether that is a failure."""
+
     value: float | None
     status: Status = Status.OK
     reason: str | None = None
@@ -77,15 +82,8 @@ def _first_non_finite(groups: Iterable[Sequence[float]]) -> float | None:
     return next((number for group in groups for number in group if not math.isfinite(number)), None)
 
 
-class Point(Record):
+class Point(_Described):
     """One number that a job sets out to measure."""
-
-    test: str
-    metric: str
-    unit: str
-    better: Direction
-    params: dict[str, Scalar] = {}
-    watched: bool = True  # false for a number that is kept, but never alerts
 
     def __eq__(self, other: object) -> bool:
         """Compares what is measured. A point stays the same one when its direction or `watched` changes."""

@@ -260,9 +260,8 @@ def _result_row(result: Result, fingerprint_id: str) -> dict[str, Any]:
         "side": job.position and job.position.side,
         "side_build": job.position and job.position.build,
         "document": {
-            "job": job.model_dump(
-                mode="json"
-            ),  # whole, so that it means the same after a default has changed
+            # Whole, so that it means the same after a default has changed.
+            "job": job.model_dump(mode="json"),
             # Here every default is "unknown" or "none", so leaving it out loses nothing.
             **result.model_dump(mode="json", include={"runs", "facts"}, exclude_defaults=True),
         },

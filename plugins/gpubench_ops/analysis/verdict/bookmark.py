@@ -15,7 +15,7 @@ import numpy as np
 from gpubench_ops import analysis, records
 from gpubench_ops.analysis.step_evidence import WANDER
 from gpubench_ops.analysis.steps import detections
-from gpubench_ops.analysis.verdict.history import History, Reading, Shift
+from gpubench_ops.analysis.verdict.history import History, HistoryReading, Shift
 
 Bookmark = dict[str, Any]  # JSON
 
@@ -29,7 +29,7 @@ def _code_hash() -> bytes:
 
 def read_on(
     history: History, bookmark: Bookmark | None, inputs: Callable[[int], bytes]
-) -> tuple[Reading, Bookmark]:
+) -> tuple[HistoryReading, Bookmark]:
     """Returns the reading of the whole history, and a bookmark before its last point, which may still change.
 
     `inputs` returns all that the history and its functions make so many first points from.
@@ -39,10 +39,10 @@ def read_on(
     def hash_of(points: int) -> str:
         return hashlib.sha256(_code_hash() + inputs(points)).hexdigest()[:32]
 
-    reading, read, known, last = Reading(history), 1, [], max(len(history.values) - 1, 1)
+    reading, read, known, last = HistoryReading(history), 1, [], max(len(history.values) - 1, 1)
     if bookmark and bookmark["points"] <= last and bookmark["hash"] == hash_of(bookmark["points"]):
         read, known, state = bookmark["points"], bookmark["steps"], bookmark["state"]
-        reading = Reading(history, **state | {"shifts": [Shift(**shift) for shift in state["shifts"]]})
+        reading = HistoryReading(history, **state | {"shifts": [Shift(**shift) for shift in state["shifts"]]})
     found = detections(np.array(history.values), min(WANDER, history.min_change), known, read)
     steps = [*known, *map(list, found)]
     detected = {count - 1: first for first, count in steps}

@@ -97,8 +97,8 @@ def _search(
     ).run()
     spans = search.spans
     if not spans:  # several nights prove it together, and these two builds have not yet
-        held = (one for _, one in brought_in(evidence.ranges, commits) if one.commit in suspects)
-        spans = [Span(commits[0], commits[-1], trial, searching=True, suspect=next(held, None))]
+        known = (one for _, one in brought_in(evidence.ranges, commits) if one.commit in suspects)
+        spans = [Span(commits[0], commits[-1], trial, searching=True, suspect=next(known, None))]
     return spans, search, [search.request] if search.request else []
 
 

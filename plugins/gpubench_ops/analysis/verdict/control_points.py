@@ -41,14 +41,13 @@ def control_points(code: Code, scale: Scale, lifted: Sequence[Lift]) -> list[Con
     moves = {i: move for move in code.moves if not move.of_machine for i in range(move.onset, move.end + 1)}
     levels, level, baseline = dict[str | None, float](), 0.0, ""
     placed = {*timeline.builds, *timeline.controls}  # the builds whose level holds on the present machine
-    adrift = set[
-        str | None
-    ]()  # the builds since the last point that nothing joins to it, as when one is excluded
+    # The builds since the last point that nothing joins to it, as when one is excluded.
+    adrift = set[str | None]()
     for index, (night, build) in enumerate(zip(timeline.nights, timeline.builds, strict=True)):
         for lift in [lift for lift in lifted if lift.index == index] if lifted else ():
             level -= (cost := _apart(lift.cost, scale))
             levels.update(
-                {held: levels[held] - cost for held in levels.keys() & timeline.builds[lift.first : index]}
+                {build: levels[build] - cost for build in levels.keys() & timeline.builds[lift.first : index]}
             )
         if timeline.is_new_machine(index):
             placed = set(timeline.builds[index - 1 :])

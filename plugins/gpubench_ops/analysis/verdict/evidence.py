@@ -75,9 +75,8 @@ class Evidence:
     ranges: Ranges = field(default_factory=dict)
     # A commit, and a later build, to the build without that commit. None where it does not revert cleanly.
     reverts: Mapping[tuple[str, str], str | None] = field(default_factory=dict)
-    culprits: frozenset[tuple[str, str]] = (
-        frozenset()
-    )  # proven on any series: the kind of finding, the commit
+    # Proven on any series: the kind of finding, the commit.
+    culprits: frozenset[tuple[str, str]] = frozenset()
     # Names the host's other environments in which two builds made no such change, in percent, or did not fail.
     spared: Callable[[tuple[str, str], float | None], Sequence[str]] = lambda builds, change_pct: ()
     runs_old_builds: bool = False

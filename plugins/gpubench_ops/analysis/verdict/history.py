@@ -83,16 +83,15 @@ class History:
         start = max(start, first - _LEVEL_POINTS)
         old, is_young = self.observed[start:first], first < _YOUNG_POINTS
         noise = night_noise([*self.observed[:first], *(new if is_young else ())], self.metric, _YOUNG_NOISE)
-        if (
-            is_young and len(old) > 2
-        ):  # its few large moves were taken for steps, yet they lie within one level
+        # Its few large moves were taken for steps, yet they lie within one level.
+        if is_young and len(old) > 2:
             scatter = spread(np.array(self.values[start:first]) - self.level(start, first))
             noise = replace(noise, deviation=max(noise.deviation, scatter))
         return change_between(old, new, self.metric, "unpaired", alpha=alpha, noise=(noise, noise))
 
 
 @dataclass
-class Reading:
+class HistoryReading:
     """What a history has shown up to some point."""
 
     history: History

@@ -21,11 +21,11 @@ def _streak(nights: Sequence[Night], holds: Callable[[Night], bool]) -> list[Nig
 
 
 def quarantined(evidence: Evidence) -> Finding | None:
-    held = _streak(evidence.nights, lambda night: night.quarantine is not None)
-    if len(held) < TIMES_RUNNING:
+    streak = _streak(evidence.nights, lambda night: night.quarantine is not None)
+    if len(streak) < TIMES_RUNNING:
         return None
-    said = f"quarantined {len(held)} times running: {held[-1].quarantine}"
-    return Finding("missing", held[0], None, said, status="quarantined")
+    said = f"quarantined {len(streak)} times running: {streak[-1].quarantine}"
+    return Finding("missing", streak[0], None, said, status="quarantined")
 
 
 def without_source(evidence: Evidence) -> Finding | None:

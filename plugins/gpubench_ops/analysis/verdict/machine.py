@@ -22,7 +22,7 @@ from gpubench_ops.analysis.verdict.history import (
     ONSET_DOUBT,
     PROVISIONAL_PCT,
     History,
-    Reading,
+    HistoryReading,
     Shift,
     Suspicion,
 )
@@ -207,7 +207,7 @@ class _Machine:
         evidence = self.timeline.evidence
         return bool(evidence.acceptances and with_acceptance(self._named(shift, True), evidence).acceptance)
 
-    def finding(self, reading: Reading, shift: Shift, is_cleared: bool) -> Finding:
+    def finding(self, reading: HistoryReading, shift: Shift, is_cleared: bool) -> Finding:
         named, evidence, new = self._named(shift, is_cleared), self.timeline.evidence, reading.latest(shift)
         change = self.history.change(shift.level_start, shift.first, new)
         basis = f"{len(new)} points against the earlier nights"
@@ -274,9 +274,8 @@ def ask_the_machine(code: Code, lifted: Sequence[Lift], bookmark: Bookmark | Non
             or last - shift.found >= PATIENCE - 1
         ):
             found = machine.finding(reading, shift, cleared is True)
-            is_a_guess = (
-                isinstance(cleared, Request) and found.cause != "environment"
-            )  # which holds its build
+            # The environment holds its build.
+            is_a_guess = isinstance(cleared, Request) and found.cause != "environment"
             answer.findings.append(replace(found, cause="unknown") if is_a_guess else found)
         elif shift.over is None:
             suspicion = suspicion or Suspicion(shift.first, shift.size)

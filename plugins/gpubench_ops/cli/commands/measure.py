@@ -63,8 +63,8 @@ def _supervised(words: list[str], arguments: argparse.Namespace) -> Run:
         on_stdout=_copy_to(sys.stderr if arguments.json else sys.stdout),
     )
     # Without a GPU to key the lock on, only having the whole host keeps other jobs away.
-    with supervisor.supervise(Place(), gpu, whole_host=gpu is None) as held:
-        run = held.run(command).run
+    with supervisor.supervise(Place(), gpu, whole_host=gpu is None) as supervised:
+        run = supervised.run(command).run
     if run.status is Status.CPU_FALLBACK and run.telemetry.peak_vram_mib:  # another backend found the GPU
         return run.replace(status=Status.OK, detail=None)
     return run

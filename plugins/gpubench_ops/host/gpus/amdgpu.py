@@ -96,8 +96,8 @@ class AmdDevice(GpuDevice):
         """The driver keeps the pages of freed buffers for the next, and MemAvailable counts them as taken."""
         try:
             kib = dict(re.findall(r"^(\w+): +(\d+)", _text(self._root / "proc/meminfo"), re.MULTILINE))
-            held_kib = sum(int(kib.get(name, 0)) for name in _UNRECLAIMABLE)
-            on_host = (int(kib["MemTotal"]) - held_kib) / 1024 - self._mib("gtt", "used")
+            unreclaimable_kib = sum(int(kib.get(name, 0)) for name in _UNRECLAIMABLE)
+            on_host = (int(kib["MemTotal"]) - unreclaimable_kib) / 1024 - self._mib("gtt", "used")
             return on_host + self._mib("vram", "total") - self._mib("vram", "used")
         except (Unreadable, KeyError):
             return super().room_mib()

@@ -29,9 +29,8 @@ _FILE_OR_SIGN = re.compile(r"\.{1,2}/\S*|[\w/-]+\.[a-z]{1,4}|[\W_]+|\$\{?\w+\}?|
 _MESSAGE = re.compile(r"[A-Za-z .,:!]+")
 _SUBCOMMANDS = {"install", "update", "upgrade", "restart", "reload", "refresh", "create", "remove", "status"}
 _SUBCOMMANDS |= {"compose", "container", "checkout", "submodule", "configure", "release", "benchmark"}
-_ACCOUNT = re.compile(
-    r"(?:postgres[\w+]*|ssh)://[\w.-]+@"
-)  # elsewhere, a name with no password may be a token
+# In other URLs, a name with no password may be a token.
+_ACCOUNT = re.compile(r"(?:postgres[\w+]*|ssh)://[\w.-]+@")
 _IN_A_URL = re.compile(r"://([^/\s:]*):(?!\d+(?:/|$))(\S*)@|://([^/\s]+)@|[?&][\w.-]+=([^&\s]+)")
 
 

@@ -89,10 +89,8 @@ _NO_GPU = _any_of(
 )
 # A cause comes before its effects: a wrong device is also a rejected flag, and a lost one also aborts.
 _CAUSES = (
-    (
-        Status.OUT_OF_MEMORY,
-        _any_of("Not enough memory for command submission"),
-    ),  # RADV then gives the device up
+    # RADV then gives the device up.
+    (Status.OUT_OF_MEMORY, _any_of("Not enough memory for command submission")),
     (Status.DEVICE_LOST, _DEVICE_LOST),
     (Status.OUT_OF_MEMORY, _OUT_OF_MEMORY),
     (Status.ENVIRONMENT_ERROR, _ENVIRONMENT),

@@ -128,9 +128,8 @@ def _compressed_sizes(facts: GgufFacts, ratio: int) -> list[int]:
 
 def _own_state_floats(facts: GgufFacts, layers: int, layer: int) -> int:
     """The state that only some layers have."""
-    if (
-        facts.architecture == "deepseek4"
-    ):  # keys and scores that wait to be compressed; at 4 the groups overlap
+    # Keys and scores that wait to be compressed; at 4 the groups overlap.
+    if facts.architecture == "deepseek4":
         ratio = facts.per_layer("attention.compress_ratios", layers)[layer]
         return 2 * (16 if ratio == 4 else ratio) * sum(_compressed_sizes(facts, ratio))
     if isinstance(embedding := facts.get("ple.layers"), tuple) and layer in embedding:

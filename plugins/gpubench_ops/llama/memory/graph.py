@@ -40,9 +40,8 @@ def graph_of(facts: GgufFacts, layers: int) -> Graph:
     # Beside those live the residual stream, its norm, the graph's input, and Gemma's inputs for each layer.
     lasting = 4 * width + 3 * layers * facts.integer("embedding_length_per_layer_input", 0)
     is_indexed = name in architectures.INDEXED or name == "deepseek4"
-    scores = (
-        2 * facts.integer("attention.indexer.head_count", heads) * is_indexed
-    )  # and their transposed copy
+    # The scores, and their transposed copy.
+    scores = 2 * facts.integer("attention.indexer.head_count", heads) * is_indexed
     return Graph(
         widest=max(moments) + lasting,
         vocabulary=facts.vocabulary_size,

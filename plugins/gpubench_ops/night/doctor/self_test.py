@@ -24,10 +24,8 @@ _SUITE = "llama_memory"
 _ADDED_MIB = 256
 _UBATCH = 32  # keeps the compute buffer, which also grows with the context, small beside the cache
 _TOLERATED_MIB = 8  # drivers round each buffer up to their pages
-_LEAST, _MOST = (
-    0.9,
-    1.5,
-)  # of what was taken; beyond these it is no driver's scratch memory, but a wrong reading
+# Shares of what was taken; beyond these it is no driver's scratch memory, but a wrong reading.
+_LEAST, _MOST = (0.9, 1.5)
 _SEND = "send us `gpubench doctor --self-test --bundle FILE.tar.gz`; until then, distrust its memory figures"
 
 

@@ -77,7 +77,7 @@ class CommandSuite(Suite[CommandSettings]):
         benchmark = settings.benchmarks[job.model.name]
         bench.add_to_fingerprint(model_hash=content_id(benchmark.command))
         set_up(bench, benchmark)
-        runs = _Runs(bench, benchmark)
+        runs = _BenchmarkRuns(bench, benchmark)
         if job.lists_only:
             bench.note(ListedFacts(listed=runs.listed()))
             return
@@ -96,7 +96,7 @@ def _case_metrics(benchmark: Benchmark) -> list[Metric]:
     return [ITERATION_US] * bool(benchmark.format) + own
 
 
-class _Output(NamedTuple):
+class _ProcessOutput(NamedTuple):
     done: Finished
     report: str | None = None  # the text of its `{report}` file
 
@@ -116,7 +116,7 @@ def _first_fault(found: Found) -> NoNumber | None:
     return next((cases for cases in found.values() if isinstance(cases, NoNumber)), None)
 
 
-class _Runs:
+class _BenchmarkRuns:
     """Runs a benchmark's processes, and collects what each says of each point."""
 
     def __init__(self, bench: Bench, benchmark: Benchmark) -> None:
@@ -126,7 +126,7 @@ class _Runs:
         self._samples: dict[Point, dict[int, list[float]]] = defaultdict(dict)  # by run
         self._failures: dict[Point, tuple[Status, str, int]] = {}
 
-    def run(self, label: str) -> _Output:
+    def run(self, label: str) -> _ProcessOutput:
         bench, command = self._bench, self._benchmark.command
         report = bench.scratch / f"{new_id()}.json"
         argv = argv_of(command, {"report": bench.inside(report)})
@@ -135,8 +135,8 @@ class _Runs:
             text = read_text(report, limit_mib=_REPORT_LIMIT_MIB) if mentions(command, "report") else None
         except InputError as error:
             reason = f"its {{report}} file: {error}; the output ends with {quoted(done.text)}"
-            return _Output(bench.set_status(done, Status.NO_RESULT, reason) if done.ok else done)
-        output = _Output(done, text)
+            return _ProcessOutput(bench.set_status(done, Status.NO_RESULT, reason) if done.ok else done)
+        output = _ProcessOutput(done, text)
         # A program that reports a wrong case usually exits with an error, and its other cases still count.
         has_exited = done.run.status is Status.CRASHED and 0 < (done.run.exit_code or 0) < _SIGNALLED
         if has_exited and find_wrong(self._benchmark.wrong, output.whole, ()) != Wrong({}):
@@ -172,7 +172,7 @@ class _Runs:
             except NoNumber as fault:
                 self._failures[point] = (Status.NO_RESULT, str(fault), done.index)
 
-    def _found(self, output: _Output) -> Found:
+    def _found(self, output: _ProcessOutput) -> Found:
         benchmark, found = self._benchmark, Found()
         for metric in _case_metrics(benchmark):
             try:
@@ -187,7 +187,7 @@ class _Runs:
                 found[metric] = fault
         return found
 
-    def _wrong(self, output: _Output, found: Found) -> Wrong:
+    def _wrong(self, output: _ProcessOutput, found: Found) -> Wrong:
         """A wrong case may print no number, so it is also looked for among those of earlier nights."""
         job, names = self._job, {point.test for point in self._points} - {RUN}
         for metric, cases in found.items():
@@ -217,7 +217,7 @@ class _Runs:
             if job.purpose is Purpose.NIGHTLY:
                 remember(job.environment, job.model.name, metric.name, (point.test for point in new))
 
-    def _read(self, point: Point, output: _Output, found: Found) -> list[float]:
+    def _read(self, point: Point, output: _ProcessOutput, found: Found) -> list[float]:
         own = self._benchmark.metrics.get(point.metric)
         if own and not own.has_group("test") and point.test == RUN:
             return samples_of(point.metric, own, output.whole if own.pattern else output.json)

@@ -30,9 +30,8 @@ def repetitions_for(points: Sequence[Point], earlier: Sequence[Result]) -> int |
             times[one.point] = statistics.median(seconds)
             shared = [sum(own) for other, own in timed if other.runs[-1] == one.runs[-1]]
             load_s = ((result.runs[one.runs[-1]].wall_s or 0) - sum(shared)) / len(shared)
-            loads[one.point] = min(
-                loads.get(one.point, math.inf), max(load_s, 0)
-            )  # the first may compile shaders
+            # The least, since the first process may compile shaders.
+            loads[one.point] = min(loads.get(one.point, math.inf), max(load_s, 0))
     if not times:
         return None
     within = math.sqrt(statistics.fmean(map(statistics.median, variances.values())))

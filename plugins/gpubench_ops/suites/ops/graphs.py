@@ -22,7 +22,7 @@ _OP_LETTERS, _NAME_LETTERS = 10, 20  # that the log keeps
 _LOGITS = "result_output"
 
 
-class Tensor(NamedTuple):
+class GraphTensor(NamedTuple):
     type: int
     sizes: tuple[int, ...]
     strides: tuple[int, ...] = ()
@@ -45,7 +45,7 @@ class Exported(NamedTuple):
 
     line: str
     node: str
-    tensors: tuple[Tensor, ...]  # its result, then its sources
+    tensors: tuple[GraphTensor, ...]  # its result, then its sources
 
     @classmethod
     def read(cls, line: str) -> "Exported":
@@ -57,9 +57,9 @@ class Exported(NamedTuple):
                 raise ValueError(f"it ends early: {line!r}")
             return found
 
-        result = Tensor(take(2)[1], take(4))
+        result = GraphTensor(take(2)[1], take(4))
         take(*take(1))  # its parameters
-        sources = [Tensor(take(1)[0], take(4), take(4)) for _ in range(*take(1))]
+        sources = [GraphTensor(take(1)[0], take(4), take(4)) for _ in range(*take(1))]
         return cls(line, " ".join(words), (result, *sources))
 
     @property

@@ -13,7 +13,7 @@ from gpubench_ops.llama.logs.failures import classify
 from gpubench_ops.llama.placement import find_placement
 from gpubench_ops.records import Status
 from gpubench_ops.runner.bench import Bench
-from gpubench_ops.suites.ops.rows import Row, parse_rows
+from gpubench_ops.suites.ops.rows import OpRow, parse_rows
 
 Mode = Literal["perf", "test", "support"]
 Arguments = Sequence[str | Path]
@@ -32,7 +32,7 @@ class Missing(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    row: Row | Missing
+    row: OpRow | Missing
     run: int
 
 
@@ -59,7 +59,7 @@ class BackendOps:
             raise JobFailed(done.run.status, done.reason)
         return re.findall(r"^ +(\w+)\s*$", done.stdout, re.MULTILINE)
 
-    def run(self, mode: Mode, arguments: Arguments, label: str) -> tuple[Finished, list[Row]]:
+    def run(self, mode: Mode, arguments: Arguments, label: str) -> tuple[Finished, list[OpRow]]:
         """Raises JobFailed if the device is not the job's. Asked for one that is absent, it exits with 0."""
         bench, gpu = self._bench, self._bench.supervisor.gpu
         argv = [self._path, mode, "-b", self.device, "--output", "sql", *arguments]

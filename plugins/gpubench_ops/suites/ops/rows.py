@@ -20,7 +20,7 @@ _REFERENCE = re.compile(r" CPU=([^\s)]+)\)?$")
 _OVERFLOW = 1e30
 
 
-class Row(NamedTuple):
+class OpRow(NamedTuple):
     op: str
     params: str
     supported: bool
@@ -67,7 +67,7 @@ def _number(text: str) -> float:
         return math.nan
 
 
-def parse_rows(stdout: str) -> list[Row]:
+def parse_rows(stdout: str) -> list[OpRow]:
     """Returns the whole rows. Values are quoted, and nothing in them is escaped."""
     rows, end, text = [], 0, plain(stdout)
     for found in _ROW.finditer(text):
@@ -76,7 +76,7 @@ def parse_rows(stdout: str) -> list[Row]:
             flags = fields["supported"] == "1", fields["passed"] == "1"
             time_us = _number(fields["time_us"])
             rows.append(
-                Row(fields["op_name"], fields["op_params"], *flags, time_us, text[end : found.start()])
+                OpRow(fields["op_name"], fields["op_params"], *flags, time_us, text[end : found.start()])
             )
         end = found.end()
     return rows

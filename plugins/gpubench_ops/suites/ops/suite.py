@@ -86,7 +86,7 @@ class Ops(Suite[OpsSettings]):
         ]
 
     def measure(self, job: Job, settings: OpsSettings, bench: Bench) -> None:
-        runs = _Runs(bench, settings)
+        runs = _OpRuns(bench, settings)
         if job.lists_only:
             known = KnownOperations.read(job.environment, job.model, settings).relisted(
                 runs.cases.listed, job.night
@@ -98,7 +98,7 @@ class Ops(Suite[OpsSettings]):
             runs.measure(job.points)
 
 
-class _Runs:
+class _OpRuns:
     def __init__(self, bench: Bench, settings: OpsSettings) -> None:
         self._bench, self._job, self._settings = bench, bench.job, settings
         self._program = BackendOps(bench)

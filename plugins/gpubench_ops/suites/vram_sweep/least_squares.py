@@ -78,8 +78,8 @@ class Peaks:
         predicted = np.empty_like(self.y)
         folds = np.arange(len(self.x)) % MAX_FOLDS
         for fold in np.unique(folds):
-            held = folds == fold
-            predicted[held] = self.solve(shape, kept & ~held).predict(self.x[held])
+            held_out = folds == fold
+            predicted[held_out] = self.solve(shape, kept & ~held_out).predict(self.x[held_out])
         return 100 * (predicted / self.y - 1)
 
     def inliers(self, shape: Shape) -> Mask:

@@ -15,9 +15,8 @@ class KnownSecrets:
     def __init__(self, config: Config | None = None) -> None:
         self._given = config
         self._masks: dict[str, Mask] = {}
-        self.fields: dict[
-            str, str
-        ] = {}  # each value of a fingerprint's field that was changed, and what it is now
+        # Each value of a fingerprint's field that was changed, and what it is now.
+        self.fields: dict[str, str] = {}
 
     @cached_property
     def _config(self) -> Config | None:

@@ -1,4 +1,4 @@
-"""The analysis DAG: detect, measure again and bisect on each GPU that owes it, then deliver."""
+"""The analysis DAG: detect, measure again and bisect on each GPU with runs pending, then deliver."""
 
 from datetime import timedelta
 from pathlib import Path
@@ -22,7 +22,7 @@ _DESCRIPTION = (
 
 
 class DetectOperator(GpubenchOperator):
-    """Asks the warehouse what is new: Airflow can strand asset events. Returns the GPUs that owe re-runs."""
+    """Asks the warehouse what is new: Airflow can strand asset events. Returns the GPUs with pending re-runs."""
 
     def work(self, config: Config, context: Context) -> dict[str, list[str]]:
         from gpubench_ops.alerts.detection import analyse
@@ -86,23 +86,23 @@ def analysis_dag(config_path: str | Path | None = None, **dag_arguments: Any) ->
         for host in config.hosts:
             tasks = []
             for gpu in gpu_names(config, host):
-                owed = PickOperator(
-                    **grouped(dag, f"{host}.{task_name(gpu)}.owed"),
+                pending = PickOperator(
+                    **grouped(dag, f"{host}.{task_name(gpu)}.pending"),
                     plan_task=detect.task_id,
                     stage=pool_name(host, gpu),
                     **RETRIED,
                 )
                 investigate = InvestigateOperator.partial(
                     **grouped(dag, f"{host}.{task_name(gpu)}.investigate"),
-                    # A group's turn comes after its members', which are skipped if they owe nothing.
+                    # A group's turn comes after its members', which are skipped if nothing is pending.
                     trigger_rule="all_done" if GROUP_MARK in gpu else "all_success",
                     host=host,
                     pool=pool_name(host, gpu),
                     **shared,
                     **on_host(config, host),
                 )
-                tasks.append((gpu, investigate.expand(gpu=owed.output)))
-                detect >> owed >> tasks[-1][1] >> [deliver, outcome]
+                tasks.append((gpu, investigate.expand(gpu=pending.output)))
+                detect >> pending >> tasks[-1][1] >> [deliver, outcome]
             if len(turns := in_turns(tasks)) > 1:
                 chain_linear(*turns)
     return dag

@@ -34,7 +34,7 @@ Place = tuple[str, str]  # a host, and one of its GPUs
 
 
 def places_with_work(session: Session) -> set[Place]:
-    """Returns the GPUs that owe a verdict some runs, or whose alerts wait to hear that there is no time."""
+    """Returns the GPUs with runs pending for a verdict, or whose alerts wait to hear that there is no time."""
     asking = select(ResultRow.host, ResultRow.gpu).join(Watch, Watch.new_result_id == ResultRow.id)
     places = set(session.execute(asking.where(Watch.request.is_not(None))))
     waiting = (alert for alert in active_alerts(session) if alert.waiting_since)
@@ -61,7 +61,7 @@ def _deadline(session: Session, config: Config, host: str, *, within_window: boo
 
 
 def investigate(config: Config, warehouse: Warehouse, place: Place, *, within_window: bool = True) -> None:
-    """Does the re-runs and bisections that one GPU owes. What the time does not allow goes on next night."""
+    """Does the re-runs and bisections that are pending on one GPU. What the time does not allow goes on next night."""
     with warehouse.reading() as session:
         deadline = _deadline(session, config, place[0], within_window=within_window)
         build_cache.protect(needed_builds(session))

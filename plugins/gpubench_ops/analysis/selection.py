@@ -31,28 +31,36 @@ class Selection:
         covariances: Floats,
         log_weights: Floats,
     ) -> None:
-        both = np.column_stack([effects, measured])
-        self._products = both.T @ np.linalg.solve(covariances, both[None])
-        self._scores = log_weights - (np.linalg.slogdet(covariances)[1] + self._products[:, -1, -1]) / 2
+        self._both = np.column_stack([effects, measured])
+        self._weighed = np.linalg.inv(covariances) @ self._both
+        # Of all the products of two columns, a search needs these, and the rows of the few effects that it tries.
+        self._squares = np.einsum("mi,kmi->ki", self._both, self._weighed)
+        self._fits = measured @ self._weighed
+        self._scores = log_weights - (np.linalg.slogdet(covariances)[1] + self._fits[:, -1]) / 2
         self._log_odds = np.array(log_odds)
 
     def best(self, without: Collection[int] = ()) -> Explanation:
         """Returns the likeliest explanation, with sizes in multiples of the usual ones."""
-        products, scores, count = self._products.copy(), self._scores, len(self._log_odds)
+        squares, fits, scores, count = self._squares, self._fits, self._scores, len(self._log_odds)
         signs, moves, idle = np.ones(count), list[int](), 0  # a sign is -1 while the effect is in
+        rows, factors = np.empty((len(scores), 0, count + 1)), np.empty((len(scores), 0))  # of each move
         best = Explanation(float(np.logaddexp.reduce(scores)), {})
         while idle < _IDLE_MOVES and len(closed := {*without, *moves[-_IDLE_MOVES:]}) < count:
             # Taking one effect in or out changes the covariance by rank one (Sherman and Morrison).
-            pivots = 1 + signs * np.einsum("kii->ki", products)[:, :-1]
-            gains = signs * (products[:, :-1, -1] ** 2 / pivots / 2 + self._log_odds) - np.log(pivots) / 2
-            totals = np.logaddexp.reduce(scores[:, None] + gains)
+            pivots = 1 + signs * squares[:, :-1]
+            moved = scores[:, None] + signs * (fits[:, :-1] ** 2 / pivots / 2 + self._log_odds)
+            moved -= np.log(pivots) / 2
+            highest = moved.max(axis=0)
+            totals = highest + np.log(np.exp(moved - highest).sum(axis=0))
             totals[list(closed)] = -np.inf
             moves.append(at := int(totals.argmax()))
-            column, scores = products[:, at], scores + gains[:, at]
-            products -= (signs[at] / pivots[:, at, None] * column)[:, :, None] * column[:, None]
+            row = self._weighed[:, :, at] @ self._both - ((factors * rows[:, :, at])[:, None] @ rows)[:, 0]
+            factor, scores = signs[at] / pivots[:, at, None], moved[:, at]
+            squares, fits = squares - factor * row**2, fits - factor * row[:, -1:] * row
+            rows, factors = np.hstack([rows, row[:, None]]), np.hstack([factors, factor])
             signs[at], idle = -signs[at], idle + 1
             if totals[at] > best.score + 1e-6:
-                sizes = np.exp(scores - totals[at]) @ products[:, :-1, -1]
+                sizes = np.exp(scores - totals[at]) @ fits[:, :-1]
                 chosen = {int(one): float(sizes[one]) for one in np.flatnonzero(signs < 0)}
                 best, idle = Explanation(float(totals[at]), chosen), 0
         return best

@@ -4,6 +4,7 @@ A process in a container is not its launcher's child, and a daemon leaves its se
 command carries a marker in its environment, which its descendants inherit wherever they go.
 """
 
+import io
 import logging
 import os
 import re
@@ -11,7 +12,6 @@ import signal
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.launchers import Launcher
@@ -32,7 +32,8 @@ def all_pids() -> set[int]:
 def read_proc(pid: int, name: str) -> bytes:
     """Reads /proc/PID/NAME. The result is empty if the process is gone or is another user's."""
     try:
-        return Path(f"/proc/{pid}/{name}").read_bytes()
+        with io.FileIO(f"/proc/{pid}/{name}") as file:  # a scan reads thousands, and Path doubles the cost
+            return file.readall()
     except OSError:
         return b""
 

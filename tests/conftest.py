@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -75,6 +76,12 @@ def gdn_model(tmp_path_factory):
     path = tmp_path_factory.mktemp("models") / "gdn-tiny.gguf"
     write_gdn_model("tiny", path)
     return path
+
+
+def pytest_collection_finish():
+    """The modules that the tests import hold millions of objects, which each full collection would visit."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_itemcollected(item):

@@ -4,13 +4,14 @@ import socket
 import subprocess
 import tempfile
 import uuid
+from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
-from sqlalchemy import create_engine
+from sqlalchemy import create_engine, make_url
 
-from gpubench_ops.warehouse import open_warehouse
+from gpubench_ops.warehouse import connection, open_warehouse, opening
 from tests.needs import missing
 
 
@@ -55,11 +56,11 @@ class Postgres:
     def url(self, database):
         return f"postgresql+psycopg://gpubench@127.0.0.1:{self.port}/{database}"
 
-    def new_database(self):
+    def new_database(self, template="template1"):
         name = f"test_{uuid.uuid4().hex}"
         engine = create_engine(self.url("postgres"), isolation_level="AUTOCOMMIT")
-        with engine.connect() as connection:
-            connection.exec_driver_sql(f"CREATE DATABASE {name}")
+        with engine.connect() as server:
+            server.exec_driver_sql(f"CREATE DATABASE {name} TEMPLATE {template}")
         engine.dispose()
         return self.url(name)
 
@@ -75,11 +76,45 @@ def postgres():
     server.remove()
 
 
+@pytest.fixture(scope="session")
+def postgres_template(postgres):
+    """The name of a database that has been migrated, and holds nothing."""
+    url = postgres.new_database()
+    migrated = connection.connect(make_url(url))
+    connection.migrate(migrated)
+    migrated.close()
+    return url.rpartition("/")[2]
+
+
+@cache
+def _empty_sqlite_warehouse():
+    """The statements that make what the migrations make."""
+    engine = create_engine("sqlite://")
+    with engine.begin() as migrated:
+        connection.run_migrations(migrated)
+        return list(migrated.connection.driver_connection.iterdump())[1:-1]  # less BEGIN and COMMIT
+
+
+@pytest.fixture(autouse=True)
+def migrated_once(request, monkeypatch):
+    """A new SQLite warehouse is a copy of the first, except in the tests of migrations."""
+
+    def run_migrations(opened, **options):
+        if opened.dialect.name != "sqlite" or connection.revision_in(opened):
+            return connection.run_migrations(opened, **options)
+        for statement in _empty_sqlite_warehouse():
+            opened.exec_driver_sql(statement)
+
+    if request.path.name not in ("test_migrations.py", "test_backup.py"):
+        monkeypatch.setattr(opening, "run_migrations", run_migrations)
+
+
 @pytest.fixture(params=["sqlite", "postgresql"])
 def warehouse(request, home, monkeypatch):
     """An empty warehouse, on each database in turn. The CLI opens the same one."""
     if request.param == "postgresql":
-        monkeypatch.setenv("GPUBENCH_WAREHOUSE", request.getfixturevalue("postgres").new_database())
+        server, template = map(request.getfixturevalue, ("postgres", "postgres_template"))
+        monkeypatch.setenv("GPUBENCH_WAREHOUSE", server.new_database(template))
     opened = open_warehouse()
     yield opened
     opened.close()

@@ -5,7 +5,7 @@ import os
 import re
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -60,9 +60,8 @@ _Loader.add_implicit_resolver(
 )
 
 
-def _entries(path: Path) -> list[tuple[int, Any]]:
+def _entries(path: Path, text: str) -> list[tuple[int, Any]]:
     """Each expectation as it is written, with its line."""
-    text = read_text(path, limit_mib=1)
     try:
         root = yaml.compose(text, _Loader)
         keys = root.value if isinstance(root, yaml.MappingNode) else []
@@ -77,12 +76,13 @@ def _entries(path: Path) -> list[tuple[int, Any]]:
         raise InputError.at(path, None, f"not YAML: {error}") from None
 
 
-def _read_suite(path: Path) -> Any:
+@lru_cache(maxsize=16)
+def _parse_suite(path: Path, text: str) -> Any:
     import great_expectations as gx
     from great_expectations.expectations.expectation_configuration import ExpectationConfiguration
 
     expectations = []
-    for line, entry in _entries(path):
+    for line, entry in _entries(path, text):
         try:
             expectations.append(ExpectationConfiguration(**entry | {"meta": {"line": line}}).to_domain_obj())
         except Exception as error:  # the library raises many kinds
@@ -102,8 +102,11 @@ def validate(name: str, frame: "pd.DataFrame") -> Failures:
     """Checks the frame against `expectations/NAME.yaml`. An expectation that cannot run is an error, not a pass."""
     path = suite_path(name)
     batch = _batches().get_batch({"dataframe": frame})
+    suite = _parse_suite(path, read_text(path, limit_mib=1))
+    if batch.validate(suite, result_format="BOOLEAN_ONLY").success:  # cheaper than finding the rows
+        return Failures({}, [])
     failures = Failures(defaultdict(list), [])
-    for outcome in batch.validate(_read_suite(path), result_format="COMPLETE").results:
+    for outcome in batch.validate(suite, result_format="COMPLETE").results:
         if outcome.success:
             continue
         expectation = outcome.expectation_config

@@ -68,10 +68,12 @@ def quarantine(results: Sequence[Result]) -> dict[tuple[str, int], str]:
     if not valued:
         return {}
     frame = pd.DataFrame([_row(result, measurement) for result, _, measurement in valued])
-    for metric in all_metrics():
-        frame[metric] = frame["value"].where(frame["metric"] == metric)
-    for column, metrics in _KINDS.items():
-        frame[column] = frame["value"].where(frame["metric"].isin(metrics))
+    values, metrics = frame["value"].tolist(), frame["metric"].tolist()
+    columns = {
+        column: [value if metric in own else math.nan for value, metric in zip(values, metrics, strict=True)]
+        for column, own in ({metric: [metric] for metric in all_metrics()} | _KINDS).items()
+    }
+    frame = pd.DataFrame({name: frame[name] for name in frame} | columns)
     failures = validate("measurements", frame)
     # Whatever an edited suite leaves out, these have no number that a history could use.
     reasons = {(r.id, position): "not finite" for r, position, m in valued if m.non_finite}
@@ -104,22 +106,14 @@ def try_suites() -> None:
         measurements=(point.measured([[1]]),),
     )
     quarantine([result])
-    missing([job], [result])
 
 
 def missing(planned: Sequence[Job], results: Sequence[Result]) -> list[Job]:
     """Returns the planned jobs that have a point with neither a value nor a reason."""
-    import pandas as pd
-
     answered = {(result.job.id, m.point) for result in results for m in result.measurements}
-    answered_jobs = {result.job.id for result in results}
-    rows = [
-        {"job": job.id, "suite": job.suite, "environment": job.environment.name, "model": job.model.name}
-        | {"answered": (job.id, point) in answered if point else job.id in answered_jobs}
+    ran = {result.job.id for result in results}
+    return [
+        job
         for job in planned
-        for point in job.points or [None]
+        if job.id not in ran or any((job.id, point) not in answered for point in job.points)
     ]
-    if not rows:
-        return []
-    failed = {rows[index]["job"] for index in validate("plan", pd.DataFrame(rows)).rows}
-    return [job for job in planned if job.id in failed]

@@ -180,14 +180,14 @@ def test_what_gpubench_keeps(doctor, home, tmp_path):
     (spool_folder() / "one").mkdir()
     (spool_folder() / "one/result.json").touch()
     (home / "expectations").mkdir()
-    (home / "expectations/plan.yaml").write_text("expectation: []")
+    (home / "expectations/measurements.yaml").write_text("expectation: []")
     with changing_host_state("box") as state:
         state.stopped = "GPU gpu0 did not recover"
     found = doctor(warehouse=f"sqlite:///{tmp_path}/gone/warehouse.db")
     for expected in (
         "problem warehouse",
         "warning spool: 1 waiting",
-        "plan.yaml",
+        "measurements.yaml",
         "problem host: GPU gpu0 did not",
     ):
         assert expected in found

@@ -56,7 +56,7 @@ def story(lab: Lab, *, half_first: bool) -> Iterator[bool]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--half-first", action="store_true", help="mend it in two commits")
+    parser.add_argument("--half-first", action="store_true", help="fix it in two commits")
     parser.add_argument("--keep", type=Path, metavar="FILE", help="gets the warehouse")
     arguments = parser.parse_args()
     handler = logging.StreamHandler()

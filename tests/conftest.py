@@ -22,7 +22,7 @@ MARKERS_BY_USE = {
 }
 # These run whole PyTorch models or many builds, for 20 to 40 CPU seconds each.
 SLOW_TESTS = {
-    "test_a_broken_build_is_traced_to_its_commit_and_its_mend_is_seen",
+    "test_a_broken_build_is_traced_to_its_commit_and_its_fix_is_seen",
     "test_a_sweeps_rise_in_memory_is_traced_to_its_commit",
     "test_mamba2_trains_on_the_numeric_columns_of_a_parquet_file",
     "test_small_mode_and_then_a_failure",

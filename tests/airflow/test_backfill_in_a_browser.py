@@ -13,8 +13,8 @@ from gpubench_ops.host.gpus import find_gpus
 from gpubench_ops.records import Purpose, utc_now
 from gpubench_ops.warehouse import open_warehouse
 from gpubench_ops.warehouse.history import read_histories
+from gpubench_ops.warehouse.stored_comparisons import read_comparisons
 from gpubench_ops.warehouse.tables.alerts import Message
-from gpubench_ops.warehouse.verdicts import read_verdicts
 from tests.airflow_fixtures import logged_in_page, real_airflow, wait_for
 from tests.fake_machine import FakeMachine, stored_results
 
@@ -54,7 +54,7 @@ def warehouse_now():
     with open_warehouse().reading() as session:
         return (
             read_histories(session, range(1, 10)),
-            read_verdicts(session),
+            read_comparisons(session),
             session.scalars(select(Message)).all(),
         )
 

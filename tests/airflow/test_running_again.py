@@ -12,8 +12,8 @@ from gpubench_ops.airflow.names import NIGHTLY_DAG
 from gpubench_ops.host.gpus import find_gpus
 from gpubench_ops.records import Status, utc_now
 from gpubench_ops.warehouse import open_warehouse
+from gpubench_ops.warehouse.stored_comparisons import read_comparisons
 from gpubench_ops.warehouse.tables.alerts import Message
-from gpubench_ops.warehouse.verdicts import read_verdicts
 from tests.airflow_fixtures import real_airflow, wait_for
 from tests.fake_machine import FakeMachine, stored_results
 
@@ -106,7 +106,7 @@ def backfill(airflow, **conf):
 
 def newest_verdict():
     with open_warehouse().reading() as session:
-        return read_verdicts(session)[0]
+        return read_comparisons(session)[0]
 
 
 def red_tasks(airflow):
@@ -130,7 +130,7 @@ def test_a_skipped_task_says_why_where_the_log_is_not_folded(airflow):
     assert "no work for gpu0.backfill" in shown_log(airflow, "box.gpu0.backfill_jobs")
 
 
-def test_a_cleared_task_runs_with_the_mended_config(airflow, machine):
+def test_a_cleared_task_runs_with_the_fixed_config(airflow, machine):
     assert state(airflow) == "failed" and "/nowhere" in stored_results()[-1].detail
     machine.add_environment("radv")
     machine.write_config(schedule=SCHEDULE)

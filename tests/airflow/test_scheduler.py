@@ -9,7 +9,7 @@ import pytest
 from gpubench_ops.airflow.names import ANALYSIS_DAG, COMPARE_DAG, NIGHTLY_DAG
 from gpubench_ops.records import Status
 from gpubench_ops.warehouse import open_warehouse
-from gpubench_ops.warehouse.verdicts import read_verdicts
+from gpubench_ops.warehouse.stored_comparisons import read_comparisons
 from tests.airflow_fixtures import real_airflow, wait_for
 from tests.fake_machine import FakeMachine, stored_results
 
@@ -85,7 +85,11 @@ def compare(airflow, **form):
     run = airflow.trigger(COMPARE_DAG, **form)
     state = airflow.finished_runs(COMPARE_DAG)[run]["state"]
     with open_warehouse().reading() as session:
-        return state, airflow.log(COMPARE_DAG, run, *airflow.tasks(COMPARE_DAG, run)), read_verdicts(session)
+        return (
+            state,
+            airflow.log(COMPARE_DAG, run, *airflow.tasks(COMPARE_DAG, run)),
+            read_comparisons(session),
+        )
 
 
 def test_the_compare_dag_runs_only_the_configs_suites(airflow):

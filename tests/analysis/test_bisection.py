@@ -39,7 +39,7 @@ def test_a_run_of_broken_commits_is_stepped_round():
     assert probes <= 10
 
 
-def test_a_slowdown_that_was_mended_is_passed_over():
+def test_a_slowdown_that_was_fixed_is_passed_over():
     assert next_step("abcde", {"b": "bad", "c": "good", "d": "bad", "z": "good"}) == Range("c", "d", ("d",))
 
 

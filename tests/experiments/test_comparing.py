@@ -8,7 +8,7 @@ from gpubench_ops.filelock import try_lock
 from gpubench_ops.host.locks import lock_folder
 from gpubench_ops.records import Purpose, Status
 from gpubench_ops.warehouse import open_warehouse
-from gpubench_ops.warehouse.verdicts import read_verdict
+from gpubench_ops.warehouse.stored_comparisons import read_comparison
 from tests import made
 from tests.fake_machine import HOST, SMALL_GDN, stored_results
 
@@ -40,7 +40,7 @@ def test_pairs_are_adjacent_and_balanced_until_each_test_is_decided(machine):
     assert len(order) < 40 and {result.job.purpose for result in stored_results()} == {Purpose.MANUAL}
     assert machine.events == ["before", "after"] and "Mesa 26" in report_path(verdict).read_text()
     with open_warehouse().reading() as session:
-        assert read_verdict(session, verdict.id) == verdict
+        assert read_comparison(session, verdict.id) == verdict
 
 
 def test_a_test_that_fails_on_the_new_side_is_a_new_failure_after_three_tries(machine):

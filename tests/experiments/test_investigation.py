@@ -102,7 +102,7 @@ def test_a_slow_commit_is_named_in_one_message_and_its_revert_resolves_it(lab, w
     assert lab.count("confirmation") == 0
     lab.commit("Rename a flag")
     lab.commit("Break the build", builds=False)
-    parent = lab.commit("Mend the build")
+    parent = lab.commit("Fix the build")
     culprit = lab.commit("Add a bounds check", pp=900)
     lab.commit("Update the docs", pp=900)
     (alert,) = lab.night().alerts

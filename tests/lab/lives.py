@@ -118,11 +118,11 @@ class _Life:
         if effect.alert_kind == "improvement" or (effect.kind == "speed" and rng.random() < 0.3):
             return
         if effect.kind == "speed" and rng.random() < 0.35:
-            self._after(days, partial(self._mend, effect, rng.choice([0.3, 0.5])))
+            self._after(days, partial(self._fix, effect, rng.choice([0.3, 0.5])))
             days += rng.randint(1, 40)
-        self._after(days, partial(self._mend, effect, 0))
+        self._after(days, partial(self._fix, effect, 0))
 
-    def _mend(self, effect: Effect, left: float) -> None:
+    def _fix(self, effect: Effect, left: float) -> None:
         world = self._world
         if effect not in world.head.shares:  # a force-push took it out
             return
@@ -130,7 +130,7 @@ class _Life:
         if not left and world.head.shares[effect] == 1 and self._rng.random() < 0.5:
             world.revert(effect)
         else:
-            world.mend(effect, left, in_place=self._rng.random() < 0.5)
+            world.fix(effect, left, in_place=self._rng.random() < 0.5)
 
     def _change_the_machine(self) -> None:
         world, rng = self._world, self._rng

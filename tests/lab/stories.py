@@ -31,7 +31,7 @@ def _end(lab: Lab, effect: Effect, left: float | None = None) -> None:
     if effect in world.head.shares and left is None:
         world.revert(effect)
     elif effect in world.head.shares:
-        world.mend(effect, left or 0, in_place=world.events.random() < 0.5)
+        world.fix(effect, left or 0, in_place=world.events.random() < 0.5)
 
 
 def _accept(lab: Lab, cause: str = "code") -> Days:

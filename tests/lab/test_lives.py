@@ -60,11 +60,11 @@ def test_two_commits_of_one_night_each_answer_for_their_own_model(lab):
     assert set(lab.oracle.named) == culprits
 
 
-def test_a_half_mended_slowdown_stays_open_and_the_fix_is_not_blamed(lab):
+def test_a_half_fixed_slowdown_stays_open_and_the_fix_is_not_blamed(lab):
     world = settle(lab)
     night_with(lab, slowdown := Effect("speed", world.of("alpha"), -30))
     world.next_day()
-    world.mend(slowdown, 1 / 3)
+    world.fix(slowdown, 1 / 3)
     lab.night()
     lab.quiet_nights(5)
     assert_rules_kept(lab)

@@ -57,7 +57,7 @@ def test_a_gain_that_fixes_neither_of_two_losses_is_told_once(lab, told):
     assert "now stands at -1" in gain.body or "now stands at -2" in gain.body
 
 
-def test_accepting_the_half_mended_loss_neither_ends_the_other_nor_tells_the_gain_again(lab, told):
+def test_accepting_the_half_fixed_loss_neither_ends_the_other_nor_tells_the_gain_again(lab, told):
     count = len(told(stories.half_of_the_first_of_two_losses_is_given_back))
     lab.triage(min(regressions(lab), key=lambda alert: alert.id), "accept")
     lab.quiet_nights(2)

@@ -258,7 +258,7 @@ class World:
         self._push(f"Rename part {len(self.commits)}", {}, f"rewrites the lines of {effect}")
         self.head.rewritten |= {effect}
 
-    def mend(self, effect: Effect, left: float = 0, *, in_place: bool = False) -> Commit:
+    def fix(self, effect: Effect, left: float = 0, *, in_place: bool = False) -> Commit:
         """Pushes a commit that leaves this share of the effect. One that is `in_place` changes its lines."""
         commit = self._push(f"Fix part {len(self.commits)}", {effect: left}, f"leaves {left:.0%} of {effect}")
         commit.rewritten |= {effect} if in_place else set()

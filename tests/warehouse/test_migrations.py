@@ -31,7 +31,7 @@ from gpubench_ops.warehouse.connection import (
 )
 from gpubench_ops.warehouse.migrations.draft import VERSION_TABLE, all_tables
 from gpubench_ops.warehouse.results import read_log, read_results
-from gpubench_ops.warehouse.verdicts import read_verdicts
+from gpubench_ops.warehouse.stored_comparisons import read_comparisons
 from tests import made
 from tests.releases import RELEASES, as_sqlite, every_row, in_postgres, show_their_variable
 from tests.warehouse_fixtures import open_at
@@ -68,7 +68,7 @@ def test_a_releases_warehouse_opens_with_all_that_it_held(old_warehouse, release
         stored = {found.result.id: found.result for found in read_results(session, true())}
         (alert,) = [alert for alert in list_alerts(session).alerts if alert.kind == "regression"]
         assert (alert.cause, round(alert.bisection.culprit.change_pct)) == ("code", -10)
-        (verdict,) = read_verdicts(session)
+        (verdict,) = read_comparisons(session)
         assert verdict.title == "Driver simulated 2.0 against simulated 1.0 on box: 1 worse, 1 undecided"
         assert (verdict.gate.result, len(verdict.result_ids), len(verdict.dates)) == ("fail", 2, 1)
         for result in result_files(release):
@@ -205,7 +205,7 @@ def test_a_fresh_install_has_working_views(warehouse, view):
 
 
 @pytest.mark.parametrize("database", ["sqlite", "postgresql"])
-def test_the_first_releases_cut_results_bad_samples_and_mixed_units_are_mended(database, request, tmp_path):
+def test_the_first_releases_cut_results_bad_samples_and_mixed_units_are_fixed(database, request, tmp_path):
     path = as_sqlite(RELEASES[0], tmp_path / "old.db")
     with closing(sqlite3.connect(path)) as old:
         old.executescript(

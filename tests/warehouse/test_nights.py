@@ -10,7 +10,7 @@ from tests.alerts.histories import add
 
 def test_a_job_stands_by_its_last_attempt_that_ran(warehouse):
     outcomes = {
-        "mended": [Status.CRASHED, 5],
+        "fixed": [Status.CRASHED, 5],
         "broken": [Status.CRASHED, Status.DEFERRED],
         "late": [Status.DEFERRED],
     }
@@ -20,7 +20,7 @@ def test_a_job_stands_by_its_last_attempt_that_ran(warehouse):
     made.store(warehouse, [made.result(made.job(model="broken", purpose=Purpose.MANUAL), [5], minute=9)])
     with warehouse.reading() as session:
         night = read_night(session, made.night(0))
-    assert [result.model for result in night.succeeded] == ["mended"]
+    assert [result.model for result in night.succeeded] == ["fixed"]
     assert [result.model for result in night.failed] == ["broken"]
     assert [absent.job.model.name for absent in night.deferred] == ["late"]
 

@@ -17,8 +17,8 @@ from gpubench_ops.suites.conv.versions import store_version
 from gpubench_ops.suites.vram_sweep.assessment import assess
 from gpubench_ops.suites.vram_sweep.formula import BatchRun
 from gpubench_ops.warehouse.loading import load_plan, load_results
+from gpubench_ops.warehouse.stored_comparisons import store_comparison
 from gpubench_ops.warehouse.tables.alerts import Alert, BisectionRow
-from gpubench_ops.warehouse.verdicts import store_verdict
 from tests import made
 from tests.alerts.histories import add, noisy, switching
 from tests.llama.simulated_sweeps import simulated_sweep
@@ -122,4 +122,4 @@ def _verdict(session):
         id="upgrade",
         made_at=datetime.now(UTC),
     )
-    store_verdict(session, verdict)
+    store_comparison(session, verdict)

@@ -175,7 +175,7 @@ def test_bad_addresses_get_a_reason(warehouse, read):
         assert words in read(path, status)
 
 
-def test_a_broken_config_is_named_and_a_mended_one_is_read(read, tmp_path):
+def test_a_broken_config_is_named_and_a_fixed_one_is_read(read, tmp_path):
     (tmp_path / "gpubench.yaml").write_text("hosts: [")
     assert "gpubench.yaml" in read("", 503)
     (tmp_path / "gpubench.yaml").unlink()

@@ -122,14 +122,14 @@ class DriverVerdictOperator(GpubenchOperator):
         self.plan_tasks = plan_tasks or {}
 
     def work(self, config: Config, context: Context) -> str:
-        from gpubench_ops.experiments.backfill.closing import close_backfill, finish_date, verdict_of
+        from gpubench_ops.experiments.backfill.closing import close_backfill, driver_verdict_of, finish_date
         from gpubench_ops.warehouse import open_warehouse
 
         warehouse, run = open_warehouse(config), run_name(context)
         if is_backfill(context) and self.plan_tasks:
             self._note_unplanned(config, warehouse, context)
         waiting = finish_date(warehouse, run)
-        if is_backfill(context) and run not in waiting and (written := verdict_of(warehouse, run)):
+        if is_backfill(context) and run not in waiting and (written := driver_verdict_of(warehouse, run)):
             return finish_with(written, context)  # the task was cleared, and nothing was measured since
         if not waiting:
             raise AirflowSkipException("no backfill waits for a verdict")

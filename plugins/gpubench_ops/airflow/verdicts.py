@@ -17,9 +17,9 @@ def finish_with(verdict: Comparison, context: Context, *, is_ours: bool = True) 
     A night that only writes a cancelled backfill's verdict is not at fault, so there the task is skipped.
     """
     from gpubench_ops.experiments.driver_verdicts import report_path
-    from gpubench_ops.reports.verdict import answer_line, verdict_markdown
+    from gpubench_ops.reports.driver_verdict import answer_line, driver_verdict_markdown
 
-    log.info("%s\nReport: %s", verdict_markdown(verdict), report_path(verdict))
+    log.info("%s\nReport: %s", driver_verdict_markdown(verdict), report_path(verdict))
     context["ti"].xcom_push(VERDICT_KEY, verdict.id)
     if verdict.gate.result != "pass":
         ending = AirflowFailException if is_ours else AirflowSkipException

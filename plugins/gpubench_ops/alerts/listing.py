@@ -22,7 +22,7 @@ class Listing(Record):
     caveats: Caveats = Field(exclude=True)
 
     def has_open(self, *kinds: str) -> bool:
-        """Acknowledging an alert does not mend it; muting or accepting it does silence it."""
+        """Acknowledging an alert does not fix it; muting or accepting it does silence it."""
         return any(alert.kind in kinds and alert.state in (OPEN, ACKNOWLEDGED) for alert in self.alerts)
 
     def text(self, *, every_suspect: bool = False) -> str:

@@ -31,7 +31,7 @@ def next_step(
     """Returns the commit to measure next, or the range that cannot be narrowed further.
 
     `commits` run from the known good one to the known bad one, both included, and `marks` are as in `git
-    bisect`. A good commit after a bad one means that the earlier slowdown was mended or mismeasured, so the
+    bisect`. A good commit after a bad one means that the earlier slowdown was fixed or mismeasured, so the
     search follows the slowdown that lasts to the end. Those that are `likely` to lie next to the culprit go first.
     """
     if len(commits) < 2 or len(set(commits)) != len(commits):

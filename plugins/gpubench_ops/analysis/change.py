@@ -14,7 +14,7 @@ from gpubench_ops.records import Metric, Status
 from gpubench_ops.records.change import Basis, Change, Design, Observation, Outcome
 
 ALPHA = 0.05  # the chance of any false "worse" or "better" in one comparison, to be shared among its rows
-# An old side that failed like this was never tried, so the new one has mended nothing.
+# An old side that failed like this was never tried, so the new one has fixed nothing.
 _NEVER_STARTED = (Status.BUILD_FAILED, Status.ENVIRONMENT_ERROR)
 # An interval whose ends are further apart than this factor says nothing.
 _WIDEST_INTERVAL = 100
@@ -46,10 +46,10 @@ def change_between(
     if metric.has_limit or not has_values:
         outcome: Outcome = "not measured"
         if has_values:
-            # A side that passes, far from the other, may have mended it. The other then fails in the next pair.
-            may_mend = design == "adjacent pairs" and len(old) == 1
+            # A side that passes, far from the other, may have fixed it. The other then fails in the next pair.
+            may_be_a_fix = design == "adjacent pairs" and len(old) == 1
             is_far = abs(_values(after)[-1] - _values(before)[-1]) >= metric.min_change > 0
-            outcome = "undecided" if may_mend and is_far else "same"
+            outcome = "undecided" if may_be_a_fix and is_far else "same"
         elif _fails(new) and old_basis.values and not _fails(old):
             outcome = "newly failing"
         elif _fails(old) and old_basis.failure not in _NEVER_STARTED and new_basis.values and not _fails(new):

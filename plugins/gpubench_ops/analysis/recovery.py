@@ -12,8 +12,8 @@ def recovered(above: Sequence[float], size: float, noise: float, min_change: flo
     """Returns how many of the latest points show the series back at its baseline, or 0 if they do not.
 
     `above` is how far each point is worse than the baseline, which a step of `size` left. The points must lie near
-    it, and be too good for a series that is only half mended. If the cause was undone, so that recovery is
-    `expected`, they need only be too good for one that is not mended at all.
+    it, and be too good for a series that is only half fixed. If the cause was undone, so that recovery is
+    `expected`, they need only be too good for one that is not fixed at all.
     """
     noise, rival = max(noise, 1e-9), size if expected else size / 2
     for count in range(1, min(len(above), _LONGEST_RUN) + 1):

@@ -67,7 +67,7 @@ class Context:
 
 
 @dataclass(frozen=True)
-class Command:
+class Subcommand:
     name: str  # "vram fit" makes `fit` a subcommand of `vram`
     summary: str
     add_arguments: Callable[[argparse.ArgumentParser], None]

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from gpubench_ops.cli.command import BAD_INPUT, FOUND_A_PROBLEM, Command, Context
+from gpubench_ops.cli.command import BAD_INPUT, FOUND_A_PROBLEM, Context, Subcommand
 from gpubench_ops.discovery import modules_of
 from gpubench_ops.errors import InputError, JobFailed, TemporaryError
 from gpubench_ops.home import home
@@ -34,7 +34,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="store_true", help="print the version")
     _add_common(parser, None)
     groups = {"": parser.add_subparsers(metavar="COMMAND")}
-    commands: list[Command] = [module.COMMAND for module in modules_of("gpubench_ops.cli.commands")]
+    commands: list[Subcommand] = [module.COMMAND for module in modules_of("gpubench_ops.cli.commands")]
     for command in commands:
         group, _, name = command.name.rpartition(" ")
         if group not in groups:

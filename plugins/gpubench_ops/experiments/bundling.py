@@ -19,7 +19,7 @@ from gpubench_ops.records.bundle import (
     MOST_REPEATS,
     MOST_ROWS,
     Bundle,
-    BundleRow,
+    BundledSeries,
     Mark,
     Setup,
     Value,
@@ -70,13 +70,13 @@ class _Packer(PublicText):
         )
         return self.setups.setdefault(setup, len(self.setups))
 
-    def row(self, result: Result, point: Point, **fields: object) -> BundleRow:
+    def row(self, result: Result, point: Point, **fields: object) -> BundledSeries:
         params = {
             k: self._own.sub("***", v) if isinstance(v, str) else v
             for k, v in self.params(point.params).items()
         }
         label = point_label(self.name("test", point.test), params)
-        return BundleRow(
+        return BundledSeries(
             model=self.name("model", result.job.model.name),
             model_hash=self._if_like(r"[\w:]+", result.fingerprint.model_hash)[:32],
             test=label if is_plain(label) else self._give("label", label, None),
@@ -86,7 +86,9 @@ class _Packer(PublicText):
             **fields,
         )
 
-    def bundle(self, results: Sequence[Result], rows: Sequence[BundleRow], gate: str | None = None) -> Bundle:
+    def bundle(
+        self, results: Sequence[Result], rows: Sequence[BundledSeries], gate: str | None = None
+    ) -> Bundle:
         if not rows:
             raise InputError("nothing was measured, so there is no bundle")
         if len(rows) > MOST_ROWS:
@@ -98,7 +100,7 @@ class _Packer(PublicText):
 def bundle_of_run(stored: Sequence[StoredResult]) -> Bundle:
     """Holds each series' last valid value, and its failure in any attempt. A retry has only what had failed."""
     results = [one.result for one in stored]
-    packer, rows = _Packer(results), dict[tuple[str, Point], BundleRow]()
+    packer, rows = _Packer(results), dict[tuple[str, Point], BundledSeries]()
     for own in sorted(stored, key=lambda one: one.result.finished_at):
         for position, one in enumerate(own.result.measurements):
             if one.status is Status.DEFERRED or not (one.watched or one.is_failure):
@@ -134,7 +136,7 @@ def bundle_of_comparison(comparison: Comparison, results: Sequence[Result]) -> B
     def value(result: Result, number: float | None, basis: Basis) -> Value:
         return Value(setup=packer.setup_of(result), value=number, failure=basis.failure)
 
-    def row(change: SeriesChange) -> BundleRow:
+    def row(change: SeriesChange) -> BundledSeries:
         old, new = sources[change.environment, change.suite, change.model, change.test]
         return packer.row(
             new,

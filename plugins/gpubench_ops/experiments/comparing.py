@@ -29,7 +29,7 @@ from gpubench_ops.reports.answer import kernels_that_moved, setup_of
 from gpubench_ops.runner.registry import all_suites
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.narrowing import Narrowing
-from gpubench_ops.warehouse.verdicts import store_verdict
+from gpubench_ops.warehouse.stored_comparisons import store_comparison
 
 # What a container's comparison must show. Memory needs telemetry, so it may lack.
 _CONTAINER_CHECKS = {"speed": "gdn", "load": "load_time", "output": "output"}
@@ -183,5 +183,5 @@ def judge_environments(
     verdict = answer.replace(id=new_id(), made_at=utc_now())
     write_report(verdict)
     with warehouse.writing() as session:
-        store_verdict(session, verdict)
+        store_comparison(session, verdict)
     return verdict

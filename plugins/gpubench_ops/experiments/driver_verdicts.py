@@ -7,7 +7,7 @@ from gpubench_ops.analysis.attribution import changed_fields
 from gpubench_ops.home import state_folder, write_atomically
 from gpubench_ops.records import Job, Point, Result
 from gpubench_ops.records.change import Change, Comparison, SeriesChange
-from gpubench_ops.reports.verdict import verdict_markdown
+from gpubench_ops.reports.driver_verdict import driver_verdict_markdown
 
 
 def named(change: Change, old: Job, new: Job, point: Point) -> SeriesChange:
@@ -42,5 +42,5 @@ def report_path(verdict: Comparison) -> Path:
 
 
 def write_report(verdict: Comparison) -> Path:
-    write_atomically(report_path(verdict), verdict_markdown(verdict))
+    write_atomically(report_path(verdict), driver_verdict_markdown(verdict))
     return report_path(verdict)

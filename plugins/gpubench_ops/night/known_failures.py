@@ -49,10 +49,10 @@ def rest_known_failures(session: Session, job: Job, fingerprint_now: Callable[[]
         last = histories[point][-1]
         then, now = read_fingerprint(session, last.fingerprint_id), fingerprint_now()
         changed = any(now.get(name) and now.get(name) != then.get(name) for name in _WORTH_A_RETRY)
-        # What once ran may be mended any night, and only a hang is dear to try.
+        # What once ran may be fixed any night, and only a hang is dear to try.
         has_run = any(night.value is not None for night in histories[point])
-        may_be_mended = (has_run or last.status == Status.WRONG_OUTPUT) and last.status not in _HANGS
-        return changed or may_be_mended or (job.night - last.night).days >= RETRY_AFTER_DAYS
+        may_be_fixed = (has_run or last.status == Status.WRONG_OUTPUT) and last.status not in _HANGS
+        return changed or may_be_fixed or (job.night - last.night).days >= RETRY_AFTER_DAYS
 
     resting = [point for point in known if not is_due(point)]
     # A point that is read off the same process has had no value either, and would bring the failure back.

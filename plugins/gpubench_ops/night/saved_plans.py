@@ -66,7 +66,7 @@ def redeem(given: Ticket, try_number: int) -> tuple[list[Job], bool]:
 def as_configured_now(config: Config, job: Job, as_of: datetime) -> Job:
     """Returns a planned job for a second try: with today's config, and with no deadline.
 
-    Whoever runs a job again has usually mended something, and wants it run even after its window.
+    Whoever runs a job again has usually fixed something, and wants it run even after its window.
     """
     now = _from_catalogue(config, job)
     environment = now.environment

@@ -117,7 +117,7 @@ def _environments(found: Found) -> Iterator[str]:
         lack = (
             "this llama.cpp sees no GPU" if found.programs else "no nvcc, hipconfig or Vulkan SDK was found"
         )
-        yield f"# These will be CPU numbers: {lack}. Mend that, and set `backend`."
+        yield f"# These will be CPU numbers: {lack}. Fix that, and set `backend`."
     yield from _entry(LOCAL, keys, commented=unneeded)
 
 

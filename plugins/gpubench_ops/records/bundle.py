@@ -61,7 +61,7 @@ class Value(Record):
     failure: Status | None = None  # without its reason, which may quote a path
 
 
-class BundleRow(Record):
+class BundledSeries(Record):
     """One series: its value, or its two sides and the change between them."""
 
     model: Text
@@ -85,7 +85,7 @@ class Bundle(Record):
     date: dt.date
     gate: Ruling | None = None  # of a comparison
     setups: tuple[Setup, ...] = Field(max_length=MOST_ROWS)
-    rows: tuple[BundleRow, ...] = Field(min_length=1, max_length=MOST_ROWS)
+    rows: tuple[BundledSeries, ...] = Field(min_length=1, max_length=MOST_ROWS)
 
     @model_validator(mode="after")
     def _holds_together(self) -> Self:

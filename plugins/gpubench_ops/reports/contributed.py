@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from datetime import date
 from typing import NamedTuple
 
-from gpubench_ops.records.bundle import BundleRow, Contribution, Setup, Value
+from gpubench_ops.records.bundle import BundledSeries, Contribution, Setup, Value
 from gpubench_ops.records.change import Change
 from gpubench_ops.records.commits import SHORTEST_COMMIT, is_commit
 from gpubench_ops.reports.comparison import change_size
@@ -21,7 +21,7 @@ class ContributedLine(NamedTuple):
     name: str
     night: date
     setup: Setup  # the new side's
-    row: BundleRow
+    row: BundledSeries
 
     @property
     def is_telling(self) -> bool:

@@ -83,7 +83,7 @@ class Warehouse:
             if _is_damaged_or_forbidden(getattr(error, "orig", error)):
                 raise WarehouseUnusable(f"{self.name} cannot be read as a warehouse: {cause}") from error
             is_outage = isinstance(error, OperationalError | InterfaceError | sqlite3.OperationalError)
-            # PostgreSQL's class 54 is a row that passes one of its limits, which no waiting mends.
+            # PostgreSQL's class 54 is a row that passes one of its limits, which no waiting fixes.
             is_too_large = str(getattr(getattr(error, "orig", None), "sqlstate", "")).startswith("54")
             if is_too_large or not (is_outage or getattr(error, "connection_invalidated", False)):
                 raise

@@ -157,7 +157,7 @@ def test_sides_that_are_nothing_are_named(tmp_path, compare, branch):
 
 
 def test_an_image_that_is_in_no_config_gates_by_its_exit_code(tmp_path, compare, busybox_image):  # noqa: F811
-    """It holds no llama.cpp, so it must not pass as the new side, and nothing is mended if it is the old one."""
+    """It holds no llama.cpp, so it must not pass as the new side, and nothing is fixed if it is the old one."""
     good, image = programs(tmp_path / "good"), f"podman:{busybox_image}"
     assert "**New failures:**" in compare(good, image, "--backend", "cpu", "--prompts", "8", code=1)
     assert "Fixed" not in compare(image, good, "--backend", "cpu", "--prompts", "8", code=1)

@@ -16,11 +16,11 @@ from gpubench_ops.night.host_session import host_taken
 from gpubench_ops.night.spool import load_spool, spool_folder
 from gpubench_ops.records import Purpose, Status, utc_now
 from gpubench_ops.records.versions import names_version
-from gpubench_ops.reports.verdict import verdict_markdown
+from gpubench_ops.reports.driver_verdict import driver_verdict_markdown
 from gpubench_ops.warehouse import open_warehouse
 from gpubench_ops.warehouse.history import read_histories
+from gpubench_ops.warehouse.stored_comparisons import read_comparisons
 from gpubench_ops.warehouse.tables.alerts import Message
-from gpubench_ops.warehouse.verdicts import read_verdicts
 from tests import made
 from tests.fake_machine import HOST, at_one, stored_results
 
@@ -83,7 +83,7 @@ def test_two_drivers_in_turn_each_get_one_verdict_and_nothing_old_changes(machin
     assert [(one.failure, one.builds) for one in failures] == [(Status.OUT_OF_MEMORY, tuple(commits))]
     assert stored_results()[:2] == old_results and histories() == old_histories
     with warehouse.reading() as session:
-        assert read_verdicts(session)[1] == first
+        assert read_comparisons(session)[1] == first
         assert [message.severity for message in session.scalars(select(Message))] == ["info", "info"]
 
 
@@ -113,7 +113,7 @@ def test_an_environment_with_only_its_own_llama_is_measured_once_and_says_so(mac
     machine.set_driver("radv", "Mesa 25.2", pp=500)
     verdict = backfill(machine, [0, 1, 2])
     assert len(stored_results()) == 2 and outcomes(verdict)["pp8"] == ("worse", -50, 1)
-    markdown = verdict_markdown(verdict)
+    markdown = driver_verdict_markdown(verdict)
     assert "radv can only run its own llama.cpp, so it is measured once" in markdown
     assert "every nightly case that runs a build is used" in markdown and "different builds" not in markdown
 

@@ -9,7 +9,7 @@ from gpubench_ops.experiments.backfill.by_commit import judge_backfill
 from gpubench_ops.experiments.backfill.planning import BackfillDate
 from gpubench_ops.experiments.backfill.targets import Target
 from gpubench_ops.records import PEAK_VRAM_MIB, Purpose, Revision, Source, Status
-from gpubench_ops.reports.verdict import verdict_markdown, verdict_message
+from gpubench_ops.reports.driver_verdict import driver_verdict_markdown, driver_verdict_message
 from gpubench_ops.runner.registry import metric_of
 from gpubench_ops.warehouse import open_warehouse
 from gpubench_ops.warehouse.loading import load_results
@@ -62,13 +62,15 @@ def test_a_change_of_code_within_the_range_cancels_out():
     assert (change.outcome, change.pairs) == ("same", 8)
 
 
-def test_memory_and_mended_failures_have_their_sections_and_names_stay_text():
+def test_memory_and_fixed_failures_have_their_sections_and_names_stay_text():
     verdict = judged(
         lambda n: [Status.DEVICE_LOST, 4000], lambda n: [900, 4400], model="<b>|x", points=(made.PP512, VRAM)
     )
-    speed, memory = verdict_markdown(verdict).split("### Memory")
+    speed, memory = driver_verdict_markdown(verdict).split("### Memory")
     assert "### Speed" not in speed and "+10.0%" in memory and "Failed before, works now" in memory
-    assert "&lt;b>\\|x" in memory and "<b>|x pp512 peak_vram_mib: worse, +10.0%" in verdict_message(verdict)
+    assert "&lt;b>\\|x" in memory and "<b>|x pp512 peak_vram_mib: worse, +10.0%" in driver_verdict_message(
+        verdict
+    )
 
 
 def test_quarantined_numbers_are_never_judged():
@@ -82,7 +84,8 @@ def test_a_verdict_is_fine_only_if_it_rules_out_a_loss():
     noisy = judged(lambda n: [nights[n]], lambda n: [950])
     assert noisy.gate.result == "undecided" and noisy.title.endswith(", incomplete")
     assert (
-        "is possible, and the tolerance is 5%" in verdict_message(noisy) and "pairs" in noisy.gate.advice[-1]
+        "is possible, and the tolerance is 5%" in driver_verdict_message(noisy)
+        and "pairs" in noisy.gate.advice[-1]
     )
     assert judged(lambda n: [1000], lambda n: [1000], model="quiet").gate.result == "pass"
 
@@ -102,7 +105,7 @@ def test_one_good_test_does_not_make_up_for_one_that_could_not_be_judged(old, ne
         lambda n: [1000, old], lambda n: [1000, new], points=(made.PP512, VRAM), held_back=held_back
     )
     assert (verdict.tally, verdict.gate.result) == ("1 same", "undecided")
-    assert why in verdict_message(verdict)
+    assert why in driver_verdict_message(verdict)
 
 
 def test_a_commit_with_no_old_result_matters_only_if_it_fails():

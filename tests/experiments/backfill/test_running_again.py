@@ -5,7 +5,12 @@ from functools import partial
 import pytest
 from sqlalchemy import select
 
-from gpubench_ops.experiments.backfill.closing import close_backfill, open_date, revise_date, verdict_of
+from gpubench_ops.experiments.backfill.closing import (
+    close_backfill,
+    driver_verdict_of,
+    open_date,
+    revise_date,
+)
 from gpubench_ops.experiments.backfill.planning import run_backfill_job
 from gpubench_ops.night.saved_plans import as_configured_now
 from gpubench_ops.night.spool import load_spool
@@ -49,7 +54,7 @@ def test_an_environment_that_is_fixed_is_judged_and_its_error_is_gone(machine):
     machine.write_config()
     fixed = run(machine, jobs, again=True)
     assert (drivers(fixed), fixed.gate.result) == ([("Mesa 25.1", "Mesa 26")], "pass")
-    assert verdict_of(open_warehouse(), "run") == fixed
+    assert driver_verdict_of(open_warehouse(), "run") == fixed
 
 
 @pytest.mark.parametrize("fault", ["no_gpu", "out_of_memory"])

@@ -117,8 +117,8 @@ def test_a_failed_build_names_the_error_keeps_its_log_and_is_not_repeated(tree):
         assert "nonsense" in (tree.parent / "logs" / made.runs[-1].log).read_text()
     failure_of(retried, retry=True)
     assert [run.label for run in retried.runs] == ["configure", "compile"]
-    write_tree(tree, {"src/llama.c": library("mended")})
-    assert says(builder(tree).ensure()) == "mended OFF"
+    write_tree(tree, {"src/llama.c": library("fixed")})
+    assert says(builder(tree).ensure()) == "fixed OFF"
 
 
 def test_a_failed_configure_names_the_error_and_not_what_is_optional(tree):

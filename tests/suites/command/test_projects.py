@@ -113,7 +113,7 @@ def test_a_slow_commit_and_a_memory_hungry_one_are_each_named(project, capsys):
     assert [m["value"] for r in results for m in r["measurements"] if m["metric"] == "samples_per_s"] == [750]
 
 
-def test_a_broken_build_is_traced_to_its_commit_and_its_mend_is_seen(project):
+def test_a_broken_build_is_traced_to_its_commit_and_its_fix_is_seen(project):
     project.configure(command={"benchmarks": {"trainer": TRAINER}})
     project.quiet_nights(2)
     project.commit()

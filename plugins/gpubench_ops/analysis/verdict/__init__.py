@@ -54,7 +54,7 @@ def judge(evidence: Evidence, limits: Limits = (), bookmark: Bookmark | None = N
             *commits.needed,
             *(build for request in verdict.requests for build in (request.old, request.new)),
         ]
-        verdict.control_plan = plan_control(code, mending=commits.mending, needed=needed)
+        verdict.control_plan = plan_control(code, awaits_fix=commits.awaits_fix, needed=needed)
     requests = sorted(verdict.requests, key=lambda request: (request.needs_a_gpu, request.aim == "link"))
     is_excluded = evidence.latest is not evidence.nights[-1]
     verdict.requests = [r for r in requests if evidence.is_live and not (is_excluded and r.aim == "rerun")]
@@ -71,7 +71,7 @@ def _judge_level(code: Code, verdict: Verdict, bookmark: Bookmark | None) -> Com
                     finding, bisection=commit.bisection if commit.verified else None
                 )
                 machine.requests += requests * (not finding.over)
-    for answer in (open_checks(code, mending=commits.mending), commits, machine):
+    for answer in (open_checks(code, awaits_fix=commits.awaits_fix), commits, machine):
         answer.requests = [
             one._replace(
                 in_turns=one.needs_a_gpu and timeline.trials.wants_turns(*one[1:3], timeline.machine_now)

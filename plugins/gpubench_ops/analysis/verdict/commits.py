@@ -26,7 +26,7 @@ class Commits(Answer):
     needed: list[str] = field(default_factory=list)  # the builds that tell whether its regressions are over
 
     @property
-    def mending(self) -> bool:
+    def awaits_fix(self) -> bool:
         return bool(self.needed)
 
 
@@ -42,7 +42,7 @@ def find_commits(code: Code) -> Commits:
     )
     for move in code.moves:
         endings.follow_machines(until=move.end)
-        mending = bool(endings.open)
+        awaits_fix = bool(endings.open)
         spans, search, requests = _search(code, move, endings.open)
         found = [
             (span, _finding(timeline, move, span, search)) for span in _not_rebased(spans, search, endings)
@@ -54,7 +54,7 @@ def find_commits(code: Code) -> Commits:
         for span, finding in found:
             if finding.kind == "regression":
                 losses.append(endings.add(span, finding))
-            elif not (mending or endings.open or finding.provisional):
+            elif not (awaits_fix or endings.open or finding.provisional):
                 gains.append(finding)
             if finding.kind == "improvement":
                 rise = Rise(span, timeline.index(finding.first_bad.night), move.end, span is found[-1][0])

@@ -22,7 +22,7 @@ _KNOWN_NOISE = 4  # degrees of freedom; with fewer, a night runs two pairs
 _CANDIDATES = 3
 
 
-def expectation(code: Code, control: str | None, before: int, *, mending: bool) -> Expectation:
+def expectation(code: Code, control: str | None, before: int, *, awaits_fix: bool) -> Expectation:
     """Returns what a harmless build's pairs with a control show, by the nights before this position."""
     usual, scatter = code.timeline.trials.usual, code.scatter(before)
     own = code.levels(before).get(control or "") if scatter.spread else None
@@ -32,7 +32,7 @@ def expectation(code: Code, control: str | None, before: int, *, mending: bool) 
         difference=scatter.centre(own) if own else 0,
         noise=math.hypot(usual.deviation, scatter.spread),
         loss=loss,
-        gain=loss * (1 if mending else _GAINS_SOUGHT),
+        gain=loss * (1 if awaits_fix else _GAINS_SOUGHT),
         fewest_pairs=2 if is_young or code.timeline.evidence.thorough else 1,
     )
 
@@ -45,12 +45,12 @@ def _reference(code: Code) -> str | None:
     return timeline.builds[-2] if is_outdated else control
 
 
-def open_checks(code: Code, *, mending: bool) -> Answer:
+def open_checks(code: Code, *, awaits_fix: bool) -> Answer:
     """Asks for pairs of tonight's build and its control, and of a new control and the baseline, until they tell."""
     timeline, answer = code.timeline, Answer()
     reference, tonight, trials = _reference(code), timeline.builds[-1], timeline.trials
     answer.requests += code.wanted
-    if (doubt := code.doubt) and (doubt.trial.direction > 0 or mending):
+    if (doubt := code.doubt) and (doubt.trial.direction > 0 or awaits_fix):
         answer.requests += filter(None, [doubt.request])
         answer.suspect = _suspect(code, doubt.index, doubt.trial)
     for move in code.moves:
@@ -70,16 +70,18 @@ def open_checks(code: Code, *, mending: bool) -> Answer:
             continue
         if not trial.differences:
             answer.requests.append(Request("check" if new == tonight else "link", old, new))
-        elif _is_suspect(code, trial, mending=mending):
+        elif _is_suspect(code, trial, awaits_fix=awaits_fix):
             answer.requests.append(Request("check", old, new, trial.lacking(trial.sought, 0)))
             answer.suspect = answer.suspect or _suspect(code, code.positions.get(new, timeline.last), trial)
     return answer
 
 
-def _is_suspect(code: Code, trial: Trial, *, mending: bool) -> bool:
+def _is_suspect(code: Code, trial: Trial, *, awaits_fix: bool) -> bool:
     if trial.direction or trial.is_spent or not trial.differences:
         return False
-    return looks_changed(trial.differences, expectation(code, trial.old, code.timeline.last, mending=mending))
+    return looks_changed(
+        trial.differences, expectation(code, trial.old, code.timeline.last, awaits_fix=awaits_fix)
+    )
 
 
 def _suspect(code: Code, index: int, trial: Trial) -> Suspect | None:
@@ -95,7 +97,7 @@ def _is_unproven(code: Code, tonight: Trial | None) -> bool:
     return abs(unexplained(code, own)) > max(LARGEST / 2, own.sought)
 
 
-def plan_control(code: Code, *, mending: bool, needed: Iterable[str | None]) -> ControlPlan:
+def plan_control(code: Code, *, awaits_fix: bool, needed: Iterable[str | None]) -> ControlPlan:
     """The control moves on to last night's build after a step, when it no longer runs, and every few weeks."""
     timeline, broken = code.timeline, code.timeline.trials.broken
     night, paired = timeline.nights[-1], timeline.last
@@ -109,7 +111,7 @@ def plan_control(code: Code, *, mending: bool, needed: Iterable[str | None]) -> 
         tonight = timeline.trials.of(control or "", timeline.builds[-1] or "", timeline.machines[-1])
         is_unproven = _is_unproven(code, tonight if is_usable else None)
         is_unsettled = is_unproven or (
-            is_usable and bool(code.doubt or _is_suspect(code, tonight, mending=False))
+            is_usable and bool(code.doubt or _is_suspect(code, tonight, awaits_fix=False))
         )
     is_due = night.night - timeline.nights[max(position, 0)].night >= _CONTROL_AGE and not is_unsettled
     if not is_unproven and (not is_usable or control != timeline.controls[paired] or is_due):
@@ -129,5 +131,5 @@ def plan_control(code: Code, *, mending: bool, needed: Iterable[str | None]) -> 
         candidates=tuple(candidates),
         unusable=tuple(sorted(broken)),
         needed=tuple(dict.fromkeys(filter(None, [control, code.baseline, *candidates, *needed]))),
-        expectation=expectation(code, control, len(timeline.nights), mending=mending),
+        expectation=expectation(code, control, len(timeline.nights), awaits_fix=awaits_fix),
     )

@@ -4,7 +4,7 @@ import argparse
 import logging
 from datetime import date
 
-from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Command, Context, refuse_unused
+from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Context, Subcommand, refuse_unused
 from gpubench_ops.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -144,4 +144,4 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     )
 
 
-COMMAND = Command("alerts", "list and triage alerts, and try their routes", _add_arguments, _run)
+COMMAND = Subcommand("alerts", "list and triage alerts, and try their routes", _add_arguments, _run)

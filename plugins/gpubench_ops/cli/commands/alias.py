@@ -2,7 +2,7 @@
 
 import argparse
 
-from gpubench_ops.cli.command import FINE, Command, Context, refuse_unused
+from gpubench_ops.cli.command import FINE, Context, Subcommand, refuse_unused
 from gpubench_ops.errors import InputError
 
 
@@ -34,4 +34,4 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     return FINE
 
 
-COMMAND = Command("alias", "join a renamed environment's history to its new name", _add_arguments, _run)
+COMMAND = Subcommand("alias", "join a renamed environment's history to its new name", _add_arguments, _run)

@@ -3,7 +3,7 @@
 import argparse
 
 from gpubench_ops.cli.backfill_options import add_backfill_options, choice_of, nights_of
-from gpubench_ops.cli.command import Command, Context
+from gpubench_ops.cli.command import Context, Subcommand
 from gpubench_ops.cli.gate import EXIT_CODES, add_tolerance
 
 
@@ -16,7 +16,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 def _run(arguments: argparse.Namespace, context: Context) -> int:
     from gpubench_ops.experiments.backfill.standalone import run_backfill
     from gpubench_ops.experiments.driver_verdicts import report_path
-    from gpubench_ops.reports.verdict import verdict_markdown
+    from gpubench_ops.reports.driver_verdict import driver_verdict_markdown
 
     nights = nights_of(arguments)
     verdict = run_backfill(
@@ -29,11 +29,11 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
         again=arguments.again,
     )
     context.show(
-        verdict.model_dump(mode="json"), f"{verdict_markdown(verdict)}\nReport: {report_path(verdict)}"
+        verdict.model_dump(mode="json"), f"{driver_verdict_markdown(verdict)}\nReport: {report_path(verdict)}"
     )
     return EXIT_CODES[verdict.gate.result]
 
 
-COMMAND = Command(
+COMMAND = Subcommand(
     "backfill", "judge a new driver, kernel or firmware, after an upgrade", _add_arguments, _run
 )

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from gpubench_ops.cli.command import FINE, Command, Context
+from gpubench_ops.cli.command import FINE, Context, Subcommand
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,4 +28,4 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     return FINE
 
 
-COMMAND = Command("backup", "copy the warehouse and the references into one file", _add_arguments, _run)
+COMMAND = Subcommand("backup", "copy the warehouse and the references into one file", _add_arguments, _run)

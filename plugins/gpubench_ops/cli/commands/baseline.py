@@ -3,7 +3,7 @@
 import argparse
 
 from gpubench_ops.cli.backfill_options import add_backfill_options, choice_of, nights_of
-from gpubench_ops.cli.command import CANNOT_TELL, FINE, FOUND_A_PROBLEM, Command, Context
+from gpubench_ops.cli.command import CANNOT_TELL, FINE, FOUND_A_PROBLEM, Context, Subcommand
 from gpubench_ops.cli.commands.run import summary_document
 
 
@@ -20,6 +20,6 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     return FOUND_A_PROBLEM if summary.red else CANNOT_TELL if summary.incomplete else FINE
 
 
-COMMAND = Command(
+COMMAND = Subcommand(
     "baseline", "measure the present driver thoroughly, before an upgrade", _add_arguments, _run
 )

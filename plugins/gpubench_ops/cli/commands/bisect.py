@@ -3,7 +3,7 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Command, Context, refuse_unused
+from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Context, Subcommand, refuse_unused
 from gpubench_ops.cli.llama_options import LLAMA_OPTIONS, overrides_of, with_llama_options
 from gpubench_ops.cli.narrowing import add_narrowing, narrowing_of
 from gpubench_ops.errors import InputError
@@ -79,4 +79,4 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     return FINE if culprits else FOUND_A_PROBLEM
 
 
-COMMAND = Command("bisect", "find the commit at fault", _add_arguments, _run)
+COMMAND = Subcommand("bisect", "find the commit at fault", _add_arguments, _run)

@@ -2,7 +2,7 @@
 
 import argparse
 
-from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Command, Context, refuse_unused
+from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Context, Subcommand, refuse_unused
 
 FAILING_KINDS = ("regression", "failure", "budget")
 
@@ -36,7 +36,7 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     return FOUND_A_PROBLEM if missed or listing.has_open(*FAILING_KINDS) else FINE
 
 
-COMMAND = Command(
+COMMAND = Subcommand(
     "check",
     "analyse what is new; exit 1 on an open regression, failure or missed budget",
     _add_arguments,

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpubench_ops.cli.bundle_option import add_bundle_option
-from gpubench_ops.cli.command import Command, Context, refuse_unused
+from gpubench_ops.cli.command import Context, Subcommand, refuse_unused
 from gpubench_ops.cli.gate import EXIT_CODES, add_tolerance
 from gpubench_ops.cli.llama_options import LLAMA_OPTIONS, overrides_of, with_llama_options
 from gpubench_ops.cli.narrowing import add_narrowing, narrowing_of
@@ -137,4 +137,4 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     return EXIT_CODES[comparison.gate.result]
 
 
-COMMAND = Command("compare", "compare two branches, images, drivers, hosts or dates", _add_arguments, _run)
+COMMAND = Subcommand("compare", "compare two branches, images, drivers, hosts or dates", _add_arguments, _run)

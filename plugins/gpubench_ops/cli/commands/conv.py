@@ -6,7 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Command, Context, refuse_unused
+from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Context, Subcommand, refuse_unused
 from gpubench_ops.errors import InputError, JobFailed
 from gpubench_ops.records import Environment, Job, Model, Purpose, new_id, utc_now
 from gpubench_ops.suites.conv.records import ConvCollection
@@ -133,4 +133,4 @@ def _tally(collection: ConvCollection) -> str:
     )
 
 
-COMMAND = Command("conv", "write convolution test datasets for Composable Kernel", add_arguments, run)
+COMMAND = Subcommand("conv", "write convolution test datasets for Composable Kernel", add_arguments, run)

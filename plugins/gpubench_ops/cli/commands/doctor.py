@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Command, Context
+from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Context, Subcommand
 from gpubench_ops.errors import InputError
 
 if TYPE_CHECKING:
@@ -60,6 +60,6 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     return FOUND_A_PROBLEM if problems else FINE
 
 
-COMMAND = Command(
+COMMAND = Subcommand(
     "doctor", "check the config against this machine, and say what to fix", _add_arguments, _run
 )

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from gpubench_ops.cli.command import FINE, Command, Context
+from gpubench_ops.cli.command import FINE, Context, Subcommand
 from gpubench_ops.cli.date_option import date_option
 from gpubench_ops.errors import InputError
 from gpubench_ops.home import draft_of
@@ -68,7 +68,7 @@ def _destination(out: Path | None) -> Iterator[BinaryIO]:
             yield stream
 
 
-COMMAND = Command(
+COMMAND = Subcommand(
     "export",
     "write every measurement as CSV, JSON or Parquet, or metrics for Prometheus",
     _add_arguments,

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpubench_ops.cli.command import BAD_INPUT, FINE, Command, Context, refuse_unused
+from gpubench_ops.cli.command import BAD_INPUT, FINE, Context, Subcommand, refuse_unused
 from gpubench_ops.cli.date_option import date_option
 from gpubench_ops.errors import InputError
 
@@ -140,4 +140,4 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     return BAD_INPUT if bad or not any(file.format for file in report.files) else FINE
 
 
-COMMAND = Command("import", "read logs, result files, history tables and bundles", _add_arguments, _run)
+COMMAND = Subcommand("import", "read logs, result files, history tables and bundles", _add_arguments, _run)

@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from gpubench_ops.cli.command import FINE, Command, Context
+from gpubench_ops.cli.command import FINE, Context, Subcommand
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,4 +29,4 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     return FINE
 
 
-COMMAND = Command("init", "write gpubench.yaml from what is on this machine", _add_arguments, _run)
+COMMAND = Subcommand("init", "write gpubench.yaml from what is on this machine", _add_arguments, _run)

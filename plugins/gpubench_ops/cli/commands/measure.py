@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import TextIO
 
-from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Command, Context
+from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Context, Subcommand
 from gpubench_ops.errors import InputError, JobFailed
 from gpubench_ops.records import Place, Run, Status
 
@@ -111,4 +111,6 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     return FOUND_A_PROBLEM if run.status.is_failure else FINE
 
 
-COMMAND = Command("measure", "run any command, and report its time, memory and status", _add_arguments, _run)
+COMMAND = Subcommand(
+    "measure", "run any command, and report its time, memory and status", _add_arguments, _run
+)

@@ -5,7 +5,7 @@ import re
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
-from gpubench_ops.cli.command import FINE, Command, Context
+from gpubench_ops.cli.command import FINE, Context, Subcommand
 from gpubench_ops.errors import InputError
 from gpubench_ops.host.files.dates import parse_moment
 
@@ -61,4 +61,4 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     return FINE
 
 
-COMMAND = Command("pause", "free a host until a given time, or end its pause", _add_arguments, _run)
+COMMAND = Subcommand("pause", "free a host until a given time, or end its pause", _add_arguments, _run)

@@ -7,7 +7,7 @@ from datetime import datetime, time, timedelta
 from typing import TYPE_CHECKING
 from zoneinfo import ZoneInfo
 
-from gpubench_ops.cli.command import FINE, Command, Context
+from gpubench_ops.cli.command import FINE, Context, Subcommand
 from gpubench_ops.cli.date_option import date_option
 
 if TYPE_CHECKING:
@@ -107,4 +107,4 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     return FINE
 
 
-COMMAND = Command("plan", "list the next night's jobs and hours", _add_arguments, _run)
+COMMAND = Subcommand("plan", "list the next night's jobs and hours", _add_arguments, _run)

@@ -2,7 +2,7 @@
 
 import argparse
 
-from gpubench_ops.cli.command import FINE, Command, Context
+from gpubench_ops.cli.command import FINE, Context, Subcommand
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +27,6 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     return FINE
 
 
-COMMAND = Command(
+COMMAND = Subcommand(
     "prune", "remove old logs, traces and builds that no open alert needs", _add_arguments, _run
 )

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from gpubench_ops.cli.command import FINE, Command, Context
+from gpubench_ops.cli.command import FINE, Context, Subcommand
 from gpubench_ops.cli.date_option import date_option
 from gpubench_ops.errors import InputError
 
@@ -35,4 +35,4 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     return FINE
 
 
-COMMAND = Command("report", "write the results as a site for a static host", _add_arguments, _run)
+COMMAND = Subcommand("report", "write the results as a site for a static host", _add_arguments, _run)

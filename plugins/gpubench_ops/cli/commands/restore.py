@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from gpubench_ops.cli.command import FINE, Command, Context
+from gpubench_ops.cli.command import FINE, Context, Subcommand
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,4 +36,4 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     return FINE
 
 
-COMMAND = Command("restore", "fill an empty warehouse from a backup", _add_arguments, _run)
+COMMAND = Subcommand("restore", "fill an empty warehouse from a backup", _add_arguments, _run)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpubench_ops.cli.bundle_option import add_bundle_option
-from gpubench_ops.cli.command import CANNOT_TELL, FINE, FOUND_A_PROBLEM, Command, Context
+from gpubench_ops.cli.command import CANNOT_TELL, FINE, FOUND_A_PROBLEM, Context, Subcommand
 from gpubench_ops.cli.commands.check import FAILING_KINDS
 from gpubench_ops.cli.llama_options import (
     add_llama_options,
@@ -100,4 +100,4 @@ def _after_the_night(summary: "Summary", context: Context) -> int:
     return FOUND_A_PROBLEM if spool_problems() or listing.has_open(*FAILING_KINDS) else _exit_code(summary)
 
 
-COMMAND = Command("run", "run a night without Airflow, or measure what you name", _add_arguments, _run)
+COMMAND = Subcommand("run", "run a night without Airflow, or measure what you name", _add_arguments, _run)

@@ -6,7 +6,7 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpubench_ops.cli.command import FINE, Command, Context
+from gpubench_ops.cli.command import FINE, Context, Subcommand
 
 if TYPE_CHECKING:
     from gpubench_ops.warehouse.results import StoredResult
@@ -79,4 +79,4 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     return FINE
 
 
-COMMAND = Command("show", "print a result, and the log of what failed", _add_arguments, _run)
+COMMAND = Subcommand("show", "print a result, and the log of what failed", _add_arguments, _run)

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING
 from zoneinfo import ZoneInfo
 
-from gpubench_ops.cli.command import FINE, Command, Context
+from gpubench_ops.cli.command import FINE, Context, Subcommand
 
 if TYPE_CHECKING:
     from gpubench_ops.config import Config
@@ -52,4 +52,4 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
             return FINE
 
 
-COMMAND = Command("up", "start Airflow on loopback, with its pools and DAGs", _add_arguments, _run)
+COMMAND = Subcommand("up", "start Airflow on loopback, with its pools and DAGs", _add_arguments, _run)

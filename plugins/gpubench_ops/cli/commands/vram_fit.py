@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Command, Context
+from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Context, Subcommand
 from gpubench_ops.cli.number_option import positive_number
 
 
@@ -67,4 +67,4 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     return FINE if all(advice.max_batch for advice in assessment.recommendations) else FOUND_A_PROBLEM
 
 
-COMMAND = Command("vram fit", "fit memory against batch size, from a CSV file", _add_arguments, _run)
+COMMAND = Subcommand("vram fit", "fit memory against batch size, from a CSV file", _add_arguments, _run)

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpubench_ops.cli.command import CANNOT_TELL, FINE, Command, Context
+from gpubench_ops.cli.command import CANNOT_TELL, FINE, Context, Subcommand
 from gpubench_ops.cli.llama_options import add_flag_options, presets_of
 
 if TYPE_CHECKING:
@@ -160,4 +160,6 @@ def _closing(verdict: str, fits: "list[Fit]") -> list[str]:
     return [*dict.fromkeys(sweeps), *filter(None, [verdict]), *notes.values()]
 
 
-COMMAND = Command("vram predict", "predict a llama.cpp run's memory from a GGUF file", _add_arguments, _run)
+COMMAND = Subcommand(
+    "vram predict", "predict a llama.cpp run's memory from a GGUF file", _add_arguments, _run
+)

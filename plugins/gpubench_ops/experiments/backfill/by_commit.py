@@ -55,7 +55,7 @@ _IF_NOISY = (
 
 
 @dataclass
-class _Case:
+class _CaseAtCommit:
     """One case at one commit, which several dates may share."""
 
     target: Target
@@ -85,14 +85,14 @@ def judge_backfill(
     session: Session, dates: Sequence[BackfillDate], metric_of: MetricOf, tolerance_pct: float | None = None
 ) -> Comparison:
     notes = [note for day in dates for note in day.notes]
-    environments: dict[str, dict[tuple[str, str | None], _Case]] = defaultdict(dict)
+    environments: dict[str, dict[tuple[str, str | None], _CaseAtCommit]] = defaultdict(dict)
     for day in sorted(dates, key=lambda day: day.night):
         for target in day.targets:
             job = target.job
             cases = environments[content_id(job.host, job.environment.label, target.stack)]
             if (job.case, target.commit) not in cases:
                 found = [s for s in results_of(session, job, target.commit) if target.is_met_by(s.result)]
-                cases[job.case, target.commit] = _Case(target, _answers(found))
+                cases[job.case, target.commit] = _CaseAtCommit(target, _answers(found))
             cases[job.case, target.commit].dates.append(day.night)
     judged: list[_Judged] = []
     unchanged: list[str] = []
@@ -191,7 +191,7 @@ def _answers(results: Iterable[StoredResult]) -> list[StoredResult]:
     ]
 
 
-def _unmeasured(session: Session, cases: Iterable[_Case]) -> list[str]:
+def _unmeasured(session: Session, cases: Iterable[_CaseAtCommit]) -> list[str]:
     lines = []
     for case in cases:
         answered = {
@@ -209,7 +209,7 @@ def _unmeasured(session: Session, cases: Iterable[_Case]) -> list[str]:
     return lines
 
 
-def _unpaired(matched: Sequence[tuple[_Case, list[StoredResult]]], old: str) -> list[str]:
+def _unpaired(matched: Sequence[tuple[_CaseAtCommit, list[StoredResult]]], old: str) -> list[str]:
     """Says which tests no commit has on both sides, and which fail at a commit that has no old result."""
     compared, lacking = set(), {}
     for case, olds in matched:
@@ -276,7 +276,9 @@ def _old_driver(
     return latest.fingerprint.driver
 
 
-def _partners(case: _Case, candidates: Sequence[StoredResult], driver: str | None) -> list[StoredResult]:
+def _partners(
+    case: _CaseAtCommit, candidates: Sequence[StoredResult], driver: str | None
+) -> list[StoredResult]:
     """The results on that driver, with the same model file and the latest image, kernel and build."""
     model_hash = case.new[-1].result.fingerprint.model_hash
     fitting = [
@@ -298,7 +300,7 @@ def _change_named(changed: Mapping[str, tuple[str, str]], old: str, new: str) ->
 
 
 def _against(
-    session: Session, cases: Sequence[_Case], metric_of: MetricOf, *, own_past: bool
+    session: Session, cases: Sequence[_CaseAtCommit], metric_of: MetricOf, *, own_past: bool
 ) -> _Judged | None:
     olds = partial(_old_results, session, own_past=own_past)
     candidates = [olds(case.target, only_baseline=True) for case in cases if own_past]

@@ -16,11 +16,11 @@ from gpubench_ops.filelock import lock
 from gpubench_ops.home import state_folder, write_atomically
 from gpubench_ops.records import content_id
 from gpubench_ops.records.change import Comparison
+from gpubench_ops.reports.driver_verdict import driver_verdict_message
 from gpubench_ops.reports.links import dashboard_link
-from gpubench_ops.reports.verdict import verdict_message
 from gpubench_ops.warehouse import Warehouse
-from gpubench_ops.warehouse.tables.verdicts import BackfillDateRow
-from gpubench_ops.warehouse.verdicts import read_verdict, store_verdict
+from gpubench_ops.warehouse.stored_comparisons import read_comparison, store_comparison
+from gpubench_ops.warehouse.tables.comparisons import BackfillDateRow
 
 
 def open_date(warehouse: Warehouse, run: str, day: BackfillDate) -> None:
@@ -48,12 +48,12 @@ def _judged_in(run: str) -> Path:
     return state_folder("backfills") / f"{content_id(run)}.verdict"
 
 
-def verdict_of(warehouse: Warehouse, run: str) -> Comparison | None:
+def driver_verdict_of(warehouse: Warehouse, run: str) -> Comparison | None:
     """Returns the last verdict that this run's date went into."""
     if not _judged_in(run).exists():
         return None
     with warehouse.reading() as session:
-        return read_verdict(session, _judged_in(run).read_text())
+        return read_comparison(session, _judged_in(run).read_text())
 
 
 def finish_date(warehouse: Warehouse, run: str) -> dict[str, bool]:
@@ -67,9 +67,9 @@ def finish_date(warehouse: Warehouse, run: str) -> dict[str, bool]:
 def _announce(session: Session, config: Config, verdict: Comparison) -> None:
     """A repeat that measured nothing new gives the same verdict, and no second message."""
     report = write_report(verdict)
-    if store_verdict(session, verdict):
+    if store_comparison(session, verdict):
         link = dashboard_link(f"verdicts/{verdict.id}", config.alerts.base_url)
-        body = f"{verdict_message(verdict)}\nReport: {' or '.join(filter(None, [link, str(report)]))}"
+        body = f"{driver_verdict_message(verdict)}\nReport: {' or '.join(filter(None, [link, str(report)]))}"
         outbox.enqueue(session, key=f"verdict {verdict.id}", severity="info", title=verdict.title, body=body)
 
 
@@ -95,9 +95,8 @@ def close_backfill(config: Config, warehouse: Warehouse) -> Comparison | None:
         verdict = judge_backfill(session, dates, config.alerts.metric)
     with warehouse.writing() as session:
         taken = delete(BackfillDateRow).where(BackfillDateRow.run.in_([row.run for row in rows]))
-        if (
-            not session.connection().execute(taken).rowcount
-        ):  # another run that ended at the same time has them
+        # Another run that ended at the same time has them.
+        if not session.connection().execute(taken).rowcount:
             return None
         _announce(session, config, verdict)
     for row in rows:

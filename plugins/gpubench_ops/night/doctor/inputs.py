@@ -91,7 +91,7 @@ def check_suites(config: Config, catalogue: Catalogue, jobs: Sequence[Job]) -> I
         for suite, fault in catalogue.unplanned:
             if suite == name:
                 yield problem(
-                    subject, fault, "mend the file that it names, or leave the model out with `!NAME`"
+                    subject, fault, "fix the file that it names, or leave the model out with `!NAME`"
                 )
         if matches(settings.hosts, catalogue.host) and not any(job.suite == name for job in jobs):
             needs, fix = (

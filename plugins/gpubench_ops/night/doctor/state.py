@@ -34,7 +34,7 @@ def check_gpu(config: Config, host: str, name: str) -> Iterator[Check]:
     try:
         device = select_gpu(gpu.device)
     except JobFailed as failure:
-        yield problem(subject, failure.reason, "set its `device` to one that was found, or mend the driver")
+        yield problem(subject, failure.reason, "set its `device` to one that was found, or fix the driver")
         return
     if device is None:
         fix = "see that `nvidia-smi` works, or that the amdgpu module is loaded"
@@ -122,9 +122,7 @@ def check_expectations() -> Iterator[Check]:
     try:
         gate.try_suites()
     except InputError as error:
-        yield problem(
-            "quality gate", str(error), "mend the file, or delete it to use the one that is shipped"
-        )
+        yield problem("quality gate", str(error), "fix the file, or delete it to use the one that is shipped")
     else:
         yield fine("quality gate", f"the suites in {home() / 'expectations'} run")
 

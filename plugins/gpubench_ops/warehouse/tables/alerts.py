@@ -74,7 +74,7 @@ class AlertMember(Base):
     # Two builds were run side by side, and differ.
     proven_by_pairs: Mapped[bool] = mapped_column("rerunnable")
     verified: Mapped[bool] = mapped_column(server_default=false())  # the culprit was tried on this series
-    lapsed: Mapped[str | None]  # stale or withdrawn: it no longer stands, and was not seen to be mended
+    lapsed: Mapped[str | None]  # stale or withdrawn: it no longer stands, and was not seen to be fixed
     partly_fixed: Mapped[str | None] = mapped_column("partly_mended")  # a gain that did not end it, in words
     gain_date: Mapped[date | None]
     revert_pct: Mapped[float | None]

@@ -9,14 +9,14 @@ from sqlalchemy.orm import Session
 
 from gpubench_ops.errors import InputError
 from gpubench_ops.records.change import By
-from gpubench_ops.reports.verdict import answer_line
+from gpubench_ops.reports.driver_verdict import answer_line
 from gpubench_ops.warehouse.catalogue import comparable_names, usual_pair
 from gpubench_ops.warehouse.comparison import compare_stored
 from gpubench_ops.warehouse.narrowing import Narrowing
 from gpubench_ops.warehouse.paging import page_of, read_page
+from gpubench_ops.warehouse.stored_comparisons import read_comparison
+from gpubench_ops.warehouse.tables.comparisons import ComparisonRow
 from gpubench_ops.warehouse.tables.results import Series
-from gpubench_ops.warehouse.tables.verdicts import VerdictRow
-from gpubench_ops.warehouse.verdicts import read_verdict
 from gpubench_ops.web.visit import PageNumber, Visiting, Words, found
 from gpubench_ops.web.words import with_words
 
@@ -62,7 +62,7 @@ def compare(
             except InputError as error:
                 problem = str(error)
         rows = [*comparison.series, *comparison.unmatched] if comparison else []
-        newest = select(VerdictRow).order_by(VerdictRow.made_at.desc())
+        newest = select(ComparisonRow).order_by(ComparisonRow.made_at.desc())
         names = comparable_names(session, by)
         if not (old and new) and len(names) > 1:
             old, new = usual_pair(session, by, names) or list(names)[1::-1]
@@ -81,5 +81,5 @@ def compare(
 @router.get("/verdicts/{verdict_id}")
 def verdict(visit: Visiting, verdict_id: str) -> Response:
     with visit.warehouse.reading() as session:
-        kept = found(read_verdict(session, verdict_id), "There is no such verdict.")
+        kept = found(read_comparison(session, verdict_id), "There is no such verdict.")
     return visit.page("verdict.html", verdict=kept, answer=answer_line(kept))

@@ -48,7 +48,7 @@ def _part(part: Part, rows: list[SeriesChange]) -> list[str]:
     return blocks
 
 
-def verdict_markdown(verdict: Comparison) -> str:
+def driver_verdict_markdown(verdict: Comparison) -> str:
     blocks = [f"# {text(verdict.title)}", f"**{text(answer_line(verdict))}**"]
     for index, part in enumerate(verdict.parts):
         rows = verdict.rows_of(index)
@@ -58,7 +58,7 @@ def verdict_markdown(verdict: Comparison) -> str:
     return "\n\n".join([*blocks, gate_markdown(verdict)]) + "\n"
 
 
-def verdict_message(verdict: Comparison) -> str:
+def driver_verdict_message(verdict: Comparison) -> str:
     """Plain text: the answer, and each part's largest findings."""
     lines = [answer_line(verdict)]
     for index, part in enumerate(verdict.parts):

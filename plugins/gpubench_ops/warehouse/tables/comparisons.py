@@ -8,7 +8,7 @@ from sqlalchemy.orm import Mapped, mapped_column
 from gpubench_ops.warehouse.tables.base import Base
 
 
-class VerdictRow(Base):
+class ComparisonRow(Base):
     __tablename__ = "verdicts"
 
     id: Mapped[str] = mapped_column(primary_key=True)

@@ -6,9 +6,9 @@ from contextlib import closing
 import pytest
 from sqlalchemy import text
 
-from gpubench_ops.reports.verdict import verdict_markdown
+from gpubench_ops.reports.driver_verdict import driver_verdict_markdown
 from gpubench_ops.warehouse.connection import connect, migrate, sqlite_url
-from gpubench_ops.warehouse.verdicts import read_verdict
+from gpubench_ops.warehouse.stored_comparisons import read_comparison
 
 NAMES = {"suite": "gdn", "model": "qwen", "test": "tg4"}
 SAME = {**NAMES, "metric": "tokens_per_s", "unit": "tokens/s", "old": 50, "new": 50, "outcome": "same"}
@@ -43,7 +43,7 @@ def migrated(tmp_path, *comparisons, **more):
             session.execute(text(insert), {"old": json.dumps(old)})
         migrate(warehouse)
         with warehouse.reading() as session:
-            return read_verdict(session, "v")
+            return read_comparison(session, "v")
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def migrated(tmp_path, *comparisons, **more):
 )
 def test_an_old_verdict_passes_only_if_it_ruled_out_a_loss(tmp_path, comparisons, more, result):
     verdict = migrated(tmp_path, *comparisons, **more)
-    assert verdict.gate.result == result and verdict.title in verdict_markdown(verdict)
+    assert verdict.gate.result == result and verdict.title in driver_verdict_markdown(verdict)
 
 
 def test_each_host_keeps_its_failures_notes_and_dates(tmp_path):

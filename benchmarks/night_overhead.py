@@ -21,10 +21,10 @@ from llama_jobs import HOST, hardware, llama_parser, only_result, pp2048_config,
 from torch_jobs import say, target
 
 from gpubench_ops.config import Config
+from gpubench_ops.experiments.standalone import carry_out
 from gpubench_ops.night.host_session import host_taken
 from gpubench_ops.night.planning import Plan, plan_night
 from gpubench_ops.night.spool import spool_folder
-from gpubench_ops.night.standalone import carry_out
 from gpubench_ops.night.summary import store_and_summarise
 from gpubench_ops.quality import gate
 from gpubench_ops.records import TOKENS_PER_S, Purpose, Result, utc_now

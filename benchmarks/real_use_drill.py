@@ -18,8 +18,8 @@ from gpu_alert_drill import write_program
 from llama_jobs import llama_parser
 from torch_jobs import say, target
 
-from gpubench_ops.night.starter_config import Found, starter_config
 from gpubench_ops.records import Purpose
+from gpubench_ops.starter_config import Found, starter_config
 from gpubench_ops.suites.server.real_use import TESTS
 from gpubench_ops.warehouse.results import read_results
 from gpubench_ops.warehouse.tables.results import ResultRow
@@ -107,9 +107,8 @@ def main() -> int:
         always += [f"OMP_THREAD_LIMIT={arguments.threads}"] if arguments.threads else []
         met = []
         for night in range(arguments.nights):
-            write_build(
-                lab, arguments.bin_dir, *always, f"NIGHT={night}"
-            )  # other programs, so the control runs
+            # Other programs, so the control runs.
+            write_build(lab, arguments.bin_dir, *always, f"NIGHT={night}")
             lab.commit(f"Change nothing on night {night}")
             lab.night()
             met.append(adds_at_most_half(lab))

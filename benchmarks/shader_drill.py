@@ -18,8 +18,8 @@ from shader_builds import QUIET_COMMITS, SLOW_SUBJECT
 from torch_jobs import say, target
 
 from gpubench_ops.host.gpus import find_gpus
-from gpubench_ops.night.starter_config import Found, starter_config
 from gpubench_ops.records import Purpose
+from gpubench_ops.starter_config import Found, starter_config
 
 _KERNEL, _QUIET_S = "GATED_DELTA_NET", 30
 

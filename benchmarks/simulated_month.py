@@ -29,11 +29,11 @@ from simulated_work import ENVIRONMENTS, Machine, read_machine
 
 from gpubench_ops.config import Config, load_config
 from gpubench_ops.errors import InputError, JobFailed
+from gpubench_ops.experiments.standalone import carry_out
 from gpubench_ops.llama.gguf.synthetic_model import write_gdn_model
 from gpubench_ops.night.cases import Catalogue
 from gpubench_ops.night.planning import plan_night
 from gpubench_ops.night.running import final_results
-from gpubench_ops.night.standalone import carry_out
 from gpubench_ops.records import Fingerprint, Job, Measurement, Purpose, Result, Run, Status, new_id
 from gpubench_ops.warehouse import open_warehouse
 from gpubench_ops.warehouse.loading import load_results

@@ -10,8 +10,8 @@ from statistics import median
 from gpubench_ops.errors import InputError
 from gpubench_ops.llama.logs.bench_row import bench_test_sizes
 from gpubench_ops.records import Job, Status
+from gpubench_ops.suites.gdn.bench_tests import bench_tests_of, processes_of
 from gpubench_ops.suites.gdn.suite import GdnSettings
-from gpubench_ops.suites.gdn.trials import processes_of, trials_of
 
 ENVIRONMENTS = ("rocm6_4_2", "rocm7_beta", "rocm7_rc", "vulkan_amdvlk", "vulkan_radv")
 MODELS = 15
@@ -47,13 +47,13 @@ class Machine:
             return load_s * (1 + job.repeats * len({point.test for point in job.points}))
         if job.suite == "llama_memory":
             return sum(load_s + int(p.params["n_ubatch"]) / pp for p in (job.points[0], *job.points))
-        trials, seconds = trials_of([p for p in job.points if p.watched]), 0.0
+        bench_tests, seconds = bench_tests_of([p for p in job.points if p.watched]), 0.0
         for repeat in range(job.repeats):
-            for process in processes_of(trials, first=not repeat):
-                sizes = [bench_test_sizes(trial.test) for trial in process]
+            for process in processes_of(bench_tests, first=not repeat):
+                sizes = [bench_test_sizes(bench_test.test) for bench_test in process]
                 seconds += load_s + (GdnSettings().samples + 1) * sum(s[0] / pp + s[1] / tg for s in sizes)
         # A profile is the warm-up too.
-        return seconds + load_s * (not any(trial.profiled for trial in trials))
+        return seconds + load_s * (not any(bench_test.profiled for bench_test in bench_tests))
 
 
 def _figure(figures: Figures, model: str, environment: str) -> float:

@@ -15,10 +15,10 @@ import yaml
 from sqlalchemy import true
 
 from gpubench_ops.config import load_config
+from gpubench_ops.experiments.standalone import carry_out
 from gpubench_ops.night.host_session import HostSession
 from gpubench_ops.night.planning import plan_night
 from gpubench_ops.night.spool import spool_folder
-from gpubench_ops.night.standalone import carry_out
 from gpubench_ops.night.summary import store_and_summarise
 from gpubench_ops.records import Purpose, new_id
 from gpubench_ops.warehouse import open_warehouse

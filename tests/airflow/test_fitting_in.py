@@ -17,7 +17,7 @@ from gpubench_ops.airflow.provider import get_provider_info
 from gpubench_ops.cli.main import main
 from gpubench_ops.config import connections
 from gpubench_ops.experiments.investigation import tell
-from gpubench_ops.night.standalone import warehouse_if_up
+from gpubench_ops.experiments.standalone import warehouse_if_up
 from gpubench_ops.warehouse import open_warehouse
 from gpubench_ops.warehouse.connection import warehouse_url
 from tests.alerts.test_delivery import regress, to

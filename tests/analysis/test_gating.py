@@ -11,7 +11,7 @@ from gpubench_ops.records.change import Observation, SeriesChange
 CRASH = Observation(None, failure=Status.CRASHED, reason="killed by SIGSEGV")
 WRONG = Observation(None, failure=Status.WRONG_OUTPUT)
 UNKNOWN = Observation(None, reason="no telemetry")
-HELD_BACK = Observation(None, reason="the GPU was busy", quarantined=True)
+QUARANTINED = Observation(None, reason="the GPU was busy", quarantined=True)
 
 
 def row_of(old, new, metric=TOKENS_PER_S, tolerance=None, rows=1):
@@ -72,7 +72,7 @@ def test_many_rows_make_a_pass_no_harder():
         (UNKNOWN, 100, None),
         (100, UNKNOWN, "undecided"),
         (UNKNOWN, CRASH, "undecided"),
-        (HELD_BACK, HELD_BACK, "undecided"),
+        (QUARANTINED, QUARANTINED, "undecided"),
         (CRASH, CRASH, "undecided"),
         (100, CRASH, "fail"),
         (WRONG, WRONG, "fail"),

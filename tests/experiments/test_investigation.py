@@ -14,9 +14,9 @@ from gpubench_ops.cli.main import main
 from gpubench_ops.config import load_config
 from gpubench_ops.experiments import loop
 from gpubench_ops.experiments.investigation import follow_up_night
+from gpubench_ops.experiments.standalone import carry_out
 from gpubench_ops.night.planning import plan_night
 from gpubench_ops.night.spool import load_spool, spool_folder
-from gpubench_ops.night.standalone import carry_out
 from gpubench_ops.records import base, utc_now
 from gpubench_ops.warehouse import open_warehouse
 from gpubench_ops.warehouse.tables.results import ResultRow

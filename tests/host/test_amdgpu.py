@@ -12,14 +12,14 @@ from hypothesis import strategies as st
 
 from gpubench_ops.analysis.attribution import cause_of, changed_fields
 from gpubench_ops.config.schema import GpuConfig
+from gpubench_ops.doctor.bundle import write_bundle
 from gpubench_ops.host.gpus import amdgpu
 from gpubench_ops.host.gpus.device import Unreadable, if_readable
 from gpubench_ops.host.gpus.drm_clients import parse_fdinfo
 from gpubench_ops.host.vram_watch import VramWatch
-from gpubench_ops.night.doctor.bundle import write_bundle
 from gpubench_ops.night.gpu_health import why_busy
-from gpubench_ops.night.starter_config import Found, starter_config
 from gpubench_ops.records import Place
+from gpubench_ops.starter_config import Found, starter_config
 from tests.host.watching import run
 from tests.llama.tiny_source import write_tree
 

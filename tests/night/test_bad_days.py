@@ -12,8 +12,8 @@ from sqlalchemy import create_engine
 from gpubench_ops.alerts import outbox
 from gpubench_ops.cli.main import main
 from gpubench_ops.config.alert_settings import AlertSettings, Route
+from gpubench_ops.doctor.state import check_routes, check_warehouse
 from gpubench_ops.home import draft_of
-from gpubench_ops.night.doctor.state import check_routes, check_warehouse
 from gpubench_ops.night.spool import spool_folder
 from gpubench_ops.warehouse import open_warehouse
 from tests.fake_machine import stored_results

@@ -7,8 +7,8 @@ from itertools import count
 import pytest
 
 from gpubench_ops.cli.main import main
+from gpubench_ops.doctor.coverage import check_coverage
 from gpubench_ops.night.cases import Candidate
-from gpubench_ops.night.doctor.coverage import check_coverage
 from gpubench_ops.night.rotation import BookedTime, rotate
 from gpubench_ops.records import Environment
 from gpubench_ops.warehouse.cases import CasePast

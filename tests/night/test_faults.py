@@ -12,8 +12,8 @@ from benchmarks.fault_drill import Drill
 from sqlalchemy import text, true
 
 from gpubench_ops.cli.main import main
+from gpubench_ops.experiments import standalone as night
 from gpubench_ops.home import write_atomically
-from gpubench_ops.night import standalone as night
 from gpubench_ops.night.spool import load_spool, spool_folder, spool_plan, spool_problems
 from gpubench_ops.quality import gate
 from gpubench_ops.records import Status

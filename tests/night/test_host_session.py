@@ -6,9 +6,9 @@ from datetime import timedelta
 
 import pytest
 
+from gpubench_ops.experiments import standalone as night
 from gpubench_ops.host.supervisor import cancelled
 from gpubench_ops.night import running
-from gpubench_ops.night import standalone as night
 from gpubench_ops.night.host_session import HostSession, give_back, host_held_for, host_taken
 from gpubench_ops.night.host_state import changing_host_state, read_host_state
 from gpubench_ops.night.spool import load_spool, spool_folder
@@ -42,7 +42,7 @@ def test_of_overlapping_runs_the_first_runs_before_and_the_last_after(machine):
 
 def test_a_run_that_was_killed_outright_does_not_keep_the_host(machine):
     killed = (
-        "import os; from gpubench_ops.night.standalone import *; from gpubench_ops.config import load_config\n"
+        "import os; from gpubench_ops.experiments.standalone import *; from gpubench_ops.config import load_config\n"
         "with host_taken(load_config(), 'box', Purpose.NIGHTLY, spool_folder()): os._exit(9)"
     )
     assert subprocess.run([sys.executable, "-c", killed]).returncode == 9

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
+from gpubench_ops.doctor import examine
 from gpubench_ops.errors import InputError
 from gpubench_ops.host.gpus import unmonitored
 from gpubench_ops.host.gpus.group import GpuGroup
 from gpubench_ops.host.supervisor import supervise
 from gpubench_ops.llama.placement import find_placement
-from gpubench_ops.night.doctor import examine
 from gpubench_ops.night.planning import plan_night
 from gpubench_ops.records import Environment, Place, Status, utc_now
 from tests import fake_llama

@@ -7,8 +7,8 @@ from datetime import timedelta
 import pytest
 
 from gpubench_ops.cli.main import main
+from gpubench_ops.experiments import standalone as night
 from gpubench_ops.night import gpu_health
-from gpubench_ops.night import standalone as night
 from gpubench_ops.night.planning import plan_night
 from gpubench_ops.night.running import final_results, run_job
 from gpubench_ops.night.spool import spool_folder

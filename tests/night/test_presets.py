@@ -9,11 +9,11 @@ from sqlalchemy import select
 from gpubench_ops.alerts.listing import list_alerts
 from gpubench_ops.alerts.wording import body, title
 from gpubench_ops.cli.main import main
+from gpubench_ops.doctor import examine
 from gpubench_ops.errors import InputError
 from gpubench_ops.experiments.backfill.planning import plan_backfill
 from gpubench_ops.experiments.choice import Choice
 from gpubench_ops.experiments.investigation import follow_up_night
-from gpubench_ops.night.doctor import examine
 from gpubench_ops.night.planning import plan_night
 from gpubench_ops.records import Status, utc_now
 from gpubench_ops.warehouse import open_warehouse

@@ -10,9 +10,9 @@ import pytest
 from gpubench_ops.alerts.listing import list_alerts
 from gpubench_ops.cli.main import main
 from gpubench_ops.experiments.investigation import follow_up_night
+from gpubench_ops.experiments.standalone import carry_out
 from gpubench_ops.night.planning import plan_night
 from gpubench_ops.night.spool import spool_folder
-from gpubench_ops.night.standalone import carry_out
 from gpubench_ops.records import Purpose, Status, utc_now
 from gpubench_ops.suites.output import suite
 from gpubench_ops.suites.output.logits import Logits

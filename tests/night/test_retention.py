@@ -9,11 +9,11 @@ from sqlalchemy import select, true
 from gpubench_ops.alerts.triage import accept
 from gpubench_ops.cli.main import main
 from gpubench_ops.config.schema import RetentionConfig
+from gpubench_ops.experiments.standalone import run_night
 from gpubench_ops.home import home, write_atomically
 from gpubench_ops.host import locks
 from gpubench_ops.llama.build.cache import Build
 from gpubench_ops.night.retention import prune
-from gpubench_ops.night.standalone import run_night
 from gpubench_ops.records import Place, Purpose, Run, Status, Telemetry, utc_now
 from gpubench_ops.records.result import TracePoint
 from gpubench_ops.warehouse.loading import load_results

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from gpubench_ops.analysis.attribution import changed_fields
 from gpubench_ops.config import load_config
+from gpubench_ops.doctor.state import check_spool
 from gpubench_ops.errors import InputError
 from gpubench_ops.home import state_folder
 from gpubench_ops.host.privacy.commands import by_name, name_and_hash, shown_options
@@ -15,7 +16,6 @@ from gpubench_ops.host.privacy.keyed_hash import KEY_FILE, keyed_hash
 from gpubench_ops.host.privacy.mask import mask_of_command, mask_of_variables
 from gpubench_ops.host.privacy.variables import is_shown
 from gpubench_ops.host.secrets import without_password
-from gpubench_ops.night.doctor.state import check_spool
 from gpubench_ops.reports import markdown
 
 

@@ -23,8 +23,8 @@ def result(point=made.PP512, value=1000.0, *, marks=(), backend="vulkan", **tele
 
 
 def reasons(results):
-    held_back = gate.quarantine(results)
-    return [held_back.get((one.id, 0)) for one in results]
+    quarantined = gate.quarantine(results)
+    return [quarantined.get((one.id, 0)) for one in results]
 
 
 def edit(home, text):
@@ -71,7 +71,7 @@ def test_a_quarantined_row_is_stored_with_its_reason_and_is_not_valid(warehouse)
     made.store(warehouse, [shared], gated=True)
     with warehouse.reading() as session:
         stored = read_result(session, shared.id)
-    assert stored.held_back == {0: "was not alone on the GPU (also on the GPU: ollama (pid 7), 4000 MiB)"}
+    assert stored.quarantined == {0: "was not alone on the GPU (also on the GPU: ollama (pid 7), 4000 MiB)"}
     assert (stored.result.measurements[0].value, stored.valid) == (1000, [])
 
 

@@ -61,7 +61,7 @@ def test_an_imported_result_file_is_quarantined_and_keeps_its_samples(warehouse,
     assert main(["import", str(tmp_path / "old")]) == 0
     with warehouse.reading() as session:
         stored = read_result(session, result.id)
-    assert (stored.held_back, stored.valid, history(warehouse)) == ({0: "not a number"}, [], [])
+    assert (stored.quarantined, stored.valid, history(warehouse)) == ({0: "not a number"}, [], [])
     assert stored.result.measurements[0].samples[1:] == ((7.0,), (7.1,))
 
 

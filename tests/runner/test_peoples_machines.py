@@ -5,13 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from gpubench_ops.doctor.state import check_access
 from gpubench_ops.host import launchers
 from gpubench_ops.host.privacy.keyed_hash import keyed_hash
 from gpubench_ops.host.supervisor import supervise
 from gpubench_ops.llama.build.toolchain import SPIRV_HEADERS, lacking_for_vulkan, with_our_tools
 from gpubench_ops.llama.install import LlamaInstall
 from gpubench_ops.llama.logs.failures import classify
-from gpubench_ops.night.doctor.state import check_access
 from gpubench_ops.records import Environment, Place, Recipe, Source, Status
 from gpubench_ops.runner.survey import survey
 from gpubench_ops.suites.vram_sweep.runs import _why_not

@@ -8,7 +8,7 @@ import pytest
 
 from gpubench_ops import discovery, suites
 from gpubench_ops.cli.main import main
-from gpubench_ops.night.doctor import examine
+from gpubench_ops.doctor import examine
 from gpubench_ops.runner.registry import all_metrics, all_suites
 from tests import made
 from tests.conftest import REPOSITORY

@@ -91,9 +91,9 @@ class BackfillOperator(JobOperator):
     def work(self, config: Config, context: Context) -> None:
         from gpubench_ops.experiments.backfill.closing import revise_date
         from gpubench_ops.experiments.backfill.planning import GaveWay, run_backfill_job
+        from gpubench_ops.experiments.standalone import warehouse_if_up
         from gpubench_ops.night.host_session import host_held_for
         from gpubench_ops.night.spool import spool_folder
-        from gpubench_ops.night.standalone import warehouse_if_up
         from gpubench_ops.records import utc_now
 
         jobs, again = self.planned_jobs(config, context)

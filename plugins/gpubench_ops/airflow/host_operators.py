@@ -77,8 +77,8 @@ class PlanOperator(HostOperator):
         return dict(stages)
 
     def _plan_night(self, config: Config, host: str, context: Context) -> "Plan":
+        from gpubench_ops.experiments.standalone import plan_with_what_is_up
         from gpubench_ops.night.planning import plan_night
-        from gpubench_ops.night.standalone import plan_with_what_is_up
 
         started = _window_opens(config, host, context)
         if utc_now() < started + timedelta(hours=config.hosts[host].window_hours):

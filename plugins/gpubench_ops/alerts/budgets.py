@@ -61,8 +61,8 @@ class _CaseValues:
 
     def add(self, stored: StoredResult) -> None:
         for position, one in enumerate(stored.result.measurements):
-            if one.value is None or position in stored.held_back:
-                self.lacking[one.point] = stored.held_back.get(position) or one.reason or one.status.value
+            if one.value is None or position in stored.quarantined:
+                self.lacking[one.point] = stored.quarantined.get(position) or one.reason or one.status.value
             else:
                 self.valid.setdefault(one.point, []).append(one)
             if "budget_configured" in one.marks:

@@ -12,6 +12,7 @@ from gpubench_ops.records import Result
 from gpubench_ops.records.commits import is_commit, short
 from gpubench_ops.reports.answer import setup_of, setup_table, without_folders
 from gpubench_ops.reports.markdown import table, text
+from gpubench_ops.runner.registry import all_suites
 from gpubench_ops.warehouse.results import read_result
 
 POLICY = (
@@ -59,12 +60,8 @@ def _commands(alert: AlertView, lead: SeriesView, bad: Result) -> list[str]:
     ]
     runs = [bad.runs[at] for m in own for at in m.runs if at < len(bad.runs)] or bad.runs[-1:]
     lines = list(dict.fromkeys(shlex.join(_plain(run.command)) for run in runs if run.command))
-    hints = {
-        "output": "# Compare with a recording by adding --kl-divergence to a command that names it. text.txt is any"
-        " English text of twice the context.",
-        "server": f"# Then send /completion the requests of: {lead.test_label}",
-    }
-    lines += [hints[bad.job.suite]] if bad.job.suite in hints else []
+    if (suite := all_suites().get(bad.job.suite)) and (hint := suite.reproduction_hint(lead.test_label)):
+        lines.append(f"# {hint}")
     builds = alert.changed.get("build", ())
     if not builds or not all(map(is_commit, builds)):
         return lines

@@ -40,7 +40,9 @@ def add_flag_options(parser: argparse.ArgumentParser) -> None:
 def add_llama_options(parser: argparse.ArgumentParser) -> None:
     add_flag_options(parser)
     for name, what in zip(_SIZES, ("prompt sizes", "tokens to generate", "context depths"), strict=True):
-        parser.add_argument(f"--{name}", type=_counts, metavar="N,N", help=f"gdn's {what}; 0 for none")
+        parser.add_argument(
+            f"--{name}", type=_counts, metavar="N,N", help=f"llama-bench's {what}; 0 for none"
+        )
     parser.add_argument("--repeats", type=int, metavar="N", help="processes for each point")
 
 
@@ -89,19 +91,17 @@ def with_llama_options(
     """Returns the config with these options' presets, sizes and repeats, in `more_suites` too."""
     from pydantic import ValidationError
 
+    from gpubench_ops.runner.registry import all_suites
+
     presets = presets_of(arguments, config.presets)
-    sizes: dict[str, object] = {name: given for name in _SIZES if (given := getattr(arguments, name))}
-    if sizes.keys() & {"prompts", "generations"}:  # just these tests, with no sweep or profile
-        prompts, generations = ([n for n in getattr(arguments, name) or () if n] for name in _SIZES[:2])
-        if not (prompts or generations):
-            raise InputError("--prompts and --generations leave no test")
-        sizes |= {"prompts": prompts, "other_prompts": prompts, "generations": generations}
-        sizes |= {"sweep_ubatches": [], "kernel_prompt": None, "depths": sizes.get("depths", [0])}
+    sizes = {name: given for name in _SIZES if (given := getattr(arguments, name))}
+    if (tests := [*sizes.get("prompts", ()), *sizes.get("generations", ())]) and not any(tests):
+        raise InputError("--prompts and --generations leave no test")
     repeats = {} if arguments.repeats is None else {"repeats": arguments.repeats}
     suites = config.with_suites([*getattr(arguments, "suites", ()), *more_suites]).suites
     try:
         suites = {
-            name: one.replace(**repeats, **(sizes if name == "gdn" else {})) for name, one in suites.items()
+            name: all_suites()[name].with_sizes(one.replace(**repeats), sizes) for name, one in suites.items()
         }
     except ValidationError as error:
         first = error.errors()[0]

@@ -109,7 +109,7 @@ def bundle_of_run(stored: Sequence[StoredResult]) -> Bundle:
             value = earlier.new if earlier else Value(setup=packer.setup_of(own.result))
             if one.is_failure:
                 value = value.replace(failure=one.status)
-            elif one.value is not None and position not in own.held_back:
+            elif one.value is not None and position not in own.quarantined:
                 value = value.replace(
                     setup=packer.setup_of(own.result),
                     value=one.value,

@@ -15,7 +15,7 @@ from gpubench_ops.experiments.driver_verdicts import write_report
 from gpubench_ops.experiments.listing import add_listed_points
 from gpubench_ops.experiments.loop import Experimenter
 from gpubench_ops.experiments.one_side import rows_as_one_side
-from gpubench_ops.experiments.questions import CHECKS, Design, Question, between_builds, between_environments
+from gpubench_ops.experiments.questions import Design, Question, between_builds, between_environments
 from gpubench_ops.experiments.sides import Side
 from gpubench_ops.experiments.titles import part_of
 from gpubench_ops.night.host_session import host_taken
@@ -26,13 +26,11 @@ from gpubench_ops.records import Purpose, new_id, utc_now
 from gpubench_ops.records.bisection import Bisection
 from gpubench_ops.records.change import By, Comparison, Gate, SeriesChange, worst_first
 from gpubench_ops.reports.answer import kernels_that_moved, setup_of
-from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.runner.registry import all_suites, checking_suites, container_suites
 from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.narrowing import Narrowing
 from gpubench_ops.warehouse.stored_comparisons import store_comparison
 
-# What a container's comparison must show. Memory needs telemetry, so it may lack.
-_CONTAINER_CHECKS = {"speed": "gdn", "load": "load_time", "output": "output"}
 _EVIDENCE = (
     "adjacent pairs of runs, measured now; each interval has 95% confidence, and all rows together a 5% chance of any"
     " false worse or better"
@@ -59,7 +57,7 @@ def _gate(design: Design, question: Question, rows: Sequence[SeriesChange], effo
     compared = {row.suite for row in rows if row.outcome != "not measured"}
     lacking = [
         f"nothing could be compared for {check}"
-        for check, suite in _CONTAINER_CHECKS.items()
+        for suite, check in container_suites().items()
         if suite in question.implied_suites and not question.tests and suite not in compared
     ]
     failed, unchecked = [*budgets.missed, *lacking], [*design.unchecked, *budgets.unchecked]
@@ -168,7 +166,7 @@ def compare_environments(
     max_pairs: int,
 ) -> Comparison:
     """Measures the pinned cases, or these model patterns, in both. It stores the verdict and writes its report."""
-    checks = [name for name in CHECKS if name in config.suites]
+    checks = [name for name in checking_suites() if name in config.suites]
     question = Question(Side(old), Side(new), models=models, suites=suites, checks=checks)
     return judge_environments(config, warehouse, host, question, Effort(max_pairs))
 

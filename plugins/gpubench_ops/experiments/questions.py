@@ -24,13 +24,14 @@ from gpubench_ops.night.manual import ManualRequest, on_the_host, refuse_unused,
 from gpubench_ops.night.overrides import Overrides
 from gpubench_ops.records import Backend, Job, Point, Purpose, Source, utc_now
 from gpubench_ops.records.patterns import matches
-from gpubench_ops.runner.registry import all_suites, metric_of, runs_a_build
+from gpubench_ops.runner.registry import (
+    all_suites,
+    checking_suites,
+    container_suites,
+    metric_of,
+    runs_a_build,
+)
 from gpubench_ops.warehouse.narrowing import refuse_unmatched
-
-OUTPUT, SERVER = "output", "server"
-CHECKS = (OUTPUT, SERVER)
-# A container that is to replace another is checked for speed, load, memory and output, whatever the nights run.
-_CONTAINER_SUITES = ("gdn", "load_time", OUTPUT)
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Question:
     tests: Sequence[str] = ()
     backend: Backend | None = None
     exact: bool = False
-    checks: Sequence[str] = CHECKS  # the suites that check each model, unless `suites` are named
+    checks: Sequence[str] = field(default_factory=checking_suites)  # of each model, unless `suites` are named
     overrides: Overrides = field(default_factory=Overrides)
 
     @property
@@ -54,7 +55,7 @@ class Question:
 
     @property
     def implied_suites(self) -> Sequence[str]:
-        return _CONTAINER_SUITES if self.has_container and not self.suites else ()
+        return tuple(container_suites()) if self.has_container and not self.suites else ()
 
 
 @dataclass
@@ -65,9 +66,11 @@ class Design:
     unchecked: list[str] = field(default_factory=list)  # what was to be compared, and has no experiment
 
 
-def _checking(config: Config, question: Question, check: str) -> Config:
+def _checking(config: Config, question: Question, checks: Sequence[str]) -> Config:
     is_llama = any(all_suites()[name].needs.programs for name in config.suites)
-    config = config.with_suites(question.suites or [check] * (is_llama and check in question.checks))
+    config = config.with_suites(
+        question.suites or [name for name in checks if is_llama and name in question.checks]
+    )
     asked = {
         name: all_suites()[name].asked_for(config.suites[name], question.tests, question.models)
         for name in question.suites
@@ -106,7 +109,11 @@ def _with_checks(
     chosen: list[Job], everything: Sequence[Job], question: Question, suites: Sequence[str]
 ) -> list[Job]:
     """Fast and wrong is no gain, so these suites check each measured model's output, whatever the tests."""
-    others = [job for job in chosen if job.suite != OUTPUT and all_suites()[job.suite].needs.programs]
+    others = [
+        job
+        for job in chosen
+        if job.suite not in checking_suites("builds") and all_suites()[job.suite].needs.programs
+    ]
     if question.suites or not others:
         return chosen
     wanted = {(job.environment.label, job.subject) for job in others}
@@ -159,7 +166,7 @@ def between_builds(config: Config, host: str, question: Question, *, configured:
         raise InputError(
             "--backend is not used: each environment of the config has its own; choose with --env"
         )
-    config = _checking(config, question, OUTPUT)
+    config = _checking(config, question, checking_suites("builds"))
     request = ManualRequest(question.suites, question.models, question.environments)
     everything, catalogue = _jobs(config, host, selection_for(config, host, request))
     everything = [j for j in everything if runs_a_build(j) and (j.environment.recipe or not builds_something)]
@@ -175,7 +182,7 @@ def between_builds(config: Config, host: str, question: Question, *, configured:
             return error
 
     design, unknown = Design(config, [], list(catalogue.problems), _unplanned(catalogue)), []
-    for job in _with_checks(chosen, everything, question, [OUTPUT]):
+    for job in _with_checks(chosen, everything, question, checking_suites("builds")):
         builds = builds_of(job.environment.recipe.source if job.environment.recipe else None)
         if isinstance(builds, InputError):
             unknown.append((job.environment.project, builds))
@@ -258,9 +265,10 @@ def between_environments(config: Config, host: str, question: Question) -> Desig
     config, (old, new) = _with_containers(config, host, question)
     if question.backend and (old, new) == (question.old.name, question.new.name):
         raise InputError("--backend is not used: both sides are environments of the config, with their own")
-    configured = _everywhere(_checking(config.with_suites(question.implied_suites), question, OUTPUT))
-    # A library that only llama-server needs can be missing from an image whose other programs run.
-    config = _checking(configured, question, SERVER)
+    configured = _everywhere(
+        _checking(config.with_suites(question.implied_suites), question, checking_suites("builds"))
+    )
+    config = _checking(configured, question, checking_suites("environments"))
     selection = selection_for(config, host, ManualRequest(question.suites, question.models, (old, new)))
     everything, catalogue = _jobs(config, host, selection)
     notes: list[str] = []
@@ -286,10 +294,10 @@ def between_environments(config: Config, host: str, question: Question) -> Desig
         chosen = [
             j
             for j in everything
-            if j.work in works or (j.suite in _CONTAINER_SUITES and j.subject in subjects)
+            if j.work in works or (j.suite in container_suites() and j.subject in subjects)
         ]
     chosen = [own for job in chosen if _may_have_points(own := _narrowed(job, question))]
-    chosen = _with_checks(chosen, everything, question, [OUTPUT, SERVER])
+    chosen = _with_checks(chosen, everything, question, checking_suites())
     jobs = {(job.environment.label, job.work): job for job in with_revisions(chosen, None)}
     experiments = []
     for work in sorted({work for _, work in jobs}):
@@ -301,7 +309,7 @@ def between_environments(config: Config, host: str, question: Question) -> Desig
         names = f"{question.old.name} and {question.new.name}"
         raise InputError("\n".join([*catalogue.problems, f"{names} have no case in common for this choice"]))
     if not question.suites and any(all_suites()[one.new.suite].needs.programs for one in experiments):
-        left_out = (name for name in CHECKS if name not in question.checks)
+        left_out = (name for name in checking_suites() if name not in question.checks)
         notes += [f"The {name} was not checked: add `{name}` to the config's suites." for name in left_out]
     design = Design(config, experiments, notes, unchecked)
     _refuse_unused(design, question)

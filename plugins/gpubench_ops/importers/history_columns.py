@@ -65,8 +65,8 @@ class Layout:
 
     def is_history(self, row: Row) -> bool:
         # Release 0.1.0 exported values whose samples held "nan" or "inf", in quotes, without quarantining them.
-        held_back = row.text("quarantine") or row.text("excluded") or '"' in (row.text("samples") or "")
-        return not self.is_export or (row.text("purpose") in WATCHED_PURPOSES and not held_back)
+        quarantined = row.text("quarantine") or row.text("excluded") or '"' in (row.text("samples") or "")
+        return not self.is_export or (row.text("purpose") in WATCHED_PURPOSES and not quarantined)
 
 
 def open_history(path: Path, options: ImportOptions) -> Layout:

@@ -201,14 +201,14 @@ class _Import:
             if run.date_from and (self._guess_names or not guess)
         }
         results = [run.result for run in reversed(fit.values()) if run.result.id not in known]
-        held_back = gate.quarantine(results) if results else {}
+        quarantined = gate.quarantine(results) if results else {}
         if results and not self._dry_run:
             with self._warehouse.writing() as session:
                 make_way(session, [result.id for result in results])
                 results = load_results(
                     session,
                     results,
-                    held_back,
+                    quarantined,
                     lambda r: {n: t.encode() for n, t in fit[r.id].logs.items()},
                 )
         new_ids = {result.id for result in results}
@@ -217,7 +217,7 @@ class _Import:
             new = result.id in new_ids
             new_ids.discard(result.id)  # a second copy in the same batch is not new
             reasons = [
-                held_back.get((result.id, n)) if new else None for n in range(len(result.measurements))
+                quarantined.get((result.id, n)) if new else None for n in range(len(result.measurements))
             ]
             stored = result.id in fit or result.id in known
             joins = [

@@ -10,7 +10,7 @@ from gpubench_ops.llama.memory.host_side import beside_gpu_mib, prompt_cache_mib
 from gpubench_ops.llama.memory.layout import MemoryLayout
 from gpubench_ops.llama.memory.prediction import Prediction, predict
 from gpubench_ops.llama.memory.scratch import SLOT_LOGITS_BUILD
-from gpubench_ops.llama.memory.sweep import Sweep
+from gpubench_ops.llama.memory.sweep import SERVER_SUITE_NAME, SUITE_NAME, Sweep
 from gpubench_ops.llama.memory_sizes import CONTEXT_STEP, LARGEST_CONTEXT, RunShape, exact_mib
 from gpubench_ops.llama.settings import fits_itself
 from gpubench_ops.records import Record
@@ -100,7 +100,7 @@ def will_it_fit(
     chosen = _able_to_calibrate(run, own, environment, host)
     usable = [sweep for sweep in chosen if sweep.calibration.on_gpu] or (chosen if environment else [])
     sweep = max(usable, key=lambda s: predict(layout, run, s.calibration).total_mib, default=None)
-    flags, suite = dict(run.other_flags), "server" if run.server else "llama_memory"
+    flags, suite = dict(run.other_flags), SERVER_SUITE_NAME if run.server else SUITE_NAME
     if not sweep and (flags.keys() & _MOVING_FLAGS or fits_itself(flags)):
         raise InputError(
             f"the memory that {', '.join(flags)} takes can only be measured: run the suite {suite} with these flags"

@@ -14,7 +14,7 @@ from gpubench_ops.runner.registry import all_suites, needs_of
 class Overrides:
     flags: Preset | None = None
     presets: Mapping[str, Preset] = field(default_factory=dict)
-    sizes: Sequence[str] = ()  # the names of gdn's settings
+    sizes: Sequence[str] = ()  # see `Suite.with_sizes`
     repeats: int | None = None
 
     def refuse_unused(self, jobs: Sequence[Job]) -> None:
@@ -29,12 +29,13 @@ class Overrides:
         for name, preset in self.presets.items():
             if not any(preset.applies_to(job.suite, job.environment, names_of(job.model)) for job in llama):
                 raise InputError(f"--preset: {name} applies to none of the chosen jobs of {these}")
-        if self.sizes and "gdn" not in suites:
-            raise InputError(f"--{self.sizes[0]} is for the suite gdn, and not for {these}")
+        sized = [name for name, suite in all_suites().items() if suite.takes_sizes]
+        if self.sizes and suites.isdisjoint(sized):
+            raise InputError(f"--{self.sizes[0]} is for the suite {' or '.join(sized)}, and not for {these}")
         if self.repeats is not None and all(map(_runs_once, jobs)):
             raise InputError(f"--repeats is not used by {these}")
 
 
 def _runs_once(job: Job) -> bool:
     """A second process would give the same output, or collect the same shapes."""
-    return job.suite == "output" or not needs_of(job).gpu
+    return all_suites()[job.suite].runs_once or not needs_of(job).gpu

@@ -35,7 +35,8 @@ def _problems_of(stored: StoredResult, *, is_final: bool) -> list[_Problem]:
     result, label = stored.result, stored.result.job.label
     log = show_command(result.id)
     found = [
-        ("quarantined", (label, "quarantined", why, log)) for why in dict.fromkeys(stored.held_back.values())
+        ("quarantined", (label, "quarantined", why, log))
+        for why in dict.fromkeys(stored.quarantined.values())
     ]
     if result.status is Status.OK:
         lacking = (m for m in result.measurements if m.value is None and m.status is Status.OK)

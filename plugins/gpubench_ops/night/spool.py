@@ -188,9 +188,9 @@ def _store(warehouse: Warehouse, batch: Sequence[Entry], problems: _Problems) ->
 def _store_together(warehouse: Warehouse, batch: Sequence[Entry]) -> None:
     folders = {result.id: folder for folder, result in batch}
     results = [result for _, result in batch]
-    held_back = gate.quarantine(results)
+    quarantined = gate.quarantine(results)
     with warehouse.writing() as session:
-        load_results(session, results, held_back, lambda result: logs_in(folders[result.id], result))
+        load_results(session, results, quarantined, lambda result: logs_in(folders[result.id], result))
 
 
 def _follow_up(warehouse: Warehouse, result: Result, folder: Path) -> None:

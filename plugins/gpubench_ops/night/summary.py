@@ -101,10 +101,10 @@ def _without_control(failed: Sequence[StoredResult]) -> list[str]:
 
 def as_if_stored(results: Sequence[Result]) -> list[StoredResult]:
     """Returns the results with what the quality gate would hold back of them."""
-    held_back = gate.quarantine(results)
+    quarantined = gate.quarantine(results)
     return [
         StoredResult(
-            result, {position: why for (id_, position), why in held_back.items() if id_ == result.id}
+            result, {position: why for (id_, position), why in quarantined.items() if id_ == result.id}
         )
         for result in results
     ]
@@ -172,7 +172,7 @@ def _memory_by_gpu(stored: StoredResult) -> list[tuple[str, str, str]]:
 def _without_memory_by_gpu(stored: StoredResult) -> StoredResult:
     """They come last in a result, so the other measurements keep their positions."""
     own = [one for one in stored.result.measurements if one.metric != GPU_VRAM_MIB.name]
-    return StoredResult(stored.result.replace(measurements=own), stored.held_back)
+    return StoredResult(stored.result.replace(measurements=own), stored.quarantined)
 
 
 def _has_values(stored: StoredResult) -> bool:

@@ -17,19 +17,17 @@ from gpubench_ops.records import (
 )
 from gpubench_ops.records.metric import SHARED_METRICS
 from gpubench_ops.runner.normalising import normalised
-from gpubench_ops.runner.registry import all_metrics
+from gpubench_ops.runner.registry import all_metrics, all_suites
 
-# Columns of several metrics. Most suites' own are left out: a difference or a fitted term may be zero.
-_KINDS = {
-    "time_or_memory": [*(m.name for m in SHARED_METRICS if m.better == "lower"), "ttft_ms", "tpot_ms"],
-    "share_pct": [
-        "same_top_pct",
-        "cache_reuse_pct",
-        "draft_accepted_pct",
-        "plausible_pct",
-        "well_formed_pct",
-    ],
-}
+
+def _columns_of_several() -> dict[str, list[str]]:
+    suites = all_suites().values()
+    above_zero = [metric for metric in SHARED_METRICS if metric.better == "lower"]
+    above_zero += [metric for suite in suites for metric in suite.above_zero]
+    return {
+        "time_or_memory": [metric.name for metric in above_zero],
+        "share_pct": [metric.name for suite in suites for metric in suite.shares],
+    }
 
 
 def _row(result: Result, measurement: Measurement) -> dict[str, Any]:
@@ -71,7 +69,7 @@ def quarantine(results: Sequence[Result]) -> dict[tuple[str, int], str]:
     values, metrics = frame["value"].tolist(), frame["metric"].tolist()
     columns = {
         column: [value if metric in own else math.nan for value, metric in zip(values, metrics, strict=True)]
-        for column, own in ({metric: [metric] for metric in all_metrics()} | _KINDS).items()
+        for column, own in ({metric: [metric] for metric in all_metrics()} | _columns_of_several()).items()
     }
     frame = pd.DataFrame({name: frame[name] for name in frame} | columns)
     failures = validate("measurements", frame)
@@ -91,7 +89,7 @@ def try_suites() -> None:
     """Runs the expectations on a made-up result, and raises InputError if an edited file cannot be run."""
     point, now = TOKENS_PER_S.at("pp512"), utc_now()
     names = {
-        "suite": "gdn",
+        "suite": "suite",
         "host": "host",
         "environment": {"name": "environment"},
         "model": {"name": "model"},

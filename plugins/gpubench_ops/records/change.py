@@ -45,19 +45,19 @@ def in_turns(point: Point) -> Point:
     return point.replace(metric=point.metric + IN_TURNS, watched=False)
 
 
-def observations_of(result: Result, held_back: Mapping[int, str]) -> dict[Point, Observation]:
-    """Returns a result's last word on each point. `held_back` says, by position, why a value must not be used."""
+def observations_of(result: Result, quarantined: Mapping[int, str]) -> dict[Point, Observation]:
+    """Returns a result's last word on each point. `quarantined` says, by position, why a value must not be used."""
     found = {}
     for position, one in enumerate(result.measurements):
-        value = None if position in held_back else one.value
+        value = None if position in quarantined else one.value
         found[one.point] = Observation(
             value,
             result.job.night,
             result.fingerprint.build,
             repeats=() if value is None else tuple(map(statistics.median, one.samples)),
             failure=one.status if one.is_failure and one.status is not Status.CANCELLED else None,
-            reason=held_back.get(position, one.reason),
-            quarantined=position in held_back,
+            reason=quarantined.get(position, one.reason),
+            quarantined=position in quarantined,
         )
     return found
 

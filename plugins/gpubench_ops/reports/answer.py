@@ -12,7 +12,7 @@ from gpubench_ops.records.measurement import params_label
 from gpubench_ops.reports.comparison import change_size, gate_markdown
 from gpubench_ops.reports.kernels import kernels_replaced
 from gpubench_ops.reports.markdown import number, table, text
-from gpubench_ops.runner.registry import all_metrics
+from gpubench_ops.runner.registry import all_metrics, all_suites
 
 _KERNELS_SHOWN = 3
 
@@ -122,12 +122,14 @@ def _output(rows: Sequence[SeriesChange]) -> str:
 
 def _checks(rows: Sequence[SeriesChange]) -> list[str]:
     checks = [row for row in rows if _quantity(row) == "output"]
-    lines = [_output([row for row in checks if row.suite != "server"])]
+    apart = {name: suite.when_fine for name, suite in all_suites().items() if suite.when_fine}
+    lines = [_output([row for row in checks if row.suite not in apart])]
     if timed := [row for row in rows if (metric := all_metrics().get(row.metric)) and metric.checked]:
         said = _not_fine("Operations", timed) or "**Operations:** their results agree with the reference."
         lines = [*lines * bool(checks), said]
-    if served := [row for row in checks if row.suite == "server"]:
-        lines.append(_not_fine("Server", served) or "**Server:** starts and answers.")
+    for suite, fine in apart.items():
+        if own := [row for row in checks if row.suite == suite]:
+            lines.append(_not_fine(suite.title(), own) or f"**{suite.title()}:** {fine}.")
     return lines
 
 

@@ -51,7 +51,7 @@ def cell(stored: StoredResult, point: Point | None, hidden_marks: Container[str]
             outcomes.append("unknown" if found.status is Status.OK else found.status.value.replace("_", " "))
             continue
         notes = [mark for mark in found.marks if mark not in hidden_marks]
-        notes += ["quarantined"] if position in stored.held_back else []
+        notes += ["quarantined"] if position in stored.quarantined else []
         outcomes.append(number(found.value) + (f" ({', '.join(notes)})" if notes else ""))
     return ", then ".join(outcomes) or "-"
 

@@ -9,7 +9,7 @@ from gpubench_ops.records import Job, Metric, Point
 from gpubench_ops.records.metric import GPU_VRAM_MIB, SHARED_METRICS
 
 if TYPE_CHECKING:
-    from gpubench_ops.runner.suite import Needs, Suite
+    from gpubench_ops.runner.suite import Needs, Sides, Suite
 
 
 @cache
@@ -26,6 +26,16 @@ def needs_of(job: Job) -> "Needs":
 def programs_of(suites: Iterable[str]) -> tuple[str, ...]:
     """Returns the llama.cpp programs that these suites run."""
     return tuple(sorted({program for name in suites for program in all_suites()[name].needs.programs}))
+
+
+def checking_suites(only: "Sides | None" = None) -> tuple[str, ...]:
+    """Returns the suites that comparisons add to check each model's output: all, or those with this `checks`."""
+    return tuple(name for name, one in all_suites().items() if one.checks and only in (None, one.checks))
+
+
+def container_suites() -> dict[str, str]:
+    """Returns the suites that a container must pass to replace another, and what each shows."""
+    return {name: suite.shows for name, suite in all_suites().items() if suite.shows}
 
 
 def runs_a_build(job: Job) -> bool:

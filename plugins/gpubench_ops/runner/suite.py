@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
 from pydantic import Field
 
@@ -73,6 +73,7 @@ def python_of(environment: Environment) -> str:
     return environment.python or "python3"
 
 
+Sides = Literal["builds", "environments"]
 S = TypeVar("S", bound=SuiteSettings)
 
 
@@ -81,10 +82,19 @@ class Suite(ABC, Generic[S]):
     settings_type: type[S]
     needs: Needs = Needs()  # the most that any of its cases needs
     metrics: tuple[Metric, ...]  # all that its points use
+    # Of its own metrics, those that the gate holds above zero, and from 0 to 100. A difference may be neither.
+    above_zero: tuple[Metric, ...] = ()
+    shares: tuple[Metric, ...] = ()
     independent_points: bool = False  # whether some of a case's points can be measured without the rest
     runs_projects: bool = False  # whether a case can have a `source` of the user's; see `projects`
     holds_to_reference: bool = False  # whether it compares its output with that of `Job.references`
     every_days: int = 1  # how often a case runs, unless the settings say
+    runs_once: bool = False  # a second process would give the same, so `repeats` is not used
+    takes_sizes: bool = False  # see `with_sizes`
+    # A comparison of these sides adds it, to check each model's output. Two environments are two builds as well.
+    checks: Sides | None = None
+    when_fine: str = ""  # a comparison's own line on those checks, if they are not to count under "Output"
+    shows: str = ""  # what a container's comparison must have from it, whatever the nights run
 
     @property
     def name(self) -> str:
@@ -119,6 +129,14 @@ class Suite(ABC, Generic[S]):
     def asked_for(self, settings: S, tests: Sequence[str], models: Sequence[str]) -> S:
         """Returns the settings for a comparison that names this suite, and perhaps these patterns."""
         return settings
+
+    def with_sizes(self, settings: S, sizes: Mapping[str, Sequence[int]]) -> S:
+        """Returns the settings under a command line's `prompts`, `generations` and `depths`, where it gives them."""
+        return settings
+
+    def reproduction_hint(self, test: str) -> str | None:
+        """Returns what somebody without gpubench must do besides running a test's commands."""
+        return None
 
     def turn_groups(self, job: Job) -> list[list[Point]]:
         """Returns the points that two sides can measure in turns, grouped by the process that stays loaded."""

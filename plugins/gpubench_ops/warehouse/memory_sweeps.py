@@ -38,10 +38,10 @@ def latest_sweeps(session: Session) -> list[Sweep]:
         # The nightly point between sweeps is a part of its own, and too little to calibrate on.
         if stored is None or (job := stored.result.job).part:
             continue
-        if case not in found and (sweep := read_sweep(stored.result, stored.held_back)):
+        if case not in found and (sweep := read_sweep(stored.result, stored.quarantined)):
             found[case] = sweep
         elif attempt_age == 1:
             place = job.host, job.gpu.name, job.environment.label
-            failed[*place, job.model.name] += failed_runs(stored.result, stored.held_back)
+            failed[*place, job.model.name] += failed_runs(stored.result, stored.quarantined)
     sweeps = (replace(s, out_of_memory=s.out_of_memory + failed[*s.place, s.model]) for s in found.values())
     return sorted(sweeps, key=lambda sweep: (sweep.model, sweep.calibration.first.server, sweep.label))

@@ -17,13 +17,13 @@ from gpubench_ops.warehouse.tables.results import FingerprintRow, LogRow, Measur
 @dataclass(frozen=True)
 class StoredResult:
     result: Result
-    held_back: dict[int, str]  # why a measurement, by position, is quarantined or excluded
+    quarantined: dict[int, str]  # why a measurement, by position, is quarantined or excluded
 
     @property
     def valid(self) -> list[Measurement]:
         """The measurements whose values may be used."""
         numbered = enumerate(self.result.measurements)
-        return [m for position, m in numbered if m.value is not None and position not in self.held_back]
+        return [m for position, m in numbered if m.value is not None and position not in self.quarantined]
 
 
 def read_results(session: Session, *conditions: ColumnElement[bool]) -> list[StoredResult]:

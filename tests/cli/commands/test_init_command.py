@@ -11,7 +11,7 @@ from gpubench_ops.cli.main import main
 from gpubench_ops.config import load_config
 from gpubench_ops.night import inventory
 from gpubench_ops.night.inventory import Container
-from gpubench_ops.night.starter_config import Found, starter_config
+from gpubench_ops.starter_config import Found, starter_config
 from tests import fake_llama
 from tests.llama_jobs import IdleGpu, set_gpus
 

@@ -91,7 +91,7 @@ def test_a_run_is_bundled_with_its_failure_but_not_its_reason(gpubench, tmp_path
     assert "no bundle is stored" in gpubench("compare", "local", "contributed=ann", code=2)
 
 
-def test_a_retry_hides_no_failure_and_a_held_back_value_is_not_sent():
+def test_a_retry_hides_no_failure_and_a_quarantined_value_is_not_sent():
     job = made.job(points=(made.PP512, made.TG128))
     first = made.result(job, [Status.DEVICE_LOST, 1e6])
     retry = made.result(job.replace(points=(made.PP512,)), [100], minute=5)

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from gpubench_ops.cli.commands.pause import moment_from
 from gpubench_ops.cli.main import main
 from gpubench_ops.errors import InputError
+from gpubench_ops.experiments.standalone import run_night
 from gpubench_ops.night.host_state import read_host_state
-from gpubench_ops.night.standalone import run_night
 from gpubench_ops.records import Status
 from tests.airflow_fixtures import wait_for
 from tests.fake_machine import HOST, stored_results

@@ -23,7 +23,7 @@ def commit(number):
     return f"{number:02}" * 20
 
 
-def judged(old, new, *, model="qwen", points=(made.PP512,), held_back=None):
+def judged(old, new, *, model="qwen", points=(made.PP512,), quarantined=None):
     """`old(n)` gives night n's values. `new(n)` gives those of its backfill, all measured on one later night."""
     nightly, backfilled, dates = [], [], []
     for number in range(NIGHTS):
@@ -39,7 +39,7 @@ def judged(old, new, *, model="qwen", points=(made.PP512,), held_back=None):
                 BackfillDate(host="box", night=job.night, targets=[Target.of(job, {"driver": "new"})])
             )
     with open_warehouse().writing() as session:
-        quarantine = {(result.id, held_back): "not alone on the GPU" for result in backfilled}
+        quarantine = {(result.id, quarantined): "not alone on the GPU" for result in backfilled}
         load_results(session, nightly + backfilled, quarantine)
         return judge_backfill(session, dates, metric_of)
 
@@ -74,7 +74,7 @@ def test_memory_and_fixed_failures_have_their_sections_and_names_stay_text():
 
 
 def test_quarantined_numbers_are_never_judged():
-    verdict = judged(lambda n: [1000], lambda n: [500], held_back=0)
+    verdict = judged(lambda n: [1000], lambda n: [500], quarantined=0)
     assert verdict.parts == () and "not alone on the GPU" in verdict.gate.reasons[0]
 
 
@@ -91,7 +91,7 @@ def test_a_verdict_is_fine_only_if_it_rules_out_a_loss():
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "held_back", "why"),
+    ("old", "new", "quarantined", "why"),
     [
         (4000, 4000, 1, "not alone on the GPU"),
         (4000, Status.DEFERRED, None, "Not measured in full"),
@@ -100,9 +100,9 @@ def test_a_verdict_is_fine_only_if_it_rules_out_a_loss():
         (Status.DEFERRED, 4000, None, "no result to pair with"),
     ],
 )
-def test_one_good_test_does_not_make_up_for_one_that_could_not_be_judged(old, new, held_back, why):
+def test_one_good_test_does_not_make_up_for_one_that_could_not_be_judged(old, new, quarantined, why):
     verdict = judged(
-        lambda n: [1000, old], lambda n: [1000, new], points=(made.PP512, VRAM), held_back=held_back
+        lambda n: [1000, old], lambda n: [1000, new], points=(made.PP512, VRAM), quarantined=quarantined
     )
     assert (verdict.tally, verdict.gate.result) == ("1 same", "undecided")
     assert why in driver_verdict_message(verdict)

@@ -13,14 +13,14 @@ from gpubench_ops.alerts.wording import title
 from gpubench_ops.cli.main import main
 from gpubench_ops.config import load_config
 from gpubench_ops.config.alert_settings import AlertSettings
+from gpubench_ops.doctor import examine
 from gpubench_ops.errors import InputError
 from gpubench_ops.experiments.backfill.planning import plan_backfill, run_backfill_job
 from gpubench_ops.experiments.choice import Choice
 from gpubench_ops.experiments.investigation import follow_up_night
-from gpubench_ops.night.doctor import examine
+from gpubench_ops.experiments.standalone import carry_out
 from gpubench_ops.night.planning import plan_night
 from gpubench_ops.night.spool import spool_folder
-from gpubench_ops.night.standalone import carry_out
 from gpubench_ops.night.summary import store_and_summarise
 from gpubench_ops.records import Purpose, Status, utc_now
 from gpubench_ops.warehouse import open_warehouse

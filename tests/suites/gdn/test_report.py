@@ -18,7 +18,7 @@ def at(test, metric=TOKENS_PER_S, ubatch=512):
     return metric.at(test, n_ubatch=ubatch, flash_attn=1)
 
 
-def stored(measurements, held_back=None, facts=None, **job):
+def stored(measurements, quarantined=None, facts=None, **job):
     fingerprint = {
         "build": "abc1234",
         "os": "Fedora 42",
@@ -29,7 +29,7 @@ def stored(measurements, held_back=None, facts=None, **job):
     result = made.result(
         made.job(**job), [1], measurements=measurements, fingerprint=fingerprint, facts=facts or {}
     )
-    return StoredResult(result, held_back or {})
+    return StoredResult(result, quarantined or {})
 
 
 def rows(markdown):

@@ -8,9 +8,9 @@ from gpubench_ops.warehouse.results import StoredResult
 from tests.llama.simulated_sweeps import simulated_sweep
 
 
-def report(model, held_back=None, changes=None, **sweep):
+def report(model, quarantined=None, changes=None, **sweep):
     result = simulated_sweep(memory_layout(read_metadata(model)), 100, **sweep).replace(**changes)
-    return re.sub(" +", " ", sweep_report(StoredResult(result, held_back or {})))
+    return re.sub(" +", " ", sweep_report(StoredResult(result, quarantined or {})))
 
 
 def test_peaks_bounds_and_advice(gdn_model):

@@ -8,9 +8,9 @@ from sqlalchemy import select
 from gpubench_ops.cli.main import main
 from gpubench_ops.config import load_config
 from gpubench_ops.experiments.investigation import follow_up_night
+from gpubench_ops.experiments.standalone import carry_out
 from gpubench_ops.night.planning import plan_night
 from gpubench_ops.night.spool import load_spool, spool_folder
-from gpubench_ops.night.standalone import carry_out
 from gpubench_ops.records import Environment, Job, Model, Result, new_id, utc_now
 from gpubench_ops.suites.vram_sweep.assessment import assess
 from gpubench_ops.suites.vram_sweep.formula import BatchRun
@@ -24,7 +24,7 @@ from tests.alerts.histories import checked
 HOLD = "import sys, time; held = b'x' * (int(sys.argv[1]) << 20); time.sleep(0.2)"
 
 
-def night(warehouse, day, slope, purpose="nightly", held_back=None):
+def night(warehouse, day, slope, purpose="nightly", quarantined=None):
     readings = [BatchRun(batch_size=batch, mib=800 + slope * batch) for batch in (32, 64, 128, 220)]
     job = Job(
         suite="vram_sweep",
@@ -39,7 +39,7 @@ def night(warehouse, day, slope, purpose="nightly", held_back=None):
     result = Result(id=new_id(), job=job, status="ok", started_at=moment, finished_at=moment, facts=facts)
     with warehouse.writing() as session:
         load_results(session, [result], {})
-    stored = StoredResult(result, held_back or {})
+    stored = StoredResult(result, quarantined or {})
     for _ in range(2):  # a crash makes a step run again
         store(warehouse, stored, Path())
     return stored
@@ -62,7 +62,7 @@ def test_a_version_lasts_until_the_formula_drifts_even_by_creeping(warehouse, tm
 
 def test_manual_and_quarantined_fits_are_compared_but_get_no_version(warehouse, tmp_path):
     night(warehouse, 1, 80)
-    others = [night(warehouse, 2, 99, "manual"), night(warehouse, 3, 99, held_back={0: "was not alone"})]
+    others = [night(warehouse, 2, 99, "manual"), night(warehouse, 3, 99, quarantined={0: "was not alone"})]
     assert versions(warehouse) == [1]
     text = report(others, warehouse, tmp_path)
     assert text.count("**Drifted**") == 2

@@ -12,7 +12,7 @@ from gpubench_ops.cli.command import FINE, FOUND_A_PROBLEM, Context, Subcommand
 from gpubench_ops.errors import InputError
 
 if TYPE_CHECKING:
-    from gpubench_ops.night.doctor import Check
+    from gpubench_ops.doctor import Check
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +30,9 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _test_and_bundle(arguments: argparse.Namespace, context: Context) -> "list[Check]":
+    from gpubench_ops.doctor.bundle import write_bundle
+    from gpubench_ops.doctor.self_test import self_test
     from gpubench_ops.home import state_folder
-    from gpubench_ops.night.doctor.bundle import write_bundle
-    from gpubench_ops.night.doctor.self_test import self_test
 
     with tempfile.TemporaryDirectory(dir=state_folder("scratch")) as scratch:
         checks = list(self_test(context.config, context.host, Path(scratch))) if arguments.self_test else []
@@ -43,7 +43,7 @@ def _test_and_bundle(arguments: argparse.Namespace, context: Context) -> "list[C
 
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:
-    from gpubench_ops.night.doctor import examine
+    from gpubench_ops.doctor import examine
 
     if arguments.bundle and os.path.lexists(arguments.bundle):
         raise InputError.at(arguments.bundle, None, "it exists, and a bundle never replaces a file")

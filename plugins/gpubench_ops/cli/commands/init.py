@@ -13,7 +13,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:
     from gpubench_ops.config.loading import CONFIG_NAME
-    from gpubench_ops.night.starter_config import write_starter_config
+    from gpubench_ops.starter_config import write_starter_config
 
     path = Path(arguments.config or os.environ.get("GPUBENCH_CONFIG") or CONFIG_NAME).expanduser().absolute()
     found = write_starter_config(path, force=arguments.force)

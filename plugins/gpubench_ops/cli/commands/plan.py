@@ -78,9 +78,9 @@ def _text(plan: "Plan", window_hours: float, *, in_full: bool) -> str:
 
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:
+    from gpubench_ops.experiments.standalone import warehouse_if_up
     from gpubench_ops.night.host_state import read_host_state
     from gpubench_ops.night.planning import plan_night
-    from gpubench_ops.night.standalone import warehouse_if_up
     from gpubench_ops.records import utc_now
 
     config, host = context.config, context.host

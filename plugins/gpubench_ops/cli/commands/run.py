@@ -45,7 +45,11 @@ def summary_document(summary: "Summary") -> dict[str, object]:
         stored.result.model_dump(
             mode="json", include={"id", "status", "detail", "measurements", "fingerprint"}
         )
-        | {"job": stored.result.job.label, "flags": stored.result.job.flags, "quarantined": stored.held_back}
+        | {
+            "job": stored.result.job.label,
+            "flags": stored.result.job.flags,
+            "quarantined": stored.quarantined,
+        }
         for stored in summary.results
     ]
     return {
@@ -66,8 +70,8 @@ def _exit_code(summary: "Summary") -> int:
 
 
 def _run(arguments: argparse.Namespace, context: Context) -> int:
+    from gpubench_ops.experiments import standalone as night
     from gpubench_ops.experiments.bundling import bundle_of_run, write_bundle
-    from gpubench_ops.night import standalone as night
     from gpubench_ops.night.manual import ManualRequest, bare_config
 
     request = ManualRequest(

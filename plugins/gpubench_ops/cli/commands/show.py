@@ -75,7 +75,7 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
         lines += [f"[{len(log) - len(shown):,} earlier lines: see --logs]"] * (len(shown) < len(log)) + shown
     # A log can hold escape sequences, which would act on the terminal.
     harmless = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", "\n".join(lines))
-    context.show(result.model_dump(mode="json") | {"quarantined": stored.held_back, "logs": logs}, harmless)
+    context.show(result.model_dump(mode="json") | {"quarantined": stored.quarantined, "logs": logs}, harmless)
     return FINE
 
 

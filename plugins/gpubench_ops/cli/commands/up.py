@@ -30,7 +30,7 @@ def _nights(config: "Config") -> str:
 def _run(arguments: argparse.Namespace, context: Context) -> int:
     from gpubench_ops.airflow.local import LocalAirflow
     from gpubench_ops.config import find_config
-    from gpubench_ops.night.standalone import warehouse_if_up
+    from gpubench_ops.experiments.standalone import warehouse_if_up
 
     if warehouse := warehouse_if_up(context.config):  # a fault is reported now, and not in a task's log
         warehouse.close()

@@ -178,7 +178,7 @@ def _verdict(
 
 
 def _answered(stored: StoredResult) -> dict[Point, Observation]:
-    said = observations_of(stored.result, stored.held_back)
+    said = observations_of(stored.result, stored.quarantined)
     return {point: one for point, one in said.items() if one.failure or one.value is not None}
 
 
@@ -198,12 +198,14 @@ def _unmeasured(session: Session, cases: Iterable[_CaseAtCommit]) -> list[str]:
             one.point
             for stored in case.new
             for position, one in enumerate(stored.result.measurements)
-            if one.status not in INTERRUPTED and position not in stored.held_back
+            if one.status not in INTERRUPTED and position not in stored.quarantined
         }
         job = case.target.job
         if any(point.watched and point not in answered for point in job.points):
             last = read_results(session, ResultRow.job_id == job.id)[-1:]
-            reasons = (reason for s in last for reason in (*s.held_back.values(), s.result.detail) if reason)
+            reasons = (
+                reason for s in last for reason in (*s.quarantined.values(), s.result.detail) if reason
+            )
             why = next(reasons, "it did not run on this driver")
             lines.append(f"Not measured in full for {case.dates[0]}: {job.label}: {why}")
     return lines

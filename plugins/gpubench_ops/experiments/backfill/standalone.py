@@ -13,11 +13,11 @@ from gpubench_ops.experiments.backfill.closing import conclude
 from gpubench_ops.experiments.backfill.last_baseline import Baseline, keep_baseline, last_baseline
 from gpubench_ops.experiments.backfill.planning import Backfill, GaveWay, plan_backfill, run_backfill_job
 from gpubench_ops.experiments.choice import Choice
+from gpubench_ops.experiments.standalone import carry_out
 from gpubench_ops.night.host_session import host_taken
 from gpubench_ops.night.host_state import read_host_state
 from gpubench_ops.night.progress import Progress
 from gpubench_ops.night.spool import load_spool, spool_folder
-from gpubench_ops.night.standalone import carry_out
 from gpubench_ops.night.summary import Summary, store_and_summarise
 from gpubench_ops.records import Job, Purpose, Result, utc_now
 from gpubench_ops.records.change import Comparison

@@ -163,7 +163,7 @@ def lacking(
         for stored in (*spooled, *results_of(session, job, target.commit))
         if target.is_met_by(stored.result) and not (thorough and stored.result.job.repeats < job.repeats)
         for position, measurement in enumerate(stored.result.measurements)
-        if position not in stored.held_back
+        if position not in stored.quarantined
         and _settles(measurement, stored.result)
         and not (failures_too and measurement.is_failure)
     }

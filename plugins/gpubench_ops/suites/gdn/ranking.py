@@ -58,7 +58,7 @@ def rankings(results: Sequence[StoredResult], warehouse: Warehouse | None) -> It
     contests: dict[tuple[str, str], dict[str, dict[str, _Entrant]]] = defaultdict(lambda: defaultdict(dict))
     for stored in results:
         job = stored.result.job
-        for point, seen in observations_of(stored.result, stored.held_back).items():
+        for point, seen in observations_of(stored.result, stored.quarantined).items():
             is_speed = point.metric == TOKENS_PER_S.name and not own_cache(job, point)
             if is_speed and point.params["n_ubatch"] == usual_ubatch(job):
                 entrant = _Entrant(stored, point, seen)

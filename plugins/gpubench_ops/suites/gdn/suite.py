@@ -2,7 +2,7 @@
 
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from itertools import groupby
@@ -40,9 +40,9 @@ from gpubench_ops.runner.llama_runs import DeviceFacts, LlamaRuns
 from gpubench_ops.runner.spread import spread_marks
 from gpubench_ops.runner.suite import Case, Needs, Resident, Room, Suite, SuiteSettings
 from gpubench_ops.suites.gdn import turns
+from gpubench_ops.suites.gdn.bench_tests import MEASURED_ONCE, BenchTest, bench_tests_of, processes_of
 from gpubench_ops.suites.gdn.depth import keep_depth, points_at_depth
 from gpubench_ops.suites.gdn.sampling import repetitions_for
-from gpubench_ops.suites.gdn.trials import MEASURED_ONCE, Trial, processes_of, trials_of
 
 KERNEL = "GATED_DELTA_NET"
 # It jumps whenever a new build compiles its shaders, so it is kept but not watched.
@@ -89,9 +89,25 @@ class Gdn(Suite[GdnSettings]):
     needs = Needs(programs=("llama-bench",), model=True)
     metrics = (TOKENS_PER_S, WALL_S, KERNEL_US, GPU_US, PEAK_VRAM_MIB, PEAK_RAM_MIB)
     independent_points = True
+    takes_sizes = True
+    shows = "speed"
 
     def plan(self, settings: GdnSettings, environment: Environment, models: Sequence[Model]) -> list[Case]:
         return [Case(model, self._points(settings, environment, model)) for model in models]
+
+    def with_sizes(self, settings: GdnSettings, sizes: Mapping[str, Sequence[int]]) -> GdnSettings:
+        if not sizes.keys() & {"prompts", "generations"}:
+            return settings.replace(**sizes)
+        # Just these tests, with no sweep or profile.
+        prompts, generations = ([n for n in sizes.get(name, ()) if n] for name in ("prompts", "generations"))
+        return settings.replace(
+            prompts=prompts,
+            other_prompts=prompts,
+            generations=generations,
+            depths=sizes.get("depths", [0]),
+            sweep_ubatches=[],
+            kernel_prompt=None,
+        )
 
     def _points(self, settings: GdnSettings, environment: Environment, model: Model) -> list[Point]:
         has_gdn = _has_gdn(model)
@@ -147,30 +163,36 @@ class Gdn(Suite[GdnSettings]):
         return turns.resident(job, bench)
 
     def measure(self, job: Job, settings: GdnSettings, bench: Bench) -> None:
-        trials = trials_of([point for point in job.points if point.test != _WARM_UP.test])
+        bench_tests = bench_tests_of([point for point in job.points if point.test != _WARM_UP.test])
         runner = _TrialRunner(bench, settings)
         if (warm_up := _warm_up_point(job)) and not job.warm_up:
             bench.record(warm_up.unknown("this job has no warm-up"))
-        chosen = [] if settings.depths else [trial for trial in trials if trial.depth]
+        chosen = [] if settings.depths else [bench_test for bench_test in bench_tests if bench_test.depth]
         if chosen and "--n-depth" not in bench.llama.help(bench.llama.bench):
-            trials = [trial for trial in trials if not trial.depth]
-            for trial in chosen:
-                bench.record(trial.points[0].unknown("this build's llama-bench has no --n-depth"))
+            bench_tests = [bench_test for bench_test in bench_tests if not bench_test.depth]
+            for bench_test in chosen:
+                bench.record(bench_test.points[0].unknown("this build's llama-bench has no --n-depth"))
         try:
             # Neighbouring processes are alike, so each point's repeats are spread over the whole job.
             for repeat in range(1, job.repeats + 1):
-                processes = processes_of(trials, first=repeat == 1)
+                processes = processes_of(bench_tests, first=repeat == 1)
                 if repeat == 1 and job.warm_up and processes:
                     processes = runner.warm_up(processes)
                 for process in processes:
                     runner.repeat(process, repeat)
         finally:
-            for trial in trials:
-                _record(trial, bench)
-            if profiles := {trial.test: _slowest_kernels(trial) for trial in trials if trial.profiles}:
+            for bench_test in bench_tests:
+                _record(bench_test, bench)
+            if profiles := {
+                bench_test.test: _slowest_kernels(bench_test)
+                for bench_test in bench_tests
+                if bench_test.profiles
+            }:
                 bench.note(ProfileFacts(profiles=profiles))
-        for trial in (trial for trial in chosen if trial.speeds and job.purpose is Purpose.NIGHTLY):
-            keep_depth(job, trial.points[0])
+        for bench_test in (
+            bench_test for bench_test in chosen if bench_test.speeds and job.purpose is Purpose.NIGHTLY
+        ):
+            keep_depth(job, bench_test.points[0])
 
 
 def _warm_up_point(job: Job) -> Point | None:
@@ -186,7 +208,7 @@ class _TrialRunner:
         if bench.job.warm_up:
             self._llama.note_server_arguments(settings.params())
 
-    def warm_up(self, processes: list[list[Trial]]) -> list[list[Trial]]:
+    def warm_up(self, processes: list[list[BenchTest]]) -> list[list[BenchTest]]:
         """Runs a verbose process, which compiles shaders and shows the GDN mode. Returns the processes left.
 
         Where the shaders are compiled already, the profile serves as that process, unless it fails, or the first
@@ -202,13 +224,15 @@ class _TrialRunner:
                 self._record_warm_up(first)
                 return processes
         lead = (timed or processes)[0]
-        wanted = [trial for trial in lead if trial.params == lead[0].params]
+        wanted = [bench_test for bench_test in lead if bench_test.params == lead[0].params]
         wanted += processes[0] if self._bench.is_cold and processes[0][0].profiled else []
-        for number, (_, alike) in enumerate(groupby(wanted, lambda trial: (trial.params, trial.depth))):
-            trials = list(alike)
-            tests = list(dict.fromkeys(trial.test for trial in trials))
+        for number, (_, alike) in enumerate(
+            groupby(wanted, lambda bench_test: (bench_test.params, bench_test.depth))
+        ):
+            bench_tests = list(alike)
+            tests = list(dict.fromkeys(bench_test.test for bench_test in bench_tests))
             done = self._llama.llama_bench(
-                tests, trials[0].params, repetitions=1, label="warm-up", verbose=True
+                tests, bench_tests[0].params, repetitions=1, label="warm-up", verbose=True
             )
             if number == 0:
                 self._check_loaded(done)
@@ -229,40 +253,47 @@ class _TrialRunner:
             whole = point.measured([[first.run.wall_s or 0]], runs=[first.index])
             self._bench.record(whole if first.ok else point.unknown(first.reason, runs=[first.index]))
 
-    def repeat(self, process: Sequence[Trial], number: int) -> None:
+    def repeat(self, process: Sequence[BenchTest], number: int) -> None:
         """Runs a process's tests once. After a failure, a new process goes on with the tests that are left."""
-        waiting = [trial for trial in process if trial.failure is None]
+        waiting = [bench_test for bench_test in process if bench_test.failure is None]
         while waiting:
             waiting = self._read(waiting, self._run(waiting, f"{number}"))
 
-    def _read(self, trials: Sequence[Trial], finished: Finished, *, verbose: bool = False) -> list[Trial]:
-        """Gives each trial its samples or its failure, and returns those that the process did not reach."""
-        rows, is_sweep = parse_bench(finished.stdout), len({trial.ubatch for trial in trials}) > 1
-        tests = [trial.test for trial in trials]
+    def _read(
+        self, bench_tests: Sequence[BenchTest], finished: Finished, *, verbose: bool = False
+    ) -> list[BenchTest]:
+        """Gives each test its samples or its failure, and returns those that the process did not reach."""
+        rows, is_sweep = (
+            parse_bench(finished.stdout),
+            len({bench_test.ubatch for bench_test in bench_tests}) > 1,
+        )
+        tests = [bench_test.test for bench_test in bench_tests]
         profiles = (
-            repetition_times(finished.text, tests, self._profiled_samples) if trials[0].profiled else {}
+            repetition_times(finished.text, tests, self._profiled_samples) if bench_tests[0].profiled else {}
         )
         unfinished = []
-        for trial in trials:
-            own = (row for row in rows if not is_sweep or row.params.get("n_ubatch") == trial.ubatch)
-            if (row := next((row for row in own if row.test == trial.test), None)) is None:
-                unfinished.append(trial)
+        for bench_test in bench_tests:
+            own = (row for row in rows if not is_sweep or row.params.get("n_ubatch") == bench_test.ubatch)
+            if (row := next((row for row in own if row.test == bench_test.test), None)) is None:
+                unfinished.append(bench_test)
                 continue
-            trial.runs.append(finished.index)
-            if not trial.profiled:
-                trial.speeds.append(row.samples or [row.mean])
-            elif trial.test in profiles:
-                trial.profiles.append(profiles[trial.test])
+            bench_test.runs.append(finished.index)
+            if not bench_test.profiled:
+                bench_test.speeds.append(row.samples or [row.mean])
+            elif bench_test.test in profiles:
+                bench_test.profiles.append(profiles[bench_test.test])
         if finished.ok:
             return []
-        culprit, *waiting = unfinished or trials[-1:]  # with every row printed, it crashed on the way out
+        culprit, *waiting = (
+            unfinished or bench_tests[-1:]
+        )  # with every row printed, it crashed on the way out
         culprit.failure = finished if verbose else self._diagnosed(culprit, finished)
         return waiting
 
-    def _run(self, trials: Sequence[Trial], suffix: str, *, verbose: bool = False) -> Finished:
-        first = trials[0]
-        tests = list(dict.fromkeys(trial.test for trial in trials))
-        ubatches = list(dict.fromkeys(trial.ubatch for trial in trials))
+    def _run(self, bench_tests: Sequence[BenchTest], suffix: str, *, verbose: bool = False) -> Finished:
+        first = bench_tests[0]
+        tests = list(dict.fromkeys(bench_test.test for bench_test in bench_tests))
+        ubatches = list(dict.fromkeys(bench_test.ubatch for bench_test in bench_tests))
         return self._llama.llama_bench(
             tests,
             first.params,
@@ -273,17 +304,17 @@ class _TrialRunner:
             ubatches=ubatches if len(ubatches) > 1 else (),
         )
 
-    def _diagnosed(self, trial: Trial, failed: Finished) -> Finished:
+    def _diagnosed(self, bench_test: BenchTest, failed: Finished) -> Finished:
         """Runs a failed test again verbosely, since only then does llama-bench say that memory ran out."""
         if failed.run.status is Status.CRASHED and gave_up_without_a_cause(failed.text):
-            again = self._run([trial], "diagnosis", verbose=True)
+            again = self._run([bench_test], "diagnosis", verbose=True)
             return failed if again.ok else again
         return failed
 
 
-def _slowest_kernels(trial: Trial) -> dict[str, float]:
+def _slowest_kernels(bench_test: BenchTest) -> dict[str, float]:
     """Returns the slowest kernels' median times in one repetition. Where a kernel did not run, it took none."""
-    repetitions = [kernels for process in trial.profiles for kernels in process]
+    repetitions = [kernels for process in bench_test.profiles for kernels in process]
     medians = {
         name: statistics.median(kernels[name].total_us if name in kernels else 0 for kernels in repetitions)
         for name in dict.fromkeys(name for kernels in repetitions for name in kernels)
@@ -292,30 +323,34 @@ def _slowest_kernels(trial: Trial) -> dict[str, float]:
     return {name: round(time_us, 2) for name, time_us in slowest if time_us}
 
 
-def _samples(trial: Trial, point: Point) -> list[Sequence[float]]:
+def _samples(bench_test: BenchTest, point: Point) -> list[Sequence[float]]:
     if point.metric == GPU_US.name:
-        return [list(map(total_us, process)) for process in trial.profiles]
+        return [list(map(total_us, process)) for process in bench_test.profiles]
     if point.metric == KERNEL_US.name:
-        times = ([op_time(kernels, KERNEL) for kernels in process] for process in trial.profiles)
+        times = ([op_time(kernels, KERNEL) for kernels in process] for process in bench_test.profiles)
         return [means for process in times if (means := [time.mean_us for time in process if time])]
-    return trial.speeds
+    return bench_test.speeds
 
 
-def _record(trial: Trial, bench: Bench) -> None:
-    for point in trial.points if trial.runs else ():
+def _record(bench_test: BenchTest, bench: Bench) -> None:
+    for point in bench_test.points if bench_test.runs else ():
         if point.metric == memory_metric(bench.job.environment).name:
-            bench.record(bench.memory(point, trial.runs[:1] if point.metric in MEASURED_ONCE else trial.runs))
-        elif samples := _samples(trial, point):
-            bench.record(point.measured(samples, marks=spread_marks(samples), runs=trial.runs))
+            bench.record(
+                bench.memory(point, bench_test.runs[:1] if point.metric in MEASURED_ONCE else bench_test.runs)
+            )
+        elif samples := _samples(bench_test, point):
+            bench.record(point.measured(samples, marks=spread_marks(samples), runs=bench_test.runs))
         else:
             reason = (
-                f"the profile has no {KERNEL} kernel" if trial.profiles else "the log has no whole profile"
+                f"the profile has no {KERNEL} kernel"
+                if bench_test.profiles
+                else "the log has no whole profile"
             )
-            bench.record(point.unknown(reason, runs=trial.runs))
-    if failure := trial.failure:
-        bench.record(trial.points[0].failed(failure.run.status, failure.reason, runs=[failure.index]))
-        if not trial.runs:
-            for point in trial.points[1:]:
+            bench.record(point.unknown(reason, runs=bench_test.runs))
+    if failure := bench_test.failure:
+        bench.record(bench_test.points[0].failed(failure.run.status, failure.reason, runs=[failure.index]))
+        if not bench_test.runs:
+            for point in bench_test.points[1:]:
                 bench.record(point.unknown("its process failed", runs=[failure.index]))
 
 

@@ -19,7 +19,7 @@ def report(results: Sequence[StoredResult], warehouse: Warehouse | None, folder:
 def sweep_report(stored: StoredResult) -> str:
     result = stored.result
     job = result.job
-    sweep = read_sweep(result, stored.held_back)
+    sweep = read_sweep(result, stored.quarantined)
     on_gpu = all(measurement.metric == PEAK_VRAM_MIB.name for measurement in result.measurements)
     peak = "Peak VRAM (MiB)" if on_gpu else "Peak host memory (MiB)"
     rows = [

@@ -83,6 +83,7 @@ class LoadTime(Suite[LoadTimeSettings]):
     needs = Needs(programs=("llama-completion",), model=True, whole_host=True)
     metrics = (WALL_S, LOAD_S, PEAK_VRAM_MIB, PEAK_RAM_MIB)
     independent_points = True
+    shows = "load"
 
     def plan(
         self, settings: LoadTimeSettings, environment: Environment, models: Sequence[Model]

@@ -83,8 +83,12 @@ class Output(Suite[OutputSettings]):
     settings_type = OutputSettings
     needs = Needs(programs=("llama-perplexity",), model=True)
     metrics = (KL_DIVERGENCE, SAME_TOP_PCT, PERPLEXITY)
+    shares = (SAME_TOP_PCT,)
     independent_points = True
     holds_to_reference = True
+    runs_once = True
+    checks = "builds"
+    shows = "output"
 
     def plan(self, settings: OutputSettings, environment: Environment, models: Sequence[Model]) -> list[Case]:
         passage(settings.text, settings.context)  # names a file that cannot be read
@@ -108,6 +112,12 @@ class Output(Suite[OutputSettings]):
                 case, points=[p.replace(params=p.params | {"context": context}) for p in case.points]
             )
         return super().under(case, flags)
+
+    def reproduction_hint(self, test: str) -> str:
+        return (
+            "Compare with a recording by adding --kl-divergence to a command that names it. text.txt is any"
+            " English text of twice the context."
+        )
 
     def measure(self, job: Job, settings: OutputSettings, bench: Bench) -> None:
         context, ubatch = (int(job.points[0].params[name]) for name in ("context", "n_ubatch"))

@@ -46,7 +46,7 @@ def quantization_report(stored: StoredResult) -> str:
     ]
     facts = QuantizationFacts.of(result)
     budgets = [
-        _budget_row(result.measurements[position], budget.limit, position in stored.held_back)
+        _budget_row(result.measurements[position], budget.limit, position in stored.quarantined)
         for budget in facts.budgets
         if (position := positions.get((budget.test, budget.metric))) is not None
     ]
@@ -60,12 +60,12 @@ def quantization_report(stored: StoredResult) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def _budget_row(measurement: Measurement, limit: float, held_back: bool) -> list[str]:
+def _budget_row(measurement: Measurement, limit: float, quarantined: bool) -> list[str]:
     name = _NAMES[measurement.metric]
     if inferences := measurement.params.get("inferences"):
         name += f" over {inferences} inferences"
     bound = f"{'at most' if measurement.better == 'lower' else 'at least'} {limit:g} {measurement.unit}"
-    if measurement.value is None or held_back:
+    if measurement.value is None or quarantined:
         return [name, bound, "-", f"not checked: {measurement.reason or 'quarantined'}"]
     verdict = "UNMET" if "over_budget" in measurement.marks else "met"
     default = "" if "budget_configured" in measurement.marks else " (a default budget)"

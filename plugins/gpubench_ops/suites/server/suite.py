@@ -96,6 +96,13 @@ def _trained_context(model: Model) -> int | None:
 class ServerSuite(Suite[ServerSettings]):
     settings_type = ServerSettings
     needs = Needs(programs=("llama-server",), model=True)
+    above_zero = (metrics.TTFT_MS, metrics.TPOT_MS)
+    shares = (
+        metrics.CACHE_REUSE_PCT,
+        metrics.DRAFT_ACCEPTED_PCT,
+        metrics.PLAUSIBLE_PCT,
+        metrics.WELL_FORMED_PCT,
+    )
     metrics = (
         *(
             *_LATENCIES,
@@ -108,6 +115,9 @@ class ServerSuite(Suite[ServerSettings]):
         *(metrics.WELL_FORMED_PCT, metrics.GROWTH_KIB),
     )
     independent_points = True
+    # A library that only llama-server needs can be missing from an image whose other programs run.
+    checks = "environments"
+    when_fine = "starts and answers"
 
     def plan(self, settings: ServerSettings, environment: Environment, models: Sequence[Model]) -> list[Case]:
         passage(settings.text, 1)  # names a file that cannot be read
@@ -138,6 +148,9 @@ class ServerSuite(Suite[ServerSettings]):
         requests = _requests(job, settings)
         with launched(bench, LlamaRuns(bench), params, requests, "server, in turns", sampled=False) as loaded:
             yield lambda: partial(_turn, job, settings, Traffic(loaded(), passage(settings.text, 1)))
+
+    def reproduction_hint(self, test: str) -> str:
+        return f"Then send /completion the requests of: {test}"
 
     def measure(self, job: Job, settings: ServerSettings, bench: Bench) -> None:
         if timed := [point for point in job.points if point.test not in real_use.TESTS]:

@@ -32,7 +32,7 @@ def _section(stored: StoredResult, warehouse: Warehouse | None, folder: Path) ->
         if one.metric in _TORCH_COLUMNS and one.value is not None:
             columns[_TORCH_COLUMNS[one.metric]][int(one.params["batch_size"])] = one.value
     about = [known.version and f"Formula version {known.version}", facts.size, result.fingerprint.toolchain]
-    quarantined = dict.fromkeys(stored.held_back.values())
+    quarantined = dict.fromkeys(stored.quarantined.values())
     parts = [
         heading,
         *(f"**Quarantined, so do not rely on this:** {text(reason)}." for reason in quarantined),

@@ -22,7 +22,7 @@ def store(warehouse: Warehouse, stored: StoredResult, folder: Path) -> None:
     assessment = BatchSweepFacts.of(stored.result).assessment
     job = stored.result.job
     is_first = job.position is None or job.position.pair == 0  # of a night's pairs with its control
-    if assessment and job.purpose is Purpose.NIGHTLY and is_first and not stored.held_back:
+    if assessment and job.purpose is Purpose.NIGHTLY and is_first and not stored.quarantined:
         with warehouse.writing() as session:
             _store_formula(session, stored.result, assessment)
 

@@ -4,8 +4,8 @@ from contextlib import closing
 from datetime import timedelta
 
 from gpubench_ops.config import Config
+from gpubench_ops.doctor.check import Check, fine, warning
 from gpubench_ops.errors import InputError, TemporaryError
-from gpubench_ops.night.doctor.check import Check, fine, warning
 from gpubench_ops.night.planning import plan_night
 from gpubench_ops.records import utc_now
 from gpubench_ops.warehouse import open_warehouse

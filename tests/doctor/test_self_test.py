@@ -1,6 +1,6 @@
 import pytest
 
-from gpubench_ops.night.doctor.self_test import Growth
+from gpubench_ops.doctor.self_test import Growth
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpubench_ops.config import Config
+from gpubench_ops.doctor.check import Check, fine, problem, warning
 from gpubench_ops.llama.gguf.synthetic_model import write_gdn_model
 from gpubench_ops.llama.memory.layout import layout_if_known
 from gpubench_ops.llama.memory.prediction import predict
-from gpubench_ops.llama.memory.sweep import SweepFacts
+from gpubench_ops.llama.memory.sweep import SUITE_NAME, SweepFacts
 from gpubench_ops.llama.memory_sizes import CONTEXT_STEP, RunShape
 from gpubench_ops.night.cases import Catalogue, Selection, with_revisions
-from gpubench_ops.night.doctor.check import Check, fine, problem, warning
 from gpubench_ops.records import Model, Purpose, Result, Status, utc_now
 from gpubench_ops.runner.job_gpu import device_of
 from gpubench_ops.runner.measuring import measure
@@ -20,7 +20,6 @@ from gpubench_ops.runner.registry import all_suites
 
 log = logging.getLogger(__name__)
 
-_SUITE = "llama_memory"
 _ADDED_MIB = 256
 _UBATCH = 32  # keeps the compute buffer, which also grows with the context, small beside the cache
 _TOLERATED_MIB = 8  # drivers round each buffer up to their pages
@@ -37,8 +36,8 @@ def self_test(config: Config, host: str, folder: Path) -> Iterator[Check]:
     step_mib = predict(layout, RunShape(CONTEXT_STEP, _UBATCH)).kv_mib
     steps = round(_ADDED_MIB / step_mib)
     axes = {"contexts": (CONTEXT_STEP, CONTEXT_STEP * (1 + steps)), "sweep_ubatches": (), "kv_types": ()}
-    settings = all_suites()[_SUITE].settings_type.model_validate({**axes, "ubatch": _UBATCH})
-    config = config.replace(suites={_SUITE: settings}, presets={})
+    settings = all_suites()[SUITE_NAME].settings_type.model_validate({**axes, "ubatch": _UBATCH})
+    config = config.replace(suites={SUITE_NAME: settings}, presets={})
     selection = Selection(model_files=[Model(name=model.stem, path=model)])
     catalogue = Catalogue(config, host, config.night_of(utc_now()), Purpose.MANUAL, selection)
     for job in with_revisions([candidate.job for candidate in catalogue.candidates()], None):

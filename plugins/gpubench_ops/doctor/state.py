@@ -11,13 +11,13 @@ from gpubench_ops.alerts.outbox import HEARTBEAT
 from gpubench_ops.alerts.routes import fault_in, url_of
 from gpubench_ops.config import Config
 from gpubench_ops.config.connections import connection_in
+from gpubench_ops.doctor.check import Check, fine, problem, warning
 from gpubench_ops.errors import InputError, JobFailed, TemporaryError
 from gpubench_ops.home import home, state_folder
 from gpubench_ops.host.gpus import select_gpu
 from gpubench_ops.host.gpus.amdgpu import AmdDevice
 from gpubench_ops.host.gpus.device import if_readable
 from gpubench_ops.host.gpus.unmonitored import UnmonitoredGpu
-from gpubench_ops.night.doctor.check import Check, fine, problem, warning
 from gpubench_ops.night.gpu_health import why_busy
 from gpubench_ops.night.host_state import read_host_state
 from gpubench_ops.night.spool import spool_folder

@@ -16,7 +16,7 @@ MEASURED_ONCE = {metric.name for metric in SHARED_METRICS if metric.repeats_exac
 
 
 @dataclass
-class Trial:
+class BenchTest:
     """One llama-bench test, and the points that are read off it."""
 
     test: str
@@ -37,39 +37,41 @@ class Trial:
         return bench_test_sizes(self.test)[2]
 
 
-def trials_of(points: Sequence[Point]) -> list[Trial]:
-    trials: dict[tuple[str, bool], Trial] = {}
+def bench_tests_of(points: Sequence[Point]) -> list[BenchTest]:
+    bench_tests: dict[tuple[str, bool], BenchTest] = {}
     for point in points:
         profiled = point.metric in _PROFILED
-        trial = trials.setdefault((point.label, profiled), Trial(point.test, point.params, profiled))
-        trial.points.append(point)
-    return list(trials.values())
+        bench_test = bench_tests.setdefault(
+            (point.label, profiled), BenchTest(point.test, point.params, profiled)
+        )
+        bench_test.points.append(point)
+    return list(bench_tests.values())
 
 
-def processes_of(trials: Sequence[Trial], *, first: bool) -> list[list[Trial]]:
-    """Groups one repeat's trials into processes, the profiled one first.
+def processes_of(bench_tests: Sequence[BenchTest], *, first: bool) -> list[list[BenchTest]]:
+    """Groups one repeat's tests into processes, the profiled one first.
 
-    A trial whose peak memory is wanted runs alone. What repeats exactly is wanted only in the `first` repeat.
+    A test whose peak memory is wanted runs alone. What repeats exactly is wanted only in the `first` repeat.
     """
-    alone: list[list[Trial]] = []
-    shared: dict[object, list[Trial]] = defaultdict(list)
-    for trial in trials:
-        metrics = {point.metric for point in trial.points} - (set() if first else MEASURED_ONCE)
+    alone: list[list[BenchTest]] = []
+    shared: dict[object, list[BenchTest]] = defaultdict(list)
+    for bench_test in bench_tests:
+        metrics = {point.metric for point in bench_test.points} - (set() if first else MEASURED_ONCE)
         if metrics - {TOKENS_PER_S.name, *_PROFILED}:
-            alone.append([trial])
+            alone.append([bench_test])
         elif metrics:
-            shared[trial.profiled, str(trial.params), trial.depth].append(trial)
+            shared[bench_test.profiled, str(bench_test.params), bench_test.depth].append(bench_test)
     processes = sorted([*_swept(list(shared.values())), *alone], key=lambda process: not process[0].profiled)
     # In llama-bench's own order, so that the first test without a row is the one that failed.
-    return [sorted(process, key=lambda trial: trial.test.startswith("tg")) for process in processes]
+    return [sorted(process, key=lambda bench_test: bench_test.test.startswith("tg")) for process in processes]
 
 
-def _swept(processes: Sequence[list[Trial]]) -> list[list[Trial]]:
+def _swept(processes: Sequence[list[BenchTest]]) -> list[list[BenchTest]]:
     """Joins the processes that run one and the same test at different ubatches."""
-    joined: dict[object, list[Trial]] = defaultdict(list)
+    joined: dict[object, list[BenchTest]] = defaultdict(list)
     for number, process in enumerate(processes):
-        trial = process[0]
+        bench_test = process[0]
         # A larger ubatch needs a larger batch, which would apply to the others too.
-        can_join = len(process) == 1 and not trial.profiled and trial.ubatch <= DEFAULT_BATCH
-        joined[(trial.test, str(trial.params | {"n_ubatch": 0})) if can_join else number] += process
+        can_join = len(process) == 1 and not bench_test.profiled and bench_test.ubatch <= DEFAULT_BATCH
+        joined[(bench_test.test, str(bench_test.params | {"n_ubatch": 0})) if can_join else number] += process
     return list(joined.values())

@@ -8,6 +8,7 @@ from http.client import HTTPException
 from pathlib import Path
 
 from gpubench_ops.config import Config
+from gpubench_ops.doctor.check import Check, fine, problem, warning
 from gpubench_ops.errors import InputError, JobFailed
 from gpubench_ops.home import state_folder
 from gpubench_ops.host.secrets import without_password
@@ -15,7 +16,6 @@ from gpubench_ops.llama.build.git_mirror import git
 from gpubench_ops.llama.gguf.metadata import read_metadata
 from gpubench_ops.llama.gguf.model_files import find_models, names_of
 from gpubench_ops.night.cases import Catalogue
-from gpubench_ops.night.doctor.check import Check, fine, problem, warning
 from gpubench_ops.records import Job
 from gpubench_ops.records.environment import Origin
 from gpubench_ops.records.patterns import matches

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import psutil
 
+from gpubench_ops.doctor.check import Check
 from gpubench_ops.home import write_atomically
 from gpubench_ops.host.gpus.drm_clients import fdinfo_files
 from gpubench_ops.host.machine import machine_fingerprint
 from gpubench_ops.host.secrets import hide_in_command
-from gpubench_ops.night.doctor.check import Check
 from gpubench_ops.reports.answer import without_folders
 
 _OF_A_CARD = """

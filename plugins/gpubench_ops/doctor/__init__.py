@@ -4,11 +4,11 @@ import logging
 from collections.abc import Iterator
 
 from gpubench_ops.config import Config
+from gpubench_ops.doctor import inputs, state
+from gpubench_ops.doctor.check import Check, problem
+from gpubench_ops.doctor.coverage import check_coverage
+from gpubench_ops.doctor.environment import check_environment
 from gpubench_ops.night.cases import Catalogue
-from gpubench_ops.night.doctor import inputs, state
-from gpubench_ops.night.doctor.check import Check, problem
-from gpubench_ops.night.doctor.coverage import check_coverage
-from gpubench_ops.night.doctor.environment import check_environment
 from gpubench_ops.records import Purpose, utc_now
 
 __all__ = ["Check", "examine"]

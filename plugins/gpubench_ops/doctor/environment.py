@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+from gpubench_ops.doctor.check import Check, fine, problem, warning
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.gpus.device import GpuDevice
 from gpubench_ops.host.supervisor import Supervisor, supervise
@@ -28,7 +29,6 @@ from gpubench_ops.llama.dialect import (
 from gpubench_ops.llama.install import LlamaInstall
 from gpubench_ops.llama.options import Options, UnsupportedFlag
 from gpubench_ops.llama.settings import items_of
-from gpubench_ops.night.doctor.check import Check, fine, problem, warning
 from gpubench_ops.records import Environment, Gpu, Job, Place, Recipe, Status
 from gpubench_ops.runner.job_gpu import device_of
 from gpubench_ops.runner.registry import all_suites, needs_of

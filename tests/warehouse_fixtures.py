@@ -101,9 +101,10 @@ def migrated_once(request, monkeypatch):
 
     def run_migrations(opened, **options):
         if opened.dialect.name != "sqlite" or connection.revision_in(opened):
-            return connection.run_migrations(opened, **options)
-        for statement in _empty_sqlite_warehouse():
-            opened.exec_driver_sql(statement)
+            connection.run_migrations(opened, **options)
+        else:
+            for statement in _empty_sqlite_warehouse():
+                opened.exec_driver_sql(statement)
 
     if request.path.name not in ("test_migrations.py", "test_backup.py"):
         monkeypatch.setattr(opening, "run_migrations", run_migrations)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from alembic import command
 from sqlalchemy import text, true
 
 from gpubench_ops.alerts.announcing import announce
@@ -163,6 +164,8 @@ def test_an_alert_about_a_secret_goes_on_unchanged(
     assert before[0] == [(1, state, "environment", ["variables"], 2)] and "messages" in in_rows(warehouse)
     with warehouse.writing() as session:
         session.execute(text("UPDATE gpubench_version SET version_num = '0011'"))
+    upgrade = command.upgrade  # the tables are today's already; only the backup's have to be made
+    monkeypatch.setattr(command, "upgrade", lambda c, to: (command.stamp if to == "head" else upgrade)(c, to))
     open_warehouse().close()
     assert in_rows(warehouse) == {} and content_id("bench -p canary3") not in str(every_row(warehouse))
     if is_another_host:

@@ -148,8 +148,28 @@ def test_judging_once_at_the_end_gives_what_judging_after_each_run_did(series):
     series.night()
     series.revert(first)
     verdict = series.quiet(3)
-    without_steps = judge(replace(series.evidence(), steps=()))
+    evidence = series.evidence()
+    without_steps = judge(replace(evidence, steps=()))
+    assert evidence.steps, "or both would judge the same evidence"
     assert (without_steps.findings, without_steps.requests) == (verdict.findings, [])
+
+
+def test_the_order_in_which_a_night_ran_its_comparisons_does_not_matter(series):
+    first, second = among_eight(series, 0.9, 0.8)
+    series.night()
+    series.revert(first)
+    verdict = series.quiet(3)
+    evidence = series.evidence()
+    places = {(pair.old_build, pair.new_build): series.rng.random() for pair in evidence.pairs}
+    pairs = sorted(evidence.pairs, key=lambda pair: (pair.night, places[pair.old_build, pair.new_build]))
+    shuffled = judge(replace(evidence, pairs=pairs, steps=()))
+    assert pairs != evidence.pairs and blamed(shuffled) == [second]
+    assert shuffled.requests == []
+    for one, other in zip(shuffled.findings, verdict.findings, strict=True):
+        # A bisection lists its steps as they ran, and an interval rests on the noise that was known by then.
+        assert replace(one, bisection=other.bisection, change=other.change) == other
+        assert one.change.change_pct == pytest.approx(other.change.change_pct)
+        assert one.bisection.conclusion == other.bisection.conclusion
 
 
 def nights_without_time(series, count):

@@ -90,6 +90,10 @@ def test_a_moment_keeps_its_zone(table):
         (column("7", "1,234"), "number", r"t.csv:3: x '1,234' could be 1234 or 1.234; write"),
         (column("1.234", delimiter=";"), "number", "could be 1234 or 1.234"),
         (column("01/02/2024"), "date", "t.csv:2: .* could be 2024-02-01 or 2024-01-02; write"),
+        *(
+            (column(text), "date", "not a date")
+            for text in ("March 2024", "5 Mar", "32-Mar-24", "2024-25-01")
+        ),
         (column("2024-02-30"), "date", "not a date"),
         (column("12 MiB"), "number", "not a number"),
         (column("1e999"), "number", "not a number"),

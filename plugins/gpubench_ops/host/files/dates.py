@@ -2,18 +2,16 @@
 
 import re
 from collections.abc import Iterable
-from datetime import UTC, datetime, timedelta, timezone
+from datetime import UTC, datetime, timedelta
 from typing import Literal
+
+from dateutil import parser
 
 Order = Literal["day", "month"]
 
-_MONTHS = (
-    *("january", "february", "march", "april", "may", "june"),
-    *("july", "august", "september", "october", "november", "december"),
-)
 _TIME = re.compile(
-    r"(?:t|,? +(?:at +)?)(\d{1,2}):(\d\d)(?::(\d\d)(?:[.,]\d+)?)? *([ap]m)? *"
-    r"(?:z|utc|gmt)?(?:([-+])(\d\d):?(\d\d)?)?$"
+    r"(?:t|,? +(?:at +)?)(\d{1,2}:\d\d(?::\d\d)?)(?:[.,]\d+)? *([ap]m)? *"
+    r"(?:z|utc|gmt)?([-+]\d\d:?(?:\d\d)?)?$"
 )
 _WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*[.,]* +")
 _YEAR_FIRST = re.compile(r"(\d{4})([-/. ]?)(\d\d)\2(\d\d)|(\d{4})[-/.] ?(\d\d?)[-/.] ?(\d\d?)\.?")
@@ -29,37 +27,30 @@ def _split(text: str) -> tuple[str, re.Match[str] | None]:
     return (text[: time.start()] if time else text), time
 
 
-def _year(digits: str) -> int:
-    return int(digits) + (2000 if len(digits) == 2 else 0)
+class _Spellings(parser.parserinfo):
+    def month(self, name: str) -> int | None:
+        is_start = any(names[-1].lower().startswith(name) for names in self.MONTHS)
+        return super().month(name[:3]) if is_start else None
+
+    def convertyear(self, year: int, century_specified: bool = False) -> int:
+        """By default, the meaning of a year of two digits would change with today's date."""
+        return year if century_specified or year > 99 else 2000 + year
 
 
-def _with_month_name(text: str) -> tuple[int, int, int] | None:
-    words = re.findall(r"[a-z]+", re.sub(r"(?<=\d)(?:st|nd|rd|th)\b", "", text))
-    numbers = re.findall(r"\d+", text)
-    if len(words) != 1 or len(words[0]) < 3 or len(numbers) != 2:
+def _parse(day: str, time: re.Match[str] | None, *, day_first: bool = False) -> datetime | None:
+    """The library fills in what a text leaves out, so it is asked twice, with different defaults."""
+    clock, half, zone = time.groups("") if time else ("0:00", "", "")
+    clock += f" {half if int(clock.partition(':')[0]) <= 12 else ''} {zone.rstrip(':') or 'Z'}"
+    try:
+        first, second = (
+            parser.parse(
+                f"{day} {clock}", _Spellings(dayfirst=day_first), default=datetime(year, n, n, tzinfo=UTC)
+            )
+            for year, n in ((2000, 1), (2004, 3))
+        )
+        return first if first == second and first.utcoffset() is not None else None
+    except (ValueError, OverflowError):
         return None
-    day, year = numbers[::-1] if len(numbers[0]) == 4 else numbers
-    months = [number for number, name in enumerate(_MONTHS, 1) if name.startswith(words[0])]
-    return (_year(year), months[0], int(day)) if months and len(year) in (2, 4) else None
-
-
-def _calendar_day(text: str, order: Order) -> tuple[int, int, int] | None:
-    if match := _YEAR_FIRST.fullmatch(text):
-        year, month, day = match.group(1, 3, 4) if match[1] else match.group(5, 6, 7)
-        return int(year), int(month), int(day)
-    if match := _YEAR_LAST.fullmatch(text):
-        day, month = match.group(1, 3) if order == "day" else match.group(3, 1)
-        return _year(match[4]), int(month), int(day)
-    return _with_month_name(text)
-
-
-def _at_time(day: tuple[int, int, int], time: re.Match[str] | None) -> datetime:
-    if time is None:
-        return datetime(*day, tzinfo=UTC)
-    hour = int(time[1]) % 12 + (12 if time[4] == "pm" else 0) if time[4] else int(time[1])
-    offset = timedelta(hours=int(time[6] or 0), minutes=int(time[7] or 0))
-    zone = timezone(-offset if time[5] == "-" else offset)
-    return datetime(*day, hour, int(time[2]), int(time[3] or 0), tzinfo=zone)
 
 
 def parse_moment(text: str, order: Order) -> datetime | None:
@@ -70,12 +61,20 @@ def parse_moment(text: str, order: Order) -> datetime | None:
         return _SPREADSHEET_EPOCH + timedelta(days=float(text.replace(",", ".")))
     if re.fullmatch(r"1\d{9}(?:\d{3})?", text):
         return datetime.fromtimestamp(int(text[:10]), UTC)
-    day_text, time = _split(text)
-    day = _calendar_day(day_text, order)
-    try:
-        return _at_time(day, time) if day else None
-    except ValueError:
+    day, time = _split(text)
+    if match := _YEAR_LAST.fullmatch(day):
+        # The library would swap an impossible month with the day, or take the day for the year.
+        moment = _parse(f"{match[1]}/{match[3]}/{match[4]}", time, day_first=order == "day")
+        return moment if moment and getattr(moment, order) == int(match[1]) else None
+    if match := _YEAR_FIRST.fullmatch(day):
+        return _parse("".join(part.zfill(2) for part in match.group(1, 3, 4, 5, 6, 7) if part), time)
+    words = re.findall(r"[a-z]+|\d+", re.sub(r"(?<=\d)(?:st|nd|rd|th)\b", "", day))
+    numbers = [word for word in words if word.isdigit()]
+    if len(words) != 3 or len(numbers) != 2 or not any(map(_Spellings().month, words)):
         return None
+    number, year = numbers[::-1] if len(numbers[0]) == 4 else numbers
+    moment = _parse(" ".join(words), time)
+    return moment if moment and moment.day == int(number) and len(year) in (2, 4) else None
 
 
 def orders(cells: Iterable[str]) -> set[Order]:
@@ -96,12 +95,9 @@ def with_short_year_first(text: str) -> datetime | None:
     """Reads 26-01-10 as a day of 2026, if that is a year in which a benchmark can have run."""
     day_text, time = _split(text)
     match = _SHORT.fullmatch(day_text)
-    if not (match and _FIRST_YEAR <= _year(match[1]) <= datetime.now(UTC).year):
+    if not (match and _FIRST_YEAR <= 2000 + int(match[1]) <= datetime.now(UTC).year):
         return None
-    try:
-        return _at_time((_year(match[1]), int(match[3]), int(match[4])), time)
-    except ValueError:
-        return None
+    return _parse(f"20{match[1]}{match[3]}{match[4]}", time)
 
 
 def may_be_year_first(cells: Iterable[str]) -> bool:

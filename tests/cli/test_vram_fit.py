@@ -1,4 +1,5 @@
 import json
+from xml.etree import ElementTree
 
 import pytest
 from hypothesis import given
@@ -80,7 +81,11 @@ def test_the_report_has_the_comparisons_the_table_and_the_plot(fit, tmp_path):
     report = (tmp_path / "out" / "vram-fit.md").read_text()
     for expected in ("**Batch 161**", "**Drifted**", "Agrees with the declared", "outlier", "a bound"):
         assert expected in report
-    assert (tmp_path / "out" / "vram-fit.png").read_bytes().startswith(b"\x89PNG")
+    assert "(vram-fit.svg)" in report
+    plot = ElementTree.parse(tmp_path / "out" / "vram-fit.svg").getroot()
+    assert {"outlier", "out of memory at batch 200", "batch 100: 30,000 MiB"} <= set(plot.itertext())
+    dots = [(float(dot.get("cx")), float(dot.get("cy"))) for dot in plot.findall("{*}circle")]
+    assert len(dots) > 6 and all(0 < x < 560 and 0 < y < 420 for x, y in dots)
 
 
 @given(st.lists(st.lists(st.text("0123456789.,-e[]okmN/A ", max_size=6), min_size=3, max_size=3), max_size=5))

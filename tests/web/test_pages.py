@@ -137,6 +137,7 @@ def test_a_move_is_worse_only_beyond_its_own_noise(warehouse, read):
 
 def test_vram_fits_and_answers(filled, client, read):
     assert "800.0 + 150 x batch" in read("vram")
+    assert 'role="img" aria-label="Peak memory against batch size' in client.get("vram").text
     sweep = re.search(r'<option value="(\w+)"', client.get("vram").text)[1]
     # 5.68 of weights, 3 of cache and 0.21 of state, on the sweep's 300.
     assert "It takes 308.90 MiB of VRAM. It fits in 400 MiB" in read(

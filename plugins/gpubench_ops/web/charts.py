@@ -4,15 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Any
 
-import numpy as np
-
 from gpubench_ops.records.commits import short
 from gpubench_ops.records.history import Night
 from gpubench_ops.records.result import Telemetry
 from gpubench_ops.reports.markdown import number
 from gpubench_ops.reports.timeline import Moment
-from gpubench_ops.suites.vram_sweep.assessment import Assessment
-from gpubench_ops.suites.vram_sweep.formula import Formula
 from gpubench_ops.warehouse.tables.results import Series
 
 Figure = dict[str, Any]
@@ -161,41 +157,3 @@ def trace_chart(telemetry: Telemetry) -> Figure | None:
         layout[f"yaxis{axis}"] = {"title": {"text": titles[name]}, "domain": domain, "rangemode": "tozero"}
         layout["xaxis"] = {"title": {"text": "seconds"}, "anchor": f"y{axis}"}
     return {"data": data, "layout": layout}
-
-
-def formula_chart(assessment: Assessment, formula: Formula) -> Figure:
-    last = max(reading.batch_size for reading in assessment.readings)
-    advised = [
-        advice for advice in assessment.recommendations if advice.max_batch and advice.max_batch <= 2 * last
-    ]
-    batches = [formula.span[0], last, *(advice.max_batch or last for advice in advised)]
-    curve = [
-        (x, formula.predict(x), formula.upper(x))
-        for x in np.linspace(min(batches), max(batches), 60).tolist()
-    ]
-    below: Figure = {"yaxis": "y2", "showlegend": False}
-    data = [
-        *_band("up to the 99% bound", curve),
-        *_band("", [(x, 0, upper - predicted) for x, predicted, upper in curve], **below),
-        _trace("formula", (point[:2] for point in curve), "--accent", hoverinfo="skip"),
-        _dots("measured", ((p.batch_size, p.mib) for p in formula.fitted), "--text", "circle"),
-        _dots("outlier", ((p.batch_size, p.mib) for p in formula.points if p.outlier), "--warn", "x"),
-        _dots("largest safe batch", ((a.max_batch, a.predicted_mib) for a in advised), "--good", "star"),
-        _dots(
-            "residual",
-            ((p.batch_size, p.mib - formula.predict(p.batch_size)) for p in formula.fitted),
-            "--text",
-            "circle",
-            **below,
-        ),
-    ]
-    shapes = [_rule("y", a.budget_mib, "--muted", f"budget {a.budget_mib:,.0f} MiB") for a in advised]
-    if formula.out_of_memory_at:
-        shapes.append(_rule("x", formula.out_of_memory_at, "--bad", "out of memory", "dot"))
-    layout = {
-        "xaxis": {"title": {"text": "batch size"}, "anchor": "y2"},
-        "yaxis": {"title": {"text": "peak, MiB"}, "domain": [0.32, 1]},
-        "yaxis2": {"title": {"text": "residual, MiB"}, "domain": [0, 0.25], "zeroline": True},
-        "shapes": shapes,
-    }
-    return {"data": [trace for trace in data if trace["x"]], "layout": layout}

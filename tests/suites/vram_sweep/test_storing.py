@@ -91,7 +91,7 @@ def test_a_night_of_both_suites_from_the_config_to_the_report(tmp_path, capsys):
     for expected in ("Formula version 1", "Verified by running it", "## INT8 check"):
         assert expected in text
     assert "UNMET" not in text and "2,952" not in text  # those are the built-in model's
-    assert len(list(path.parent.glob("vram-sweep-*.png"))) == 1
+    assert len(list(path.parent.glob("vram-sweep-*.svg"))) == 1
 
 
 def test_a_real_drift_raises_one_regression_and_breaks_a_declared_figure(warehouse, tmp_path):

@@ -53,7 +53,7 @@ def _run(arguments: argparse.Namespace, context: Context) -> int:
     report = sweep_report(assessment)
     if out := arguments.out:
         out.mkdir(parents=True, exist_ok=True)
-        with_plot = sweep_report(assessment, plot=out / "vram-fit.png")
+        with_plot = sweep_report(assessment, plot=out / "vram-fit.svg")
         write_atomically(out / "vram-fit.md", f"# {text(arguments.file.name)}\n\n{with_plot}\n")
         report += f"\n\nReport: {out / 'vram-fit.md'}"
     details = assessment.model_dump(mode="json", include={"recommendations", "declared", "drift", "readings"})

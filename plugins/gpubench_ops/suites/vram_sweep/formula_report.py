@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import quote
 
+from gpubench_ops.home import write_atomically
 from gpubench_ops.records import Status
 from gpubench_ops.reports.markdown import table, text
 from gpubench_ops.suites.vram_sweep.assessment import Assessment, PeakDifference
 from gpubench_ops.suites.vram_sweep.budget import REACH, Recommendation
 from gpubench_ops.suites.vram_sweep.formula import BatchRun, Estimate, Formula
+from gpubench_ops.suites.vram_sweep.plot import plot_svg
 
 Columns = Mapping[str, Mapping[int, float]]
 
@@ -40,9 +42,7 @@ def sweep_report(
         readings,
     ]
     if plot:
-        from gpubench_ops.suites.vram_sweep.plot import save_plot  # matplotlib takes a second to import
-
-        save_plot(assessment, formula, memory, plot)
+        write_atomically(plot, plot_svg(assessment, formula, memory))
         parts.append(f"![Peak {memory} against batch size, with residuals]({quote(plot.name)})")
     return "\n\n".join(filter(None, parts))
 

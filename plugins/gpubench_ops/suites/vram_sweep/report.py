@@ -40,7 +40,7 @@ def _section(stored: StoredResult, warehouse: Warehouse | None, folder: Path) ->
         sweep_report(
             known.assessment,
             memory="host memory" if result.job.environment.backend == NO_GPU else "VRAM",
-            plot=folder / f"vram-sweep-{result.id}.png",
+            plot=folder / f"vram-sweep-{result.id}.svg",
             columns=columns,
         ),
     ]

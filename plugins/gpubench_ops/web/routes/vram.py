@@ -12,10 +12,10 @@ from gpubench_ops.llama.memory_fit import Fit, will_it_fit
 from gpubench_ops.llama.memory_sizes import KV_TYPES
 from gpubench_ops.llama.settings import Settings
 from gpubench_ops.records import content_id
+from gpubench_ops.suites.vram_sweep.plot import plot_svg
 from gpubench_ops.suites.vram_sweep.storing import latest_batch_sweep_ids, read_batch_sweep
 from gpubench_ops.warehouse.memory_sweeps import latest_sweeps
 from gpubench_ops.warehouse.paging import page_of
-from gpubench_ops.web.charts import formula_chart
 from gpubench_ops.web.visit import PageNumber, Visiting
 
 router = APIRouter()
@@ -101,7 +101,7 @@ def vram(visit: Visiting, question: Annotated[FitQuery, Query()]) -> Response:
         problem=problem,
         listed=listed,
         fits=[
-            (fit, fit.assessment.formula and formula_chart(fit.assessment, fit.assessment.formula))
+            (fit, fit.assessment.formula and plot_svg(fit.assessment, fit.assessment.formula, "memory"))
             for fit in fits
         ],
     )

@@ -12,7 +12,7 @@ RUN apt-get update \
 ENV PATH=/opt/gpubench/venv/bin:$PATH GPUBENCH_HOME=/var/lib/gpubench
 
 FROM python AS server
-ARG EXTRAS=airflow,postgres
+ARG EXTRAS=airflow,parquet,postgres
 # Installed, not mounted: Airflow finds the plugin through its entry point.
 COPY . /tmp/source
 RUN pip install --no-cache-dir --constraint /tmp/source/requirements.txt "/tmp/source[${EXTRAS}]" \

@@ -155,7 +155,7 @@ services:
       target: worker
       args:
         BASE: ${NVIDIA_IMAGE:-nvidia/cuda:13.0.1-devel-ubuntu24.04}
-        EXTRAS: airflow,postgres,torch
+        EXTRAS: airflow,parquet,postgres,torch
     environment:
       <<: *shared-settings
       NVIDIA_DRIVER_CAPABILITIES: compute,utility,graphics  # graphics brings the Vulkan driver

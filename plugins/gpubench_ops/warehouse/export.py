@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 from sqlalchemy import Date, Double, Integer, Text, cast, column, select, table
 from sqlalchemy.orm import Session
 
+from gpubench_ops.errors import InputError
 from gpubench_ops.warehouse.tables.base import UtcDateTime
 
 Batches = Iterable[Sequence[Sequence[Any]]]
@@ -87,8 +88,11 @@ def _write_json(batches: Batches, stream: BinaryIO) -> None:
 
 
 def _write_parquet(batches: Batches, stream: BinaryIO) -> None:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
+    try:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+    except ModuleNotFoundError:
+        raise InputError("Parquet needs pyarrow: install gpubench-ops with its `parquet` extra") from None
 
     types = {
         "date": pa.date32(),

@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import shutil
+import sys
 
 import pyarrow.parquet as pq
 import pytest
@@ -125,6 +126,12 @@ def test_an_empty_warehouse_exports_empty_files(gpubench):
         gpubench("export")[1].startswith("date,host,") and json.loads(gpubench("export", "--json")[1]) == []
     )
     assert gpubench("export", "--out", "none.parquet")[0] == 0 and not pq.read_table("none.parquet").num_rows
+
+
+def test_parquet_without_its_extra_says_what_to_install(gpubench, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    code, _, err = gpubench("export", "--out", str(tmp_path / "all.parquet"))
+    assert code == 2 and "`parquet` extra" in err and not list(tmp_path.glob("*.parquet*"))
 
 
 def test_an_export_reads_back_as_its_watched_history(gpubench):

@@ -50,8 +50,11 @@ class Forecaster(nn.Module):
 
 def read_series(path: str, least_rows: int) -> torch.Tensor:
     """The numeric columns of a Parquet file, standardised, with gaps at the column's mean."""
-    import pyarrow
-    import pyarrow.parquet
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ModuleNotFoundError:
+        raise BadInputError(f"{path}: reading Parquet needs pyarrow in this environment's Python") from None
 
     kinds = pyarrow.types
     try:

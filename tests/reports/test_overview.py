@@ -1,5 +1,6 @@
-from gpubench_ops.records import TOKENS_PER_S, Status
+from gpubench_ops.records import TOKENS_PER_S, WALL_S, Status
 from gpubench_ops.reports.overview import JobOutcome, overview
+from gpubench_ops.runner.registry import all_suites
 
 
 def entry(environment, speeds, status=Status.OK):
@@ -17,8 +18,32 @@ def test_an_environment_that_ran_other_tests_shows_its_own_speed():
         ]
     )
     assert found.environments == ["radv", "rocm", "deep", "loads"]
-    assert {row.test: [cell.speed or cell.otherwise for cell in row.cells] for row in found.rows} == {
+    assert {row.test: [cell.value or cell.otherwise for cell in row.cells] for row in found.rows} == {
         "pp512": [900, 800, "-", "ok"],
         "pp2048 @ d32768": ["-", "-", 300, "-"],
         "tg128": [50, 45, "-", "-"],
     }
+
+
+def test_a_suite_without_speeds_shows_its_headline():
+    def job(model, suite, values, environment="cpu"):
+        return JobOutcome(model, environment, suite, Status.OK, "id", values)
+
+    ratio, shapes = (next(iter(all_suites()[name].headlines.values())) for name in ("quantization", "conv"))
+    cold, warm = (WALL_S.at(state, context=4096) for state in ("cold", "warm"))
+    found = overview(
+        [
+            job("tft", "quantization", {ratio: 3.8}),
+            job("small", "conv", {shapes: 41}),
+            job("qwen", "load_time", {cold: 9, warm: 2}),
+            job("qwen", "load_time", {cold: 7, warm: 3}, "radv"),
+        ]
+    )
+    assert [
+        (row.model, row.test, [(name, c.value) for name, c in row.best_first(found.environments)])
+        for row in found.rows
+    ] == [
+        ("qwen", "cold start, s", [("radv", 7), ("cpu", 9)]),
+        ("small", "shapes collected", [("cpu", 41)]),
+        ("tft", "INT8 weights, times smaller", [("cpu", 3.8)]),
+    ]

@@ -62,7 +62,7 @@ def problems_section(plan: Plan, results: Sequence[StoredResult], missing: Seque
 
 
 def _cell(cell: OverviewCell) -> str:
-    said = [] if cell.speed is None else [number(cell.speed)]
+    said = [] if cell.value is None else [number(cell.value)]
     said += [f"{entry.suite}: {entry.status.value.replace('_', ' ')}" for entry in cell.failures]
     said += ["over budget"] * bool(cell.over_budget)
     return "; ".join(dict.fromkeys(said)) or cell.otherwise
@@ -83,7 +83,7 @@ def overview_section(results: Sequence[StoredResult]) -> str:
     ]
     found = overview(entries)
     rows = [(row.model, row.test or "-", *map(_cell, row.cells)) for row in found.rows]
-    heading = "## Models by environments\n\nSpeeds are in tokens a second, at the best ubatch."
+    heading = "## Models by environments\n\nThe pp and tg tests are in tokens a second, at the best ubatch."
     return f"{heading}\n\n{table(['model', 'test', *found.environments], rows)}" if rows else ""
 
 

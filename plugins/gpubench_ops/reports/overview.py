@@ -1,12 +1,14 @@
-"""One night as one table: models by environments, with their main speeds and whatever failed."""
+"""One night as one table: models by environments, with their main speeds, suites' headlines and failures."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import NamedTuple
 
 from gpubench_ops.records import TOKENS_PER_S, Point, Status
-from gpubench_ops.records.measurement import point_label
+from gpubench_ops.records.measurement import Direction, point_label
+from gpubench_ops.runner.registry import headlines_of
 
 USUAL_TESTS = ("pp512", "tg128")
 UBATCH = "n_ubatch"
@@ -27,7 +29,7 @@ class JobOutcome(NamedTuple):
 
 @dataclass
 class OverviewCell:
-    speed: float | None = None
+    value: float | None = None
     result_id: str | None = None
     failures: list[JobOutcome] = field(default_factory=list)
     over_budget: str | None = None  # the result that is
@@ -36,14 +38,16 @@ class OverviewCell:
 
 class OverviewRow(NamedTuple):
     model: str
-    test: str  # empty for a model with no speed
+    test: str  # empty for a model with no figure
     cells: list[OverviewCell]
+    better: Direction = "higher"
 
     def best_first(self, environments: Sequence[str]) -> list[tuple[str, OverviewCell]]:
         """Returns the environments that ran, each with its cell."""
         named = zip(environments, self.cells, strict=True)
         ran = [(name, cell) for name, cell in named if cell.result_id or cell.failures]
-        return sorted(ran, key=lambda one: -(one[1].speed or 0))
+        sign = -1 if self.better == "higher" else 1
+        return sorted(ran, key=lambda one: (one[1].value is None, sign * (one[1].value or 0)))
 
 
 class Overview(NamedTuple):
@@ -62,6 +66,14 @@ def _speeds(entries: Iterable[JobOutcome]) -> dict[str, dict[str, tuple[float, s
     return speeds
 
 
+def _headlines(entries: Iterable[JobOutcome]) -> Iterator[tuple[str, Point, JobOutcome, float]]:
+    for entry in entries:
+        for label, wanted in headlines_of(entry.suite).items():
+            for point, value in entry.values.items():
+                if (point.test, point.metric) == (wanted.test, wanted.metric):
+                    yield label, point, entry, value
+
+
 def _rows(model: str, entries: Sequence[JobOutcome], environments: Sequence[str]) -> list[OverviewRow]:
     speeds = _speeds(entries)
     by_prominence = sorted(
@@ -75,17 +87,24 @@ def _rows(model: str, entries: Sequence[JobOutcome], environments: Sequence[str]
             if test.startswith(kind) and not speeds[test].keys() <= shown:
                 tests.append(test)
                 shown.update(speeds[test])
+    figures, better = {test: speeds[test] for test in tests}, dict[str, Direction]()
+    for label, point, entry, value in sorted(_headlines(entries), key=itemgetter(0)):
+        figures.setdefault(label, {})[entry.environment] = value, entry.result_id
+        better[label] = point.better
     rows = [
         OverviewRow(
-            model, test, [OverviewCell(*speeds[test].get(name, (None, None))) for name in environments]
+            model,
+            label,
+            [OverviewCell(*found.get(name, (None, None))) for name in environments],
+            better.get(label, "higher"),
         )
-        for test in tests or [""]
+        for label, found in (figures or {"": {}}).items()
     ]
     for cell, name in zip(rows[0].cells, environments, strict=True):
         own = [entry for entry in entries if entry.environment == name]
         cell.failures = [entry for entry in own if entry.status.is_failure]
         cell.over_budget = next((entry.result_id for entry in own if entry.over_budget), None)
-        if own and not any(name in speeds[test] for test in tests):
+        if own and not any(name in found for found in figures.values()):
             cell.otherwise, cell.result_id = max(own, key=lambda e: e.status).status.value, own[0].result_id
             if excluded := next((entry for entry in own if entry.is_excluded), None):
                 cell.otherwise, cell.result_id = "excluded", excluded.result_id

@@ -50,6 +50,11 @@ def all_metrics() -> dict[str, Metric]:
     return {metric.name: metric for metric in (*own, *SHARED_METRICS, GPU_VRAM_MIB)}
 
 
+def headlines_of(suite: str) -> dict[str, Point]:
+    """An import, or a suite that has been removed, has none."""
+    return dict(all_suites()[suite].headlines) if suite in all_suites() else {}
+
+
 def metric_of(point: Point) -> Metric:
     """Returns a point's metric. One that no suite declares, as an import may have, is as the point says."""
     stated = Metric(name=point.metric, unit=point.unit, better=point.better, watched=point.watched)

@@ -85,6 +85,7 @@ class Suite(ABC, Generic[S]):
     # Of its own metrics, those that the gate holds above zero, and from 0 to 100. A difference may be neither.
     above_zero: tuple[Metric, ...] = ()
     shares: tuple[Metric, ...] = ()
+    headlines: Mapping[str, Point] = {}  # its figure in the night's table, by label
     independent_points: bool = False  # whether some of a case's points can be measured without the rest
     runs_projects: bool = False  # whether a case can have a `source` of the user's; see `projects`
     holds_to_reference: bool = False  # whether it compares its output with that of `Job.references`

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from datetime import date, timedelta
 from typing import NamedTuple
 
-from sqlalchemy import Text, and_, bindparam, cast, exists, func, select
+from sqlalchemy import Text, and_, bindparam, cast, exists, func, or_, select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.records import TOKENS_PER_S, WATCHED_PURPOSES, Job, Point, Purpose, Status
 from gpubench_ops.records.history import latest_possible_night
 from gpubench_ops.records.measurement import BUDGET_MISSED
+from gpubench_ops.runner.registry import headlines_of
+from gpubench_ops.warehouse.results import point_of
 from gpubench_ops.warehouse.tables.results import MeasurementRow, PlannedJob, ResultRow, Series
 
 IS_WATCHED = ResultRow.purpose.in_([purpose.value for purpose in WATCHED_PURPOSES])
@@ -154,16 +156,24 @@ def _silent(session: Session, night: date) -> dict[str, date]:
     return {host: last for host, last in sorted(latest.items()) if last < night}
 
 
-def read_speeds(session: Session, result_ids: Sequence[str]) -> dict[str, dict[Point, float]]:
-    """Returns each result's valid, watched speeds."""
+def read_main_values(session: Session, results: Sequence[ResultRow]) -> dict[str, dict[Point, float]]:
+    """Returns each result's valid, watched speeds, and the values of its suite's headlines."""
     row = MeasurementRow
-    valid = (IS_VALID, Series.watched, Series.metric == TOKENS_PER_S.name)
-    query = select(row.result_id, row.value, Series.test, Series.params).join(Series)
-    speeds: dict[str, dict[Point, float]] = defaultdict(dict)
-    for result_id, value, test, params in session.execute(query.where(row.result_id.in_(result_ids), *valid)):
+    headlines = {
+        (point.test, point.metric)
+        for suite in {r.suite for r in results}
+        for point in headlines_of(suite).values()
+    }
+    is_main = or_(
+        Series.watched & (Series.metric == TOKENS_PER_S.name),
+        *((Series.test == test) & (Series.metric == metric) for test, metric in sorted(headlines)),
+    )
+    query = select(row.result_id, row.value, Series).join(Series).where(IS_VALID, is_main)
+    values: dict[str, dict[Point, float]] = defaultdict(dict)
+    for result_id, value, series in session.execute(query.where(row.result_id.in_([r.id for r in results]))):
         assert value is not None
-        speeds[result_id][TOKENS_PER_S.at(test, **params)] = value
-    return speeds
+        values[result_id][point_of(series)] = value
+    return values
 
 
 def _over_budget(session: Session, night: date) -> set[str]:

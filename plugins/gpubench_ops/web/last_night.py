@@ -22,8 +22,8 @@ from gpubench_ops.warehouse.nights import (
     NightOutcome,
     night_after,
     night_before,
+    read_main_values,
     read_night,
-    read_speeds,
 )
 from gpubench_ops.warehouse.observations import observe_histories
 from gpubench_ops.warehouse.results import point_of
@@ -115,14 +115,14 @@ def read_overview(
     models = worst_models_first((row.model, Status(row.status)) for row in results)
     shown = set(models[:most])
     results = [row for row in results if row.model in shown]
-    speeds, several_hosts = read_speeds(session, [row.id for row in results]), len(outcome.hosts) > 1
+    main, several_hosts = read_main_values(session, results), len(outcome.hosts) > 1
     excluded = exclusions(session, (row.id for row in results))
 
     def entry(row: ResultRow) -> JobOutcome:
         label = names.name("environment", row.environment), names.name("variant", row.variant)
         values = {
             point.replace(test=names.name("test", point.test), params=names.params(point.params)): value
-            for point, value in speeds.get(row.id, {}).items()
+            for point, value in main.get(row.id, {}).items()
         }
         return JobOutcome(
             names.name("model", row.model),

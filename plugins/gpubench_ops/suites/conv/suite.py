@@ -80,6 +80,7 @@ class Conv(Suite[ConvSettings]):
     settings_type = ConvSettings
     needs = _REPLAYING
     metrics = (SHAPES, replay.CONV_US)
+    headlines = {"shapes collected": COLLECTED, "shapes published": PUBLISHED}
     independent_points = True
 
     def plan(self, settings: ConvSettings, environment: Environment, models: Sequence[Model]) -> list[Case]:

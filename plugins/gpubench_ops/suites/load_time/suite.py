@@ -82,6 +82,7 @@ class LoadTime(Suite[LoadTimeSettings]):
     # Any other job would compete for the disk and the cache.
     needs = Needs(programs=("llama-completion",), model=True, whole_host=True)
     metrics = (WALL_S, LOAD_S, PEAK_VRAM_MIB, PEAK_RAM_MIB)
+    headlines = {"cold start, s": WALL_S.at("cold")}
     independent_points = True
     shows = "load"
 

@@ -84,6 +84,7 @@ class Output(Suite[OutputSettings]):
     needs = Needs(programs=("llama-perplexity",), model=True)
     metrics = (KL_DIVERGENCE, SAME_TOP_PCT, PERPLEXITY)
     shares = (SAME_TOP_PCT,)
+    headlines = {"perplexity": PERPLEXITY.at(BATCH)}
     independent_points = True
     holds_to_reference = True
     runs_once = True

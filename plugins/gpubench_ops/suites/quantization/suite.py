@@ -88,6 +88,7 @@ class Quantization(Suite[QuantizationSettings]):
     settings_type = QuantizationSettings
     needs = Needs(torch=True)
     runs_projects = True
+    headlines = {"INT8 weights, times smaller": WEIGHTS_RATIO.at(BOTH)}
     metrics = (
         *(metric for peak, derived in _NET_AND_GROWTH.items() for metric in (peak, *derived)),
         ALLOCATED_MIB,

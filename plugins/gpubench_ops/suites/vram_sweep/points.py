@@ -46,6 +46,10 @@ _FORMULA_METRICS = {
     for kind, peak in (("vram", PEAK_VRAM_MIB), ("ram", PEAK_RAM_MIB))
 }
 DERIVED_METRICS = (MAX_BATCH, *(metric for metrics in _FORMULA_METRICS.values() for metric in metrics))
+HEADLINES = {
+    f"{memory}, MiB a sample": _FORMULA_METRICS[peak].per_sample.at(FORMULA)
+    for memory, peak in (("VRAM", PEAK_VRAM_MIB), ("host memory", PEAK_RAM_MIB))
+}
 
 
 def derived_points(

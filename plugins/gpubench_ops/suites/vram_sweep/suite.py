@@ -27,6 +27,7 @@ from gpubench_ops.suites.vram_sweep.points import (
     BUDGET,
     DECLARED,
     DERIVED_METRICS,
+    HEADLINES,
     VERIFICATION,
     derived_measurement,
     derived_points,
@@ -62,6 +63,7 @@ class VramSweep(Suite[VramSweepSettings]):
     needs = Needs(torch=True)
     runs_projects = True
     metrics = (PEAK_VRAM_MIB, PEAK_RAM_MIB, ALLOCATED_MIB, RESERVED_MIB, *DERIVED_METRICS)
+    headlines = HEADLINES
     every_days = 7  # a sweep takes long, and its result seldom changes
 
     def projects(self, settings: VramSweepSettings) -> Mapping[str, UserProject]:

@@ -52,6 +52,14 @@ def test_every_shipped_expectation_can_fail_and_takes_only_its_own_row():
     assert reasons(from_disk) == [None, *bad]
 
 
+def test_a_suites_own_times_and_shares_are_bounded_and_its_differences_are_not():
+    values = {"ttft_ms": 0, "cache_reuse_pct": 101, "host_growth_mib": 0, "vram_growth_mib": -1}
+    assert reasons([result(all_metrics()[name].at("a"), value) for name, value in values.items()]) == [
+        *("a time or a peak of memory must be above zero", "not a possible share"),
+        *(None, None),
+    ]
+
+
 def test_nothing_that_could_be_a_regression_is_quarantined():
     results = [
         result(),

@@ -284,9 +284,8 @@ class _TrialRunner:
                 bench_test.profiles.append(profiles[bench_test.test])
         if finished.ok:
             return []
-        culprit, *waiting = (
-            unfinished or bench_tests[-1:]
-        )  # with every row printed, it crashed on the way out
+        # With every row printed, it crashed on the way out.
+        culprit, *waiting = unfinished or bench_tests[-1:]
         culprit.failure = finished if verbose else self._diagnosed(culprit, finished)
         return waiting
 

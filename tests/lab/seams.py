@@ -176,7 +176,9 @@ class Seams:
         made = self.world.reverted(self._named(commit), self._named(onto))
         return mirror.revision(made.id) if made else None
 
-    def _send(self, settings: object, route: str, severity: str, title: str, body: str) -> str | None:
+    def _send(
+        self, settings: object, route: str, severity: str, title: str, body: str, alert: object = None
+    ) -> str | None:
         world = self.world
         if not world.route_is_up:
             return "the route is down"

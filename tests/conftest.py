@@ -20,10 +20,12 @@ MARKERS_BY_USE = {
     "llama": {"llama_builds"},
     "postgresql": {"postgres", "postgresql"},
 }
-# These run whole PyTorch models or many builds, for 20 to 40 CPU seconds each.
+# These run whole PyTorch models, many builds or thousands of pairs, for 20 to 50 CPU seconds each.
 SLOW_TESTS = {
     "test_a_broken_build_is_traced_to_its_commit_and_its_fix_is_seen",
+    "test_a_slow_commit_and_a_memory_hungry_one_are_each_named",
     "test_a_sweeps_rise_in_memory_is_traced_to_its_commit",
+    "test_creep_adds_up_under_a_driver_that_changes_every_night",
     "test_mamba2_trains_on_the_numeric_columns_of_a_parquet_file",
     "test_small_mode_and_then_a_failure",
     "test_the_built_in_model_is_steady_and_falls_just_short_of_4x",

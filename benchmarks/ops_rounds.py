@@ -15,7 +15,7 @@ from gpubench_ops.alerts.detection import analyse
 from gpubench_ops.alerts.listing import list_alerts
 from gpubench_ops.config import load_config
 from gpubench_ops.config.alert_settings import AlertSettings
-from gpubench_ops.night.cases import Catalogue, Selection
+from gpubench_ops.night.cases import CaseSelection, Catalogue
 from gpubench_ops.night.spool import load_spool, spool_folder
 from gpubench_ops.records import Purpose, Result, new_id, utc_now
 from gpubench_ops.runner.measuring import measure
@@ -27,7 +27,7 @@ def measure_rounds(config_path: Path, folder: Path, rounds: int) -> None:
     """The first night chooses and checks the cases, and the others time the same ones."""
     config, first = load_config(config_path), utc_now().date() - timedelta(rounds)
     job = (
-        Catalogue(config, next(iter(config.hosts)), first, Purpose.NIGHTLY, Selection(["ops"]))
+        Catalogue(config, next(iter(config.hosts)), first, Purpose.NIGHTLY, CaseSelection(["ops"]))
         .candidates()[0]
         .job
     )

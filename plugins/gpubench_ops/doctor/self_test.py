@@ -12,7 +12,7 @@ from gpubench_ops.llama.memory.layout import layout_if_known
 from gpubench_ops.llama.memory.prediction import predict
 from gpubench_ops.llama.memory.sweep import SUITE_NAME, SweepFacts
 from gpubench_ops.llama.memory_sizes import CONTEXT_STEP, RunShape
-from gpubench_ops.night.cases import Catalogue, Selection, with_revisions
+from gpubench_ops.night.cases import CaseSelection, Catalogue, with_revisions
 from gpubench_ops.records import Model, Purpose, Result, Status, utc_now
 from gpubench_ops.runner.job_gpu import device_of
 from gpubench_ops.runner.measuring import measure
@@ -38,7 +38,7 @@ def self_test(config: Config, host: str, folder: Path) -> Iterator[Check]:
     axes = {"contexts": (CONTEXT_STEP, CONTEXT_STEP * (1 + steps)), "sweep_ubatches": (), "kv_types": ()}
     settings = all_suites()[SUITE_NAME].settings_type.model_validate({**axes, "ubatch": _UBATCH})
     config = config.replace(suites={SUITE_NAME: settings}, presets={})
-    selection = Selection(model_files=[Model(name=model.stem, path=model)])
+    selection = CaseSelection(model_files=[Model(name=model.stem, path=model)])
     catalogue = Catalogue(config, host, config.night_of(utc_now()), Purpose.MANUAL, selection)
     for job in with_revisions([candidate.job for candidate in catalogue.candidates()], None):
         log.info("Self-test in %s", job.environment.label)

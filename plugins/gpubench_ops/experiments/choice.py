@@ -5,7 +5,7 @@ from datetime import date
 
 from gpubench_ops.config import Config
 from gpubench_ops.llama.gguf.model_files import names_of
-from gpubench_ops.night.cases import Candidate, Catalogue, Selection, is_pinned, with_project
+from gpubench_ops.night.cases import Candidate, CaseSelection, Catalogue, is_pinned, with_project
 from gpubench_ops.records import Job, Purpose, Record
 from gpubench_ops.records.patterns import matches
 from gpubench_ops.runner.registry import all_suites, needs_of, runs_a_build
@@ -79,7 +79,7 @@ def choose(
     refuse_unmatched(choice.environments, {n for e in everywhere for n in (e.name, e.label)}, "environment")
     if choice.hosts and not matches(choice.hosts, host):
         return Chosen([], [], [])
-    selection = Selection(choice.suites, choice.environments or ("*",))
+    selection = CaseSelection(choice.suites, choice.environments or ("*",))
     catalogue = Catalogue(config, host, night, Purpose.NIGHTLY, selection)
     candidates = [replace(c, job=c.job.replace(purpose=purpose)) for c in catalogue.candidates()]
     notes = [f"Chosen by {choice}."] if str(choice) else []

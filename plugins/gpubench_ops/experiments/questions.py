@@ -13,7 +13,7 @@ from gpubench_ops.experiments.loop import Experiment
 from gpubench_ops.experiments.sides import Builds, Side, resolve_builds
 from gpubench_ops.host.gpus import find_gpus
 from gpubench_ops.host.launchers import KINDS
-from gpubench_ops.night.cases import Catalogue, Selection, with_revisions
+from gpubench_ops.night.cases import CaseSelection, Catalogue, with_revisions
 from gpubench_ops.night.inventory import (
     backend_in_name,
     backend_of_programs,
@@ -83,7 +83,7 @@ def _everywhere(config: Config) -> Config:
     return config.replace(suites={name: s.replace(environments=("*",)) for name, s in config.suites.items()})
 
 
-def _jobs(config: Config, host: str, selection: Selection) -> tuple[list[Job], Catalogue]:
+def _jobs(config: Config, host: str, selection: CaseSelection) -> tuple[list[Job], Catalogue]:
     catalogue = Catalogue(config, host, config.night_of(utc_now()), Purpose.MANUAL, selection)
     return [candidate.job for candidate in catalogue.candidates()], catalogue
 

@@ -33,7 +33,7 @@ from gpubench_ops.runner.user_commands import argv_of
 
 
 @dataclass(frozen=True)
-class Selection:
+class CaseSelection:
     """Narrows what the config asks for. Environments and models are patterns."""
 
     suites: Sequence[str] = ()
@@ -69,7 +69,7 @@ class Catalogue:
     host: str
     night: date
     purpose: Purpose
-    selection: Selection = field(default_factory=Selection)
+    selection: CaseSelection = field(default_factory=CaseSelection)
     problems: list[str] = field(default_factory=list)
     # The problems that stopped a case, with its suite.
     unplanned: list[tuple[str, str]] = field(default_factory=list)

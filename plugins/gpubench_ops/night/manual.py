@@ -12,7 +12,7 @@ from gpubench_ops.config.validation import suggestion
 from gpubench_ops.errors import InputError
 from gpubench_ops.host.gpus import find_gpus
 from gpubench_ops.llama.gguf.model_files import FoundModels, find_models, names_of
-from gpubench_ops.night.cases import Catalogue, Selection
+from gpubench_ops.night.cases import CaseSelection, Catalogue
 from gpubench_ops.night.inventory import backend_of_programs, gpu_for
 from gpubench_ops.night.model_names import host_models
 from gpubench_ops.night.overrides import Overrides
@@ -123,7 +123,7 @@ def _models_at(paths: Sequence[str]) -> FoundModels:
     return find_models(paths)
 
 
-def selection_for(config: Config, host: str, request: ManualRequest) -> Selection:
+def selection_for(config: Config, host: str, request: ManualRequest) -> CaseSelection:
     _check_environments(config, host, request)
     paths = _model_paths(request)
     # A file that the nights know goes by their name for it, so that it meets its own history and reference.
@@ -137,7 +137,9 @@ def selection_for(config: Config, host: str, request: ManualRequest) -> Selectio
     suites = request.suites
     if not suites and (request.ref or request.bin_dir):
         suites = [name for name in config.suites if all_suites()[name].needs.programs]
-    return Selection(suites, request.environments or ("*",), patterns if request.models else ("*",), models)
+    return CaseSelection(
+        suites, request.environments or ("*",), patterns if request.models else ("*",), models
+    )
 
 
 def refuse_unused(request: ManualRequest, jobs: Sequence[Job]) -> None:

@@ -17,7 +17,7 @@ from gpubench_ops.errors import InputError
 from gpubench_ops.llama.build import cache as build_cache
 from gpubench_ops.llama.gguf.metadata import read_metadata
 from gpubench_ops.llama.gguf.model_files import shards
-from gpubench_ops.night.cases import Candidate, Catalogue, Selection, with_revisions
+from gpubench_ops.night.cases import Candidate, CaseSelection, Catalogue, with_revisions
 from gpubench_ops.night.controls import with_controls
 from gpubench_ops.night.environments import Surveys, build_jobs
 from gpubench_ops.night.good_outputs import with_good_outputs
@@ -130,7 +130,7 @@ def plan_night(
         with warehouse.reading() as session:
             pasts, renamed = read_case_pasts(session, host, night), current_names(session, "model")
         follow_aliases(host, config.hosts[host].models, renamed)
-    catalogue = Catalogue(config, host, night, purpose, Selection(suites=suites))
+    catalogue = Catalogue(config, host, night, purpose, CaseSelection(suites=suites))
     candidates = catalogue.candidates()
     empty = tuple(name for name in suites if all(one.job.suite != name for one in candidates))
     catalogue.problems += [f"the suite {name} has no case on {host}" for name in empty]

@@ -9,7 +9,7 @@ from typing import NotRequired, TypedDict
 from gpubench_ops.config import Config
 from gpubench_ops.errors import InputError
 from gpubench_ops.home import state_folder, write_atomically
-from gpubench_ops.night.cases import Catalogue, Selection, with_revisions
+from gpubench_ops.night.cases import CaseSelection, Catalogue, with_revisions
 from gpubench_ops.night.planning import Plan
 from gpubench_ops.night.progress import Progress
 from gpubench_ops.records import Job, Purpose, Task, new_id
@@ -92,7 +92,7 @@ def as_configured_now(config: Config, job: Job, as_of: datetime) -> Job:
 def _from_catalogue(config: Config, job: Job) -> Job:
     jobs: list[Job] = []
     if job.host in config.hosts:
-        selection = Selection([job.suite] if job.suite else (), [job.environment.label])
+        selection = CaseSelection([job.suite] if job.suite else (), [job.environment.label])
         catalogue = Catalogue(config, job.host, job.night, Purpose.NIGHTLY, selection)
         jobs = [c.job for c in catalogue.candidates() if c.job.environment.label == job.environment.label]
     if job.task is Task.BUILD:

@@ -1,8 +1,15 @@
 """One series whose evidence is thin, or in which a gain may belong to another loss."""
 
+import random
+
 import pytest
 
-from tests.analysis.one_series import OneSeries
+from gpubench_ops.analysis.verdict.failure_search import Symptom
+from gpubench_ops.analysis.verdict.trials import Trials
+from gpubench_ops.records import TOKENS_PER_S, Purpose, Status
+from gpubench_ops.records.change import Observation
+from gpubench_ops.records.history import BuildPair
+from tests.analysis.one_series import FIRST, OneSeries
 
 
 def settled(seed, **noise):
@@ -77,3 +84,33 @@ def test_a_noisy_series_tries_a_commit_that_slows_another_and_a_quiet_one_need_n
     )
     assert helped > alone
     assert named(0, 1, 0.003, elsewhere=True) == (False, 2)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_one_outlier_in_the_only_pair_of_an_upgrades_night_raises_nothing(seed):
+    series = settled(seed)
+    series.driver, control = "2", series.commits[-1].build
+    series.push()
+    series.speeds[control] *= 0.75
+    series.night(investigate=False, most_pairs=1)
+    series.speeds[control] /= 0.75
+    series.verdict.control_plan = series.verdict.control_plan.replace(control=None)
+    for _ in range(8):
+        series.push()
+        assert not standing(series.night(investigate=False, most_pairs=1))
+
+
+def test_a_busy_machines_slow_processes_are_not_put_down_to_a_commit():
+    def is_blamed(seed):
+        rng = random.Random(seed)
+        symptom, pairs = Symptom(Status.CRASHED, 0.8, may_be_common=True), []
+        while True:
+            sides = [
+                Observation(None, failure=Status.CRASHED) if rng.random() < 0.3 else Observation(1.0)
+                for _ in "ab"
+            ]
+            pairs.append((BuildPair(FIRST, Purpose.BISECTION, "a", "b", *sides), 0))
+            if (answer := symptom.sets_apart(Trials(pairs, TOKENS_PER_S, 0.01).of("a", "b"))) is not None:
+                return answer
+
+    assert sum(map(is_blamed, range(200))) <= 1

@@ -98,7 +98,7 @@ def _moves_to(code: Code, index: int, olds: Sequence[str]) -> Iterator[Move]:
     if trial := next(filter(None, proven), None):
         start = code.positions[trial.old]
         yield Move(start, _onset(timeline, start, index, trial), index, trial, _is_new(code, index, trial))
-    elif not timeline.evidence.metric.repeats_exactly and any(is_worth_a_fit(code, index, t) for t in trials):
+    elif not timeline.evidence.metric.repeats_exactly and is_worth_a_fit(code, index, trials):
         yield from fitted_moves(code, index)
 
 

@@ -36,6 +36,12 @@ def _apart(trial: Trial, scale: Scale) -> float:
     return float(worse_sign(trial.metric.better) * (new - old))
 
 
+def _joins(trial: Trial) -> bool:
+    """One pair that is far off may be a step or an outlier, so it joins nothing."""
+    is_in_doubt = len(trial.differences) == 1 and abs(trial.size) > LARGEST and not trial.direction
+    return bool(trial.differences) and not is_in_doubt
+
+
 def control_points(code: Code, scale: Scale, lifted: Sequence[Lift]) -> list[ControlPoint]:
     timeline, points = code.timeline, list[ControlPoint]()
     moves = {i: move for move in code.moves if not move.of_machine for i in range(move.onset, move.end + 1)}
@@ -52,7 +58,7 @@ def control_points(code: Code, scale: Scale, lifted: Sequence[Lift]) -> list[Con
         if timeline.is_new_machine(index):
             placed = set(timeline.builds[index - 1 :])
         trial, move = timeline.against_control(index), moves.get(index)
-        is_paired, reference = bool(trial and trial.differences), levels.get(timeline.controls[index], level)
+        is_paired, reference = bool(trial and _joins(trial)), levels.get(timeline.controls[index], level)
         if move and (index == move.end or not is_paired):
             before = levels.setdefault(move.trial.old, points[-1].own_level if points else 0)
             level = before + _apart(move.trial, scale)

@@ -81,6 +81,7 @@ class Evidence:
     spared: Callable[[tuple[str, str], float | None], Sequence[str]] = lambda builds, change_pct: ()
     runs_old_builds: bool = False
     thorough: bool = False
+    fails_at_any_rate: bool = False  # its failures stand for slow processes, which a busy machine has many of
 
     @cached_property
     def points(self) -> list[Night]:

@@ -8,7 +8,7 @@ from gpubench_ops.analysis.bisection import CommitMark, Probe, next_step
 from gpubench_ops.analysis.verdict.evidence import Commit, Ranges, branch_of, brought_in
 from gpubench_ops.analysis.verdict.findings import Request
 from gpubench_ops.analysis.verdict.search import range_conclusion, shown
-from gpubench_ops.analysis.verdict.trials import BY_CHANCE, MOST_PAIRS, Trials, does_not_run
+from gpubench_ops.analysis.verdict.trials import BY_CHANCE, MOST_PAIRS, Trial, Trials, does_not_run
 from gpubench_ops.records import Status
 from gpubench_ops.records.bisection import Bisection
 from gpubench_ops.records.change import Observation
@@ -18,6 +18,8 @@ CHANCE = 0.05  # the share of processes that published logs show to crash for no
 PROBE, PROOF = 4.4, 8.0
 # A search would stop at a failure that was fixed and came back, so this many later commits are tried too.
 _LATER_COMMITS = 8
+# A sign test on the pairs in which one side alone shows it. Alike builds get so far ahead one time in 1,000.
+_LEAD, _SETBACK = 10, 3
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,18 @@ class Symptom:
 
     status: Status
     rate: float = 1.0
+    may_be_common: bool = False  # among builds that do not have it
 
     def is_shown_by(self, failure: Status | None) -> bool:
         return failure is self.status or (failure in BY_CHANCE and self.status in BY_CHANCE)
+
+    def sets_apart(self, trial: Trial) -> bool | None:
+        """Says whether the new build shows it more often than the old. None while more pairs are needed."""
+        shown = [(self.is_shown_by(p.old.failure), self.is_shown_by(p.new.failure)) for p in trial.pairs]
+        ahead, behind = shown.count((False, True)), shown.count((True, False))
+        if not self.may_be_common or ahead - _SETBACK * behind >= _LEAD:
+            return True
+        return False if behind > _SETBACK or len(shown) >= MOST_PAIRS else None
 
     def mark(self, side: Sequence[Observation], bound: float) -> CommitMark | None:
         """Says whether a build has it. None while more runs are needed."""
@@ -106,9 +117,10 @@ class FailureSearch:
         parent, commit = self.commits[old], self.commits[new]
         trial = self.trials.of(parent.build, commit.build)
         before, after = (self.symptom.mark(side, PROOF) for side in trial.sides)
-        if before in ("bad", "skip") or after in ("good", "skip"):
+        is_apart = self.symptom.sets_apart(trial)
+        if before in ("bad", "skip") or after in ("good", "skip") or is_apart is False:
             return False
-        if not (before and after):
+        if not (before and after and is_apart):
             self.request = Request("search", trial.old, trial.new)
             return None
         conclusion = range_conclusion(self.commits[old : new + 1])

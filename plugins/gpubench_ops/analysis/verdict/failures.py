@@ -219,9 +219,13 @@ def _with_cause(
         ), False
     if before == "skip" or not (evidence.runs_old_builds and evidence.is_live):
         return finding.unless_contradicted(evidence), False
-    if after in ("good", "skip"):
+    symptom = replace(symptom, may_be_common=evidence.fails_at_any_rate)
+    is_apart = symptom.sets_apart(trials.of(old, new))
+    if after in ("good", "skip") or is_apart is False:
         return cleared, after == "good"
-    if not (before and after):  # until the old build has run, it may be the code as well as the machine
+    if not (
+        before and after and is_apart
+    ):  # until the old build has run, it may be the code as well as the machine
         wanted.append(Request("check", old, new))
         return replace(finding, cause="unknown"), False
     bisection, commits = Bisection(case="", good=old, bad=new), evidence.ranges.get((old, new))

@@ -172,6 +172,7 @@ def judge_modes(evidence: Evidence, modes: Modes) -> Answer:
             for p in evidence.pairs
         ],
         steps=(),
+        fails_at_any_rate=True,
     )
     found = find_failures(timeline_of(crashing))
     findings = [

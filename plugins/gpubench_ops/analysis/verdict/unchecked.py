@@ -1,13 +1,14 @@
 """Finds the moves that no two builds have had the time to prove, from all the pairs and values around them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gpubench_ops.analysis.joint_fit import BELIEVED, Difference, FittedStep, Stretch, fit_steps
 from gpubench_ops.analysis.noise import Noise, night_noise
 from gpubench_ops.analysis.scale import worse_sign
 from gpubench_ops.analysis.scatter import LARGEST
+from gpubench_ops.analysis.screen import MOST_NIGHTLY_PAIRS
 from gpubench_ops.analysis.verdict.findings import Request
 from gpubench_ops.analysis.verdict.moves import PATIENCE, Code, Move
 from gpubench_ops.analysis.verdict.timeline import Timeline
@@ -26,11 +27,16 @@ def unexplained(code: Code, trial: Trial) -> float:
     return trial.size - sum(move.trial.size for move in crossed) if trial.differences else 0
 
 
-def is_worth_a_fit(code: Code, index: int, trial: Trial) -> bool:
-    size = abs(unexplained(code, trial))
-    if size < max(trial.sought, _WORTH_A_FIT * trial.error):
-        return False
-    return size > _WORTH_A_FIT * math.hypot(trial.error, code.scatter(index).spread)
+def is_worth_a_fit(code: Code, index: int, trials: Sequence[Trial]) -> bool:
+    """Where a night has had time for more pairs, a small difference is for the builds around it to judge."""
+    had_time = any(len(trial.differences) > MOST_NIGHTLY_PAIRS for trial in trials)
+    least = LARGEST if had_time and index not in code.suspects else 0
+    return any(
+        size >= max(least, trial.sought, _WORTH_A_FIT * trial.error)
+        and size > _WORTH_A_FIT * math.hypot(trial.error, code.scatter(index).spread)
+        for trial in trials
+        if (size := abs(unexplained(code, trial)))
+    )
 
 
 def fitted_moves(code: Code, index: int) -> Iterator[Move]:

@@ -23,7 +23,7 @@ demo: setup
 	@GPUBENCH_HOME="$${GPUBENCH_HOME:-.demo}" $(BIN)/python -m gpubench_ops.airflow.demo $(if $(LLAMA_BIN),--bin-dir "$(LLAMA_BIN)")
 
 demo-alert: setup
-	@GPUBENCH_HOME="$${GPUBENCH_HOME:-.demo}" $(BIN)/python benchmarks/demo_alert.py
+	@GPUBENCH_HOME="$${GPUBENCH_HOME:-.demo}" $(BIN)/python -m benchmarks.drills.demo_alert
 
 # Real llama.cpp builds, docker-compose and actionlint. Without them, the tests that run them are skipped.
 test-tools: setup

@@ -1,4 +1,7 @@
-"""The whole product in simulated histories. `benchmarks/simulated_lab.py --replay SEED` tells a random one."""
+"""The whole product in simulated histories.
+
+`python -m benchmarks.detection.simulated_lab --replay SEED` tells a random one.
+"""
 
 import pytest
 

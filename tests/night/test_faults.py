@@ -8,9 +8,9 @@ import time
 from contextlib import closing
 
 import pytest
-from benchmarks.fault_drill import Drill
 from sqlalchemy import text, true
 
+from benchmarks.warehouse.fault_drill import Drill
 from gpubench_ops.cli.main import main
 from gpubench_ops.experiments import standalone as night
 from gpubench_ops.home import write_atomically

@@ -9,7 +9,7 @@ from gpubench_ops.analysis.scale import RESOLUTION, Floats, autocorrelation, med
 from gpubench_ops.analysis.steps import residuals_of
 
 # Tuned. tests/analysis/test_verdict.py holds the creep that is found, and
-# benchmarks/simulated_lab.py the false alerts.
+# benchmarks/detection/simulated_lab.py the false alerts.
 _FEWEST_POINTS = 8
 MIN_Z_SCORE = 5.0
 _KNOTS = 12  # evenly spaced places where a ramp may begin or end

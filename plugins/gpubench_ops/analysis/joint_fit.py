@@ -19,7 +19,7 @@ from gpubench_ops.analysis.scale import Floats
 from gpubench_ops.analysis.scatter import SPREADS
 from gpubench_ops.analysis.selection import Explanation, Selection
 
-BELIEVED = 5  # log odds, so one such step in 150 is false; tuned, on benchmarks/simulated_lab.py
+BELIEVED = 5  # log odds, so one such step in 150 is false; tuned, on benchmarks/detection/simulated_lab.py
 # The log odds of each effect before any measurement. They are round guesses.
 _STEP, _SUSPECTED_STEP = -3.9, -0.7  # for each size; the second where a commit is proven on another series
 _OUTLIER, _UNTRIED_OUTLIER = -4.0, -1.5  # a new machine may have a slow mode that has not shown yet

@@ -18,7 +18,7 @@ SPREADS = np.array([0, 0.005, 0.01, 0.015])
 _USUAL = np.log([0.6, 0.2, 0.17, 0.03])
 # No past rules a spread out by more than these log odds, since compilers and code change.
 _MOST_LEARNT = 6
-_SHOWN = 1  # log odds; tuned, on benchmarks/simulated_lab.py
+_SHOWN = 1  # log odds; tuned, on benchmarks/detection/simulated_lab.py
 _USUAL_STEP = 0.05  # the spread of the prior on a step's size
 _HIDDEN_STEP = math.log(0.01)  # the chance that a build which is taken for harmless is a step
 # No spread explains so large a difference.

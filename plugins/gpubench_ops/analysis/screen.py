@@ -6,7 +6,7 @@ from gpubench_ops.analysis.sequential import log_odds
 from gpubench_ops.records.control import Expectation
 
 # The log odds of a change above which a night's pairs go on, and those above which further pairs do. They trade the
-# GPU time of quiet nights against the nights that a 2% step takes. Tuned, on benchmarks/simulated_lab.py.
+# GPU time of quiet nights against the nights that a 2% step takes. Tuned, on benchmarks/detection/simulated_lab.py.
 _WORTH_A_LOOK, _GIVE_UP = 0.1, -0.5
 _DISAGREEING = 5  # standard deviations of one pair
 MOST_NIGHTLY_PAIRS = 3  # further ones wait until every case has had its turn

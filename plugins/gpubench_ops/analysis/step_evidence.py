@@ -15,7 +15,7 @@ from gpubench_ops.analysis.scale import (
     spread,
 )
 
-# All of these are tuned, on benchmarks/detection_history.py.
+# All of these are tuned, on benchmarks/detection/detection_history.py.
 # The number of past points from which the level and the noise are estimated.
 MEMORY = 100
 # Real machines wander by about 1%. A step under WANDER counts only if it is this many standard deviations.

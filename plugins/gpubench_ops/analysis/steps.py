@@ -11,7 +11,7 @@ from gpubench_ops.analysis.step_evidence import MEMORY, WANDER, is_step, still_d
 
 _IQR_IN_SD = 1.349  # the interquartile range of normal noise
 _SHORTEST_LEVEL = 2  # one point cannot be told from an outlier
-# The rest are tuned, on benchmarks/detection_history.py.
+# The rest are tuned, on benchmarks/detection/detection_history.py.
 _LONGEST_RUN = 32  # the most points that are tested as a new level at once
 _LONGEST_DIP = 3  # an excursion this short that returns to the old level is not two steps
 # The screen saves time. It scores each point against a window before it, and passes runs over a threshold.

@@ -14,8 +14,8 @@ from gpubench_ops.records import Telemetry, TracePoint
 
 T = TypeVar("T")
 
-# Short enough to catch an allocation of 5 ms (benchmarks/short_allocations.py). The other intervals are round
-# numbers; benchmarks/sampler_overhead.py measures what they all cost.
+# Short enough to catch an allocation of 5 ms (benchmarks/memory/short_allocations.py). The other intervals are round
+# numbers; benchmarks/overhead/sampler_overhead.py measures what they all cost.
 _VRAM_INTERVAL_S = 0.001
 _RAM_INTERVAL_S = 0.02
 _ROUNDS_PER_SENSOR_READING = 5

@@ -15,7 +15,7 @@ from gpubench_ops.records import Purpose
 from gpubench_ops.records.control import ControlPlan, Expectation
 
 _CONTROL_AGE = timedelta(days=21)
-# The rest are tuned, on benchmarks/simulated_lab.py.
+# The rest are tuned, on benchmarks/detection/simulated_lab.py.
 _GAINS_SOUGHT = 3  # times the loss: smaller gains are not worth the pairs, unless they may end a regression
 _SCATTERS_SOUGHT = 4  # no loss is looked for that is smaller than this many times the builds' scatter
 _KNOWN_NOISE = 4  # degrees of freedom; with fewer, a night runs two pairs

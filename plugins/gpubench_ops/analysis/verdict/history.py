@@ -23,7 +23,7 @@ from gpubench_ops.records import Metric
 from gpubench_ops.records.change import Change, Observation
 
 PROVISIONAL_PCT = 50
-# The rest are tuned, on benchmarks/simulated_lab.py. Points are counted from the first of a step.
+# The rest are tuned, on benchmarks/detection/simulated_lab.py. Points are counted from the first of a step.
 LATER_POINTS = 3  # that must agree with a step, as fresh runs must; an excursion no longer than this is a dip
 ONSET_DOUBT = 2  # points by which a small step may be misplaced
 MADE_UP = 0.8  # the share of a loss that the code must give back, for the two to cancel

@@ -11,7 +11,7 @@ from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.analysis.verdict.trials import Trial, Trials
 from gpubench_ops.records import Purpose
 
-# All are tuned, on benchmarks/simulated_lab.py.
+# All are tuned, on benchmarks/detection/simulated_lab.py.
 BELIEVED = 8  # the log odds of a step against scatter
 STILL_BELIEVED = 5  # once it has been searched, so that a few more pairs cannot make it waver
 _DOUBTFUL = (-1, 2)  # and those from which more builds are run: until a series has shown scatter, and after

@@ -20,7 +20,7 @@ from gpubench_ops.records.history import Night
 
 Process = tuple[str, float | None]  # a result, and the value of one of its processes
 
-# All are tuned, on benchmarks/simulated_lab.py.
+# All are tuned, on benchmarks/detection/simulated_lab.py.
 SMALLEST_GAP = math.log(1.25)  # between two modes, and that in the noise of the fast one:
 _GAP_DEVIATIONS = 6
 # A mode shows when the speed has fallen so often within so many nights, or once less if it has halved, with such a

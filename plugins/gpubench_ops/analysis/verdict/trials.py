@@ -34,7 +34,8 @@ FAILURES_TO_BELIEVE = 3
 # Until a series has shown its own, a pair's noise is taken as this, with the weight of two pairs. It only steers
 # the spending of pairs: no change is ever called on it.
 USUAL_NOISE, _USUAL_WEIGHT = 0.015, 2
-# The smallest loss that is looked for, in standard deviations of one pair. Tuned, on benchmarks/simulated_lab.py.
+# The smallest loss that is looked for, in standard deviations of one pair.
+# Tuned, on benchmarks/detection/simulated_lab.py.
 _SOUGHT_DEVIATIONS = 1.4
 # Two builds count as alike at these log odds: a loss of just the size that is sought slips through one time in
 # twenty, and a larger one hardly ever.

@@ -1,0 +1,1 @@
+"""The scripts behind docs/figures.md. Run one from the repository's root: python -m benchmarks.FOLDER.NAME"""

@@ -1,0 +1,1 @@
+"""False alarms, changes found and what they cost."""

@@ -1,0 +1,1 @@
+"""Predicted and sampled memory against the real thing."""

@@ -1,0 +1,1 @@
+"""The time that gpubench adds to, or saves from, a night."""

@@ -1,0 +1,1 @@
+"""The warehouse at scale, and under faults."""

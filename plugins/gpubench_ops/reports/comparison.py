@@ -66,15 +66,19 @@ def changes_table(changes: Sequence[SeriesChange]) -> str:
     return table(header, rows)
 
 
+def _tolerance(row: SeriesChange) -> str:
+    """Of a value near zero, a percentage says nothing."""
+    pct = row.tolerance_pct or 0
+    return (
+        f"{pct:.3g}% in {row.metric}" if pct < 100 else f"{abs(row.old or 0) * pct / 100:.3g} in {row.metric}"
+    )
+
+
 def gate_markdown(comparison: Comparison) -> str:
     gate = comparison.gate
     if gate.result == "pass":
         ruled = [row for row in comparison.series if row.gate and row.tolerance_pct]
-        wider = {
-            f"{row.tolerance_pct:.3g}% in {row.metric}": None
-            for row in ruled
-            if row.tolerance_pct != gate.tolerance_pct
-        }
+        wider = {_tolerance(row): None for row in ruled if row.tolerance_pct != gate.tolerance_pct}
         if not ruled:
             return "**Gate: passed.**"
         said = f"Every row rules out a loss beyond {gate.tolerance_pct:g}%"

@@ -223,9 +223,8 @@ def _with_cause(
     is_apart = symptom.sets_apart(trials.of(old, new))
     if after in ("good", "skip") or is_apart is False:
         return cleared, after == "good"
-    if not (
-        before and after and is_apart
-    ):  # until the old build has run, it may be the code as well as the machine
+    # Until the old build has run, it may be the code as well as the machine.
+    if not (before and after and is_apart):
         wanted.append(Request("check", old, new))
         return replace(finding, cause="unknown"), False
     bisection, commits = Bisection(case="", good=old, bad=new), evidence.ranges.get((old, new))

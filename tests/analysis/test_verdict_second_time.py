@@ -1,9 +1,13 @@
 """One series whose evidence is thin, or in which a gain may belong to another loss."""
 
+import itertools
 import random
+from dataclasses import replace
+from datetime import timedelta
 
 import pytest
 
+from gpubench_ops.analysis.verdict import judge
 from gpubench_ops.analysis.verdict.failure_search import Symptom
 from gpubench_ops.analysis.verdict.trials import Trials
 from gpubench_ops.records import TOKENS_PER_S, Purpose, Status
@@ -114,3 +118,20 @@ def test_a_busy_machines_slow_processes_are_not_put_down_to_a_commit():
                 return answer
 
     assert sum(map(is_blamed, range(200))) <= 1
+
+
+@pytest.mark.parametrize(("earlier_nights", "is_told"), [(1, False), (6, True)])
+def test_slow_processes_are_a_regression_only_if_there_was_a_time_without_them(earlier_nights, is_told):
+    series = OneSeries(0, night=0.005)
+    series.quiet(earlier_nights, commits=1)
+    series.push()
+    evidence = series.evidence()
+    last, speeds = evidence.nights[-1], itertools.cycle([1000.0, 600.0])
+    nights = [last._replace(night=last.night + timedelta(days=day)) for day in (1, 2)]
+    runs = [
+        night._replace(value=next(speeds), result_id=f"{night.night} {at}")
+        for night in nights
+        for at in range(6)
+    ]
+    busy = replace(evidence, nights=[*evidence.nights, *nights], processes=[*evidence.processes, *runs])
+    assert ["processes ran at 600" in found.evidence for found in standing(judge(busy))] == [True] * is_told

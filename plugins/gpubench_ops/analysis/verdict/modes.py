@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from gpubench_ops.analysis.scale import percent_change, worse_sign
 from gpubench_ops.analysis.verdict.evidence import Evidence
+from gpubench_ops.analysis.verdict.failure_search import Symptom
 from gpubench_ops.analysis.verdict.failures import MOST_RERUNS, find_failures
 from gpubench_ops.analysis.verdict.findings import Answer, Finding, Request
 from gpubench_ops.analysis.verdict.timeline import timeline_of
@@ -26,6 +27,7 @@ _GAP_DEVIATIONS = 6
 # A mode shows when the speed has fallen so often within so many nights, or once less if it has halved, with such a
 # share of slow processes. A neighbour that comes or goes during a night moves the speed only once.
 _TIMES, _NIGHTS, _SHARE = 3, 4, 0.15
+_NEW = 3.5  # log odds that the earlier nights had none: six fast processes, where half are slow now
 
 
 class _Run(NamedTuple):
@@ -176,9 +178,22 @@ def judge_modes(evidence: Evidence, modes: Modes) -> Answer:
     )
     found = find_failures(timeline_of(crashing))
     findings = [
-        _with_speeds(finding, evidence, modes.slow) for finding in found.findings if finding.last_good
+        _with_speeds(finding, evidence, modes.slow)
+        for finding in found.findings
+        if finding.last_good and _is_new(finding, crashing)
     ]
     return Answer(findings, found.requests)
+
+
+def _is_new(finding: Finding, crashing: Evidence) -> bool:
+    """A busy machine has had slow processes all along, so the runs before must have been too many to miss them."""
+    began, ended = finding.first_bad.night, finding.over or date.max
+    since = [one.failed for one in crashing.processes if began <= one.night <= ended]
+    before = [one.failed for one in crashing.processes if one.night < began]
+    before += [pair.old.value is None for pair in crashing.pairs if pair.night < began]
+    symptom = Symptom(Status.CRASHED, min(statistics.fmean(since), 0.5))
+    earlier = [Observation(None, failure=Status.CRASHED) if failed else Observation(1.0) for failed in before]
+    return finding.cause == "code" or symptom.mark(earlier, _NEW) == "good"
 
 
 def _with_speeds(finding: Finding, evidence: Evidence, slow: set[Process]) -> Finding:

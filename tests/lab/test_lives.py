@@ -200,3 +200,8 @@ def test_muting_one_commit_does_not_stop_the_search_for_the_next(lab):
     lab.triage(lab.alerts[0], "mute")
     culprits = night_with(lab, Effect("speed", world.of("alpha"), -10))
     assert culprits <= set(lab.oracle.named)
+
+
+def test_later_drivers_that_slow_an_old_build_do_not_overrule_its_own_nights_pairs(lab):
+    random_life(lab, 8053, 16, Noise())
+    assert_rules_kept(lab)

@@ -117,7 +117,7 @@ def test_a_draft_models_settings_are_not_held_against_the_main_one(llama_builds,
     points = tuple(point for point in job.points if point.metric == "cache_reuse_pct")
     result = measure(job.replace(points=points, flags=flags), tmp_path / "out")
     assert result.status is Status.OK, result.detail
-    (log,) = (path.read_text(errors="replace") for path in tmp_path.glob("out/*/*.log"))
+    (log,) = (path.read_text(errors="replace") for path in tmp_path.glob("out/*/*server*.log"))
     assert ("offloaded 0/4" in log, offloaded_layers(log)) == (True, (4, 4))
     assert result.facts["buffers"][0]["kv_mib"] > 0
 

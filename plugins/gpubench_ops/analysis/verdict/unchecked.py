@@ -132,9 +132,11 @@ def _pooled(
         for (one, trial), left in zip(rows, residuals, strict=True)
         if one.old < step.onset <= one.new and abs(left) < abs(step.size) / 2 + 2 * trial.deviation
     ]
-    if not across:
-        return None
     own = code.timeline.machines[step.onset]
+    # Another machine's pairs may stand in for those of the night's own, but never overrule them.
+    has_own = any(one.machine == own and one.old < step.onset <= one.new for one, _ in rows)
+    if not any(one.machine == own or not has_own for one, _ in across):
+        return None
     first = min(across, key=lambda row: (row[0].machine != own, row[0].new))[1]
     pairs = tuple(pair for _, trial in across if trial.machine == first.machine for pair in trial.pairs)
     # A small step is placed by the builds around it, so its range keeps them.

@@ -111,7 +111,9 @@ def test_each_page_opens_from_the_navigation_bar_by_keyboard(page):
     expect(page).to_have_url(re.compile("budget_gb=0.5"))
     page.reload()  # the address alone brings the answer back
     expect(frame.get_by_role("status")).to_contain_text("It fits in 512 MiB")
-    expect(frame.locator(".chart .legend")).to_contain_text("largest safe batch")
+    expect(frame.get_by_role("img", name="against batch size")).to_contain_text(
+        re.compile(r"batch \d+ within")
+    )
 
 
 def test_names_stay_text_in_a_chart_and_a_point_leads_to_its_result(page, airflow):

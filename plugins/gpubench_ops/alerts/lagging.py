@@ -9,7 +9,7 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.alerts.evidence import in_family
-from gpubench_ops.alerts.lifecycle import STALE, WITHDRAWN, open_alert, settle
+from gpubench_ops.alerts.lifecycle import STALE, WITHDRAWN, new_member, open_alert, settle
 from gpubench_ops.analysis.attribution import cause_of, changed_fields
 from gpubench_ops.analysis.lagging import HostHistory, HostStanding, Lag, Loss, like_key
 from gpubench_ops.config.alert_settings import AlertSettings
@@ -156,7 +156,7 @@ def _record(session: Session, found: Mapping[int, _Found], today: date) -> None:
             alerts[signature] = open_alert(session, LAGGING, signature)
         alert = alerts[signature]
         alert.changed, alert.cause = one.apart, cause_of(one.apart)
-        member = members.get(one.series.id) or _new_member(one.series, lag, today)
+        member = members.get(one.series.id) or _lagging_member(one.series, lag, today)
         if member.acceptance_id is None:
             _describe(member, lag)
         member.alert = alert
@@ -182,14 +182,12 @@ def _follow(session: Session, member: AlertMember, found: _Found | None) -> None
             member.acceptance_id = None
 
 
-def _new_member(series: Series, lag: Lag, today: date) -> AlertMember:
+def _lagging_member(series: Series, lag: Lag, today: date) -> AlertMember:
     first = lag.nights[0].own
-    return AlertMember(
-        **{name: getattr(series, name) for name in ("host", "gpu", "model", "test", "metric")},
+    return new_member(
+        series,
+        today,
         **dict.fromkeys(("provisional", "imported", "proven_by_pairs"), False),
-        series_id=series.id,
-        environment=series.environment_label,
-        alerted_date=today,
         first_bad_date=first.night,
         bad_result_id=first.result_id,
         last_good_date=lag.last_good.night if lag.last_good else None,

@@ -8,6 +8,7 @@ from sqlalchemy.orm import Session
 
 from gpubench_ops.records import utc_now
 from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember, Watch
+from gpubench_ops.warehouse.tables.results import Series
 
 OPEN, ACKNOWLEDGED, MUTED, STALE = "open", "acknowledged", "muted", "stale"
 ACCEPTED, RESOLVED, WITHDRAWN = "accepted", "resolved", "withdrawn"
@@ -59,6 +60,13 @@ def alert_of(
         if alert.state in ACTIVE if kind == "missing" else any(began_within(m, span) for m in alert.members):
             return alert
     return None
+
+
+def new_member(series: Series, alerted: date, **fields: object) -> AlertMember:
+    names = {name: getattr(series, name) for name in ("host", "gpu", "model", "test", "metric")}
+    return AlertMember(
+        **names, series_id=series.id, environment=series.environment_label, alerted_date=alerted, **fields
+    )
 
 
 def open_alert(session: Session, kind: str, signature: str) -> Alert:

@@ -6,7 +6,16 @@ from datetime import date
 from sqlalchemy.orm import Session
 
 from gpubench_ops.alerts.announcing import told_of
-from gpubench_ops.alerts.lifecycle import STALE, WITHDRAWN, Span, alert_of, began_within, open_alert, span_of
+from gpubench_ops.alerts.lifecycle import (
+    STALE,
+    WITHDRAWN,
+    Span,
+    alert_of,
+    began_within,
+    new_member,
+    open_alert,
+    span_of,
+)
 from gpubench_ops.analysis.attribution import cause_signature
 from gpubench_ops.analysis.verdict import Verdict
 from gpubench_ops.analysis.verdict.commits import IMPROVEMENT_SHOWN
@@ -75,7 +84,7 @@ def record(
     hold = any(request.aim != "link" for request in verdict.requests)
     for at, finding in enumerate(findings):
         if at not in matched:
-            members.append(_new_member(series, nights))
+            members.append(new_member(series, nights[-1].night))
         member = matched.get(at, members[-1])
         member.lapsed = STALE if is_retired and not finding.over else None
         member.imported = nights[-1].purpose == Purpose.IMPORTED
@@ -101,13 +110,6 @@ def _lapse(member: AlertMember, nights: Sequence[Night]) -> None:
         member.resolved_date, member.resolution, member.lapsed = tonight, "recovered", None
     else:
         member.lapsed = WITHDRAWN
-
-
-def _new_member(series: Series, nights: Sequence[Night]) -> AlertMember:
-    names = {name: getattr(series, name) for name in ("host", "gpu", "model", "test", "metric")}
-    return AlertMember(
-        **names, series_id=series.id, environment=series.environment_label, alerted_date=nights[-1].night
-    )
 
 
 def _file(session: Session, series: Series, member: AlertMember, finding: Finding, *, hold: bool) -> Alert:

@@ -21,6 +21,7 @@ from gpubench_ops.experiments.listing import listings
 from gpubench_ops.experiments.loop import Experiment, Experimenter
 from gpubench_ops.experiments.stored_jobs import job_of
 from gpubench_ops.llama.logs.bench_row import bench_test_sizes
+from gpubench_ops.llama.memory_sizes import padded
 from gpubench_ops.records import TOKENS_PER_S, Job, Point, Purpose
 from gpubench_ops.records.facts import ListedFacts, ProfileFacts
 from gpubench_ops.suites.ops.rows import op_of
@@ -35,7 +36,6 @@ log = logging.getLogger(__name__)
 
 _WITHOUT_A_PROFILER = ("cuda", "hip")
 _NEWS = timedelta(days=7)  # an alert that could not be explained by then is left as it is
-_CACHE_CELLS = 256  # llama.cpp attends to a multiple of so many
 # The rest are round numbers. Shares are of the time that the model lost.
 _WORTH_MORE_PAIRS, _CARRIES = 0.05, 0.5
 _MOST_FOLLOWED = 6
@@ -68,7 +68,7 @@ def _graph_of(series: Series) -> tuple[OpsSettings, int] | None:
         cases=MOST_CASES,
         graphs=["prompt" if prompt else "generation"],
         ubatch=ubatch,
-        context=-(-(depth + prompt + generated) // _CACHE_CELLS) * _CACHE_CELLS,
+        context=padded(depth + prompt + generated),
         flash_attn=bool(series.params.get("flash_attn", 1)),
         **{name: series.params[name] for name in ("type_k", "type_v") if name in series.params},
     )

@@ -44,6 +44,11 @@ class Commit(NamedTuple):
 Ranges = Mapping[tuple[str, str], Sequence[Commit]]  # by their two ends; empty without a git history
 
 
+def count_after_first(commits: Sequence[Commit]) -> int:
+    """Counts a range's commits, with those that another stands for."""
+    return sum(len(one.commits) for one in commits) - 1
+
+
 def branch_of(ranges: Ranges, parent: Commit, merge: Commit) -> Sequence[Commit] | None:
     """Returns the commits that a merge brings in, after the one that they branched from. None until listed."""
     listed = ranges.get((parent.commit, merge.merged)) if merge.merged else ()

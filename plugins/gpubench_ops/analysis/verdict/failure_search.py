@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from gpubench_ops.analysis.bisection import CommitMark, Probe, next_step
-from gpubench_ops.analysis.verdict.evidence import Commit, Ranges, branch_of, brought_in
+from gpubench_ops.analysis.verdict.evidence import Commit, Ranges, branch_of, brought_in, count_after_first
 from gpubench_ops.analysis.verdict.findings import Request
 from gpubench_ops.analysis.verdict.search import range_conclusion, shown
 from gpubench_ops.analysis.verdict.trials import BY_CHANCE, MOST_PAIRS, Trial, Trials, does_not_run
@@ -35,9 +35,11 @@ class Symptom:
 
     def sets_apart(self, trial: Trial) -> bool | None:
         """Says whether the new build shows it more often than the old. None while more pairs are needed."""
+        if not self.may_be_common:
+            return True
         shown = [(self.is_shown_by(p.old.failure), self.is_shown_by(p.new.failure)) for p in trial.pairs]
         ahead, behind = shown.count((False, True)), shown.count((True, False))
-        if not self.may_be_common or ahead - _SETBACK * behind >= _LEAD:
+        if ahead - _SETBACK * behind >= _LEAD:
             return True
         return False if behind > _SETBACK or len(shown) >= MOST_PAIRS else None
 
@@ -73,7 +75,7 @@ class FailureSearch:
 
     def run(self) -> "FailureSearch":
         first, last = self.commits[0], self.commits[-1]
-        count = sum(len(one.commits) for one in self.commits) - 1
+        count = count_after_first(self.commits)
         self.bisection = Bisection(case="", good=first.commit, bad=last.commit, commits=count)
         self._search()
         steps = [

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from gpubench_ops.analysis.bisection import CommitMark, Probe, next_step
 from gpubench_ops.analysis.scatter import LARGEST, Scatter
-from gpubench_ops.analysis.verdict.evidence import Commit, Ranges, branch_of, brought_in
+from gpubench_ops.analysis.verdict.evidence import Commit, Ranges, branch_of, brought_in, count_after_first
 from gpubench_ops.analysis.verdict.findings import Request
 from gpubench_ops.analysis.verdict.lasting import BELIEVED, STILL_BELIEVED, is_located, weigh
 from gpubench_ops.analysis.verdict.trials import UNCHANGED, Trial, Trials
@@ -120,7 +120,7 @@ class Search:
             case=case,
             good=self.commits[0].commit,
             bad=self.commits[-1].commit,
-            commits=sum(len(one.commits) for one in self.commits) - 1,
+            commits=count_after_first(self.commits),
             steps=tuple(step for search in (self, *self._branches) for step in search._probes(span)),
             proof=shown(span.trial, span.new, span.old, "bad") if span.is_culprit else None,
             narrowed=(span.old.commit, span.new.commit),

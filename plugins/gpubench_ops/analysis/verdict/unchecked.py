@@ -77,7 +77,7 @@ def _differences(code: Code, index: int) -> Iterator[tuple[Difference, Trial]]:
     for at in range(min(index + PATIENCE, timeline.last), index - 1, -1):
         positions.setdefault(timeline.builds[at] or "", at)
     positions[timeline.builds[index] or ""] = index
-    for old, new in dict.fromkeys(timeline.trials):
+    for old, new in timeline.trials:
         if old in positions and positions.get(new, -math.inf) >= max(index - PATIENCE, positions[old] + 1):
             for machine in timeline.trials.machines(old, new):
                 trial, ends = (

@@ -1,7 +1,7 @@
-"""Times a model's operations on so many nights in a row with nothing changed, and counts the alerts.
+"""Times operations or convolutions on so many nights in a row with nothing changed, and counts the alerts.
 
-python -m benchmarks.detection.ops_rounds measure FOLDER   # with a config that has the suite `ops`, on the GPU
-python -m benchmarks.detection.ops_rounds judge FOLDER     # anywhere, with an empty GPUBENCH_HOME
+python -m benchmarks.detection.unchanged_rounds measure FOLDER   # on the GPU, with a config whose suite is ops or conv
+python -m benchmarks.detection.unchanged_rounds judge FOLDER     # anywhere, with an empty GPUBENCH_HOME
 """
 
 import argparse
@@ -19,21 +19,24 @@ from gpubench_ops.night.cases import CaseSelection, Catalogue
 from gpubench_ops.night.spool import load_spool, spool_folder
 from gpubench_ops.records import Purpose, Result, new_id, utc_now
 from gpubench_ops.runner.measuring import measure
+from gpubench_ops.suites.conv.replay import CONV_US
 from gpubench_ops.suites.ops.settings import OP_US
 from gpubench_ops.warehouse import open_warehouse
+
+_TIMES = (OP_US.name, CONV_US.name)
 
 
 def measure_rounds(config_path: Path, folder: Path, rounds: int) -> None:
     """The first night chooses and checks the cases, and the others time the same ones."""
     config, first = load_config(config_path), utc_now().date() - timedelta(rounds)
     job = (
-        Catalogue(config, next(iter(config.hosts)), first, Purpose.NIGHTLY, CaseSelection(["ops"]))
+        Catalogue(config, next(iter(config.hosts)), first, Purpose.NIGHTLY, CaseSelection())
         .candidates()[0]
         .job
     )
     for number in range(rounds):
         result = measure(job.replace(id=new_id(), night=first + timedelta(number)), folder)
-        job = job.replace(points=[one.point for one in result.measurements if one.metric == OP_US.name])
+        job = job.replace(points=[one.point for one in result.measurements if one.metric in _TIMES])
         print(number + 1, result.in_words, result.finished_at - result.started_at)
 
 
@@ -46,7 +49,7 @@ def judge_rounds(folder: Path) -> None:
         analyse(warehouse, AlertSettings())
         with warehouse.reading() as session:
             raised |= {alert.id for alert in list_alerts(session).alerts}
-        for one in (one for one in result.measurements if one.metric == OP_US.name and one.value):
+        for one in (one for one in result.measurements if one.metric in _TIMES and one.value):
             values[one.test].append(one.value or 0)
     for name, own in values.items():
         print(f"{statistics.stdev(own) / statistics.fmean(own):6.2%} between {len(own)} rounds  {name}")

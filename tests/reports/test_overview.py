@@ -1,6 +1,7 @@
 from gpubench_ops.records import TOKENS_PER_S, WALL_S, Status
 from gpubench_ops.reports.overview import JobOutcome, overview
 from gpubench_ops.runner.registry import all_suites
+from gpubench_ops.suites.server.metrics import TTFT_MS
 
 
 def entry(environment, speeds, status=Status.OK):
@@ -47,3 +48,23 @@ def test_a_suite_without_speeds_shows_its_headline():
         ("small", "shapes collected", [("cpu", 41)]),
         ("tft", "INT8 weights, times smaller", [("cpu", 3.8)]),
     ]
+
+
+def test_a_headline_is_the_jobs_first_such_point_and_says_which():
+    busy, alone = (TTFT_MS.at("pp128+tg16", concurrency=count) for count in (4, 1))
+    found = overview(
+        [
+            JobOutcome("qwen", "radv", "server", Status.OK, "a", {alone: 20, busy: 70}),
+            JobOutcome("qwen", "rocm", "server", Status.OK, "b", {busy: 60}),
+        ]
+    )
+    assert {row.test: [cell.value for cell in row.cells] for row in found.rows} == {
+        "first token of pp128+tg16, 1 at a time, ms": [20, None],
+        "first token of pp128+tg16, 4 at a time, ms": [None, 60],
+    }
+
+
+def test_every_suite_has_a_figure_for_the_table():
+    assert [name for name, suite in all_suites().items() if not suite.headlines] == [
+        "gdn"
+    ]  # it has its speeds

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gpubench_ops.records import TOKENS_PER_S, Point, Status
 from gpubench_ops.records.measurement import Direction, point_label
 from gpubench_ops.runner.registry import headlines_of
+from gpubench_ops.runner.suite import ANY_TEST
 
 USUAL_TESTS = ("pp512", "tg128")
 UBATCH = "n_ubatch"
@@ -69,9 +70,12 @@ def _speeds(entries: Iterable[JobOutcome]) -> dict[str, dict[str, tuple[float, s
 def _headlines(entries: Iterable[JobOutcome]) -> Iterator[tuple[str, Point, JobOutcome, float]]:
     for entry in entries:
         for label, wanted in headlines_of(entry.suite).items():
-            for point, value in entry.values.items():
-                if (point.test, point.metric) == (wanted.test, wanted.metric):
-                    yield label, point, entry, value
+            fitting = (
+                p for p in entry.values if p.metric == wanted.metric and wanted.test in (p.test, ANY_TEST)
+            )
+            if point := next(fitting, None):
+                fields = defaultdict[str, object](lambda: "?", point.params, test=point.test)
+                yield label.format_map(fields), point, entry, entry.values[point]
 
 
 def _rows(model: str, entries: Sequence[JobOutcome], environments: Sequence[str]) -> list[OverviewRow]:

@@ -14,6 +14,7 @@ from gpubench_ops.records.patterns import matches
 from gpubench_ops.runner.bench import Bench
 from gpubench_ops.runner.user_commands import UserProject
 
+ANY_TEST = "*"
 NIGHTLY_POINT = "nightly point"  # the `part` of the small case that runs between a rare suite's full ones
 
 
@@ -85,7 +86,9 @@ class Suite(ABC, Generic[S]):
     # Of its own metrics, those that the gate holds above zero, and from 0 to 100. A difference may be neither.
     above_zero: tuple[Metric, ...] = ()
     shares: tuple[Metric, ...] = ()
-    headlines: Mapping[str, Point] = {}  # its figure in the night's table, by label
+    # Its figure in the night's table: a job's first point with this metric and test, which may be ANY_TEST.
+    # The label can name that point's `{test}` and parameters.
+    headlines: Mapping[str, Point] = {}
     independent_points: bool = False  # whether some of a case's points can be measured without the rest
     runs_projects: bool = False  # whether a case can have a `source` of the user's; see `projects`
     holds_to_reference: bool = False  # whether it compares its output with that of `Job.references`

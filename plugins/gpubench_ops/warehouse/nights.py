@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from datetime import date, timedelta
 from typing import NamedTuple
 
-from sqlalchemy import Text, and_, bindparam, cast, exists, func, or_, select
+from sqlalchemy import Text, and_, bindparam, cast, exists, func, or_, select, true
 from sqlalchemy.orm import Session
 
 from gpubench_ops.records import TOKENS_PER_S, WATCHED_PURPOSES, Job, Point, Purpose, Status
 from gpubench_ops.records.history import latest_possible_night
 from gpubench_ops.records.measurement import BUDGET_MISSED
 from gpubench_ops.runner.registry import headlines_of
+from gpubench_ops.runner.suite import ANY_TEST
 from gpubench_ops.warehouse.results import point_of
 from gpubench_ops.warehouse.tables.results import MeasurementRow, PlannedJob, ResultRow, Series
 
@@ -166,9 +167,12 @@ def read_main_values(session: Session, results: Sequence[ResultRow]) -> dict[str
     }
     is_main = or_(
         Series.watched & (Series.metric == TOKENS_PER_S.name),
-        *((Series.test == test) & (Series.metric == metric) for test, metric in sorted(headlines)),
+        *(
+            (Series.metric == metric) & (Series.test == test if test != ANY_TEST else true())
+            for test, metric in sorted(headlines)
+        ),
     )
-    query = select(row.result_id, row.value, Series).join(Series).where(IS_VALID, is_main)
+    query = select(row.result_id, row.value, Series).join(Series).where(IS_VALID, is_main).order_by(row.id)
     values: dict[str, dict[Point, float]] = defaultdict(dict)
     for result_id, value, series in session.execute(query.where(row.result_id.in_([r.id for r in results]))):
         assert value is not None

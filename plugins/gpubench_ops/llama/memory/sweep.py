@@ -22,6 +22,7 @@ from gpubench_ops.records import (
 from gpubench_ops.records.facts import Facts
 
 SUITE_NAME, SERVER_SUITE_NAME = "llama_memory", "server"
+PREFILL = "prefill"
 
 
 class SweepFacts(Facts):
@@ -33,7 +34,7 @@ class SweepFacts(Facts):
 
 
 def sweep_point(metric: Metric, run: RunShape) -> Point:
-    return metric.at("prefill", context=run.context, n_ubatch=run.n_ubatch, kv_type=run.kv_type)
+    return metric.at(PREFILL, context=run.context, n_ubatch=run.n_ubatch, kv_type=run.kv_type)
 
 
 def run_shape(params: Mapping[str, Scalar]) -> RunShape:

@@ -40,6 +40,7 @@ _MOST_TESTS = 1000  # each is a series, and is judged every night
 class CommandSuite(Suite[CommandSettings]):
     settings_type = CommandSettings
     metrics = (*FREE_METRICS, ITERATION_US)
+    headlines = {"wall time, s": WALL_S.at(RUN)}
     independent_points = True
     runs_projects = True
 

@@ -11,7 +11,7 @@ from gpubench_ops.host.supervisor import Finished
 from gpubench_ops.llama.logs.buffers import parse_buffers
 from gpubench_ops.llama.logs.facts import reserved_outputs
 from gpubench_ops.llama.memory.layout import MemoryLayout, layout_if_known
-from gpubench_ops.llama.memory.sweep import SweepFacts, run_shape, sweep_point
+from gpubench_ops.llama.memory.sweep import PREFILL, SweepFacts, run_shape, sweep_point
 from gpubench_ops.llama.memory_sizes import KV_TYPES, LARGEST_CONTEXT, RunShape, can_cache_as
 from gpubench_ops.llama.settings import Settings
 from gpubench_ops.records import (
@@ -127,6 +127,10 @@ class LlamaMemory(Suite[LlamaMemorySettings]):
     settings_type = LlamaMemorySettings
     needs = Needs(programs=("llama-completion",), model=True)
     metrics = (PEAK_VRAM_MIB, PEAK_RAM_MIB)
+    headlines = {
+        "VRAM at context {context}, MiB": PEAK_VRAM_MIB.at(PREFILL),
+        "host memory at context {context}, MiB": PEAK_RAM_MIB.at(PREFILL),
+    }
     independent_points = True
     has_control = False  # sizes repeat exactly, so an earlier build is run only once one has changed
     every_days = 7  # a sweep takes long, and its result seldom changes

@@ -50,6 +50,7 @@ class Ops(Suite[OpsSettings]):
     settings_type = OpsSettings
     needs = Needs(programs=(BACKEND_OPS, EXPORT_GRAPH_OPS), model=True)
     metrics = (OP_US, OP_CHECKS, OPERATIONS)
+    headlines = {"operations listed": LIST}
     independent_points = True
 
     def needs_for(self, settings: OpsSettings, model: Model) -> Needs:

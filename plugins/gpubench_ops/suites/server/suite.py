@@ -36,7 +36,7 @@ from gpubench_ops.runner.host_room import shares_host_memory
 from gpubench_ops.runner.llama_runs import LlamaRuns
 from gpubench_ops.runner.passage import passage, passage_params
 from gpubench_ops.runner.server_session import Session, launched
-from gpubench_ops.runner.suite import Case, Needs, Resident, Suite, SuiteSettings
+from gpubench_ops.runner.suite import ANY_TEST, Case, Needs, Resident, Suite, SuiteSettings
 from gpubench_ops.suites.server import metrics, real_use
 from gpubench_ops.suites.server.traffic import (
     IMPLAUSIBLE_AT_MOST,
@@ -96,6 +96,7 @@ def _trained_context(model: Model) -> int | None:
 class ServerSuite(Suite[ServerSettings]):
     settings_type = ServerSettings
     needs = Needs(programs=("llama-server",), model=True)
+    headlines = {"first token of {test}, {concurrency} at a time, ms": metrics.TTFT_MS.at(ANY_TEST)}
     above_zero = (metrics.TTFT_MS, metrics.TPOT_MS)
     shares = (
         metrics.CACHE_REUSE_PCT,

@@ -78,6 +78,12 @@ def test_a_load_time_stops_at_its_own_tolerance_but_a_real_loss_is_followed_up()
     assert all(row.gate == "fail" for row in slower)
 
 
+def test_a_large_change_is_not_measured_to_the_last_point():
+    rows = [row_of(Machine(seed, (800, 2)), LOAD_S.at("cold")) for seed in range(20)]
+    assert all(row.gate == "fail" and row.pairs <= 8 and row.low_pct < 800 < row.high_pct for row in rows)
+    assert row_of(Machine(0, (800, 2)), LOAD_S.at("cold"), precision_pct=10).pairs > 10
+
+
 def test_memory_that_repeats_takes_one_pair_and_memory_that_moved_takes_more():
     same, more = (row_of(Machine(0, (change, 0)), PEAK_VRAM_MIB.at("pp2048")) for change in (0, 3))
     assert (same.outcome, same.pairs, more.outcome) == ("same", 1, "worse") and more.pairs > 1

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 _SHARES = {"turns": 0.8, "processes": 0.2}  # of alpha, where either method could give the answer
 # In a metric's smallest changes that matter: 2 points for a speed, and 10 for a load time.
 _USUAL_PRECISION = 2
+_SHARE_OF_A_CHANGE = 0.1  # a large one is known well enough to this share of its size
 _PAIRS_FOR_A_GLANCE = 2  # of a row that shows nothing, once another has failed the gate
 _PAIRS_TO_EXTRAPOLATE = 8
 _SEQUENTIAL_WIDTH = 1.5  # about how much wider an interval is before its planned number of pairs
@@ -158,7 +159,8 @@ class Deciding:
         # A noisy metric's size is worth the pairs only where it may have changed.
         if shows_nothing and metric.min_change_pct > _USUAL_PRECISION and not is_asked:
             return None
-        return "precision" if _margin_pct(own) > plan.precision_pct else None
+        enough = max(plan.precision_pct, 0 if is_asked else _SHARE_OF_A_CHANGE * abs(row.change_pct))
+        return "precision" if _margin_pct(own) > enough else None
 
     @staticmethod
     def _is_hopeless(own: Change, plan: PrecisionPlan) -> bool:

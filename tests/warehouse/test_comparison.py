@@ -75,7 +75,7 @@ def test_an_assumed_noise_is_stated_beside_the_number_until_the_nights_have_show
         add(warehouse, noisy(70, nights), environment="b", model=model)
     lines = comparison_markdown(compared(warehouse, "a", "b")).splitlines()
     young, settled = (next(line for line in lines if f"| {model} " in line) for model in ("young", "settled"))
-    assert "%, assuming 1% noise)" in young and "assuming" not in settled
+    assert "%, assuming 2% noise)" in young and "assuming" not in settled
     assert "it is assumed" in lines[0]
 
 
@@ -86,6 +86,14 @@ def test_stored_results_that_cannot_rule_out_a_loss_are_no_pass(warehouse, capsy
     assert "try --measure or more nights" in capsys.readouterr().out
     assert main(["compare", "a", "b", "--tolerance", "10"]) == 0
     assert "if the noise is as assumed" in capsys.readouterr().out
+
+
+def test_a_loss_that_a_noisier_machine_would_explain_fails_no_gate_until_the_noise_is_known(warehouse):
+    for model, nights in (("young", 1), ("settled", 15)):
+        add(warehouse, [100] * nights, environment="a", model=model)
+        add(warehouse, [95.5] * nights, environment="b", model=model)
+    rows = {row.model: (row.outcome, row.gate) for row in compared(warehouse, "a", "b").series}
+    assert rows == {"young": ("undecided", "undecided"), "settled": ("worse", "fail")}
 
 
 def test_the_largest_safe_batch_has_a_row_although_it_is_not_watched(warehouse):

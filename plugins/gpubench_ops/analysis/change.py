@@ -78,6 +78,9 @@ def change_between(
         )
     else:
         found = _across_nights(before, after, metric, smallest, design, alpha, noise)
+        if found.outcome == "worse" and any(side.at_worst for side in noise):
+            noise = noise[0].at_worst or noise[0], noise[1].at_worst or noise[1]
+            found = _across_nights(before, after, metric, smallest, design, alpha, noise)
     # Rounded, since logarithms would turn 1000 into 999.9999999999998.
     old_value, new_value = float(f"{found.old:.12g}"), float(f"{found.new:.12g}")
     low, high = found.low_pct, found.high_pct

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice, pairwise
 from operator import mul
 
@@ -16,6 +16,8 @@ from gpubench_ops.records.history import LONGEST_TURN
 
 # The noise assumed until a series has shown its own: that of a quiet GPU.
 PRIOR_NOISE = 0.01
+# It may have been steady by chance, so before a loss is called it is taken for a noisy one.
+YOUNG_NOISE = 0.02
 # With fewer differences of its own, a series' noise is made up to this many with the prior's.
 _ENOUGH_DIFFERENCES = 10
 # Only the latest differences say how noisy a series is.
@@ -37,6 +39,7 @@ class Noise:
     deviation: float
     degrees_of_freedom: float = _ENOUGH_DIFFERENCES
     is_assumed: bool = False  # too few nights have shown it, so the prior makes up the rest
+    at_worst: "Noise | None" = None  # under which a loss must still hold
 
 
 def night_noise(history: Sequence[Observation], metric: Metric, prior: float = PRIOR_NOISE) -> Noise:
@@ -59,6 +62,12 @@ def night_noise(history: Sequence[Observation], metric: Metric, prior: float = P
     variance = max(own / max(len(sizes), 1), (own + lacking * prior**2) / (len(sizes) + lacking))
     # Neighbouring differences share a night, so each is worth two thirds of a degree of freedom.
     return Noise(math.sqrt(variance), max(2 * len(sizes) / 3, _ENOUGH_DIFFERENCES), bool(lacking))
+
+
+def gate_noise(history: Sequence[Observation], metric: Metric) -> Noise:
+    """Returns the night's noise for a gate, which must not fail on the guess that a machine is quiet."""
+    noise = night_noise(history, metric)
+    return replace(noise, at_worst=night_noise(history, metric, YOUNG_NOISE)) if noise.is_assumed else noise
 
 
 def pair_noise(differences: Sequence[float], floor: float) -> Noise:

@@ -15,7 +15,7 @@ from gpubench_ops.analysis.attribution import changed_fields
 from gpubench_ops.analysis.change import ALPHA, change_between
 from gpubench_ops.analysis.gating import gate_of, gated
 from gpubench_ops.analysis.lagging import GAP_TO_ONE_PCT
-from gpubench_ops.analysis.noise import latest_level, night_noise
+from gpubench_ops.analysis.noise import gate_noise, latest_level
 from gpubench_ops.config.validation import suggestion
 from gpubench_ops.errors import InputError
 from gpubench_ops.importers.bundle_file import is_bundle, read_bundle
@@ -178,7 +178,7 @@ def _in_unit(track: Track, unit: str) -> Track:
 
 
 def _row(old: Track, new: Track, metric: Metric, alpha: float, tolerance_pct: float) -> SeriesChange:
-    noise = night_noise(old.values, metric), night_noise(new.values, metric)
+    noise = gate_noise(old.values, metric), gate_noise(new.values, metric)
     sides = (
         [one for one in side if one.failure or one.value is not None] or side
         for side in _on_one_build(old, new)

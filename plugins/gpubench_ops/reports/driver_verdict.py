@@ -22,6 +22,7 @@ def answer_line(verdict: Comparison) -> str:
         said += ", or more in a noisy metric" * any(
             (row.tolerance_pct or 0) > gate.tolerance_pct for row in verdict.series
         )
+        said += ", if the noise is as assumed" * any(row.assumed_noise_pct for row in verdict.series)
         has_output = any(_section(row) == "Output" for row in verdict.series)
         return f"{said}." + " Output was not checked." * (not has_output)
     more = f" (and {len(gate.reasons) - 1} more)" * (len(gate.reasons) > 1)

@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 from gpubench_ops.analysis.attribution import changed_fields
 from gpubench_ops.analysis.change import ALPHA, change_between
 from gpubench_ops.analysis.gating import gate_of, gated
-from gpubench_ops.analysis.noise import NOISE_NIGHTS, Noise, latest_level, night_noise
+from gpubench_ops.analysis.noise import NOISE_NIGHTS, Noise, gate_noise, latest_level
 from gpubench_ops.errors import InputError
 from gpubench_ops.records import Metric, Point
 from gpubench_ops.records.change import Change, Comparison, Observation, Part, SeriesChange, worst_first
@@ -72,7 +72,7 @@ def compare_stored(
     for before, after in matched:
         metric = metric_of(point_of(series[after]))
         noises = {
-            k: night_noise(nights, metric)
+            k: gate_noise(nights, metric)
             for k, nights in observe_histories(session, {before, after}, NOISE_NIGHTS).items()
         }
         noise = noises[before], noises[after]

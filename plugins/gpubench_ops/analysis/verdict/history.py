@@ -15,7 +15,7 @@ import numpy as np
 
 from gpubench_ops.analysis.change import ALPHA, change_between
 from gpubench_ops.analysis.creep import MIN_Z_SCORE, find_ramp
-from gpubench_ops.analysis.noise import night_noise
+from gpubench_ops.analysis.noise import YOUNG_NOISE, night_noise
 from gpubench_ops.analysis.recovery import recovered
 from gpubench_ops.analysis.scale import spread, worse_sign
 from gpubench_ops.analysis.step_evidence import WANDER
@@ -33,8 +33,7 @@ _RECENT_POINTS = 8  # for which the night of an upgrade is tested as the start o
 _UPGRADE_ALPHA, _STEP_ALPHA = 2e-4, 1e-3
 _LEVEL_POINTS = 20
 _SUSPECT_SCORE, _THOROUGH_SCORE, _ALONE_SCORE = 2.5, 2.0, 4.0
-# A young series may have been steady by chance, so until it has this many points it is taken for a noisy one.
-_YOUNG_POINTS, _YOUNG_NOISE = 11, 0.02
+_YOUNG_POINTS = 11  # until it has so many, a series has YOUNG_NOISE
 
 
 class Suspicion(NamedTuple):
@@ -82,7 +81,7 @@ class History:
         """Compares these values with the level from `start` to `first`."""
         start = max(start, first - _LEVEL_POINTS)
         old, is_young = self.observed[start:first], first < _YOUNG_POINTS
-        noise = night_noise([*self.observed[:first], *(new if is_young else ())], self.metric, _YOUNG_NOISE)
+        noise = night_noise([*self.observed[:first], *(new if is_young else ())], self.metric, YOUNG_NOISE)
         # Its few large moves were taken for steps, yet they lie within one level.
         if is_young and len(old) > 2:
             scatter = spread(np.array(self.values[start:first]) - self.level(start, first))

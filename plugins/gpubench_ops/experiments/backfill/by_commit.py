@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session
 
 from gpubench_ops.analysis.change import ALPHA, change_between
 from gpubench_ops.analysis.gating import gate_of, gated, needs_more_runs
-from gpubench_ops.analysis.noise import Noise, night_noise
+from gpubench_ops.analysis.noise import Noise, gate_noise
 from gpubench_ops.experiments.backfill.planning import BackfillDate
 from gpubench_ops.experiments.backfill.targets import (
     INTERRUPTED,
@@ -361,9 +361,7 @@ def _series(
     for (case, point), pairs in series.items():
         metric = metric_of(point)
         history_id = session.scalar(select(HISTORY_ID).where(Series.key == series_key(jobs[case][0], point)))
-        noise = night_noise(
-            observe_histories(session, [history_id])[history_id] if history_id else [], metric
-        )
+        noise = gate_noise(observe_histories(session, [history_id])[history_id] if history_id else [], metric)
         for failing in ((False, False), (False, True), (True, False)):
             if alike := [(a, b) for a, b in pairs if (bool(a.failure), bool(b.failure)) == failing]:
                 olds, news = zip(*alike, strict=True)

@@ -69,6 +69,7 @@ def main() -> int:
     )
     parser.add_argument("--first", type=int, default=0, help="the number of the first night's commit")
     parser.add_argument("--suite", action="append", help="only these of the default suites")
+    parser.add_argument("--minutes", type=float, help="for each night's re-runs; by default, no limit")
     parser.add_argument("--quiet-only", action="store_true", help="leave out the last night")
     parser.add_argument("--backend", default="vulkan", help="cpu only tries the script out")
     parser.add_argument("--keep", type=Path, metavar="FILE", help="gets the warehouse")
@@ -90,6 +91,7 @@ def main() -> int:
     suites = {name: own for name, own in default_suites().items() if name in (arguments.suite or [name])}
     with tempfile.TemporaryDirectory() as folder:
         lab = Lab(Path(folder), host, suites)
+        lab.config["alerts"]["confirm_minutes"] = arguments.minutes
         try:
             log = fetch(lab, arguments.builds.resolve() / "history")
             quiet = are_quiet(lab, log, arguments.first, arguments.nights)

@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +14,6 @@ from sqlalchemy.orm import Session
 
 from gpubench_ops.config.connections import ConnectionUnreadable, connection_in, read_connection
 from gpubench_ops.errors import InputError, TemporaryError
-from gpubench_ops.filelock import lock
 from gpubench_ops.home import state_folder
 
 if TYPE_CHECKING:
@@ -27,7 +27,8 @@ _TAKE_TURN = (
     f" pg_advisory_xact_lock({_WRITER_LOCK})"
 )
 _SQLITE_CACHE_KIB = 128 * 1024
-_SQLITE_OPTIONS = {"timeout": 300, "isolation_level": None}
+_SQLITE_WAIT_S = 300
+_SQLITE_OPTIONS = {"timeout": _SQLITE_WAIT_S, "isolation_level": None}
 # Without keepalives, a client waits as long for a server that has vanished.
 _POSTGRES_OPTIONS = {"connect_timeout": 10, "keepalives_idle": 60, "keepalives_interval": 10}
 
@@ -90,9 +91,17 @@ class Warehouse:
             raise WarehouseUnavailable(f"the warehouse {self.name} is unavailable: {cause}") from error
 
     def set_journal(self, mode: Literal["WAL", "DELETE"]) -> None:
-        """For SQLite, and outside any transaction."""
+        """For SQLite, and outside any transaction. Unlike one, it does not wait for other connections by itself."""
+        until = time.monotonic() + _SQLITE_WAIT_S
         with self._outages(), self.engine.connect() as connection:
-            connection.connection.cursor().execute(f"PRAGMA journal_mode = {mode}")
+            while True:
+                try:
+                    connection.connection.cursor().execute(f"PRAGMA journal_mode = {mode}")
+                    return
+                except sqlite3.OperationalError as error:
+                    if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > until:
+                        raise
+                time.sleep(0.05)
 
     def check(self) -> None:
         """Raises WarehouseUnusable if a page of SQLite's is damaged, or if PostgreSQL's role may not write."""
@@ -189,9 +198,7 @@ def revision_of(warehouse: Warehouse) -> str | None:
 def migrating(warehouse: Warehouse) -> Iterator[Connection]:
     """Yields the one transaction of a migration. Every other writer waits for its end."""
     if warehouse.engine.dialect.name == "sqlite":
-        # Switching to WAL does not wait for other connections as a transaction would.
-        with lock(state_folder() / ".warehouse.lock"):
-            warehouse.set_journal("WAL")
+        warehouse.set_journal("WAL")
     with warehouse.writing() as session:
         yield session.connection()
 

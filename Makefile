@@ -31,11 +31,11 @@ test-tools: setup
 
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# The quick tests: a few minutes on two cores.
+# The quick tests: under three minutes on two cores.
 test: setup
 	$(PYTEST) -m "not slow" $(PYTEST_ARGS)
 
-# Adds Airflow, the browser, containers, real llama.cpp builds, PostgreSQL and whole PyTorch models.
+# Adds whole jobs and nights, Airflow, the browser, containers, real llama.cpp builds, PostgreSQL and PyTorch.
 test-all: setup
 	$(PYTEST) $(PYTEST_ARGS)
 

@@ -13,22 +13,18 @@ REPOSITORY = Path(__file__).resolve().parents[1]
 SHARED_DATA = REPOSITORY.parent / "shared" / "data"
 
 # `make test` leaves out the tests that have one of these markers, and `make test-all` adds them.
-REAL_PARTS = ("airflow", "containers", "llama", "postgresql")
+SLOW_MARKERS = ("airflow", "containers", "jobs", "llama", "postgresql")
 # The fixtures and parameters that give a test a marker.
 MARKERS_BY_USE = {
     "containers": {"busybox_image"},
+    "jobs": {"gdn_model", "lab", "machine", "project"},
     "llama": {"llama_builds"},
     "postgresql": {"postgres", "postgresql"},
 }
-# These run whole PyTorch models, many builds or thousands of pairs, for 20 to 50 CPU seconds each.
+# These take 20 to 50 CPU seconds each.
 SLOW_TESTS = {
-    "test_a_broken_build_is_traced_to_its_commit_and_its_fix_is_seen",
-    "test_a_slow_commit_and_a_memory_hungry_one_are_each_named",
-    "test_a_sweeps_rise_in_memory_is_traced_to_its_commit",
     "test_creep_adds_up_under_a_driver_that_changes_every_night",
-    "test_mamba2_trains_on_the_numeric_columns_of_a_parquet_file",
     "test_small_mode_and_then_a_failure",
-    "test_the_built_in_model_is_steady_and_falls_just_short_of_4x",
 }
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -94,5 +90,5 @@ def pytest_itemcollected(item):
     for marker, names in MARKERS_BY_USE.items():
         if used & names:
             item.add_marker(marker)
-    if item.originalname in SLOW_TESTS or any(map(item.get_closest_marker, REAL_PARTS)):
+    if item.originalname in SLOW_TESTS or any(map(item.get_closest_marker, SLOW_MARKERS)):
         item.add_marker("slow")

@@ -20,6 +20,8 @@ from gpubench_ops.warehouse.results import StoredResult
 from tests import made
 from tests.alerts.histories import checked
 
+pytestmark = pytest.mark.jobs
+
 # The forward pass goes wrong in a way that its batch chooses.
 FAULTS = """
 import os, time, torch

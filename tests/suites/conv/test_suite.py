@@ -21,6 +21,8 @@ from gpubench_ops.suites.conv.tables import ConvVersionRow
 from gpubench_ops.warehouse.results import read_results
 from tests.llama_jobs import IdleGpu
 
+pytestmark = pytest.mark.jobs
+
 
 def made_up_gpu(number):
     gpu = IdleGpu("made up", address=f"0000:0{number}:00.0")

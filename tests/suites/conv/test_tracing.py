@@ -17,6 +17,8 @@ from gpubench_ops.suites.conv.records import ConvConfig
 from gpubench_ops.suites.conv.workload_output import ShapeCollector
 from tests.suites.conv.ck_loader import load
 
+pytestmark = pytest.mark.jobs
+
 torch = pytest.importorskip("torch")
 torchvision = pytest.importorskip("torchvision")
 

@@ -8,6 +8,8 @@ from gpubench_ops.records import Environment, Job, Status
 from gpubench_ops.runner.measuring import measure
 from gpubench_ops.suites.quantization.suite import BOTH, SUITE, QuantizationFacts, QuantizationSettings
 
+pytestmark = pytest.mark.jobs
+
 HERE = Environment(name="here", python=sys.executable)
 LEAKY_MODEL = """
 import torch

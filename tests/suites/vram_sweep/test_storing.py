@@ -3,6 +3,7 @@ import sys
 from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 
+import pytest
 from sqlalchemy import select
 
 from gpubench_ops.cli.main import main
@@ -94,6 +95,7 @@ def test_a_night_of_both_suites_from_the_config_to_the_report(tmp_path, capsys):
     assert len(list(path.parent.glob("vram-sweep-*.svg"))) == 1
 
 
+@pytest.mark.jobs
 def test_a_real_drift_raises_one_regression_and_breaks_a_declared_figure(warehouse, tmp_path):
     """Real processes, whose memory per sample a variable of the environment raises by half."""
     hold = [sys.executable, "-c", HOLD.replace("int(sys.argv[1])", "int(sys.argv[1]) * int(sys.argv[2])")]

@@ -12,6 +12,8 @@ from gpubench_ops.runner.user_commands import argv_of, classify_command
 from gpubench_ops.suites.vram_sweep.runs import mamba2_size
 from gpubench_ops.suites.vram_sweep.suite import SUITE, VramSweepSettings
 
+pytestmark = pytest.mark.jobs
+
 HERE = Environment(name="here", python=sys.executable)
 TRAINER = """
 import sys, time

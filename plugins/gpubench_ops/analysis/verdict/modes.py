@@ -101,9 +101,12 @@ def find_modes(evidence: Evidence) -> Modes:
                 _follow(nights[index::-1], fast, gap, slow)
                 index += _follow(nights[index:], fast, gap, slow) - 1
         index += 1
-    tonight = [run for build in by_night.get(evidence.nights[-1].night, ()) for run in build]
+    builds = by_night.get(evidence.nights[-1].night, [])
+    tonight = [run for build in builds for run in build]
     apart = [run for run in tonight if run.gap > SMALLEST_GAP and run.process not in slow]
-    return Modes(slow, len(apart) >= max(_TIMES - 1, _SHARE * len(tonight)))
+    # On a series' first night nothing can be new, so nothing is worth more runs. Nor is one wide spread.
+    is_odd = len(nights) > 1 and len(apart) >= max(_TIMES - 1, _SHARE * len(tonight))
+    return Modes(slow, is_odd and _gap([builds], times=0) is not None)
 
 
 def _follow(nights: Sequence[list[list[_Run]]], fast: float, gap: float, slow: set[Process]) -> int:

@@ -58,7 +58,7 @@ def _settled_build(
 
 
 def _control_plans(session: Session, job: Job) -> dict[Point, ControlPlan]:
-    """A case that has none, as when its preset was edited, takes those of the model's other cases."""
+    """A case that was never paired, as when its preset was edited, takes those of the model's other cases."""
     if job.source_error or not (all_suites()[job.suite].has_control and runs_a_build(job)):
         return {}
     points = {series_key(job, point): point for point in job.points if point.watched}
@@ -67,12 +67,16 @@ def _control_plans(session: Session, job: Job) -> dict[Point, ControlPlan]:
         .join(Watch, Watch.series_id == HISTORY_ID)
         .where(Watch.control_plan.is_not(None))
     )
-    own = session.execute(query.where(Series.key.in_(points))).all()
-    if own or not points:
-        return {points[series.key]: ControlPlan.model_validate(plan) for series, plan in own}
+    rows = session.execute(query.where(Series.key.in_(points)))
+    own = {points[series.key]: ControlPlan.model_validate(plan) for series, plan in rows}
+    if not points or any(plan.was_paired for plan in own.values()):
+        return own
     identity = series_identity(job, job.points[0])
     query = query.where(*(getattr(Series, name) == identity[name] for name in _SAME_CASE))
-    others = [(series, ControlPlan.model_validate(plan)) for series, plan in session.execute(query)]
+    others = [
+        (series, ControlPlan.model_validate(plan))
+        for series, plan in session.execute(query.where(Series.key.not_in(points)))
+    ]
     found = {}
     for point in points.values():
         alike = (
@@ -81,10 +85,16 @@ def _control_plans(session: Session, job: Job) -> dict[Point, ControlPlan]:
             if series.metric == point.metric
         )
         if nearest := max(alike, key=lambda one: one[:2], default=None):
-            found[point] = nearest[2].replace(
-                expectation=nearest[2].expectation.replace(difference=0, fewest_pairs=2)
-            )
-    return found
+            found[point] = _inherited(nearest[2], own.get(point))
+    return found or own
+
+
+def _inherited(plan: ControlPlan, own: ControlPlan | None) -> ControlPlan:
+    """The series' own builds come last, for when the other's are no longer to be had."""
+    return plan.replace(
+        candidates=(*plan.candidates, *(own.candidates if own else ())),
+        expectation=plan.expectation.replace(difference=0, fewest_pairs=2),
+    )
 
 
 def _control(job: Job, plans: dict[Point, ControlPlan], surveys: Surveys) -> Control | None:

@@ -24,6 +24,7 @@ class ControlPlan(Record):
     machine: dict[str, str] = {}  # that night's fingerprint fields: the control moves on if one changes
     control: str | None = None  # None if it is to move on
     is_unsettled: bool = False  # its latest pairs look changed, and only this control can prove it
+    was_paired: bool = True  # on any night so far
     candidates: tuple[str, ...] = ()  # for a new control: last night's build, then those before it
     unusable: tuple[str, ...] = ()
     needed: tuple[str, ...] = ()  # the builds that later experiments will want

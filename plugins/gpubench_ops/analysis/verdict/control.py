@@ -128,6 +128,7 @@ def plan_control(code: Code, *, awaits_fix: bool, needed: Iterable[str | None]) 
         machine={} if is_unproven else fields,
         control=control,
         is_unsettled=bool(control) and is_unsettled,
+        was_paired=bool(timeline.evidence.pairs),
         candidates=tuple(candidates),
         unusable=tuple(sorted(broken)),
         needed=tuple(dict.fromkeys(filter(None, [control, code.baseline, *candidates, *needed]))),

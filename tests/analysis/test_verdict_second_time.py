@@ -7,8 +7,10 @@ from datetime import timedelta
 
 import pytest
 
+from gpubench_ops.analysis.noise import pair_noise
 from gpubench_ops.analysis.verdict import judge
 from gpubench_ops.analysis.verdict.failure_search import Symptom
+from gpubench_ops.analysis.verdict.modes import find_modes
 from gpubench_ops.analysis.verdict.trials import Trials
 from gpubench_ops.records import TOKENS_PER_S, Purpose, Status
 from gpubench_ops.records.change import Observation
@@ -88,6 +90,40 @@ def test_a_noisy_series_tries_a_commit_that_slows_another_and_a_quiet_one_need_n
     )
     assert helped > alone
     assert named(0, 1, 0.003, elsewhere=True) == (False, 2)
+
+
+def test_a_gain_since_the_control_does_not_hide_a_commit_that_slows_another_series():
+    series = OneSeries(1)
+    series.quiet(1)
+    series.push(1.05)
+    series.night()
+    series.blame_elsewhere(culprit := series.push(0.95))
+    assert [found.culprit for found in standing(series.night())] == [culprit]
+
+
+def test_a_young_series_tries_a_second_suspect_in_the_rest_of_a_range():
+    series = OneSeries(1)
+    series.quiet(2, commits=1)
+    culprits = [series.push(0.9), series.push(), series.push(0.957), series.push()][::2]
+    series.blame_elsewhere(culprits[1])
+    assert [found.culprit for found in standing(series.night())] == culprits
+
+
+def test_two_outliers_do_not_become_a_young_series_noise():
+    assert pair_noise([0.004, 0.106, -0.11, 0.177], floor=0.001).deviation < 0.01
+
+
+@pytest.mark.parametrize(
+    ("speeds", "is_measured_again"),
+    [([389, 306, 281, 258, 329, 265], False), ([389, 285, 391, 283, 387, 388], True)],
+)
+def test_only_two_distinct_speeds_are_worth_more_runs(speeds, is_measured_again):
+    series = settled(0)
+    evidence = series.evidence()
+    night = evidence.nights[-1]._replace(night=evidence.nights[-1].night + timedelta(days=1))
+    runs = [night._replace(value=speed, result_id=f"run {at}") for at, speed in enumerate(speeds)]
+    tonight = replace(evidence, nights=[*evidence.nights, night], processes=[*evidence.processes, *runs])
+    assert find_modes(tonight).is_doubtful == is_measured_again
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -205,3 +205,19 @@ def test_muting_one_commit_does_not_stop_the_search_for_the_next(lab):
 def test_later_drivers_that_slow_an_old_build_do_not_overrule_its_own_nights_pairs(lab):
     random_life(lab, 8053, 16, Noise())
     assert_rules_kept(lab)
+
+
+def test_what_is_left_of_a_loss_does_not_hide_in_the_error_of_an_accepted_one(lab):
+    random_life(lab, 8132, 16, Noise())
+    assert_rules_kept(lab, rules.NEVER)
+
+
+def test_a_range_that_waits_under_a_suspect_and_comes_back_is_not_told_again(lab):
+    random_life(lab, 8111, 16, Noise())
+    titles = [message.title for message in lab.world.messages if "llama.cpp " in message.title]
+    assert titles and len(set(titles)) == len(titles)
+
+
+def test_an_edited_preset_keeps_the_old_ones_control_until_a_night_has_had_time_for_it(lab):
+    random_life(lab, 8139, 16, Noise())
+    assert_rules_kept(lab, rules.NEVER)

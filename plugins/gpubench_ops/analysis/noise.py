@@ -75,8 +75,8 @@ def pair_noise(differences: Sequence[float], floor: float) -> Noise:
     if len(differences) < _FEWEST_PAIR_DIFFERENCES:
         return Noise(0, 0)
     sizes = sorted(map(abs, differences[-_DIFFERENCES_KEPT:]))
-    # One outlier spoils two differences, which may be half of a young series' own.
-    usual = min(sizes[len(sizes) // 2], max(sizes[len(sizes) // 2 - 1], 2 * PRIOR_NOISE))
+    # One outlier spoils two differences, which may be most of a young series' own, so the prior has two votes.
+    usual = min(sizes[len(sizes) // 2], max(sizes[(len(sizes) + 1) // 2 - 2], YOUNG_NOISE))
     sizes = _without_steps(sizes, _DEVIATION_PER_MEDIAN * max(usual, floor))
     deviation = max(math.sqrt(_sum_of_squares(sizes) / len(sizes)), floor)
     return Noise(deviation, min(2 * len(sizes) / 3, _MOST_PAIR_FREEDOM))

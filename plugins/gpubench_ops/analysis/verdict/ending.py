@@ -25,6 +25,7 @@ _GONE, _STILL_GONE = 8, 5
 _TOLERANCE_DEVIATIONS = 0.7
 # An old build that is far slower than the new one may have met a slow mode, which so many pairs would show.
 _PAIRS_FOR_A_MODE = 8
+_PAIRS_TO_SUBTRACT = 12  # at most; they halve the error of the fewest that prove a loss
 _OTHER_SIZE = 3  # standard errors by which a loss must differ from its last measure
 _TOLERANCE_SCATTERS = 4  # two builds that differ for no reason are further apart one time in 400
 
@@ -186,7 +187,7 @@ class Endings:
         since = list[Trial]()  # what the accepted losses have added to the baseline, or given back
         for loss in accepted:
             if self.losses.index(loss) > self.losses.index(first):
-                since.append(loss.cost)
+                since.append(self._known_well(loss.cost) if untold else loss.cost)
             elif loss.cost is not loss.span.trial:
                 since += [loss.cost, timeline.trials.of(loss.span.new.build, loss.span.old.build)]
         build = str(timeline.builds[rise.end]) if rise.is_last else rise.span.new.build
@@ -207,6 +208,13 @@ class Endings:
                 [loss for loss in ended if is_level or loss.is_given_back], rise.first, "recovered", how
             )
         return trial
+
+    def _known_well(self, cost: Trial) -> Trial:
+        """Measures an accepted loss again. What is left of another could hide in its error."""
+        now = self.timeline.trials.of(cost.old, cost.new, self.timeline.machine_now)
+        if len(now.pairs) < _PAIRS_TO_SUBTRACT and now.error > now.min_change / 2 and not now.is_spent:
+            self.requests.append(Request("retest", now.old, now.new, 2))
+        return now if now.direction and now.error < cost.error else cost
 
     def _adds_up(self, first: Shortfall, smallest: Shortfall, accepted: Sequence[Trial]) -> bool:
         """Tells whether the steps since a loss cancel. A new machine may have slowed the baseline build itself."""

@@ -18,6 +18,8 @@ from gpubench_ops.records.bisection import Bisection, BisectionStep
 _ROUNDS = ((3, 1), (6, 3), (10, 6))
 LEAST_SHARE = 0.45  # of a small step, that its commit must have
 ALWAYS_SOUGHT = 0.045  # in the rest of a range, however little is known of the builds' scatter
+# The log odds of a suspect's step against scatter. Low, since it is likelier than not to slow this series too.
+BEYOND_SCATTER = 3.5
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ class Search:
             elif old < new and not self.only_suspects:
                 if self._ask_while_open(trial, 0, UNCHANGED):
                     unmeasured += [old, new]
-                else:
+                elif not (trial.direction > 0 and self._suspect(old, new, trial)):
                     found += [(new, span) for span in self._small_steps(old, new, trial)]
         if found and unmeasured:
             explained = sum(span.trial.size for _, span in found)
@@ -153,8 +155,14 @@ class Search:
             (old, new)
             for old, new in pairwise(usable)
             if self.trials.machines(self.commits[old].build, self.commits[new].build)
-            and self._differ(self._trial(old, new))
+            and (self._differ(self._trial(old, new)) or self._is_as_suspected(old, new))
         ]
+
+    def _is_as_suspected(self, old: int, new: int) -> bool:
+        if self.commits[new].commit not in self.suspects:
+            return False
+        trial = self._trial(old, new)
+        return trial.direction > 0 and trial.size >= self.scatter.least_step(BEYOND_SCATTER)
 
     def _lasts(self, old: int, new: int) -> bool:
         """Tells whether the builds around one of several small steps show it too. Until they do, it is no step."""

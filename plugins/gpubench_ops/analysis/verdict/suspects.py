@@ -8,12 +8,10 @@ from itertools import pairwise
 from gpubench_ops.analysis.verdict.evidence import brought_in
 from gpubench_ops.analysis.verdict.findings import Request
 from gpubench_ops.analysis.verdict.moves import PATIENCE, Code, Move
-from gpubench_ops.analysis.verdict.search import ALWAYS_SOUGHT
+from gpubench_ops.analysis.verdict.search import ALWAYS_SOUGHT, BEYOND_SCATTER
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, UNCHANGED
 from gpubench_ops.records.history import Step
-
-_BEYOND_SCATTER = 2  # log odds; low, since such a commit is likelier than not to slow this series too
 
 
 def suspects_by_night(timeline: Timeline) -> dict[int, dict[tuple[str, str], None]]:
@@ -32,21 +30,29 @@ def suspects_by_night(timeline: Timeline) -> dict[int, dict[tuple[str, str], Non
 
 def move_by_a_suspect(code: Code, index: int) -> Move | None:
     timeline = code.timeline
+    sure_until = code.doubt.index if code.doubt else index  # what may be a step teaches no scatter
     for builds in code.suspects.get(index, ()) if index > code.floor else ():
         trial = timeline.trials.of(*builds)
-        if trial.direction > 0 and trial.size >= code.scatter(index).least_step(_BEYOND_SCATTER):
+        if trial.direction > 0 and trial.size >= code.scatter(sure_until).least_step(BEYOND_SCATTER):
             old, new = str(timeline.builds[index - 1]), str(timeline.builds[index])
             step = Step(old, new, "", timeline.nights[index].night, trial.change)
             return Move(index - 1, index, index, replace(trial, old=old, new=new, step=step))
     return None
 
 
+def _is_ruled_out(timeline: Timeline, index: int) -> bool:
+    """A gain since the control would hide a loss, so the night must also be no worse than the one before."""
+    own, before = timeline.against_control(index), timeline.against_control(index - 1)
+    if own and before and before.old == own.old and before.size < -ALWAYS_SOUGHT / 2:
+        own = own.less(before.size)
+    return bool(own and own.differences and own.log_odds(ALWAYS_SOUGHT) <= -UNCHANGED)
+
+
 def untried_suspects(code: Code) -> Iterator[Request]:
     """A series that is too noisy for a proof gets only the few pairs that show it."""
     timeline = code.timeline
     for index in (index for index in code.suspects if index > max(code.floor, timeline.last - PATIENCE)):
-        own = timeline.against_control(index)
-        if own and own.differences and own.log_odds(ALWAYS_SOUGHT) <= -UNCHANGED:
+        if _is_ruled_out(timeline, index):
             continue
         for trial in (timeline.trials.of(*builds, timeline.machine_now) for builds in code.suspects[index]):
             has_a_chance = len(trial.pairs) < FEWEST_PAIRS or trial.deviation < ALWAYS_SOUGHT

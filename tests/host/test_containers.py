@@ -1,4 +1,7 @@
-"""Every kind of place, on real containers. Docker has no test: it shares podman's code."""
+"""Every kind of place, on real containers. Docker has no test: it shares podman's code.
+
+They need root once, and the Debian packages that .ci/run installs.
+"""
 
 import json
 import os

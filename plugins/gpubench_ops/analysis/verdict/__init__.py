@@ -1,4 +1,13 @@
-"""The Verdict: what is wrong with a series and why, as a pure function of its evidence. See docs/detection.md."""
+"""The Verdict: what is wrong with a series and why, as a pure function of its evidence. See docs/detection.md.
+
+Each question has its modules. They read a series' Timeline, and return findings and the runs that they want next.
+
+- Did the code change it? `code` and `control`, with `lasting` for small steps and `unchecked` where pairs are few.
+- Did the machine change it? `machine`, `control_points` and `history`, which `bookmark` resumes.
+- Which commit? `commits` and `search`. `suspects` tries a commit that is proven on another series.
+- Is it over? `ending`.
+- Does it fail, always or on some runs? `failures`, `failure_search` and `modes`.
+"""
 
 from dataclasses import dataclass, field, replace
 from datetime import date

@@ -1,4 +1,7 @@
-"""What a telemetry source tells about one GPU. Sources only read: nothing here changes a setting."""
+"""What a telemetry source tells about one GPU. Sources only read: nothing here changes a setting.
+
+A source raises Unreadable for a reading that it lacks.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection

@@ -1,4 +1,9 @@
-"""Fit memory against batch size: a line, unless held-out points demand a bend or a curve."""
+"""Fit memory against batch size: a line, unless held-out points demand a bend or a curve.
+
+Least trimmed squares fits the points. An outlier is over 1% off, and outside the 99.9% prediction interval. A
+quadratic (from 5 points) or a bend (from 6) replaces the line only if it cuts the cross-validated error by a third, and
+passes an F test at 0.5%.
+"""
 
 import math
 import statistics

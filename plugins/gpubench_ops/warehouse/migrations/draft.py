@@ -1,4 +1,13 @@
-"""Drafts the next migration from the tables: `python -m gpubench_ops.warehouse.migrations.draft "Add x"`."""
+"""Drafts the next migration from the tables: `python -m gpubench_ops.warehouse.migrations.draft "Add x"`.
+
+Edit a module of `warehouse/tables/` first. Then make the draft in `versions/` work on both databases:
+`sa.false()` for false, and `op.batch_alter_table` to change a column. Give a changed view its whole SQL, with
+`CREATE OR REPLACE VIEW` on PostgreSQL so that grants stay.
+
+A migration imports nothing of gpubench's, reads no file, has no downgrade, and never changes once released.
+tests/warehouse/test_migrations.py upgrades each release's warehouse in tests/fixtures/, and
+`python -m tests.fixtures.generate` writes a new release's.
+"""
 
 import sys
 from typing import Literal

@@ -102,11 +102,22 @@ def test_a_gain_since_the_control_does_not_hide_a_commit_that_slows_another_seri
 
 
 def test_a_young_series_tries_a_second_suspect_in_the_rest_of_a_range():
-    series = OneSeries(1)
+    series = OneSeries(4)
     series.quiet(2, commits=1)
     culprits = [series.push(0.9), series.push(), series.push(0.957), series.push()][::2]
     series.blame_elsewhere(culprits[1])
     assert [found.culprit for found in standing(series.night())] == culprits
+
+
+def test_a_suspect_is_not_blamed_for_what_two_builds_may_differ_by():
+    series = settled(0, process=0.005)
+    series.push()
+    series.speeds[suspect := series.push()] *= 0.97
+    series.push()
+    series.blame_elsewhere(suspect)
+    series.night()
+    series.pair_with_parent(suspect, times=12)
+    assert not standing(series.night())
 
 
 def test_two_outliers_do_not_become_a_young_series_noise():

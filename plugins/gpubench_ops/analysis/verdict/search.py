@@ -19,7 +19,7 @@ _ROUNDS = ((3, 1), (6, 3), (10, 6))
 LEAST_SHARE = 0.45  # of a small step, that its commit must have
 ALWAYS_SOUGHT = 0.045  # in the rest of a range, however little is known of the builds' scatter
 # The log odds of a suspect's step against scatter. Low, since it is likelier than not to slow this series too.
-BEYOND_SCATTER = 3.5
+_BEYOND_SCATTER = 3.5
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,11 @@ def shown(trial: Trial, commit: Commit, against: Commit, mark: CommitMark | None
         high_pct=change.high_pct,
         reason=change.why_no_value,
     )
+
+
+def least_for_a_suspect(scatter: Scatter) -> float:
+    """No builds around it vouch for a suspect's step, so a few that happened to be alike must not lower the bar."""
+    return max(one.least_step(_BEYOND_SCATTER) for one in (scatter, Scatter()))
 
 
 def range_conclusion(commits: Sequence[Commit]) -> str | None:
@@ -162,7 +167,7 @@ class Search:
         if self.commits[new].commit not in self.suspects:
             return False
         trial = self._trial(old, new)
-        return trial.direction > 0 and trial.size >= self.scatter.least_step(BEYOND_SCATTER)
+        return trial.direction > 0 and trial.size >= least_for_a_suspect(self.scatter)
 
     def _lasts(self, old: int, new: int) -> bool:
         """Tells whether the builds around one of several small steps show it too. Until they do, it is no step."""

@@ -8,7 +8,7 @@ from itertools import pairwise
 from gpubench_ops.analysis.verdict.evidence import brought_in
 from gpubench_ops.analysis.verdict.findings import Request
 from gpubench_ops.analysis.verdict.moves import PATIENCE, Code, Move
-from gpubench_ops.analysis.verdict.search import ALWAYS_SOUGHT, BEYOND_SCATTER
+from gpubench_ops.analysis.verdict.search import ALWAYS_SOUGHT, least_for_a_suspect
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, UNCHANGED
 from gpubench_ops.records.history import Step
@@ -33,7 +33,7 @@ def move_by_a_suspect(code: Code, index: int) -> Move | None:
     sure_until = code.doubt.index if code.doubt else index  # what may be a step teaches no scatter
     for builds in code.suspects.get(index, ()) if index > code.floor else ():
         trial = timeline.trials.of(*builds)
-        if trial.direction > 0 and trial.size >= code.scatter(sure_until).least_step(BEYOND_SCATTER):
+        if trial.direction > 0 and trial.size >= least_for_a_suspect(code.scatter(sure_until)):
             old, new = str(timeline.builds[index - 1]), str(timeline.builds[index])
             step = Step(old, new, "", timeline.nights[index].night, trial.change)
             return Move(index - 1, index, index, replace(trial, old=old, new=new, step=step))

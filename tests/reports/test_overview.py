@@ -65,6 +65,5 @@ def test_a_headline_is_the_jobs_first_such_point_and_says_which():
 
 
 def test_every_suite_has_a_figure_for_the_table():
-    assert [name for name, suite in all_suites().items() if not suite.headlines] == [
-        "gdn"
-    ]  # it has its speeds
+    """The table takes gdn's speeds without a headline."""
+    assert [name for name, suite in all_suites().items() if not suite.headlines] == ["gdn"]

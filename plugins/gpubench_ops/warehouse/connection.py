@@ -91,7 +91,7 @@ class Warehouse:
             raise WarehouseUnavailable(f"the warehouse {self.name} is unavailable: {cause}") from error
 
     def set_journal(self, mode: Literal["WAL", "DELETE"]) -> None:
-        """For SQLite, and outside any transaction. Unlike one, it does not wait for other connections by itself."""
+        """For SQLite, and outside any transaction. It retries, since SQLite's timeout does not cover this."""
         until = time.monotonic() + _SQLITE_WAIT_S
         with self._outages(), self.engine.connect() as connection:
             while True:

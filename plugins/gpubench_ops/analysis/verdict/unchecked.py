@@ -17,7 +17,7 @@ from gpubench_ops.records.change import Observation
 
 _WORTH_A_FIT = 2.8  # standard errors; a lower one would only slow the analysis
 _ROBUST_PAIRS = 5  # from so many, a trial can tell its own outliers
-_YOUNG_NOISE = 0.04  # between nights, until a series has shown its own
+_FIT_NIGHT_NOISE = 0.04  # between nights, until a series has shown its own
 
 
 def unexplained(code: Code, trial: Trial) -> float:
@@ -109,7 +109,7 @@ def _stretch(code: Code, index: int, rows: list[tuple[Difference, Trial]]) -> St
         frozenset(at + later for at in upgrades for later in range(FEWEST_PAIRS)),
         frozenset(code.suspects).intersection(builds),
         Noise(noise.deviation or USUAL_NOISE, noise.degrees_of_freedom),
-        night_noise(before, evidence.metric, _YOUNG_NOISE).deviation,
+        night_noise(before, evidence.metric, _FIT_NIGHT_NOISE).deviation,
         tuple(code.scatter(index).weights.round(1).tolist()),
     )
 

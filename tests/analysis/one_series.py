@@ -130,6 +130,10 @@ class OneSeries:
         for _ in range(times):
             self._pair(self._nights[-1].night, Purpose.BISECTION, f"c{int(name[1:]) - 1}", name)
 
+    def pair_with_control(self):
+        last = self._stored["pairs"][-1]
+        self._pair(last.night, Purpose.NIGHTLY, last.old_build, last.new_build)
+
     def exclude(self, index):
         """Takes away one night's own results."""
         night = self._nights.pop(index)

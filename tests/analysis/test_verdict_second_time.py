@@ -182,3 +182,22 @@ def test_slow_processes_are_a_regression_only_if_there_was_a_time_without_them(e
     ]
     busy = replace(evidence, nights=[*evidence.nights, *nights], processes=[*evidence.processes, *runs])
     assert ["processes ran at 600" in found.evidence for found in standing(judge(busy))] == [True] * is_told
+
+
+def test_a_revert_does_not_hide_an_equal_loss_of_the_same_night():
+    series = settled(0)
+    first = series.push(0.8)
+    series.night()
+    series.revert(first)
+    later = {series.push(0.8), series.push(0.9)}
+    assert {found.culprit for found in standing(series.night())} == later
+
+
+def test_pairs_have_a_size_though_most_of_a_sides_processes_crash():
+    crashed = Observation(None, failure=Status.CRASHED)
+    pairs = [
+        (BuildPair(FIRST, Purpose.BISECTION, "a", "b", Observation(1000.0), new), 0)
+        for new in (crashed, Observation(800.0), crashed, crashed)
+    ]
+    trial = Trials(pairs, TOKENS_PER_S, 0.01).of("a", "b")
+    assert (round(trial.change.change_pct), trial.change_or_failure.outcome) == (-20, "newly failing")

@@ -221,3 +221,17 @@ def test_a_range_that_waits_under_a_suspect_and_comes_back_is_not_told_again(lab
 def test_an_edited_preset_keeps_the_old_ones_control_until_a_night_has_had_time_for_it(lab):
     random_life(lab, 8139, 16, Noise())
     assert_rules_kept(lab, rules.NEVER)
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(9150, id="a suspect is only a part of what builds around a crash prove"),
+        pytest.param(9143, id="a driver that slows a range's old end has not fixed it"),
+        pytest.param(10290, id="a range with two suspects"),
+        pytest.param(10036, id="a driver slows an old control that had to stay"),
+    ],
+)
+def test_what_few_pairs_leave_open_is_not_guessed(lab, seed):
+    random_life(lab, seed, 16, Noise())
+    assert_rules_kept(lab, (*rules.NEVER, rules.FALSE_ALERT))

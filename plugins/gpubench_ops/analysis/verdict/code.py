@@ -9,13 +9,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
+from gpubench_ops.analysis.scatter import LARGEST
 from gpubench_ops.analysis.sequential import log_odds
 from gpubench_ops.analysis.verdict.lasting import is_believed
 from gpubench_ops.analysis.verdict.moves import PATIENCE, Code, Move
 from gpubench_ops.analysis.verdict.suspects import move_by_a_suspect, suspects_by_night, untried_suspects
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, UNCHANGED, Trial
-from gpubench_ops.analysis.verdict.unchecked import fitted_moves, is_worth_a_fit
+from gpubench_ops.analysis.verdict.unchecked import fitted_moves, is_worth_a_fit, unexplained
 from gpubench_ops.records import Purpose
 from gpubench_ops.records.change import Change
 from gpubench_ops.records.history import Step
@@ -35,6 +36,7 @@ def read_code(timeline: Timeline) -> Code:
             code.positions.setdefault(control, index - 1)
             code.baseline = code.baseline or control
         olds = [old for old, night in checks.get(build or "", {}).items() if night >= index]
+        _drop_a_partial_move(code, index, olds)
         for move in _moves_to(code, index, olds) if olds else ():
             _add(code, move)
         if own := move_by_a_suspect(code, index):
@@ -63,6 +65,18 @@ def _add(code: Code, move: Move) -> None:
     is_doubtful = code.doubt and code.doubt.index > move.start
     since = min(move.onset, code.doubt.index) if code.doubt and is_doubtful else move.onset
     code.harmless, code.doubt = [index for index in code.harmless if index < since], None
+
+
+def _drop_a_partial_move(code: Code, index: int, olds: Sequence[str]) -> None:
+    """Makes way for the whole range, if builds on either side of a suspect prove far more than its cost."""
+    if not (code.moves and code.moves[-1].is_partial):
+        return
+    *earlier, last = code.moves
+    floor, build = earlier[-1].end if earlier else -1, str(code.timeline.builds[index])
+    around = (old for old in olds if floor <= code.positions.get(old, -2) <= last.start)
+    trials = (code.timeline.trials.of(old, build) for old in around)
+    if any(one.direction > 0 and unexplained(code, one) > LARGEST for one in trials):
+        code.moves.pop()
 
 
 def _add_carried(code: Code) -> None:
@@ -128,7 +142,9 @@ def _is_new(code: Code, index: int, trial: Trial) -> bool:
         if link.differences or own.old == trial.old or _is_harmless(code, link)
         for one in own.differences
     ]
-    return log_odds(differences[:FEWEST_PAIRS], trial.size, trial.deviation) <= -UNCHANGED
+    # The nights before this one may be from before the step.
+    latest, all_ = (log_odds(differences[:count], trial.size, trial.deviation) for count in (1, FEWEST_PAIRS))
+    return latest < 0 and all_ <= -UNCHANGED
 
 
 def _is_harmless(code: Code, trial: Trial) -> bool:

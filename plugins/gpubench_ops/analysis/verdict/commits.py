@@ -86,14 +86,15 @@ def _search(
     if not commits:
         return [replace(whole, conclusion=_why_unsearched(timeline, move))], None, []
     suspects, is_loss = evidence.suspects("regression"), trial.size > 0
+    culprits = [loss.span.new for loss in standing]
     if standing and not is_loss:
-        suspects = frozenset(one.commit for one in commits for loss in standing if one.reverts(loss.span.new))
+        suspects = frozenset(one.commit for one in commits if any(map(one.reverts, culprits)))
     likely = [build for build in timeline.builds[max(move.onset - 1, 0) : move.onset + 1] if build]
     scatter, only_suspects = code.scatter(move.onset), not (is_loss or standing)
     floor = min(scatter.least_step(STILL_BELIEVED), LEAST_SHARE * abs(trial.size))
     floor = 0 if trial.metric.repeats_exactly else floor
     search = Search(
-        commits, timeline.trials, evidence.ranges, suspects, likely, floor, only_suspects, scatter
+        commits, timeline.trials, evidence.ranges, suspects, likely, floor, only_suspects, scatter, culprits
     ).run()
     spans = search.spans
     if not spans:  # several nights prove it together, and these two builds have not yet
@@ -129,8 +130,12 @@ def _first_night(timeline: Timeline, move: Move, span: Span, search: Search | No
         earlier = [c.build for c in search.commits] if search else []
         before = set(earlier[: earlier.index(span.old.build) + 1] if span.old.build in earlier else ())
         return next((i for i in range(first, move.end) if timeline.builds[i] not in before), move.end)
-    builds = [commit.build for commit in search.commits]
-    later = set(builds[builds.index((span.merge or span.new).build) :])
+    return _first_with(timeline, move, span.merge or span.new, search)
+
+
+def _first_with(timeline: Timeline, move: Move, commit: Commit, search: Search) -> int:
+    at = next(at for at, one in brought_in(search.ranges, search.commits) if one.build == commit.build)
+    later = {one.build for one in search.commits[at:]}
     return next((i for i in range(move.start + 1, move.end) if timeline.builds[i] in later), move.end)
 
 
@@ -145,6 +150,9 @@ def _last_good(timeline: Timeline, move: Move, span: Span, search: Search | None
 
 def _finding(timeline: Timeline, move: Move, span: Span, search: Search | None) -> Finding:
     index, trial = _first_night(timeline, move, span, search), span.trial
+    good = _last_good(timeline, move, span, search, index)
+    if span.suspect and search and not span.is_culprit:  # earlier nights may have had a part of the loss
+        index = max(index, _first_with(timeline, move, span.suspect, search))
     what = "pairs of runs, the last good build against the new one"
     if span.is_culprit:
         what = "pairs of runs, the commit against its parent"
@@ -159,7 +167,7 @@ def _finding(timeline: Timeline, move: Move, span: Span, search: Search | None) 
     finding = Finding(
         "regression" if trial.size > 0 else "improvement",
         timeline.nights[index],
-        timeline.nights[good] if (good := _last_good(timeline, move, span, search, index)) >= 0 else None,
+        timeline.nights[good] if good >= 0 else None,
         f"{len(trial.differences) or trial.change.pairs or 'Several'} {what}",
         cause="code",
         changed=timeline.changes(index) | {"build": (span.old.commit, span.new.commit)},

@@ -1,21 +1,22 @@
 """Is it over? Each regression of the code is put to the machine again when the series gains or the machine changes."""
 
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import dropwhile
 from typing import NamedTuple
 
-from gpubench_ops.analysis.scale import percent_change
+from gpubench_ops.analysis.scale import log_ratio, percent_change, worse_sign
+from gpubench_ops.analysis.scatter import LARGEST
 from gpubench_ops.analysis.sequential import log_odds
 from gpubench_ops.analysis.verdict.acceptance import with_acceptance
 from gpubench_ops.analysis.verdict.evidence import Changes
 from gpubench_ops.analysis.verdict.findings import Ending, Finding, Gain, Request, Resolution
-from gpubench_ops.analysis.verdict.modes import SMALLEST_GAP
-from gpubench_ops.analysis.verdict.moves import Lift
+from gpubench_ops.analysis.verdict.moves import PATIENCE, Lift
 from gpubench_ops.analysis.verdict.search import Span
 from gpubench_ops.analysis.verdict.timeline import Timeline
-from gpubench_ops.analysis.verdict.trials import Trial
+from gpubench_ops.analysis.verdict.trials import SMALLEST_GAP, Trial
 from gpubench_ops.records.commits import short
 
 # A loss is gone, or not, at these log odds. So one as large as the tolerance is called gone one time in 3,000.
@@ -109,15 +110,7 @@ class Endings:
                 if loss.span.trial.pairs and loss.span.trial.pairs[0].night > night:
                     continue  # it was proven since
                 try:
-                    if self._is_gone(
-                        timeline.trials.of(loss.span.old.build, loss.span.new.build, machine), loss
-                    ):
-                        how = f"by {_upgrade(timeline.changes(index))}, where the commit costs nothing"
-                        self._end([loss], index, "fixed", how)
-                        self._steps.append((loss.span, -loss.cost.size))
-                        self.lifted.append(
-                            Lift(timeline.index(loss.finding.first_bad.night), index, loss.cost)
-                        )
+                    self._asks_the_machine(loss, index)
                 except _Undecided as undecided:
                     if (
                         machine == timeline.machine_now == timeline.machines[-1]
@@ -126,9 +119,34 @@ class Endings:
                         self.requests.append(undecided.request)
         self._followed = max(self._followed, until)
 
+    def _asks_the_machine(self, loss: Shortfall, index: int) -> None:
+        timeline = self.timeline
+        trial = timeline.trials.of(loss.span.old.build, loss.span.new.build, timeline.machines[index])
+        is_gone, first = self._is_gone(trial, loss), timeline.index(loss.finding.first_bad.night)
+        # A range's old end may have been slowed instead, for any commit that it lacks.
+        if is_gone and (loss.span.is_culprit or not self._is_as_slow(first, index, _size(loss))):
+            how = f"by {_upgrade(timeline.changes(index))}, where the commit costs nothing"
+            self._end([loss], index, "fixed", how)
+            self._steps.append((loss.span, -loss.cost.size))
+            self.lifted.append(Lift(first, index, loss.cost))
+        elif is_gone is False and trial.size < loss.cost.size and not (loss.gains or loss.finding.acceptance):
+            self._measured(loss, trial)
+
+    def _is_as_slow(self, first: int, index: int, size: float) -> bool:
+        """Tells whether the nights from `index` have clearly not made up a loss that came at `first`."""
+        nights, better = self.timeline.nights, self.timeline.evidence.metric.better
+        before, after = (
+            [night.value for night in side if night.valid and night.value]
+            for side in (nights[first:index][-PATIENCE:], nights[index : index + PATIENCE])
+        )
+        if not (before and after and size > LARGEST):
+            return False
+        return worse_sign(better) * log_ratio(statistics.median(after), statistics.median(before)) < size / 2
+
     def follow_rise(self, rise: Rise, *, ask: bool) -> None:
         """Works out which regressions a gain has ended. Only the latest gain is worth more pairs."""
-        before, is_open, untold, wanted = self.standing, bool(self.open), list[Shortfall](), list[Request]()
+        before, untold, wanted = self.standing, list[Shortfall](), list[Request]()
+        ask, asked = ask and bool(self.open), len(self.requests)
         self._steps.append((rise.span, rise.span.trial.size))
         for loss in before:
             try:
@@ -142,8 +160,7 @@ class Endings:
             standing = None if wanted or not self.open else self._asks_the_baseline(untold, rise)
         except _Undecided as undecided:
             wanted.append(undecided.request)
-        if ask and is_open:
-            self.requests += wanted
+        self.requests = self.requests + wanted if ask else self.requests[:asked]
         if self.open and not wanted and before == self.standing:
             self._note_gain(rise, standing)
 

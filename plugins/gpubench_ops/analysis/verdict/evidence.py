@@ -114,6 +114,13 @@ class Evidence:
         """A commit that crashes one series is no likelier than any other to have slowed this one."""
         return frozenset(commit for of, commit in self.culprits if of == kind)
 
+    @cached_property
+    def reverts_of_culprits(self) -> frozenset[str]:
+        """The commits that say they revert one which is proven to slow some series."""
+        known = {one for commits in self.ranges.values() for _, one in brought_in(self.ranges, commits)}
+        culprits = [one for one in known if ("regression", one.commit) in self.culprits]
+        return frozenset(one.commit for one in known if any(map(one.reverts, culprits)))
+
     def reruns(self, night: Night) -> list[Night]:
         """Returns the processes of a night's build that were run again afterwards."""
         return [

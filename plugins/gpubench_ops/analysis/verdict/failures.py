@@ -19,6 +19,7 @@ from gpubench_ops.records.history import Night
 _FAILED, _RAN = math.log(0.5 / CHANCE), math.log(0.5 / (1 - CHANCE))
 _CALLED = 3 * _FAILED - 1e-9
 MOST_RERUNS = 12  # a night
+_SPARED_NIGHTS = 14  # at one process a night, more than it takes to rule out the rarest fault that is called
 # A case that is too large or too new for its machine was never expected to run.
 _NEVER_FITTED = (Status.OUT_OF_MEMORY, Status.UNSUPPORTED)
 
@@ -38,14 +39,15 @@ class _Stretch:
         """Its rate errs low, so that a few lucky runs do not end it."""
         return Symptom(self.status, self.failures / (self.runs - self.streak + 2))
 
+    @property
+    def lucky(self) -> Symptom:
+        """If it spares some runs, it may have been unlucky so far."""
+        spares_some = self.failures < self.runs - self.streak
+        return replace(self.symptom, rate=min(self.symptom.rate, 0.5)) if spares_some else self.symptom
+
     def is_ruled_out_by(self, good_runs: int, bound: float) -> bool:
-        symptom = self.symptom
-        if self.failures < self.runs - self.streak:  # it spares some runs, and may have been unlucky so far
-            symptom = replace(symptom, rate=min(symptom.rate, 0.5))
-        return (
-            symptom.mark([Observation(1.0)] * good_runs, bound if self.status in BY_CHANCE else PROBE)
-            == "good"
-        )
+        bound = bound if self.status in BY_CHANCE else PROBE
+        return self.lucky.mark([Observation(1.0)] * good_runs, bound) == "good"
 
     def count(self, index: int, process: Night) -> None:
         if (failure := _failure(process)) and self.symptom.is_shown_by(failure):
@@ -146,15 +148,9 @@ def _finding(
         said.insert(0, f"it has never {'passed' if stretch.status is Status.WRONG_OUTPUT else 'run'}")
     # A failed job may end before it knows its driver, so only the nights on which it failed are asked.
     changed = evidence.changes(earlier, failed)
-    # What strikes only some runs may have spared the first few after an upgrade.
-    for spared in (
-        range(1, len(earlier)) if not changed.keys() - {"build"} and stretch.status in BY_CHANCE else ()
-    ):
-        if stretch.is_ruled_out_by(spared, PROBE):
-            break
-        if (wider := evidence.changes(earlier[:-spared], failed)).keys() - {"build"}:
-            earlier, changed = earlier[:-spared], wider
-            break
+    if not changed.keys() - {"build"} and stretch.status in BY_CHANCE:
+        earlier = _before_an_upgrade(evidence, stretch, first, failed) or earlier
+        changed = evidence.changes(earlier, failed)
     return Finding(
         "failure",
         failed[0],
@@ -168,6 +164,27 @@ def _finding(
         if stretch.over is None
         else Ending(evidence.processes[stretch.over].night, "fixed", "as it runs again"),
     )
+
+
+def _before_an_upgrade(
+    evidence: Evidence, stretch: _Stretch, first: int, failed: Sequence[Night]
+) -> list[Night] | None:
+    """What strikes only some runs may have spared the first few after an upgrade. Returns the good runs before it."""
+    earlier, since = list(evidence.processes[:first]), list[Observation]()
+    for _ in range(_SPARED_NIGHTS):
+        if not earlier:
+            break
+        night = earlier[-1].night
+        since += [Observation(one.value, failure=_failure(one)) for one in earlier if one.night == night]
+        earlier = [one for one in earlier if one.night < night]
+        others = [pair.old for pair in evidence.pairs if pair.night == night]
+        since += others * any(one.failure for one in others)  # a build that fails too has met the same fault
+        if stretch.lucky.mark(since, PROBE) == "good":
+            break
+        good = [one for one in earlier if one.value is not None]
+        if evidence.changes(good, failed).keys() - {"build"}:
+            return good
+    return None
 
 
 def _from_further_back(

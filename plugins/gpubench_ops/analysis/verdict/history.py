@@ -8,7 +8,7 @@ import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -107,6 +107,8 @@ class HistoryReading:
         """Must never look ahead: see `bookmark`. `detected` has each step's first point, by where it showed."""
         for now in points:
             self._detected = (detected[now], now) if now in detected else self._detected
+            if self.shifts and now in self.history.upgrades:
+                self._end_what_was_undone(now)
             if self.shifts and (self._is_taken_back(now) or self._recovers(now)):
                 continue
             shift = self._at_upgrade(now) or self._borne_out(now) or self._far_worse(now) or self._creep(now)
@@ -305,6 +307,16 @@ class HistoryReading:
                 earlier.over = None if earlier.size < 0 and earlier.over == shift.first else earlier.over
             return True
         return False
+
+    def _end_what_was_undone(self, now: int) -> None:
+        """A roll-back that the next upgrade cuts short gets no more points, so the ones that it had decide."""
+        if not self.standing:
+            return
+        history, shift = self.history, self.standing[-1]
+        count = len(list(takewhile(lambda at: history.is_undone(shift, at), range(now - 1, shift.found, -1))))
+        if count and history.level(now - count, now) - shift.baseline < shift.size / 2:
+            shift.over, shift.end, shift.provisional = now - 1, shift.end or now - count, False
+            self.start, self._detected = now - count, None
 
     def _recovers(self, now: int) -> bool:
         """Ends all shifts at the first one's baseline, one that was undone, or all but those that are accepted."""

@@ -84,6 +84,10 @@ def is_believed(code: Code, index: int, trial: Trial) -> bool:
     is_an_upgrade = commits == () and timeline.builds.count(trial.old) > 1  # no other builds will come
     if abs(trial.size) > LARGEST or trial.metric.repeats_exactly or is_an_upgrade:
         return True
+    if trial.size < 0 and any(
+        one.commit in timeline.evidence.reverts_of_culprits for one in (commits or ())[1:]
+    ):
+        return True  # it was to be expected
     nightly = timeline.builds[code.positions[trial.old] + 1 : index + 1]
     builds = [
         *([commit.build for commit in commits] if commits else nightly),

@@ -146,9 +146,13 @@ class _Machine:
         A gain of another size that only gives back what earlier commits took makes up for nothing.
         """
         point, best = self.points[shift.first], min(self.history.code[: shift.first])
-        share = (point.level - point.own_level) / shift.size
+        share = (max(point.level, self.points[shift.first - 1].own_level) - point.own_level) / shift.size
         is_a_fix = share * MADE_UP > 1 / MADE_UP and best - point.own_level < MADE_UP * shift.size
         return shift.size < 0 or share < MADE_UP or is_a_fix
+
+    @property
+    def can_pair(self) -> bool:
+        return self.timeline.evidence.runs_old_builds and self.timeline.evidence.is_live
 
     def cleared(self, first: int, last: int, size: float) -> bool | Request:
         """Says whether the code is cleared of a step from point `first` to `last`, or which pairs would tell."""
@@ -165,10 +169,7 @@ class _Machine:
         news = [timeline.builds[p.at] for p in points[first:]]
         begun = next(((old, new) for old, new in timeline.trials if old in olds and new in news), None)
         old, new = begun or (olds[-1], timeline.builds[points[loose[-1]].at])
-        if (
-            not (old and new and timeline.evidence.runs_old_builds and timeline.evidence.is_live)
-            or old == new
-        ):
+        if not (old and new and self.can_pair) or old == new:
             return False
         trial = timeline.trials.of(old, new)
         loss = max(min(trial.sought, abs(size)), 2 * trial.min_change)
@@ -274,8 +275,11 @@ def ask_the_machine(code: Code, lifted: Sequence[Lift], bookmark: Bookmark | Non
             or last - shift.found >= PATIENCE - 1
         ):
             found = machine.finding(reading, shift, cleared is True)
+            is_cause_in_doubt = found.cause in ("driver", "host") and found.builds and machine.can_pair
             # The environment holds its build.
-            is_a_guess = isinstance(cleared, Request) and found.cause != "environment"
+            is_a_guess = (
+                cleared is not True and (cleared or is_cause_in_doubt) and found.cause != "environment"
+            )
             answer.findings.append(replace(found, cause="unknown") if is_a_guess else found)
         elif shift.over is None:
             suspicion = suspicion or Suspicion(shift.first, shift.size)

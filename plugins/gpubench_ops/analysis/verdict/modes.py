@@ -5,7 +5,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import date
+from datetime import date, timedelta
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from gpubench_ops.analysis.verdict.failure_search import Symptom
 from gpubench_ops.analysis.verdict.failures import MOST_RERUNS, find_failures
 from gpubench_ops.analysis.verdict.findings import Answer, Finding, Request
 from gpubench_ops.analysis.verdict.timeline import timeline_of
+from gpubench_ops.analysis.verdict.trials import SMALLEST_GAP
 from gpubench_ops.records import Status
 from gpubench_ops.records.change import Change, Observation
 from gpubench_ops.records.history import Night
@@ -22,8 +23,7 @@ from gpubench_ops.records.history import Night
 Process = tuple[str, float | None]  # a result, and the value of one of its processes
 
 # All are tuned, on benchmarks/detection/simulated_lab.py.
-SMALLEST_GAP = math.log(1.25)  # between two modes, and that in the noise of the fast one:
-_GAP_DEVIATIONS = 6
+_GAP_DEVIATIONS = 6  # between two modes, in the noise of the fast one
 # A mode shows when the speed has fallen so often within so many nights, or once less if it has halved, with such a
 # share of slow processes. A neighbour that comes or goes during a night moves the speed only once.
 _TIMES, _NIGHTS, _SHARE = 3, 4, 0.15
@@ -185,13 +185,26 @@ def judge_modes(evidence: Evidence, modes: Modes) -> Answer:
         for finding in found.findings
         if finding.last_good and _is_new(finding, crashing)
     ]
-    return Answer(findings, found.requests)
+    return Answer(findings, found.requests or [Request("rerun", times=2)] * _may_be_lucky(crashing))
+
+
+def _may_be_lucky(crashing: Evidence) -> bool:
+    """Tells whether only older builds have been slow lately, while the nights' own have had few runs."""
+    recent = crashing.nights[-_NIGHTS:][0].night
+    since = min((p.night for p in crashing.pairs if p.night >= recent and p.old.failure), default=None)
+    own = [one.failed for one in crashing.processes if since and one.night >= since]
+    return (
+        0 < len(own) < MOST_RERUNS
+        and not any(own)
+        and len(crashing.reruns(crashing.nights[-1])) < MOST_RERUNS
+    )
 
 
 def _is_new(finding: Finding, crashing: Evidence) -> bool:
     """A busy machine has had slow processes all along, so the runs before must have been too many to miss them."""
-    began, ended = finding.first_bad.night, finding.over or date.max
-    since = [one.failed for one in crashing.processes if began <= one.night <= ended]
+    assert finding.last_good
+    began = min(finding.last_good.night + timedelta(days=1), finding.first_bad.night)
+    since = [one.failed for one in crashing.processes if began <= one.night <= (finding.over or date.max)]
     before = [one.failed for one in crashing.processes if one.night < began]
     before += [pair.old.value is None for pair in crashing.pairs if pair.night < began]
     symptom = Symptom(Status.CRASHED, min(statistics.fmean(since), 0.5))

@@ -26,6 +26,7 @@ class Move:
     end: int
     trial: Trial
     of_machine: bool = False
+    is_partial: bool = False  # only one of the night's commits was measured
 
 
 @dataclass(frozen=True)

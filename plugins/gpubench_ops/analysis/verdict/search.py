@@ -42,7 +42,7 @@ class Span:
 @lru_cache(maxsize=1024)
 def shown(trial: Trial, commit: Commit, against: Commit, mark: CommitMark | None) -> BisectionStep:
     """Returns a trial as an alert shows it."""
-    change = trial.change
+    change = trial.change if trial.direction else trial.change_or_failure
     return BisectionStep(
         commit=commit.commit,
         against=against.commit,
@@ -89,6 +89,7 @@ class Search:
     floor: float = 0
     only_suspects: bool = False
     scatter: Scatter = field(default_factory=Scatter)
+    standing: Sequence[Commit] = ()  # earlier culprits
     spans: list[Span] = field(default_factory=list)
     request: Request | None = None
     _branches: list["Search"] = field(default_factory=list)
@@ -104,7 +105,7 @@ class Search:
         found = [(new, span) for old, new in proofs for span in self._within(old, new)]
         # A revert and a second culprit of the same size would leave the rest of the range looking unchanged.
         for index, commit in enumerate(self.commits):
-            if index and any(commit.reverts(span.new) for _, span in found):
+            if index and any(map(commit.reverts, [*self.standing, *(span.new for _, span in found)])):
                 self._ask_while_open(self._trial(index - 1, index), 0, UNCHANGED)
         unmeasured = []
         for old, new in zip(ends[::2], ends[1::2], strict=True):

@@ -36,7 +36,7 @@ def move_by_a_suspect(code: Code, index: int) -> Move | None:
         if trial.direction > 0 and trial.size >= least_for_a_suspect(code.scatter(sure_until)):
             old, new = str(timeline.builds[index - 1]), str(timeline.builds[index])
             step = Step(old, new, "", timeline.nights[index].night, trial.change)
-            return Move(index - 1, index, index, replace(trial, old=old, new=new, step=step))
+            return Move(index - 1, index, index, replace(trial, old=old, new=new, step=step), is_partial=True)
     return None
 
 

@@ -106,9 +106,10 @@ class Timeline:
         for index, planned in enumerate(self.planned):
             if planned and index and (self.is_new_machine(index) or not self._values(index, planned)):
                 found[index] = self.builds[index - 1]
-        first = next(filter(None, self.planned), None)
-        if first and first not in self.builds and self.nights[0].purpose == Purpose.NIGHTLY:
-            found[0] = first  # it is inherited, and older than the series
+        first = next(iter(self.evidence.pairs), None)
+        is_inherited = first and first.purpose is Purpose.NIGHTLY and first.old_build not in self.builds
+        if first and is_inherited and self.nights[0].purpose == Purpose.NIGHTLY:
+            found[0] = first.old_build  # it is older than the series
         return [
             None if control == build else control for control, build in zip(found, self.builds, strict=True)
         ]

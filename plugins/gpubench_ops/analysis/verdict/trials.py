@@ -25,6 +25,9 @@ from gpubench_ops.records.history import BuildPair, Step
 _ALPHA = 1e-4
 # Two processes that were slow by chance can agree.
 FEWEST_PAIRS = 3
+# Between two modes; tuned. Until a new machine has had so many pairs, it may have a slow mode that has not shown.
+# That would give as many pairs of one slow and one fast process, the same way round, one time in 500 at most.
+SMALLEST_GAP, _PAIRS_TO_TRY = math.log(1.25), 5
 # Enough for a change of 0.7 times one pair's noise. A smaller one is left undecided.
 MOST_PAIRS = 60
 _ENOUGH_PAIRS = 20  # to know the noise by
@@ -72,6 +75,7 @@ class Trial:
     noise: Noise
     machine: int = 0
     step: Step | None = None
+    is_untried: bool = False  # its machine is new
 
     @property
     def method(self) -> Method:
@@ -124,6 +128,8 @@ class Trial:
             decision = 1 if self._step_size(self.step) > 0 else -1
         elif len(self.differences) < FEWEST_PAIRS or abs(self.size) < 2 * self.error:
             return 0  # the test would only take longer to say so
+        elif self.is_untried and len(self.differences) < _PAIRS_TO_TRY and abs(self.size) > SMALLEST_GAP:
+            return 0
         else:
             values = tuple((pair.old.value, pair.new.value) for pair in self.pairs[:MOST_PAIRS])
             decision = _first_decision(values, self.metric, self.noise)
@@ -190,6 +196,14 @@ class Trial:
 
     @cached_property
     def change(self) -> Change:
+        """The change in value, which the pairs that have both show even if most of a side's processes fail."""
+        if self.change_or_failure.has_values or not self.differences:
+            return self.change_or_failure
+        whole = (pair for pair in self.pairs if None not in (pair.old.value, pair.new.value))
+        return replace(self, pairs=tuple(whole)).change_or_failure
+
+    @cached_property
+    def change_or_failure(self) -> Change:
         if self.step and self.step.old_build == self.old and len(self.differences) < FEWEST_PAIRS:
             return self.step.change
         found = change_between(*self.sides, self.metric, "adjacent pairs", alpha=ALPHA, pair_noise=self.noise)
@@ -288,7 +302,11 @@ class Trials:
         found = (self._pairs[position] for position in positions)
         pairs = tuple(pair if pair.old_build == old else pair.reversed() for pair in found)
         step = self._steps.get(both, {}).get(machine)
-        return _trial(old, new, pairs, self.metric, self.min_change, self.noise(positions), machine, step)
+        noise, before = self.noise(positions), self._machines[: positions[0]] if positions else []
+        is_untried = (
+            before.count(machine) < min(len(before), _PAIRS_TO_TRY) and not self.metric.repeats_exactly
+        )
+        return _trial(old, new, pairs, self.metric, self.min_change, noise, machine, step, is_untried)
 
     def wants_turns(self, old: str, new: str, machine: int) -> bool:
         """Turns may need a server built, so the first pairs are processes, which often settle the matter."""

@@ -105,3 +105,9 @@ def test_a_commit_that_costs_less_on_a_new_driver_has_its_new_size():
     (found,) = regressions(series.night())
     assert (found.culprit, found.over) == (culprit, None)
     assert found.change.change_pct == pytest.approx(-10, abs=2.5)
+
+
+def test_a_neighbour_on_the_night_of_one_upgrade_does_not_give_it_the_next_ones_loss():
+    values = [1000, 1020, 985, 1010, 990, 1015, 700, 1005, 995, 850, 860, 845, 855]
+    (found,) = regressions(judge(history(values, kernel=[*"1" * 6, *"2" * 7], driver=[*"1" * 9, *"2" * 4])))
+    assert (found.cause, found.first_bad.value) == ("driver", 850)

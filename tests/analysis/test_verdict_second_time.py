@@ -201,3 +201,14 @@ def test_pairs_have_a_size_though_most_of_a_sides_processes_crash():
     ]
     trial = Trials(pairs, TOKENS_PER_S, 0.01).of("a", "b")
     assert (round(trial.change.change_pct), trial.change_or_failure.outcome) == (-20, "newly failing")
+
+
+@pytest.mark.parametrize(("later_builds", "named"), [(1 / 0.965, 0), (1, 1)])
+def test_a_small_loss_at_a_nights_last_commit_waits_for_the_builds_after_it(later_builds, named):
+    series = OneSeries(0, process=0.004)
+    series.quiet(12)
+    series.push()
+    culprit = series.push(0.965)
+    assert not standing(series.night())
+    series.push(later_builds)
+    assert [found.culprit for found in standing(series.quiet(2))] == [culprit] * named

@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import chain, pairwise
 
 from gpubench_ops.analysis.scatter import LARGEST
 from gpubench_ops.analysis.sequential import log_odds
@@ -136,15 +136,16 @@ def _is_new(code: Code, index: int, trial: Trial) -> bool:
     nights = range(index, max(code.positions[trial.old], index - PATIENCE), -1)
     trials = (own for own in map(timeline.against_control, nights) if own and own.machine != trial.machine)
     links = ((own, timeline.trials.of(trial.old, own.old, own.machine)) for own in trials)
-    differences = [
-        one + link.size
+    nightly = [
+        [one + link.size for one in own.differences]
         for own, link in links
-        if link.differences or own.old == trial.old or _is_harmless(code, link)
-        for one in own.differences
+        if own.differences and (link.differences or own.old == trial.old or _is_harmless(code, link))
     ]
-    # The nights before this one may be from before the step.
-    latest, all_ = (log_odds(differences[:count], trial.size, trial.deviation) for count in (1, FEWEST_PAIRS))
-    return latest < 0 and all_ <= -UNCHANGED
+    latest, together = (
+        log_odds(list(chain(*some))[:FEWEST_PAIRS], trial.size, trial.deviation)
+        for some in (nightly[:1], nightly)
+    )
+    return latest < 0 and together <= -UNCHANGED  # the nights before the latest may be from before the step
 
 
 def _is_harmless(code: Code, trial: Trial) -> bool:

@@ -8,7 +8,7 @@ from gpubench_ops.analysis.verdict.acceptance import with_acceptance, with_store
 from gpubench_ops.analysis.verdict.ending import Endings, Rise, Shortfall
 from gpubench_ops.analysis.verdict.evidence import Commit, brought_in
 from gpubench_ops.analysis.verdict.findings import Answer, Ending, Finding, Request
-from gpubench_ops.analysis.verdict.lasting import STILL_BELIEVED
+from gpubench_ops.analysis.verdict.lasting import least_alone
 from gpubench_ops.analysis.verdict.moves import Code, Lift, Move
 from gpubench_ops.analysis.verdict.search import LEAST_SHARE, Search, Span
 from gpubench_ops.analysis.verdict.timeline import Timeline
@@ -91,7 +91,7 @@ def _search(
         suspects = frozenset(one.commit for one in commits if any(map(one.reverts, culprits)))
     likely = [build for build in timeline.builds[max(move.onset - 1, 0) : move.onset + 1] if build]
     scatter, only_suspects = code.scatter(move.onset), not (is_loss or standing)
-    floor = min(scatter.least_step(STILL_BELIEVED), LEAST_SHARE * abs(trial.size))
+    floor = min(least_alone(scatter), LEAST_SHARE * abs(trial.size))
     floor = 0 if trial.metric.repeats_exactly else floor
     search = Search(
         commits, timeline.trials, evidence.ranges, suspects, likely, floor, only_suspects, scatter, culprits

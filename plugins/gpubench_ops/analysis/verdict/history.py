@@ -167,6 +167,9 @@ class HistoryReading:
                 continue
             if self._share(first, first, now) < 0.3 or self._share(first - 1, first, now) > 0.7:
                 continue  # the step began later, or before the upgrade
+            until = min(history.upgrades.intersection(range(first + 2, now + 1)), default=0)
+            if until and statistics.median(self._share(at, first, now) for at in range(first, until)) < 0.3:
+                continue  # or at the next one
             if first < now:
                 return self._shift(first, now)
             if (value := self._of_fresh_runs(now)) is None:

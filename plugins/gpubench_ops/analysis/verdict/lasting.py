@@ -14,6 +14,8 @@ from gpubench_ops.records import Purpose
 # All are tuned, on benchmarks/detection/simulated_lab.py.
 BELIEVED = 8  # the log odds of a step against scatter
 STILL_BELIEVED = 5  # once it has been searched, so that a few more pairs cannot make it waver
+# A loss that is looked for however much the builds scatter. No one build vouches for less, however little they do.
+ALWAYS_SOUGHT = 0.045
 _DOUBTFUL = (-1, 2)  # and those from which more builds are run: until a series has shown scatter, and after
 _LOCATED = 0.95  # the chance that a small step begins at the commit that is named for it
 _MOST_PROBES, _PROBE_PAIRS = 16, 6  # builds, and pairs of each
@@ -23,6 +25,11 @@ _NEIGHBOURS, _NEIGHBOUR_PAIRS = 4, 20  # the same, to tell where a step begins
 class Weighed(NamedTuple):
     odds: float  # the log odds of a step against scatter
     probe: Request | None  # the pairs that would tell most
+
+
+def least_alone(scatter: Scatter) -> float:
+    """Returns the smallest difference between two builds that is a step, with no others to bear it out."""
+    return max(scatter.least_step(STILL_BELIEVED), ALWAYS_SOUGHT)
 
 
 def _levels(trials: dict[str, Trial], size: float, searched: bool) -> dict[str, Level]:
@@ -72,6 +79,8 @@ def weigh(
         return None
     measured = [trial.old, *levels]
     odds, first = scatter.step_odds([Level(0), *levels.values()], measured.index(trial.new), trial.size)
+    if measured[first] == measured[-1] and abs(trial.size) < ALWAYS_SOUGHT:
+        odds = min(odds, STILL_BELIEVED - 1)
     # The builds after the step's likeliest first one are the least known.
     probe = _probe(own, list(own).index(measured[first]) + _MOST_PROBES / 4, _MOST_PROBES, _PROBE_PAIRS)
     return Weighed(odds, probe._replace(aim="search") if probe and searched else probe)

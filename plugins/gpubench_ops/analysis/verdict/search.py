@@ -9,7 +9,7 @@ from gpubench_ops.analysis.bisection import CommitMark, Probe, next_step
 from gpubench_ops.analysis.scatter import LARGEST, Scatter
 from gpubench_ops.analysis.verdict.evidence import Commit, Ranges, branch_of, brought_in, count_after_first
 from gpubench_ops.analysis.verdict.findings import Request
-from gpubench_ops.analysis.verdict.lasting import BELIEVED, STILL_BELIEVED, is_located, weigh
+from gpubench_ops.analysis.verdict.lasting import ALWAYS_SOUGHT, BELIEVED, is_located, least_alone, weigh
 from gpubench_ops.analysis.verdict.trials import UNCHANGED, Trial, Trials
 from gpubench_ops.records.bisection import Bisection, BisectionStep
 
@@ -17,7 +17,6 @@ from gpubench_ops.records.bisection import Bisection, BisectionStep
 # is hasty. Each later one goes over the same pairs again, and asks for more.
 _ROUNDS = ((3, 1), (6, 3), (10, 6))
 LEAST_SHARE = 0.45  # of a small step, that its commit must have
-ALWAYS_SOUGHT = 0.045  # in the rest of a range, however little is known of the builds' scatter
 # The log odds of a suspect's step against scatter. Low, since it is likelier than not to slow this series too.
 _BEYOND_SCATTER = 3.5
 
@@ -184,7 +183,7 @@ class Search:
 
     def _begins_at(self, old: int, new: int, proofs: Sequence[tuple[int, int]]) -> bool:
         """Tells whether a step that is too small to vouch for itself begins at this commit, and not at one nearby."""
-        alone, proof = self.scatter.least_step(STILL_BELIEVED), self._trial(old, new)
+        alone, proof = least_alone(self.scatter), self._trial(old, new)
         if not self.floor or abs(proof.size) >= alone:
             return True
         large = [other for other in proofs if abs(self._trial(*other).size) >= alone]

@@ -7,8 +7,9 @@ from itertools import pairwise
 
 from gpubench_ops.analysis.verdict.evidence import brought_in
 from gpubench_ops.analysis.verdict.findings import Request
+from gpubench_ops.analysis.verdict.lasting import ALWAYS_SOUGHT
 from gpubench_ops.analysis.verdict.moves import PATIENCE, Code, Move
-from gpubench_ops.analysis.verdict.search import ALWAYS_SOUGHT, least_for_a_suspect
+from gpubench_ops.analysis.verdict.search import least_for_a_suspect
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, UNCHANGED
 from gpubench_ops.records.history import Step

@@ -10,6 +10,7 @@ from gpubench_ops.analysis.scale import worse_sign
 from gpubench_ops.analysis.scatter import LARGEST
 from gpubench_ops.analysis.screen import MOST_NIGHTLY_PAIRS
 from gpubench_ops.analysis.verdict.findings import Request
+from gpubench_ops.analysis.verdict.lasting import ALWAYS_SOUGHT
 from gpubench_ops.analysis.verdict.moves import PATIENCE, Code, Move
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, UNCHANGED, USUAL_NOISE, Trial
@@ -49,6 +50,8 @@ def fitted_moves(code: Code, index: int) -> Iterator[Move]:
         ends = _build(code, step.first - 1), _build(code, step.last)
         if not (code.floor < step.first and step.last <= index and abs(step.size) >= rows[0][1].sought):
             continue
+        if abs(step.size) < ALWAYS_SOUGHT and ends[1] == code.timeline.builds[-1]:
+            continue  # no later build has shared it yet
         if step.odds < BELIEVED + code.timeline.evidence.metric.family_odds:
             code.wanted += _would_tell(code, step, ends)
         elif trial := _pooled(code, step, rows, fit.residuals):

@@ -15,6 +15,7 @@ import shutil
 import statistics
 import sys
 import tempfile
+import time
 from datetime import datetime
 from pathlib import Path
 
@@ -35,7 +36,7 @@ add_custom_target(llama-server)
 add_custom_target(llama-bench ${CMAKE_COMMAND} -E copy_directory ${CMAKE_SOURCE_DIR}/programs bin)
 """
 _COMMITS, _SUCCESSES = 8, 0.9
-_MOST_SECONDS, _MOST_LOADS = 120, 80
+_QUIET_S, _MOST_SECONDS, _MOST_LOADS = 30, 120, 80
 
 
 def write_program(lab: Lab, bin_dir: Path, *variables: str, prelude: str = "") -> None:
@@ -54,7 +55,8 @@ def write_program(lab: Lab, bin_dir: Path, *variables: str, prelude: str = "") -
 def say_noise(lab: Lab) -> None:
     with lab.warehouse.reading() as session:
         controls = read_results(session, ResultRow.purpose == Purpose.CONTROL.value, ResultRow.suite == "gdn")
-    values = [m.value for stored in controls for m in stored.valid if m.test == "pp512" and m.value]
+    speeds = (m for stored in controls for m in stored.valid if m.metric == "tokens_per_s")
+    values = [m.value for m in speeds if m.test == "pp512" and m.value]
     if len(values) > 1:
         spread = statistics.stdev(values) / statistics.fmean(values)
         say(f"pp512: {spread:.1%} between the control's {len(values)} processes")
@@ -134,10 +136,14 @@ def main() -> int:
             del lab.config["suites"]
         lab.config["alerts"]["confirm_minutes"] = arguments.confirm_minutes
         write_program(lab, arguments.bin_dir)
+        seconds = []
         for night in range(arguments.nights):
-            last_good = lab.commit(f"Change nothing on night {night}")
+            last_good, started = lab.commit(f"Change nothing on night {night}"), time.monotonic()
             lab.night()
+            seconds.append(time.monotonic() - started)
         say_noise(lab)
+        typical = statistics.median(seconds)
+        target(f"a quiet night takes {typical:.0f} s, and at most {max(seconds):.0f}", typical <= _QUIET_S)
         quiet = target(
             f"{arguments.nights} unchanged nights send nothing: {len(lab.messages)}", not lab.messages
         )

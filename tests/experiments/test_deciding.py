@@ -29,12 +29,12 @@ class Machine:
 
     def run(self, experiment, rule):
         while points := rule(experiment):
+            experiment.turns.fitting.update(experiment.turns.wanted if self.turns else [])
             for point in points:
                 if experiment.takes_turns(point):
                     experiment.turns.pairs[point].append(self.pair(*self.turns))
                 else:
                     experiment.pairs[point].append(self.pair(*self.processes))
-                    experiment.turns.fitting.update([point] if self.turns else [])
             experiment.pairs_run += 1
 
 
@@ -48,6 +48,7 @@ def row_of(machine, point=GENERATION, deciding=None, **effort):
 def test_equal_builds_pass_and_are_never_called_different(restart_noise):
     rows = [row_of(Machine(seed, (0, 4), (0, restart_noise))) for seed in range(100)]
     assert sum(row.gate == "pass" for row in rows) >= 99
+    rows = [row for row in rows if row.low_pct is not None]
     assert sum(not row.low_pct <= 0 <= row.high_pct for row in rows) <= 1
     assert sum(row.method == "turns" and row.high_pct - row.low_pct < 4.1 for row in rows) >= 90
 
@@ -59,13 +60,20 @@ def test_three_percent_is_found_and_never_called_the_same():
     assert all(row.outcome != "same" for row in rows)
 
 
+def test_quiet_processes_answer_by_themselves_though_a_server_could_take_turns():
+    rows = [row_of(Machine(seed, (-3, 0.2), (-3, 2))) for seed in range(30)]
+    assert {(row.method, row.outcome) for row in rows} == {("processes", "worse")}
+    assert np.median([row.pairs for row in rows]) == 4
+
+
 def test_a_loss_at_the_tolerance_seldom_passes():
     rows = [row_of(Machine(seed, (-5, 4), (-5, 2.3)), tolerance_pct=5, max_pairs=10) for seed in range(100)]
     assert sum(row.max_loss_pct < 5 for row in rows) <= 5
 
 
 @pytest.mark.parametrize(("processes", "turns", "gate"), [(-8, 0, "fail"), (0, -8, "pass")])
-def test_where_the_methods_disagree_processes_answer(processes, turns, gate):
+def test_where_the_methods_disagree_processes_answer(processes, turns, gate, monkeypatch):
+    monkeypatch.setattr("gpubench_ops.experiments.deciding.are_noisy", bool)
     rows = [row_of(Machine(seed, (processes, 1), (turns, 1))) for seed in range(30)]
     assert sum((row.method, row.gate) == ("processes", gate) for row in rows) >= 29
 

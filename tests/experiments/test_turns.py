@@ -11,6 +11,11 @@ from tests.fake_machine import stored_results
 WORDS = ("--suite", "gdn", "--prompts", "8", "--generations", "4", "--test", "pp8", "--test", "tg4")
 
 
+@pytest.fixture(autouse=True)
+def processes_count_as_noisy(monkeypatch):
+    monkeypatch.setattr("gpubench_ops.experiments.deciding.are_noisy", bool)
+
+
 @pytest.fixture
 def answer(tmp_path, compare):  # noqa: F811
     def run(*words, code=0, **new):

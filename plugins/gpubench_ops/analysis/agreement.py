@@ -24,6 +24,12 @@ def _differences(pairs: Sequence[Pair]) -> list[float]:
     ]
 
 
+def are_noisy(processes: Sequence[Pair]) -> bool:
+    """Where they are not, turns are no better: each server has a speed of its own, by 2% on a quiet H100."""
+    differences = _differences(processes)
+    return len(differences) > 1 and statistics.stdev(differences) > NOISY_PAIR
+
+
 def turns_agree(processes: Sequence[Pair], turns: Sequence[Pair], error: float = 0) -> bool:
     """Is false while the processes read far from the turns, and once they are shown to differ from them at all.
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from pydantic import JsonValue
 
+from gpubench_ops.analysis.agreement import are_noisy
 from gpubench_ops.analysis.gating import USUAL_PAIRS, gated, needs_more_runs
 from gpubench_ops.analysis.paired import SAME_ALPHA
 from gpubench_ops.analysis.planned import PrecisionPlan
@@ -61,6 +62,9 @@ def _shown(shared: Change, own: Change) -> Change:
 
 def _spend_well(experiment: Experiment, points: Sequence[Point], configured: Mapping[str, JsonValue]) -> None:
     """Only a comparison does this: an alert's pairs must have the noise that its series' nights have shown."""
+    experiment.turns.wanted = [
+        point for point in points if experiment.turns.pairs[point] or are_noisy(experiment.pairs[point])
+    ]
     if experiment.results:
         suite, earlier = (
             all_suites()[experiment.new.suite],
@@ -103,7 +107,7 @@ class Deciding:
                 _spend_well(experiment, points, configured)
             return points
 
-        experiment.turns.wanted = experiment.new.points
+        experiment.turns.wanted = experiment.new.points  # any of them may, so the servers are built too
         self.experimenter.run(experiment, still_open)
         return rows
 

@@ -29,7 +29,7 @@ demo-alert: setup
 test-tools: setup
 	$(BIN)/python -m tests.tools
 
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # The quick tests: under three minutes on two cores.
 test: setup

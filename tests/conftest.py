@@ -76,6 +76,14 @@ def gdn_model(tmp_path_factory):
     return path
 
 
+def pytest_collection_modifyitems(items):
+    """Starts with the files that take minutes, so that neither worker is left alone with one at the end."""
+    long = {
+        item.path for item in items if any(map(item.get_closest_marker, ("airflow", "containers", "llama")))
+    }
+    items.sort(key=lambda item: item.path not in long)
+
+
 def pytest_collection_finish():
     """The modules that the tests import hold millions of objects, which each full collection would visit."""
     gc.freeze()

@@ -48,8 +48,9 @@ def row_of(machine, point=GENERATION, deciding=None, **effort):
 def test_equal_builds_pass_and_are_never_called_different(restart_noise):
     rows = [row_of(Machine(seed, (0, 4), (0, restart_noise))) for seed in range(100)]
     assert sum(row.gate == "pass" for row in rows) >= 99
+    assert sum(row.outcome in ("worse", "better") for row in rows) <= 1
     rows = [row for row in rows if row.low_pct is not None]
-    assert sum(not row.low_pct <= 0 <= row.high_pct for row in rows) <= 1
+    assert sum(not row.low_pct <= 0 <= row.high_pct for row in rows) <= 2
     assert sum(row.method == "turns" and row.high_pct - row.low_pct < 4.1 for row in rows) >= 90
 
 

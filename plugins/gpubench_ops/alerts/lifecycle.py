@@ -45,13 +45,20 @@ def standing(alert: Alert) -> list[AlertMember]:
 
 
 def alert_of(
-    session: Session, kind: str, signature: str, culprit: str | None, span: Span, member: AlertMember
+    session: Session,
+    kind: str,
+    signature: str,
+    culprit: str | None,
+    span: Span,
+    member: AlertMember,
+    builds: tuple[str, str] | None = None,
 ) -> Alert | None:
     """Returns the alert of a cause. A commit is one cause whenever it shows; anything else, only at one time."""
     query = select(Alert).filter_by(kind=kind, culprit=culprit).order_by(Alert.id.desc())
     if culprit:
         return session.scalar(query.limit(1))
-    for alert in session.scalars(query.filter_by(signature=signature)).all():
+    alerts = session.scalars(query.filter_by(signature=signature)).all()
+    for alert in alerts:
         if member.series_id and any(
             m.series_id == member.series_id and m is not member and m.stands for m in alert.members
         ):
@@ -59,7 +66,9 @@ def alert_of(
         # Results stop arriving on different nights, since cases take turns.
         if alert.state in ACTIVE if kind == "missing" else any(began_within(m, span) for m in alert.members):
             return alert
-    return None
+    # A range's series may have left it, to wait under a commit that was then ruled out.
+    deserted = (alert for alert in alerts if builds and not alert.members)
+    return next((alert for alert in deserted if alert.changed.get("build") == list(builds or ())), None)
 
 
 def new_member(series: Series, alerted: date, **fields: object) -> AlertMember:

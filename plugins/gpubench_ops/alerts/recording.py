@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from datetime import date
 
-from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.alerts.announcing import told_of
@@ -156,9 +155,9 @@ def _alert_for(session: Session, series: Series, member: AlertMember, finding: F
     signature = _signature(finding, series.host)
     if former and former.culprit == finding.culprit and (finding.culprit or former.signature == signature):
         return former
-    if found := alert_of(session, finding.kind, signature, finding.culprit, _span(finding), member):
-        return found
-    if found := _deserted(session, finding, signature):
+    if found := alert_of(
+        session, finding.kind, signature, finding.culprit, _span(finding), member, finding.builds
+    ):
         return found
     others = [other for other in former.members if other.stands and other is not member] if former else []
     is_unexplained = former and not former.culprit
@@ -176,17 +175,6 @@ def _alert_for(session: Session, series: Series, member: AlertMember, finding: F
             ]
     alert.signature, alert.culprit = signature, finding.culprit
     return alert
-
-
-def _deserted(session: Session, finding: Finding, signature: str) -> Alert | None:
-    """Returns the alert of this very range, if its series left it to wait under a commit that was then ruled out."""
-    if finding.culprit or not finding.builds:
-        return None
-    query = select(Alert).filter_by(kind=finding.kind, signature=signature, culprit=None)
-    alerts = session.scalars(query.where(~Alert.members.any()))
-    return next(
-        (alert for alert in alerts if alert.changed.get("build") == list(finding.changed["build"])), None
-    )
 
 
 def _copy(finding: Finding, member: AlertMember) -> None:

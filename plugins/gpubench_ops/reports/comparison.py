@@ -74,6 +74,10 @@ def _tolerance(row: SeriesChange) -> str:
     )
 
 
+def noise_proviso(rows: Sequence[SeriesChange]) -> str:
+    return ", if the noise is as assumed" * any(row.assumed_noise_pct for row in rows)
+
+
 def gate_markdown(comparison: Comparison) -> str:
     gate = comparison.gate
     if gate.result == "pass":
@@ -83,7 +87,7 @@ def gate_markdown(comparison: Comparison) -> str:
             return "**Gate: passed.**"
         said = f"Every row rules out a loss beyond {gate.tolerance_pct:g}%"
         said += f" ({', '.join(wider)})" * bool(wider)
-        said += ", if the noise is as assumed" * any(row.assumed_noise_pct is not None for row in ruled)
+        said += noise_proviso(ruled)
         return f"**Gate: passed.** {text(said)}."
     lines = [f"- {text(reason)}" for reason in gate.reasons[:_REASONS_SHOWN]]
     if left := len(gate.reasons) - len(lines):

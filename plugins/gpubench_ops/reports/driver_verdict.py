@@ -1,7 +1,13 @@
 """A comparison that answers "may I roll this out?", as a report and as a short message."""
 
 from gpubench_ops.records.change import Comparison, Part, SeriesChange, tally, worst_first
-from gpubench_ops.reports.comparison import changes_table, differences_table, gate_markdown, outcome_in_words
+from gpubench_ops.reports.comparison import (
+    changes_table,
+    differences_table,
+    gate_markdown,
+    noise_proviso,
+    outcome_in_words,
+)
 from gpubench_ops.reports.markdown import table, text
 from gpubench_ops.runner.registry import all_metrics
 
@@ -22,7 +28,7 @@ def answer_line(verdict: Comparison) -> str:
         said += ", or more in a noisy metric" * any(
             (row.tolerance_pct or 0) > gate.tolerance_pct for row in verdict.series
         )
-        said += ", if the noise is as assumed" * any(row.assumed_noise_pct for row in verdict.series)
+        said += noise_proviso(verdict.series)
         has_output = any(_section(row) == "Output" for row in verdict.series)
         return f"{said}." + " Output was not checked." * (not has_output)
     more = f" (and {len(gate.reasons) - 1} more)" * (len(gate.reasons) > 1)

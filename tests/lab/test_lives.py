@@ -63,6 +63,16 @@ def test_two_commits_of_one_night_each_answer_for_their_own_model(lab):
     assert set(lab.oracle.named) == culprits
 
 
+def test_a_merge_is_searched_on_a_series_whose_loss_a_larger_gain_hides(lab):
+    world = settle(lab)
+    world.next_day()
+    culprit = world.merge(Effect("speed", world.of("alpha"), -15), 1, 2)
+    world.push(Effect("speed", world.of(test="pp512"), 25))
+    lab.night()
+    assert_rules_kept(lab)
+    assert set(lab.oracle.named) == {culprit.id}
+
+
 def test_a_half_fixed_slowdown_stays_open_and_the_fix_is_not_blamed(lab):
     world = settle(lab)
     night_with(lab, slowdown := Effect("speed", world.of("alpha"), -30))
@@ -228,6 +238,7 @@ def test_an_edited_preset_keeps_the_old_ones_control_until_a_night_has_had_time_
     [
         pytest.param(9150, id="a suspect is only a part of what builds around a crash prove"),
         pytest.param(9143, id="a driver that slows a range's old end has not fixed it"),
+        pytest.param(11383, id="a loss that waits under another series' commit stays"),
         pytest.param(10290, id="a range with two suspects"),
         pytest.param(10036, id="a driver slows an old control that had to stay"),
     ],

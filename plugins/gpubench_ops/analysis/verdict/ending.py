@@ -13,6 +13,7 @@ from gpubench_ops.analysis.sequential import log_odds
 from gpubench_ops.analysis.verdict.acceptance import with_acceptance
 from gpubench_ops.analysis.verdict.evidence import Changes
 from gpubench_ops.analysis.verdict.findings import Ending, Finding, Gain, Request, Resolution
+from gpubench_ops.analysis.verdict.lasting import ALWAYS_SOUGHT
 from gpubench_ops.analysis.verdict.moves import PATIENCE, Lift
 from gpubench_ops.analysis.verdict.search import Span
 from gpubench_ops.analysis.verdict.timeline import Timeline
@@ -124,7 +125,8 @@ class Endings:
         trial = timeline.trials.of(loss.span.old.build, loss.span.new.build, timeline.machines[index])
         is_gone, first = self._is_gone(trial, loss), timeline.index(loss.finding.first_bad.night)
         # A range's old end may have been slowed instead, for any commit that it lacks.
-        if is_gone and (loss.span.is_culprit or not self._is_as_slow(first, index, _size(loss))):
+        is_in_doubt = trial.size < -ALWAYS_SOUGHT or self._is_as_slow(first, index, _size(loss))
+        if is_gone and (loss.span.is_culprit or not is_in_doubt):
             how = f"by {_upgrade(timeline.changes(index))}, where the commit costs nothing"
             self._end([loss], index, "fixed", how)
             self._steps.append((loss.span, -loss.cost.size))
@@ -237,7 +239,8 @@ class Endings:
         """Tells whether the steps since a loss cancel. A new machine may have slowed the baseline build itself."""
         since = list(dropwhile(lambda step: step[0] is not first.span, self._steps))
         left = sum(size for _, size in since) - sum(one.size for one in accepted)
-        return left < max(_size(smallest) / 4, 3 * math.hypot(*(span.trial.error for span, _ in since)))
+        error = math.hypot(*(span.trial.error for span, _ in since))
+        return left < max(min(_size(smallest) / 4, ALWAYS_SOUGHT), 3 * error)
 
     def _is_gone(self, trial: Trial, loss: Shortfall, accepted: Sequence[Trial] = ()) -> bool | None:
         """Says whether two builds differ by no more than these accepted steps. None if they cannot be measured."""

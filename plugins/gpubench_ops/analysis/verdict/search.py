@@ -227,7 +227,7 @@ class Search:
             return [replace(whole, searching=True)]
         if len(branch) < 2:
             return [whole]
-        inner = replace(self, commits=branch, spans=[], request=None, _branches=[]).run()
+        inner = replace(self, commits=branch, only_suspects=False, spans=[], request=None, _branches=[]).run()
         self._branches.append(inner)
         self.request = self.request or inner.request
         if inner.request:

@@ -17,6 +17,8 @@ from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, UNCHANGED, USUAL_
 from gpubench_ops.records.change import Observation
 
 _WORTH_A_FIT = 2.8  # standard errors; a lower one would only slow the analysis
+# The log odds for an older step that holds another series' culprit, so that later nights cannot make it waver.
+_STILL_SUSPECTED = 3
 _ROBUST_PAIRS = 5  # from so many, a trial can tell its own outliers
 _FIT_NIGHT_NOISE = 0.04  # between nights, until a series has shown its own
 
@@ -52,7 +54,11 @@ def fitted_moves(code: Code, index: int) -> Iterator[Move]:
             continue
         if abs(step.size) < ALWAYS_SOUGHT and ends[1] == code.timeline.builds[-1]:
             continue  # no later build has shared it yet
-        if step.odds < BELIEVED + code.timeline.evidence.metric.family_odds:
+        is_settled = step.onset in code.suspects and step.last < code.timeline.last - 1
+        if (
+            step.odds
+            < (_STILL_SUSPECTED if is_settled else BELIEVED) + code.timeline.evidence.metric.family_odds
+        ):
             code.wanted += _would_tell(code, step, ends)
         elif trial := _pooled(code, step, rows, fit.residuals):
             start = code.positions[trial.old] if trial.old != ends[0] else step.first - 1

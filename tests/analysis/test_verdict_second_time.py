@@ -212,3 +212,16 @@ def test_a_small_loss_at_a_nights_last_commit_waits_for_the_builds_after_it(late
     assert not standing(series.night())
     series.push(later_builds)
     assert [found.culprit for found in standing(series.quiet(2))] == [culprit] * named
+
+
+@pytest.mark.parametrize(("later_builds", "told"), [(1 / 0.96, 0), (1, 1)])
+def test_a_small_loss_at_another_series_culprit_must_last_until_the_nights_build(later_builds, told):
+    series = OneSeries(0, process=0.003)
+    series.quiet(8)
+    series.push()
+    suspect = series.push(0.96)
+    series.push(later_builds)
+    series.night(investigate=False, most_pairs=1)
+    series.blame_elsewhere(suspect)
+    series.pair_with_parent(suspect, times=6)
+    assert len(standing(judge(series.evidence()))) == told

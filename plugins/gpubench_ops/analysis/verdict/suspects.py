@@ -34,26 +34,28 @@ def move_by_a_suspect(code: Code, index: int) -> Move | None:
     sure_until = code.doubt.index if code.doubt else index  # what may be a step teaches no scatter
     for builds in code.suspects.get(index, ()) if index > code.floor else ():
         trial = timeline.trials.of(*builds)
-        if trial.direction > 0 and trial.size >= least_for_a_suspect(code.scatter(sure_until)):
+        is_proven = trial.direction > 0 and trial.size >= least_for_a_suspect(code.scatter(sure_until))
+        # A small loss must last until the night's own build, or else one build may differ for no reason.
+        if is_proven and (trial.size >= ALWAYS_SOUGHT or _log_odds(timeline, index, trial.size) >= 0):
             old, new = str(timeline.builds[index - 1]), str(timeline.builds[index])
             step = Step(old, new, "", timeline.nights[index].night, trial.change)
             return Move(index - 1, index, index, replace(trial, old=old, new=new, step=step), is_partial=True)
     return None
 
 
-def _is_ruled_out(timeline: Timeline, index: int) -> bool:
-    """A gain since the control would hide a loss, so the night must also be no worse than the one before."""
+def _log_odds(timeline: Timeline, index: int, loss: float) -> float:
+    """Weighs a loss by a night's own pairs. A gain since the control would hide it, so that is taken out."""
     own, before = timeline.against_control(index), timeline.against_control(index - 1)
     if own and before and before.old == own.old and before.size < -ALWAYS_SOUGHT / 2:
         own = own.less(before.size)
-    return bool(own and own.differences and own.log_odds(ALWAYS_SOUGHT) <= -UNCHANGED)
+    return own.log_odds(loss) if own and own.differences else 0
 
 
 def untried_suspects(code: Code) -> Iterator[Request]:
     """A series that is too noisy for a proof gets only the few pairs that show it."""
     timeline = code.timeline
     for index in (index for index in code.suspects if index > max(code.floor, timeline.last - PATIENCE)):
-        if _is_ruled_out(timeline, index):
+        if _log_odds(timeline, index, ALWAYS_SOUGHT) <= -UNCHANGED:
             continue
         for trial in (timeline.trials.of(*builds, timeline.machine_now) for builds in code.suspects[index]):
             has_a_chance = len(trial.pairs) < FEWEST_PAIRS or trial.deviation < ALWAYS_SOUGHT

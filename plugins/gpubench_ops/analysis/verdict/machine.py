@@ -275,11 +275,11 @@ def ask_the_machine(code: Code, lifted: Sequence[Lift], bookmark: Bookmark | Non
             or last - shift.found >= PATIENCE - 1
         ):
             found = machine.finding(reading, shift, cleared is True)
-            is_cause_in_doubt = found.cause in ("driver", "host") and found.builds and machine.can_pair
-            # The environment holds its build.
-            is_a_guess = (
-                cleared is not True and (cleared or is_cause_in_doubt) and found.cause != "environment"
-            )
+            if isinstance(cleared, Request):
+                is_a_guess = found.cause != "environment"  # which holds its build
+            else:
+                is_in_doubt = not cleared and bool(found.builds) and machine.can_pair
+                is_a_guess = is_in_doubt and found.cause in ("driver", "host")
             answer.findings.append(replace(found, cause="unknown") if is_a_guess else found)
         elif shift.over is None:
             suspicion = suspicion or Suspicion(shift.first, shift.size)

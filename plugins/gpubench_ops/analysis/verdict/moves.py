@@ -82,10 +82,9 @@ class Code:
 @lru_cache(maxsize=1024)
 def level_of(trial: Trial, searched: bool = False) -> Level | None:
     """Leaves out the pairs of a search, unless asked, since they would change what it set out from."""
-    whole = (pair for pair in trial.pairs if None not in (pair.old.value, pair.new.value))
     own = [
         d
-        for d, pair in zip(trial.differences, whole, strict=True)
+        for d, pair in zip(trial.differences, trial.whole_pairs, strict=True)
         if searched or pair.purpose is not Purpose.BISECTION
     ]
     if not own:

@@ -85,6 +85,11 @@ class Trial:
     def sides(self) -> tuple[list[Observation], list[Observation]]:
         return [pair.old for pair in self.pairs], [pair.new for pair in self.pairs]
 
+    @property
+    def whole_pairs(self) -> tuple[BuildPair, ...]:
+        """Those in which both sides gave a value, in the order of `differences`."""
+        return tuple(pair for pair in self.pairs if None not in (pair.old.value, pair.new.value))
+
     @cached_property
     def differences(self) -> list[float]:
         sign = worse_sign(self.metric.better)
@@ -199,8 +204,7 @@ class Trial:
         """The change in value, which the pairs that have both show even if most of a side's processes fail."""
         if self.change_or_failure.has_values or not self.differences:
             return self.change_or_failure
-        whole = (pair for pair in self.pairs if None not in (pair.old.value, pair.new.value))
-        return replace(self, pairs=tuple(whole)).change_or_failure
+        return replace(self, pairs=self.whole_pairs).change_or_failure
 
     @cached_property
     def change_or_failure(self) -> Change:
@@ -263,6 +267,16 @@ class Trials:
         return dict(found)
 
     @cached_property
+    def _untried(self) -> set[int]:
+        """The positions of a machine's first few pairs, if another machine had some before them."""
+        found, earlier = set(), Counter[int]()
+        for position, machine in enumerate(self._machines):
+            if earlier[machine] < min(position, _PAIRS_TO_TRY):
+                found.add(position)
+            earlier[machine] += 1
+        return found
+
+    @cached_property
     def _steps(self) -> dict[frozenset[str], dict[int, Step]]:
         """The steps that stand: one that rests on a result which is gone leaves the other pairs to speak."""
         present = {id_ for pair in self._pairs for id_ in pair.result_ids}
@@ -302,9 +316,9 @@ class Trials:
         found = (self._pairs[position] for position in positions)
         pairs = tuple(pair if pair.old_build == old else pair.reversed() for pair in found)
         step = self._steps.get(both, {}).get(machine)
-        noise, before = self.noise(positions), self._machines[: positions[0]] if positions else []
+        noise = self.noise(positions)
         is_untried = (
-            before.count(machine) < min(len(before), _PAIRS_TO_TRY) and not self.metric.repeats_exactly
+            any(first in self._untried for first in positions[:1]) and not self.metric.repeats_exactly
         )
         return _trial(old, new, pairs, self.metric, self.min_change, noise, machine, step, is_untried)
 

@@ -55,10 +55,8 @@ def fitted_moves(code: Code, index: int) -> Iterator[Move]:
         if abs(step.size) < ALWAYS_SOUGHT and ends[1] == code.timeline.builds[-1]:
             continue  # no later build has shared it yet
         is_settled = step.onset in code.suspects and step.last < code.timeline.last - 1
-        if (
-            step.odds
-            < (_STILL_SUSPECTED if is_settled else BELIEVED) + code.timeline.evidence.metric.family_odds
-        ):
+        needed = _STILL_SUSPECTED if is_settled else BELIEVED
+        if step.odds < needed + code.timeline.evidence.metric.family_odds:
             code.wanted += _would_tell(code, step, ends)
         elif trial := _pooled(code, step, rows, fit.residuals):
             start = code.positions[trial.old] if trial.old != ends[0] else step.first - 1
@@ -96,8 +94,7 @@ def _differences(code: Code, index: int) -> Iterator[tuple[Difference, Trial]]:
                 if len(trial.differences) >= _ROBUST_PAIRS:
                     yield Difference(*ends, machine, trial.size, len(trial.differences)), trial
                     continue
-                whole = (pair for pair in trial.pairs if None not in (pair.old.value, pair.new.value))
-                for pair, size in zip(whole, trial.differences, strict=True):
+                for pair, size in zip(trial.whole_pairs, trial.differences, strict=True):
                     yield Difference(*ends, machine, size), replace(trial, pairs=(pair,), step=None)
 
 

@@ -141,9 +141,11 @@ def main() -> int:
             last_good, started = lab.commit(f"Change nothing on night {night}"), time.monotonic()
             lab.night()
             seconds.append(time.monotonic() - started)
+        say(f"each night's seconds: {' '.join(f'{one:.0f}' for one in seconds)}")
         say_noise(lab)
         typical = statistics.median(seconds)
-        target(f"a quiet night takes {typical:.0f} s, and at most {max(seconds):.0f}", typical <= _QUIET_S)
+        said = f"a quiet night takes {typical:.0f} s, and at most {max(seconds):.0f}"
+        quick = target(said, typical <= _QUIET_S)
         quiet = target(
             f"{arguments.nights} unchanged nights send nothing: {len(lab.messages)}", not lab.messages
         )
@@ -155,7 +157,7 @@ def main() -> int:
             shutil.copy(folder / "quiet.db", lab.database)
             lab.git("reset", "--quiet", "--hard", last_good)
         enough = wins >= _SUCCESSES * arguments.trials
-        return not (target(f"{wins} trials of {arguments.trials} succeed", enough) and quiet)
+        return not (target(f"{wins} trials of {arguments.trials} succeed", enough) and quiet and quick)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from gpubench_ops.analysis.agreement import are_noisy
 from gpubench_ops.config.alert_settings import AlertSettings
 from gpubench_ops.experiments.deciding import Deciding, Effort
 from gpubench_ops.experiments.loop import Experiment
@@ -65,6 +66,19 @@ def test_quiet_processes_answer_by_themselves_though_a_server_could_take_turns()
     rows = [row_of(Machine(seed, (-3, 0.2), (-3, 2))) for seed in range(30)]
     assert {(row.method, row.outcome) for row in rows} == {("processes", "worse")}
     assert np.median([row.pairs for row in rows]) == 4
+
+
+def test_many_pairs_of_processes_are_not_given_up_for_turns():
+    pairs = [(Observation(100), Observation(new)) for new in (102.5, 97.5) * 5]
+    assert are_noisy(pairs[:2]) and not are_noisy(pairs)
+
+
+def test_once_the_gate_has_failed_a_doubtful_loss_gets_few_pairs():
+    deciding = Deciding(None, 0.05 / ROWS, Effort())
+    assert row_of(Machine(0, (-20, 1)), deciding=deciding).gate == "fail"
+    rows = [row_of(Machine(seed, (-3, 3)), deciding=deciding) for seed in range(20)]
+    assert max(row.pairs for row in rows) == 8
+    assert deciding.notes == ["Cut short, since the gate had failed: tg128 tokens_per_s."]
 
 
 def test_a_loss_at_the_tolerance_seldom_passes():

@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpubench_ops.analysis.agreement import are_noisy
 from gpubench_ops.records import Purpose, Status
 from gpubench_ops.runner import turns
 from tests import fake_llama
@@ -42,6 +43,17 @@ def test_a_loss_in_generation_is_proven_in_turns_and_stored_apart(answer, tmp_pa
         ("tokens_per_s_in_turns", False)
     }
     assert {one.job.purpose for one in served} == {Purpose.MANUAL} and len(served) == 4
+
+
+@pytest.mark.parametrize(("noise", "takes_turns"), [(0, False), (0.5, True)])
+def test_only_processes_that_vary_make_way_for_turns(monkeypatch, tmp_path, compare, noise, takes_turns):  # noqa: F811
+    monkeypatch.setattr("gpubench_ops.experiments.deciding.are_noisy", are_noisy)
+    old, new = (
+        programs(tmp_path / "old", sleep_s=0.1),
+        programs(tmp_path / "new", sleep_s=0.1, noise=noise, calls=tmp_path / "calls"),
+    )
+    compare(old, new, *WORDS, "--max-pairs", "4", "--tolerance", "99", code=(0, 3))
+    assert ("llama-server" in (tmp_path / "calls").read_text()) == takes_turns
 
 
 def test_a_loss_that_only_the_server_has_is_not_laid_to_llama_bench(answer):

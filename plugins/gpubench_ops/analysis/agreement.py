@@ -14,6 +14,7 @@ NOISY_PAIR = 0.02  # processes that differ by less prove a change as soon as tur
 _NEAR = 0.04  # under the gate's usual tolerance, and over most of a quiet GPU's pairs
 _DILUTION = 0.25  # a server also spends time on sampling, so it shows a little less of a change
 _ALPHA = 0.05
+_TURNS_NEEDED = 8  # pairs, for the usual precision at that noise
 
 
 def _differences(pairs: Sequence[Pair]) -> list[float]:
@@ -25,9 +26,13 @@ def _differences(pairs: Sequence[Pair]) -> list[float]:
 
 
 def are_noisy(processes: Sequence[Pair]) -> bool:
-    """Where they are not, turns are no better: each server has a speed of its own, by 2% on a quiet H100."""
+    """Where they are not, turns are no better: each server has a speed of its own, by 2% on a quiet H100.
+
+    Turns start from nothing, so the pairs that processes still lack must be more than turns would take in all.
+    """
     differences = _differences(processes)
-    return len(differences) > 1 and statistics.stdev(differences) > NOISY_PAIR
+    needed = _TURNS_NEEDED * statistics.variance(differences) / NOISY_PAIR**2 if differences[1:] else 0
+    return needed - len(differences) > _TURNS_NEEDED
 
 
 def turns_agree(processes: Sequence[Pair], turns: Sequence[Pair], error: float = 0) -> bool:

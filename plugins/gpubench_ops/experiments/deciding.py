@@ -85,7 +85,7 @@ class Deciding:
     experimenter: Experimenter
     alpha: float
     effort: Effort
-    _has_failed: bool = False
+    _failed: tuple[str, Point] | None = None  # the first row to fail the gate, and its experiment
     _said: dict[str, list[str]] = field(default_factory=dict)
 
     @property
@@ -123,8 +123,8 @@ class Deciding:
         row = gated(
             named(shown, experiment.old, experiment.new, point), change_at, metric, self.effort.tolerance_pct
         )
-        if row.gate == "fail" and is_settled(row) and not self._has_failed:
-            self._has_failed = True
+        if row.gate == "fail" and is_settled(row) and not self._failed:
+            self._failed = experiment.id, point
             log.info(
                 "The gate has failed, whatever the other rows show: %s %s is %s",
                 row.name,
@@ -133,28 +133,32 @@ class Deciding:
             )
         tried = row.pairs if experiment.turns.pairs[point] else experiment.pairs_run
         is_spent = tried >= plan.most_pairs or experiment.pairs_run >= 2 * plan.most_pairs
-        lack = self._lack(row, own, metric, plan)
+        is_moot = self._failed not in (None, (experiment.id, point))
+        lack = self._lack(row, own, metric, plan, is_moot=is_moot)
         if lack and not is_spent and not (lack == "precision" and self._is_hopeless(own, plan)):
             return row, False
         if lack and _margin_pct(own) > plan.precision_pct and self.effort.precision_pct != math.inf:
             self._note(
                 f"Not known within {plan.precision_pct:g} points, for which --max-pairs is too low", point
             )
-        elif not lack and needs_more_runs(row):
+        elif not lack and (needs_more_runs(row) or (is_moot and row.outcome != own.outcome)):
             self._note("Cut short, since the gate had failed", point)
         if reason := experiment.turns.why_not(point, experiment.pairs[point]):
             self._note(f"Measured by processes, and not in turns ({reason})", point)
         return row, True
 
-    def _lack(self, row: SeriesChange, own: Change, metric: Metric, plan: PrecisionPlan) -> str | None:
-        """Says what more pairs could still give."""
+    def _lack(
+        self, row: SeriesChange, own: Change, metric: Metric, plan: PrecisionPlan, *, is_moot: bool
+    ) -> str | None:
+        """Says what more pairs could still give. A row `is_moot` once another has failed the gate."""
         if row.change_pct is None:
             return None if is_settled(row) and not needs_more_runs(row) else "an outcome"
         is_asked = self.effort.precision_pct not in (None, math.inf)
         shows_nothing = abs(row.change_pct) < max(
             metric.min_change_pct, plan.precision_pct / _USUAL_PRECISION
         )
-        if self._has_failed and shows_nothing and row.pairs >= _PAIRS_FOR_A_GLANCE and not is_asked:
+        after_failing = _PAIRS_FOR_A_GLANCE if shows_nothing else _PAIRS_TO_EXTRAPOLATE
+        if is_moot and row.pairs >= after_failing and not is_asked:
             return None
         if needs_more_runs(row) or (row.outcome == "undecided" and own.outcome in ("worse", "better")):
             return "an outcome"

@@ -24,7 +24,7 @@ def compare(tmp_path, gdn_model, monkeypatch, capsys):
     def run(*words, code=0):
         found = main(["compare", *map(str, words), "--measure", "--model", str(gdn_model)])
         said = capsys.readouterr()
-        assert found == code, said.out + said.err
+        assert found in (code if isinstance(code, tuple) else [code]), said.out + said.err
         return json.loads(said.out) if "--json" in words else said.out or said.err
 
     return run

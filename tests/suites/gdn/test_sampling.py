@@ -5,13 +5,22 @@ from tests import made
 POINT = TOKENS_PER_S.at("pp1000")
 
 
-def samples_after(noise, load_s, settings=None):
-    speeds = [1000 * (1 + noise * step) for step in (-1.5, -0.5, 0, 0.5, 1.5)]
+def process(speed, noise, load_s):
+    speeds = [speed * (1 + noise * step) for step in (-1.5, -0.5, 0, 0.5, 1.5)]
     run = Run(label="pp1000", status=Status.OK, wall_s=load_s + 5)
-    earlier = made.result(
+    return made.result(
         made.job(points=[POINT]), [1], measurements=[POINT.measured([speeds], runs=[0])], runs=[run]
     )
-    return SUITE.settings_after(settings or GdnSettings(), [POINT], [earlier]).samples
+
+
+def samples_after(noise, load_s, settings=None, speeds=(1000,)):
+    earlier = [process(speed, noise, load_s) for speed in speeds]
+    return SUITE.settings_after(settings or GdnSettings(), [POINT], earlier).samples
+
+
+def test_processes_that_differ_more_than_their_samples_explain_buy_no_more_of_them():
+    assert samples_after(0.03, 3, speeds=(1000, 1005)) == samples_after(0.03, 3) > 10
+    assert samples_after(0.03, 3, speeds=(1000, 1080)) == 3
 
 
 def test_noisy_samples_and_a_slow_load_buy_more_samples():

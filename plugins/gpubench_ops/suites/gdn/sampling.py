@@ -22,12 +22,14 @@ def _seconds(one: Measurement) -> list[float]:
 
 def repetitions_for(points: Sequence[Point], earlier: Sequence[Result]) -> int | None:
     """Returns one number for all these points, or None if the results say nothing of them."""
-    variances, times, loads = defaultdict(list), {}, dict[Point, float]()
+    variances, times, loads = defaultdict(list), defaultdict(list), dict[Point, float]()
+    errors = defaultdict(list)  # the variance that its samples alone give a process
     for result in earlier:
         timed = [(one, seconds) for one in result.measurements if len(seconds := _seconds(one)) > 1]
         for one, seconds in (entry for entry in timed if entry[0].point in points):
             variances[one.point].append(statistics.variance(map(math.log, seconds)))
-            times[one.point] = statistics.median(seconds)
+            errors[one.point].append(variances[one.point][-1] / len(seconds))
+            times[one.point].append(statistics.median(seconds))
             shared = [sum(own) for other, own in timed if other.runs[-1] == one.runs[-1]]
             load_s = ((result.runs[one.runs[-1]].wall_s or 0) - sum(shared)) / len(shared)
             # The least, since the first process may compile shaders.
@@ -35,7 +37,12 @@ def repetitions_for(points: Sequence[Point], earlier: Sequence[Result]) -> int |
     if not times:
         return None
     within = math.sqrt(statistics.fmean(map(statistics.median, variances.values())))
-    between = BETWEEN_STARTS * TOKENS_PER_S.min_change_pct / 100
-    return min(
-        max(round(best_samples(within, between, sum(loads.values()), sum(times.values()))), _FEWEST), _MOST
-    )
+    # No number of samples helps against a speed that drifts from process to process.
+    drifts = [
+        statistics.variance(map(math.log, own)) - statistics.median(errors[point]) if own[1:] else 0
+        for point, own in times.items()
+    ]
+    least = BETWEEN_STARTS * TOKENS_PER_S.min_change_pct / 100
+    between = math.sqrt(max(statistics.fmean(drifts), least**2))
+    best = best_samples(within, between, sum(loads.values()), sum(map(statistics.median, times.values())))
+    return min(max(round(best), _FEWEST), _MOST)

@@ -1,6 +1,7 @@
 """The Verdict on a series that has a control: 1% noise between processes, and 3% between nights."""
 
 import math
+import re
 from dataclasses import replace
 
 import pytest
@@ -68,7 +69,10 @@ def test_half_a_fix_is_told_as_that(series, reverts_cleanly):
     fix = series.fix(culprit, 0.9)
     (found,) = series.night().findings
     assert (found.culprit, found.over, fix in found.gain.said) == (culprit, None, True)
-    assert found.change.change_pct == pytest.approx(-10, abs=3)
+    # Without a revert, nothing shows that the gain was this commit's.
+    assert found.change.change_pct == pytest.approx(-10 if reverts_cleanly else -30, abs=3)
+    stands_pct = float(re.search(r"now stands at (\S+)%", found.gain.said)[1])
+    assert stands_pct == pytest.approx(-10, abs=3)
     assert found.revert_pct == (pytest.approx(11, abs=3) if reverts_cleanly else None)
 
 

@@ -125,7 +125,7 @@ class Oracle:
     def _series(self, view: SeriesView) -> frozenset[Series]:
         """Returns the series that a line stands for: a failed load is a model's, and a failed build everyone's."""
         world = self.world
-        if view.model not in world.setup.load_s:
+        if view.model not in world.setup.load_s or view.status == "build_failed":
             return world.of()
         return world.of(view.model, test=view.test) or world.of(view.model)
 
@@ -224,7 +224,7 @@ class Oracle:
         """Tells whether, at some commit since that night, the series had the speed that it had before a loss.
 
         Accepted losses are left out of both speeds. Losses that stood then and are gone now are left out of the old,
-        if the series had ever been measured without them.
+        if the series had ever been measured without them. An edited preset is a new series.
         """
         world, before = self.world, self._state_before(effect.since)
         accepted = {e for losses in self._accepted.values() for e, s in losses if s == series}
@@ -237,7 +237,8 @@ class Oracle:
                     e
                     for e in world.effects
                     if e.pct < 0 and now.cost_pct(e, series) < then.cost_pct(e, series)
-                    if e.since > min([self.kept_by_hand_since, *self._measured[series]])
+                    if e.since
+                    > max(world.preset_since, min([self.kept_by_hand_since, *self._measured[series]]))
                 ]
                 starts = (State(self._state_before(e.since).commit, then.machine) for e in gone if e.in_code)
                 baseline = min(

@@ -131,6 +131,47 @@ def test_a_commit_that_breaks_something_is_named_and_its_revert_resolves_it(lab,
     assert set(lab.oracle.named) == culprits
 
 
+@pytest.mark.parametrize(
+    ("kind", "pct", "how"),
+    [("build", 100, "fix"), ("crash", 80, "fix"), ("crash", 100, "in place"), ("load", 100, "accepted")],
+)
+def test_a_failure_that_takes_anothers_place_between_two_nights_is_laid_to_its_own_commit(
+    lab, kind, pct, how
+):
+    world = settle(lab)
+    series = {"build": world.of(), "load": world.of("alpha"), "crash": world.of("alpha", test="tg128")}[kind]
+    (first,) = night_with(lab, failure := Effect(kind, series, pct))
+    if how == "accepted":
+        lab.triage(lab.alerts[0], "accept")
+    lab.quiet_nights(2)
+    world.push_harmless(4)
+    world.revert(failure) if how == "accepted" else world.fix(failure, in_place=how == "in place")
+    (second,) = night_with(lab, Effect(kind, series, pct))
+    lab.quiet_nights(4)
+    assert_rules_kept(lab)
+    ended = {
+        rules.culprit_of(a): {bool(view.resolved_date) for view in a.series} for a in lab.alerts if a.series
+    }
+    assert ended == {first: {True}, second: {False}}
+    assert set(lab.oracle.named) == {first, second}
+
+
+def test_a_failure_that_stands_costs_one_more_build_a_night(lab):
+    world = settle(lab)
+    night_with(lab, Effect("load", world.of("alpha")))
+    before = len(world.built)
+    lab.quiet_nights(4)
+    assert len(world.built) - before == 2 * 4
+
+
+def test_a_loss_does_not_hide_behind_the_revert_of_an_accepted_one(lab):
+    world = settle(lab)
+    night_with(lab, large := Effect("speed", world.of("alpha"), -30))
+    lab.triage(lab.alerts[0], "accept")
+    world.revert(large)
+    assert night_with(lab, Effect("speed", world.of("alpha"), -10)) <= set(lab.oracle.named)
+
+
 def test_one_failed_fetch_is_no_failure_of_the_code(lab):
     world = settle(lab)
     for world.fetch_works in (False, True):
@@ -223,7 +264,7 @@ def test_what_is_left_of_a_loss_does_not_hide_in_the_error_of_an_accepted_one(la
 
 
 def test_a_range_that_waits_under_a_suspect_and_comes_back_is_not_told_again(lab):
-    random_life(lab, 8111, 16, Noise())
+    random_life(lab, 14157, 16, Noise())
     titles = [message.title for message in lab.world.messages if "llama.cpp " in message.title]
     assert titles and len(set(titles)) == len(titles)
 
@@ -241,8 +282,32 @@ def test_an_edited_preset_keeps_the_old_ones_control_until_a_night_has_had_time_
         pytest.param(11383, id="a loss that waits under another series' commit stays"),
         pytest.param(10290, id="a range with two suspects"),
         pytest.param(10036, id="a driver slows an old control that had to stay"),
+        pytest.param(13293, id="a later driver shows less of a commit's loss than its own night did"),
+        pytest.param(12201, id="two pairs that disagree hide a step until the control moves on"),
+        pytest.param(13103, id="one outlier makes a young series look noisy"),
+        pytest.param(14017, id="two pairs of a huge loss"),
+        pytest.param(13131, id="a culprit is only a part of what was told"),
+        pytest.param(12159, id="a gain hides a loss that there was no time to check"),
+        pytest.param(12290, id="a night without a pair is not a good one"),
+        pytest.param(14064, id="nor is one that has a part of the loss"),
     ],
 )
 def test_what_few_pairs_leave_open_is_not_guessed(lab, seed):
     random_life(lab, seed, 16, Noise())
     assert_rules_kept(lab, (*rules.NEVER, rules.FALSE_ALERT))
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(13205, id="the control moves on to the first slow build"),
+        pytest.param(14075, id="it comes after a large one, at the end of a night's commits"),
+        pytest.param(12032, id="two builds are slow for no reason, and later ones for a commit"),
+        pytest.param(12229, id="the same on the very next night"),
+        pytest.param(14123, id="the rest of a range gains for no reason"),
+        pytest.param(13190, id="a neighbour's night is no part of one"),
+    ],
+)
+def test_a_small_step_is_judged_by_the_builds_that_follow_it(lab, seed):
+    random_life(lab, seed, 16, Noise())
+    assert_rules_kept(lab, (*rules.NEVER, rules.FALSE_ALERT, rules.FALSE_IMPROVEMENT))

@@ -135,15 +135,23 @@ def fit_steps(stretch: Stretch) -> JointFit:
         return steps
 
     best = selection.best()
-    steps, found = steps_of(best), []
-    for onset, size in sorted(steps.items()):
-        nights = {onset}
+    steps, found = steps_of(best), list[FittedStep]()
+
+    def weighed(onsets: set[int]) -> FittedStep:
+        size, nights = sum(steps[at] for at in onsets), set(onsets)
+        onset = max(sorted(onsets), key=lambda at: steps[at] * size)
         while True:  # another night that would do nearly as well only widens the range
             rival = selection.best([i for i, effect in enumerate(effects) if effect.step_at in nights])
             others = {at for at, own in steps_of(rival).items() if at not in steps and own * size > 0}
             if best.score - rival.score >= BELIEVED or not others:
-                break
+                return FittedStep(min(nights), onset, max(nights), size, best.score - rival.score)
             nights.add(min(others, key=lambda at: abs(at - onset)))
-        found.append(FittedStep(min(nights), onset, max(nights), size, best.score - rival.score))
+
+    for onset in sorted(steps):
+        found.append(weighed({onset}))
+        # Two steps may each be in doubt only because the other could stand for both.
+        if len(found) > 1 and max(step.odds for step in found[-2:]) < BELIEVED:
+            both = weighed({found[-2].onset, onset})
+            found[-2:] = [both] if both.odds >= BELIEVED else found[-2:]
     explained = sum(((old < at) * 1.0 - (new < at)) * size for at, size in steps.items())
     return JointFit(tuple(found), tuple((measured - explained)[: len(differences)].tolist()))

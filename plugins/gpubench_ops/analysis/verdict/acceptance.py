@@ -44,8 +44,9 @@ def with_stored_ending(finding: Finding, evidence: Evidence) -> Finding:
 def _is_its_cause(accepted: Acceptance, finding: Finding, evidence: Evidence) -> bool:
     last_good, first_bad = accepted.nights
     if finding.kind not in ("regression", "improvement"):  # it is accepted for as long as it lasts
-        began = finding.last_good.night if finding.last_good else date.min
-        return began <= first_bad <= (finding.over or date.max)
+        took_over = finding.first_bad.night if finding.builds else date.min  # from another commit's
+        began = finding.last_good.night if finding.last_good else took_over
+        return began <= first_bad < (finding.over or date.max)
     if finding.cause == "code" and finding.by_experiment:
         return bool(accepted.builds and lies_between(finding.changed["build"][1], accepted.builds, evidence))
     if accepted.machine or finding.machine:

@@ -8,7 +8,7 @@ from gpubench_ops.analysis.verdict.acceptance import with_acceptance, with_store
 from gpubench_ops.analysis.verdict.ending import Endings, Rise, Shortfall
 from gpubench_ops.analysis.verdict.evidence import Commit, brought_in
 from gpubench_ops.analysis.verdict.findings import Answer, Ending, Finding, Request
-from gpubench_ops.analysis.verdict.lasting import least_alone
+from gpubench_ops.analysis.verdict.lasting import ALWAYS_SOUGHT, builds_after, least_alone
 from gpubench_ops.analysis.verdict.moves import Code, Lift, Move
 from gpubench_ops.analysis.verdict.search import LEAST_SHARE, Search, Span
 from gpubench_ops.analysis.verdict.timeline import Timeline
@@ -43,7 +43,7 @@ def find_commits(code: Code) -> Commits:
     for move in code.moves:
         endings.follow_machines(until=move.end)
         awaits_fix = bool(endings.open)
-        spans, search, requests = _search(code, move, endings.open)
+        spans, search, requests = _search(code, move, endings)
         found = [
             (span, _finding(timeline, move, span, search)) for span in _not_rebased(spans, search, endings)
         ]
@@ -71,10 +71,11 @@ def find_commits(code: Code) -> Commits:
     return answer
 
 
-def _search(
-    code: Code, move: Move, standing: Sequence[Shortfall]
-) -> tuple[list[Span], Search | None, list[Request]]:
-    """A gain is searched while a regression is open. Otherwise it is only tried on commits that cost elsewhere."""
+def _search(code: Code, move: Move, endings: Endings) -> tuple[list[Span], Search | None, list[Request]]:
+    """A gain is searched while a regression is open, or if it may be the revert of an accepted one.
+
+    Otherwise it is only tried on commits that cost elsewhere.
+    """
     timeline, trial = code.timeline, move.trial
     evidence, whole = (
         timeline.evidence,
@@ -86,15 +87,28 @@ def _search(
     if not commits:
         return [replace(whole, conclusion=_why_unsearched(timeline, move))], None, []
     suspects, is_loss = evidence.suspects("regression"), trial.size > 0
-    culprits = [loss.span.new for loss in standing]
-    if standing and not is_loss:
+    culprits = [
+        loss.span.new
+        for loss in endings.standing
+        if not loss.finding.acceptance or any(one.reverts(loss.span.new) for one in commits)
+    ]
+    if culprits and not is_loss:
         suspects = frozenset(one.commit for one in commits if any(map(one.reverts, culprits)))
     likely = [build for build in timeline.builds[max(move.onset - 1, 0) : move.onset + 1] if build]
-    scatter, only_suspects = code.scatter(move.onset), not (is_loss or standing)
+    scatter, only_suspects = code.scatter(move.onset), not (is_loss or culprits)
     floor = min(least_alone(scatter), LEAST_SHARE * abs(trial.size))
     floor = 0 if trial.metric.repeats_exactly else floor
     search = Search(
-        commits, timeline.trials, evidence.ranges, suspects, likely, floor, only_suspects, scatter, culprits
+        commits,
+        timeline.trials,
+        evidence.ranges,
+        suspects,
+        likely,
+        floor,
+        only_suspects,
+        scatter,
+        culprits,
+        builds_after(timeline, move.end).builds,
     ).run()
     spans = search.spans
     if not spans:  # several nights prove it together, and these two builds have not yet
@@ -140,12 +154,19 @@ def _first_with(timeline: Timeline, move: Move, commit: Commit, search: Search) 
 
 
 def _last_good(timeline: Timeline, move: Move, span: Span, search: Search | None, first: int) -> int:
-    """Returns the night before the first, or an earlier one where nights' builds lie within a range."""
+    """Returns the night before the first, or an earlier one where a range's nights were not shown to be good."""
     builds = (
         [commit.build for commit in search.commits] if search and span.conclusion and not span.merge else []
     )
     within = builds[builds.index(span.old.build) + 1 :] if span.old.build in builds else []
-    return next((i for i in range(first - 1, move.start, -1) if timeline.builds[i] not in within), move.start)
+    for index in range(first - 1, move.start, -1):
+        own = timeline.against_control(index)
+        is_in_doubt = (
+            span.searching and own and (not own.differences or own.size > max(ALWAYS_SOUGHT, own.sought))
+        )
+        if timeline.builds[index] not in within and not is_in_doubt:
+            return index
+    return move.start
 
 
 def _finding(timeline: Timeline, move: Move, span: Span, search: Search | None) -> Finding:

@@ -1,7 +1,7 @@
 """Says which of tonight's pairs need a closer look, and what the next night's control is to be."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 
 from gpubench_ops.analysis.scatter import LARGEST
@@ -58,6 +58,7 @@ def open_checks(code: Code, *, awaits_fix: bool) -> Answer:
             unproven = trials.of(move.trial.old, move.trial.new, timeline.machine_now)
             is_open = unproven.is_open(abs(move.trial.size), abs(move.trial.size), UNCHANGED)
             answer.requests += [Request("check", unproven.old, unproven.new)] * is_open
+    answer.requests += _still_unchecked(code)
     if not (reference and tonight) or timeline.machine_now != timeline.machines[-1]:
         return answer
     links = [(old, new) for index, old, new in code.gaps if index >= timeline.last - PATIENCE]
@@ -74,6 +75,18 @@ def open_checks(code: Code, *, awaits_fix: bool) -> Answer:
             answer.requests.append(Request("check", old, new, trial.lacking(trial.sought, 0)))
             answer.suspect = answer.suspect or _suspect(code, code.positions.get(new, timeline.last), trial)
     return answer
+
+
+def _still_unchecked(code: Code) -> Iterator[Request]:
+    """A large loss that its night had no time to check stays in question, though a later gain may hide it."""
+    timeline = code.timeline
+    for index in range(max(code.floor + 1, timeline.last - PATIENCE), timeline.last):
+        own = timeline.against_control(index)
+        if own and (size := unexplained(code, own)) > max(LARGEST, own.sought) and not own.direction:
+            is_open = timeline.trials.of(own.old, own.new, timeline.machine_now).is_open(
+                size, size, UNCHANGED
+            )
+            yield from [Request("check", own.old, own.new)] * is_open
 
 
 def _is_suspect(code: Code, trial: Trial, *, awaits_fix: bool) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from gpubench_ops.analysis.scale import Scale, worse_sign
 from gpubench_ops.analysis.scatter import LARGEST
 from gpubench_ops.analysis.verdict.moves import Code, Lift
-from gpubench_ops.analysis.verdict.trials import Trial
+from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, Trial
 
 _SURE_ERRORS = 3  # two builds that are nearer than this many standard errors count as alike
 
@@ -37,9 +37,11 @@ def _apart(trial: Trial, scale: Scale) -> float:
 
 
 def _joins(trial: Trial) -> bool:
-    """One pair that is far off may be a step or an outlier, so it joins nothing."""
-    is_in_doubt = len(trial.differences) == 1 and abs(trial.size) > LARGEST and not trial.direction
-    return bool(trial.differences) and not is_in_doubt
+    """A pair that is far off may be a step or an outlier, so it joins nothing until others say which."""
+    own = trial.differences
+    if len(own) >= FEWEST_PAIRS or trial.direction or all(abs(one) <= LARGEST for one in own):
+        return bool(own)
+    return len(own) > 1 and max(own) - min(own) <= max(LARGEST, abs(trial.size) / 2)
 
 
 def control_points(code: Code, scale: Scale, lifted: Sequence[Lift]) -> list[ControlPoint]:
@@ -58,8 +60,14 @@ def control_points(code: Code, scale: Scale, lifted: Sequence[Lift]) -> list[Con
         if timeline.is_new_machine(index):
             placed = set(timeline.builds[index - 1 :])
         trial, move = timeline.against_control(index), moves.get(index)
+        if trial and not _joins(trial) and not (other := timeline.trials.of(trial.old, trial.new)).direction:
+            trial = (
+                other if len(other.differences) >= FEWEST_PAIRS and abs(other.size) < other.sought else trial
+            )
         is_paired, reference = bool(trial and _joins(trial)), levels.get(timeline.controls[index], level)
-        if move and (index == move.end or not is_paired):
+        # Another machine may treat the two builds differently, so one night's own pairs come first.
+        is_foreign = move and move.start == index - 1 and move.trial.machine != timeline.machines[index]
+        if move and (not is_paired or (index == move.end and not is_foreign)):
             before = levels.setdefault(move.trial.old, points[-1].own_level if points else 0)
             level = before + _apart(move.trial, scale)
         elif trial and is_paired:
@@ -83,7 +91,8 @@ def control_points(code: Code, scale: Scale, lifted: Sequence[Lift]) -> list[Con
         if not is_joined:
             adrift.add(build)
         if night.valid and night.value is not None:
-            control = timeline.control_value(index)
+            # A step that the pairs leave open must show here, and not when the control moves on.
+            control = timeline.control_value(index) if is_joined else None
             value = (night.value, level) if control is None else (control, reference)
             points.append(ControlPoint(index, *value, level, is_joined))
             adrift.clear()

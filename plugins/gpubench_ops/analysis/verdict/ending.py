@@ -300,8 +300,6 @@ class Endings:
         said = f"{_name(rise.span)} gains {abs(rise.span.trial.change.change_pct or 0):.1f}%"
         if standing and standing.differences:
             said += f", and the series now stands at {standing.change.change_pct:+.1f}% against its baseline"
-            if self.standing == [loss] and loss.finding.revert_pct is None and standing.direction > 0:
-                self._measured(loss, standing)
         loss.finding = replace(loss.finding, gain=Gain(self.timeline.nights[rise.first].night, said))
 
 

@@ -1,11 +1,14 @@
 """Finds the stretches in which a series fails, always or on most runs, and their causes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from datetime import date
 
 from gpubench_ops.analysis.attribution import cause_of
+from gpubench_ops.analysis.verdict.acceptance import with_acceptance
 from gpubench_ops.analysis.verdict.evidence import Evidence
+from gpubench_ops.analysis.verdict.failure_ending import FailureEnding
 from gpubench_ops.analysis.verdict.failure_search import CHANCE, PROBE, PROOF, FailureSearch, Symptom
 from gpubench_ops.analysis.verdict.findings import Answer, Ending, Finding, Request, Suspect
 from gpubench_ops.analysis.verdict.timeline import Timeline
@@ -13,6 +16,7 @@ from gpubench_ops.analysis.verdict.trials import BY_CHANCE, Trials
 from gpubench_ops.records import Status
 from gpubench_ops.records.bisection import Bisection
 from gpubench_ops.records.change import Observation
+from gpubench_ops.records.commits import short
 from gpubench_ops.records.history import Night
 
 # Page's CUSUM between crashes by chance and one in two.
@@ -101,10 +105,46 @@ def find_failures(timeline: Timeline) -> Answer:
         )
         if is_brief and stretch.status in BY_CHANCE:
             continue  # the same build has run so often since that it was chance after all
-        answer.findings += filter(None, [_explained(timeline, stretch, answer.requests)])
+        if finding := _explained(timeline, stretch, answer.requests):
+            answer.findings += _with_successors(evidence, finding, stretch.symptom, answer.requests)
     if doubtful and tonight.failed:
         answer.suspect = Suspect(processes[doubtful.first])
     return answer
+
+
+def _with_successors(
+    evidence: Evidence, finding: Finding, symptom: Symptom, requests: list[Request]
+) -> Iterator[Finding]:
+    """Yields a failure, and each one that took the place of the last with no good night between them."""
+    while finding.verified and finding.culprit:
+        shown = (one for one in evidence.processes if symptom.is_shown_by(_failure(one)))
+        failed = [one for one in shown if finding.first_bad.night <= one.night <= (finding.over or date.max)]
+        trials, parent = _trials_since(evidence, finding), finding.changed["build"][0]
+        is_accepted = with_acceptance(finding, evidence).acceptance is not None
+        ending = FailureEnding(evidence, trials, symptom, parent, finding.culprit, is_accepted)
+        respite = ending.respite(failed)
+        requests += ending.requests * (not finding.over)
+        if not respite:
+            break
+        how = f"as {short(respite.build)} runs, though a later commit fails again"
+        said = finding.first_bad.reason or finding.evidence
+        yield replace(finding, evidence=said, ending=Ending(respite.night.night, "fixed", how))
+        successor = Finding(
+            "failure",
+            respite.night,
+            None,
+            finding.evidence,
+            changed={"build": (respite.build, str(evidence.build(respite.night)))},
+            status=finding.status,
+            ending=finding.ending,
+        )
+        finding, _ = _with_cause(evidence, successor, symptom, requests)
+    yield finding
+
+
+def _trials_since(evidence: Evidence, finding: Finding) -> Trials:
+    pairs = [(pair, 0) for pair in evidence.pairs if finding.first_bad.night <= pair.night]
+    return Trials(pairs, evidence.metric, evidence.min_change)
 
 
 def _explained(timeline: Timeline, stretch: _Stretch, requests: list[Request]) -> Finding | None:
@@ -225,8 +265,7 @@ def _with_cause(
     if "build" not in finding.changed:
         return finding, _was_chance(evidence, finding, symptom, requests)
     (old, new), wanted = finding.changed["build"], [] if finding.over else requests
-    pairs = [(pair, 0) for pair in evidence.pairs if finding.first_bad.night <= pair.night]
-    trials = Trials(pairs, evidence.metric, evidence.min_change)
+    trials = _trials_since(evidence, finding)
     bound = PROOF if len(finding.changed) > 1 else PROBE  # a lucky old build would clear the machine
     before, after = (symptom.mark(side, bound) for side in trials.of(old, new).sides)
     cleared = replace(finding, cause=cause_of(finding.changed, code_cleared=True))

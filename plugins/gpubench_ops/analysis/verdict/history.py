@@ -31,6 +31,7 @@ _GAIN_POINTS = 5  # a gain raises the baseline, so it must outlast any dip
 _PLAIN = 6  # standard deviations of a night, from which a step needs no more than its own points
 _RECENT_POINTS = 8  # for which the night of an upgrade is tested as the start of a step, and that end a creep
 _UPGRADE_ALPHA, _STEP_ALPHA = 2e-4, 1e-3
+_FAR_WORSE = 2.5  # times a step, for one of its nights
 _LEVEL_POINTS = 20
 _SUSPECT_SCORE, _THOROUGH_SCORE, _ALONE_SCORE = 2.5, 2.0, 4.0
 _YOUNG_POINTS = 11  # until it has so many, a series has YOUNG_NOISE
@@ -149,7 +150,7 @@ class HistoryReading:
             return False  # about two standard errors: the test would only take longer to say so
         # One far worse night must not lend its weight to ordinary ones.
         shares = {index: self._share(index, first, now) for index in range(first, now + 1)}
-        most = max(2.5 * statistics.median_low(shares.values()), 1)
+        most = max(_FAR_WORSE * statistics.median_low(shares.values()), 1)
         alike = [history.observed[index] for index, share in shares.items() if share <= most]
         change = history.change(self.start, first, alike, alpha / history.metric.family)
         return change.outcome == ("worse" if size > 0 else "better")
@@ -165,8 +166,10 @@ class HistoryReading:
         for first in range(max(self.start, now - _RECENT_POINTS) + 1, now + 1):
             if first not in history.upgrades or not self._holds(first, now, _UPGRADE_ALPHA):
                 continue
-            if self._share(first, first, now) < 0.3 or self._share(first - 1, first, now) > 0.7:
-                continue  # the step began later, or before the upgrade
+            if not 0.3 <= self._share(first, first, now) <= _FAR_WORSE:
+                continue  # the step began later, or that was a bad night and says nothing of the upgrade
+            if self._share(first - 1, first, now) > 0.7:
+                continue  # or before it
             until = min(history.upgrades.intersection(range(first + 2, now + 1)), default=0)
             if until and statistics.median(self._share(at, first, now) for at in range(first, until)) < 0.3:
                 continue  # or at the next one
@@ -216,6 +219,8 @@ class HistoryReading:
         is_plain = abs(self._size(first, now)) > _PLAIN * self.history.noise(first)
         if now < (first + LATER_POINTS - 1 if is_plain else read + LATER_POINTS):
             return None
+        if first == 1 and not is_plain and first not in self.history.upgrades:
+            return None  # the only point before it may have been a lucky one
         if not is_plain:  # a small step that seems to begin next to an upgrade begins at it
             near = range(max(first - ONSET_DOUBT, self.start + 1), min(first + ONSET_DOUBT, now) + 1)
             first = min(self.history.upgrades.intersection(near), key=lambda i: abs(i - first), default=first)

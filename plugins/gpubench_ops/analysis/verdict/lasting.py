@@ -1,6 +1,6 @@
 """Tells a small step, which the builds after it share, from one build that differs for no reason."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,12 +19,18 @@ ALWAYS_SOUGHT = 0.045
 _DOUBTFUL = (-1, 2)  # and those from which more builds are run: until a series has shown scatter, and after
 _LOCATED = 0.95  # the chance that a small step begins at the commit that is named for it
 _MOST_PROBES, _PROBE_PAIRS = 16, 6  # builds, and pairs of each
+_FOLLOWING = 3  # builds that must share a smaller one
 _NEIGHBOURS, _NEIGHBOUR_PAIRS = 4, 20  # the same, to tell where a step begins
 
 
 class Weighed(NamedTuple):
     odds: float  # the log odds of a step against scatter
     probe: Request | None  # the pairs that would tell most
+
+
+class Later(NamedTuple):
+    builds: list[str]
+    unlisted: list[Request]  # for the nights of which only the last commit is known
 
 
 def least_alone(scatter: Scatter) -> float:
@@ -73,16 +79,22 @@ def weigh(
 
     The pairs of a search count only where the difference was `searched` out itself.
     """
-    own = {b: trials.of(trial.old, b, trial.machine) for b in builds if b and b != trial.old}
+    machine = None if searched else trial.machine  # a search goes on whatever the machine has become
+    own = {b: trials.of(trial.old, b, machine) for b in builds if b and b != trial.old}
     levels = _levels(own, trial.size, searched)
     if trial.new not in levels:
         return None
     measured = [trial.old, *levels]
     odds, first = scatter.step_odds([Level(0), *levels.values()], measured.index(trial.new), trial.size)
-    if measured[first] == measured[-1] and abs(trial.size) < ALWAYS_SOUGHT:
-        odds = min(odds, STILL_BELIEVED - 1)
+    at = list(own).index(measured[first])
     # The builds after the step's likeliest first one are the least known.
-    probe = _probe(own, list(own).index(measured[first]) + _MOST_PROBES / 4, _MOST_PROBES, _PROBE_PAIRS)
+    probe = _probe(own, at + _MOST_PROBES / 4, _MOST_PROBES, _PROBE_PAIRS)
+    # Builds that are further on may be slow for a step of their own.
+    following = [one for one in list(own.values())[at + 1 :] if one.differences or not one.is_spent][
+        :_FOLLOWING
+    ]
+    if abs(trial.size) < ALWAYS_SOUGHT and sum(bool(one.differences) for one in following) < _FOLLOWING:
+        odds = min(odds, STILL_BELIEVED - 1)
     return Weighed(odds, probe._replace(aim="search") if probe and searched else probe)
 
 
@@ -98,10 +110,8 @@ def is_believed(code: Code, index: int, trial: Trial) -> bool:
     ):
         return True  # it was to be expected
     nightly = timeline.builds[code.positions[trial.old] + 1 : index + 1]
-    builds = [
-        *([commit.build for commit in commits] if commits else nightly),
-        *_alike_after(timeline, index, trial),
-    ]
+    later = builds_after(timeline, index)
+    builds = [*([commit.build for commit in commits] if commits else nightly), *later.builds]
     if not (found := weigh(timeline.trials, trial, builds, code.scatter(index, without=trial.old))):
         return False
     within = {commit.build for commit in commits or ()}
@@ -112,10 +122,12 @@ def is_believed(code: Code, index: int, trial: Trial) -> bool:
     needed = STILL_BELIEVED if is_searched else BELIEVED + trial.metric.family_odds
     if _DOUBTFUL[bool(code.scatter(index).spread)] < found.odds < needed:
         probe = found.probe if trial.machine == timeline.machine_now else None
-        request = Request("list", trial.old, trial.new) if commits is None else probe
+        request = (
+            Request("list", trial.old, trial.new) if commits is None else next(iter(later.unlisted), probe)
+        )
         if not code.doubt or code.doubt.index < index - PATIENCE:
             code.doubt = Doubt(index, trial, request)
-        elif code.doubt.trial.machine != timeline.machine_now:  # its own pairs can go no further
+        else:  # the first doubt's own pairs may go no further
             code.doubt = replace(code.doubt, request=code.doubt.request or request)
     return found.odds >= needed
 
@@ -128,10 +140,16 @@ def _probe(trials: dict[str, Trial], middle: float, builds: int, pairs: int) -> 
     return Request("check", least.old, least.new, 2) if least else None
 
 
-def _alike_after(timeline: Timeline, index: int, trial: Trial) -> Iterator[str | None]:
-    """Yields the next nights' builds, until one of them has another step."""
+def builds_after(timeline: Timeline, index: int) -> Later:
+    """Returns the commits of the next nights, until one of those has another step."""
+    found = Later([], [])
     for later in range(index + 1, min(index + PATIENCE, timeline.last) + 1):
-        own = timeline.against_control(later)
-        if not own or own.old != trial.old or abs(own.size) > LARGEST:
-            return
-        yield own.new
+        if timeline.builds[later] == timeline.builds[later - 1]:
+            continue
+        if not (own := timeline.against_control(later)) or abs(own.size) > LARGEST:
+            break
+        ends = str(timeline.builds[later - 1]), own.new
+        commits = timeline.evidence.ranges.get(ends)
+        found.builds.extend([commit.build for commit in (commits or ())[1:]] or [own.new])
+        found.unlisted.extend([Request("list", *ends)] * (commits is None))
+    return found

@@ -89,6 +89,7 @@ class Search:
     only_suspects: bool = False
     scatter: Scatter = field(default_factory=Scatter)
     standing: Sequence[Commit] = ()  # earlier culprits
+    later: Sequence[str] = ()  # the builds after the last, which can bear out a small step near it
     spans: list[Span] = field(default_factory=list)
     request: Request | None = None
     _branches: list["Search"] = field(default_factory=list)
@@ -196,22 +197,27 @@ class Search:
         return found is True
 
     def _unexplained(self, old: int, new: int, explained: float) -> list[tuple[int, Span]]:
-        """Keeps a large loss that the culprits so far do not account for in sight, until its own pairs have run."""
+        """Keeps a loss that the culprits so far do not account for in sight, until its own pairs have run."""
         rest, ends = self._trial(0, -1).less(explained), (self.commits[old], self.commits[new])
         rest = replace(rest, old=ends[0].build, new=ends[1].build)
-        return [(new, Span(*ends, rest, searching=True))] * (rest.is_plain and rest.size > LARGEST)
+        return [(new, Span(*ends, rest, searching=True))] * (
+            rest.is_plain and rest.size > least_alone(self.scatter)
+        )
 
     def _small_steps(self, old: int, new: int, whole: Trial) -> list[Span]:
         """Searches what is left of a range, if it differs by less than two builds alone could vouch for."""
-        if not whole.direction or abs(whole.size) < self.floor / 2:
+        if not whole.direction or abs(whole.size) < self.floor / 2 or (whole.size < 0 and not self.standing):
             return []
-        commits = self.commits[old : new + 1]
-        found = weigh(self.trials, whole, (commit.build for commit in commits), self.scatter, searched=True)
+        commits, later = self.commits[old : new + 1], self.later if new == len(self.commits) - 1 else ()
+        builds = [*(commit.build for commit in commits), *later]
+        found = weigh(self.trials, whole, builds, self.scatter, searched=True)
         if not found or found.odds < BELIEVED:
             self.request = self.request or (found.probe if found and found.odds > 0 else None)
             return []
         floor = LEAST_SHARE * abs(whole.size)
-        inner = replace(self, commits=commits, floor=floor, spans=[], request=None, _branches=[]).run()
+        inner = replace(
+            self, commits=commits, floor=floor, later=later, spans=[], request=None, _branches=[]
+        ).run()
         self._branches.append(inner)
         self.request = self.request or inner.request
         return inner.spans
@@ -227,7 +233,9 @@ class Search:
             return [replace(whole, searching=True)]
         if len(branch) < 2:
             return [whole]
-        inner = replace(self, commits=branch, only_suspects=False, spans=[], request=None, _branches=[]).run()
+        inner = replace(
+            self, commits=branch, only_suspects=False, later=(), spans=[], request=None, _branches=[]
+        ).run()
         self._branches.append(inner)
         self.request = self.request or inner.request
         if inner.request:

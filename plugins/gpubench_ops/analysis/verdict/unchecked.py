@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gpubench_ops.analysis.joint_fit import BELIEVED, Difference, FittedStep, Stretch, fit_steps
-from gpubench_ops.analysis.noise import Noise, night_noise
+from gpubench_ops.analysis.noise import YOUNG_NOISE, Noise, night_noise
 from gpubench_ops.analysis.scale import worse_sign
 from gpubench_ops.analysis.scatter import LARGEST
 from gpubench_ops.analysis.screen import MOST_NIGHTLY_PAIRS
@@ -13,13 +13,14 @@ from gpubench_ops.analysis.verdict.findings import Request
 from gpubench_ops.analysis.verdict.lasting import ALWAYS_SOUGHT
 from gpubench_ops.analysis.verdict.moves import PATIENCE, Code, Move
 from gpubench_ops.analysis.verdict.timeline import Timeline
-from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, UNCHANGED, USUAL_NOISE, Trial
+from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, SMALLEST_GAP, UNCHANGED, USUAL_NOISE, Trial
 from gpubench_ops.records.change import Observation
 
 _WORTH_A_FIT = 2.8  # standard errors; a lower one would only slow the analysis
-# The log odds for an older step that holds another series' culprit, so that later nights cannot make it waver.
+# The log odds for an older loss that is huge or holds another series' culprit, so that it does not waver.
 _STILL_SUSPECTED = 3
 _ROBUST_PAIRS = 5  # from so many, a trial can tell its own outliers
+_KNOWN_FREEDOM = 8
 _FIT_NIGHT_NOISE = 0.04  # between nights, until a series has shown its own
 
 
@@ -54,7 +55,8 @@ def fitted_moves(code: Code, index: int) -> Iterator[Move]:
             continue
         if abs(step.size) < ALWAYS_SOUGHT and ends[1] == code.timeline.builds[-1]:
             continue  # no later build has shared it yet
-        is_settled = step.onset in code.suspects and step.last < code.timeline.last - 1
+        is_likely = step.onset in code.suspects or step.size > SMALLEST_GAP
+        is_settled = is_likely and step.last < code.timeline.last - 1
         needed = _STILL_SUSPECTED if is_settled else BELIEVED
         if step.odds < needed + code.timeline.evidence.metric.family_odds:
             code.wanted += _would_tell(code, step, ends)
@@ -106,6 +108,10 @@ def _stretch(code: Code, index: int, rows: list[tuple[Difference, Trial]]) -> St
     builds = [at for at in builds if _build(code, at) and any(one.old < at <= one.new for one, _ in rows)]
     upgrades = tuple(filter(timeline.is_new_machine, range(max(near.start - FEWEST_PAIRS, 0), near.stop)))
     noise = max((trial.noise for _, trial in rows), key=lambda one: one.degrees_of_freedom)
+    likely = min(max(noise.deviation or USUAL_NOISE, USUAL_NOISE / 2), YOUNG_NOISE)
+    if noise.degrees_of_freedom < _KNOWN_FREEDOM and likely != noise.deviation:
+        # So few pairs may have agreed by luck, or hold outliers, which the fit weighs for itself.
+        noise = Noise(likely, min(noise.degrees_of_freedom, 1))
     before = [Observation(night.value, night.night) for night in timeline.nights[:index] if night.valid]
     return Stretch(
         tuple(one for one, _ in rows),
@@ -114,7 +120,7 @@ def _stretch(code: Code, index: int, rows: list[tuple[Difference, Trial]]) -> St
         upgrades,
         frozenset(at + later for at in upgrades for later in range(FEWEST_PAIRS)),
         frozenset(code.suspects).intersection(builds),
-        Noise(noise.deviation or USUAL_NOISE, noise.degrees_of_freedom),
+        noise,
         night_noise(before, evidence.metric, _FIT_NIGHT_NOISE).deviation,
         tuple(code.scatter(index).weights.round(1).tolist()),
     )

@@ -34,7 +34,7 @@ class OneSeries:
         self.commits: list[Commit] = []
         self.speeds: dict[str, float | Status] = {}
         self.rewritten: set[str] = set()  # commits that no longer revert cleanly
-        self.culprits: frozenset[tuple[str, str]] = frozenset()  # proven on other series
+        self.culprits = {}  # proven on other series
         self.machine, self.driver, self.processes = 1.0, "1", 0
         self.verdict = Verdict()
         self._speed, self._tonight = 1000.0, 1.0
@@ -121,9 +121,9 @@ class OneSeries:
             self._judge()
         return self.verdict
 
-    def blame_elsewhere(self, name):
+    def blame_elsewhere(self, name, change_pct=-10):
         """Takes a commit as proven on another series, whose search has listed the commits around it."""
-        self.culprits |= {("regression", name)}
+        self.culprits["regression", name] = [change_pct]
         self._stored["ranges"]["c0", self.commits[-1].build] = list(self.commits)
 
     def pair_with_parent(self, name, times=4):

@@ -225,3 +225,15 @@ def test_a_small_loss_at_another_series_culprit_must_last_until_the_nights_build
     series.blame_elsewhere(suspect)
     series.pair_with_parent(suspect, times=6)
     assert len(standing(judge(series.evidence()))) == told
+
+
+@pytest.mark.parametrize("factors", [(0.97, 0.8), (0.8, 0.97)])
+def test_a_range_waits_under_the_suspect_that_cost_most_like_it_elsewhere(factors):
+    series = OneSeries()
+    series.quiet(8)
+    culprits = {factor: series.push(factor) for factor in factors}
+    series.push()
+    for factor, name in culprits.items():
+        series.blame_elsewhere(name, 100 * (factor - 1))
+    (found,) = series.night(investigate=False).findings
+    assert (found.culprit, found.verified) == (culprits[0.8], False)

@@ -329,7 +329,7 @@ def test_only_a_commit_that_slows_another_series_is_suspected_of_slowing_this_on
     (culprit,) = among_eight(series, 0.7)
     for _ in range(3):
         series.night(investigate=False)
-    (found,) = judge(replace(series.evidence(), culprits=frozenset({(kind, culprit)}))).findings
+    (found,) = judge(replace(series.evidence(), culprits={(kind, culprit): [-10]})).findings
     assert (found.culprit, found.verified) == (culprit if suspected else None, False)
 
 

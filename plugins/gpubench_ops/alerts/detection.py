@@ -1,7 +1,7 @@
 """Asks the warehouse what is new, works out those series' verdicts again, and brings the alerts up to date."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import date, datetime, timedelta
 
 from sqlalchemy import bindparam, or_, select, tuple_, update
@@ -14,7 +14,7 @@ from gpubench_ops.alerts.lagging import check_lagging
 from gpubench_ops.alerts.lifecycle import MUTED, OPEN, WITHDRAWN, judge_again, settle
 from gpubench_ops.alerts.recording import record
 from gpubench_ops.analysis.verdict import Verdict, judge
-from gpubench_ops.analysis.verdict.evidence import Evidence
+from gpubench_ops.analysis.verdict.evidence import Culprits, Evidence
 from gpubench_ops.analysis.verdict.limits import Limits
 from gpubench_ops.config.alert_settings import AlertSettings
 from gpubench_ops.records import Purpose, utc_now
@@ -59,9 +59,10 @@ _MEMBERS = (
     .options(contains_eager(AlertMember.alert))
 )
 _CULPRITS = (
-    select(Alert.kind, Alert.culprit)
+    select(Alert.kind, Alert.culprit, AlertMember.change_pct)
     .join(AlertMember)
     .where(Alert.kind != "improvement", AlertMember.verified, AlertMember.lapsed.is_(None))
+    .where(Alert.culprit.is_not(None))
 )
 
 
@@ -105,12 +106,12 @@ def _examine_some(session: Session, settings: AlertSettings, today: date) -> boo
     culprits = _culprits(session)
     with without_collecting():
         _examine(session, rows, settings, today, culprits)
-    if new := _culprits(session) - culprits:
+    if new := _culprits(session).keys() - culprits.keys():
         _offer_culprits(session, new)
     return bool(new) or len(rows) == _SERIES_AT_A_TIME
 
 
-def _offer_culprits(session: Session, culprits: frozenset[tuple[str, str]]) -> None:
+def _offer_culprits(session: Session, culprits: Collection[tuple[str, str]]) -> None:
     """Marks the series that should try these commits: those that search, and the live ones of the same environment."""
     unsure = select(AlertMember.series_id).where(
         AlertMember.proven_by_pairs, ~AlertMember.verified, AlertMember.resolved_date.is_(None)
@@ -157,9 +158,12 @@ def _note_what_is_new(session: Session, *, and_open_questions: bool) -> None:
     session.connection().execute(_MARK_ANALYSED)
 
 
-def _culprits(session: Session) -> frozenset[tuple[str, str]]:
+def _culprits(session: Session) -> Culprits:
     """Returns the commits that are proven to cost some series. They only say what to try first, and whom to tell."""
-    return frozenset((kind, culprit) for kind, culprit in session.connection().execute(_CULPRITS) if culprit)
+    found = defaultdict(list)
+    for kind, culprit, change_pct in session.connection().execute(_CULPRITS):
+        found[kind, culprit].append(change_pct or 0)
+    return dict(found)
 
 
 def _examine(
@@ -167,7 +171,7 @@ def _examine(
     rows: Sequence[tuple[Watch, Series]],
     settings: AlertSettings,
     today: date,
-    culprits: frozenset[tuple[str, str]],
+    culprits: Culprits,
 ) -> None:
     members: dict[int | None, list[AlertMember]] = defaultdict(list)
     for member in session.scalars(_MEMBERS, {"ids": [series.id for _, series in rows]}):

@@ -8,7 +8,7 @@ from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session
 
 from gpubench_ops.alerts.neighbours import environments_spared
-from gpubench_ops.analysis.verdict.evidence import Commit, Evidence
+from gpubench_ops.analysis.verdict.evidence import Commit, Culprits, Evidence
 from gpubench_ops.config.alert_settings import AlertSettings
 from gpubench_ops.runner.registry import all_suites
 from gpubench_ops.warehouse.evidence import Measured, fails_beside_a_watched_point, read_measured
@@ -28,7 +28,7 @@ def read_evidence(
     session: Session,
     histories: Sequence[Series],
     settings: AlertSettings,
-    culprits: frozenset[tuple[str, str]],
+    culprits: Culprits,
 ) -> dict[int, Evidence]:
     ids, keys = [series.id for series in histories], {"keys": list(set(map(CommitRange.key_of, histories)))}
     ranges: dict[str, dict[tuple[str, str], Sequence[Commit]]] = defaultdict(dict)

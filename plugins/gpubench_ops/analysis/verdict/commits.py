@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from gpubench_ops.analysis.verdict.acceptance import with_acceptance, with_stored_ending
 from gpubench_ops.analysis.verdict.ending import Endings, Rise, Shortfall
-from gpubench_ops.analysis.verdict.evidence import Commit, brought_in
+from gpubench_ops.analysis.verdict.evidence import Commit, brought_in, suspects_among
 from gpubench_ops.analysis.verdict.findings import Answer, Ending, Finding, Request
 from gpubench_ops.analysis.verdict.lasting import ALWAYS_SOUGHT, builds_after, least_alone
 from gpubench_ops.analysis.verdict.moves import Code, Lift, Move
@@ -93,7 +93,7 @@ def _search(code: Code, move: Move, endings: Endings) -> tuple[list[Span], Searc
         if not loss.finding.acceptance or any(one.reverts(loss.span.new) for one in commits)
     ]
     if culprits and not is_loss:
-        suspects = frozenset(one.commit for one in commits if any(map(one.reverts, culprits)))
+        suspects = {one.commit: () for one in commits if any(map(one.reverts, culprits))}
     likely = [build for build in timeline.builds[max(move.onset - 1, 0) : move.onset + 1] if build]
     scatter, only_suspects = code.scatter(move.onset), not (is_loss or culprits)
     floor = min(least_alone(scatter), LEAST_SHARE * abs(trial.size))
@@ -112,7 +112,9 @@ def _search(code: Code, move: Move, endings: Endings) -> tuple[list[Span], Searc
     ).run()
     spans = search.spans
     if not spans:  # several nights prove it together, and these two builds have not yet
-        known = (one for _, one in brought_in(evidence.ranges, commits) if one.commit in suspects)
+        known = (
+            one for _, one in suspects_among(evidence.ranges, commits, suspects, trial.change.change_pct)
+        )
         spans = [Span(commits[0], commits[-1], trial, searching=True, suspect=next(known, None))]
     return spans, search, [search.request] if search.request else []
 

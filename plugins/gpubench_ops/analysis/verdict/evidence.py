@@ -1,5 +1,6 @@
 """All that a verdict on one series may rest on."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,6 +12,8 @@ from gpubench_ops.records.commits import same_commit
 from gpubench_ops.records.history import Acceptance, BuildPair, Night, Step
 
 Changes = dict[str, tuple[str, str]]
+# Proven on any series, by the kind of finding and the commit: the changes that it made there, in percent.
+Culprits = Mapping[tuple[str, str], Sequence[float]]
 _NIGHTS_ASKED = 3  # on either side of a change, for the fields that a failed or imported run did not record
 
 
@@ -42,6 +45,24 @@ class Commit(NamedTuple):
 
 
 Ranges = Mapping[tuple[str, str], Sequence[Commit]]  # by their two ends; empty without a git history
+
+
+Suspects = Mapping[str, Sequence[float]]  # commits, with the changes that each made elsewhere
+
+
+def suspects_among(
+    ranges: Ranges, commits: Sequence[Commit], suspects: Suspects, change_pct: float | None = None
+) -> list[tuple[int, Commit]]:
+    """Returns them with their positions: first the one that did most like this elsewhere, and then the latest."""
+
+    def unlikeness(commit: Commit) -> int:
+        sizes = (
+            abs(math.log2(abs(one / change_pct))) for one in suspects[commit.commit] if one and change_pct
+        )
+        return round(min(sizes, default=0))  # in doublings, so that noise does not change the order
+
+    inside = [one for one in brought_in(ranges, commits) if one[1].commit in suspects]
+    return sorted(inside[::-1], key=lambda one: unlikeness(one[1]))
 
 
 def count_after_first(commits: Sequence[Commit]) -> int:
@@ -80,8 +101,7 @@ class Evidence:
     ranges: Ranges = field(default_factory=dict)
     # A commit, and a later build, to the build without that commit. None where it does not revert cleanly.
     reverts: Mapping[tuple[str, str], str | None] = field(default_factory=dict)
-    # Proven on any series: the kind of finding, the commit.
-    culprits: frozenset[tuple[str, str]] = frozenset()
+    culprits: Culprits = field(default_factory=dict)
     # Names the host's other environments in which two builds made no such change, in percent, or did not fail.
     spared: Callable[[tuple[str, str], float | None], Sequence[str]] = lambda builds, change_pct: ()
     runs_old_builds: bool = False
@@ -110,9 +130,9 @@ class Evidence:
     def build(self, night: Night) -> str | None:
         return self.fingerprints[night.fingerprint_id].get("build")
 
-    def suspects(self, kind: str) -> frozenset[str]:
+    def suspects(self, kind: str) -> Suspects:
         """A commit that crashes one series is no likelier than any other to have slowed this one."""
-        return frozenset(commit for of, commit in self.culprits if of == kind)
+        return {commit: sizes for (of, commit), sizes in self.culprits.items() if of == kind}
 
     @cached_property
     def reverts_of_culprits(self) -> frozenset[str]:

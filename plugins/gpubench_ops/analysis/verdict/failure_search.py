@@ -5,7 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from gpubench_ops.analysis.bisection import CommitMark, Probe, next_step
-from gpubench_ops.analysis.verdict.evidence import Commit, Ranges, branch_of, brought_in, count_after_first
+from gpubench_ops.analysis.verdict.evidence import (
+    Commit,
+    Ranges,
+    Suspects,
+    branch_of,
+    count_after_first,
+    suspects_among,
+)
 from gpubench_ops.analysis.verdict.findings import Request
 from gpubench_ops.analysis.verdict.search import range_conclusion, shown
 from gpubench_ops.analysis.verdict.trials import BY_CHANCE, MOST_PAIRS, Trial, Trials, does_not_run
@@ -67,7 +74,7 @@ class FailureSearch:
     trials: Trials
     symptom: Symptom
     ranges: Ranges = field(default_factory=dict)
-    suspects: frozenset[str] = frozenset()
+    suspects: Suspects = field(default_factory=dict)
     request: Request | None = None
     suspect: Commit | None = None  # another series' culprit, which is being tried on this one
     bisection: Bisection = field(default_factory=lambda: Bisection(case="", good="", bad=""))
@@ -88,8 +95,8 @@ class FailureSearch:
 
     def _search(self) -> None:
         builds = [commit.build for commit in self.commits]
-        for index, commit in reversed(list(brought_in(self.ranges, self.commits))):
-            if commit.commit in self.suspects and self._prove(index - 1, index) is not False:
+        for index, commit in suspects_among(self.ranges, self.commits, self.suspects):
+            if self._prove(index - 1, index) is not False:
                 self.suspect = commit
                 return
         for bound in (PROBE, PROOF):

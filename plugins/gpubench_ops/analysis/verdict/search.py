@@ -1,13 +1,20 @@
 """Which commit? Finds every one in a range that moved a series, from the pairs so far, and says what to run next."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import pairwise
 
 from gpubench_ops.analysis.bisection import CommitMark, Probe, next_step
 from gpubench_ops.analysis.scatter import LARGEST, Scatter
-from gpubench_ops.analysis.verdict.evidence import Commit, Ranges, branch_of, brought_in, count_after_first
+from gpubench_ops.analysis.verdict.evidence import (
+    Commit,
+    Ranges,
+    Suspects,
+    branch_of,
+    count_after_first,
+    suspects_among,
+)
 from gpubench_ops.analysis.verdict.findings import Request
 from gpubench_ops.analysis.verdict.lasting import ALWAYS_SOUGHT, BELIEVED, is_located, least_alone, weigh
 from gpubench_ops.analysis.verdict.trials import UNCHANGED, Trial, Trials
@@ -83,7 +90,7 @@ class Search:
     commits: Sequence[Commit]
     trials: Trials
     ranges: Ranges = field(default_factory=dict)
-    suspects: Collection[str] = ()
+    suspects: Suspects = field(default_factory=dict)
     likely: Sequence[str] = ()
     floor: float = 0
     only_suspects: bool = False
@@ -254,9 +261,9 @@ class Search:
         return is_open
 
     def _suspect(self, old: int, new: int, whole: Trial, ask: bool = True) -> Commit | None:
-        """Returns the latest suspect that is not ruled out, and asks for its pairs."""
-        inside = reversed(list(brought_in(self.ranges, self.commits[old : new + 1])))
-        for index, commit in (one for one in inside if one[1].commit in self.suspects):
+        """Returns the likeliest suspect that is not ruled out, and asks for its pairs."""
+        commits = self.commits[old : new + 1]
+        for index, commit in suspects_among(self.ranges, commits, self.suspects, whole.change.change_pct):
             if not ask or self._ask_while_open(
                 self._trial(old + index - 1, old + index), whole.size, UNCHANGED
             ):

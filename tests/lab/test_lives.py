@@ -311,3 +311,20 @@ def test_what_few_pairs_leave_open_is_not_guessed(lab, seed):
 def test_a_small_step_is_judged_by_the_builds_that_follow_it(lab, seed):
     random_life(lab, seed, 16, Noise())
     assert_rules_kept(lab, (*rules.NEVER, rules.FALSE_ALERT, rules.FALSE_IMPROVEMENT))
+
+
+def test_a_commit_that_crashes_most_runs_is_named_though_its_first_runs_were_lucky(lab):
+    random_life(lab, 14155, 16, Noise())
+    assert_rules_kept(lab)
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(14302, id="a driver slows the control, after nights away"),
+        pytest.param(14345, id="one build is lucky, beside a loss"),
+    ],
+)
+def test_no_gain_is_told_that_nobody_would_feel(lab, seed):
+    random_life(lab, seed, 16, Noise())
+    assert_rules_kept(lab, (*rules.NEVER, rules.FALSE_IMPROVEMENT))

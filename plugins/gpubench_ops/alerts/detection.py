@@ -162,7 +162,7 @@ def _culprits(session: Session) -> Culprits:
     """Returns the commits that are proven to cost some series. They only say what to try first, and whom to tell."""
     found = defaultdict(list)
     for kind, culprit, change_pct in session.connection().execute(_CULPRITS):
-        found[kind, culprit].append(change_pct or 0)
+        found[kind, str(culprit)].append(change_pct or 0)
     return dict(found)
 
 

@@ -54,7 +54,7 @@ def find_commits(code: Code) -> Commits:
         for span, finding in found:
             if finding.kind == "regression":
                 losses.append(endings.add(span, finding))
-            elif not (awaits_fix or endings.open or finding.provisional):
+            elif not (awaits_fix or endings.open or finding.provisional) and _is_a_gain(timeline, move, span):
                 gains.append(finding)
             if finding.kind == "improvement":
                 rise = Rise(span, timeline.index(finding.first_bad.night), move.end, span is found[-1][0])
@@ -117,6 +117,16 @@ def _search(code: Code, move: Move, endings: Endings) -> tuple[list[Span], Searc
         )
         spans = [Span(commits[0], commits[-1], trial, searching=True, suspect=next(known, None))]
     return spans, search, [search.request] if search.request else []
+
+
+def _is_a_gain(timeline: Timeline, move: Move, span: Span) -> bool:
+    """A small one may be a build's luck. And a new machine may only have slowed the old build."""
+    trial = span.trial
+    if trial.metric.repeats_exactly:
+        return True
+    is_upgraded = timeline.machines[max(move.start, 0)] != trial.machine
+    is_unfelt = is_upgraded and timeline.is_as_slow(0, move.onset, -move.trial.size)
+    return -trial.size >= ALWAYS_SOUGHT and not is_unfelt
 
 
 def _why_unsearched(timeline: Timeline, move: Move) -> str:

@@ -1,20 +1,18 @@
 """Is it over? Each regression of the code is put to the machine again when the series gains or the machine changes."""
 
 import math
-import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import dropwhile
 from typing import NamedTuple
 
-from gpubench_ops.analysis.scale import log_ratio, percent_change, worse_sign
-from gpubench_ops.analysis.scatter import LARGEST
+from gpubench_ops.analysis.scale import percent_change
 from gpubench_ops.analysis.sequential import log_odds
 from gpubench_ops.analysis.verdict.acceptance import with_acceptance
 from gpubench_ops.analysis.verdict.evidence import Changes
 from gpubench_ops.analysis.verdict.findings import Ending, Finding, Gain, Request, Resolution
 from gpubench_ops.analysis.verdict.lasting import ALWAYS_SOUGHT
-from gpubench_ops.analysis.verdict.moves import PATIENCE, Lift
+from gpubench_ops.analysis.verdict.moves import Lift
 from gpubench_ops.analysis.verdict.search import Span
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.analysis.verdict.trials import SMALLEST_GAP, Trial
@@ -125,7 +123,7 @@ class Endings:
         trial = timeline.trials.of(loss.span.old.build, loss.span.new.build, timeline.machines[index])
         is_gone, first = self._is_gone(trial, loss), timeline.index(loss.finding.first_bad.night)
         # A range's old end may have been slowed instead, for any commit that it lacks.
-        is_in_doubt = trial.size < -ALWAYS_SOUGHT or self._is_as_slow(first, index, _size(loss))
+        is_in_doubt = trial.size < -ALWAYS_SOUGHT or timeline.is_as_slow(first, index, _size(loss))
         if is_gone and (loss.span.is_culprit or not is_in_doubt):
             how = f"by {_upgrade(timeline.changes(index))}, where the commit costs nothing"
             self._end([loss], index, "fixed", how)
@@ -133,17 +131,6 @@ class Endings:
             self.lifted.append(Lift(first, index, loss.cost))
         elif is_gone is False and trial.size < loss.cost.size and not (loss.gains or loss.finding.acceptance):
             self._measured(loss, trial)
-
-    def _is_as_slow(self, first: int, index: int, size: float) -> bool:
-        """Tells whether the nights from `index` have clearly not made up a loss that came at `first`."""
-        nights, better = self.timeline.nights, self.timeline.evidence.metric.better
-        before, after = (
-            [night.value for night in side if night.valid and night.value]
-            for side in (nights[first:index][-PATIENCE:], nights[index : index + PATIENCE])
-        )
-        if not (before and after and size > LARGEST):
-            return False
-        return worse_sign(better) * log_ratio(statistics.median(after), statistics.median(before)) < size / 2
 
     def follow_rise(self, rise: Rise, *, ask: bool) -> None:
         """Works out which regressions a gain has ended. Only the latest gain is worth more pairs."""

@@ -61,8 +61,8 @@ def suspects_among(
         )
         return round(min(sizes, default=0))  # in doublings, so that noise does not change the order
 
-    inside = [one for one in brought_in(ranges, commits) if one[1].commit in suspects]
-    return sorted(inside[::-1], key=lambda one: unlikeness(one[1]))
+    latest_first = [one for one in brought_in(ranges, commits) if one[1].commit in suspects][::-1]
+    return sorted(latest_first, key=lambda one: unlikeness(one[1]))
 
 
 def count_after_first(commits: Sequence[Commit]) -> int:

@@ -189,7 +189,7 @@ def _finding(
     # A failed job may end before it knows its driver, so only the nights on which it failed are asked.
     changed = evidence.changes(earlier, failed)
     if not changed.keys() - {"build"} and stretch.status in BY_CHANCE:
-        earlier = _before_an_upgrade(evidence, stretch, first, failed) or earlier
+        earlier = _before_its_luck(evidence, stretch, first, failed) or earlier
         changed = evidence.changes(earlier, failed)
     return Finding(
         "failure",
@@ -206,11 +206,16 @@ def _finding(
     )
 
 
-def _before_an_upgrade(
+def _before_its_luck(
     evidence: Evidence, stretch: _Stretch, first: int, failed: Sequence[Night]
 ) -> list[Night] | None:
-    """What strikes only some runs may have spared the first few after an upgrade. Returns the good runs before it."""
+    """What strikes only some runs may have spared the first few. Returns the good runs before what brought it.
+
+    That is an upgrade, if one is so recent, or else the build that fails.
+    """
     earlier, since = list(evidence.processes[:first]), list[Observation]()
+    before_the_build = None
+    is_new_build = bool(evidence.changes([one for one in earlier if one.value is not None], failed))
     for _ in range(_SPARED_NIGHTS):
         if not earlier:
             break
@@ -222,9 +227,11 @@ def _before_an_upgrade(
         if stretch.lucky.mark(since, PROBE) == "good":
             break
         good = [one for one in earlier if one.value is not None]
-        if evidence.changes(good, failed).keys() - {"build"}:
+        if (changed := evidence.changes(good, failed)).keys() - {"build"}:
             return good
-    return None
+        if changed and not (is_new_build or before_the_build):
+            before_the_build = good
+    return before_the_build
 
 
 def _from_further_back(

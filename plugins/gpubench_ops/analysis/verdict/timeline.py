@@ -10,6 +10,8 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from gpubench_ops.analysis.attribution import changed_fields, is_apart_from_the_build
+from gpubench_ops.analysis.scale import log_ratio, worse_sign
+from gpubench_ops.analysis.scatter import LARGEST
 from gpubench_ops.analysis.verdict.evidence import Changes, Evidence
 from gpubench_ops.analysis.verdict.trials import Trial, Trials
 from gpubench_ops.records import Purpose
@@ -20,6 +22,7 @@ Fields = Mapping[str, str]
 
 # A field is routine if it changed at least this often, and on half of the series' latest nights.
 _ROUTINE_CHANGES, _ROUTINE_NIGHTS = 4, 30
+_LEVEL_NIGHTS = 5
 
 
 def machine_fields(fields: Fields, routine: frozenset[str]) -> dict[str, str]:
@@ -82,6 +85,20 @@ class Timeline:
         """Returns the fields that do not change on most nights. One more new nightly build is no evidence."""
         index = bisect_right(self.nights, night, key=lambda one: one.night) - 1
         return set(changed) - (self.routine[index] if index >= 0 else frozenset())
+
+    def is_as_slow(self, first: int, index: int, size: float) -> bool:
+        """Tells whether the nights from `index` have clearly not gained this much on those from `first`."""
+        before, after = (
+            [night.value for night in side if night.valid and night.value]
+            for side in (
+                self.nights[first:index][-_LEVEL_NIGHTS:],
+                self.nights[index : index + _LEVEL_NIGHTS],
+            )
+        )
+        if not (before and after and size > LARGEST):
+            return False
+        gain = log_ratio(statistics.median(after), statistics.median(before))
+        return worse_sign(self.evidence.metric.better) * gain < size / 2
 
     @cached_property
     def _pairs_by_night(self) -> dict[date, list[BuildPair]]:

@@ -1,7 +1,7 @@
 """What a series' nights have shown of the code: the builds that are proven to differ, and those that are harmless."""
 
 import statistics
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -70,10 +70,20 @@ class Code:
         """Returns the latest harmless builds before a night, by the control that they ran beside."""
         groups: dict[str, list[Level]] = {}
         nights = [index for index in self.harmless if index < before][-MOST_PAIRS:]
-        for trial in dict.fromkeys(filter(None, map(self.timeline.against_control, nights))):
+        for trial in dict.fromkeys(trial for index in nights for trial in self._beside_the_control(index)):
             if (level := level_of(trial)) and abs(level.mean) < LARGEST:
                 groups.setdefault(trial.old, [Level(0)]).append(level)
         return groups
+
+    def _beside_the_control(self, index: int) -> Iterator[Trial]:
+        """Yields a night's build, after those of its commits that a doubt has had run too."""
+        timeline = self.timeline
+        if own := timeline.against_control(index):
+            ranges, last = timeline.evidence.ranges, str(timeline.builds[index - 1])
+            for commit in (ranges.get((last, own.new)) or ranges.get((own.old, own.new), ()))[1:-1]:
+                if timeline.trials.machines(own.old, commit.build):
+                    yield timeline.trials.of(own.old, commit.build, own.machine)
+            yield own
 
     def scatter(self, before: int, without: str = "") -> Scatter:
         return Scatter.of(group for control, group in self.levels(before).items() if control != without)

@@ -1,5 +1,6 @@
 """Tells a small step, which the builds after it share, from one build that differs for no reason."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,10 +17,10 @@ BELIEVED = 8  # the log odds of a step against scatter
 STILL_BELIEVED = 5  # once it has been searched, so that a few more pairs cannot make it waver
 # A loss that is looked for however much the builds scatter. No one build vouches for less, however little they do.
 ALWAYS_SOUGHT = 0.045
+_SHORTFALL_A_BUILD, _FOLLOWING = 0.006, 3  # one more build for each so much less, up to so many
 _DOUBTFUL = (-1, 2)  # and those from which more builds are run: until a series has shown scatter, and after
 _LOCATED = 0.95  # the chance that a small step begins at the commit that is named for it
 _MOST_PROBES, _PROBE_PAIRS = 16, 6  # builds, and pairs of each
-_FOLLOWING = 3  # builds that must share a smaller one
 _NEIGHBOURS, _NEIGHBOUR_PAIRS = 4, 20  # the same, to tell where a step begins
 
 
@@ -89,11 +90,10 @@ def weigh(
     at = list(own).index(measured[first])
     # The builds after the step's likeliest first one are the least known.
     probe = _probe(own, at + _MOST_PROBES / 4, _MOST_PROBES, _PROBE_PAIRS)
-    # Builds that are further on may be slow for a step of their own.
-    following = [one for one in list(own.values())[at + 1 :] if one.differences or not one.is_spent][
-        :_FOLLOWING
-    ]
-    if abs(trial.size) < ALWAYS_SOUGHT and sum(bool(one.differences) for one in following) < _FOLLOWING:
+    # The very next builds must share a small step, since those further on may be slow for a step of their own.
+    needed = min(max(math.ceil((ALWAYS_SOUGHT - abs(trial.size)) / _SHORTFALL_A_BUILD), 0), _FOLLOWING)
+    following = [one for one in list(own.values())[at + 1 :] if one.differences or not one.is_spent]
+    if sum(bool(one.differences) for one in following[:needed]) < needed:
         odds = min(odds, STILL_BELIEVED - 1)
     return Weighed(odds, probe._replace(aim="search") if probe and searched else probe)
 

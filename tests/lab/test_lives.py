@@ -305,10 +305,14 @@ def test_what_few_pairs_leave_open_is_not_guessed(lab, seed):
         pytest.param(12032, id="two builds are slow for no reason, and later ones for a commit"),
         pytest.param(12229, id="the same on the very next night"),
         pytest.param(14123, id="the rest of a range gains for no reason"),
+        pytest.param(15004, id="a large loss's own build is fast for no reason"),
+        pytest.param(15272, id="the control is"),
+        pytest.param(15200, id="a commit that costs another series ten times as much"),
+        pytest.param(15286, id="the build next to another series' culprit"),
         pytest.param(13190, id="a neighbour's night is no part of one"),
     ],
 )
-def test_a_small_step_is_judged_by_the_builds_that_follow_it(lab, seed):
+def test_a_small_step_is_judged_by_the_builds_around_it(lab, seed):
     random_life(lab, seed, 16, Noise())
     assert_rules_kept(lab, (*rules.NEVER, rules.FALSE_ALERT, rules.FALSE_IMPROVEMENT))
 

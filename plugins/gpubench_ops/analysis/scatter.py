@@ -21,6 +21,7 @@ _MOST_LEARNT = 6
 _SHOWN = 1  # log odds; tuned, on benchmarks/detection/simulated_lab.py
 _USUAL_STEP = 0.05  # the spread of the prior on a step's size
 _HIDDEN_STEP = math.log(0.01)  # the chance that a build which is taken for harmless is a step
+_SUSPECTED = 3  # log odds for a commit that is proven on another series, against any other; a round guess
 # No spread explains so large a difference.
 LARGEST = 0.08
 
@@ -112,14 +113,16 @@ class Scatter(NamedTuple):
         )
         return each
 
-    def step_odds(self, levels: Sequence[Level], latest: int, sign: float) -> tuple[float, int]:
-        """Returns the log odds of a step of this sign at some build up to `latest`, and the likeliest such build."""
-        odds = self._weights_of_steps(levels, sign)[:latest] - np.logaddexp.reduce(
-            self.weights + _fit(levels)[0]
-        )
-        return float(np.logaddexp.reduce(odds)) - math.log(latest), int(np.argmax(odds)) + 1
+    def step_odds(self, levels: Sequence[Level], firsts: range, sign: float) -> tuple[float, int]:
+        """Returns the log odds of a step of this sign that begins at one of `firsts`, and the likeliest of them."""
+        each = self._weights_of_steps(levels, sign)[firsts.start - 1 : firsts.stop - 1]
+        odds = each - np.logaddexp.reduce(self.weights + _fit(levels)[0])
+        return float(np.logaddexp.reduce(odds)) - math.log(len(firsts)), firsts[int(np.argmax(odds))]
 
-    def chance_at(self, levels: Sequence[Level], first: int, sign: float) -> float:
+    def chance_at(
+        self, levels: Sequence[Level], first: int, sign: float, suspected: Sequence[int] = ()
+    ) -> float:
         """Returns the chance that this build is the first of a step which the builds are known to hold."""
         each = self._weights_of_steps(levels, sign)
+        each[[at - 1 for at in suspected]] += _SUSPECTED
         return math.exp(each[first - 1] - np.logaddexp.reduce(each)) if np.isfinite(each[first - 1]) else 0

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
+from gpubench_ops.analysis.scatter import LARGEST
 from gpubench_ops.analysis.verdict.acceptance import with_acceptance, with_stored_ending
 from gpubench_ops.analysis.verdict.ending import Endings, Rise, Shortfall
 from gpubench_ops.analysis.verdict.evidence import Commit, brought_in, suspects_among
 from gpubench_ops.analysis.verdict.findings import Answer, Ending, Finding, Request
-from gpubench_ops.analysis.verdict.lasting import ALWAYS_SOUGHT, builds_after, least_alone
+from gpubench_ops.analysis.verdict.lasting import ALWAYS_SOUGHT, BELIEVED, builds_after, least_alone
 from gpubench_ops.analysis.verdict.moves import Code, Lift, Move
 from gpubench_ops.analysis.verdict.search import LEAST_SHARE, Search, Span
 from gpubench_ops.analysis.verdict.timeline import Timeline
@@ -96,7 +97,7 @@ def _search(code: Code, move: Move, endings: Endings) -> tuple[list[Span], Searc
         suspects = {one.commit: () for one in commits if any(map(one.reverts, culprits))}
     likely = [build for build in timeline.builds[max(move.onset - 1, 0) : move.onset + 1] if build]
     scatter, only_suspects = code.scatter(move.onset), not (is_loss or culprits)
-    floor = min(least_alone(scatter), LEAST_SHARE * abs(trial.size))
+    floor = min(least_alone(scatter, BELIEVED), LEAST_SHARE * abs(trial.size))
     floor = 0 if trial.metric.repeats_exactly else floor
     search = Search(
         commits,
@@ -126,7 +127,8 @@ def _is_a_gain(timeline: Timeline, move: Move, span: Span) -> bool:
         return True
     is_upgraded = timeline.machines[max(move.start, 0)] != trial.machine
     is_unfelt = is_upgraded and timeline.is_as_slow(0, move.onset, -move.trial.size)
-    return -trial.size >= ALWAYS_SOUGHT and not is_unfelt
+    least = ALWAYS_SOUGHT if move.trial.size < 0 else LARGEST  # else no night has borne it out
+    return -trial.size >= least and not is_unfelt
 
 
 def _why_unsearched(timeline: Timeline, move: Move) -> str:
@@ -174,7 +176,9 @@ def _last_good(timeline: Timeline, move: Move, span: Span, search: Search | None
     for index in range(first - 1, move.start, -1):
         own = timeline.against_control(index)
         is_in_doubt = (
-            span.searching and own and (not own.differences or own.size > max(ALWAYS_SOUGHT, own.sought))
+            span.searching
+            and own
+            and (not own.differences or own.size > max(own.sought, min(ALWAYS_SOUGHT, span.trial.size / 4)))
         )
         if timeline.builds[index] not in within and not is_in_doubt:
             return index

@@ -69,11 +69,13 @@ def open_checks(code: Code, *, awaits_fix: bool) -> Answer:
         trial = trials.of(old, new, timeline.machine_now)
         if old == new or trial.direction or trial.is_spent or trials.broken & {old, new}:
             continue
-        if not trial.differences:
-            answer.requests.append(Request("check" if new == tonight else "link", old, new))
-        elif _is_suspect(code, trial, awaits_fix=awaits_fix):
+        # One outlier can hide a step, which no later night would show against the new control.
+        fewest = 1 if new == tonight or trial.metric.repeats_exactly else 2
+        if _is_suspect(code, trial, awaits_fix=awaits_fix):
             answer.requests.append(Request("check", old, new, trial.lacking(trial.sought, 0)))
             answer.suspect = answer.suspect or _suspect(code, code.positions.get(new, timeline.last), trial)
+        elif len(trial.differences) < fewest:
+            answer.requests.append(Request("check" if new == tonight else "link", old, new))
     return answer
 
 

@@ -54,15 +54,15 @@ def suspects_among(
     ranges: Ranges, commits: Sequence[Commit], suspects: Suspects, change_pct: float | None = None
 ) -> list[tuple[int, Commit]]:
     """Returns them with their positions: first the one that did most like this elsewhere, and then the latest."""
-
-    def unlikeness(commit: Commit) -> int:
-        sizes = (
-            abs(math.log2(abs(one / change_pct))) for one in suspects[commit.commit] if one and change_pct
-        )
-        return round(min(sizes, default=0))  # in doublings, so that noise does not change the order
-
     latest_first = [one for one in brought_in(ranges, commits) if one[1].commit in suspects][::-1]
-    return sorted(latest_first, key=lambda one: unlikeness(one[1]))
+    return sorted(latest_first, key=lambda one: doublings_apart(change_pct, suspects[one[1].commit]))
+
+
+def doublings_apart(change_pct: float | None, others_pct: Sequence[float]) -> int:
+    """Says how far a change is from the nearest of these. It is rounded, so that noise seldom changes it."""
+    return round(
+        min((abs(math.log2(abs(one / change_pct))) for one in others_pct if one and change_pct), default=0)
+    )
 
 
 def count_after_first(commits: Sequence[Commit]) -> int:

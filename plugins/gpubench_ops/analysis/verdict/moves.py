@@ -1,7 +1,7 @@
 """What a series' nights have shown of the code: the builds that are proven to differ, and those that are harmless."""
 
 import statistics
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -52,8 +52,8 @@ class Code:
     """What the nights so far have shown of the code."""
 
     timeline: Timeline
-    # The commits that are proven to slow another series, each with its parent, by the night that they came on.
-    suspects: Mapping[int, Collection[tuple[str, str]]] = field(default_factory=dict)
+    # The commits that are proven to slow another series, by their night: each after its parent, with its losses.
+    suspects: Mapping[int, Mapping[tuple[str, str], Sequence[float]]] = field(default_factory=dict)
     moves: list[Move] = field(default_factory=list)
     baseline: str | None = None
     gaps: list[tuple[int, str, str]] = field(default_factory=list)  # from a baseline to the start of a move

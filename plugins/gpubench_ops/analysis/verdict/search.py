@@ -13,11 +13,19 @@ from gpubench_ops.analysis.verdict.evidence import (
     Suspects,
     branch_of,
     count_after_first,
+    doublings_apart,
     suspects_among,
 )
 from gpubench_ops.analysis.verdict.findings import Request
-from gpubench_ops.analysis.verdict.lasting import ALWAYS_SOUGHT, BELIEVED, is_located, least_alone, weigh
-from gpubench_ops.analysis.verdict.trials import UNCHANGED, Trial, Trials
+from gpubench_ops.analysis.verdict.lasting import (
+    ALWAYS_SOUGHT,
+    BELIEVED,
+    STILL_BELIEVED,
+    is_located,
+    least_alone,
+    weigh,
+)
+from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, UNCHANGED, Trial, Trials
 from gpubench_ops.records.bisection import Bisection, BisectionStep
 
 # A probe's log odds and fewest pairs. A wrong turn costs only time, since the proof would fail, so the first round
@@ -64,9 +72,15 @@ def shown(trial: Trial, commit: Commit, against: Commit, mark: CommitMark | None
     )
 
 
-def least_for_a_suspect(scatter: Scatter) -> float:
-    """No builds around it vouch for a suspect's step, so a few that happened to be alike must not lower the bar."""
-    return max(one.least_step(_BEYOND_SCATTER) for one in (scatter, Scatter()))
+def is_as_suspected(trial: Trial, elsewhere_pct: Sequence[float], scatter: Scatter) -> bool:
+    """No builds around it vouch for a suspect's step, so a few that happened to be alike must not lower the bar.
+
+    Nor does a loss of quite another size elsewhere.
+    """
+    if trial.direction <= 0:
+        return False
+    odds = _BEYOND_SCATTER if doublings_apart(trial.change.change_pct, elsewhere_pct) <= 1 else STILL_BELIEVED
+    return trial.size >= max(one.least_step(odds) for one in (scatter, Scatter()))
 
 
 def range_conclusion(commits: Sequence[Commit]) -> str | None:
@@ -119,7 +133,10 @@ class Search:
             if old < new and self._differ(trial := self._trial(old, new)):
                 found.append((new, self._narrow(old, new, trial)))
             elif old < new and not self.only_suspects:
-                if self._ask_while_open(trial, 0, UNCHANGED):
+                does_not_run = (
+                    trial.is_spent and not trial.direction and len(trial.differences) < FEWEST_PAIRS
+                )
+                if self._ask_while_open(trial, 0, UNCHANGED) or does_not_run:
                     unmeasured += [old, new]
                 elif not (trial.direction > 0 and self._suspect(old, new, trial)):
                     found += [(new, span) for span in self._small_steps(old, new, trial)]
@@ -172,10 +189,8 @@ class Search:
         ]
 
     def _is_as_suspected(self, old: int, new: int) -> bool:
-        if self.commits[new].commit not in self.suspects:
-            return False
-        trial = self._trial(old, new)
-        return trial.direction > 0 and trial.size >= least_for_a_suspect(self.scatter)
+        elsewhere = self.suspects.get(self.commits[new].commit)
+        return elsewhere is not None and is_as_suspected(self._trial(old, new), elsewhere, self.scatter)
 
     def _lasts(self, old: int, new: int) -> bool:
         """Tells whether the builds around one of several small steps show it too. Until they do, it is no step."""
@@ -197,9 +212,9 @@ class Search:
         large = [other for other in proofs if abs(self._trial(*other).size) >= alone]
         first = max((end for _, end in large if end <= old), default=0)
         last = min((start for start, _ in large if start >= new), default=len(self.commits) - 1)
-        found = is_located(
-            self.trials, [c.build for c in self.commits[first : last + 1]], proof, self.scatter
-        )
+        commits = self.commits[first : last + 1]
+        suspects = {commit.build for commit in commits if commit.commit in self.suspects}
+        found = is_located(self.trials, [commit.build for commit in commits], proof, self.scatter, suspects)
         self.request = self.request or (found if isinstance(found, Request) else None)
         return found is True
 

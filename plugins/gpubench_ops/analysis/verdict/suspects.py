@@ -1,7 +1,7 @@
 """Tries a commit that is proven to slow one series on the others, where their own nights could not have shown it."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -9,32 +9,32 @@ from gpubench_ops.analysis.verdict.evidence import brought_in
 from gpubench_ops.analysis.verdict.findings import Request
 from gpubench_ops.analysis.verdict.lasting import ALWAYS_SOUGHT
 from gpubench_ops.analysis.verdict.moves import PATIENCE, Code, Move
-from gpubench_ops.analysis.verdict.search import least_for_a_suspect
+from gpubench_ops.analysis.verdict.search import is_as_suspected
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, UNCHANGED
 from gpubench_ops.records.history import Step
 
 
-def suspects_by_night(timeline: Timeline) -> dict[int, dict[tuple[str, str], None]]:
+def suspects_by_night(timeline: Timeline) -> dict[int, dict[tuple[str, str], Sequence[float]]]:
     """One that came in a merge is tried as that merge."""
-    evidence, found = timeline.evidence, defaultdict[int, dict[tuple[str, str], None]](dict)
+    evidence, found = timeline.evidence, defaultdict[int, dict[tuple[str, str], Sequence[float]]](dict)
     if not (suspects := evidence.suspects("regression")):
         return {}
     nights = {new: index for index, (old, new) in enumerate(pairwise(timeline.builds), 1) if old != new}
     for commits in evidence.ranges.values():
-        for at in (at for at, commit in brought_in(evidence.ranges, commits) if commit.commit in suspects):
+        for at, commit in (one for one in brought_in(evidence.ranges, commits) if one[1].commit in suspects):
             index = next((nights[one.build] for one in commits[at:] if one.build in nights), None)
             if index and any(one.build == timeline.builds[index - 1] for one in commits[:at]):
-                found[index][commits[at - 1].build, commits[at].build] = None
+                found[index][commits[at - 1].build, commits[at].build] = suspects[commit.commit]
     return found
 
 
 def move_by_a_suspect(code: Code, index: int) -> Move | None:
     timeline = code.timeline
     sure_until = code.doubt.index if code.doubt else index  # what may be a step teaches no scatter
-    for builds in code.suspects.get(index, ()) if index > code.floor else ():
+    for builds, elsewhere_pct in code.suspects.get(index, {}).items() if index > code.floor else ():
         trial = timeline.trials.of(*builds)
-        is_proven = trial.direction > 0 and trial.size >= least_for_a_suspect(code.scatter(sure_until))
+        is_proven = is_as_suspected(trial, elsewhere_pct, code.scatter(sure_until))
         # A small loss must last until the night's own build, or else one build may differ for no reason.
         if is_proven and (trial.size >= ALWAYS_SOUGHT or _log_odds(timeline, index, trial.size) >= 0):
             old, new = str(timeline.builds[index - 1]), str(timeline.builds[index])

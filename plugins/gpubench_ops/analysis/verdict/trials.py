@@ -286,6 +286,10 @@ class Trials:
                 found[frozenset((step.old_build, step.new_build))].setdefault(machine, step)
         return dict(found)
 
+    @property
+    def latest_machine(self) -> int:
+        return self._machines[-1] if self._machines else 0
+
     def __iter__(self) -> Iterator[tuple[str, str]]:
         return iter(dict.fromkeys((pair.old_build, pair.new_build) for pair in self._pairs))
 

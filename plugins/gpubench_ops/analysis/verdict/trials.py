@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import pairwise
 
 from gpubench_ops.analysis.agreement import NOISY_PAIR, turns_agree
 from gpubench_ops.analysis.change import ALPHA, change_between
@@ -34,6 +35,7 @@ _ENOUGH_PAIRS = 20  # to know the noise by
 # A few processes in a hundred end like this by chance, so it takes three in a row to believe them.
 BY_CHANCE = (Status.CRASHED, Status.DEVICE_LOST, Status.TIMEOUT)
 FAILURES_TO_BELIEVE = 3
+_FAILURES_IF_FLAKY = 12  # of a build that has run again after a failure; one in five may still give a value
 # Until a series has shown its own, a pair's noise is taken as this, with the weight of two pairs. It only steers
 # the spending of pairs: no change is ever called on it.
 USUAL_NOISE, _USUAL_WEIGHT = 0.015, 2
@@ -57,6 +59,8 @@ def way_of_failing(status: str | None) -> str | None:
 def does_not_run(side: Sequence[Observation]) -> bool:
     """Tells whether a build's latest processes show that it gives no value."""
     needed = FAILURES_TO_BELIEVE if not side or side[-1].failure in (*BY_CHANCE, None) else 1
+    if needed > 1 and any(a.value is None and b.value is not None for a, b in pairwise(side)):
+        needed = _FAILURES_IF_FLAKY
     return len(side) >= needed and all(one.value is None for one in side[-needed:])
 
 

@@ -44,6 +44,12 @@ def _joins(trial: Trial) -> bool:
     return len(own) > 1 and max(own) - min(own) <= max(LARGEST, abs(trial.size) / 2)
 
 
+def _cleared_elsewhere(trial: Trial) -> Trial | None:
+    """Another machine's pairs may show that a far-off pair was an outlier."""
+    is_alike = len(trial.differences) >= FEWEST_PAIRS and abs(trial.size) < trial.sought
+    return trial if is_alike and not trial.direction else None
+
+
 def control_points(code: Code, scale: Scale, lifted: Sequence[Lift]) -> list[ControlPoint]:
     timeline, points = code.timeline, list[ControlPoint]()
     moves = {i: move for move in code.moves if not move.of_machine for i in range(move.onset, move.end + 1)}
@@ -60,10 +66,8 @@ def control_points(code: Code, scale: Scale, lifted: Sequence[Lift]) -> list[Con
         if timeline.is_new_machine(index):
             placed = set(timeline.builds[index - 1 :])
         trial, move = timeline.against_control(index), moves.get(index)
-        if trial and not _joins(trial) and not (other := timeline.trials.of(trial.old, trial.new)).direction:
-            trial = (
-                other if len(other.differences) >= FEWEST_PAIRS and abs(other.size) < other.sought else trial
-            )
+        if trial and not _joins(trial):
+            trial = _cleared_elsewhere(timeline.trials.of(trial.old, trial.new)) or trial
         is_paired, reference = bool(trial and _joins(trial)), levels.get(timeline.controls[index], level)
         # Another machine may treat the two builds differently, so one night's own pairs come first.
         is_foreign = move and move.start == index - 1 and move.trial.machine != timeline.machines[index]

@@ -1,4 +1,4 @@
-"""Tells a small step, which the builds after it share, from one build that differs for no reason."""
+"""Tells a small step, which the builds around it bear out, from one build that differs for no reason."""
 
 import math
 from collections.abc import Collection, Iterable, Sequence
@@ -115,7 +115,7 @@ def weigh(
     lacking = [one for one in preceding if not (one.differences or one.is_spent)]
     can_run = searched or trial.machine == trials.latest_machine
     if lacking and can_run and len(preceding) - len(lacking) < _WITNESSES - 1 and odds >= STILL_BELIEVED:
-        odds, probe = STILL_BELIEVED - 1, Request("check", trial.old, lacking[-1].new, 2)
+        odds, probe = min(odds, BELIEVED - 1), Request("check", trial.old, lacking[-1].new, 2)
     return Weighed(odds, probe._replace(aim="search") if probe and searched else probe)
 
 
@@ -144,9 +144,8 @@ def is_believed(code: Code, index: int, trial: Trial) -> bool:
     needed = STILL_BELIEVED if is_searched else BELIEVED + trial.metric.family_odds
     if _DOUBTFUL[bool(code.scatter(index).spread)] < found.odds < needed:
         probe = found.probe if trial.machine == timeline.machine_now else None
-        request = (
-            Request("list", trial.old, trial.new) if commits is None else next(iter(later.unlisted), probe)
-        )
+        unlisted = [Request("list", trial.old, trial.new)] if commits is None else later.unlisted
+        request = next(iter(unlisted), probe)
         if not code.doubt or code.doubt.index < index - PATIENCE:
             code.doubt = Doubt(index, trial, request)
         else:  # the first doubt's own pairs may go no further

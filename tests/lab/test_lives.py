@@ -309,6 +309,8 @@ def test_what_few_pairs_leave_open_is_not_guessed(lab, seed):
         pytest.param(15272, id="the control is"),
         pytest.param(15200, id="a commit that costs another series ten times as much"),
         pytest.param(15286, id="the build next to another series' culprit"),
+        pytest.param(17085, id="a revert clears a second, small culprit"),
+        pytest.param(17228, id="a revert clears another series' culprit"),
         pytest.param(13190, id="a neighbour's night is no part of one"),
     ],
 )

@@ -4,7 +4,7 @@ Each question has its modules. They read a series' Timeline, and return findings
 
 - Did the code change it? `code` and `control`, with `lasting` for small steps and `unchecked` where pairs are few.
 - Did the machine change it? `machine`, `control_points` and `history`, which `bookmark` resumes.
-- Which commit? `commits` and `search`. `suspects` tries a commit that is proven on another series.
+- Which commit? `commits`, `search` and `second_proof`. `suspects` tries a commit that is proven on another series.
 - Is it over? `ending`.
 - Does it fail, always or on some runs? `failures`, `failure_search`, `failure_ending` and `modes`.
 """

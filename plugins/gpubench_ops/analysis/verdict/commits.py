@@ -12,6 +12,7 @@ from gpubench_ops.analysis.verdict.findings import Answer, Ending, Finding, Requ
 from gpubench_ops.analysis.verdict.lasting import ALWAYS_SOUGHT, BELIEVED, builds_after, least_alone
 from gpubench_ops.analysis.verdict.moves import Code, Lift, Move
 from gpubench_ops.analysis.verdict.search import LEAST_SHARE, Search, Span
+from gpubench_ops.analysis.verdict.second_proof import proven_again
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.records.bisection import Bisection
 
@@ -117,7 +118,8 @@ def _search(code: Code, move: Move, endings: Endings) -> tuple[list[Span], Searc
             one for _, one in suspects_among(evidence.ranges, commits, suspects, trial.change.change_pct)
         )
         spans = [Span(commits[0], commits[-1], trial, searching=True, suspect=next(known, None))]
-    return spans, search, [search.request] if search.request else []
+    spans, requests = proven_again(timeline, move, search, spans)
+    return spans, search, [*filter(None, [search.request]), *requests]
 
 
 def _is_a_gain(timeline: Timeline, move: Move, span: Span) -> bool:

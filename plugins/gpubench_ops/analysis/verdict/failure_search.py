@@ -14,7 +14,7 @@ from gpubench_ops.analysis.verdict.evidence import (
     suspects_among,
 )
 from gpubench_ops.analysis.verdict.findings import Request
-from gpubench_ops.analysis.verdict.search import range_conclusion, shown
+from gpubench_ops.analysis.verdict.search import NO_CULPRIT, range_conclusion, shown
 from gpubench_ops.analysis.verdict.trials import BY_CHANCE, MOST_PAIRS, Trial, Trials, does_not_run
 from gpubench_ops.records import Status
 from gpubench_ops.records.bisection import Bisection
@@ -115,7 +115,7 @@ class FailureSearch:
                 return
             if self._prove(builds.index(found.good), builds.index(found.bad)) is not False:
                 return
-        self.bisection = self.bisection.replace(conclusion="no single commit could be shown to be at fault")
+        self.bisection = self.bisection.replace(conclusion=NO_CULPRIT)
 
     def _has_only_failed(self, old: str, new: str) -> bool:
         pairs = self.trials.of(old, new).pairs

@@ -31,6 +31,7 @@ from gpubench_ops.records.bisection import Bisection, BisectionStep
 # A probe's log odds and fewest pairs. A wrong turn costs only time, since the proof would fail, so the first round
 # is hasty. Each later one goes over the same pairs again, and asks for more.
 _ROUNDS = ((3, 1), (6, 3), (10, 6))
+NO_CULPRIT = "no single commit could be shown to be at fault"
 LEAST_SHARE = 0.45  # of a small step, that its commit must have
 # The log odds of a suspect's step against scatter. Low, since it is likelier than not to slow this series too.
 _BEYOND_SCATTER = 3.5
@@ -302,7 +303,7 @@ class Search:
                 return Span(*ends, whole, searching=True)
             if self._ask_while_open(self.trials.of(found.good, found.bad), whole.size, bound):
                 return Span(*ends, whole, searching=True)
-        return Span(*ends, whole, "no single commit could be shown to be at fault")
+        return Span(*ends, whole, NO_CULPRIT)
 
     def _mark(self, trial: Trial, size: float, bound: float, fewest: int) -> CommitMark | None:
         """Says whether the new build has at least half of a change. None while more pairs are needed."""

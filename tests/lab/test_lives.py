@@ -309,7 +309,7 @@ def test_what_few_pairs_leave_open_is_not_guessed(lab, seed):
         pytest.param(15272, id="the control is"),
         pytest.param(15200, id="a commit that costs another series ten times as much"),
         pytest.param(15286, id="the build next to another series' culprit"),
-        pytest.param(17085, id="a revert clears a second, small culprit"),
+        pytest.param(17085, id="a second, small step"),
         pytest.param(17228, id="a revert clears another series' culprit"),
         pytest.param(13190, id="a neighbour's night is no part of one"),
     ],
@@ -317,6 +317,11 @@ def test_what_few_pairs_leave_open_is_not_guessed(lab, seed):
 def test_a_small_step_is_judged_by_the_builds_around_it(lab, seed):
     random_life(lab, seed, 16, Noise())
     assert_rules_kept(lab, (*rules.NEVER, rules.FALSE_ALERT, rules.FALSE_IMPROVEMENT))
+
+
+def test_a_small_culprit_whose_revert_gives_nothing_back_is_not_named(lab):
+    random_life(lab, 17032, 16, Noise())
+    assert_rules_kept(lab, [rules.WRONG_COMMIT])
 
 
 def test_a_commit_that_crashes_most_runs_is_named_though_its_first_runs_were_lucky(lab):

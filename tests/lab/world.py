@@ -279,9 +279,8 @@ class World:
         parent = self.commits[culprit.parent or culprit.id]
         change = {effect: parent.shares.get(effect, 0) for effect in culprit.change}
         first_parents = list(self.ancestry(onto))
-        is_out = not any(c.change.keys() & change.keys() for c in first_parents) or any(
-            c.subject == f'Revert "{culprit.subject}"' for c in first_parents
-        )
+        is_in = any(c is culprit or c.change.keys() & change.keys() for c in first_parents)
+        is_out = not is_in or any(c.subject == f'Revert "{culprit.subject}"' for c in first_parents)
         return onto if is_out else self._add(onto, "Revert, on no branch", change, f"{culprit.id} {onto.id}")
 
     def force_push(self, depth: int, *, drop_faults: bool = False) -> None:

@@ -25,7 +25,7 @@ from gpubench_ops.analysis.verdict.lasting import (
     least_alone,
     weigh,
 )
-from gpubench_ops.analysis.verdict.trials import UNCHANGED, Trial, Trials
+from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, UNCHANGED, Trial, Trials
 from gpubench_ops.records.bisection import Bisection, BisectionStep
 
 # A probe's log odds and fewest pairs. A wrong turn costs only time, since the proof would fail, so the first round
@@ -134,7 +134,8 @@ class Search:
             if old < new and self._differ(trial := self._trial(old, new)):
                 found.append((new, self._narrow(old, new, trial)))
             elif old < new and not self.only_suspects:
-                if self._ask_while_open(trial, 0, UNCHANGED):
+                does_not_run = trial.is_spent and len(trial.differences) < FEWEST_PAIRS
+                if self._ask_while_open(trial, 0, UNCHANGED) or does_not_run:
                     unmeasured += [old, new]
                 elif not (trial.direction > 0 and self._suspect(old, new, trial)):
                     found += [(new, span) for span in self._small_steps(old, new, trial)]

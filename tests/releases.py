@@ -12,6 +12,8 @@ from gpubench_ops.warehouse.migrations.draft import VERSION_TABLE, all_tables
 from gpubench_ops.warehouse.tables.base import UtcDateTime
 
 RELEASES = sorted(path.parent for path in (Path(__file__).parent / "fixtures").glob("*/warehouse.sql"))
+# These stored secrets, kept triage in an alert's own row, and put no files in a backup.
+EARLY_RELEASES, LATER_RELEASES = RELEASES[:2], RELEASES[2:]
 
 
 def as_sqlite(release, path):

@@ -28,10 +28,10 @@ from gpubench_ops.warehouse.connection import connect, sqlite_url
 from gpubench_ops.warehouse.results import read_log, read_results
 from tests import made
 from tests.privacy.searching import in_files, in_rows
-from tests.releases import RELEASES, as_sqlite, every_row, in_postgres
+from tests.releases import EARLY_RELEASES, as_sqlite, every_row, in_postgres
 from tests.warehouse_fixtures import open_at
 
-each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+each_release = pytest.mark.parametrize("release", EARLY_RELEASES, ids=lambda folder: folder.name)
 DRIVER = "/simulated/machine/radv.driver"
 
 
@@ -104,7 +104,7 @@ def test_an_upgrade_that_is_killed_before_its_backup_is_cleaned_is_finished_by_t
         raise KeyboardInterrupt
 
     open_warehouse().close()  # so this state folder counts as clean
-    url = f"sqlite:///{planted_warehouse(RELEASES[-1], tmp_path / 'old.db')}"
+    url = f"sqlite:///{planted_warehouse(EARLY_RELEASES[-1], tmp_path / 'old.db')}"
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(opening, "clean_state_folder_once", killed)
         open_at(url)
@@ -118,12 +118,12 @@ def test_a_variable_that_the_config_lists_keeps_its_history(tmp_path, monkeypatc
     document = {"hosts": {"box": {"environments": {"radv": {}}}}, "show_variables": ["FAKE_*"]}
     (config := tmp_path / "gpubench.yaml").write_text(yaml.safe_dump(document))
     monkeypatch.setenv("GPUBENCH_CONFIG", str(config))
-    upgraded = open_at(f"sqlite:///{as_sqlite(RELEASES[-1], tmp_path / 'old.db')}")
+    upgraded = open_at(f"sqlite:///{as_sqlite(EARLY_RELEASES[-1], tmp_path / 'old.db')}")
     assert f"FAKE_DRIVER={DRIVER}" in str(every_row(upgraded)["fingerprints"])
 
 
 def test_an_upgrade_that_a_manual_run_begins_goes_by_the_config_that_it_was_given(tmp_path):
-    url = f"sqlite:///{as_sqlite(RELEASES[-1], tmp_path / 'old.db')}"
+    url = f"sqlite:///{as_sqlite(EARLY_RELEASES[-1], tmp_path / 'old.db')}"
     hosts = {"box": {"environments": {"radv": {}}}}
     document = {"hosts": hosts, "show_variables": ["FAKE_*"], "warehouse": url}
     (path := tmp_path / "elsewhere.yaml").write_text(yaml.safe_dump(document))

@@ -24,7 +24,15 @@ from gpubench_ops.warehouse.connection import (
 )
 from tests import made
 from tests.fake_machine import machine as machine
-from tests.releases import RELEASES, as_sqlite, every_row, in_postgres, show_their_variable
+from tests.releases import (
+    EARLY_RELEASES,
+    LATER_RELEASES,
+    RELEASES,
+    as_sqlite,
+    every_row,
+    in_postgres,
+    show_their_variable,
+)
 from tests.warehouse_fixtures import open_at
 
 
@@ -130,6 +138,17 @@ def test_a_backup_that_names_another_file_restores_nothing(warehouse, full, home
     assert not any(every_row(warehouse).values()) and not (home / NEEDED[0]).exists()
 
 
+@pytest.mark.parametrize("release", LATER_RELEASES, ids=lambda folder: folder.name)
+def test_a_releases_backup_restores_with_its_files(release, home, tmp_path, capsys):
+    with closing(sqlite3.connect(path := as_sqlite(release, tmp_path / "backup.db"))) as backup:
+        backup.executescript((release / "state_files.sql").read_text())
+        files = dict(backup.execute("SELECT path, content FROM state_files"))
+    assert main(["restore", str(path), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["files"] == len(files) > 0
+    assert {name: (home / name).read_bytes() for name in files} == files
+
+
+@pytest.mark.parametrize("released", EARLY_RELEASES, ids=lambda folder: folder.name, indirect=True)
 def test_a_backup_of_an_earlier_release_restores_with_no_files(released, capsys):
     assert main(["restore", str(released), "--state-only"]) == 2
     assert "holds no files" in capsys.readouterr().err

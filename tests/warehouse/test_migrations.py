@@ -33,10 +33,11 @@ from gpubench_ops.warehouse.migrations.draft import VERSION_TABLE, all_tables
 from gpubench_ops.warehouse.results import read_log, read_results
 from gpubench_ops.warehouse.stored_comparisons import read_comparisons
 from tests import made
-from tests.releases import RELEASES, as_sqlite, every_row, in_postgres, show_their_variable
+from tests.releases import EARLY_RELEASES, RELEASES, as_sqlite, every_row, in_postgres, show_their_variable
 from tests.warehouse_fixtures import open_at
 
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+each_early_release = pytest.mark.parametrize("release", EARLY_RELEASES, ids=lambda folder: folder.name)
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
@@ -62,12 +63,13 @@ def test_a_releases_warehouse_opens_with_all_that_it_held(old_warehouse, release
     assert all(held.values())
     now = {name: len(rows) for name, rows in every_row(old_warehouse).items()}
     held.pop("reruns", None)  # it summed up runs that are in `results` too
-    held["commit_ranges"] = held.get("commit_ranges", 0) + 1  # the culprit and its parent
+    is_early = release in EARLY_RELEASES
+    held["commit_ranges"] = held.get("commit_ranges", 0) + is_early  # the culprit and its parent
     assert {name: now[name] for name in held} == held
     with old_warehouse.reading() as session:
         stored = {found.result.id: found.result for found in read_results(session, true())}
         (alert,) = [alert for alert in list_alerts(session).alerts if alert.kind == "regression"]
-        assert (alert.cause, round(alert.bisection.culprit.change_pct)) == ("code", -10)
+        assert (alert.cause, round(alert.bisection.culprit.change_pct)) == ("code", -10 if is_early else -20)
         (verdict,) = read_comparisons(session)
         assert verdict.title == "Driver simulated 2.0 against simulated 1.0 on box: 1 worse, 1 undecided"
         assert (verdict.gate.result, len(verdict.result_ids), len(verdict.dates)) == ("fail", 2, 1)
@@ -116,7 +118,7 @@ def regression(warehouse):
     return alert
 
 
-@each_release
+@each_early_release
 def test_a_releases_acceptance_holds_at_its_size_and_can_be_taken_back(release, tmp_path):
     script = "UPDATE alerts SET state = 'accepted';"
     if release.name == "0.1.0":
@@ -134,7 +136,7 @@ def test_a_releases_acceptance_holds_at_its_size_and_can_be_taken_back(release, 
     assert not [row for row in every_row(warehouse)["messages"] if "alert 1 2" in row]
 
 
-@each_release
+@each_early_release
 def test_a_releases_mute_lasts_until_its_date(release, tmp_path):
     _, alert = triaged_in(release, tmp_path, "UPDATE alerts SET state = 'muted', muted_until = '2999-01-01'")
     assert (alert().state, alert().triage[-1].action) == ("muted", "muted until 2999-01-01")

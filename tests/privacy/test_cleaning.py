@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 from alembic import command
-from sqlalchemy import text, true
+from sqlalchemy import make_url, text, true
 
 from gpubench_ops.alerts.announcing import announce
 from gpubench_ops.alerts.detection import analyse
@@ -72,6 +72,9 @@ def test_an_upgrade_leaves_no_secret_behind(release, database, home, tmp_path, r
     with closing(connect(sqlite_url(path))) as old:
         server = database == "postgresql" and request.getfixturevalue("postgres")
         url = in_postgres(old, server.new_database()) if server else old.name
+    if server:
+        with closing(connect(make_url(url))) as old, old.writing() as session:
+            session.execute(text("ANALYZE"))  # as autovacuum has done to any warehouse in use
     assert len(in_files(home)) > 5 and str(path) in in_files(tmp_path)
     with closing(open_at(url)) as warehouse, warehouse.reading() as session:
         assert in_rows(warehouse) == in_files(home if server else tmp_path) == {}

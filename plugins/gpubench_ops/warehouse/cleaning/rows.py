@@ -41,9 +41,9 @@ def drop_old_rows(warehouse: Warehouse) -> None:
     """Rewrites the database's files, where rows stay readable after they are changed or deleted."""
     is_sqlite = warehouse.engine.dialect.name == "sqlite"
     tables = ", ".join(("results", "fingerprints", "measurements", "logs", *_TELLING))
-    statements = (
-        ["VACUUM", "PRAGMA wal_checkpoint(TRUNCATE)"] if is_sqlite else [f"VACUUM (FULL, ANALYZE) {tables}"]
-    )
+    # PostgreSQL's planner keeps samples of each column's values.
+    in_postgres = [f"VACUUM (FULL, ANALYZE) {tables}", "VACUUM FULL pg_catalog.pg_statistic"]
+    statements = ["VACUUM", "PRAGMA wal_checkpoint(TRUNCATE)"] if is_sqlite else in_postgres
     with warehouse.engine.connect() as connection:
         # Past SQLAlchemy, which begins a transaction. No VACUUM runs inside one.
         raw: Any = connection.connection.driver_connection
@@ -56,7 +56,7 @@ def drop_old_rows(warehouse: Warehouse) -> None:
         except warehouse.engine.dialect.loaded_dbapi.Error as error:
             log.warning(
                 "%s may still hold secrets in its free space (%s). Run this in it: %s",
-                *(warehouse.name, str(error).partition("\n")[0], statements[0]),
+                *(warehouse.name, str(error).partition("\n")[0], "; ".join(statements)),
             )
 
 

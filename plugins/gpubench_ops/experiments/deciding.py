@@ -26,7 +26,8 @@ _SHARES = {"turns": 0.8, "processes": 0.2}  # of alpha, where either method coul
 # In a metric's smallest changes that matter: 2 points for a speed, and 10 for a load time.
 _USUAL_PRECISION = 2
 _SHARE_OF_A_CHANGE = 0.1  # a large one is known well enough to this share of its size
-_PAIRS_FOR_A_GLANCE = 2  # of a row that shows nothing, once another has failed the gate
+# Once another row has failed the gate: for a row that shows nothing, and for one that does.
+_PAIRS_FOR_A_GLANCE, _PAIRS_FOR_A_LOOK = 2, 8
 _PAIRS_TO_EXTRAPOLATE = 8
 _SEQUENTIAL_WIDTH = 1.5  # about how much wider an interval is before its planned number of pairs
 _HOPELESS = 3  # times the pairs that are allowed: an estimate of the pairs needed is seldom out by more
@@ -157,7 +158,7 @@ class Deciding:
         shows_nothing = abs(row.change_pct) < max(
             metric.min_change_pct, plan.precision_pct / _USUAL_PRECISION
         )
-        after_failing = _PAIRS_FOR_A_GLANCE if shows_nothing else _PAIRS_TO_EXTRAPOLATE
+        after_failing = _PAIRS_FOR_A_GLANCE if shows_nothing else _PAIRS_FOR_A_LOOK
         if is_moot and row.pairs >= after_failing and not is_asked:
             return None
         if needs_more_runs(row) or (row.outcome == "undecided" and own.outcome in ("worse", "better")):

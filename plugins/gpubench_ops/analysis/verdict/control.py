@@ -9,7 +9,7 @@ from gpubench_ops.analysis.screen import looks_changed
 from gpubench_ops.analysis.verdict.findings import Answer, Request, Suspect
 from gpubench_ops.analysis.verdict.moves import PATIENCE, Code
 from gpubench_ops.analysis.verdict.timeline import machine_fields
-from gpubench_ops.analysis.verdict.trials import UNCHANGED, Trial
+from gpubench_ops.analysis.verdict.trials import Trial
 from gpubench_ops.analysis.verdict.unchecked import unexplained
 from gpubench_ops.records import Purpose
 from gpubench_ops.records.control import ControlPlan, Expectation
@@ -55,9 +55,7 @@ def open_checks(code: Code, *, awaits_fix: bool) -> Answer:
         answer.suspect = _suspect(code, doubt.index, doubt.trial)
     for move in code.moves:
         if not move.trial.direction and move.end >= timeline.last - PATIENCE:
-            unproven = trials.of(move.trial.old, move.trial.new, timeline.machine_now)
-            is_open = unproven.is_open(abs(move.trial.size), abs(move.trial.size), UNCHANGED)
-            answer.requests += [Request("check", unproven.old, unproven.new)] * is_open
+            answer.requests += code.check(move.trial.old, move.trial.new, abs(move.trial.size))
     answer.requests += _still_unchecked(code)
     if not (reference and tonight) or timeline.machine_now != timeline.machines[-1]:
         return answer
@@ -85,10 +83,7 @@ def _still_unchecked(code: Code) -> Iterator[Request]:
     for index in range(max(code.floor + 1, timeline.last - PATIENCE), timeline.last):
         own = timeline.against_control(index)
         if own and (size := unexplained(code, own)) > max(LARGEST, own.sought) and not own.direction:
-            is_open = timeline.trials.of(own.old, own.new, timeline.machine_now).is_open(
-                size, size, UNCHANGED
-            )
-            yield from [Request("check", own.old, own.new)] * is_open
+            yield from code.check(own.old, own.new, size)
 
 
 def _is_suspect(code: Code, trial: Trial, *, awaits_fix: bool) -> bool:

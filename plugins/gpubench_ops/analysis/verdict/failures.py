@@ -189,7 +189,7 @@ def _finding(
     # A failed job may end before it knows its driver, so only the nights on which it failed are asked.
     changed = evidence.changes(earlier, failed)
     if not changed.keys() - {"build"} and stretch.status in BY_CHANCE:
-        earlier = _before_its_luck(evidence, stretch, first, failed) or earlier
+        earlier = _before_its_luck(evidence, stretch, first, failed, is_new_build=bool(changed)) or earlier
         changed = evidence.changes(earlier, failed)
     return Finding(
         "failure",
@@ -207,7 +207,7 @@ def _finding(
 
 
 def _before_its_luck(
-    evidence: Evidence, stretch: _Stretch, first: int, failed: Sequence[Night]
+    evidence: Evidence, stretch: _Stretch, first: int, failed: Sequence[Night], *, is_new_build: bool
 ) -> list[Night] | None:
     """What strikes only some runs may have spared the first few. Returns the good runs before what brought it.
 
@@ -215,7 +215,6 @@ def _before_its_luck(
     """
     earlier, since = list(evidence.processes[:first]), list[Observation]()
     before_the_build = None
-    is_new_build = bool(evidence.changes([one for one in earlier if one.value is not None], failed))
     for _ in range(_SPARED_NIGHTS):
         if not earlier:
             break

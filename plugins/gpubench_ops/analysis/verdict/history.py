@@ -31,7 +31,7 @@ _GAIN_POINTS = 5  # a gain raises the baseline, so it must outlast any dip
 _PLAIN = 6  # standard deviations of a night, from which a step needs no more than its own points
 _RECENT_POINTS = 8  # for which the night of an upgrade is tested as the start of a step, and that end a creep
 _UPGRADE_ALPHA, _STEP_ALPHA = 2e-4, 1e-3
-_FAR_WORSE = 2.5  # times a step, for one of its nights
+_BAD_NIGHT = 2.5  # times a step, for one of its nights
 _LEVEL_POINTS = 20
 _SUSPECT_SCORE, _THOROUGH_SCORE, _ALONE_SCORE = 2.5, 2.0, 4.0
 _YOUNG_POINTS = 11  # until it has so many, a series has YOUNG_NOISE
@@ -150,7 +150,7 @@ class HistoryReading:
             return False  # about two standard errors: the test would only take longer to say so
         # One far worse night must not lend its weight to ordinary ones.
         shares = {index: self._share(index, first, now) for index in range(first, now + 1)}
-        most = max(_FAR_WORSE * statistics.median_low(shares.values()), 1)
+        most = max(_BAD_NIGHT * statistics.median_low(shares.values()), 1)
         alike = [history.observed[index] for index, share in shares.items() if share <= most]
         change = history.change(self.start, first, alike, alpha / history.metric.family)
         return change.outcome == ("worse" if size > 0 else "better")
@@ -166,7 +166,7 @@ class HistoryReading:
         for first in range(max(self.start, now - _RECENT_POINTS) + 1, now + 1):
             if first not in history.upgrades or not self._holds(first, now, _UPGRADE_ALPHA):
                 continue
-            if not 0.3 <= self._share(first, first, now) <= _FAR_WORSE:
+            if not 0.3 <= self._share(first, first, now) <= _BAD_NIGHT:
                 continue  # the step began later, or that was a bad night and says nothing of the upgrade
             if self._share(first - 1, first, now) > 0.7:
                 continue  # or before it

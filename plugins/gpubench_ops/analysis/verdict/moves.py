@@ -8,7 +8,7 @@ from functools import lru_cache
 from gpubench_ops.analysis.scatter import LARGEST, Level, Scatter
 from gpubench_ops.analysis.verdict.findings import Request
 from gpubench_ops.analysis.verdict.timeline import Timeline
-from gpubench_ops.analysis.verdict.trials import MOST_PAIRS, Trial
+from gpubench_ops.analysis.verdict.trials import MOST_PAIRS, UNCHANGED, Trial
 from gpubench_ops.records import Purpose
 
 PATIENCE = 5  # nights for which a difference that is not yet believed is followed; tuned
@@ -65,6 +65,11 @@ class Code:
     @property
     def floor(self) -> int:
         return self.moves[-1].end if self.moves else -1
+
+    def check(self, old: str, new: str, size: float) -> list[Request]:
+        """Asks for pairs on the present machine, until they prove a change or rule out one of this size."""
+        trial = self.timeline.trials.of(old, new, self.timeline.machine_now)
+        return [Request("check", old, new)] * trial.is_open(size, size, UNCHANGED)
 
     def levels(self, before: int) -> dict[str, list[Level]]:
         """Returns the latest harmless builds before a night, by the control that they ran beside."""

@@ -73,13 +73,11 @@ def shown(trial: Trial, commit: Commit, against: Commit, mark: CommitMark | None
     )
 
 
-def is_as_suspected(trial: Trial, elsewhere_pct: Sequence[float], scatter: Scatter) -> bool:
+def is_enough_for_a_suspect(trial: Trial, elsewhere_pct: Sequence[float], scatter: Scatter) -> bool:
     """No builds around it vouch for a suspect's step, so a few that happened to be alike must not lower the bar.
 
     Nor does a loss of quite another size elsewhere.
     """
-    if trial.direction <= 0:
-        return False
     odds = _BEYOND_SCATTER if doublings_apart(trial.change.change_pct, elsewhere_pct) <= 1 else STILL_BELIEVED
     return trial.size >= max(one.least_step(odds) for one in (scatter, Scatter()))
 
@@ -188,8 +186,10 @@ class Search:
         ]
 
     def _is_as_suspected(self, old: int, new: int) -> bool:
-        elsewhere = self.suspects.get(self.commits[new].commit)
-        return elsewhere is not None and is_as_suspected(self._trial(old, new), elsewhere, self.scatter)
+        if (elsewhere := self.suspects.get(self.commits[new].commit)) is None:
+            return False
+        trial = self._trial(old, new)
+        return trial.direction > 0 and is_enough_for_a_suspect(trial, elsewhere, self.scatter)
 
     def _lasts(self, old: int, new: int) -> bool:
         """Tells whether the builds around one of several small steps show it too. Until they do, it is no step."""

@@ -9,7 +9,7 @@ from gpubench_ops.analysis.verdict.evidence import brought_in
 from gpubench_ops.analysis.verdict.findings import Request
 from gpubench_ops.analysis.verdict.lasting import ALWAYS_SOUGHT
 from gpubench_ops.analysis.verdict.moves import PATIENCE, Code, Move
-from gpubench_ops.analysis.verdict.search import is_as_suspected
+from gpubench_ops.analysis.verdict.search import is_enough_for_a_suspect
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, UNCHANGED
 from gpubench_ops.records.history import Step
@@ -34,7 +34,9 @@ def move_by_a_suspect(code: Code, index: int) -> Move | None:
     sure_until = code.doubt.index if code.doubt else index  # what may be a step teaches no scatter
     for builds, elsewhere_pct in code.suspects.get(index, {}).items() if index > code.floor else ():
         trial = timeline.trials.of(*builds)
-        is_proven = is_as_suspected(trial, elsewhere_pct, code.scatter(sure_until))
+        is_proven = trial.direction > 0 and is_enough_for_a_suspect(
+            trial, elsewhere_pct, code.scatter(sure_until)
+        )
         # A small loss must last until the night's own build, or else one build may differ for no reason.
         if is_proven and (trial.size >= ALWAYS_SOUGHT or _log_odds(timeline, index, trial.size) >= 0):
             old, new = str(timeline.builds[index - 1]), str(timeline.builds[index])

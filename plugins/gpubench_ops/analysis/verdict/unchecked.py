@@ -13,14 +13,14 @@ from gpubench_ops.analysis.verdict.findings import Request
 from gpubench_ops.analysis.verdict.lasting import ALWAYS_SOUGHT
 from gpubench_ops.analysis.verdict.moves import PATIENCE, Code, Move
 from gpubench_ops.analysis.verdict.timeline import Timeline
-from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, SMALLEST_GAP, UNCHANGED, USUAL_NOISE, Trial
+from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, SMALLEST_GAP, USUAL_NOISE, Trial
 from gpubench_ops.records.change import Observation
 
 _WORTH_A_FIT = 2.8  # standard errors; a lower one would only slow the analysis
 # The log odds for an older loss that is huge or holds another series' culprit, so that it does not waver.
 _STILL_SUSPECTED = 3
 _ROBUST_PAIRS = 5  # from so many, a trial can tell its own outliers
-_KNOWN_FREEDOM = 8
+_KNOWN_FREEDOM = 8  # degrees, from which the fit takes a series' noise as it is
 _FIT_NIGHT_NOISE = 0.04  # between nights, until a series has shown its own
 
 
@@ -70,9 +70,8 @@ def _would_tell(code: Code, step: FittedStep, ends: tuple[str, str]) -> Iterator
     timeline = code.timeline
     if step.size > 0 and ends not in timeline.evidence.ranges:
         yield Request("list", *ends)
-    is_due = step.size > LARGEST and timeline.last - PATIENCE <= step.last < timeline.last
-    if is_due and timeline.trials.of(*ends, timeline.machine_now).is_open(step.size, step.size, UNCHANGED):
-        yield Request("check", *ends)
+    if step.size > LARGEST and timeline.last - PATIENCE <= step.last < timeline.last:
+        yield from code.check(*ends, step.size)
 
 
 def _build(code: Code, position: int) -> str:

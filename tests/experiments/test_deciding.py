@@ -70,7 +70,7 @@ def test_quiet_processes_answer_by_themselves_though_a_server_could_take_turns()
 
 def test_many_pairs_of_processes_are_not_given_up_for_turns():
     pairs = [(Observation(100), Observation(new)) for new in (102.5, 97.5) * 5]
-    assert are_noisy(pairs[:2]) and not are_noisy(pairs)
+    assert are_noisy([pairs[:2]]) and not are_noisy([pairs])
 
 
 def test_once_the_gate_has_failed_a_doubtful_loss_gets_few_pairs():
@@ -88,7 +88,7 @@ def test_a_loss_at_the_tolerance_seldom_passes():
 
 @pytest.mark.parametrize(("processes", "turns", "gate"), [(-8, 0, "fail"), (0, -8, "pass")])
 def test_where_the_methods_disagree_processes_answer(processes, turns, gate, monkeypatch):
-    monkeypatch.setattr("gpubench_ops.experiments.deciding.are_noisy", bool)
+    monkeypatch.setattr("gpubench_ops.experiments.deciding.are_noisy", any)
     rows = [row_of(Machine(seed, (processes, 1), (turns, 1))) for seed in range(30)]
     assert sum((row.method, row.gate) == ("processes", gate) for row in rows) >= 29
 

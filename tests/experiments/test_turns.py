@@ -14,7 +14,7 @@ WORDS = ("--suite", "gdn", "--prompts", "8", "--generations", "4", "--test", "pp
 
 @pytest.fixture(autouse=True)
 def processes_count_as_noisy(monkeypatch):
-    monkeypatch.setattr("gpubench_ops.experiments.deciding.are_noisy", bool)
+    monkeypatch.setattr("gpubench_ops.experiments.deciding.are_noisy", any)
 
 
 @pytest.fixture

@@ -25,14 +25,16 @@ def _differences(pairs: Sequence[Pair]) -> list[float]:
     ]
 
 
-def are_noisy(processes: Sequence[Pair]) -> bool:
-    """Where they are not, turns are no better: each server has a speed of its own, by 2% on a quiet H100.
+def are_noisy(tests: Sequence[Sequence[Pair]]) -> bool:
+    """Takes the processes of tests that are alike. Where those are quiet, turns are no better.
 
-    Turns start from nothing, so the pairs that processes still lack must be more than turns would take in all.
+    Each server has a speed of its own, by 2% on a quiet H100. And turns start from nothing, so the pairs that
+    processes still lack must be more than turns would take in all.
     """
-    differences = _differences(processes)
-    needed = _TURNS_NEEDED * statistics.variance(differences) / NOISY_PAIR**2 if differences[1:] else 0
-    return needed - len(differences) > _TURNS_NEEDED
+    if not (each := [own for own in map(_differences, tests) if own[1:]]):
+        return False
+    needed = _TURNS_NEEDED * statistics.fmean(map(statistics.variance, each)) / NOISY_PAIR**2
+    return needed - max(map(len, each)) > _TURNS_NEEDED
 
 
 def turns_agree(processes: Sequence[Pair], turns: Sequence[Pair], error: float = 0) -> bool:

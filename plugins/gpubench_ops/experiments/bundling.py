@@ -137,10 +137,12 @@ def bundle_of_comparison(comparison: Comparison, results: Sequence[Result]) -> B
         return Value(setup=packer.setup_of(result), value=number, failure=basis.failure)
 
     def row(change: SeriesChange) -> BundledSeries:
-        old, new = sources[change.environment, change.suite, change.model, change.test]
+        test = next(iter(change.together), change.test)
+        old, new = sources[change.environment, change.suite, change.model, test]
+        point = points[test, change.metric]
         return packer.row(
             new,
-            points[change.test, change.metric],
+            point.replace(test=change.test, params={}) if change.together else point,
             old=value(old, change.old, change.old_basis),
             new=value(new, change.new, change.new_basis),
             **change.model_dump(include={"outcome", "change_pct", "low_pct", "high_pct", "pairs"}),

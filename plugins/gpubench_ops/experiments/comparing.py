@@ -13,11 +13,12 @@ from gpubench_ops.experiments.bisecting import bisect
 from gpubench_ops.experiments.deciding import Deciding, Effort
 from gpubench_ops.experiments.driver_verdicts import write_report
 from gpubench_ops.experiments.listing import add_listed_points
-from gpubench_ops.experiments.loop import Experimenter
+from gpubench_ops.experiments.loop import Experiment, Experimenter
 from gpubench_ops.experiments.one_side import rows_as_one_side
 from gpubench_ops.experiments.questions import Design, Question, between_builds, between_environments
 from gpubench_ops.experiments.sides import Side
 from gpubench_ops.experiments.titles import part_of
+from gpubench_ops.experiments.together import together_in
 from gpubench_ops.night.host_session import host_taken
 from gpubench_ops.night.overrides import Overrides
 from gpubench_ops.night.spool import load_spool, spool_folder
@@ -31,6 +32,9 @@ from gpubench_ops.warehouse import Warehouse
 from gpubench_ops.warehouse.narrowing import Narrowing
 from gpubench_ops.warehouse.stored_comparisons import store_comparison
 
+_POOLS_SHARE = (
+    0.4  # of alpha; so much because generation is the noisiest speed, and the one that matters most
+)
 _EVIDENCE = (
     "adjacent pairs of runs, measured now; each interval has 95% confidence, and all rows together a 5% chance of any"
     " false worse or better"
@@ -64,13 +68,22 @@ def _gate(design: Design, question: Question, rows: Sequence[SeriesChange], effo
     return gate_of(rows, effort.tolerance_pct, failed=failed, unchecked=unchecked)
 
 
+def deciding_for(experimenter: Experimenter, experiments: Sequence[Experiment], effort: Effort) -> Deciding:
+    """Shares the chance of any false outcome among the rows."""
+    pools, rows = (
+        sum(map(bool, map(together_in, experiments))),
+        sum(len(one.new.points) for one in experiments),
+    )
+    pooled = _POOLS_SHARE * ALPHA * bool(pools)
+    return Deciding(experimenter, (ALPHA - pooled) / rows, effort, pooled / max(pools, 1))
+
+
 def _answer(
     design: Design, warehouse: Warehouse, host: str, question: Question, effort: Effort, by: By
 ) -> Comparison:
     with by_hand(design.config, warehouse, host, question.overrides.repeats) as experimenter:
         add_listed_points(experimenter, design, question.tests)
-        alpha = ALPHA / sum(len(experiment.new.points) for experiment in design.experiments)
-        deciding = Deciding(experimenter, alpha, effort)
+        deciding = deciding_for(experimenter, design.experiments, effort)
         # Those that need the whole host are the slow and noisy ones, which a failed gate cuts short.
         in_order = sorted(design.experiments, key=lambda one: all_suites()[one.new.suite].needs.whole_host)
         rows, as_one = list[SeriesChange](), list[str]()

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -15,14 +16,18 @@ from gpubench_ops.analysis.paired import SAME_ALPHA
 from gpubench_ops.analysis.planned import PrecisionPlan
 from gpubench_ops.experiments.driver_verdicts import named
 from gpubench_ops.experiments.loop import Experiment, Experimenter, is_settled
+from gpubench_ops.experiments.together import Together, is_like, says_more, together_in
 from gpubench_ops.records import Metric, Point
-from gpubench_ops.records.change import Change, SeriesChange
+from gpubench_ops.records.change import Change, Method, SeriesChange
 from gpubench_ops.reports.comparison import outcome_in_words
 from gpubench_ops.runner.registry import all_suites
 
 log = logging.getLogger(__name__)
 
-_SHARES = {"turns": 0.8, "processes": 0.2}  # of alpha, where either method could give the answer
+_SHARES: dict[Method, float] = {
+    "turns": 0.8,
+    "processes": 0.2,
+}  # of alpha, where either could give the answer
 # In a metric's smallest changes that matter: 2 points for a speed, and 10 for a load time.
 _USUAL_PRECISION = 2
 _SHARE_OF_A_CHANGE = 0.1  # a large one is known well enough to this share of its size
@@ -63,9 +68,14 @@ def _shown(shared: Change, own: Change) -> Change:
 
 def _spend_well(experiment: Experiment, points: Sequence[Point], configured: Mapping[str, JsonValue]) -> None:
     """Only a comparison does this: an alert's pairs must have the noise that its series' nights have shown."""
-    experiment.turns.wanted = [
-        point for point in points if experiment.turns.pairs[point] or are_noisy(experiment.pairs[point])
-    ]
+    together = together_in(experiment)
+
+    def wants_turns(point: Point) -> bool:
+        alike = together.members if together and point in together.members else [point]
+        return bool(experiment.turns.pairs[point]) or are_noisy([experiment.pairs[one] for one in alike])
+
+    # Those that are done too, since a prompt may be in the midst of their turns.
+    experiment.turns.wanted = list(filter(wants_turns, experiment.new.points))
     if experiment.results:
         suite, earlier = (
             all_suites()[experiment.new.suite],
@@ -81,11 +91,15 @@ def _spend_well(experiment: Experiment, points: Sequence[Point], configured: Map
 
 @dataclass
 class Deciding:
-    """Measures one comparison's experiments. `alpha` is each row's chance of a false worse or better."""
+    """Measures one comparison's experiments. `alpha` is each row's chance of a false worse or better.
+
+    With `alpha_together`, a case's tests that move together are also judged as one row, at that chance.
+    """
 
     experimenter: Experimenter
     alpha: float
     effort: Effort
+    alpha_together: float = 0
     _failed: tuple[str, Point] | None = None  # the first row to fail the gate, and its experiment
     _said: dict[str, list[str]] = field(default_factory=dict)
 
@@ -95,25 +109,67 @@ class Deciding:
 
     def rows(self, experiment: Experiment) -> dict[Point, SeriesChange]:
         rows: dict[Point, SeriesChange] = {}
-        points, configured = list(experiment.new.points), experiment.new.settings
+        points, configured, asked = list(experiment.new.points), experiment.new.settings, Counter[Point]()
+        together = together_in(experiment) if self.alpha_together else None
 
         def still_open(experiment: Experiment) -> list[Point]:
+            first = self._look_together(together, rows) if together else ()
             for point in points.copy():
-                rows[point], is_done = self._look(experiment, point)
+                pool = rows.get(together.point) if together and point in together.members else None
+                rows[point], is_done = self._look(experiment, point, asked[point], pool)
                 if is_done:
                     points.remove(point)
                     log.info("  %s %s: %s", point.label, point.metric, outcome_in_words(rows[point]))
-            if points:
+            if wanted := [point for point in points if point in first] or points:
                 log.info("%s: pair %d; open: %d", experiment.new.label, experiment.pairs_run + 1, len(points))
-                _spend_well(experiment, points, configured)
-            return points
+                _spend_well(experiment, wanted, configured)
+                asked.update(wanted)
+            return wanted
 
         experiment.turns.wanted = experiment.new.points  # any of them may, so the servers are built too
         self.experimenter.run(experiment, still_open)
+        if together and (pool := rows.get(together.point)):
+            if says_more(pool, [rows[point] for point in together.members]):
+                self._said.setdefault(f"The row {pool.test!r} pools these tests", []).extend(pool.together)
+            else:
+                del rows[together.point]
         return rows
 
-    def _look(self, experiment: Experiment, point: Point) -> tuple[SeriesChange, bool]:
-        """Returns the row as it stands, and whether that is its last word."""
+    def _look_together(self, together: Together, rows: dict[Point, SeriesChange]) -> Collection[Point]:
+        """Adds the pool's row once it shows a change. Returns its tests if the others should wait for them.
+
+        That is while it looks like a loss, since a failed gate spares the others most of their pairs.
+        """
+        experiment, point = together.experiment, together.point
+        metric = self.experimenter.config.alerts.metric(together.members[0])
+        method: Method = "turns" if together.tests("turns")[1:] else "processes"
+        change_at = partial(together.change, method, metric)
+        shown = _shown(change_at(self.alpha_together * _SHARES[method]), change_at(SAME_ALPHA))
+        row = gated(
+            named(shown, experiment.old, experiment.new, point), change_at, metric, self.effort.tolerance_pct
+        ).replace(together=tuple(one.label for one in together.tests(method)))
+        if row.outcome in ("worse", "better"):
+            # Only its tests can pass, each by itself.
+            rows[point] = row if row.gate == "fail" else row.replace(gate=None)
+            self._note_failure(experiment, point, row)
+        least = max(self.effort.plan(metric).precision_pct, self.effort.tolerance_pct or 0)
+        looks_worse = row.pairs >= _PAIRS_FOR_A_GLANCE and (row.loss_pct or 0) >= least
+        return together.members if looks_worse and not self._failed else ()
+
+    def _note_failure(self, experiment: Experiment, point: Point, row: SeriesChange) -> None:
+        if row.gate == "fail" and is_settled(row) and not self._failed:
+            self._failed = experiment.id, point
+            log.info(
+                "The gate has failed, whatever the other rows show: %s %s is %s",
+                row.name,
+                row.metric,
+                row.outcome,
+            )
+
+    def _look(
+        self, experiment: Experiment, point: Point, asked: int, pool: SeriesChange | None
+    ) -> tuple[SeriesChange, bool]:
+        """Returns the row as it stands after so many pairs were `asked` for, and whether that is its last word."""
         metric = self.experimenter.config.alerts.metric(point)
         plan = self.effort.plan(metric)
         change_at = partial(experiment.change, point, metric, plan)
@@ -124,18 +180,11 @@ class Deciding:
         row = gated(
             named(shown, experiment.old, experiment.new, point), change_at, metric, self.effort.tolerance_pct
         )
-        if row.gate == "fail" and is_settled(row) and not self._failed:
-            self._failed = experiment.id, point
-            log.info(
-                "The gate has failed, whatever the other rows show: %s %s is %s",
-                row.name,
-                row.metric,
-                row.outcome,
-            )
-        tried = row.pairs if experiment.turns.pairs[point] else experiment.pairs_run
-        is_spent = tried >= plan.most_pairs or experiment.pairs_run >= 2 * plan.most_pairs
+        self._note_failure(experiment, point, row)
+        is_spent = (row.pairs if experiment.turns.pairs[point] else asked) >= plan.most_pairs
+        is_spent |= asked >= 2 * plan.most_pairs
         is_moot = self._failed not in (None, (experiment.id, point))
-        lack = self._lack(row, own, metric, plan, is_moot=is_moot)
+        lack = self._lack(row, own, metric, plan, pool, is_moot=is_moot)
         if lack and not is_spent and not (lack == "precision" and self._is_hopeless(own, plan)):
             return row, False
         if lack and _margin_pct(own) > plan.precision_pct and self.effort.precision_pct != math.inf:
@@ -149,7 +198,14 @@ class Deciding:
         return row, True
 
     def _lack(
-        self, row: SeriesChange, own: Change, metric: Metric, plan: PrecisionPlan, *, is_moot: bool
+        self,
+        row: SeriesChange,
+        own: Change,
+        metric: Metric,
+        plan: PrecisionPlan,
+        pool: Change | None,
+        *,
+        is_moot: bool,
     ) -> str | None:
         """Says what more pairs could still give. A row `is_moot` once another has failed the gate."""
         if row.change_pct is None:
@@ -158,7 +214,8 @@ class Deciding:
         shows_nothing = abs(row.change_pct) < max(
             metric.min_change_pct, plan.precision_pct / _USUAL_PRECISION
         )
-        after_failing = _PAIRS_FOR_A_GLANCE if shows_nothing else _PAIRS_FOR_A_LOOK
+        is_told = pool and is_like(row, pool)
+        after_failing = _PAIRS_FOR_A_GLANCE if shows_nothing or is_told else _PAIRS_FOR_A_LOOK
         if is_moot and row.pairs >= after_failing and not is_asked:
             return None
         if needs_more_runs(row) or (row.outcome == "undecided" and own.outcome in ("worse", "better")):

@@ -101,7 +101,7 @@ def run_pairs(
     """
     with locks.kept():
         while points := rule(experiment):
-            groups = _turn_groups(experiment, points) if both_loaded else []
+            groups = turn_groups(experiment, points) if both_loaded else []
             if rest := [point for point in points if not any(point in group for group in groups)]:
                 _pair_processes(experiment, rest, process, gated)
             for group in groups:
@@ -114,7 +114,7 @@ def run_pairs(
             experiment.pairs_run += 1
 
 
-def _turn_groups(experiment: Experiment, points: Sequence[Point]) -> list[list[Point]]:
+def turn_groups(experiment: Experiment, points: Sequence[Point]) -> list[list[Point]]:
     """A point that only joined another's turns goes on with them when that one is done, since its row rests on them."""
     turns, suite = experiment.turns, all_suites()[experiment.new.suite]
     turns.consider(experiment.new, experiment.results)

@@ -130,6 +130,7 @@ class SeriesChange(Change):
     test: str
     metric: str
     unit: str
+    together: tuple[str, ...] = ()  # the tests whose pairs it pools, if it is no series of its own
     part: int = 0  # its place among the comparison's `parts`
     # A number that this machine cannot give has no ruling.
     gate: Ruling | None = None

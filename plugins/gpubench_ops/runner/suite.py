@@ -142,6 +142,10 @@ class Suite(ABC, Generic[S]):
         """Returns what somebody without gpubench must do besides running a test's commands."""
         return None
 
+    def moving_together(self, points: Sequence[Point]) -> tuple[str, list[Point]]:
+        """Returns a name for noisy points of one metric that a change tends to move alike, and those points."""
+        return "", []
+
     def turn_groups(self, job: Job) -> list[list[Point]]:
         """Returns the points that two sides can measure in turns, grouped by the process that stays loaded."""
         return []

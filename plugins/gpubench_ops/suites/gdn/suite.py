@@ -156,6 +156,10 @@ class Gdn(Suite[GdnSettings]):
             else settings.replace(samples=repetitions_for(points, earlier) or settings.samples)
         )
 
+    def moving_together(self, points: Sequence[Point]) -> tuple[str, list[Point]]:
+        speeds = (point for point in points if point.metric == TOKENS_PER_S.name)
+        return "all generation", [point for point in speeds if point.test.startswith("tg")]
+
     def turn_groups(self, job: Job) -> list[list[Point]]:
         return turns.groups_of(job.points)
 

@@ -288,6 +288,8 @@ def test_an_edited_preset_keeps_the_old_ones_control_until_a_night_has_had_time_
         pytest.param(14017, id="two pairs of a huge loss"),
         pytest.param(13131, id="a culprit is only a part of what was told"),
         pytest.param(12159, id="a gain hides a loss that there was no time to check"),
+        pytest.param(18069, id="a commit that costs only on a later driver did not cost on its own night"),
+        pytest.param(18203, id="the revert of a loss that hid behind a gain makes up for no other"),
         pytest.param(12290, id="a night without a pair is not a good one"),
         pytest.param(14064, id="nor is one that has a part of the loss"),
     ],

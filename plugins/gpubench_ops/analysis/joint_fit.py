@@ -10,6 +10,7 @@ Differences and values are logarithms, signed so that up is worse. A position is
 import math
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -97,6 +98,12 @@ def _effects(stretch: Stretch, old: Floats, new: Floats) -> Iterator[_Effect]:
         for is_felt in (False, True) if others else ():
             column = alone[rows].sum(axis=0) + is_felt * is_value * (new > others[-1])
             yield _Effect(column, _LARGE, _OLD_BUILD_DIFFERS)
+    # Or it may slow just the builds that have some commit, which cost nothing on its own night.
+    machines = np.array([one.machine for one in stretch.differences] + [-1] * len(stretch.values))
+    for (at, own), other in product(stretch.builds, sorted({one.machine for one in stretch.differences})):
+        crosses = (old < at) & (at <= new)
+        if other != own and all((crosses & (machines == one)).any() for one in (own, other)):
+            yield _Effect(1.0 * (crosses & (machines == other)), _LARGE, _OLD_BUILD_DIFFERS)
 
 
 def _noises(stretch: Stretch, old: Floats, new: Floats) -> tuple[Floats, Floats]:

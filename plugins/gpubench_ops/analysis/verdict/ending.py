@@ -196,24 +196,40 @@ class Endings:
                 since.append(self._known_well(loss.cost) if untold else loss.cost)
             elif loss.cost is not loss.span.trial:
                 since += [loss.cost, timeline.trials.of(loss.span.new.build, loss.span.old.build)]
+        since += self._reverts_of_others(first)
         build = str(timeline.builds[rise.end]) if rise.is_last else rise.span.new.build
         trial, smallest = timeline.trials.of(first.span.old.build, build), min(self.open, key=_size)
         is_back = self._is_gone(trial, smallest, since)
         # With an accepted loss in play, a series that is better than expected may have lost only that one.
-        if is_back and accepted and trial.size - sum(one.size for one in since) < -_size(smallest) / 3:
-            is_back = False
+        is_better = trial.size - sum(one.size for one in since) <= -_size(smallest) / 3
+        is_back = is_back and not (accepted and is_better)
         if not is_back and accepted and untold:
             oldest = min(first, accepted[0], key=self.losses.index)
             is_back = self._is_gone(timeline.trials.of(oldest.span.old.build, build), smallest)
         if is_back and (trial.machine == first.span.trial.machine or self._adds_up(first, smallest, since)):
             how = f"with {_name(rise.span)}: it is at its baseline again, but the cause was not shown to be fixed"
             # Unless the series is just where it was, the gain may have been that of another loss.
-            is_level = not accepted and trial.size > -_size(smallest) / 3
+            is_level = not (accepted or is_better)
             ended = [loss for loss in untold if not loss.finding.acceptance]
             self._end(
                 [loss for loss in ended if is_level or loss.is_given_back], rise.first, "recovered", how
             )
         return trial
+
+    def _reverts_of_others(self, first: Shortfall) -> list[Trial]:
+        """Returns the gains since a loss that undo another series' culprit, which hid here behind some other gain."""
+        known = self.timeline.evidence.reverts_of_culprits
+        return [
+            span.trial
+            for span, size in self._steps_since(first)
+            if size < 0
+            and span.is_culprit
+            and span.new.commit in known
+            and all(loss.span.is_culprit and not span.new.reverts(loss.span.new) for loss in self.losses)
+        ]
+
+    def _steps_since(self, first: Shortfall) -> list[tuple[Span, float]]:
+        return list(dropwhile(lambda step: step[0] is not first.span, self._steps))
 
     def _known_well(self, cost: Trial) -> Trial:
         """Measures an accepted loss again. What is left of another could hide in its error."""
@@ -224,7 +240,7 @@ class Endings:
 
     def _adds_up(self, first: Shortfall, smallest: Shortfall, accepted: Sequence[Trial]) -> bool:
         """Tells whether the steps since a loss cancel. A new machine may have slowed the baseline build itself."""
-        since = list(dropwhile(lambda step: step[0] is not first.span, self._steps))
+        since = self._steps_since(first)
         left = sum(size for _, size in since) - sum(one.size for one in accepted)
         error = math.hypot(*(span.trial.error for span, _ in since))
         return left < max(min(_size(smallest) / 4, ALWAYS_SOUGHT), 3 * error)

@@ -37,8 +37,10 @@ def move_by_a_suspect(code: Code, index: int) -> Move | None:
         is_proven = trial.direction > 0 and is_enough_for_a_suspect(
             trial, elsewhere_pct, code.scatter(sure_until)
         )
-        # A small loss must last until the night's own build, or else one build may differ for no reason.
-        if is_proven and (trial.size >= ALWAYS_SOUGHT or _log_odds(timeline, index, trial.size) >= 0):
+        # The night's own build must bear out a small loss, since one build may differ for no reason, and the loss
+        # on another machine, which may be that machine's.
+        is_enough = trial.size >= ALWAYS_SOUGHT and trial.machine == timeline.machines[index]
+        if is_proven and (is_enough or _log_odds(timeline, index, trial.size) >= 0):
             old, new = str(timeline.builds[index - 1]), str(timeline.builds[index])
             step = Step(old, new, "", timeline.nights[index].night, trial.change)
             return Move(index - 1, index, index, replace(trial, old=old, new=new, step=step), is_partial=True)

@@ -38,27 +38,32 @@ class Level(NamedTuple):
         return Level(variance * (self.mean / self.variance + other.mean / other.variance), variance)
 
 
-def _fit(levels: Sequence[Level]) -> tuple[Floats, Floats, Floats]:
-    """Returns, for each spread, the log likelihood that the builds share a level, that level and its variance."""
-    return _fitted(tuple(levels))
+def _fits(levels: Sequence[Level], chosen: Floats) -> tuple[Floats, Floats, Floats]:
+    """Returns, for each spread, the log likelihood that some builds share a level, that level and its variance.
 
-
-@lru_cache(maxsize=1024)  # a series is judged again after every step of a search
-def _fitted(levels: tuple[Level, ...]) -> tuple[Floats, Floats, Floats]:
+    Each row of `chosen` has a 1 for those builds, and gives a row of each.
+    """
     means, variances = np.array(levels).T
-    weights = 1 / (variances + SPREADS[:, None] ** 2)
-    total = weights.sum(axis=1)
+    each = 1 / (variances + SPREADS[:, None] ** 2)
+    weights = chosen[:, None] * each
+    total = weights.sum(axis=2)
     centres = weights @ means / total
-    misfit = (weights * (means - centres[:, None]) ** 2).sum(axis=1)
-    scale = np.log(weights / (2 * math.pi)).sum(axis=1) - np.log(total / (2 * math.pi))
+    misfit = (weights * (means - centres[..., None]) ** 2).sum(axis=2)
+    scale = chosen @ np.log(each / (2 * math.pi)).T - np.log(total / (2 * math.pi))
     return (scale - misfit) / 2, centres, 1 / total
 
 
-@lru_cache(maxsize=1024)
+def _fit(levels: Sequence[Level]) -> tuple[Floats, Floats]:
+    """Returns the log likelihood that all share a level, and that level."""
+    likelihood, centres, _ = _fits(levels, np.ones((1, len(levels))))
+    return likelihood[0], centres[0]
+
+
+@lru_cache(maxsize=1024)  # a series is judged again after every step of a search
 def _steps(levels: tuple[Level, ...]) -> tuple[Floats, Floats]:
     """Returns the log likelihood of a step, and its size, for each build that may be its first and each spread."""
-    fits = np.array([(_fit(levels[:first]), _fit(levels[first:])) for first in range(1, len(levels))])
-    (before, old, old_doubt), (after, new, new_doubt) = fits.transpose(1, 2, 0, 3)
+    earlier = np.tri(len(levels))[:-1]
+    (before, old, old_doubt), (after, new, new_doubt) = _fits(levels, earlier), _fits(levels, 1 - earlier)
     return before + after + _size_density(new - old, old_doubt + new_doubt), new - old
 
 

@@ -81,7 +81,8 @@ def control_points(code: Code, scale: Scale, lifted: Sequence[Lift]) -> list[Con
             placed.add(trial.old)
             level = reference + _apart(trial, scale)
             # Creep that no one night shows adds up against the baseline. More is a step, or a new machine's work.
-            creep = _apart(timeline.trials.of(baseline, trial.new), scale) if baseline != trial.old else 0
+            is_linked = baseline != trial.old and timeline.trials.machines(baseline, trial.new)
+            creep = _apart(timeline.trials.of(baseline, trial.new), scale) if is_linked else 0
             level = levels.get(baseline, reference) + creep if 0 < abs(creep) < LARGEST / 2 else level
         baseline = (build if move and index == move.end else baseline or timeline.controls[index]) or ""
         levels[build] = level

@@ -77,8 +77,8 @@ def judge(kind: str, code: int | None, answer: Any, seconds: float) -> None:
     say(" ".join(answer["notes"]))
     if kind.endswith("slower"):
         worse = [row for row in answer["series"] if row["outcome"] == "worse"]
-        said = f"{kind}: {len(worse)} rows are worse, of {len(generation)} for generation; exit code {code}"
-        target(said, bool(worse) and all(row in generation for row in worse))
+        said = f"{kind}: {len(worse)} rows are worse, and only generation may be; exit code {code}"
+        target(said, bool(worse) and all(row in generation or row.get("together") for row in worse))
     else:
         target(f"{kind}: exit code {code}", code == 0)
         target(f"{kind}: prompts to {margin(prompts):.1f} points", margin(prompts) <= _PROMPT_POINTS)

@@ -97,6 +97,13 @@ def test_one_tests_loss_is_not_laid_to_all():
         assert [point for point, row in rows.items() if row.is_worse] == GENERATION[2:]
 
 
+def test_a_quiet_machine_proves_each_test_and_needs_no_pool():
+    for seed in range(20):
+        rows, notes = compared(Machine(seed, [-3] * 3, generation=0.1))
+        assert [point for point, row in rows.items() if row.is_worse] == GENERATION
+        assert "pools" not in " ".join(notes)
+
+
 def test_a_loss_within_a_stated_tolerance_passes_and_one_beyond_it_fails():
     for seed in range(10):
         within, beyond = (compared(Machine(seed, [loss] * 3), tolerance_pct=8)[0] for loss in (-3, -14))

@@ -1,5 +1,7 @@
 """`compare --measure` in turns. The fake llama.cpp's speeds are made up."""
 
+import json
+
 import pytest
 
 from gpubench_ops.analysis.agreement import are_noisy
@@ -98,3 +100,13 @@ def test_an_interruption_ends_both_servers_and_keeps_both_results(compare, tmp_p
     sides = [programs(tmp_path / name, sleep_s=0.1) for name in ("old", "new")]
     compare(*sides, *WORDS, code=130)
     assert [one.status for one in stored_results()].count(Status.CANCELLED) == 2
+
+
+def test_a_pooled_row_reaches_the_answer_and_the_bundle(compare, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("gpubench_ops.experiments.deciding.says_more", lambda *_: True)
+    sides = [programs(tmp_path / name, sleep_s=0.1, tg=tg) for name, tg in (("old", 50), ("new", 48.5))]
+    words = ("--suite", "gdn", "--generations", "4,8", "--flag", "threads=1")
+    said = compare(*sides, *words, "--bundle", "sent.json", code=1)
+    assert "all generation tokens" in said and "pools these tests: tg4" in said
+    rows = json.loads((tmp_path / "sent.json").read_text())["rows"]
+    assert [round(row["change_pct"]) for row in rows if row["test"] == "all generation"] == [-3]

@@ -14,7 +14,7 @@ import numpy as np
 from gpubench_ops.analysis import sequential
 from gpubench_ops.analysis.scale import Floats, t_quantile
 
-_FEWEST = 4
+FEWEST_PLANNED = 4
 # The planned look has alpha to this power, and the others this share. Tuned, and held by test_planned.py.
 _PLANNED_POWER, _SEQUENTIAL_SHARE = 1.25, 0.2
 _PRECISION_ALPHA = 0.05
@@ -41,10 +41,10 @@ def _without_stalls(differences: Floats, plan: PrecisionPlan) -> Floats:
 
 
 def _planned_pairs(differences: Floats, plan: PrecisionPlan) -> int:
-    for count in range(_FEWEST, min(len(differences), plan.most_pairs) + 1):
+    for count in range(FEWEST_PLANNED, min(len(differences), plan.most_pairs) + 1):
         if _margin(_without_stalls(differences[:count], plan), _PRECISION_ALPHA) <= plan.margin:
             return count
-    return max(plan.most_pairs, _FEWEST)
+    return max(plan.most_pairs, FEWEST_PLANNED)
 
 
 def planned_interval(

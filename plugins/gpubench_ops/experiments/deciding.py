@@ -13,7 +13,7 @@ from pydantic import JsonValue
 from gpubench_ops.analysis.agreement import are_noisy
 from gpubench_ops.analysis.gating import USUAL_PAIRS, gated, needs_more_runs
 from gpubench_ops.analysis.paired import SAME_ALPHA
-from gpubench_ops.analysis.planned import PrecisionPlan
+from gpubench_ops.analysis.planned import FEWEST_PLANNED, PrecisionPlan
 from gpubench_ops.experiments.driver_verdicts import named
 from gpubench_ops.experiments.loop import Experiment, Experimenter, is_settled
 from gpubench_ops.experiments.together import Together, is_like, says_more, together_in
@@ -214,8 +214,8 @@ class Deciding:
         shows_nothing = abs(row.change_pct) < max(
             metric.min_change_pct, plan.precision_pct / _USUAL_PRECISION
         )
-        is_told = pool and is_like(row, pool)
-        after_failing = _PAIRS_FOR_A_GLANCE if shows_nothing or is_told else _PAIRS_FOR_A_LOOK
+        to_look = FEWEST_PLANNED if pool and is_like(row, pool) else _PAIRS_FOR_A_LOOK
+        after_failing = _PAIRS_FOR_A_GLANCE if shows_nothing else to_look
         if is_moot and row.pairs >= after_failing and not is_asked:
             return None
         if needs_more_runs(row) or (row.outcome == "undecided" and own.outcome in ("worse", "better")):

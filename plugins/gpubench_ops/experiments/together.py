@@ -38,7 +38,7 @@ class Together:
         return change_between(old, new, metric, "adjacent pairs", alpha=alpha).replace(method=method)
 
     def _pairs(self, method: Method) -> Iterator[Pair]:
-        """Tests that shared a server, or a pair of jobs, shared its luck too. So they make one pair, and not several."""
+        """Tests that shared a server, or a pair of jobs, shared its luck too. So they make only one pair."""
         experiment, tests = self.experiment, self.tests(method)
         groups, pairs = [tests], experiment.pairs
         if method == "turns":

@@ -109,6 +109,25 @@ def test_a_young_series_tries_a_second_suspect_in_the_rest_of_a_range():
     assert [found.culprit for found in standing(series.night())] == culprits
 
 
+def test_a_range_stays_under_its_suspect_whenever_the_time_runs_out(monkeypatch):
+    told = set()
+
+    def judged(evidence):
+        verdict = judge(evidence)
+        if all(request.needs_a_gpu for request in verdict.requests):
+            told.update(found.culprit for found in standing(verdict))
+        return verdict
+
+    monkeypatch.setattr("tests.analysis.one_series.judge", judged)
+    for seed in range(20):
+        series = OneSeries(seed, process=0.012)
+        series.quiet(3, commits=1)
+        names = [series.push(0.955 if index == 5 else 1) for index in range(8)]
+        series.blame_elsewhere(names[5], -5)
+        series.night()
+    assert told == {names[5]}
+
+
 def test_a_suspect_is_not_blamed_for_what_two_builds_may_differ_by():
     series = settled(0, process=0.005)
     series.push()

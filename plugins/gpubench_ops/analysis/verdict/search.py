@@ -113,14 +113,16 @@ class Search:
     spans: list[Span] = field(default_factory=list)
     request: Request | None = None
     _branches: list["Search"] = field(default_factory=list)
+    _in_doubt: Sequence[tuple[int, int]] = ()  # neighbours that differ, until the builds around them have run
 
     def run(self) -> "Search":
-        proofs = self._proofs()
+        apart = self._proofs()
         proofs = [
             proof
-            for proof in proofs
-            if (len(proofs) == 1 or self._lasts(*proof)) and self._begins_at(*proof, proofs)
+            for proof in apart
+            if (len(apart) == 1 or self._lasts(*proof)) and self._begins_at(*proof, apart)
         ]
+        self._in_doubt = [proof for proof in apart if proof not in proofs] if self.request else []
         ends = [0, *(end for proof in proofs for end in proof), len(self.commits) - 1]
         found = [(new, span) for old, new in proofs for span in self._within(old, new)]
         # A revert and a second culprit of the same size would leave the rest of the range looking unchanged.
@@ -278,9 +280,9 @@ class Search:
         """Returns the likeliest suspect that is not ruled out, and asks for its pairs."""
         commits = self.commits[old : new + 1]
         for index, commit in suspects_among(self.ranges, commits, self.suspects, whole.change.change_pct):
-            if not ask or self._ask_while_open(
-                self._trial(old + index - 1, old + index), whole.size, UNCHANGED
-            ):
+            ends = old + index - 1, old + index
+            is_in_doubt = ends in self._in_doubt and self._trial(*ends).direction > 0
+            if not ask or is_in_doubt or self._ask_while_open(self._trial(*ends), whole.size, UNCHANGED):
                 return commit
         return None
 

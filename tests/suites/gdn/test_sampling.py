@@ -19,19 +19,17 @@ def samples_after(noise, load_s, settings=None, speeds=(1000,)):
 
 
 def test_processes_that_differ_more_than_their_samples_explain_buy_no_more_of_them():
-    assert samples_after(0.03, 3, speeds=(1000, 1005)) == samples_after(0.03, 3) > 10
-    assert samples_after(0.03, 3, speeds=(1000, 1080)) == 3
+    assert samples_after(0.03, 30, speeds=(1000, 1005)) == samples_after(0.03, 30) > 10
+    assert samples_after(0.03, 30, speeds=(1000, 1080)) == 3
 
 
 def test_noisy_samples_and_a_slow_load_buy_more_samples():
-    assert (
-        samples_after(0.001, 1)
-        == 3
-        < samples_after(0.02, 1)
-        < samples_after(0.02, 30)
-        < samples_after(0.2, 30)
-        == 40
-    )
+    quiet, quick, slow = samples_after(0.001, 30), samples_after(0.02, 10), samples_after(0.02, 30)
+    assert quiet == 3 < quick < slow < samples_after(0.2, 100) == 40
+
+
+def test_two_noisy_processes_that_agree_by_luck_buy_no_more_sampling_than_a_load_takes():
+    assert samples_after(0.1, 6, speeds=(1000, 1001)) == 6
 
 
 def test_a_number_of_samples_that_the_config_chose_stays():

@@ -44,5 +44,7 @@ def repetitions_for(points: Sequence[Point], earlier: Sequence[Result]) -> int |
     ]
     least = BETWEEN_STARTS * TOKENS_PER_S.min_change_pct / 100
     between = math.sqrt(max(statistics.fmean(drifts), least**2))
-    best = best_samples(within, between, sum(loads.values()), sum(map(statistics.median, times.values())))
+    load_s, sample_s = sum(loads.values()), sum(map(statistics.median, times.values()))
+    # A few processes may hide any drift. Sampling for no longer than a load costs at most twice the best choice.
+    best = min(best_samples(within, between, load_s, sample_s), load_s / sample_s)
     return min(max(round(best), _FEWEST), _MOST)

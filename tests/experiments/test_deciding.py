@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from gpubench_ops.analysis.agreement import are_noisy
+from gpubench_ops.analysis.agreement import are_noisy, turns_agree
 from gpubench_ops.config.alert_settings import AlertSettings
 from gpubench_ops.experiments.deciding import Deciding, Effort
 from gpubench_ops.experiments.loop import Experiment
@@ -78,6 +78,8 @@ def test_once_the_gate_has_failed_a_doubtful_loss_gets_few_pairs():
     assert row_of(Machine(0, (-20, 1)), deciding=deciding).gate == "fail"
     rows = [row_of(Machine(seed, (-3, 3)), deciding=deciding) for seed in range(20)]
     assert max(row.pairs for row in rows) == 8
+    noise = [row_of(Machine(seed, (0, 5)), deciding=deciding) for seed in range(20)]
+    assert np.mean([row.pairs for row in noise]) < 3.5
     assert deciding.notes == ["Cut short, since the gate had failed: tg128 tokens_per_s."]
 
 
@@ -91,6 +93,15 @@ def test_where_the_methods_disagree_processes_answer(processes, turns, gate, mon
     monkeypatch.setattr("gpubench_ops.experiments.deciding.are_noisy", any)
     rows = [row_of(Machine(seed, (processes, 1), (turns, 1))) for seed in range(30)]
     assert sum((row.method, row.gate) == ("processes", gate) for row in rows) >= 29
+
+
+def test_processes_that_are_far_off_by_their_own_noise_do_not_overrule_turns():
+    def pairs(*changes_pct):
+        return [(Observation(100), Observation(100 + change)) for change in changes_pct]
+
+    turns = pairs(0.2, -1, 0.5)
+    assert turns_agree(pairs(-1.7, -10.1, -21.6), turns)  # an H200's, with a busy host
+    assert not turns_agree(pairs(-11, -10.1, -12), turns)
 
 
 def test_a_load_time_stops_at_its_own_tolerance_but_a_real_loss_is_followed_up():

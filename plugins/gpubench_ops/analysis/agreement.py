@@ -41,7 +41,7 @@ def turns_agree(processes: Sequence[Pair], turns: Sequence[Pair], error: float =
     """Is false while the processes read far from the turns, and once they are shown to differ from them at all.
 
     More pairs of processes then bring the two together, or else answer by themselves. `error` is the
-    standard error of the processes' change, where earlier pairs have shown their noise.
+    standard error of the processes' change, where earlier pairs have shown their noise better than these can.
     """
     ours, theirs = _differences(processes), _differences(turns)
     if len(ours) + len(theirs) < len(processes) + len(turns):  # a failure is for processes to look into
@@ -51,6 +51,7 @@ def turns_agree(processes: Sequence[Pair], turns: Sequence[Pair], error: float =
     size, turned = sequential.estimate(np.array(ours)), sequential.estimate(np.array(theirs))
     slack = _DILUTION * abs(turned)
     slack += statistics.stdev(theirs) / math.sqrt(len(theirs)) if theirs[1:] else NOISY_PAIR
+    error = error or (statistics.stdev(ours) / math.sqrt(len(ours)) if ours[1:] else 0)
     if abs(size - turned) > max(_NEAR, 2 * error) + slack:
         return False
     low, high = sequential.interval(np.array(ours), _ALPHA) or (-math.inf, math.inf)

@@ -18,7 +18,7 @@ from gpubench_ops.experiments.driver_verdicts import named
 from gpubench_ops.experiments.loop import Experiment, Experimenter, is_settled
 from gpubench_ops.experiments.together import Together, is_like, says_more, together_in
 from gpubench_ops.records import Metric, Point
-from gpubench_ops.records.change import Change, Method, SeriesChange
+from gpubench_ops.records.change import Change, Method, Pair, SeriesChange
 from gpubench_ops.reports.comparison import outcome_in_words
 from gpubench_ops.runner.registry import all_suites
 
@@ -64,6 +64,25 @@ def _shown(shared: Change, own: Change) -> Change:
     return (
         own if own.outcome == shared.outcome and not (own.outcome == "undecided" and claims_more) else shared
     )
+
+
+def _shows_nothing(row: Change, metric: Metric, plan: PrecisionPlan) -> bool:
+    return abs(row.change_pct or 0) < max(metric.min_change_pct, plan.precision_pct / _USUAL_PRECISION)
+
+
+def _pairs_if_moot(
+    row: Change, pairs: Sequence[Pair], metric: Metric, plan: PrecisionPlan, pool: Change | None
+) -> int:
+    """Returns the pairs that a row is worth once another has failed the gate.
+
+    So few prove nothing unless they all lean one way.
+    """
+    leanings = {
+        new.value > old.value for old, new in pairs if old.value is not None and new.value is not None
+    }
+    if _shows_nothing(row, metric, plan) or len(leanings) > 1:
+        return _PAIRS_FOR_A_GLANCE
+    return FEWEST_PLANNED if pool and is_like(row, pool) else _PAIRS_FOR_A_LOOK
 
 
 def _spend_well(experiment: Experiment, points: Sequence[Point], configured: Mapping[str, JsonValue]) -> None:
@@ -184,7 +203,10 @@ class Deciding:
         is_spent = (row.pairs if experiment.turns.pairs[point] else asked) >= plan.most_pairs
         is_spent |= asked >= 2 * plan.most_pairs
         is_moot = self._failed not in (None, (experiment.id, point))
-        lack = self._lack(row, own, metric, plan, pool, is_moot=is_moot)
+        is_cut = is_moot and row.pairs >= _pairs_if_moot(
+            row, experiment.evidence(point)[1], metric, plan, pool
+        )
+        lack = self._lack(row, own, metric, plan, is_cut=is_cut)
         if lack and not is_spent and not (lack == "precision" and self._is_hopeless(own, plan)):
             return row, False
         if lack and _margin_pct(own) > plan.precision_pct and self.effort.precision_pct != math.inf:
@@ -198,32 +220,20 @@ class Deciding:
         return row, True
 
     def _lack(
-        self,
-        row: SeriesChange,
-        own: Change,
-        metric: Metric,
-        plan: PrecisionPlan,
-        pool: Change | None,
-        *,
-        is_moot: bool,
+        self, row: SeriesChange, own: Change, metric: Metric, plan: PrecisionPlan, *, is_cut: bool
     ) -> str | None:
-        """Says what more pairs could still give. A row `is_moot` once another has failed the gate."""
+        """Says what more pairs could still give. A row `is_cut` short once another has failed the gate."""
         if row.change_pct is None:
             return None if is_settled(row) and not needs_more_runs(row) else "an outcome"
         is_asked = self.effort.precision_pct not in (None, math.inf)
-        shows_nothing = abs(row.change_pct) < max(
-            metric.min_change_pct, plan.precision_pct / _USUAL_PRECISION
-        )
-        to_look = FEWEST_PLANNED if pool and is_like(row, pool) else _PAIRS_FOR_A_LOOK
-        after_failing = _PAIRS_FOR_A_GLANCE if shows_nothing else to_look
-        if is_moot and row.pairs >= after_failing and not is_asked:
+        if is_cut and not is_asked:
             return None
         if needs_more_runs(row) or (row.outcome == "undecided" and own.outcome in ("worse", "better")):
             return "an outcome"
         if self.effort.precision_pct == math.inf:
             return None if is_settled(row) else "an outcome"
         # A noisy metric's size is worth the pairs only where it may have changed.
-        if shows_nothing and metric.min_change_pct > _USUAL_PRECISION and not is_asked:
+        if _shows_nothing(row, metric, plan) and metric.min_change_pct > _USUAL_PRECISION and not is_asked:
             return None
         enough = max(plan.precision_pct, 0 if is_asked else _SHARE_OF_A_CHANGE * abs(row.change_pct))
         return "precision" if _margin_pct(own) > enough else None

@@ -52,13 +52,14 @@ class Experiment:
         id_ = new_id()
         return cls(old.replace(references=[id_]), new.replace(references=[id_]), id_)
 
-    def change(self, point: Point, metric: Metric, plan: PrecisionPlan, alpha: float) -> Change:
-        """Rests on the pairs of one method alone."""
+    def evidence(self, point: Point) -> tuple[Method, list[Pair]]:
+        """Returns the one method that speaks for a point, and its pairs."""
         turns = self.turns.pairs[point]
-        method: Method = "turns" if turns and self.takes_turns(point) else "processes"
-        old, new = (
-            [pair[side] for pair in (turns if method == "turns" else self.pairs[point])] for side in (0, 1)
-        )
+        return ("turns", turns) if turns and self.takes_turns(point) else ("processes", self.pairs[point])
+
+    def change(self, point: Point, metric: Metric, plan: PrecisionPlan, alpha: float) -> Change:
+        method, pairs = self.evidence(point)
+        old, new = ([pair[side] for pair in pairs] for side in (0, 1))
         change = change_between(old, new, metric, "adjacent pairs", alpha=alpha, plan=plan)
         return change.replace(method=method)
 

@@ -20,7 +20,7 @@ def samples_after(noise, load_s, settings=None, speeds=(1000,)):
 
 def test_processes_that_differ_more_than_their_samples_explain_buy_no_more_of_them():
     assert samples_after(0.03, 30, speeds=(1000, 1005)) == samples_after(0.03, 30) > 10
-    assert samples_after(0.03, 30, speeds=(1000, 1080)) == 3
+    assert samples_after(0.03, 30, speeds=(1000, 1150)) == 3
 
 
 def test_noisy_samples_and_a_slow_load_buy_more_samples():

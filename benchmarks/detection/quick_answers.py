@@ -10,7 +10,6 @@ import json
 import math
 import os
 import shlex
-import signal
 import statistics
 import subprocess
 import sys
@@ -51,7 +50,7 @@ def compare(
         try:
             answer = process.communicate(timeout=limit_s)[0]
         except subprocess.TimeoutExpired:
-            process.send_signal(signal.SIGINT)
+            process.terminate()  # a background job ignores SIGINT
             process.communicate()
             return None, None, limit_s
     return process.returncode, json.loads(answer), time.monotonic() - started

@@ -90,7 +90,7 @@ def test_a_loss_at_the_tolerance_seldom_passes():
 
 @pytest.mark.parametrize(("processes", "turns", "gate"), [(-8, 0, "fail"), (0, -8, "pass")])
 def test_where_the_methods_disagree_processes_answer(processes, turns, gate, monkeypatch):
-    monkeypatch.setattr("gpubench_ops.experiments.deciding.are_noisy", any)
+    monkeypatch.setattr("gpubench_ops.experiments.next_pair.are_noisy", any)
     rows = [row_of(Machine(seed, (processes, 1), (turns, 1))) for seed in range(30)]
     assert sum((row.method, row.gate) == ("processes", gate) for row in rows) >= 29
 

@@ -16,7 +16,7 @@ WORDS = ("--suite", "gdn", "--prompts", "8", "--generations", "4", "--test", "pp
 
 @pytest.fixture(autouse=True)
 def processes_count_as_noisy(monkeypatch):
-    monkeypatch.setattr("gpubench_ops.experiments.deciding.are_noisy", any)
+    monkeypatch.setattr("gpubench_ops.experiments.next_pair.are_noisy", any)
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def test_a_loss_in_generation_is_proven_in_turns_and_stored_apart(answer, tmp_pa
 
 @pytest.mark.parametrize(("noise", "takes_turns"), [(0, False), (0.5, True)])
 def test_only_processes_that_vary_make_way_for_turns(monkeypatch, tmp_path, compare, noise, takes_turns):  # noqa: F811
-    monkeypatch.setattr("gpubench_ops.experiments.deciding.are_noisy", are_noisy)
+    monkeypatch.setattr("gpubench_ops.experiments.next_pair.are_noisy", are_noisy)
     old, new = (
         programs(tmp_path / "old", sleep_s=0.1),
         programs(tmp_path / "new", sleep_s=0.1, noise=noise, calls=tmp_path / "calls"),

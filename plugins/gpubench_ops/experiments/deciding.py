@@ -3,31 +3,26 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from pydantic import JsonValue
-
-from gpubench_ops.analysis.agreement import are_noisy
 from gpubench_ops.analysis.gating import USUAL_PAIRS, gated, needs_more_runs
 from gpubench_ops.analysis.paired import SAME_ALPHA
 from gpubench_ops.analysis.planned import FEWEST_PLANNED, PrecisionPlan
 from gpubench_ops.experiments.driver_verdicts import named
 from gpubench_ops.experiments.loop import Experiment, Experimenter, is_settled
+from gpubench_ops.experiments.next_pair import plan_next_pair
 from gpubench_ops.experiments.together import Together, is_like, says_more, together_in
 from gpubench_ops.records import Metric, Point
 from gpubench_ops.records.change import Change, Method, Pair, SeriesChange
 from gpubench_ops.reports.comparison import outcome_in_words
-from gpubench_ops.runner.registry import all_suites
 
 log = logging.getLogger(__name__)
 
-_SHARES: dict[Method, float] = {
-    "turns": 0.8,
-    "processes": 0.2,
-}  # of alpha, where either could give the answer
+# Of alpha, where either method could give the answer.
+_SHARES: dict[Method, float] = {"turns": 0.8, "processes": 0.2}
 # In a metric's smallest changes that matter: 2 points for a speed, and 10 for a load time.
 _USUAL_PRECISION = 2
 _SHARE_OF_A_CHANGE = 0.1  # a large one is known well enough to this share of its size
@@ -85,29 +80,6 @@ def _pairs_if_moot(
     return FEWEST_PLANNED if pool and is_like(row, pool) else _PAIRS_FOR_A_LOOK
 
 
-def _spend_well(experiment: Experiment, points: Sequence[Point], configured: Mapping[str, JsonValue]) -> None:
-    """Only a comparison does this: an alert's pairs must have the noise that its series' nights have shown."""
-    together = together_in(experiment)
-
-    def wants_turns(point: Point) -> bool:
-        alike = together.members if together and point in together.members else [point]
-        return bool(experiment.turns.pairs[point]) or are_noisy([experiment.pairs[one] for one in alike])
-
-    # Those that are done too, since a prompt may be in the midst of their turns.
-    experiment.turns.wanted = list(filter(wants_turns, experiment.new.points))
-    if experiment.results:
-        suite, earlier = (
-            all_suites()[experiment.new.suite],
-            [one for pair in experiment.results for one in pair],
-        )
-        experiment.turns.consider(experiment.new, experiment.results)
-        by_processes = [point for point in points if not experiment.takes_turns(point)]
-        chosen = suite.settings_after(suite.settings_type.model_validate(configured), by_processes, earlier)
-        experiment.old, experiment.new = (
-            job.replace(settings=chosen.model_dump(mode="json")) for job in (experiment.old, experiment.new)
-        )
-
-
 @dataclass
 class Deciding:
     """Measures one comparison's experiments. `alpha` is each row's chance of a false worse or better.
@@ -141,7 +113,7 @@ class Deciding:
                     log.info("  %s %s: %s", point.label, point.metric, outcome_in_words(rows[point]))
             if wanted := [point for point in points if point in first] or points:
                 log.info("%s: pair %d; open: %d", experiment.new.label, experiment.pairs_run + 1, len(points))
-                _spend_well(experiment, wanted, configured)
+                plan_next_pair(experiment, wanted, configured)
                 asked.update(wanted)
             return wanted
 
@@ -203,9 +175,8 @@ class Deciding:
         is_spent = (row.pairs if experiment.turns.pairs[point] else asked) >= plan.most_pairs
         is_spent |= asked >= 2 * plan.most_pairs
         is_moot = self._failed not in (None, (experiment.id, point))
-        is_cut = is_moot and row.pairs >= _pairs_if_moot(
-            row, experiment.evidence(point)[1], metric, plan, pool
-        )
+        _, pairs = experiment.evidence(point)
+        is_cut = is_moot and row.pairs >= _pairs_if_moot(row, pairs, metric, plan, pool)
         lack = self._lack(row, own, metric, plan, is_cut=is_cut)
         if lack and not is_spent and not (lack == "precision" and self._is_hopeless(own, plan)):
             return row, False

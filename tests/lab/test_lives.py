@@ -314,6 +314,10 @@ def test_what_few_pairs_leave_open_is_not_guessed(lab, seed):
         pytest.param(17085, id="a second, small step"),
         pytest.param(17228, id="a revert clears another series' culprit"),
         pytest.param(13190, id="a neighbour's night is no part of one"),
+        pytest.param(19493, id="a loss that is explained does not vouch for a slow last build"),
+        pytest.param(19393, id="nor does a gain"),
+        pytest.param(19312, id="last night's small gain hides it, beside a large loss"),
+        pytest.param(19386, id="it lies between the control and a large loss"),
     ],
 )
 def test_a_small_step_is_judged_by_the_builds_around_it(lab, seed):

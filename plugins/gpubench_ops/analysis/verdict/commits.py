@@ -111,6 +111,7 @@ def _search(code: Code, move: Move, endings: Endings) -> tuple[list[Span], Searc
         scatter,
         culprits,
         builds_after(timeline, move.end).builds,
+        trial.size,
     ).run()
     spans = search.spans
     if not spans:  # several nights prove it together, and these two builds have not yet

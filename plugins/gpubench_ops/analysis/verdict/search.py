@@ -97,7 +97,8 @@ class Search:
 
     Its spans follow from the proofs alone. `suspects` and `likely` only choose what is measured first: commits
     that may be culprits, and builds on either side of where the change seems to lie. A difference under `floor` is
-    a step only if the builds around it bear it out against `scatter`. With `only_suspects`, nothing else is measured.
+    a step only if the builds around it bear it out against `scatter`, and so is a small one that is no part of `size`.
+    With `only_suspects`, nothing else is measured.
     """
 
     commits: Sequence[Commit]
@@ -110,6 +111,7 @@ class Search:
     scatter: Scatter = field(default_factory=Scatter)
     standing: Sequence[Commit] = ()  # earlier culprits
     later: Sequence[str] = ()  # the builds after the last, which can bear out a small step near it
+    size: float = 0  # of the step that the range is believed to hold
     spans: list[Span] = field(default_factory=list)
     request: Request | None = None
     _branches: list["Search"] = field(default_factory=list)
@@ -130,8 +132,10 @@ class Search:
             if index and any(map(commit.reverts, [*self.standing, *(span.new for _, span in found)])):
                 self._ask_while_open(self._trial(index - 1, index), 0, UNCHANGED)
         unmeasured = []
-        for old, new in zip(ends[::2], ends[1::2], strict=True):
-            if old < new and self._differ(trial := self._trial(old, new)):
+        rests = zip(ends[::2], ends[1::2], strict=True)
+        for old, new in (part for rest in rests for part in self._parts(*rest)):
+            trial = self._trial(old, new)
+            if old < new and self._differ(old, new):
                 found.append((new, self._narrow(old, new, trial)))
             elif old < new and not self.only_suspects:
                 does_not_run = trial.is_spent and len(trial.differences) < FEWEST_PAIRS
@@ -171,11 +175,32 @@ class Search:
     def _trial(self, old: int, new: int) -> Trial:
         return self.trials.of(self.commits[old].build, self.commits[new].build)
 
-    def _differ(self, trial: Trial) -> bool:
-        return bool(trial.direction) and abs(trial.size) >= self.floor
+    def _parts(self, old: int, new: int) -> list[tuple[int, int]]:
+        """Cuts a range after a proven gain, if that hides a loss in the rest of it."""
+        whole = self._trial(old, new)
+        if self.floor and whole.differences and not (self.only_suspects or self._differ(old, new)):
+            for at in range(new - 1, old, -1):
+                if self.trials.machines(self.commits[old].build, self.commits[at].build):
+                    gain = self._trial(old, at)
+                    if gain.direction < 0 and whole.size - gain.size >= ALWAYS_SOUGHT:
+                        return [(old, at), (at, new)]
+        return [(old, new)]
+
+    def _differ(self, old: int, new: int) -> bool:
+        """The range's step vouches for a small difference of its sign, until a large one is found to explain it."""
+        trial = self._trial(old, new)
+        if not trial.direction or abs(trial.size) < self.floor:
+            return False
+        if not self.floor or abs(trial.size) >= (alone := least_alone(self.scatter)):
+            return True
+        others = (self._trial(a, b) for a, b in self._neighbours() if b <= old or a >= new)
+        return self.size * trial.size > 0 and not any(o.direction and abs(o.size) >= alone for o in others)
 
     def _proofs(self) -> list[tuple[int, int]]:
-        """Returns the neighbours that are proven to differ. Commits that cannot be measured do not part them."""
+        return [ends for ends in self._neighbours() if self._differ(*ends) or self._is_as_suspected(*ends)]
+
+    def _neighbours(self) -> list[tuple[int, int]]:
+        """Returns those that have been paired. Commits that cannot be measured do not part them."""
         last = len(self.commits) - 1
         usable = [
             i for i, c in enumerate(self.commits) if c.build not in self.trials.broken or i in (0, last)
@@ -184,7 +209,6 @@ class Search:
             (old, new)
             for old, new in pairwise(usable)
             if self.trials.machines(self.commits[old].build, self.commits[new].build)
-            and (self._differ(self._trial(old, new)) or self._is_as_suspected(old, new))
         ]
 
     def _is_as_suspected(self, old: int, new: int) -> bool:
@@ -234,16 +258,19 @@ class Search:
         commits, later = self.commits[old : new + 1], self.later if new == len(self.commits) - 1 else ()
         builds = [*(commit.build for commit in commits), *later]
         found = weigh(self.trials, whole, builds, self.scatter, searched=True)
-        if not found or found.odds < BELIEVED:
+        # Next to a large step, there may be no more builds to ask. A revert then proves it a second time.
+        is_cornered = found and not found.probe and whole.size >= least_alone(self.scatter)
+        if not found or found.odds < (STILL_BELIEVED if is_cornered else BELIEVED):
             self.request = self.request or (found.probe if found and found.odds > 0 else None)
             return []
         floor = LEAST_SHARE * abs(whole.size)
-        inner = replace(
-            self, commits=commits, floor=floor, later=later, spans=[], request=None, _branches=[]
-        ).run()
+        return self._run(replace(self, commits=commits, floor=floor, later=later, size=whole.size)).spans
+
+    def _run(self, part: "Search") -> "Search":
+        inner = replace(part, spans=[], request=None, _branches=[]).run()
         self._branches.append(inner)
         self.request = self.request or inner.request
-        return inner.spans
+        return inner
 
     def _within(self, old: int, new: int) -> list[Span]:
         """Returns two neighbours as a span, or for a merge the spans of the branch that it merges."""
@@ -256,11 +283,7 @@ class Search:
             return [replace(whole, searching=True)]
         if len(branch) < 2:
             return [whole]
-        inner = replace(
-            self, commits=branch, only_suspects=False, later=(), spans=[], request=None, _branches=[]
-        ).run()
-        self._branches.append(inner)
-        self.request = self.request or inner.request
+        inner = self._run(replace(self, commits=branch, only_suspects=False, later=(), size=whole.trial.size))
         if inner.request:
             suspect = next((span.new if span.is_culprit else span.suspect for span in inner.spans), None)
             return [

@@ -3,6 +3,8 @@
 `python -m benchmarks.detection.simulated_lab --replay SEED` tells a random one.
 """
 
+import re
+
 import pytest
 
 from tests.lab import rules
@@ -345,3 +347,16 @@ def test_a_commit_that_crashes_most_runs_is_named_though_its_first_runs_were_luc
 def test_no_gain_is_told_that_nobody_would_feel(lab, seed):
     random_life(lab, seed, 16, Noise())
     assert_rules_kept(lab, (*rules.NEVER, rules.FALSE_IMPROVEMENT))
+
+
+def test_a_driver_that_slows_only_old_builds_is_not_told_for_a_low_night(lab):
+    random_life(lab, 19696, 16, Noise())
+    assert_rules_kept(lab)
+
+
+def test_a_neighbour_on_an_upgrades_first_night_neither_hides_its_loss_nor_adds_to_it(lab):
+    random_life(lab, 19892, 16, Noise())
+    assert_rules_kept(lab)
+    titles = [message.title for message in lab.world.messages if "(main, beta)" in message.title]
+    sizes = [float(re.search(r"-([0-9.]+)%", title)[1]) for title in titles if "pp512" in title]
+    assert sizes[-1] == pytest.approx(15, abs=3)

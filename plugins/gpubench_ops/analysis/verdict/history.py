@@ -122,6 +122,8 @@ class HistoryReading:
         observed, is_alone = self.history.observed, shift.gain is not None and self.standing == [shift]
         end = len(observed) if is_alone or shift.end is None else shift.end
         start = end - _RECENT_POINTS if shift.basis == "creep" else self.start if is_alone else shift.first
+        began_badly = abs(self.history.values[shift.first] - shift.baseline) > _BAD_NIGHT * abs(shift.size)
+        start += began_badly and start == shift.first
         return observed[start:end][:_LEVEL_POINTS] or observed[shift.first : shift.first + 1]
 
     def _size(self, first: int, now: int) -> float:
@@ -166,8 +168,10 @@ class HistoryReading:
         for first in range(max(self.start, now - _RECENT_POINTS) + 1, now + 1):
             if first not in history.upgrades or not self._holds(first, now, _UPGRADE_ALPHA):
                 continue
-            if not 0.3 <= self._share(first, first, now) <= _BAD_NIGHT:
-                continue  # the step began later, or that was a bad night and says nothing of the upgrade
+            # A bad night says nothing of the upgrade, so the next one speaks for it, unless it has its own.
+            is_bad = self._share(first, first, now) > _BAD_NIGHT and first + 1 not in history.upgrades
+            if not 0.3 <= self._share(first + is_bad, first, now) <= _BAD_NIGHT:
+                continue  # the step began later
             if self._share(first - 1, first, now) > 0.7:
                 continue  # or before it
             until = min(history.upgrades.intersection(range(first + 2, now + 1)), default=0)

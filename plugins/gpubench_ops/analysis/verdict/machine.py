@@ -34,6 +34,7 @@ from gpubench_ops.records.change import Observation
 from gpubench_ops.records.commits import short
 
 _RERUN = Purpose.CONFIRMATION.value
+_FELT_ERRORS = 3  # standard errors, beyond which the part of a loss that the code left is no noise
 
 
 @dataclass(frozen=True)
@@ -143,12 +144,18 @@ class _Machine:
     def is_felt(self, shift: Shift) -> bool:
         """A loss that the same night's build makes up for has slowed only older builds.
 
-        A gain of another size that only gives back what earlier commits took makes up for nothing.
+        What is left of it must exceed the nights' noise. A gain of another size that only gives back what earlier
+        commits took makes up for nothing.
         """
         point, best = self.points[shift.first], min(self.history.code[: shift.first])
         share = (max(point.level, self.points[shift.first - 1].own_level) - point.own_level) / shift.size
         is_a_fix = share * MADE_UP > 1 / MADE_UP and best - point.own_level < MADE_UP * shift.size
-        return shift.size < 0 or share < MADE_UP or is_a_fix
+        if shift.size < 0 or share < MADE_UP / 2 or is_a_fix:
+            return True
+        end = max(shift.end or len(self.points), shift.found + 1)
+        left = self.history.level(shift.first, end) - shift.baseline - share * shift.size
+        error = self.history.noise(shift.first) / math.sqrt(end - shift.first)
+        return share < MADE_UP and left > _FELT_ERRORS * error
 
     @property
     def can_pair(self) -> bool:

@@ -220,3 +220,24 @@ def test_the_band_follows_the_levels_and_covers_gaps():
 
 def test_a_dip_on_the_night_of_an_upgrade_does_not_lend_its_weight_to_the_next_night():
     assert not standing([1057, 1020, 684, 928], kernel=["6.8", "6.8", "6.9", "6.9"])
+
+
+def under_drivers(*stints):
+    """Each stint is one driver's values."""
+    drivers = [str(number) for number, values in enumerate(stints) for _ in values]
+    return standing([value for values in stints for value in values], driver=drivers)
+
+
+def test_the_steps_of_earlier_drivers_are_not_taken_for_noise():
+    found = under_drivers([100, 103, 99], [89], [101, 98], [85, 88])
+    assert summary(found) == [("regression", 6, -13)]
+
+
+def test_a_slow_driver_is_held_to_the_one_before_it_though_that_gain_was_too_short_to_tell():
+    found = under_drivers([85, 84, 86, 85, 83, 85], [101, 99, 100], [85, 86, 84])
+    assert summary(found) == [("regression", 9, -15)]
+    assert found[0].changed == {"driver": ("1", "2")}
+
+
+def test_a_short_gain_raises_nothing_by_itself():
+    assert not under_drivers([85, 84, 86, 85, 83, 85], [101, 99, 100], [100])

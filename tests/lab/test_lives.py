@@ -354,6 +354,12 @@ def test_a_driver_that_slows_only_old_builds_is_not_told_for_a_low_night(lab):
     assert_rules_kept(lab)
 
 
+@pytest.mark.parametrize("seed", [19111, 19328])
+def test_a_slow_driver_is_told_after_several_others_within_days(lab, seed):
+    random_life(lab, seed, 16, Noise())
+    assert_rules_kept(lab)
+
+
 def test_a_neighbour_on_an_upgrades_first_night_neither_hides_its_loss_nor_adds_to_it(lab):
     random_life(lab, 19892, 16, Noise())
     assert_rules_kept(lab)

@@ -168,3 +168,17 @@ def test_two_hosts_are_compared_environment_by_environment(warehouse):
         }
     assert comparison.parts[0].changed == {"power_limit_w": ("300", "250")}
     assert "n3 against n1 / " in comparison_markdown(comparison)
+
+
+def test_the_steps_of_drivers_that_were_tried_do_not_widen_the_next_ones_interval(warehouse):
+    drivers, values = "112131144", [100, 104, 90, 101, 88, 100, 103, 85, 87]
+    add(warehouse, values, fingerprint=lambda number: {"driver": drivers[number]})
+    (row,) = compared(warehouse, "driver=1", "driver=4").series
+    assert (row.outcome, round(row.change_pct)) == ("worse", -15)
+    assert row.night_noise_pct == pytest.approx(2.2, abs=0.1)  # from moves of 3.9, 3.0 and 2.3%
+
+
+def test_where_every_night_has_a_new_driver_its_moves_are_the_noise(warehouse):
+    add(warehouse, [100, 90] * 8, fingerprint=lambda number: {"driver": f"nightly {number}"})
+    (row,) = compared(warehouse, "driver=nightly 14", "driver=nightly 15").series
+    assert row.outcome == "undecided"

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, pairwise
-from operator import mul
+from operator import and_, mul
 
 import numpy as np
 
@@ -23,6 +23,7 @@ _ENOUGH_DIFFERENCES = 10
 # Only the latest differences say how noisy a series is.
 _DIFFERENCES_KEPT = 60
 NOISE_NIGHTS = _DIFFERENCES_KEPT + 1
+_FEWEST_ALIKE = 0.25  # of the differences; with fewer on one machine, upgrades are routine
 # A difference beyond 3.5 standard deviations is a step or an outlier (Iglewicz and Hoaglin, 1993).
 _STEP_DEVIATIONS = 3.5
 _DEVIATION_PER_MEDIAN = 1.4826  # for normal noise
@@ -50,9 +51,7 @@ def night_noise(history: Sequence[Observation], metric: Metric, prior: float = P
     newest = (one for one in reversed(history) if one.value is not None and one.night)
     valued = list(islice(newest, NOISE_NIGHTS))[::-1]
     raw = np.array([one.value for one in valued], dtype=np.float64)
-    gaps = [(b.night - a.night).days for a, b in pairwise(valued) if a.night and b.night]
-    # Over a longer gap, a difference is mostly gains.
-    moves = np.abs(np.diff(Scale.of(raw).forward(raw)))[np.array(gaps) <= LONGEST_TURN.days] / math.sqrt(2)
+    moves = np.abs(np.diff(Scale.of(raw).forward(raw)))[_shows_noise(valued)] / math.sqrt(2)
     sizes: list[float] = np.sort(moves).tolist()
     prior = 0.0 if metric.repeats_exactly else prior
     # The prior has two votes, so that a young series' only difference is not taken for noise when it is a step.
@@ -62,6 +61,17 @@ def night_noise(history: Sequence[Observation], metric: Metric, prior: float = P
     variance = max(own / max(len(sizes), 1), (own + lacking * prior**2) / (len(sizes) + lacking))
     # Neighbouring differences share a night, so each is worth two thirds of a degree of freedom.
     return Noise(math.sqrt(variance), max(2 * len(sizes) / 3, _ENOUGH_DIFFERENCES), bool(lacking))
+
+
+def _shows_noise(nights: Sequence[Observation]) -> list[bool]:
+    """Says which differences between neighbours count.
+
+    Over a long gap, a difference is mostly gains. Across an upgrade it may be a step, and in a short history a few
+    steps would pass for the noise. But where nearly every night brings one, there is nothing else to go by.
+    """
+    is_near = [b.night - a.night <= LONGEST_TURN for a, b in pairwise(nights) if a.night and b.night]
+    is_alike = [a.machine == b.machine for a, b in pairwise(nights)]
+    return is_near if sum(is_alike) < _FEWEST_ALIKE * len(is_alike) else list(map(and_, is_near, is_alike))
 
 
 def gate_noise(history: Sequence[Observation], metric: Metric) -> Noise:

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from datetime import date
 from typing import Literal, NamedTuple, get_args
 
@@ -35,6 +35,7 @@ class Observation(NamedTuple):
     failure: Status | None = None
     reason: str | None = None
     quarantined: bool = False
+    machine: Hashable = None  # differs between two nights that have an upgrade between them
 
 
 Pair = tuple[Observation, Observation]  # old, new

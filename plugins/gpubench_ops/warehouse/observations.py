@@ -28,7 +28,7 @@ def observe(
         select(
             HISTORY_ID, row.night, row.value, row.samples, row.status, row.marks, row.reason, row.quarantine
         )
-        .add_columns(FingerprintRow.build)
+        .add_columns(FingerprintRow.build, FingerprintRow.driver, FingerprintRow.kernel)
         .select_from(row)
         .join(Series)
         .join(ResultRow)
@@ -38,7 +38,7 @@ def observe(
         .order_by(ResultRow.started_at, row.id)
     )
     histories: dict[int, dict[date, Observation]] = defaultdict(dict)
-    for history_id, night, value, samples, status, marks, reason, quarantine, build in (
+    for history_id, night, value, samples, status, marks, reason, quarantine, build, *machine in (
         session.connection().execute(query).all()
     ):
         nights = histories[history_id]
@@ -48,7 +48,7 @@ def observe(
             if pooled and earlier.value is not None:
                 repeats = (*earlier.repeats, *repeats)
                 value = statistics.median(repeats)
-            nights[night] = Observation(value, night, build, repeats)
+            nights[night] = Observation(value, night, build, repeats, machine=tuple(machine))
         elif earlier.value is None:
             failure = Status(status) if status != Status.OK and "expected" not in marks else None
             nights[night] = Observation(

@@ -15,9 +15,10 @@ import numpy as np
 
 from gpubench_ops.analysis.change import ALPHA, change_between
 from gpubench_ops.analysis.creep import MIN_Z_SCORE, find_ramp
-from gpubench_ops.analysis.noise import YOUNG_NOISE, night_noise
+from gpubench_ops.analysis.noise import PRIOR_NOISE, YOUNG_NOISE, night_noise
+from gpubench_ops.analysis.partition import likely_steps
 from gpubench_ops.analysis.recovery import recovered
-from gpubench_ops.analysis.scale import spread, worse_sign
+from gpubench_ops.analysis.scale import RESOLUTION, spread, worse_sign
 from gpubench_ops.analysis.step_evidence import WANDER
 from gpubench_ops.records import Metric
 from gpubench_ops.records.change import Change, Observation
@@ -72,8 +73,8 @@ class History:
     # An earlier release's steps, by where it found them: the first point, and the size.
     stored: Mapping[int, tuple[int, float]]
 
-    def noise(self, before: int) -> float:
-        return night_noise(self.observed[:before], self.metric).deviation
+    def noise(self, before: int, prior: float = PRIOR_NOISE) -> float:
+        return night_noise(self.observed[:before], self.metric, prior).deviation
 
     def level(self, start: int, end: int) -> float:
         return statistics.median(self.values[max(start, end - _LEVEL_POINTS) : end])
@@ -165,29 +166,47 @@ class HistoryReading:
     def _at_upgrade(self, now: int) -> Shift | None:
         """An upgrade says where to look, so a step there needs fewer points. Its first night needs fresh runs."""
         history = self.history
-        for first in range(max(self.start, now - _RECENT_POINTS) + 1, now + 1):
-            if first not in history.upgrades or not self._holds(first, now, _UPGRADE_ALPHA):
+        for first, start in self._likely_steps(now):
+            level = replace(self, start=start)
+            if first <= now - _RECENT_POINTS or not level._begins_at(first, now):
                 continue
-            # A bad night says nothing of the upgrade, so the next one speaks for it, unless it has its own.
-            is_bad = self._share(first, first, now) > _BAD_NIGHT and first + 1 not in history.upgrades
-            if not 0.3 <= self._share(first + is_bad, first, now) <= _BAD_NIGHT:
-                continue  # the step began later
-            if self._share(first - 1, first, now) > 0.7:
-                continue  # or before it
-            until = min(history.upgrades.intersection(range(first + 2, now + 1)), default=0)
-            if until and statistics.median(self._share(at, first, now) for at in range(first, until)) < 0.3:
-                continue  # or at the next one
             if first < now:
-                return self._shift(first, now)
+                return level._shift(first, now)
             if (value := self._of_fresh_runs(now)) is None:
                 continue
-            typical = Observation(value, history.observed[now].night)
-            alpha = _STEP_ALPHA / history.metric.family
-            if history.change(self.start, first, [typical], alpha).outcome == "worse":
+            typical = history.observed[now]._replace(value=value)
+            if (
+                history.change(start, first, [typical], _STEP_ALPHA / history.metric.family).outcome
+                == "worse"
+            ):
                 # Somebody else may have had the machine all night, but takes none of a process's own memory.
                 is_sure = history.metric.repeats_exactly or history.metric.quantity == "memory"
-                return replace(self._shift(first, now), basis="fresh runs", provisional=not is_sure)
+                return replace(level._shift(first, now), basis="fresh runs", provisional=not is_sure)
         return None
+
+    def _likely_steps(self, now: int) -> list[tuple[int, int]]:
+        """Returns the upgrades that best explain the latest points, each with the start of the level before it.
+
+        That level begins at a gain, even one too short to be told, so that a slow driver before it hides no loss.
+        """
+        history, points = self.history, range(max(self.start, now - _RECENT_POINTS - _LEVEL_POINTS), now + 1)
+        upgrades = sorted(history.upgrades.intersection(points[1:]))
+        if not upgrades or upgrades[-1] <= now - _RECENT_POINTS:
+            return []
+        if history.metric.repeats_exactly:
+            return [(first, self.start) for first in upgrades]
+        noise = max(history.noise(now + 1, YOUNG_NOISE), RESOLUTION)
+        steps = likely_steps(history.values, points, upgrades, noise)
+        return [(first, max(gain, self.start)) for first, gain in steps]
+
+    def _begins_at(self, first: int, now: int) -> bool:
+        """Tells whether a step holds, and began neither later than this point nor before it."""
+        if not self._holds(first, now, _UPGRADE_ALPHA):
+            return False
+        # A bad night says nothing of the upgrade, so the next one speaks for it, unless it has its own.
+        is_bad = self._share(first, first, now) > _BAD_NIGHT and first + 1 not in self.history.upgrades
+        has_begun = 0.3 <= self._share(first + is_bad, first, now) <= _BAD_NIGHT
+        return has_begun and self._share(first - 1, first, now) <= 0.7
 
     def _of_fresh_runs(self, now: int) -> float | None:
         """Returns their value, or asks for more. In a family they must all agree, so there it is the mildest."""

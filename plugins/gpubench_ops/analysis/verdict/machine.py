@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate, compress
 
 import numpy as np
 
@@ -58,16 +59,18 @@ class _Machine:
         timeline, evidence, points = self.timeline, self.timeline.evidence, self.points
         scaled = self._sign * self.scale.forward(np.array([point.value for point in points]))
         later = range(1, len(points))
+        is_upgrade = [False, *map(self._is_upgrade, later)]
         return History(
             evidence.metric,
             evidence.min_change,
             values=(scaled - [point.level for point in points]).tolist(),
             observed=[
-                Observation(self._taken_out(p.value, p.level), timeline.nights[p.at].night) for p in points
+                Observation(self._taken_out(p.value, p.level), timeline.nights[p.at].night, machine=machine)
+                for p, machine in zip(points, accumulate(is_upgrade), strict=True)
             ],
             code=[max(point.level, point.own_level) for point in points],
             # What repeats exactly has no bad nights, so any of its points may be a step.
-            upgrades=frozenset(later if evidence.metric.repeats_exactly else filter(self._is_upgrade, later)),
+            upgrades=frozenset(later if evidence.metric.repeats_exactly else compress(later, is_upgrade[1:])),
             fresh_runs=self._fresh_runs,
             changed=lambda first, now: self._unpaired(self._changes(first, now).keys(), first),
             is_undone=self._is_undone,

@@ -111,7 +111,8 @@ def _stretch(code: Code, index: int, rows: list[tuple[Difference, Trial]]) -> St
     if noise.degrees_of_freedom < _KNOWN_FREEDOM and likely != noise.deviation:
         # So few pairs may have agreed by luck, or hold outliers, which the fit weighs for itself.
         noise = Noise(likely, min(noise.degrees_of_freedom, 1))
-    before = [Observation(night.value, night.night) for night in timeline.nights[:index] if night.valid]
+    earlier = zip(timeline.nights[:index], timeline.machines, strict=False)
+    before = [Observation(one.value, one.night, machine=machine) for one, machine in earlier if one.valid]
     return Stretch(
         tuple(one for one, _ in rows),
         tuple(_values(timeline, near, index)),

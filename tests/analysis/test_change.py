@@ -105,6 +105,16 @@ def test_learnt_noise_keeps_the_error_rate(nights, deviation):
     assert wrong <= 0.07 * 300
 
 
+def test_one_estimate_of_the_noise_for_both_sides_keeps_a_small_error_rate():
+    rng, wrong = np.random.default_rng(0), 0
+    for _ in range(10_000):
+        old, new = (side(100 * rng.lognormal(0, 0.03, 4)) for _ in range(2))
+        noise = Noise(0.03 * np.sqrt(rng.chisquare(10) / 10), 10)
+        found = change_between(old, new, TOKENS_PER_S, "unpaired", alpha=0.005, noise=(noise, noise))
+        wrong += not found.low_pct < 0 < found.high_pct
+    assert wrong <= 70  # 50 are due
+
+
 def test_a_run_of_close_nights_does_not_turn_the_usual_ones_into_outliers():
     differences = np.array([1, -1, 1, -1, 4, -5, 1, -1, 1, 6, -8, 1, -1, 1, -10, 11, -1, 1, -1]) / 1000
     history = side(100 * np.exp(np.cumsum([0, *differences])))

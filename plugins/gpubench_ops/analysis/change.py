@@ -160,6 +160,8 @@ def _across_nights(
     variance = sum(variance for variance, _ in parts)
     doubt = sum(variance**2 / freedom for variance, freedom in parts)
     degrees_of_freedom = variance**2 / doubt if doubt else math.inf
+    if noise[0] == noise[1]:  # one estimate is no surer for being used twice
+        degrees_of_freedom = min(degrees_of_freedom, max(freedom for _, freedom in parts))
 
     def bounds_at(at: float) -> tuple[float, float]:
         margin = float(stdtrit(degrees_of_freedom, 1 - at / 2)) * math.sqrt(variance)

@@ -49,7 +49,7 @@ def live(seed: int, night_noise: float, is_harmless: bool) -> set[str]:
         if any(one.over and (one.first_bad.night - FIRST).days == last in losses for one in findings):
             seen.add("the last driver's loss ended")
     if last in losses:
-        seen.add("a slow last driver" + ", and no alert that names it" * (last not in standing))
+        seen.add("a slow last driver, " + ("named" if last in standing else "not named"))
     return seen
 
 

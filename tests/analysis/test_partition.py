@@ -25,5 +25,9 @@ def test_one_slow_night_among_a_drivers_own_is_no_step():
     assert steps_of([0, 1, -1, 0, 30, 0, 1, 0, -1], [3, 6]) == []
 
 
+def test_a_spoilt_night_does_not_draw_a_later_drivers_step_to_its_own():
+    assert steps_of([0, 1, -1, 0, 9, 0, 3, 3, 3, 3, 3, 3], [4, 6]) == [(6, 0)]
+
+
 def test_earlier_points_are_left_out():
     assert steps_of([50, 50, 0, 1, 0, 10, 11], [3, 5], start=2) == [(5, 0)]

@@ -241,3 +241,26 @@ def test_a_slow_driver_is_held_to_the_one_before_it_though_that_gain_was_too_sho
 
 def test_a_short_gain_raises_nothing_by_itself():
     assert not under_drivers([85, 84, 86, 85, 83, 85], [101, 99, 100], [100])
+
+
+def test_one_bad_night_of_a_young_series_hides_no_slow_driver():
+    found = under_drivers([100], [72, 93.5, 107, 103], [76, 76, 74, 76])
+    assert summary(found) == [("regression", 5, -24)]
+
+
+NOISY_NIGHTS = [100, 104, 97, 101, 95, 103, 99, 105, 96, 100]
+
+
+def rolled_back(tried, back):
+    """Driver 1 is tried, then the far slower driver 2, and then 1 comes back."""
+    drivers = ["0"] * len(NOISY_NIGHTS) + ["1"] * len(tried) + ["2"] * 3 + ["1"] * len(back)
+    return standing([*NOISY_NIGHTS, *tried, 63, 65, 64, *back], driver=drivers)
+
+
+def test_a_roll_back_shows_what_the_driver_before_had_cost():
+    (found,) = rolled_back([89, 91], [87, 90, 86, 88])
+    assert (found.changed, round(found.change.change_pct)) == ({"driver": ("0", "1")}, -10)
+
+
+def test_a_roll_back_that_gives_back_only_part_does_not_blame_the_driver_before():
+    assert {"driver": ("0", "1")} not in [found.changed for found in rolled_back([99, 101], [87, 90, 86, 88])]

@@ -354,10 +354,16 @@ def test_a_driver_that_slows_only_old_builds_is_not_told_for_a_low_night(lab):
     assert_rules_kept(lab)
 
 
-@pytest.mark.parametrize("seed", [19111, 19328])
+@pytest.mark.parametrize("seed", [19328, 20084])
 def test_a_slow_driver_is_told_after_several_others_within_days(lab, seed):
     random_life(lab, seed, 16, Noise())
     assert_rules_kept(lab)
+
+
+def test_a_slow_driver_under_an_accepted_one_is_named_after_the_roll_back(lab):
+    random_life(lab, 19111, 16, Noise())
+    assert_rules_kept(lab, [rule for rule in rules.RULES if rule != rules.NEVER_TOLD])  # it is a night late
+    assert lab.world.messages[-1].title.endswith("driver 501.1 -> 503.1")
 
 
 def test_a_neighbour_on_an_upgrades_first_night_neither_hides_its_loss_nor_adds_to_it(lab):

@@ -82,12 +82,13 @@ class History:
     def change(self, start: int, first: int, new: Sequence[Observation], alpha: float = ALPHA) -> Change:
         """Compares these values with the level from `start` to `first`."""
         start = max(start, first - _LEVEL_POINTS)
-        old, is_young = self.observed[start:first], first < _YOUNG_POINTS
-        noise = night_noise([*self.observed[:first], *(new if is_young else ())], self.metric, YOUNG_NOISE)
-        # Its few large moves were taken for steps, yet they lie within one level.
-        if is_young and len(old) > 2:
-            scatter = spread(np.array(self.values[start:first]) - self.level(start, first))
-            noise = replace(noise, deviation=max(noise.deviation, scatter))
+        # Few points then decide, so the noise must not be low by luck.
+        old, is_wary = self.observed[start:first], first < _YOUNG_POINTS or first in self.upgrades
+        noise = night_noise([*self.observed[:first], *(new if is_wary else ())], self.metric, YOUNG_NOISE)
+        if is_wary and len(old) > 2:  # its large moves were taken for steps, yet they lie within one level
+            residuals = np.sort(self.values[start:first]) - self.level(start, first)
+            worst = residuals[-1 - len(old) // 5]  # the trimmed mean leaves worse nights out
+            noise = replace(noise, deviation=max(noise.deviation, spread(np.minimum(residuals, worst))))
         return change_between(old, new, self.metric, "unpaired", alpha=alpha, noise=(noise, noise))
 
 
@@ -111,6 +112,8 @@ class HistoryReading:
             self._detected = (detected[now], now) if now in detected else self._detected
             if self.shifts and now in self.history.upgrades:
                 self._end_what_was_undone(now)
+            if self.shifts:
+                self._part_by_a_roll_back(now)
             if self.shifts and (self._is_taken_back(now) or self._recovers(now)):
                 continue
             shift = self._at_upgrade(now) or self._borne_out(now) or self._far_worse(now) or self._creep(now)
@@ -231,6 +234,37 @@ class HistoryReading:
                 )
         return shift
 
+    def _part_by_a_roll_back(self, now: int) -> None:
+        """Does the same later, when the points after a roll-back add to those of the upgrade that it returns to."""
+        history, shift = self.history, self.shifts[-1]
+        begun = max(shift.level_start, shift.first - _RECENT_POINTS)
+        upgrades = sorted(history.upgrades.intersection(range(begun + 1, shift.first + 1)))
+        if len(upgrades) < 2 or shift not in self.standing or not (count := self._undone_points(shift, now)):
+            return
+        back = slice(now + 1 - count, now + 1)
+        values = [*history.values[: shift.first], *history.values[back]]
+        points = range(max(shift.level_start, begun - _LEVEL_POINTS), len(values))
+        noise = max(history.noise(now + 1, YOUNG_NOISE), RESOLUTION)
+        for first, gain in likely_steps(values, points, upgrades, noise):
+            start, level = max(gain, shift.level_start), statistics.median(values[first:])
+            size = level - (baseline := history.level(start, first))
+            left = shift.baseline + shift.size - level
+            new = [*history.observed[first : shift.first], *history.observed[back]]
+            if (
+                min(values[first : shift.first], default=baseline) - baseline > size / 3 > 0
+                and left > history.min_change
+                and history.change(start, first, new, _STEP_ALPHA / history.metric.family).is_worse
+            ):
+                earlier = Shift(first, shift.first - 1, start, baseline, size, "history", end=shift.first)
+                self.shifts.insert(-1, earlier)
+                shift.level_start, shift.baseline, shift.size = first, level, left
+                return
+
+    def _undone_points(self, shift: Shift, now: int) -> int:
+        """Counts the points up to this one at which a shift's cause has been gone."""
+        latest = range(now, max(shift.found, now - _LEVEL_POINTS), -1)
+        return len(list(takewhile(lambda at: self.history.is_undone(shift, at), latest)))
+
     def _borne_out(self, now: int) -> Shift | None:
         """Takes a step that the change point test found, once later points agree with it."""
         if self._detected is None:
@@ -344,7 +378,7 @@ class HistoryReading:
         if not self.standing:
             return
         history, shift = self.history, self.standing[-1]
-        count = len(list(takewhile(lambda at: history.is_undone(shift, at), range(now - 1, shift.found, -1))))
+        count = self._undone_points(shift, now - 1)
         if count and history.level(now - count, now) - shift.baseline < shift.size / 2:
             shift.over, shift.end, shift.provisional = now - 1, shift.end or now - count, False
             self.start, self._detected = now - count, None

@@ -362,7 +362,7 @@ def test_a_slow_driver_is_told_after_several_others_within_days(lab, seed):
 
 def test_a_slow_driver_under_an_accepted_one_is_named_after_the_roll_back(lab):
     random_life(lab, 19111, 16, Noise())
-    assert_rules_kept(lab, [rule for rule in rules.RULES if rule != rules.NEVER_TOLD])  # it is a night late
+    assert_rules_kept(lab, [rule for rule in rules.RULES if rule != rules.TOLD_LATE])  # by one night
     assert lab.world.messages[-1].title.endswith("driver 501.1 -> 503.1")
 
 

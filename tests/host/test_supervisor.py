@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 from hypothesis import given
@@ -132,6 +133,17 @@ def test_a_job_may_clean_up_on_sigterm(monkeypatch):
     monkeypatch.setattr(family, "_GRACE_S", 30)
     finished = run("trap 'echo flushed; exit' TERM; sleep 200 & wait", stop_after_s=0.5)
     assert (finished.ok, finished.stdout) == (True, "flushed\n")
+
+
+def test_a_shell_gets_sigterm_before_the_child_that_it_waits_for(monkeypatch):
+    class ChildFirst(set):
+        def __iter__(self):
+            return iter(sorted(super().__iter__(), reverse=True))
+
+    members, kill = family.Family.members, os.kill
+    monkeypatch.setattr(family.Family, "members", lambda self: ChildFirst(members(self)))
+    monkeypatch.setattr(os, "kill", lambda pid, number: kill(pid, number) or time.sleep(0.2))
+    test_a_job_may_clean_up_on_sigterm(monkeypatch)
 
 
 def test_what_it_printed_before_it_hung_is_the_status():

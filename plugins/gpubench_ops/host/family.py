@@ -149,7 +149,7 @@ class Family:
 
     @staticmethod
     def _signal(pids: set[int], number: int) -> set[int]:
-        for pid in pids:
+        for pid in sorted(pids):  # a shell whose child ends first may exit without running its trap
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, number)
         return pids

@@ -1,7 +1,10 @@
 import math
+import multiprocessing
+import threading
 
 import pytest
 import yaml
+from tqdm.auto import tqdm
 
 from gpubench_ops.errors import InputError
 from gpubench_ops.quality import gate
@@ -133,3 +136,15 @@ def test_an_empty_suite_file_is_an_error(home):
     edit(home, "")
     with pytest.raises(InputError, match="one list named `expectations`"):
         gate.try_suites()
+
+
+def test_a_forked_process_that_dies_in_the_gate_does_not_block_it():
+    gate.quarantine([result()])
+    lock = tqdm.get_lock()
+    child = multiprocessing.get_context("fork").Process(target=lock.acquire)
+    child.start()
+    child.join()
+    after = threading.Thread(target=gate.quarantine, args=[[result()]], daemon=True)
+    after.start()
+    after.join(60)
+    assert not after.is_alive()

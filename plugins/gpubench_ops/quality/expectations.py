@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import threading
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -43,7 +44,11 @@ def _batches() -> Any:
     os.environ["GX_ANALYTICS_ENABLED"] = "false"
     import great_expectations as gx  # takes seconds, so not at the top
     from great_expectations.data_context.types.base import ProgressBarsConfig
+    from tqdm.auto import tqdm
 
+    # Even hidden progress bars take a lock. By default forks share it, and one that is killed may keep it for ever.
+    tqdm.set_lock(threading.RLock())
+    tqdm.monitor_interval = 0
     logging.getLogger(ProgressBarsConfig.__module__).setLevel(logging.WARNING)  # it sets a level of its own
     context = gx.get_context(mode="ephemeral")
     context.variables.progress_bars = ProgressBarsConfig(globally=False)

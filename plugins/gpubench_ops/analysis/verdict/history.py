@@ -110,12 +110,12 @@ class HistoryReading:
         """Must never look ahead: see `bookmark`. `detected` has each step's first point, by where it showed."""
         for now in points:
             self._detected = (detected[now], now) if now in detected else self._detected
-            if self.shifts and now in self.history.upgrades:
-                self._end_what_was_undone(now)
             if self.shifts:
+                if now in self.history.upgrades:
+                    self._end_what_was_undone(now)
                 self._part_by_a_roll_back(now)
-            if self.shifts and (self._is_taken_back(now) or self._recovers(now)):
-                continue
+                if self._is_taken_back(now) or self._recovers(now):
+                    continue
             shift = self._at_upgrade(now) or self._borne_out(now) or self._far_worse(now) or self._creep(now)
             if shift:
                 self._add(self._after_an_earlier_upgrade(shift))
@@ -198,9 +198,14 @@ class HistoryReading:
             return []
         if history.metric.repeats_exactly:
             return [(first, self.start) for first in upgrades]
-        noise = max(history.noise(now + 1, YOUNG_NOISE), RESOLUTION)
-        steps = likely_steps(history.values, points, upgrades, noise)
-        return [(first, max(gain, self.start)) for first, gain in steps]
+        return self._partition(history.values, points, upgrades, self.start, now)
+
+    def _partition(
+        self, values: Sequence[float], points: range, upgrades: Sequence[int], start: int, now: int
+    ) -> list[tuple[int, int]]:
+        """Returns `likely_steps` under the noise up to `now`, with no level that begins before `start`."""
+        noise = max(self.history.noise(now + 1, YOUNG_NOISE), RESOLUTION)
+        return [(first, max(gain, start)) for first, gain in likely_steps(values, points, upgrades, noise)]
 
     def _begins_at(self, first: int, now: int) -> bool:
         """Tells whether a step holds, and began neither later than this point nor before it."""
@@ -235,20 +240,20 @@ class HistoryReading:
         return shift
 
     def _part_by_a_roll_back(self, now: int) -> None:
-        """Does the same later, when the points after a roll-back add to those of the upgrade that it returns to."""
+        """Parts a loss from an earlier upgrade's, once a roll-back to that upgrade has given it more points."""
         history, shift = self.history, self.shifts[-1]
+        if shift not in self.standing:
+            return
         begun = max(shift.level_start, shift.first - _RECENT_POINTS)
         upgrades = sorted(history.upgrades.intersection(range(begun + 1, shift.first + 1)))
-        if len(upgrades) < 2 or shift not in self.standing or not (count := self._undone_points(shift, now)):
+        if len(upgrades) < 2 or not (count := self._undone_points(shift, now)):
             return
         back = slice(now + 1 - count, now + 1)
         values = [*history.values[: shift.first], *history.values[back]]
         points = range(max(shift.level_start, begun - _LEVEL_POINTS), len(values))
-        noise = max(history.noise(now + 1, YOUNG_NOISE), RESOLUTION)
-        for first, gain in likely_steps(values, points, upgrades, noise):
-            start, level = max(gain, shift.level_start), statistics.median(values[first:])
-            size = level - (baseline := history.level(start, first))
-            left = shift.baseline + shift.size - level
+        for first, start in self._partition(values, points, upgrades, shift.level_start, now):
+            baseline, level = history.level(start, first), statistics.median(values[first:])
+            size, left = level - baseline, shift.baseline + shift.size - level
             new = [*history.observed[first : shift.first], *history.observed[back]]
             if (
                 min(values[first : shift.first], default=baseline) - baseline > size / 3 > 0

@@ -16,7 +16,7 @@ from gpubench_ops.host.limit_tag import tagging
 from gpubench_ops.host.supervisor import Command, cancelled, supervise
 from gpubench_ops.llama.logs.failures import classify
 from gpubench_ops.records import Place, Status
-from tests.host.watching import HOST, Sleep, eventually, run
+from tests.host.watching import HOST, Sleep, eventually, interrupted_at_the_start_of, run
 from tests.needs import missing
 
 TREES = {
@@ -136,9 +136,13 @@ def test_a_job_may_clean_up_on_sigterm(monkeypatch):
 
 
 def test_a_shell_gets_sigterm_before_the_child_that_it_waits_for(monkeypatch):
+    class Wrapped(int):  # once pids have wrapped around, a child's is the lower one
+        def __lt__(self, other):
+            return int(self) > int(other)
+
     class ChildFirst(set):
         def __iter__(self):
-            return iter(sorted(super().__iter__(), reverse=True))
+            return iter(sorted(map(Wrapped, super().__iter__())))
 
     members, kill = family.Family.members, os.kill
     monkeypatch.setattr(family.Family, "members", lambda self: ChildFirst(members(self)))
@@ -171,6 +175,15 @@ def test_an_exception_from_a_signal_handler_ends_the_tree_and_the_threads():
     assert not sleep.running()
     eventually(lambda: set(threading.enumerate()) <= threads)
     assert run("true").ok
+
+
+@pytest.mark.parametrize("way", ["run", "run_leaving_daemons"])
+def test_an_interrupt_while_a_command_starts_ends_it(way, tmp_path):
+    sleep = Sleep()
+    command = Command(["sh", "-c", f"trap '' TERM; {sleep}"], "job", log_path=tmp_path / "log")
+    with supervise(HOST, None, whole_host=False) as supervisor, interrupted_at_the_start_of(sleep):
+        getattr(supervisor, way)(command)
+    assert not sleep.running()
 
 
 def test_cancelling_ends_the_run():

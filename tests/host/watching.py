@@ -7,6 +7,7 @@ import uuid
 from contextlib import contextmanager
 
 import psutil
+import pytest
 
 from gpubench_ops.host.family import all_pids, read_proc
 from gpubench_ops.host.supervisor import Command, supervise
@@ -50,6 +51,22 @@ class Sleep:
     def running(self):
         words = f"sleep\0{self._seconds}\0".encode()
         return [pid for pid in all_pids() if read_proc(pid, "cmdline") == words]
+
+
+@contextmanager
+def interrupted_at_the_start_of(sleep):
+    """Ctrl-C comes when the command runs, but before its caller has been handed the process."""
+    start = subprocess.Popen.__init__
+
+    def interrupted(self, words, **options):
+        start(self, words, **options)
+        if str(sleep) in " ".join(map(str, words)):
+            eventually(sleep.running)
+            raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(subprocess.Popen, "__init__", interrupted)
+        yield
 
 
 @contextmanager

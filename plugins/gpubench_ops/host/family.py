@@ -12,6 +12,7 @@ import signal
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Self
 
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.host.launchers import Launcher
@@ -62,8 +63,18 @@ def _stat(pid: int) -> _Stat | None:
     return _Stat(parent=int(fields[1]), session=int(fields[3]), started=int(fields[19]))
 
 
+def _generation(pid: int, among: set[int]) -> int:
+    """Counts how many of its ancestors in a row are among these processes."""
+    stat = _stat(pid)
+    return 1 + _generation(stat.parent, among - {pid}) if stat and stat.parent in among else 0
+
+
 class Family:
-    """All the processes that one command has started."""
+    """All the processes that one command has started.
+
+    Start the command inside `with family:`. A signal's exception can come when the command already runs, but
+    before anybody holds its process.
+    """
 
     def __init__(self, marker: str, launcher: Launcher, *, older: frozenset[int] = frozenset()) -> None:
         """`older` are the processes that ran before the command did; skipping them keeps a scan cheap."""
@@ -72,6 +83,14 @@ class Family:
         self._launcher = launcher
         self._older = set(older)
         self._seen: set[tuple[int, int]] = set()
+        self._ended = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
+        if raised and not self._ended:
+            self.end(inside=True)
 
     def carries_marker(self, pid: int) -> bool:
         return self.marker.encode() in read_proc(pid, "environ")
@@ -145,11 +164,13 @@ class Family:
         deadline = time.monotonic() + _KILL_WAIT_S
         while (left := self._signal(self.members(), signal.SIGKILL)) and time.monotonic() < deadline:
             time.sleep(0.02)
+        self._ended = True
         return not left
 
     @staticmethod
     def _signal(pids: set[int], number: int) -> set[int]:
-        for pid in sorted(pids):  # a shell whose child ends first may exit without running its trap
+        # A shell whose child ends first may exit without running its trap.
+        for pid in sorted(pids, key=lambda pid: _generation(pid, pids)):
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, number)
         return pids

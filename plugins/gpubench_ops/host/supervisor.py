@@ -136,17 +136,18 @@ class Supervisor:
     def run(self, command: Command) -> Finished:
         family = self.new_family()
         sampler = Sampler(self.gpu, family) if command.sampled else None
-        process = self.start(command, family)
-        try:
-            if sampler:
-                sampler.start()
-            interruption = _wait(process, command, self.check_in)
-            wall_s = process.elapsed_s()
-        finally:  # also for Airflow's timeout, which is no Exception
+        with family:
+            process = self.start(command, family)
             try:
-                ended = process.stop()
-            finally:
-                telemetry = sampler.finish() if sampler else Telemetry()
+                if sampler:
+                    sampler.start()
+                interruption = _wait(process, command, self.check_in)
+                wall_s = process.elapsed_s()
+            finally:  # also for Airflow's timeout, which is no Exception
+                try:
+                    ended = process.stop()
+                finally:
+                    telemetry = sampler.finish() if sampler else Telemetry()
         text = process.log.text()
         if interruption is None:
             status, detail = command.judge(text, process.exit_code)
@@ -187,12 +188,13 @@ class Supervisor:
         # Without the holder's marker, or the next holder would take the server for a leftover.
         family = Family(f"GPUBENCH_RUN_{new_id()}_0_", Launcher(Place()), older=frozenset(all_pids()))
         words = [*tagging(family.marker), "env", *map(str, command.argv)]
-        process = DetachedProcess(words, family, command.log_path)
-        try:
-            interruption = _wait(process, command, self.check_in)
-            wall_s = process.elapsed_s()
-        finally:
-            process.stop_if_running()
+        with family:
+            process = DetachedProcess(words, family, command.log_path)
+            try:
+                interruption = _wait(process, command, self.check_in)
+                wall_s = process.elapsed_s()
+            finally:
+                process.stop_if_running()
         text = process.text()
         status, detail = interruption or command.judge(text, process.exit_code)
         run = Run(

@@ -171,31 +171,32 @@ class Bench:
         index, family = self._reserve(label), self.supervisor.new_family()
         sampler = Sampler(self.supervisor.gpu, family) if sampled else None
         command = dataclasses.replace(self._command(index, argv, variables), cwd=cwd)
-        process = self.supervisor.start(command, family)
-        try:
-            if sampler:
-                sampler.start()
-            yield Server(self, process, index, sampler)
-        finally:
-            exited, wall_s = process.wait(0), process.elapsed_s()
+        with family:
+            process = self.supervisor.start(command, family)
             try:
-                ended = process.stop()
+                if sampler:
+                    sampler.start()
+                yield Server(self, process, index, sampler)
             finally:
-                telemetry = sampler.finish() if sampler else Telemetry()
-            status, detail = self.runs[index].status, self.runs[index].detail
-            if not ended:
-                status, detail = Status.DEVICE_LOST, STUCK
-            elif status is Status.CANCELLED:  # the suite has set none
-                status, detail = Status.OK, None
-                if exited:
-                    status, detail = classify_any_program(process.log.text(), process.exit_code)
-            self.runs[index] = self.runs[index].replace(
-                status=status,
-                detail=detail,
-                wall_s=wall_s,
-                command=tuple(hide_in_command([*map(str, argv)])),
-                telemetry=telemetry,
-            )
+                exited, wall_s = process.wait(0), process.elapsed_s()
+                try:
+                    ended = process.stop()
+                finally:
+                    telemetry = sampler.finish() if sampler else Telemetry()
+                status, detail = self.runs[index].status, self.runs[index].detail
+                if not ended:
+                    status, detail = Status.DEVICE_LOST, STUCK
+                elif status is Status.CANCELLED:  # the suite has set none
+                    status, detail = Status.OK, None
+                    if exited:
+                        status, detail = classify_any_program(process.log.text(), process.exit_code)
+                self.runs[index] = self.runs[index].replace(
+                    status=status,
+                    detail=detail,
+                    wall_s=wall_s,
+                    command=tuple(hide_in_command([*map(str, argv)])),
+                    telemetry=telemetry,
+                )
 
     def _reserve(self, label: str) -> int:
         """Puts a run on record before it starts, so that its log is kept even after an exception."""

@@ -79,8 +79,11 @@ def record(
         if likeness and at not in matched and member not in matched.values():
             matched[at] = member
     touched = {member.alert for member in members}
-    for member in (m for m in members if m not in matched.values() and m.resolved_date is None):
-        _lapse(member, nights)
+    for member in (m for m in members if m not in matched.values()):
+        if member.resolved_date and _is_tonights_guess(member, nights):
+            member.resolved_date = member.resolution = member.ended_by = None
+        if member.resolved_date is None:
+            _lapse(member, nights)
     hold = any(request.aim != "link" for request in verdict.requests)
     for at, finding in enumerate(findings):
         if at not in matched:
@@ -94,6 +97,12 @@ def record(
     for alert in unseen:
         session.delete(alert)
     return list(touched - unseen)
+
+
+def _is_tonights_guess(member: AlertMember, nights: Sequence[Night]) -> bool:
+    """What is over stays on record, unless a verdict only supposed it between two steps of tonight's search."""
+    is_unproven = member.alert.kind == "regression" and member.proven_by_pairs and not member.verified
+    return is_unproven and bool(nights) and member.alerted_date == nights[-1].night
 
 
 def _lapse(member: AlertMember, nights: Sequence[Night]) -> None:

@@ -209,7 +209,8 @@ def _gains(session: Session, alert: Alert) -> list[SeriesView]:
 def view_alert(session: Session, alert: Alert, *, brief: bool = False) -> AlertView:
     """A `brief` view is for a list: it does not say what did not move, which takes every neighbour's history."""
     members = sorted(
-        alert.members, key=lambda m: (not m.is_open, not m.stands, -abs(m.change_pct or 0), m.id)
+        alert.members,
+        key=lambda m: (not m.is_open, not m.stands, m.lapsed == WITHDRAWN, -abs(m.change_pct or 0), m.id),
     )
     lead = members[0] if members else None
     bisection = bisection_of(alert)

@@ -149,7 +149,8 @@ def title(alert: AlertView) -> str:
     where = ", ".join(
         name for name in (lead.environment_label or lead.host, lead.model, params_label(alert.flags)) if name
     )
-    count = sum(not (series.resolved_date or series.lapsed) for series in alert.series) or len(alert.series)
+    real = [series for series in alert.series if series.lapsed != "withdrawn"] or alert.series
+    count = sum(not (series.resolved_date or series.lapsed) for series in real) or len(real)
     more = f" and {count - 1} more" if count > 1 else ""
     if alert.kind == LAGGING:
         return f"{kind}: {lead.host} against like hosts, {what} ({where}){more}: {_set_apart(alert)}"

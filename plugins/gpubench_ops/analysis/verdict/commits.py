@@ -10,7 +10,7 @@ from gpubench_ops.analysis.verdict.ending import Endings, Rise, Shortfall
 from gpubench_ops.analysis.verdict.evidence import Commit, brought_in, suspects_among
 from gpubench_ops.analysis.verdict.findings import Answer, Ending, Finding, Request
 from gpubench_ops.analysis.verdict.lasting import ALWAYS_SOUGHT, BELIEVED, builds_after, least_alone
-from gpubench_ops.analysis.verdict.moves import Code, Lift, Move
+from gpubench_ops.analysis.verdict.moves import Code, Lift, Move, Repair
 from gpubench_ops.analysis.verdict.search import LEAST_SHARE, Search, Span
 from gpubench_ops.analysis.verdict.second_proof import proven_again
 from gpubench_ops.analysis.verdict.timeline import Timeline
@@ -25,6 +25,7 @@ class Commits(Answer):
 
     of_machine: list[tuple[int, Finding, list[Request]]] = field(default_factory=list)
     lifted: list[Lift] = field(default_factory=list)
+    repairs: list[Repair] = field(default_factory=list)
     needed: list[str] = field(default_factory=list)  # the builds that tell whether its regressions are over
 
     @property
@@ -64,7 +65,8 @@ def find_commits(code: Code) -> Commits:
         is_recent = timeline.nights[-1].night - timeline.nights[move.end].night <= IMPROVEMENT_SHOWN
         searches.append((requests if move.trial.size > 0 or is_recent else [], losses))
     endings.follow_machines(until=timeline.last)
-    answer.requests, answer.lifted = answer.requests + endings.requests, endings.lifted
+    answer.requests += endings.requests
+    answer.lifted, answer.repairs = endings.lifted, endings.repairs
     for requests, losses in searches:
         if not any(loss.span.searching and loss.finding.ending for loss in losses):
             answer.requests += requests

@@ -12,7 +12,7 @@ from gpubench_ops.analysis.verdict.acceptance import with_acceptance
 from gpubench_ops.analysis.verdict.evidence import Changes
 from gpubench_ops.analysis.verdict.findings import Ending, Finding, Gain, Request, Resolution
 from gpubench_ops.analysis.verdict.lasting import ALWAYS_SOUGHT
-from gpubench_ops.analysis.verdict.moves import Lift
+from gpubench_ops.analysis.verdict.moves import Lift, Repair
 from gpubench_ops.analysis.verdict.search import Span
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.analysis.verdict.trials import SMALLEST_GAP, Trial
@@ -83,6 +83,7 @@ class Endings:
     losses: list[Shortfall] = field(default_factory=list)
     requests: list[Request] = field(default_factory=list)
     lifted: list[Lift] = field(default_factory=list)
+    repairs: list[Repair] = field(default_factory=list)
     _steps: list[tuple[Span, float]] = field(default_factory=list)  # the code's, and what machines lifted
     _followed: int = 0  # the last night whose machine has been asked
 
@@ -133,13 +134,21 @@ class Endings:
             self._measured(loss, trial)
 
     def follow_rise(self, rise: Rise, *, ask: bool) -> None:
-        """Works out which regressions a gain has ended. Only the latest gain is worth more pairs."""
+        """Works out which regressions a gain has ended. Only the latest gain is worth more pairs.
+
+        An accepted loss is worth them on a new machine, whose own loss may hide behind that one's end.
+        """
         before, untold, wanted = self.standing, list[Shortfall](), list[Request]()
-        ask, asked = ask and bool(self.open), len(self.requests)
+        asked = len(self.requests)
+        ask = ask and (bool(self.open) or self.timeline.is_new_machine(rise.first))
         self._steps.append((rise.span, rise.span.trial.size))
-        for loss in before:
+        costs = {loss: loss.cost for loss in before}
+        for loss in sorted(before, key=self._is_within_luck):
+            spent = sum(cost.size for other, cost in costs.items() if other.finding.ending)
+            is_spent = spent and -rise.span.trial.size - spent < loss.cost.size / 2
             try:
-                untold += [loss] * (not self._asks_the_culprit(loss, rise))
+                if (is_spent and self._is_within_luck(loss)) or not self._asks_the_culprit(loss, rise):
+                    untold.append(loss)
             except _Undecided as undecided:
                 wanted.append(undecided.request)
         for loss in untold:
@@ -150,8 +159,17 @@ class Endings:
         except _Undecided as undecided:
             wanted.append(undecided.request)
         self.requests = self.requests + wanted if ask else self.requests[:asked]
+        self.repairs += [
+            Repair(rise.first, cost, None if loss.finding.ending else loss.cost)
+            for loss, cost in costs.items()
+            if loss.finding.ending or loss.cost.size < cost.size
+        ]
         if self.open and not wanted and before == self.standing:
             self._note_gain(rise, standing)
+
+    def _is_within_luck(self, loss: Shortfall) -> bool:
+        """Tells whether two builds' luck could hide half of a loss. Then it also takes a gain of its own to end it."""
+        return loss.cost.size / 2 < _TOLERANCE_SCATTERS * self.scatter(self._followed)
 
     def _asks_the_culprit(self, loss: Shortfall, rise: Rise) -> bool:
         """Ends a regression whose revert gains nothing, or that a commit reverts. False if neither can tell."""

@@ -14,7 +14,7 @@ from gpubench_ops.analysis.attribution import Cause, cause_of
 from gpubench_ops.analysis.scale import Scale, worse_sign
 from gpubench_ops.analysis.verdict.acceptance import with_acceptance, with_stored_ending
 from gpubench_ops.analysis.verdict.bookmark import Bookmark, read_on
-from gpubench_ops.analysis.verdict.control_points import ControlPoint, control_points
+from gpubench_ops.analysis.verdict.control_points import ControlPoint, control_points, given_back
 from gpubench_ops.analysis.verdict.evidence import Changes
 from gpubench_ops.analysis.verdict.findings import Answer, Ending, Finding, Gain, Kind, Request, Suspect
 from gpubench_ops.analysis.verdict.history import (
@@ -27,7 +27,7 @@ from gpubench_ops.analysis.verdict.history import (
     Shift,
     Suspicion,
 )
-from gpubench_ops.analysis.verdict.moves import PATIENCE, Code, Lift
+from gpubench_ops.analysis.verdict.moves import PATIENCE, Code, Lift, Repair
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.analysis.verdict.trials import UNCHANGED
 from gpubench_ops.records import Purpose
@@ -43,6 +43,7 @@ class _Machine:
     timeline: Timeline
     scale: Scale
     points: Sequence[ControlPoint]
+    repairs: Sequence[Repair]
 
     def _taken_out(self, value: float, level: float) -> float:
         """Returns a value as the series' first build would have given it."""
@@ -147,11 +148,13 @@ class _Machine:
     def is_felt(self, shift: Shift) -> bool:
         """A loss that the same night's build makes up for has slowed only older builds.
 
-        What is left of it must exceed the nights' noise. A gain of another size that only gives back what earlier
-        commits took makes up for nothing.
+        What is left of it must exceed the nights' noise. A gain counts once, so one that gives back what earlier
+        commits took makes up for nothing. Where no experiment has said so, a gain of another size is taken for that.
         """
-        point, best = self.points[shift.first], min(self.history.code[: shift.first])
-        share = (max(point.level, self.points[shift.first - 1].own_level) - point.own_level) / shift.size
+        before, point = self.points[shift.first - 1 : shift.first + 1]
+        spent = given_back(self.repairs, range(before.at + 1, point.at + 1), self.scale)
+        share = (max(point.level, before.own_level) - point.own_level - spent) / shift.size
+        best = min(self.history.code[: shift.first])
         is_a_fix = share * MADE_UP > 1 / MADE_UP and best - point.own_level < MADE_UP * shift.size
         if shift.size < 0 or share < MADE_UP / 2 or is_a_fix:
             return True
@@ -263,12 +266,14 @@ class _Machine:
         )
 
 
-def ask_the_machine(code: Code, lifted: Sequence[Lift], bookmark: Bookmark | None) -> Answer:
+def ask_the_machine(
+    code: Code, lifted: Sequence[Lift], repairs: Sequence[Repair], bookmark: Bookmark | None
+) -> Answer:
     timeline, answer = code.timeline, Answer()
     evidence = timeline.evidence
     values = [night.value for night in evidence.points] + [pair.old.value for pair in evidence.pairs]
     scale = Scale.of(np.array([value for value in values if value is not None]))
-    machine = _Machine(timeline, scale, control_points(code, scale, lifted))
+    machine = _Machine(timeline, scale, control_points(code, scale, lifted), repairs)
     reading, answer.bookmark = read_on(machine.history, bookmark, machine.inputs)
     last = len(machine.points) - 1
     suspicion = reading.suspicion(thorough=evidence.thorough)

@@ -39,6 +39,15 @@ class Lift:
 
 
 @dataclass(frozen=True)
+class Repair:
+    """A regression that the gain of night `index` has ended, or has shrunk to `left`."""
+
+    index: int
+    cost: Trial
+    left: Trial | None
+
+
+@dataclass(frozen=True)
 class Doubt:
     """Two builds that differ by so little that builds may do so for no reason."""
 

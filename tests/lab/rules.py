@@ -276,7 +276,10 @@ class Oracle:
         if alert.state not in ("open", "acknowledged") or view.first_bad_date < world.preset_since:
             return
         for series in self._series(view) & world.tonight.measured:
-            if causes and not any(world.state.cost_pct(effect, series) for effect in causes):
+            # A gain that was rolled back is a loss for as long as it is absent.
+            if causes and all(
+                (e in world.state.effects(series)) == (e.alert_kind == "improvement") for e in causes
+            ):
                 self._fixed_nights[alert.id, series] += 1
                 if self._fixed_nights[alert.id, series] >= _TO_RESOLVE:
                     self._breach(STAYS_OPEN, alert.id, f"alert {alert.id}, {series}: {causes[0]} is over")

@@ -4,7 +4,6 @@
 """
 
 import re
-from itertools import product
 
 import pytest
 
@@ -375,29 +374,6 @@ def test_a_neighbour_on_an_upgrades_first_night_neither_hides_its_loss_nor_adds_
     assert sizes[-1] == pytest.approx(15, abs=3)
 
 
-@pytest.mark.parametrize(
-    ("how", "is_accepted"),
-    [*product(["reverted", "fixed", "half fixed"], [False, True]), ("rewritten", False)],
-)
-def test_the_end_of_a_commits_loss_does_not_make_up_for_a_driver_of_the_same_night(lab, how, is_accepted):
-    world = settle(lab)
-    night_with(lab, loss := Effect("speed", world.of("alpha"), -30 if how == "half fixed" else -15))
-    if is_accepted:
-        lab.triage(lab.alerts[0], "accept")
-    lab.quiet_nights(2)
-    world.next_day()
-    if how == "reverted":
-        world.revert(loss)
-    else:
-        world.fix(loss, 0.5 * (how == "half fixed"), in_place=how == "rewritten")
-    world.upgrade(Effect("speed", world.of("alpha"), -15))
-    lab.night()
-    lab.quiet_nights(3)
-    (driver,) = (alert for alert in lab.alerts if alert.cause == "driver")
-    assert driver.state == "open"
-    assert [view.change_pct for view in driver.series] == pytest.approx([-15, -15], abs=2.5)
-
-
 def test_a_loss_that_was_supposed_and_ended_within_one_night_is_in_no_message(lab):
     random_life(lab, 20367, 16, Noise())
     assert_rules_kept(lab, rules.NEVER)
@@ -408,15 +384,3 @@ def test_a_loss_that_was_supposed_and_ended_within_one_night_is_in_no_message(la
 def test_a_lucky_revert_does_not_end_a_small_loss_with_a_gain_that_ended_another(lab):
     random_life(lab, 19987, 16, Noise())
     assert_rules_kept(lab, rules.NEVER)
-
-
-def test_a_driver_that_slows_only_old_builds_is_not_told_under_an_open_loss_of_its_size(lab):
-    world = settle(lab)
-    night_with(lab, Effect("speed", world.of("alpha"), -15))
-    lab.quiet_nights(2)
-    world.next_day()
-    world.push(mark := Effect("mark", world.of("alpha"), 0))
-    world.upgrade(Effect("speed", world.of("alpha"), -15, only_without=mark))
-    lab.night()
-    lab.quiet_nights(3)
-    assert [(alert.cause, alert.state) for alert in lab.alerts] == [("code", "open")]

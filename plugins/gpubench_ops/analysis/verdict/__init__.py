@@ -72,7 +72,7 @@ def judge(evidence: Evidence, limits: Limits = (), bookmark: Bookmark | None = N
 
 def _judge_level(code: Code, verdict: Verdict, bookmark: Bookmark | None) -> Commits:
     timeline, commits = code.timeline, find_commits(code)
-    machine = ask_the_machine(code, commits.lifted, commits.repairs, bookmark)
+    machine = ask_the_machine(code, commits.lifted, commits.given_back, bookmark)
     for index, commit, requests in commits.of_machine:
         for at, finding in enumerate(machine.findings):
             if finding.first_bad is timeline.nights[index] and finding.kind == "regression":

@@ -10,7 +10,7 @@ from gpubench_ops.analysis.verdict.ending import Endings, Rise, Shortfall
 from gpubench_ops.analysis.verdict.evidence import Commit, brought_in, suspects_among
 from gpubench_ops.analysis.verdict.findings import Answer, Ending, Finding, Request
 from gpubench_ops.analysis.verdict.lasting import ALWAYS_SOUGHT, BELIEVED, builds_after, least_alone
-from gpubench_ops.analysis.verdict.moves import Code, Lift, Move, Repair
+from gpubench_ops.analysis.verdict.moves import Code, Lift, Move
 from gpubench_ops.analysis.verdict.search import LEAST_SHARE, Search, Span
 from gpubench_ops.analysis.verdict.second_proof import proven_again
 from gpubench_ops.analysis.verdict.timeline import Timeline
@@ -25,7 +25,7 @@ class Commits(Answer):
 
     of_machine: list[tuple[int, Finding, list[Request]]] = field(default_factory=list)
     lifted: list[Lift] = field(default_factory=list)
-    repairs: list[Repair] = field(default_factory=list)
+    given_back: dict[int, float] = field(default_factory=dict)  # of its regressions, by each night's gains
     needed: list[str] = field(default_factory=list)  # the builds that tell whether its regressions are over
 
     @property
@@ -35,11 +35,7 @@ class Commits(Answer):
 
 def find_commits(code: Code) -> Commits:
     timeline, answer = code.timeline, Commits()
-    endings, searches, gains = (
-        Endings(timeline, lambda index: code.scatter(index).spread),
-        [],
-        list[Finding](),
-    )
+    endings, searches, gains = Endings(code), [], list[Finding]()
     latest_rise = max(
         (move.end for move in code.moves if move.trial.size < 0 and not move.of_machine), default=0
     )
@@ -66,7 +62,7 @@ def find_commits(code: Code) -> Commits:
         searches.append((requests if move.trial.size > 0 or is_recent else [], losses))
     endings.follow_machines(until=timeline.last)
     answer.requests += endings.requests
-    answer.lifted, answer.repairs = endings.lifted, endings.repairs
+    answer.lifted, answer.given_back = endings.lifted, endings.given_back
     for requests, losses in searches:
         if not any(loss.span.searching and loss.finding.ending for loss in losses):
             answer.requests += requests

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpubench_ops.analysis.scale import Scale, worse_sign
 from gpubench_ops.analysis.scatter import LARGEST
-from gpubench_ops.analysis.verdict.moves import Code, Lift, Repair
+from gpubench_ops.analysis.verdict.moves import Code, Lift
 from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, Trial
 
 _SURE_ERRORS = 3  # two builds that are nearer than this many standard errors count as alike
@@ -48,12 +48,6 @@ def _cleared_elsewhere(trial: Trial) -> Trial | None:
     """Another machine's pairs may show that a far-off pair was an outlier."""
     is_alike = len(trial.differences) >= FEWEST_PAIRS and abs(trial.size) < trial.sought
     return trial if is_alike and not trial.direction else None
-
-
-def given_back(repairs: Sequence[Repair], nights: range, scale: Scale) -> float:
-    """Returns how much of these nights' gains has gone to end or shrink a regression."""
-    own = (one for one in repairs if one.index in nights)
-    return sum(_apart(one.cost, scale) - (_apart(one.left, scale) if one.left else 0) for one in own)
 
 
 def control_points(code: Code, scale: Scale, lifted: Sequence[Lift]) -> list[ControlPoint]:

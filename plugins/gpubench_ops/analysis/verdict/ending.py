@@ -1,7 +1,7 @@
 """Is it over? Each regression of the code is put to the machine again when the series gains or the machine changes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import dropwhile
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from gpubench_ops.analysis.verdict.acceptance import with_acceptance
 from gpubench_ops.analysis.verdict.evidence import Changes
 from gpubench_ops.analysis.verdict.findings import Ending, Finding, Gain, Request, Resolution
 from gpubench_ops.analysis.verdict.lasting import ALWAYS_SOUGHT
-from gpubench_ops.analysis.verdict.moves import Lift, Repair
+from gpubench_ops.analysis.verdict.moves import Code, Lift
 from gpubench_ops.analysis.verdict.search import Span
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.analysis.verdict.trials import SMALLEST_GAP, Trial
@@ -39,6 +39,11 @@ class Shortfall:
     under: "Sequence[Shortfall]"  # those that stood when it came
     cost: Trial  # the latest measure of it
     gains: list[Trial] = field(default_factory=list)  # since then, that may be its own
+    unasked: float = 0  # the size of the gains since then that were never put to it
+
+    @property
+    def least_left(self) -> float:
+        return max(self.cost.size - self.unasked, 0)
 
     @property
     def is_given_back(self) -> bool:
@@ -78,14 +83,22 @@ def _upgrade(changed: Changes) -> str:
 class Endings:
     """Follows a series' regressions through its gains and machines, in order."""
 
-    timeline: Timeline
-    scatter: Callable[[int], float]  # between builds, as it was known before a night
+    code: Code
     losses: list[Shortfall] = field(default_factory=list)
     requests: list[Request] = field(default_factory=list)
     lifted: list[Lift] = field(default_factory=list)
-    repairs: list[Repair] = field(default_factory=list)
+    given_back: dict[int, float] = field(default_factory=dict)  # of the regressions, by each night's gains
     _steps: list[tuple[Span, float]] = field(default_factory=list)  # the code's, and what machines lifted
     _followed: int = 0  # the last night whose machine has been asked
+
+    @property
+    def timeline(self) -> Timeline:
+        return self.code.timeline
+
+    @property
+    def _luck(self) -> float:
+        """How far two builds may differ for no reason, as far as was known by then."""
+        return _TOLERANCE_SCATTERS * self.code.scatter(self._followed).spread
 
     @property
     def standing(self) -> list[Shortfall]:
@@ -101,7 +114,7 @@ class Endings:
         return self.losses[-1]
 
     def follow_machines(self, until: int) -> None:
-        """On each new machine, pairs every culprit with its parent again."""
+        """On each new machine, pairs every culprit with its parent again; an accepted one only if the series gained."""
         timeline = self.timeline
         for index in filter(timeline.is_new_machine, range(self._followed + 1, until + 1)):
             self._followed = index
@@ -112,10 +125,8 @@ class Endings:
                 try:
                     self._asks_the_machine(loss, index)
                 except _Undecided as undecided:
-                    if (
-                        machine == timeline.machine_now == timeline.machines[-1]
-                        and not loss.finding.acceptance
-                    ):
+                    matters = not loss.finding.acceptance or timeline.has_gained(index, loss.cost.size)
+                    if matters and machine == timeline.machine_now == timeline.machines[-1]:
                         self.requests.append(undecided.request)
         self._followed = max(self._followed, until)
 
@@ -138,38 +149,44 @@ class Endings:
 
         An accepted loss is worth them on a new machine, whose own loss may hide behind that one's end.
         """
-        before, untold, wanted = self.standing, list[Shortfall](), list[Request]()
-        asked = len(self.requests)
+        before, asked = self.standing, len(self.requests)
+        is_felt = self.code.is_felt(rise.first, -rise.span.trial.size)
         ask = ask and (bool(self.open) or self.timeline.is_new_machine(rise.first))
-        self._steps.append((rise.span, rise.span.trial.size))
-        costs = {loss: loss.cost for loss in before}
-        for loss in sorted(before, key=self._is_within_luck):
-            spent = sum(cost.size for other, cost in costs.items() if other.finding.ending)
+        left_before = sum(loss.least_left for loss in before)
+        self._steps.append((rise.span, rise.span.trial.size * is_felt))
+        untold, unasked = self._asks_the_culprits(rise)
+        wanted = list(unasked.values())
+        for loss in untold if is_felt else ():
+            is_anothers = rise.span.is_culprit and loss.span.is_culprit and rise.span.new.is_a_revert
+            loss.gains += [rise.span.trial] * (not is_anothers)
+        try:
+            standing = self._asks_the_baseline(untold, rise) if is_felt and self.open and not wanted else None
+        except _Undecided as undecided:
+            wanted.append(undecided.request)
+        self.requests = self.requests + wanted if ask else self.requests[:asked]
+        if self.open and not wanted and before == self.standing:
+            self._note_gain(rise, standing)
+        given_back = max(left_before - sum(loss.least_left for loss in self.standing), 0)
+        self.given_back[rise.first] = self.given_back.get(rise.first, 0) + given_back
+        for loss in unasked:
+            loss.unasked -= rise.span.trial.size
+
+    def _asks_the_culprits(self, rise: Rise) -> tuple[list[Shortfall], dict[Shortfall, Request]]:
+        """Returns the regressions whose culprits cannot tell, and what others need before they can."""
+        untold, wanted, spent = list[Shortfall](), dict[Shortfall, Request](), 0.0
+        for loss in sorted(self.standing, key=self._is_within_luck):
             is_spent = spent and -rise.span.trial.size - spent < loss.cost.size / 2
             try:
                 if (is_spent and self._is_within_luck(loss)) or not self._asks_the_culprit(loss, rise):
                     untold.append(loss)
             except _Undecided as undecided:
-                wanted.append(undecided.request)
-        for loss in untold:
-            is_anothers = rise.span.is_culprit and loss.span.is_culprit and rise.span.new.is_a_revert
-            loss.gains += [rise.span.trial] * (not is_anothers)
-        try:
-            standing = None if wanted or not self.open else self._asks_the_baseline(untold, rise)
-        except _Undecided as undecided:
-            wanted.append(undecided.request)
-        self.requests = self.requests + wanted if ask else self.requests[:asked]
-        self.repairs += [
-            Repair(rise.first, cost, None if loss.finding.ending else loss.cost)
-            for loss, cost in costs.items()
-            if loss.finding.ending or loss.cost.size < cost.size
-        ]
-        if self.open and not wanted and before == self.standing:
-            self._note_gain(rise, standing)
+                wanted[loss] = undecided.request
+            spent += loss.cost.size * bool(loss.finding.ending)
+        return untold, wanted
 
     def _is_within_luck(self, loss: Shortfall) -> bool:
         """Tells whether two builds' luck could hide half of a loss. Then it also takes a gain of its own to end it."""
-        return loss.cost.size / 2 < _TOLERANCE_SCATTERS * self.scatter(self._followed)
+        return loss.cost.size / 2 < self._luck
 
     def _asks_the_culprit(self, loss: Shortfall, rise: Rise) -> bool:
         """Ends a regression whose revert gains nothing, or that a commit reverts. False if neither can tell."""
@@ -268,9 +285,7 @@ class Endings:
         if trial.old == trial.new:
             return True
         allowed, doubt = sum(one.size for one in accepted), math.hypot(*(one.error for one in accepted))
-        noise = max(
-            _TOLERANCE_DEVIATIONS * trial.deviation, _TOLERANCE_SCATTERS * self.scatter(self._followed)
-        )
+        noise = max(_TOLERANCE_DEVIATIONS * trial.deviation, self._luck)
         tolerance = min(max(2 * trial.min_change, noise) + 2 * doubt, _size(loss))
         left = [one - allowed for one in trial.differences]
         odds = log_odds(left, tolerance, trial.deviation)
@@ -296,7 +311,7 @@ class Endings:
 
     def _measured(self, loss: Shortfall, cost: Trial, revert_pct: float | None = None) -> None:
         """What has shrunk may be within an acceptance that its first size was beyond."""
-        loss.gains = []
+        loss.gains, loss.unasked = [], 0
         if abs(cost.size - loss.cost.size) < _OTHER_SIZE * math.hypot(cost.error, loss.cost.error):
             # A second measure of one size is no news.
             loss.finding = replace(loss.finding, revert_pct=revert_pct)

@@ -128,7 +128,10 @@ class HistoryReading:
         start = end - _RECENT_POINTS if shift.basis == "creep" else self.start if is_alone else shift.first
         began_badly = abs(self.history.values[shift.first] - shift.baseline) > _BAD_NIGHT * abs(shift.size)
         start += began_badly and start == shift.first
-        return observed[start:end][:_LEVEL_POINTS] or observed[shift.first : shift.first + 1]
+        own = observed[start:end][:_LEVEL_POINTS]
+        if shift.provisional:  # no later machine has borne it out
+            own = [one for one in own if one.machine == observed[shift.first].machine]
+        return own or observed[shift.first : shift.first + 1]
 
     def _size(self, first: int, now: int) -> float:
         return statistics.median(self.history.values[first : now + 1]) - self.history.level(self.start, first)
@@ -396,7 +399,9 @@ class HistoryReading:
         # A gain of the same night may be an older one. It shows in `code` from the night after.
         made_up = min(history.code[: standing[0].first + 2]) - history.code[now]
         lost = history.level(standing[-1].first, now + 1) - standing[0].baseline
-        if made_up > max(lost - 2 * history.min_change, MADE_UP * sum(shift.size for shift in standing)):
+        size = sum(shift.size for shift in standing)
+        is_back_tonight = history.values[now] - made_up - standing[0].baseline < size / 2
+        if is_back_tonight and made_up > max(lost - 2 * history.min_change, MADE_UP * size):
             for shift in standing:
                 shift.over, shift.end, shift.by_code = now, shift.end or now + 1, True
             return True

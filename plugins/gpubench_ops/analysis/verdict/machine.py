@@ -3,7 +3,7 @@
 import marshal
 import math
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, compress
@@ -14,7 +14,7 @@ from gpubench_ops.analysis.attribution import Cause, cause_of
 from gpubench_ops.analysis.scale import Scale, worse_sign
 from gpubench_ops.analysis.verdict.acceptance import with_acceptance, with_stored_ending
 from gpubench_ops.analysis.verdict.bookmark import Bookmark, read_on
-from gpubench_ops.analysis.verdict.control_points import ControlPoint, control_points, given_back
+from gpubench_ops.analysis.verdict.control_points import ControlPoint, control_points
 from gpubench_ops.analysis.verdict.evidence import Changes
 from gpubench_ops.analysis.verdict.findings import Answer, Ending, Finding, Gain, Kind, Request, Suspect
 from gpubench_ops.analysis.verdict.history import (
@@ -27,7 +27,7 @@ from gpubench_ops.analysis.verdict.history import (
     Shift,
     Suspicion,
 )
-from gpubench_ops.analysis.verdict.moves import PATIENCE, Code, Lift, Repair
+from gpubench_ops.analysis.verdict.moves import PATIENCE, Code, Lift
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.analysis.verdict.trials import UNCHANGED
 from gpubench_ops.records import Purpose
@@ -43,7 +43,7 @@ class _Machine:
     timeline: Timeline
     scale: Scale
     points: Sequence[ControlPoint]
-    repairs: Sequence[Repair]
+    given_back: Mapping[int, float]  # by night: the code's gains that ended or shrank a regression
 
     def _taken_out(self, value: float, level: float) -> float:
         """Returns a value as the series' first build would have given it."""
@@ -152,7 +152,7 @@ class _Machine:
         commits took makes up for nothing. Where no experiment has said so, a gain of another size is taken for that.
         """
         before, point = self.points[shift.first - 1 : shift.first + 1]
-        spent = given_back(self.repairs, range(before.at + 1, point.at + 1), self.scale)
+        spent = sum(size for at, size in self.given_back.items() if before.at < at <= point.at)
         share = (max(point.level, before.own_level) - point.own_level - spent) / shift.size
         best = min(self.history.code[: shift.first])
         is_a_fix = share * MADE_UP > 1 / MADE_UP and best - point.own_level < MADE_UP * shift.size
@@ -267,13 +267,13 @@ class _Machine:
 
 
 def ask_the_machine(
-    code: Code, lifted: Sequence[Lift], repairs: Sequence[Repair], bookmark: Bookmark | None
+    code: Code, lifted: Sequence[Lift], given_back: Mapping[int, float], bookmark: Bookmark | None
 ) -> Answer:
     timeline, answer = code.timeline, Answer()
     evidence = timeline.evidence
     values = [night.value for night in evidence.points] + [pair.old.value for pair in evidence.pairs]
     scale = Scale.of(np.array([value for value in values if value is not None]))
-    machine = _Machine(timeline, scale, control_points(code, scale, lifted), repairs)
+    machine = _Machine(timeline, scale, control_points(code, scale, lifted), given_back)
     reading, answer.bookmark = read_on(machine.history, bookmark, machine.inputs)
     last = len(machine.points) - 1
     suspicion = reading.suspicion(thorough=evidence.thorough)

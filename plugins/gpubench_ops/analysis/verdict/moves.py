@@ -39,15 +39,6 @@ class Lift:
 
 
 @dataclass(frozen=True)
-class Repair:
-    """A regression that the gain of night `index` has ended, or has shrunk to `left`."""
-
-    index: int
-    cost: Trial
-    left: Trial | None
-
-
-@dataclass(frozen=True)
 class Doubt:
     """Two builds that differ by so little that builds may do so for no reason."""
 
@@ -79,6 +70,18 @@ class Code:
         """Asks for pairs on the present machine, until they prove a change or rule out one of this size."""
         trial = self.timeline.trials.of(old, new, self.timeline.machine_now)
         return [Request("check", old, new)] * trial.is_open(size, size, UNCHANGED)
+
+    def is_felt(self, index: int, gain: float) -> bool:
+        """A gain that came with a new machine, and left the series as slow, may only be a loss of older builds."""
+        timeline = self.timeline
+        if not timeline.is_new_machine(index):
+            return True
+        steps = [
+            *(move.onset for move in self.moves),
+            *filter(timeline.is_new_machine, range(timeline.last + 1)),
+        ]
+        first = max((step for step in steps if step < index), default=0)
+        return not timeline.is_as_slow(first, index, gain, min((s for s in steps if s > index), default=None))
 
     def levels(self, before: int) -> dict[str, list[Level]]:
         """Returns the latest harmless builds before a night, by the control that they ran beside."""

@@ -86,19 +86,24 @@ class Timeline:
         index = bisect_right(self.nights, night, key=lambda one: one.night) - 1
         return set(changed) - (self.routine[index] if index >= 0 else frozenset())
 
-    def is_as_slow(self, first: int, index: int, size: float) -> bool:
+    def is_as_slow(self, first: int, index: int, size: float, end: int | None = None) -> bool:
         """Tells whether the nights from `index` have clearly not gained this much on those from `first`."""
         before, after = (
             [night.value for night in side if night.valid and night.value]
             for side in (
                 self.nights[first:index][-_LEVEL_NIGHTS:],
-                self.nights[index : index + _LEVEL_NIGHTS],
+                self.nights[index:end][:_LEVEL_NIGHTS],
             )
         )
         if not (before and after and size > LARGEST):
             return False
         gain = log_ratio(statistics.median(after), statistics.median(before))
         return worse_sign(self.evidence.metric.better) * gain < size / 2
+
+    def has_gained(self, index: int, size: float) -> bool:
+        """Tells whether a night's value has half of this gain on the night before. It only says where to ask."""
+        old, new = (night.value for night in self.nights[index - 1 : index + 1])
+        return bool(old and new and worse_sign(self.evidence.metric.better) * log_ratio(new, old) > size / 2)
 
     @cached_property
     def _pairs_by_night(self) -> dict[date, list[BuildPair]]:

@@ -41,8 +41,12 @@ PASTS = (
 class _Events:
     """What can happen. `pct` is the size of a new loss; a gain is as large as it takes to cancel one."""
 
-    world: World
+    lab: Lab
     pct: float
+
+    @property
+    def world(self) -> World:
+        return self.lab.world
 
     def _loss(self, only_without: Effect | None = None) -> Effect:
         return Effect("speed", self.world.of(), -self.pct, only_without=only_without)
@@ -91,6 +95,23 @@ class _Events:
     def roll_back(self) -> None:
         self.world.roll_back()
 
+    def crashing_commit(self) -> None:
+        self.world.push(Effect("crash", self.world.of(test="pp512")))
+
+    def broken_build(self) -> None:
+        """Lasts one night."""
+        self.world.push(Effect("build", self.world.of()))
+
+    def neighbour(self) -> None:
+        self.world.share_the_machine(LOSS_PCT)
+
+    def edited_preset(self) -> None:
+        self.lab.edit_the_preset()
+
+    def failed_fetch(self) -> None:
+        self.world.fetch_works = False
+        self.world.say("git fetch fails")
+
 
 _OF_CODE = ("slow_commit", "fast_commit", "revert", "fix", "half_fix", "force_push")
 _OF_MACHINE = (
@@ -101,6 +122,7 @@ _OF_MACHINE = (
     "driver_slow_on_old_builds",
     "roll_back",
 )
+_MISHAPS = ("crashing_commit", "broken_build", "neighbour", "edited_preset", "failed_fetch")
 _REPAIRS = {"revert", "fix", "half_fix", "curing_driver"}
 
 
@@ -129,13 +151,15 @@ class Coincidence(NamedTuple):
         if self.past.commit == "rewritten" and "revert" in events:
             return False
         # A night sees only the day's last driver, and no order between a commit and a driver.
-        return bool(self.nights_apart) or self.first in _OF_CODE
+        return bool(self.nights_apart) or self.first in _OF_CODE or self.second in _MISHAPS
 
 
 def coincidences(past: Past) -> Iterator[Coincidence]:
     events = (*_OF_CODE, *_OF_MACHINE)
-    for first, second, apart in product(events, events, (0, 1)):
-        has_a_size = second.startswith(("slow", "fast", "driver_slow"))
+    mishaps = _MISHAPS if past in PASTS[:2] else ()  # to save time
+    pairs = [*product(events, (*events, *mishaps)), *product(mishaps, events)]
+    for (first, second), apart in product(pairs, (0, 1)):
+        has_a_size = first in events and second.startswith(("slow", "fast", "driver_slow"))
         for pct in (LOSS_PCT, 2 * LOSS_PCT)[: 1 + has_a_size]:
             if (one := Coincidence(past, first, second, apart, pct)).can_happen:
                 yield one
@@ -148,17 +172,21 @@ def named(name: str) -> Coincidence:
 
 
 def _day(lab: Lab, *events: Callable[[], None]) -> None:
-    lab.world.next_day()
+    world = lab.world
+    world.next_day()
+    world.fetch_works = True
+    for effect in (effect for effect in world.head.shares if effect.kind == "build"):
+        world.fix(effect)
     for event in events:
-        lab.world.push_harmless(1)
+        world.push_harmless(1)
         event()
-    lab.world.push_harmless(1)
+    world.push_harmless(1)
     lab.night()
 
 
 def live_the_past(lab: Lab, past: Past) -> Saved:
     world = lab.begin(_SEED, _SETUP)
-    events = _Events(world, LOSS_PCT)
+    events = _Events(lab, LOSS_PCT)
     lab.quiet_nights(_NIGHTS_BEFORE)
     for how, event in ((past.commit, events.slow_commit), (past.driver, events.slow_driver)):
         if how:
@@ -174,8 +202,9 @@ def live_the_past(lab: Lab, past: Past) -> Saved:
 def live_on(lab: Lab, past: Saved, one: Coincidence) -> None:
     """The lab's oracle then has the breaches."""
     lab.restore(past, _SEED + 1)  # the past's seed would give its results' ids again
-    first = getattr(_Events(lab.world, LOSS_PCT), one.first)
-    second = getattr(_Events(lab.world, one.second_pct), one.second)
+    first = getattr(_Events(lab, LOSS_PCT), one.first)
+    second = getattr(_Events(lab, one.second_pct), one.second)
     for events in ([first], [second]) if one.nights_apart else ([first, second],):
         _day(lab, *events)
-    lab.quiet_nights(_NIGHTS_AFTER)
+    for _ in range(_NIGHTS_AFTER):
+        _day(lab)

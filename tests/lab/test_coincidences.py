@@ -45,6 +45,12 @@ def test_a_driver_that_slows_only_old_builds_is_not_blamed_and_ends_nothing(lab,
     assert_rules_kept(lab)
 
 
+def test_a_fix_that_no_revert_can_prove_ends_nothing_while_the_series_is_as_slow(lab, play):
+    (alert,) = play("rewritten commit: fix with slow_driver")
+    assert alert.state == "open"
+    assert "with driver 501.1, yet the series is as slow as before" in lab.world.messages[-1].body
+
+
 def test_a_driver_that_cures_an_accepted_commit_does_not_end_the_loss_of_the_one_before(lab, play):
     alerts = play("accepted commit: slow_driver then curing_driver")
     assert {alert.cause: alert.state for alert in alerts} == {"driver": "open", "code": "accepted"}

@@ -165,7 +165,7 @@ class Endings:
             wanted.append(undecided.request)
         self.requests = self.requests + wanted if ask else self.requests[:asked]
         if self.open and not wanted and before == self.standing:
-            self._note_gain(rise, standing)
+            self._note_gain(rise, standing, is_felt=is_felt)
         given_back = max(left_before - sum(loss.least_left for loss in self.standing), 0)
         self.given_back[rise.first] = self.given_back.get(rise.first, 0) + given_back
         for loss in unasked:
@@ -324,7 +324,7 @@ class Endings:
         for loss in losses:
             loss.finding = replace(loss.finding, ending=ending, gain=None, revert_pct=None)
 
-    def _note_gain(self, rise: Rise, standing: Trial | None) -> None:
+    def _note_gain(self, rise: Rise, standing: Trial | None, *, is_felt: bool) -> None:
         """Notes a gain on one regression alone, so that it is told once: the one whose cost fell most.
 
         An accepted one counts too, or else accepting it would pass its gain on to another.
@@ -334,7 +334,11 @@ class Endings:
             key=lambda one: _pct(one.finding) / (abs(one.span.trial.change.change_pct or 0) or 1),
         )
         said = f"{_name(rise.span)} gains {abs(rise.span.trial.change.change_pct or 0):.1f}%"
-        if standing and standing.differences:
+        if not is_felt:
+            said += (
+                f" with {_upgrade(self.timeline.changes(rise.first))}, yet the series is as slow as before"
+            )
+        elif standing and standing.differences:
             said += f", and the series now stands at {standing.change.change_pct:+.1f}% against its baseline"
         loss.finding = replace(loss.finding, gain=Gain(self.timeline.nights[rise.first].night, said))
 

@@ -176,11 +176,15 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def main() -> int:
-    arguments = parse_arguments()
+def set_up_the_process() -> None:
     if "PYTHONHASHSEED" not in os.environ:  # the order of a set must not change a life
         os.execve(sys.executable, sys.orig_argv, {**os.environ, "PYTHONHASHSEED": "0"})
     logging.disable(logging.WARNING)
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    set_up_the_process()
     noise = Noise(**{name: getattr(arguments, f"{name}_pct") for name in vars(Noise())})
     if arguments.replay is not None:
         replay(arguments, noise)

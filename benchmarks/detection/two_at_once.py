@@ -9,13 +9,12 @@ on two nights in a row ("then"), after each kind of past. Exits 1 if a rule that
 
 import argparse
 import gc
-import logging
-import os
 import sys
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
+from benchmarks.detection.simulated_lab import set_up_the_process
 from tests.lab.coincidences import PASTS, Coincidence, Past, coincidences, live_on, live_the_past, named
 from tests.lab.lab import open_lab
 from tests.lab.rules import NEVER
@@ -37,9 +36,7 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=1, help="processes to simulate in")
     parser.add_argument("--replay", type=named, metavar="NAME", help="prints one history")
     arguments = parser.parse_args()
-    if "PYTHONHASHSEED" not in os.environ:  # the order of a set must not change a history
-        os.execve(sys.executable, sys.orig_argv, {**os.environ, "PYTHONHASHSEED": "0"})
-    logging.disable(logging.WARNING)
+    set_up_the_process()
     if one := arguments.replay:
         with open_lab() as lab:
             live_on(lab, live_the_past(lab, one.past), one)

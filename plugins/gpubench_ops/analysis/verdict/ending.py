@@ -174,19 +174,18 @@ class Endings:
     def _asks_the_culprits(self, rise: Rise) -> tuple[list[Shortfall], dict[Shortfall, Request]]:
         """Returns the regressions whose culprits cannot tell, and what others need before they can."""
         untold, wanted, spent = list[Shortfall](), dict[Shortfall, Request](), 0.0
-        for loss in sorted(self.standing, key=self._is_within_luck):
+        luck = self._luck if len(self.standing) > 1 else 0
+        # Two builds' luck could hide half of these, so each also needs a gain that no other loss has used up.
+        small = {loss for loss in self.standing if loss.cost.size / 2 < luck}
+        for loss in sorted(self.standing, key=lambda loss: loss in small):
             is_spent = spent and -rise.span.trial.size - spent < loss.cost.size / 2
             try:
-                if (is_spent and self._is_within_luck(loss)) or not self._asks_the_culprit(loss, rise):
+                if (is_spent and loss in small) or not self._asks_the_culprit(loss, rise):
                     untold.append(loss)
             except _Undecided as undecided:
                 wanted[loss] = undecided.request
             spent += loss.cost.size * bool(loss.finding.ending)
         return untold, wanted
-
-    def _is_within_luck(self, loss: Shortfall) -> bool:
-        """Tells whether two builds' luck could hide half of a loss. Then it also takes a gain of its own to end it."""
-        return loss.cost.size / 2 < self._luck
 
     def _asks_the_culprit(self, loss: Shortfall, rise: Rise) -> bool:
         """Ends a regression whose revert gains nothing, or that a commit reverts. False if neither can tell."""

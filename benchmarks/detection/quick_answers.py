@@ -1,9 +1,9 @@
 """How long does `compare --measure` take with the default suites, how precise is it, and is it right?
 
 Each trial is the whole command, with a state folder of its own. Its sides are scripts that start the same llama.cpp.
-In a `slower` trial the new side preloads `--slow-library`, which must lose $SLOW_PCT percent of the speed, and with
-$SLOW_ONLY=generation only there. `--release` names the `plugins` folder of another gpubench, for the trials `release`
-and `release-slower`. Last comes each method's cost: the variance of a pair's ratio, times a pair's seconds.
+In a `slower` trial the new side preloads a library that slows generation alone. `--release` names the `plugins` folder
+of another gpubench, for the trials `release` and `release-slower`. Last comes each method's cost: the variance of a
+pair's ratio, times a pair's seconds.
 """
 
 import json
@@ -20,6 +20,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmarks.common.faults import preloading
 from benchmarks.common.llama_jobs import llama_parser
 from benchmarks.common.targets import say, target
 from gpubench_ops.host.gpus import find_gpus
@@ -114,7 +115,6 @@ def say_costs(folder: Path) -> None:
 def main() -> None:
     parser = llama_parser(__doc__)
     parser.add_argument("trials", nargs="+", choices=("equal", "slower", "release", "release-slower"))
-    parser.add_argument("--slow-library", type=Path, required=True)
     parser.add_argument("--slowdown", type=float, default=3, metavar="PCT")
     parser.add_argument("--release", type=Path, metavar="FOLDER")
     parser.add_argument("--limit", type=float, default=600, metavar="SECONDS", help="for each trial")
@@ -125,7 +125,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder, bin_dir = Path(name), arguments.bin_dir.absolute()
         homes = arguments.keep or folder / "homes"
-        slowing = (f"LD_PRELOAD={arguments.slow_library.absolute()}", f"SLOW_PCT={arguments.slowdown}")
+        slowing = (preloading(folder), f"SLOW_PCT={arguments.slowdown}")
         old, copy = side(folder / "old", bin_dir), side(folder / "copy", bin_dir)
         slower = side(folder / "slower", bin_dir, *slowing, "SLOW_ONLY=generation")
         for number, kind in enumerate(arguments.trials):

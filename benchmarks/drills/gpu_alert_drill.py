@@ -2,8 +2,8 @@
 
 Every number is from real llama.cpp. To spare the GPU machine its compiling, a commit's "build" is a script that
 starts the given llama-bench. Each unchanged night has a new commit, so the control runs. In each trial eight
-commits land, and from one of them on the script preloads `--slow-library`, which must make llama-bench lose
-$SLOW_PCT percent of its speed. Every trial starts from a copy of the warehouse of the unchanged nights.
+commits land, and from one of them on the script preloads a library that makes llama.cpp lose `--slowdown` percent
+of its speed. Every trial starts from a copy of the warehouse of the unchanged nights.
 It measures pp512, or that and tg128 (`--tests speeds`), or the default suites. With either of the latter, the message
 must list both prompts and generation, and the re-runs must take at most 120 s and 80 loads.
 """
@@ -22,6 +22,7 @@ from pathlib import Path
 from sqlalchemy import func, select
 
 from benchmarks.common.drill_lab import Lab, about, culprits
+from benchmarks.common.faults import preloading
 from benchmarks.common.llama_jobs import llama_parser
 from benchmarks.common.targets import say, target
 from gpubench_ops.host.gpus import find_gpus
@@ -85,7 +86,7 @@ def trial(lab: Lab, arguments: argparse.Namespace, number: int) -> bool:
     slow_at, told, culprit = random.randrange(_COMMITS), len(lab.messages), ""
     for index in range(_COMMITS):
         if index == slow_at:
-            preload = f"LD_PRELOAD={arguments.slow_library.absolute()}"
+            preload = preloading(lab.repository.parent)
             write_program(lab, arguments.bin_dir, preload, f"SLOW_PCT={arguments.slowdown}")
         commit = lab.commit(f"Change {index + 1} of trial {number}")
         culprit = commit if index == slow_at else culprit
@@ -100,7 +101,6 @@ def trial(lab: Lab, arguments: argparse.Namespace, number: int) -> bool:
 
 def script_parser(description: str | None) -> argparse.ArgumentParser:
     parser = llama_parser(description)
-    parser.add_argument("--slow-library", type=Path, required=True)
     parser.add_argument("--backend", default="vulkan", help="cpu only tries the script out")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="gets the warehouses")
     return parser

@@ -2,7 +2,7 @@
 
 It runs a KV axis (f16, q8_0 and q4_0) and a partial offload. As in gpu_alert_drill.py, a commit's "build" is a script
 around the given llama.cpp. After some unchanged nights eight commits land, and from one of them on the script
-preloads `--slow-library` whenever the cache is q8_0.
+preloads a library that slows it whenever the cache is q8_0.
 """
 
 import random
@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.common.drill_lab import Lab, culprits
+from benchmarks.common.faults import preloading
 from benchmarks.common.llama_jobs import llama_parser
 from benchmarks.common.targets import say, target
 from benchmarks.drills.gpu_alert_drill import write_program
@@ -23,9 +24,9 @@ _PRESETS = {"kv": {"flags": {"ctk": ["f16"]}}, "offload": {"flags": {"ngl": 23}}
 }
 
 
-def plant(lab: Lab, library: Path, slowdown_pct: float) -> None:
+def plant(lab: Lab, slowdown_pct: float) -> None:
     script = lab.repository / "programs/llama-bench"
-    variables = shlex.join([f"LD_PRELOAD={library.absolute()}", f"SLOW_PCT={slowdown_pct}"])
+    variables = shlex.join([preloading(lab.repository.parent), f"SLOW_PCT={slowdown_pct}"])
     script.write_text(
         script.read_text().replace("\n", f'\ncase "$*" in *q8_0*) export {variables};; esac\n', 1)
     )
@@ -33,7 +34,6 @@ def plant(lab: Lab, library: Path, slowdown_pct: float) -> None:
 
 def main() -> int:
     parser = llama_parser(__doc__)
-    parser.add_argument("--slow-library", type=Path, required=True)
     parser.add_argument("--slowdown", type=float, default=15, metavar="PCT")
     parser.add_argument("--nights", type=int, default=8, help="unchanged ones")
     arguments = parser.parse_args()
@@ -57,7 +57,7 @@ def main() -> int:
         slow_at, commits = random.Random(0).randrange(_COMMITS), []
         for index in range(_COMMITS):
             if index == slow_at:
-                plant(lab, arguments.slow_library, arguments.slowdown)
+                plant(lab, arguments.slowdown)
             commits.append(lab.commit(f"Change {index + 1}"))
         alerts = lab.night()
     named = culprits(alerts) == [commits[slow_at]] and [len(a.series) for a in alerts] == [1]

@@ -7,7 +7,6 @@ night also shows what the points at depth, chat and the soak add to a night's le
 
 import argparse
 import random
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -15,6 +14,7 @@ from pathlib import Path
 import yaml
 
 from benchmarks.common.drill_lab import Lab
+from benchmarks.common.faults import preloading
 from benchmarks.common.llama_jobs import llama_parser
 from benchmarks.common.targets import say, target
 from benchmarks.drills.gpu_alert_drill import write_program
@@ -92,9 +92,6 @@ def main() -> int:
     arguments = parser.parse_args()
     random.seed(0)
     with tempfile.TemporaryDirectory() as name:
-        library = Path(name, "faults.so")
-        source = Path(__file__).with_name("real_use_faults.c")
-        subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-ldl", "-o", library], check=True)
         host = {
             "gpus": {} if arguments.backend == "cpu" else {"gpu0": {}},
             "models": [str(arguments.model.absolute())],
@@ -103,7 +100,7 @@ def main() -> int:
         lab = Lab(Path(name), host, yaml.safe_load(starter_config(Found((), (), (), None, "cpu")))["suites"])
         lab.config["suites"] = arguments.suites or lab.config["suites"]
         lab.config["alerts"]["confirm_minutes"] = arguments.confirm_minutes
-        always = [f"LD_PRELOAD={library}"]
+        always = [preloading(Path(name))]
         always += [f"OMP_THREAD_LIMIT={arguments.threads}"] if arguments.threads else []
         met = []
         for night in range(arguments.nights):

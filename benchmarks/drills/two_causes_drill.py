@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from benchmarks.common.drill_lab import Lab, about, culprits, says_fixed, says_what_is_left
+from benchmarks.common.faults import preloading
 from benchmarks.common.targets import say, target
 from benchmarks.drills.gpu_alert_drill import say_noise, script_lab, script_parser, write_program
 
@@ -111,7 +112,7 @@ def main() -> int:
     arguments = script_parser(__doc__).parse_args()
     with tempfile.TemporaryDirectory() as folder:
         lab = script_lab(Path(folder), arguments)
-        preload = f"LD_PRELOAD={arguments.slow_library.absolute()}"
+        preload = preloading(Path(folder))
         write_program(lab, arguments.bin_dir, preload, prelude=_PRELUDE)
         commit_file(lab, "sizes", f"A_PCT={_A_PCT}", "Start")
         met = [target(f"{_GOOD_NIGHTS} good nights send nothing", not nights(lab, _GOOD_NIGHTS))]

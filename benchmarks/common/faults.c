@@ -1,4 +1,5 @@
-/* Preloaded into real llama.cpp by real_use_drill.py.
+/* Preloaded into real llama.cpp by the drills.
+   With SLOW_PCT=N, each batch loses N percent of its speed; with SLOW_ONLY=generation too, only those of one token.
    With SLOW_BEYOND=N, generation takes four times as long once the context holds N tokens.
    With LEAK_KIB=N, each request's sampler leaves so much behind. */
 #define _GNU_SOURCE
@@ -12,6 +13,7 @@
 #define NEXT(type, name, ...) ((type (*)(__VA_ARGS__))dlsym(RTLD_NEXT, name))
 
 struct chain_params { bool no_perf; };
+struct batch { int32_t tokens; void *arrays[6]; };
 
 static double seconds(void) {
     struct timespec now;
@@ -19,12 +21,25 @@ static double seconds(void) {
     return now.tv_sec + 1e-9 * now.tv_nsec;
 }
 
-/* Every build calls this after each token, whichever function it decodes with. */
-void llama_synchronize(void *context) {
+static double busy_since; /* 0 while no batch is waiting to be slowed */
+
+int32_t llama_decode(void *context, struct batch batch) {
+    const char *only = getenv("SLOW_ONLY");
+    bool is_spared = only && !strcmp(only, "generation") && batch.tokens > 1;
+    if (is_spared || !busy_since) busy_since = is_spared ? 0 : seconds();
+    return NEXT(int32_t, "llama_decode", void *, struct batch)(context, batch);
+}
+
+static void slow_by(const char *percent) {
+    if (!percent || !busy_since) return;
+    double end = busy_since + (seconds() - busy_since) / (1 - atof(percent) / 100);
+    while (seconds() < end) {}
+    busy_since = 0;
+}
+
+static void slow_beyond(const char *beyond, void *context) {
     static int32_t last;
     static double since;
-    const char *beyond = getenv("SLOW_BEYOND");
-    NEXT(void, "llama_synchronize", void *)(context);
     if (!beyond) return;
     void *memory = NEXT(void *, "llama_get_memory", void *)(context);
     int32_t position = NEXT(int32_t, "llama_memory_seq_pos_max", void *, int32_t)(memory, 0);
@@ -34,6 +49,13 @@ void llama_synchronize(void *context) {
         while (seconds() < since + 4 * taken) {}
     last = position;
     since = seconds();
+}
+
+/* Every build calls this after each token, whichever function it decodes with. */
+void llama_synchronize(void *context) {
+    NEXT(void, "llama_synchronize", void *)(context);
+    slow_by(getenv("SLOW_PCT"));
+    slow_beyond(getenv("SLOW_BEYOND"), context);
 }
 
 void *volatile leaked;

@@ -148,6 +148,12 @@ def test_a_supervised_run_has_every_reading(library, tmp_path):
     assert max(point.vram_mib or 0 for point in seen.trace) == 1284
 
 
+def test_programs_share_their_shaders_even_while_both_run(library):
+    names = (f"os.environ['__GL_SHADER_DISK_CACHE_{name}']" for name in ("APP_NAME", "READ_ONLY_APP_NAME"))
+    written, read = measured(f"import os; print({', '.join(names)})").stdout.split()
+    assert {f"{written}0", f"{written}1"} <= set(read.split(";"))
+
+
 @pytest.mark.parametrize(
     ("code", "words"),
     [(pynvml.NVML_ERROR_NOT_SUPPORTED, "Not Supported"), (pynvml.NVML_ERROR_NO_PERMISSION, "Permissions")],

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from gpubench_ops.errors import BadEnvironment
 from gpubench_ops.home import state_folder
+from gpubench_ops.host import shader_caches
 from gpubench_ops.host.limit_tag import tagging
 from gpubench_ops.records import Place, content_id
 
@@ -17,21 +18,6 @@ _ENGINE_TIMEOUT_S = 60
 _FIRST_START_TIMEOUT_S = 900  # distrobox installs packages when it first starts a container
 # The shell only changes folder: the command and its arguments stay arguments.
 _IN_FOLDER = ("sh", "-c", 'cd "$1" && shift && exec "$@"', "sh")
-_SHADER_CACHES = (
-    *(
-        "MESA_SHADER_CACHE_DIR",
-        "AMD_VK_PIPELINE_CACHE_PATH",
-        "AMD_COMGR_CACHE_DIR",
-        "MIOPEN_CUSTOM_CACHE_DIR",
-    ),
-    *(
-        "__GL_SHADER_DISK_CACHE_PATH",
-        "CUDA_CACHE_PATH",
-        "TRITON_CACHE_DIR",
-        "SYCL_CACHE_DIR",
-        "NEO_CACHE_DIR",
-    ),
-)
 # `toolbox run` takes 127, "not found", to be about its own command, finds that, and reports success.
 _WITHOUT_127 = ("sh", "-c", '"$@"; code=$?; exit $((code == 127 ? 126 : code))', "sh")
 _KILL_MARKED = (
@@ -167,7 +153,9 @@ class Podman(Prefix):
         # The container goes with each process, and the shaders that the warm-up compiled must not.
         shaders = state_folder("cache", "shaders", content_id(self.engine, self.place.image))
         volumes = [word for folder in _folders_to_mount([*mounts, shaders]) for word in _bind(folder)]
-        volumes += [word for name in _SHADER_CACHES for word in ("--env", f"{name}={shaders}")]
+        volumes += [
+            word for name in shader_caches.FOLDER_VARIABLES for word in ("--env", f"{name}={shaders}")
+        ]
         # In lower case, the name does not make the engine's own helpers look like the job's.
         run = [self.engine, "run", "--rm", "--pull=never", "--name", marker.lower(), "--entrypoint="]
         return [*run, *self.run_options(), *volumes, *self.place.options, self.place.image]

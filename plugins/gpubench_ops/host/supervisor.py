@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpubench_ops.errors import BadEnvironment, JobFailed
-from gpubench_ops.host import locks
+from gpubench_ops.host import locks, shader_caches
 from gpubench_ops.host.detached import DetachedProcess
 from gpubench_ops.host.family import Family, all_pids
 from gpubench_ops.host.gpus.device import GpuDevice
@@ -114,11 +114,12 @@ class Supervisor:
         return self._selecting
 
     def start(self, command: Command, family: Family) -> Process:
-        selecting = self._selecting_variables()
+        sharing = shader_caches.ONE_FOR_ALL_PROGRAMS if self.gpu else {}
+        ours = {**sharing, **self._selecting_variables()}
         words = self.launcher.command(
             [*_LIBRARIES_FIRST, self.libraries, *command.argv] if self.libraries else command.argv,
             marker=family.marker,
-            variables={**selecting, **self.launcher.place.variables, **command.variables},
+            variables={**ours, **self.launcher.place.variables, **command.variables},
             cwd=command.cwd,
             mounts=command.mounts,
         )

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from gpubench_ops.analysis.verdict.findings import Request
 from gpubench_ops.analysis.verdict.lasting import BELIEVED
 from gpubench_ops.analysis.verdict.moves import PATIENCE, Move
-from gpubench_ops.analysis.verdict.search import NO_CULPRIT, Search, Span
+from gpubench_ops.analysis.verdict.search import NO_CULPRIT, Search, Span, is_shared
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.analysis.verdict.trials import UNCHANGED
 
@@ -41,7 +41,9 @@ def _is_cleared(timeline: Timeline, span: Span, onto: str) -> bool | Request:
     if (reverted := timeline.evidence.reverts[span.new.commit, onto]) in (None, onto):
         return False
     trial = timeline.trials.of(str(reverted), onto, span.trial.machine)
-    odds, count = trial.log_odds(span.trial.size), len(trial.differences)
+    # Each of a culprit's many series would else have its own chance of clearing it by mistake.
+    prior = UNCHANGED * is_shared(span.new, timeline.evidence.suspects("regression"))
+    odds, count = prior + trial.log_odds(span.trial.size), len(trial.differences)
     if count >= _MOST_PAIRS or (count >= 2 and abs(odds) >= UNCHANGED):
         return odds < 0
     return False if trial.is_spent else Request("retest", trial.old, trial.new, 2 if count < 2 else 1)

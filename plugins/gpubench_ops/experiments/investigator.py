@@ -41,7 +41,6 @@ _STEPS_A_TURN = 40
 _MOST_STEPS = 80
 # Cases count as equally quick until one's night takes this many times another's, or this long. Round numbers.
 _SLOWER, _QUICK_S = 4, 60
-_PLAIN = 3  # times a pair's noise: such a change is all but sure to be proven
 
 
 class _Wanted(NamedTuple):
@@ -73,10 +72,8 @@ class Investigator:
         self._asked: Counter[tuple[int, str, str]] = Counter()
         self._impossible: set[int] = set()
         self._searching: int | None = None  # the series that leads the search
-        self._ahead: dict[
-            tuple[str, str, str], int
-        ] = {}  # the one that checks two builds before its case does
-        self._proofs: dict[int, tuple[str, str]] = {}
+        self._ahead: dict[tuple[str, str], int] = {}  # a series, by its case and the good build
+        self._proofs: dict[int, tuple[str, str]] = {}  # each series' first commit and parent
         self._experiments: dict[tuple[str, str, str], Experiment] = {}
         self._jobs: dict[str, Job] = {}
         with warehouse.reading() as session:
@@ -152,19 +149,10 @@ class Investigator:
         )
 
     def _goes_ahead(self, first: _Wanted) -> bool:
-        """Tells whether a series is to look for the commit alone. The others then need only that commit's pairs."""
-        aim, old, new, *_ = first.request
-        if aim == "search":
-            return any(old == builds[0] and new in builds[2:] for builds in self._ranges(first.series))
-        is_plain = abs(first.size_pct or 0) > _PLAIN * 100 * first.noise
-        if not (aim == "check" and is_plain and self._job(first).environment.recipe):
+        """Lets one series of a case look for the commit alone. The others then need only that commit's pairs."""
+        if not (first.request.may_go_ahead and self._job(first).environment.recipe):
             return False
-        return self._ahead.setdefault((first.case, old, new), first.series.id) == first.series.id
-
-    def _ranges(self, series: Series) -> list[list[str]]:
-        query = select(CommitRange.commits).filter_by(environment=CommitRange.key_of(series))
-        with self._warehouse.reading() as session:
-            return [[Commit(*commit).build for commit in commits] for commits in session.scalars(query)]
+        return self._ahead.setdefault((first.case, first.request.old), first.series.id) == first.series.id
 
     def _job(self, wanted: _Wanted) -> Job:
         if wanted.result_id not in self._jobs:
@@ -175,7 +163,7 @@ class Investigator:
     def _tried_anyway(self, first: _Wanted, others: Sequence[_Wanted]) -> list[_Wanted]:
         """Returns the series of the same case that moved too, if these are its first commit and parent.
 
-        Any later two are likelier to be what is left of the range.
+        Any later two are likelier to be the rest of the range than a culprit.
         """
         moved = [
             one._replace(request=first.request)
@@ -184,10 +172,14 @@ class Investigator:
         ]
         if not (moved and first.size_pct) or first.request.in_turns:
             return []
-        builds = first.request.old, first.request.new
-        if not any(builds in pairwise(own) for own in self._ranges(first.series)):
-            return []
-        return moved if self._proofs.setdefault(first.series.id, builds) == builds else []
+        ends = first.request.old, first.request.new
+        with self._warehouse.reading() as session:
+            ranges = session.scalars(
+                select(CommitRange.commits).filter_by(environment=CommitRange.key_of(first.series))
+            )
+            builds = ([Commit(*commit).build for commit in commits] for commits in ranges)
+            are_neighbours = any(ends in pairwise(own) for own in builds)
+        return moved if are_neighbours and self._proofs.setdefault(first.series.id, ends) == ends else []
 
     def _on_a_lead(self, first: _Wanted, together: Sequence[_Wanted]) -> tuple[_Wanted, Sequence[_Wanted]]:
         """Puts the proof of a commit that one operation points to in place of a search that loads the model."""

@@ -362,7 +362,8 @@ class Search:
                     marks |= {build: mark} if mark else {}
             found = next_step(builds, marks, self.likely)
             if isinstance(found, Probe):
-                self.request = self.request or Request("search", builds[0], found.commit)
+                probe = Request("search", builds[0], found.commit, may_go_ahead=whole.size > 0)
+                self.request = self.request or probe
                 return Span(*ends, whole, searching=True)
             if self._ask_while_open(self.trials.of(found.good, found.bad), whole.size, bound):
                 return Span(*ends, whole, searching=True)

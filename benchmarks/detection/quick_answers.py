@@ -1,7 +1,7 @@
 """How long does `compare --measure` take with the default suites, how precise is it, and is it right?
 
 Each trial is the whole command, with a state folder of its own. Its sides are scripts that start the same llama.cpp.
-In a `slower` trial the new side preloads a library that slows generation alone. `--release` names the `plugins` folder
+In a `slower` trial the new side preloads a library that slows generation alone. `--release` names a whole checkout
 of another gpubench, for the trials `release` and `release-slower`. Last comes each method's cost: the variance of a
 pair's ratio, times a pair's seconds.
 """
@@ -58,12 +58,16 @@ def compare(
 
 
 def margin(rows: Sequence[Any]) -> float:
-    return max(math.inf if row["low_pct"] is None else (row["high_pct"] - row["low_pct"]) / 2 for row in rows)
+    widths = (math.inf if row["low_pct"] is None else row["high_pct"] - row["low_pct"] for row in rows)
+    return max(widths, default=math.inf) / 2
 
 
 def judge(kind: str, code: int | None, answer: Any, seconds: float) -> None:
     if answer is None:
         target(f"{kind}: no answer in {seconds:.0f} s", False)
+        return
+    if "series" not in answer:
+        target(f"{kind}: exit code {code}, with no comparison: {answer}", False)
         return
     speeds = [row for row in answer["series"] if row["metric"] == "tokens_per_s"]
     prompts, generation = ([row for row in speeds if row["test"].startswith(start)] for start in ("pp", "tg"))
@@ -131,7 +135,9 @@ def main() -> None:
         for number, kind in enumerate(arguments.trials):
             variables = {"GPUBENCH_HOME": str(homes / f"{kind}-{number}")}
             if kind.startswith("release"):
-                variables["PYTHONPATH"] = f"{arguments.release}:{os.environ.get('PYTHONPATH', '')}"
+                variables["PYTHONPATH"] = (
+                    f"{arguments.release / 'plugins'}:{os.environ.get('PYTHONPATH', '')}"
+                )
             words = [old, slower if kind.endswith("slower") else copy, "--model", arguments.model]
             judge(kind, *compare([*words, *shlex.split(arguments.options)], variables, arguments.limit))
         say_costs(homes)

@@ -36,7 +36,7 @@ def _deepest(depth: int) -> int:
 
 
 def groups_of(points: Sequence[Point]) -> list[list[Point]]:
-    """Prompts alone gain nothing from turns, so they only join a server that generation needs."""
+    """Prompts are seldom noisy enough to pay for servers of their own, so they only join generation's."""
     groups = defaultdict(list)
     for point in filter(_has_equivalent, points):
         groups[frozenset(point.params.items())].append(point)

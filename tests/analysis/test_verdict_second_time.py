@@ -258,8 +258,8 @@ def test_a_range_waits_under_the_suspect_that_cost_most_like_it_elsewhere(factor
     assert (found.culprit, found.verified) == (culprits[0.8], False)
 
 
-def after_a_shared_commit(seed, factor, process, nights=6):
-    series = OneSeries(seed, process=process)
+def after_a_shared_commit(seed, factor, process, nights=6, scatter=0):
+    series = OneSeries(seed, process=process, scatter=scatter)
     series.push()
     series.quiet(nights)
     culprit = [series.push(factor if number == 3 else 1) for number in range(8)][3]
@@ -286,3 +286,11 @@ def test_a_revert_that_gains_nothing_clears_a_commit_that_several_series_share()
     series._costs[culprit] = 1
     assert culprit not in [found.culprit for found in series.night().findings]
     assert any("less" in pair.old_build for pair in series.evidence().pairs)
+
+
+def test_a_small_loss_that_scattered_builds_cannot_place_stays_with_the_shared_commit():
+    found = []
+    for seed in range(30):
+        series, culprit = after_a_shared_commit(seed, 0.96, 0.005, scatter=0.01)
+        found += [(one.culprit == culprit, one.verified) for one in standing(series.night())]
+    assert found.count((True, False)) >= 3 > found.count((False, False))

@@ -37,6 +37,7 @@ NO_CULPRIT = "no single commit could be shown to be at fault"
 LEAST_SHARE = 0.45  # of a small step, that its commit must have
 # The log odds of a suspect's step against scatter. Low, since it is likelier than not to slow this series too.
 _BEYOND_SCATTER = 3.5
+_A_PART = 0.25  # of a range's loss; a round number
 _ONE_IN_TWENTY = 1.645  # standard errors
 
 
@@ -367,7 +368,16 @@ class Search:
                 return Span(*ends, whole, searching=True)
             if self._ask_while_open(self.trials.of(found.good, found.bad), whole.size, bound):
                 return Span(*ends, whole, searching=True)
-        return Span(*ends, whole, NO_CULPRIT)
+        return Span(*ends, whole, NO_CULPRIT, suspect=self._likeliest(old, new, whole))
+
+    def _likeliest(self, old: int, new: int, whole: Trial) -> Commit | None:
+        """Returns a suspect that has a part of a loss which is too small to place among builds that differ."""
+        commits = self.commits[old : new + 1]
+        for index, commit in suspects_among(self.ranges, commits, self.suspects, whole.change.change_pct):
+            own = self._trial(old + index - 1, old + index)
+            if own.differences and 0 < whole.size * _A_PART <= own.size and whole.size - own.size < LARGEST:
+                return commit
+        return None
 
     def _mark(self, trial: Trial, size: float, bound: float, fewest: int) -> CommitMark | None:
         """Says whether the new build has at least half of a change. None while more pairs are needed."""

@@ -19,7 +19,10 @@ _MOST_PAIRS = 12  # beyond these, the builds' own luck is larger than the noise
 def proven_again(
     timeline: Timeline, move: Move, search: Search, spans: Sequence[Span]
 ) -> tuple[list[Span], list[Request]]:
-    """Leaves out the culprits that a revert clears. A step that is left with none stays a range."""
+    """Leaves out the culprits that a revert clears. A step that is left with none stays a range.
+
+    That is told with a commit which other series still blame, since a revert's build has luck of its own too.
+    """
     kept, requests = list[Span](), list[Request]()
     for span in spans:
         is_small = (
@@ -31,7 +34,8 @@ def proven_again(
         can_ask = move.end >= timeline.last - PATIENCE and span.trial.machine == timeline.machine_now
         requests += [found] if isinstance(found, Request) and can_ask else []
     if not (kept or move.is_partial):
-        kept.append(Span(search.commits[0], search.commits[-1], move.trial, NO_CULPRIT))
+        shared = next((span.new for span in spans if is_shared(span.new, search.suspects)), None)
+        kept.append(Span(search.commits[0], search.commits[-1], move.trial, NO_CULPRIT, suspect=shared))
     return kept, requests
 
 

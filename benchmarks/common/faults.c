@@ -21,28 +21,44 @@ static double seconds(void) {
     return now.tv_sec + 1e-9 * now.tv_nsec;
 }
 
+static int32_t position_in(void *context) {
+    void *memory = NEXT(void *, "llama_get_memory", void *)(context);
+    return NEXT(int32_t, "llama_memory_seq_pos_max", void *, int32_t)(memory, 0);
+}
+
 static double busy_since; /* 0 while no batch is waiting to be slowed */
+static int32_t position_before;
+
+static void begin_batch(void *context) {
+    if (busy_since) return;
+    busy_since = seconds();
+    if (getenv("SLOW_ONLY")) position_before = position_in(context);
+}
 
 int32_t llama_decode(void *context, struct batch batch) {
-    const char *only = getenv("SLOW_ONLY");
-    bool is_spared = only && !strcmp(only, "generation") && batch.tokens > 1;
-    if (is_spared || !busy_since) busy_since = is_spared ? 0 : seconds();
+    begin_batch(context);
     return NEXT(int32_t, "llama_decode", void *, struct batch)(context, batch);
 }
 
-static void slow_by(const char *percent) {
-    if (!percent || !busy_since) return;
-    double end = busy_since + (seconds() - busy_since) / (1 - atof(percent) / 100);
-    while (seconds() < end) {}
+/* What newer builds call in place of llama_decode. */
+int32_t llama_process(void *context, int32_t kind, void *batch) {
+    begin_batch(context);
+    return NEXT(int32_t, "llama_process", void *, int32_t, void *)(context, kind, batch);
+}
+
+static void slow_by(const char *percent, void *context) {
+    double since = busy_since;
     busy_since = 0;
+    if (!percent || !since || (getenv("SLOW_ONLY") && position_in(context) != position_before + 1)) return;
+    double end = since + (seconds() - since) / (1 - atof(percent) / 100);
+    while (seconds() < end) {}
 }
 
 static void slow_beyond(const char *beyond, void *context) {
     static int32_t last;
     static double since;
     if (!beyond) return;
-    void *memory = NEXT(void *, "llama_get_memory", void *)(context);
-    int32_t position = NEXT(int32_t, "llama_memory_seq_pos_max", void *, int32_t)(memory, 0);
+    int32_t position = position_in(context);
     if (position == last) return;
     double taken = seconds() - since;
     if (position == last + 1 && position >= atoi(beyond) && taken < 0.2) /* longer is a pause between requests */
@@ -54,7 +70,7 @@ static void slow_beyond(const char *beyond, void *context) {
 /* Every build calls this after each token, whichever function it decodes with. */
 void llama_synchronize(void *context) {
     NEXT(void, "llama_synchronize", void *)(context);
-    slow_by(getenv("SLOW_PCT"));
+    slow_by(getenv("SLOW_PCT"), context);
     slow_beyond(getenv("SLOW_BEYOND"), context);
 }
 

@@ -92,12 +92,6 @@ def test_generation_at_a_depth_takes_turns_and_a_prompt_there_does_not(compare, 
     assert {row["test"][:2]: row["method"] for row in rows} == {"pp": "processes", "tg": "turns"}
 
 
-def test_noisy_prompts_take_turns_without_generation(compare, tmp_path):  # noqa: F811
-    old, new = programs(tmp_path / "old", sleep_s=0.1), programs(tmp_path / "new", sleep_s=0.1, pp=900)
-    (row,) = compare(old, new, *WORDS[:8], "--flag", "threads=1", "--json", code=1)["series"]
-    assert (row["test"][:3], row["outcome"], row["method"]) == ("pp8", "worse", "turns")
-
-
 def test_an_interruption_ends_both_servers_and_keeps_both_results(compare, tmp_path, monkeypatch):  # noqa: F811
     def interrupt(*_):
         raise KeyboardInterrupt

@@ -116,10 +116,21 @@ def run_pairs(
 
 
 def turn_groups(experiment: Experiment, points: Sequence[Point]) -> list[list[Point]]:
-    turns = experiment.turns
+    """A point that only joined another's turns goes on with them when that one is done, since its row rests on them."""
+    turns, suite = experiment.turns, all_suites()[experiment.new.suite]
     turns.consider(experiment.new, experiment.results)
-    able = [point for point in points if point in turns.wanted and experiment.takes_turns(point)]
-    return all_suites()[experiment.new.suite].turn_groups(experiment.new.replace(points=able)) if able else []
+    if not (able := [point for point in points if point in turns.wanted and experiment.takes_turns(point)]):
+        return []
+    groups = (
+        [point for point in group if point in able]
+        for group in suite.turn_groups(experiment.new.replace(points=turns.wanted))
+    )
+    return [
+        group
+        for group in filter(None, groups)
+        if any(turns.pairs[point] for point in group)
+        or suite.turn_groups(experiment.new.replace(points=group))
+    ]
 
 
 def _sides(experiment: Experiment, points: Sequence[Point], id_: str, pair: int) -> dict[SideName, Job]:

@@ -21,7 +21,8 @@ def plan_next_pair(
         alike = together.members if together and point in together.members else [point]
         return bool(experiment.turns.pairs[point]) or are_noisy([experiment.pairs[one] for one in alike])
 
-    experiment.turns.wanted = list(filter(wants_turns, points))
+    # Those that are done too, since a prompt may be in the midst of their turns.
+    experiment.turns.wanted = list(filter(wants_turns, experiment.new.points))
     if experiment.results:
         suite, earlier = (
             all_suites()[experiment.new.suite],

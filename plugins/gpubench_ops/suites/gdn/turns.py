@@ -36,10 +36,11 @@ def _deepest(depth: int) -> int:
 
 
 def groups_of(points: Sequence[Point]) -> list[list[Point]]:
+    """Prompts are seldom noisy enough to pay for servers of their own, so they only join generation's."""
     groups = defaultdict(list)
     for point in filter(_has_equivalent, points):
         groups[frozenset(point.params.items())].append(point)
-    return list(groups.values())
+    return [group for group in groups.values() if any(bench_test_sizes(p.test)[1] for p in group)]
 
 
 @contextmanager

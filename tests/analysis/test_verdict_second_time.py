@@ -256,3 +256,41 @@ def test_a_range_waits_under_the_suspect_that_cost_most_like_it_elsewhere(factor
         series.blame_elsewhere(name, 100 * (factor - 1))
     (found,) = series.night(investigate=False).findings
     assert (found.culprit, found.verified) == (culprits[0.8], False)
+
+
+def after_a_shared_commit(seed, factor, process, nights=6, scatter=0):
+    series = OneSeries(seed, process=process, scatter=scatter)
+    series.push()
+    series.quiet(nights)
+    culprit = [series.push(factor if number == 3 else 1) for number in range(8)][3]
+    series.blame_elsewhere(culprit, -5)
+    series.culprits["regression", culprit] *= 2
+    return series, culprit
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_small_loss_that_several_series_share_is_not_searched_for_again(seed):
+    series, culprit = after_a_shared_commit(seed, 0.96, 0.003)
+    assert [(found.culprit, found.verified) for found in series.night().findings] == [(culprit, True)]
+    pairs = (pair for pair in series.evidence().pairs if pair.purpose is Purpose.BISECTION)
+    assert {pair.new_build for pair in pairs if "less" not in pair.old_build} == {culprit}
+
+
+def test_a_few_unlucky_pairs_of_a_revert_do_not_clear_a_commit_that_several_series_share():
+    series, culprit = after_a_shared_commit(44, 0.95, 0.017)
+    assert [found.culprit for found in series.night().findings] == [culprit]
+
+
+def test_a_revert_that_gains_nothing_clears_a_commit_that_several_series_share():
+    series, culprit = after_a_shared_commit(0, 0.96, 0.003, nights=2)
+    series._costs[culprit] = 1
+    assert culprit not in [found.culprit for found in series.night().findings]
+    assert any("less" in pair.old_build for pair in series.evidence().pairs)
+
+
+def test_a_small_loss_that_scattered_builds_cannot_place_stays_with_the_shared_commit():
+    found = []
+    for seed in range(30):
+        series, culprit = after_a_shared_commit(seed, 0.96, 0.005, scatter=0.01)
+        found += [(one.culprit == culprit, one.verified) for one in standing(series.night())]
+    assert found.count((True, False)) >= 3 > found.count((False, False))

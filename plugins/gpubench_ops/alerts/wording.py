@@ -40,7 +40,7 @@ def remarks(series: SeriesView) -> list[str]:
         ]
     said = {
         "accepted": series.accepted,
-        "unverified: not yet measured at this commit": not series.verified,
+        "unverified: not yet proven at this commit": not series.verified,
         f"since then {series.partly_fixed}": series.partly_fixed,
         f"reverting the commit on a later build gives back {series.revert_pct or 0:.1f}%": series.revert_pct,
     }

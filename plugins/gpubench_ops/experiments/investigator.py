@@ -72,6 +72,8 @@ class Investigator:
         self._asked: Counter[tuple[int, str, str]] = Counter()
         self._impossible: set[int] = set()
         self._searching: int | None = None  # the series that leads the search
+        self._ahead: dict[tuple[str, str], int] = {}  # a series, by its case and the good build
+        self._proofs: dict[int, tuple[str, str]] = {}  # each series' first commit and parent
         self._experiments: dict[tuple[str, str, str], Experiment] = {}
         self._jobs: dict[str, Job] = {}
         with warehouse.reading() as session:
@@ -84,6 +86,8 @@ class Investigator:
             together = [
                 one for one in wanted if (one.case, *one.request[:3]) == (first.case, *first.request[:3])
             ]
+            if together[1:] and self._goes_ahead(first):
+                together = [first]
             self._steps.update(one.series.id for one in together)
             self._asked.update((one.series.id, one.request.old, one.request.new) for one in together)
             if first.request.aim == "search":
@@ -132,6 +136,7 @@ class Investigator:
         slowness = int(math.log(max(seconds / _QUICK_S, 1), _SLOWER))
         aim, turns = wanted.request.aim, self._steps[wanted.series.id] // _STEPS_A_TURN
         size = abs(wanted.size_pct or 100)
+        clarity = (size / wanted.noise) ** 2 / max(seconds, 1)
         return (
             wanted.request.needs_a_gpu,
             aim == "link",
@@ -139,12 +144,27 @@ class Investigator:
             slowness,
             aim != "search",
             aim == "search" and wanted.series.id != self._searching,
-            -((size / wanted.noise) ** 2) / max(seconds, 1) if aim == "search" else -size,
+            -clarity if aim in ("search", "check") else -size,
             wanted.series.id,
         )
 
+    def _goes_ahead(self, first: _Wanted) -> bool:
+        """Lets one series of a case look for the commit alone. The others then need only that commit's pairs."""
+        if not (first.request.may_go_ahead and self._job(first).environment.recipe):
+            return False
+        return self._ahead.setdefault((first.case, first.request.old), first.series.id) == first.series.id
+
+    def _job(self, wanted: _Wanted) -> Job:
+        if wanted.result_id not in self._jobs:
+            with self._warehouse.reading() as session:
+                self._jobs[wanted.result_id] = job_of(session, self._experimenter.config, wanted.result_id)
+        return self._jobs[wanted.result_id]
+
     def _tried_anyway(self, first: _Wanted, others: Sequence[_Wanted]) -> list[_Wanted]:
-        """Returns the series of the same case that moved too, if these are the pairs of a commit and its parent."""
+        """Returns the series of the same case that moved too, if these are its first commit and parent.
+
+        Any later two are likelier to be the rest of the range than a culprit.
+        """
         moved = [
             one._replace(request=first.request)
             for one in others
@@ -152,12 +172,14 @@ class Investigator:
         ]
         if not (moved and first.size_pct) or first.request.in_turns:
             return []
+        ends = first.request.old, first.request.new
         with self._warehouse.reading() as session:
             ranges = session.scalars(
                 select(CommitRange.commits).filter_by(environment=CommitRange.key_of(first.series))
             )
             builds = ([Commit(*commit).build for commit in commits] for commits in ranges)
-            return moved if any(first.request[1:3] in pairwise(own) for own in builds) else []
+            are_neighbours = any(ends in pairwise(own) for own in builds)
+        return moved if are_neighbours and self._proofs.setdefault(first.series.id, ends) == ends else []
 
     def _on_a_lead(self, first: _Wanted, together: Sequence[_Wanted]) -> tuple[_Wanted, Sequence[_Wanted]]:
         """Puts the proof of a commit that one operation points to in place of a search that loads the model."""
@@ -167,11 +189,8 @@ class Investigator:
         return first._replace(request=request), [one._replace(request=request) for one in together]
 
     def _serve(self, first: _Wanted, together: Sequence[_Wanted]) -> None:
-        if first.result_id not in self._jobs:
-            with self._warehouse.reading() as session:
-                self._jobs[first.result_id] = job_of(session, self._experimenter.config, first.result_id)
         points = [point_of(one.series) for one in together]
-        job, (aim, old, new, count, *_) = self._jobs[first.result_id].replace(points=points), first.request
+        job, (aim, old, new, count, *_) = self._job(first).replace(points=points), first.request
         job = job.replace(purpose=PURPOSES.get(aim, Purpose.CONFIRMATION))
         if not first.request.needs_a_gpu:
             key = CommitRange.key_of(first.series)

@@ -14,6 +14,7 @@ from gpubench_ops.analysis.verdict.moves import Code, Lift, Move
 from gpubench_ops.analysis.verdict.search import LEAST_SHARE, Search, Span
 from gpubench_ops.analysis.verdict.second_proof import proven_again
 from gpubench_ops.analysis.verdict.timeline import Timeline
+from gpubench_ops.analysis.verdict.trials import Trial
 from gpubench_ops.records.bisection import Bisection
 
 IMPROVEMENT_SHOWN = timedelta(days=14)
@@ -110,6 +111,7 @@ def _search(code: Code, move: Move, endings: Endings) -> tuple[list[Span], Searc
         culprits,
         builds_after(timeline, move.end).builds,
         trial.size,
+        _across(code, move),
     ).run()
     spans = search.spans
     if not spans:  # several nights prove it together, and these two builds have not yet
@@ -119,6 +121,13 @@ def _search(code: Code, move: Move, endings: Endings) -> tuple[list[Span], Searc
         spans = [Span(commits[0], commits[-1], trial, searching=True, suspect=next(known, None))]
     spans, requests = proven_again(timeline, move, search, spans)
     return spans, search, [*filter(None, [search.request]), *requests]
+
+
+def _across(code: Code, move: Move) -> Trial | None:
+    """Returns the night's pairs with its control, unless they span another move too."""
+    own = code.timeline.against_control(move.end)
+    since = code.positions.get(own.old, move.end) if own else move.end
+    return own if since <= move.start and not any(since < one.end < move.end for one in code.moves) else None
 
 
 def _is_a_gain(timeline: Timeline, move: Move, span: Span) -> bool:

@@ -20,6 +20,7 @@ _GAINS_SOUGHT = 3  # times the loss: smaller gains are not worth the pairs, unle
 _SCATTERS_SOUGHT = 4  # no loss is looked for that is smaller than this many times the builds' scatter
 _KNOWN_NOISE = 4  # degrees of freedom; with fewer, a night runs two pairs
 _CANDIDATES = 3
+_ALL_BUT_PROVEN = 3  # times a pair's noise
 
 
 def expectation(code: Code, control: str | None, before: int, *, awaits_fix: bool) -> Expectation:
@@ -70,7 +71,8 @@ def open_checks(code: Code, *, awaits_fix: bool) -> Answer:
         # One outlier can hide a step, which no later night would show against the new control.
         fewest = 1 if new == tonight or trial.metric.repeats_exactly else 2
         if _is_suspect(code, trial, awaits_fix=awaits_fix):
-            answer.requests.append(Request("check", old, new, trial.lacking(trial.sought, 0)))
+            times, is_plain = trial.lacking(trial.sought, 0), trial.size > _ALL_BUT_PROVEN * trial.deviation
+            answer.requests.append(Request("check", old, new, times, may_go_ahead=is_plain))
             answer.suspect = answer.suspect or _suspect(code, code.positions.get(new, timeline.last), trial)
         elif len(trial.differences) < fewest:
             answer.requests.append(Request("check" if new == tonight else "link", old, new))

@@ -31,6 +31,7 @@ class Request(NamedTuple):
     new: str = ""
     times: int = 1  # of pairs or processes that are needed at least
     in_turns: bool = False  # where the two builds can
+    may_go_ahead: bool = False  # it is on the way to a culprit, which other series can then try at once
 
     @property
     def needs_a_gpu(self) -> bool:

@@ -1,5 +1,6 @@
 """Which commit? Finds every one in a range that moved a series, from the pairs so far, and says what to run next."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -26,6 +27,7 @@ from gpubench_ops.analysis.verdict.lasting import (
     weigh,
 )
 from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, UNCHANGED, Trial, Trials
+from gpubench_ops.records import Purpose
 from gpubench_ops.records.bisection import Bisection, BisectionStep
 
 # A probe's log odds and fewest pairs. A wrong turn costs only time, since the proof would fail, so the first round
@@ -35,6 +37,8 @@ NO_CULPRIT = "no single commit could be shown to be at fault"
 LEAST_SHARE = 0.45  # of a small step, that its commit must have
 # The log odds of a suspect's step against scatter. Low, since it is likelier than not to slow this series too.
 _BEYOND_SCATTER = 3.5
+_A_PART = 0.25  # of a range's loss; a round number
+_ONE_IN_TWENTY = 1.645  # standard errors
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,11 @@ def is_enough_for_a_suspect(trial: Trial, elsewhere_pct: Sequence[float], scatte
     return trial.size >= max(one.least_step(odds) for one in (scatter, Scatter()))
 
 
+def is_shared(commit: Commit, suspects: Suspects) -> bool:
+    """Tells whether it is proven on several series. One may be this series itself."""
+    return len(suspects.get(commit.commit, ())) > 1
+
+
 def range_conclusion(commits: Sequence[Commit]) -> str | None:
     """Says why the last of these commits cannot be blamed alone, though none between could be told from it."""
     if not all(commit.is_child for commit in commits[1:]):
@@ -112,6 +121,7 @@ class Search:
     standing: Sequence[Commit] = ()  # earlier culprits
     later: Sequence[str] = ()  # the builds after the last, which can bear out a small step near it
     size: float = 0  # of the step that the range is believed to hold
+    nightly: Trial | None = None  # the night's own pairs across the whole range
     spans: list[Span] = field(default_factory=list)
     request: Request | None = None
     _branches: list["Search"] = field(default_factory=list)
@@ -131,12 +141,14 @@ class Search:
         for index, commit in enumerate(self.commits):
             if index and any(map(commit.reverts, [*self.standing, *(span.new for _, span in found)])):
                 self._ask_while_open(self._trial(index - 1, index), 0, UNCHANGED)
-        unmeasured = []
+        unmeasured, is_accounted_for = [], self._is_accounted_for([span for _, span in found])
         rests = zip(ends[::2], ends[1::2], strict=True)
         for old, new in (part for rest in rests for part in self._parts(*rest)):
             trial = self._trial(old, new)
             if old < new and self._differ(old, new):
                 found.append((new, self._narrow(old, new, trial)))
+            elif is_accounted_for and not (trial.pairs or self._suspect(old, new, trial, ask=False)):
+                continue
             elif old < new and not self.only_suspects:
                 does_not_run = trial.is_spent and len(trial.differences) < FEWEST_PAIRS
                 if self._ask_while_open(trial, 0, UNCHANGED) or does_not_run:
@@ -174,6 +186,27 @@ class Search:
 
     def _trial(self, old: int, new: int) -> Trial:
         return self.trials.of(self.commits[old].build, self.commits[new].build)
+
+    def _is_accounted_for(self, spans: Sequence[Span]) -> bool:
+        """Tells whether commits that another series searched out leave none of the night's own change over.
+
+        That series pairs the rest of the range, so this one need not.
+        """
+        nightly = self.nightly
+        if not (spans and nightly and nightly.differences and nightly.machine == spans[0].trial.machine):
+            return False
+        if self._has_halved() or not all(one.is_culprit and one.new.commit in self.suspects for one in spans):
+            return False
+        left = nightly.size - sum(one.trial.size for one in spans)
+        error = math.hypot(nightly.error, *(one.trial.error for one in spans))
+        loss = self._loss_sought(nightly)
+        gain = loss if self.standing else 2 * loss
+        return -gain / 2 < left < min(loss / 2, ALWAYS_SOUGHT - _ONE_IN_TWENTY * error)
+
+    def _has_halved(self) -> bool:
+        first, _, *later = (commit.build for commit in self.commits)
+        probes = (self.trials.of(first, build) for build in later[:-1] if self.trials.machines(first, build))
+        return any(pair.purpose is Purpose.BISECTION for trial in probes for pair in trial.pairs)
 
     def _parts(self, old: int, new: int) -> list[tuple[int, int]]:
         """Cuts a range after a proven gain, if that hides a loss in the rest of it."""
@@ -234,6 +267,8 @@ class Search:
         alone, proof = least_alone(self.scatter), self._trial(old, new)
         if not self.floor or abs(proof.size) >= alone:
             return True
+        if is_shared(self.commits[new], self.suspects) and self._is_as_suspected(old, new):
+            return True
         large = [other for other in proofs if abs(self._trial(*other).size) >= alone]
         first = max((end for _, end in large if end <= old), default=0)
         last = min((start for start, _ in large if start >= new), default=len(self.commits) - 1)
@@ -267,7 +302,7 @@ class Search:
         return self._run(replace(self, commits=commits, floor=floor, later=later, size=whole.size)).spans
 
     def _run(self, part: "Search") -> "Search":
-        inner = replace(part, spans=[], request=None, _branches=[]).run()
+        inner = replace(part, nightly=None, spans=[], request=None, _branches=[]).run()
         self._branches.append(inner)
         self.request = self.request or inner.request
         return inner
@@ -292,9 +327,12 @@ class Search:
         # If the branch does no such thing by itself, it is the merge that does.
         return [replace(span, merge=commit) for span in inner.spans] or [whole]
 
+    def _loss_sought(self, trial: Trial, size: float = 0) -> float:
+        return max(trial.sought, abs(size) / 2 if size else min(1.5 * self.floor, ALWAYS_SOUGHT))
+
     def _ask_while_open(self, trial: Trial, size: float, bound: float) -> bool:
         """Asks for pairs until the builds are proven to differ, or do not by half of `size`. Says if it asked."""
-        loss = max(trial.sought, abs(size) / 2 if size else min(1.5 * self.floor, ALWAYS_SOUGHT))
+        loss = self._loss_sought(trial, size)
         if is_open := trial.is_open(loss, 2 * loss if size > 0 else loss, bound):
             self.request = self.request or Request("search", trial.old, trial.new, trial.lacking(loss, bound))
         return is_open
@@ -325,11 +363,21 @@ class Search:
                     marks |= {build: mark} if mark else {}
             found = next_step(builds, marks, self.likely)
             if isinstance(found, Probe):
-                self.request = self.request or Request("search", builds[0], found.commit)
+                probe = Request("search", builds[0], found.commit, may_go_ahead=whole.size > 0)
+                self.request = self.request or probe
                 return Span(*ends, whole, searching=True)
             if self._ask_while_open(self.trials.of(found.good, found.bad), whole.size, bound):
                 return Span(*ends, whole, searching=True)
-        return Span(*ends, whole, NO_CULPRIT)
+        return Span(*ends, whole, NO_CULPRIT, suspect=self._likeliest(old, new, whole))
+
+    def _likeliest(self, old: int, new: int, whole: Trial) -> Commit | None:
+        """Returns a suspect that has a part of a loss which is too small to place among builds that differ."""
+        commits = self.commits[old : new + 1]
+        for index, commit in suspects_among(self.ranges, commits, self.suspects, whole.change.change_pct):
+            own = self._trial(old + index - 1, old + index)
+            if own.differences and 0 < whole.size * _A_PART <= own.size and whole.size - own.size < LARGEST:
+                return commit
+        return None
 
     def _mark(self, trial: Trial, size: float, bound: float, fewest: int) -> CommitMark | None:
         """Says whether the new build has at least half of a change. None while more pairs are needed."""

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from gpubench_ops.analysis.verdict.findings import Request
 from gpubench_ops.analysis.verdict.lasting import BELIEVED
 from gpubench_ops.analysis.verdict.moves import PATIENCE, Move
-from gpubench_ops.analysis.verdict.search import NO_CULPRIT, Search, Span
+from gpubench_ops.analysis.verdict.search import NO_CULPRIT, Search, Span, is_shared
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.analysis.verdict.trials import UNCHANGED
 
@@ -19,7 +19,10 @@ _MOST_PAIRS = 12  # beyond these, the builds' own luck is larger than the noise
 def proven_again(
     timeline: Timeline, move: Move, search: Search, spans: Sequence[Span]
 ) -> tuple[list[Span], list[Request]]:
-    """Leaves out the culprits that a revert clears. A step that is left with none stays a range."""
+    """Leaves out the culprits that a revert clears. A step that is left with none stays a range.
+
+    That is told with a commit which other series still blame, since a revert's build has luck of its own too.
+    """
     kept, requests = list[Span](), list[Request]()
     for span in spans:
         is_small = (
@@ -31,7 +34,8 @@ def proven_again(
         can_ask = move.end >= timeline.last - PATIENCE and span.trial.machine == timeline.machine_now
         requests += [found] if isinstance(found, Request) and can_ask else []
     if not (kept or move.is_partial):
-        kept.append(Span(search.commits[0], search.commits[-1], move.trial, NO_CULPRIT))
+        shared = next((span.new for span in spans if is_shared(span.new, search.suspects)), None)
+        kept.append(Span(search.commits[0], search.commits[-1], move.trial, NO_CULPRIT, suspect=shared))
     return kept, requests
 
 
@@ -41,7 +45,9 @@ def _is_cleared(timeline: Timeline, span: Span, onto: str) -> bool | Request:
     if (reverted := timeline.evidence.reverts[span.new.commit, onto]) in (None, onto):
         return False
     trial = timeline.trials.of(str(reverted), onto, span.trial.machine)
-    odds, count = trial.log_odds(span.trial.size), len(trial.differences)
+    # Each of a culprit's many series would else have its own chance of clearing it by mistake.
+    prior = UNCHANGED * is_shared(span.new, timeline.evidence.suspects("regression"))
+    odds, count = prior + trial.log_odds(span.trial.size), len(trial.differences)
     if count >= _MOST_PAIRS or (count >= 2 and abs(odds) >= UNCHANGED):
         return odds < 0
     return False if trial.is_spent else Request("retest", trial.old, trial.new, 2 if count < 2 else 1)

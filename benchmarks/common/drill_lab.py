@@ -96,7 +96,7 @@ class Lab:
 
     def __init__(self, folder: Path, host: dict[str, Any], suites: dict[str, Any]) -> None:
         os.environ.setdefault("GPUBENCH_HOME", str(folder / "home"))
-        self.database = folder / "drill.db"
+        self.folder, self.database = folder, folder / "drill.db"
         os.environ["GPUBENCH_WAREHOUSE"] = f"sqlite:///{self.database}"
         self.repository = folder / "llama.cpp"
         self.repository.mkdir(exist_ok=True)

@@ -10,10 +10,20 @@
 #include <string.h>
 #include <time.h>
 
-#define NEXT(type, name, ...) ((type (*)(__VA_ARGS__))dlsym(RTLD_NEXT, name))
+/* Each use looks its function up once, since the time for that is no part of a planted loss. */
+#define NEXT(type, name, ...) \
+    ({ static void *next; (type (*)(__VA_ARGS__))(next ? next : (next = dlsym(RTLD_NEXT, name))); })
 
 struct chain_params { bool no_perf; };
 struct batch { int32_t tokens; void *arrays[6]; };
+
+static const char *slow_pct, *slow_only, *slow_beyond_tokens;
+
+__attribute__((constructor)) static void read_variables(void) {
+    slow_pct = getenv("SLOW_PCT");
+    slow_only = getenv("SLOW_ONLY");
+    slow_beyond_tokens = getenv("SLOW_BEYOND");
+}
 
 static double seconds(void) {
     struct timespec now;
@@ -32,7 +42,7 @@ static int32_t position_before;
 static void begin_batch(void *context) {
     if (busy_since) return;
     busy_since = seconds();
-    if (getenv("SLOW_ONLY")) position_before = position_in(context);
+    if (slow_only) position_before = position_in(context);
 }
 
 int32_t llama_decode(void *context, struct batch batch) {
@@ -49,7 +59,7 @@ int32_t llama_process(void *context, int32_t kind, void *batch) {
 static void slow_by(const char *percent, void *context) {
     double since = busy_since;
     busy_since = 0;
-    if (!percent || !since || (getenv("SLOW_ONLY") && position_in(context) != position_before + 1)) return;
+    if (!percent || !since || (slow_only && position_in(context) != position_before + 1)) return;
     double end = since + (seconds() - since) / (1 - atof(percent) / 100);
     while (seconds() < end) {}
 }
@@ -70,8 +80,8 @@ static void slow_beyond(const char *beyond, void *context) {
 /* Every build calls this after each token, whichever function it decodes with. */
 void llama_synchronize(void *context) {
     NEXT(void, "llama_synchronize", void *)(context);
-    slow_by(getenv("SLOW_PCT"), context);
-    slow_beyond(getenv("SLOW_BEYOND"), context);
+    slow_by(slow_pct, context);
+    slow_beyond(slow_beyond_tokens, context);
 }
 
 void *volatile leaked;

@@ -86,7 +86,7 @@ def trial(lab: Lab, arguments: argparse.Namespace, number: int) -> bool:
     slow_at, told, culprit = random.randrange(_COMMITS), len(lab.messages), ""
     for index in range(_COMMITS):
         if index == slow_at:
-            preload = preloading(lab.repository.parent)
+            preload = preloading(lab.folder)
             write_program(lab, arguments.bin_dir, preload, f"SLOW_PCT={arguments.slowdown}")
         commit = lab.commit(f"Change {index + 1} of trial {number}")
         culprit = commit if index == slow_at else culprit

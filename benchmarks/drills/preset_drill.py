@@ -26,7 +26,7 @@ _PRESETS = {"kv": {"flags": {"ctk": ["f16"]}}, "offload": {"flags": {"ngl": 23}}
 
 def plant(lab: Lab, slowdown_pct: float) -> None:
     script = lab.repository / "programs/llama-bench"
-    variables = shlex.join([preloading(lab.repository.parent), f"SLOW_PCT={slowdown_pct}"])
+    variables = shlex.join([preloading(lab.folder), f"SLOW_PCT={slowdown_pct}"])
     script.write_text(
         script.read_text().replace("\n", f'\ncase "$*" in *q8_0*) export {variables};; esac\n', 1)
     )

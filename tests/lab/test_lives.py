@@ -360,10 +360,10 @@ def test_a_slow_driver_is_told_after_several_others_within_days(lab, seed):
     assert_rules_kept(lab)
 
 
-def test_a_slow_driver_under_an_accepted_one_is_named_after_the_roll_back(lab):
+def test_a_slow_driver_under_a_slower_one_is_named_too(lab):
     random_life(lab, 19111, 16, Noise())
-    assert_rules_kept(lab, [rule for rule in rules.RULES if rule != rules.TOLD_LATE])  # by one night
-    assert lab.world.messages[-1].title.endswith("driver 501.1 -> 503.1")
+    assert_rules_kept(lab, [rule for rule in rules.RULES if rule != rules.TOLD_LATE])
+    assert any(message.title.endswith("driver 501.1 -> 503.1") for message in lab.world.messages)
 
 
 def test_a_neighbour_on_an_upgrades_first_night_neither_hides_its_loss_nor_adds_to_it(lab):

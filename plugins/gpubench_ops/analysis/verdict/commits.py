@@ -188,7 +188,7 @@ def _last_good(timeline: Timeline, move: Move, span: Span, search: Search | None
         is_in_doubt = (
             span.searching
             and own
-            and (not own.differences or own.size > max(own.sought, min(ALWAYS_SOUGHT, span.trial.size / 4)))
+            and (not own.joins or own.size > max(own.sought, min(ALWAYS_SOUGHT, span.trial.size / 4)))
         )
         if timeline.builds[index] not in within and not is_in_doubt:
             return index

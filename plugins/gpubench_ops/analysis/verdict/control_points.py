@@ -36,14 +36,6 @@ def _apart(trial: Trial, scale: Scale) -> float:
     return float(worse_sign(trial.metric.better) * (new - old))
 
 
-def _joins(trial: Trial) -> bool:
-    """A pair that is far off may be a step or an outlier, so it joins nothing until others say which."""
-    own = trial.differences
-    if len(own) >= FEWEST_PAIRS or trial.direction or all(abs(one) <= LARGEST for one in own):
-        return bool(own)
-    return len(own) > 1 and max(own) - min(own) <= max(LARGEST, abs(trial.size) / 2)
-
-
 def _cleared_elsewhere(trial: Trial) -> Trial | None:
     """Another machine's pairs may show that a far-off pair was an outlier."""
     is_alike = len(trial.differences) >= FEWEST_PAIRS and abs(trial.size) < trial.sought
@@ -66,9 +58,9 @@ def control_points(code: Code, scale: Scale, lifted: Sequence[Lift]) -> list[Con
         if timeline.is_new_machine(index):
             placed = set(timeline.builds[index - 1 :])
         trial, move = timeline.against_control(index), moves.get(index)
-        if trial and not _joins(trial):
+        if trial and not trial.joins:
             trial = _cleared_elsewhere(timeline.trials.of(trial.old, trial.new)) or trial
-        is_paired, reference = bool(trial and _joins(trial)), levels.get(timeline.controls[index], level)
+        is_paired, reference = bool(trial and trial.joins), levels.get(timeline.controls[index], level)
         # Another machine may treat the two builds differently, so one night's own pairs come first.
         is_foreign = move and move.start == index - 1 and move.trial.machine != timeline.machines[index]
         if move and (not is_paired or (index == move.end and not is_foreign)):

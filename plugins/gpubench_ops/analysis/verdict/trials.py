@@ -159,6 +159,14 @@ class Trial:
         variance = (squares + doubt * _HIGH_NOISE**2) / (count - 1 + known + doubt)
         return count * self.size**2 >= self.metric.family_score(_PLAIN_ERRORS) ** 2 * variance
 
+    @property
+    def joins(self) -> bool:
+        """A pair that is far off may be a step or an outlier, so it joins no builds until others say which."""
+        own = self.differences
+        if len(own) >= FEWEST_PAIRS or self.direction or all(abs(one) <= LARGEST for one in own):
+            return bool(own)
+        return len(own) > 1 and max(own) - min(own) <= max(LARGEST, abs(self.size) / 2)
+
     def stands_for(self, processes: "Trial") -> bool:
         """Turns may prove a change that the processes bear out. Only processes can clear a build of one."""
         if processes.direction or not (processes.pairs and (self.direction or abs(self.size) >= self.sought)):
@@ -193,15 +201,18 @@ class Trial:
         return not (self.direction or self.is_spent or self.rules_out(loss, gain, bound))
 
     def lacking(self, loss: float, bound: float) -> int:
-        """Returns how many more pairs it will take at least, by a low guess, to prove a change or rule out `loss`."""
+        """Returns how many more pairs it will take at least, by a low guess, to prove a change or rule out `loss`.
+
+        They run with no look between, and the guess is only as good as the pairs so far, so it at most doubles those.
+        """
         count, size = len(self.differences), abs(self.size)
         if count < 2:
             return max(1, 2 - len(self.pairs))
         if size > loss / 2:
-            needed = min((_PROVING_DEVIATIONS * self.deviation / size) ** 2, 2 * count) - count
+            needed = (_PROVING_DEVIATIONS * self.deviation / size) ** 2 - count
         else:
             needed = (bound + self.log_odds(math.copysign(loss, self.size))) * (self.deviation / loss) ** 2
-        return max(1, min(round(needed), MOST_PAIRS - len(self.pairs)))
+        return max(1, min(round(needed), count, MOST_PAIRS - len(self.pairs)))
 
     @cached_property
     def change(self) -> Change:

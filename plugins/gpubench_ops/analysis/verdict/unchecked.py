@@ -151,7 +151,10 @@ def _pooled(
         return None
     first = min(across, key=lambda row: (row[0].machine != own, row[0].new))[1]
     pairs = tuple(pair for _, trial in across if trial.machine == first.machine for pair in trial.pairs)
-    # A small step is placed by the builds around it, so its range keeps them.
-    is_wide = abs(step.size) < LARGEST and code.floor <= code.positions[first.old] < step.first
+    # A small step is placed by the builds around it, so its range keeps them. So it does a night whose pairs disagree.
+    start = code.positions[first.old]
+    between = filter(None, map(code.timeline.against_control, range(start + 1, step.first)))
+    is_unplaced = abs(step.size) < LARGEST or any(one.differences[1:] and not one.joins for one in between)
+    is_wide = is_unplaced and code.floor <= start < step.first
     old = first.old if is_wide else _build(code, step.first - 1)
     return replace(first, old=old, new=_build(code, step.last), pairs=pairs)

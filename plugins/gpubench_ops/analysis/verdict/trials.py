@@ -208,10 +208,9 @@ class Trial:
         count, size = len(self.differences), abs(self.size)
         if count < 2:
             return max(1, 2 - len(self.pairs))
+        needed = (bound + self.log_odds(math.copysign(loss, self.size))) * (self.deviation / loss) ** 2
         if size > loss / 2:
-            needed = (_PROVING_DEVIATIONS * self.deviation / size) ** 2 - count
-        else:
-            needed = (bound + self.log_odds(math.copysign(loss, self.size))) * (self.deviation / loss) ** 2
+            needed = min(needed, (_PROVING_DEVIATIONS * self.deviation / size) ** 2 - count)
         return max(1, min(round(needed), count, MOST_PAIRS - len(self.pairs)))
 
     @cached_property

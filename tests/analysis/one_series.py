@@ -29,7 +29,7 @@ def history(values: list[float], metric: Metric = TOKENS_PER_S, **fields: list[s
 
 class OneSeries:
     def __init__(self, seed=0, process=0.01, night=0.03, outliers=0.0, scatter=0.0, *, control=True):
-        self.rng, self._has_control = random.Random(seed), control
+        self.rng, self.has_control = random.Random(seed), control
         self._noise = {"process": process, "night": night, "outliers": outliers, "build": scatter}
         self.commits: list[Commit] = []
         self.speeds: dict[str, float | Status] = {}
@@ -98,7 +98,7 @@ class OneSeries:
             None,
             len(self._stored["processes"]),
         )
-        if plan and self._has_control:
+        if plan and self.has_control:
             stays = plan.machine.get("driver", self.driver) == self.driver
             control = (stays and plan.control) or next(iter(plan.candidates), None)
         differences = []

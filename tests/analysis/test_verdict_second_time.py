@@ -1,6 +1,7 @@
 """One series whose evidence is thin, or in which a gain may belong to another loss."""
 
 import itertools
+import math
 import random
 from dataclasses import replace
 from datetime import timedelta
@@ -210,6 +211,28 @@ def test_a_revert_does_not_hide_an_equal_loss_of_the_same_night():
     series.revert(first)
     later = {series.push(0.8), series.push(0.9)}
     assert {found.culprit for found in standing(series.night())} == later
+
+
+@pytest.mark.parametrize(
+    ("losses_pct", "loss", "bound", "most"),
+    [
+        pytest.param([17.7, -21.2], 0.046, 3, 2, id="an H200's, which say nothing yet"),
+        pytest.param([2.0, 2.1, 1.6, -0.4, 0.4, 2.5], 0.02, 0, 2, id="an H100's, nearer cleared than proven"),
+    ],
+)
+def test_few_pairs_run_before_the_next_look_at_builds_that_are_alike(losses_pct, loss, bound, most):
+    news = (Observation(1000 * math.exp(-one / 100)) for one in losses_pct)
+    pairs = [(BuildPair(FIRST, Purpose.NIGHTLY, "a", "b", Observation(1000.0), new), 0) for new in news]
+    assert 1 <= Trials(pairs, TOKENS_PER_S, 0.01).of("a", "b").lacking(loss, bound) <= most
+
+
+def test_a_commits_small_loss_is_not_added_to_a_drivers_large_one_on_a_night_without_a_control():
+    told_apart = 0
+    for series in (settled(seed, process=0.02) for seed in range(12)):
+        series.machine, series.driver, series.has_control = 0.7, "2", False
+        culprit = series.push(0.92)
+        told_apart += any(found.culprit == culprit for found in series.night().findings)
+    assert told_apart >= 9
 
 
 def test_pairs_have_a_size_though_most_of_a_sides_processes_crash():

@@ -185,7 +185,7 @@ class _Machine:
         if not (old and new and self.can_pair) or old == new:
             return False
         trial = timeline.trials.of(old, new)
-        loss = max(min(trial.sought, abs(size)), abs(size) / 2, 2 * trial.min_change)
+        loss = max(min(trial.sought, abs(size)), 2 * trial.min_change)
         if trial.rules_out(loss, loss, UNCHANGED) or (trial.direction and abs(trial.size) < abs(size) / 2):
             return True
         is_over = trial.direction or trial.is_spent or old in timeline.trials.broken

@@ -86,7 +86,7 @@ def test_a_noisy_series_tries_a_commit_that_slows_another_and_a_quiet_one_need_n
         return [found.culprit for found in series.night().findings] == [culprit], series.processes - before
 
     alone, helped = (
-        sum(named(seed, 0.94, 0.025, elsewhere=elsewhere)[0] for seed in range(8))
+        sum(named(seed, 0.94, 0.025, elsewhere=elsewhere)[0] for seed in range(24))
         for elsewhere in (False, True)
     )
     assert helped > alone

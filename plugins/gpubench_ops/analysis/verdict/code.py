@@ -108,6 +108,8 @@ def _moves_to(code: Code, index: int, olds: Sequence[str]) -> Iterator[Move]:
         for one in trials
         if code.positions[one.old] >= code.floor
         and (one.old, one.machine) != (replaced, timeline.machines[index])
+        # Another machine never overrules what the night's own has proven.
+        and one.direction * timeline.trials.of(one.old, build, timeline.machines[index]).direction >= 0
     )
     if trial := next(filter(None, proven), None):
         start = code.positions[trial.old]

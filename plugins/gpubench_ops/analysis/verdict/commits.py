@@ -1,5 +1,6 @@
 """Turns the code's moves into findings: the commits at fault, those that gained, and what became of each."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -185,14 +186,16 @@ def _last_good(timeline: Timeline, move: Move, span: Span, search: Search | None
     within = builds[builds.index(span.old.build) + 1 :] if span.old.build in builds else []
     for index in range(first - 1, move.start, -1):
         own = timeline.against_control(index)
-        is_in_doubt = (
-            span.searching
-            and own
-            and (not own.joins or own.size > max(own.sought, min(ALWAYS_SOUGHT, span.trial.size / 4)))
-        )
+        is_in_doubt = span.searching and own and _may_have_a_part(own, span.trial.size)
         if timeline.builds[index] not in within and not is_in_doubt:
             return index
     return move.start
+
+
+def _may_have_a_part(own: Trial, loss: float) -> bool:
+    """Of a night's few pairs, the one that shows a large loss may be the one that is no outlier."""
+    worst = max(own.differences, default=math.inf)
+    return worst > LARGEST or own.size > max(own.sought, min(ALWAYS_SOUGHT, loss / 4))
 
 
 def _finding(timeline: Timeline, move: Move, span: Span, search: Search | None) -> Finding:

@@ -12,7 +12,7 @@ from gpubench_ops.analysis.verdict.evidence import Commit, brought_in, suspects_
 from gpubench_ops.analysis.verdict.findings import Answer, Ending, Finding, Request
 from gpubench_ops.analysis.verdict.lasting import ALWAYS_SOUGHT, BELIEVED, builds_after, least_alone
 from gpubench_ops.analysis.verdict.moves import Code, Lift, Move
-from gpubench_ops.analysis.verdict.search import LEAST_SHARE, Search, Span
+from gpubench_ops.analysis.verdict.search import A_PART, LEAST_SHARE, Search, Span
 from gpubench_ops.analysis.verdict.second_proof import proven_again
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.analysis.verdict.trials import Trial
@@ -195,7 +195,7 @@ def _last_good(timeline: Timeline, move: Move, span: Span, search: Search | None
 def _may_have_a_part(own: Trial, loss: float) -> bool:
     """Of a night's few pairs, the one that shows a large loss may be the one that is no outlier."""
     worst = max(own.differences, default=math.inf)
-    return worst > LARGEST or own.size > max(own.sought, min(ALWAYS_SOUGHT, loss / 4))
+    return worst > LARGEST or own.size > max(own.sought, min(ALWAYS_SOUGHT, loss * A_PART))
 
 
 def _finding(timeline: Timeline, move: Move, span: Span, search: Search | None) -> Finding:

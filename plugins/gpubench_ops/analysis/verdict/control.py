@@ -71,8 +71,8 @@ def open_checks(code: Code, *, awaits_fix: bool) -> Answer:
         # One outlier can hide a step, which no later night would show against the new control.
         fewest = 1 if new == tonight or trial.metric.repeats_exactly else 2
         if _is_suspect(code, trial, awaits_fix=awaits_fix):
-            times, is_plain = trial.lacking(trial.sought, 0), trial.size > _ALL_BUT_PROVEN * trial.deviation
-            answer.requests.append(Request("check", old, new, times, may_go_ahead=is_plain))
+            times, is_large = trial.lacking(trial.sought, 0), trial.size > _ALL_BUT_PROVEN * trial.deviation
+            answer.requests.append(Request("check", old, new, times, may_go_ahead=is_large))
             answer.suspect = answer.suspect or _suspect(code, code.positions.get(new, timeline.last), trial)
         elif len(trial.differences) < fewest:
             answer.requests.append(Request("check" if new == tonight else "link", old, new))

@@ -1,7 +1,7 @@
 """Which commit? Finds every one in a range that moved a series, from the pairs so far, and says what to run next."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import pairwise
@@ -37,7 +37,7 @@ NO_CULPRIT = "no single commit could be shown to be at fault"
 LEAST_SHARE = 0.45  # of a small step, that its commit must have
 # The log odds of a suspect's step against scatter. Low, since it is likelier than not to slow this series too.
 _BEYOND_SCATTER = 3.5
-_A_PART = 0.25  # of a range's loss; a round number
+A_PART = 0.25  # of a range's loss; a round number
 _ONE_IN_TWENTY = 1.645  # standard errors
 
 
@@ -337,11 +337,15 @@ class Search:
             self.request = self.request or Request("search", trial.old, trial.new, trial.lacking(loss, bound))
         return is_open
 
-    def _suspect(self, old: int, new: int, whole: Trial, ask: bool = True) -> Commit | None:
-        """Returns the likeliest suspect that is not ruled out, and asks for its pairs."""
+    def _suspects_in(self, old: int, new: int, whole: Trial) -> Iterator[tuple[Commit, tuple[int, int]]]:
+        """Yields them likeliest first, each with the positions of its parent and itself."""
         commits = self.commits[old : new + 1]
         for index, commit in suspects_among(self.ranges, commits, self.suspects, whole.change.change_pct):
-            ends = old + index - 1, old + index
+            yield commit, (old + index - 1, old + index)
+
+    def _suspect(self, old: int, new: int, whole: Trial, ask: bool = True) -> Commit | None:
+        """Returns the likeliest suspect that is not ruled out, and asks for its pairs."""
+        for commit, ends in self._suspects_in(old, new, whole):
             is_in_doubt = ends in self._in_doubt and self._trial(*ends).direction > 0
             if not ask or is_in_doubt or self._ask_while_open(self._trial(*ends), whole.size, UNCHANGED):
                 return commit
@@ -372,10 +376,9 @@ class Search:
 
     def _likeliest(self, old: int, new: int, whole: Trial) -> Commit | None:
         """Returns a suspect that has a part of a loss which is too small to place among builds that differ."""
-        commits = self.commits[old : new + 1]
-        for index, commit in suspects_among(self.ranges, commits, self.suspects, whole.change.change_pct):
-            own = self._trial(old + index - 1, old + index)
-            if own.differences and 0 < whole.size * _A_PART <= own.size and whole.size - own.size < LARGEST:
+        for commit, ends in self._suspects_in(old, new, whole):
+            own = self._trial(*ends)
+            if own.differences and 0 < whole.size * A_PART <= own.size and whole.size - own.size < LARGEST:
                 return commit
         return None
 

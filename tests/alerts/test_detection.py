@@ -4,7 +4,7 @@ import pytest
 from sqlalchemy import select
 
 from gpubench_ops.alerts import triage
-from gpubench_ops.alerts.detection import _offer_culprits
+from gpubench_ops.alerts.culprits import offer_culprits
 from gpubench_ops.config.alert_settings import AlertSettings, Budget
 from gpubench_ops.errors import InputError
 from gpubench_ops.records import LOAD_S, PEAK_VRAM_MIB, Purpose, Status, utc_now
@@ -334,5 +334,13 @@ def test_a_new_culprit_is_offered_to_the_live_series_of_its_environment_alone(wa
     with warehouse.writing() as session:
         member = session.scalars(select(AlertMember)).one()
         member.verified, member.alert.culprit = True, "abc"
-        _offer_culprits(session, frozenset({("regression", "abc")}))
+        offer_culprits(session, frozenset({("regression", "abc")}))
         assert set(session.scalars(select(Series.model).join(Watch).where(Watch.dirty))) == {"qwen", "beside"}
+
+
+def test_an_alert_leads_with_the_largest_loss_that_is_sure_and_not_with_its_noisiest_series(warehouse):
+    upgraded = switching(12, driver=("1", "2"))
+    add(warehouse, [100, 100.2] * 6 + [70, 70.2] * 3, fingerprint=upgraded)
+    add(warehouse, [96, 104, 100] * 4 + [64, 70, 67] * 2, point=made.TG128, fingerprint=upgraded)
+    (alert,) = checked(warehouse).alerts
+    assert [(one.test, round(one.change_pct)) for one in alert.series] == [("pp512", -30), ("tg128", -33)]

@@ -35,6 +35,7 @@ class OneSeries:
         self.speeds: dict[str, float | Status] = {}
         self.rewritten: set[str] = set()  # commits that no longer revert cleanly
         self.culprits = {}  # proven on other series
+        self.culprits_of_its_case = []
         self.machine, self.driver, self.processes = 1.0, "1", 0
         self.verdict = Verdict()
         self._speed, self._tonight = 1000.0, 1.0
@@ -113,9 +114,12 @@ class OneSeries:
             self._stored["processes"] += [self._run(night, Purpose.NIGHTLY, build) for _ in range(3)]
         runs = sorted(self._stored["processes"][first:], key=lambda run: run.value or 0)
         self._nights.append(runs[len(runs) // 2])
+        return self.investigate(with_the_gpu=investigate)
+
+    def investigate(self, *, with_the_gpu=True):
         self._judge()
-        before = self.processes
-        while requests := [r for r in self.verdict.requests if investigate or not r.needs_a_gpu]:
+        night, before = self._nights[-1].night, self.processes
+        while requests := [r for r in self.verdict.requests if with_the_gpu or not r.needs_a_gpu]:
             assert self.processes - before < 1500, f"it keeps asking for {requests[0]}"
             self._serve(night, requests[0])
             self._judge()
@@ -149,6 +153,7 @@ class OneSeries:
             self._fingerprints,
             runs_old_builds=True,
             culprits=self.culprits,
+            culprits_of_its_case=self.culprits_of_its_case,
             **self._stored,
         )
 

@@ -2,6 +2,7 @@
 
 import csv
 import math
+from dataclasses import replace
 from datetime import timedelta
 
 import numpy as np
@@ -264,3 +265,13 @@ def test_a_roll_back_shows_what_the_driver_before_had_cost():
 
 def test_a_roll_back_that_gives_back_only_part_does_not_blame_the_driver_before():
     assert {"driver": ("0", "1")} not in [found.changed for found in rolled_back([99, 101], [87, 90, 86, 88])]
+
+
+@pytest.mark.parametrize(("good_runs", "is_fixed"), [(9, False), (13, True)])
+def test_the_last_lucky_runs_of_a_build_that_crashes_do_not_count_for_the_next(good_runs, is_fixed):
+    evidence = history([1000.0] * 5, build=["a", "a", "a", "b", "c"])
+    *earlier, bad, last = (night._replace(purpose="nightly") for night in evidence.nights)
+    crash = bad._replace(value=None, status="crashed")
+    processes = [*earlier, *[crash] * 3, *[bad, crash] * 8, *[bad] * 4, *[last] * good_runs]
+    (found,) = judge(replace(evidence, nights=[*earlier, bad, last], processes=processes)).findings
+    assert (found.kind, bool(found.over)) == ("failure", is_fixed)

@@ -304,13 +304,6 @@ def test_a_few_unlucky_pairs_of_a_revert_do_not_clear_a_commit_that_several_seri
     assert [found.culprit for found in series.night().findings] == [culprit]
 
 
-def test_a_revert_that_gains_nothing_clears_a_commit_that_several_series_share():
-    series, culprit = after_a_shared_commit(0, 0.96, 0.003, nights=2)
-    series._costs[culprit] = 1
-    assert culprit not in [found.culprit for found in series.night().findings]
-    assert any("less" in pair.old_build for pair in series.evidence().pairs)
-
-
 def test_a_small_loss_that_scattered_builds_cannot_place_stays_with_the_shared_commit():
     found = []
     for seed in range(30):

@@ -1,20 +1,21 @@
 """Asks the warehouse what is new, works out those series' verdicts again, and brings the alerts up to date."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from datetime import date, datetime, timedelta
 
-from sqlalchemy import bindparam, or_, select, tuple_, update
-from sqlalchemy.orm import Session, aliased, contains_eager
+from sqlalchemy import bindparam, or_, select, update
+from sqlalchemy.orm import Session, contains_eager
 
 from gpubench_ops.alerts.absences import check_absences
 from gpubench_ops.alerts.budgets import covers
+from gpubench_ops.alerts.culprits import Proven, offer_culprits, read_culprits
 from gpubench_ops.alerts.evidence import read_evidence
 from gpubench_ops.alerts.lagging import check_lagging
 from gpubench_ops.alerts.lifecycle import MUTED, OPEN, WITHDRAWN, judge_again, settle
 from gpubench_ops.alerts.recording import record
 from gpubench_ops.analysis.verdict import Verdict, judge
-from gpubench_ops.analysis.verdict.evidence import Culprits, Evidence
+from gpubench_ops.analysis.verdict.evidence import Evidence
 from gpubench_ops.analysis.verdict.limits import Limits
 from gpubench_ops.config.alert_settings import AlertSettings
 from gpubench_ops.records import Purpose, utc_now
@@ -58,12 +59,6 @@ _MEMBERS = (
     .order_by(AlertMember.id)
     .options(contains_eager(AlertMember.alert))
 )
-_CULPRITS = (
-    select(Alert.kind, Alert.culprit, AlertMember.change_pct)
-    .join(AlertMember)
-    .where(Alert.kind != "improvement", AlertMember.verified, AlertMember.lapsed.is_(None))
-    .where(Alert.culprit.is_not(None))
-)
 
 
 def analyse(warehouse: Warehouse, settings: AlertSettings, *, now: datetime | None = None) -> None:
@@ -103,30 +98,12 @@ def _examine_some(session: Session, settings: AlertSettings, today: date) -> boo
     """Judges as many series as fit in one writer's turn, and tells whether any may be left."""
     if not (rows := session.execute(_DIRTY).all()):
         return False
-    culprits = _culprits(session)
+    culprits = read_culprits(session)
     with without_collecting():
         _examine(session, rows, settings, today, culprits)
-    if new := _culprits(session).keys() - culprits.keys():
-        _offer_culprits(session, new)
+    if new := read_culprits(session).beyond(culprits):
+        offer_culprits(session, new)
     return bool(new) or len(rows) == _SERIES_AT_A_TIME
-
-
-def _offer_culprits(session: Session, culprits: Collection[tuple[str, str]]) -> None:
-    """Marks the series that should try these commits: those that search, and the live ones of the same environment."""
-    unsure = select(AlertMember.series_id).where(
-        AlertMember.proven_by_pairs, ~AlertMember.verified, AlertMember.resolved_date.is_(None)
-    )
-    is_searching = Watch.next_step.in_(("list", "search")) | Watch.series_id.in_(unsure)
-    proven_on = aliased(Series)
-    places = (
-        select(proven_on.host, proven_on.environment, proven_on.variant)
-        .join_from(AlertMember, proven_on)
-        .join_from(AlertMember, Alert)
-        .where(AlertMember.verified, tuple_(Alert.kind, Alert.culprit).in_(sorted(culprits)))
-    )
-    beside = select(Series.id).where(tuple_(Series.host, Series.environment, Series.variant).in_(places))
-    is_beside = Watch.control_plan.is_not(None) & Watch.series_id.in_(beside)
-    session.execute(update(Watch).where(is_searching | is_beside).values(dirty=True))
 
 
 def _follow_joins(session: Session) -> None:
@@ -158,20 +135,12 @@ def _note_what_is_new(session: Session, *, and_open_questions: bool) -> None:
     session.connection().execute(_MARK_ANALYSED)
 
 
-def _culprits(session: Session) -> Culprits:
-    """Returns the commits that are proven to cost some series. They only say what to try first, and whom to tell."""
-    found = defaultdict(list)
-    for kind, culprit, change_pct in session.connection().execute(_CULPRITS):
-        found[kind, str(culprit)].append(change_pct or 0)
-    return dict(found)
-
-
 def _examine(
     session: Session,
     rows: Sequence[tuple[Watch, Series]],
     settings: AlertSettings,
     today: date,
-    culprits: Culprits,
+    culprits: Proven,
 ) -> None:
     members: dict[int | None, list[AlertMember]] = defaultdict(list)
     for member in session.scalars(_MEMBERS, {"ids": [series.id for _, series in rows]}):

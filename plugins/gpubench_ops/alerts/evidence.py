@@ -7,13 +7,14 @@ from functools import partial
 from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session
 
+from gpubench_ops.alerts.culprits import Proven
 from gpubench_ops.alerts.neighbours import environments_spared
-from gpubench_ops.analysis.verdict.evidence import Commit, Culprits, Evidence
+from gpubench_ops.analysis.verdict.evidence import Commit, Evidence
 from gpubench_ops.config.alert_settings import AlertSettings
 from gpubench_ops.runner.registry import all_suites
 from gpubench_ops.warehouse.evidence import Measured, fails_beside_a_watched_point, read_measured
 from gpubench_ops.warehouse.facts import read_acceptances, read_steps
-from gpubench_ops.warehouse.families import family_sizes
+from gpubench_ops.warehouse.families import case_of, family_sizes
 from gpubench_ops.warehouse.results import point_of
 from gpubench_ops.warehouse.tables.alerts import CommitRange, RevertRow
 from gpubench_ops.warehouse.tables.results import Series
@@ -28,7 +29,7 @@ def read_evidence(
     session: Session,
     histories: Sequence[Series],
     settings: AlertSettings,
-    culprits: Culprits,
+    culprits: Proven,
 ) -> dict[int, Evidence]:
     ids, keys = [series.id for series in histories], {"keys": list(set(map(CommitRange.key_of, histories)))}
     ranges: dict[str, dict[tuple[str, str], Sequence[Commit]]] = defaultdict(dict)
@@ -55,7 +56,8 @@ def read_evidence(
             acceptances=acceptances[series.id],
             ranges=ranges[CommitRange.key_of(series)],
             reverts=reverts[CommitRange.key_of(series)],
-            culprits=culprits,
+            culprits=culprits.changes,
+            culprits_of_its_case=culprits.by_case.get(case_of(series), ()),
             spared=partial(environments_spared, session, series),
             runs_old_builds=bool(suite and (suite.needs.programs or suite.runs_projects)),
             thorough=settings.thorough,

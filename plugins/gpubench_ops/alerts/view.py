@@ -206,11 +206,18 @@ def _gains(session: Session, alert: Alert) -> list[SeriesView]:
     )
 
 
+def _least_pct(member: AlertMember) -> float:
+    """Returns the change that is sure. Of many series that moved alike, the noisiest seems to have moved most."""
+    if member.low_pct is None or member.high_pct is None:
+        return abs(member.change_pct or 0)
+    return max(member.low_pct, -member.high_pct, 0)
+
+
 def view_alert(session: Session, alert: Alert, *, brief: bool = False) -> AlertView:
     """A `brief` view is for a list: it does not say what did not move, which takes every neighbour's history."""
     members = sorted(
         alert.members,
-        key=lambda m: (not m.is_open, not m.stands, m.lapsed == WITHDRAWN, -abs(m.change_pct or 0), m.id),
+        key=lambda m: (not m.is_open, not m.stands, m.lapsed == WITHDRAWN, -_least_pct(m), m.id),
     )
     lead = members[0] if members else None
     bisection = bisection_of(alert)

@@ -7,6 +7,7 @@ import pytest
 import yaml
 from sqlalchemy import select
 
+from gpubench_ops.alerts.culprits import read_culprits
 from gpubench_ops.alerts.evidence import read_evidence
 from gpubench_ops.alerts.listing import list_alerts
 from gpubench_ops.alerts.wording import title
@@ -245,7 +246,7 @@ def test_a_slow_case_and_a_wrong_one_are_each_traced_to_their_commit(project):
     assert not alerts
     with open_warehouse().reading() as session:
         series = session.scalars(select(Series).filter_by(suite="command")).all()
-        evidence = read_evidence(session, series, AlertSettings(), frozenset())
+        evidence = read_evidence(session, series, AlertSettings(), read_culprits(session))
     assert {one.metric.name: one.metric.family for one in evidence.values()} == {
         "case_us": 7,
         "wall_s": 1,

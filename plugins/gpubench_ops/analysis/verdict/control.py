@@ -8,6 +8,7 @@ from gpubench_ops.analysis.scatter import LARGEST
 from gpubench_ops.analysis.screen import looks_changed
 from gpubench_ops.analysis.verdict.findings import Answer, Request, Suspect
 from gpubench_ops.analysis.verdict.moves import PATIENCE, Code
+from gpubench_ops.analysis.verdict.suspects import rests_on_a_suspect
 from gpubench_ops.analysis.verdict.timeline import machine_fields
 from gpubench_ops.analysis.verdict.trials import Trial
 from gpubench_ops.analysis.verdict.unchecked import unexplained
@@ -55,7 +56,11 @@ def open_checks(code: Code, *, awaits_fix: bool) -> Answer:
         answer.requests += filter(None, [doubt.request])
         answer.suspect = _suspect(code, doubt.index, doubt.trial)
     for move in code.moves:
-        if not move.trial.direction and move.end >= timeline.last - PATIENCE:
+        if (
+            not move.trial.direction
+            and move.end >= timeline.last - PATIENCE
+            and not rests_on_a_suspect(code, move)
+        ):
             answer.requests += code.check(move.trial.old, move.trial.new, abs(move.trial.size))
     answer.requests += _still_unchecked(code)
     if not (reference and tonight) or timeline.machine_now != timeline.machines[-1]:

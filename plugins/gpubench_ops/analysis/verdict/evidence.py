@@ -1,7 +1,7 @@
 """All that a verdict on one series may rest on."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -48,6 +48,7 @@ Ranges = Mapping[tuple[str, str], Sequence[Commit]]  # by their two ends; empty 
 
 
 Suspects = Mapping[str, Sequence[float]]  # commits, with the changes that each made elsewhere
+Suspected = Mapping[tuple[str, str], Sequence[float]]  # the same, by the builds of its parent and itself
 
 
 def suspects_among(
@@ -102,6 +103,7 @@ class Evidence:
     # A commit, and a later build, to the build without that commit. None where it does not revert cleanly.
     reverts: Mapping[tuple[str, str], str | None] = field(default_factory=dict)
     culprits: Culprits = field(default_factory=dict)
+    culprits_of_its_case: Collection[tuple[str, str]] = ()
     # Names the host's other environments in which two builds made no such change, in percent, or did not fail.
     spared: Callable[[tuple[str, str], float | None], Sequence[str]] = lambda builds, change_pct: ()
     runs_old_builds: bool = False
@@ -133,6 +135,24 @@ class Evidence:
     def suspects(self, kind: str) -> Suspects:
         """A commit that crashes one series is no likelier than any other to have slowed this one."""
         return {commit: sizes for (of, commit), sizes in self.culprits.items() if of == kind}
+
+    @cached_property
+    def suspected(self) -> Suspected:
+        """The commits that are proven to slow some series. One that came in a merge makes that merge one too."""
+        return self._by_builds(self.suspects("regression"))
+
+    @cached_property
+    def suspected_in_its_case(self) -> Suspected:
+        own = self.culprits_of_its_case
+        return self._by_builds({commit: () for kind, commit in own if kind == "regression"})
+
+    def _by_builds(self, suspects: Suspects) -> Suspected:
+        return {
+            (commits[at - 1].build, commits[at].build): suspects[commit.commit]
+            for commits in (self.ranges.values() if suspects else ())
+            for at, commit in brought_in(self.ranges, commits)
+            if commit.commit in suspects
+        }
 
     @cached_property
     def reverts_of_culprits(self) -> frozenset[str]:

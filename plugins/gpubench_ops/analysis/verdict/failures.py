@@ -35,6 +35,7 @@ class _Stretch:
     failures: int = 0
     runs: int = 0
     streak: int = 0  # of good runs, at the end
+    since_a_change: int = 0  # those of them that had another build or machine than its latest failure
     over: int | None = None
     fingerprint_id: str = ""  # of its latest failure
 
@@ -57,11 +58,13 @@ class _Stretch:
         if (failure := _failure(process)) and self.symptom.is_shown_by(failure):
             self.fingerprint_id = process.fingerprint_id
             self.failures, self.runs, self.streak = self.failures + 1, self.runs + 1, 0
+            self.since_a_change = 0
         elif not failure or self.status is Status.BUILD_FAILED:
             self.runs, self.streak = self.runs + 1, self.streak + 1
+            self.since_a_change += process.fingerprint_id != self.fingerprint_id
             # With nothing changed since it last failed, a run of luck is likelier than a fix.
-            bound = PROOF + PROBE * (process.fingerprint_id == self.fingerprint_id)
-            self.over = index if self.is_ruled_out_by(self.streak, bound) else None
+            proofs = (self.since_a_change, PROOF), (self.streak, PROOF + PROBE)
+            self.over = index if any(self.is_ruled_out_by(*proof) for proof in proofs) else None
 
 
 def _failure(process: Night) -> Status | None:

@@ -1,11 +1,12 @@
 """What a series' nights have shown of the code: the builds that are proven to differ, and those that are harmless."""
 
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 
 from gpubench_ops.analysis.scatter import LARGEST, Level, Scatter
+from gpubench_ops.analysis.verdict.evidence import Suspected
 from gpubench_ops.analysis.verdict.findings import Request
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.analysis.verdict.trials import MOST_PAIRS, UNCHANGED, Trial
@@ -52,8 +53,8 @@ class Code:
     """What the nights so far have shown of the code."""
 
     timeline: Timeline
-    # The commits that are proven to slow another series, by their night: each after its parent, with its losses.
-    suspects: Mapping[int, Mapping[tuple[str, str], Sequence[float]]] = field(default_factory=dict)
+    # The commits that are proven to slow another series, by their night.
+    suspects: Mapping[int, Suspected] = field(default_factory=dict)
     moves: list[Move] = field(default_factory=list)
     baseline: str | None = None
     gaps: list[tuple[int, str, str]] = field(default_factory=list)  # from a baseline to the start of a move

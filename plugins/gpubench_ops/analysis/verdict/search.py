@@ -195,15 +195,17 @@ class Search:
         nightly = self.nightly
         if not (spans and nightly and nightly.differences and nightly.machine == spans[0].trial.machine):
             return False
-        if self._has_halved() or not all(one.is_culprit and one.new.commit in self.suspects for one in spans):
+        if self.has_halved() or not all(one.is_culprit and one.new.commit in self.suspects for one in spans):
             return False
         left = nightly.size - sum(one.trial.size for one in spans)
         error = math.hypot(nightly.error, *(one.trial.error for one in spans))
         loss = self._loss_sought(nightly)
         gain = loss if self.standing else 2 * loss
-        return -gain / 2 < left < min(loss / 2, ALWAYS_SOUGHT - _ONE_IN_TWENTY * error)
+        most = min(loss / 2, max(loss, ALWAYS_SOUGHT) - _ONE_IN_TWENTY * error)
+        return -max(gain / 2, _ONE_IN_TWENTY * error) < left < most
 
-    def _has_halved(self) -> bool:
+    def has_halved(self) -> bool:
+        """Is false where the series only tried the commits that others had found."""
         first, _, *later = (commit.build for commit in self.commits)
         probes = (self.trials.of(first, build) for build in later[:-1] if self.trials.machines(first, build))
         return any(pair.purpose is Purpose.BISECTION for trial in probes for pair in trial.pairs)

@@ -32,11 +32,23 @@ def proven_again(
         found = _is_cleared(timeline, span, onto) if is_small and onto and not span.merge else False
         kept += [span] * (found is not True)
         can_ask = move.end >= timeline.last - PATIENCE and span.trial.machine == timeline.machine_now
-        requests += [found] if isinstance(found, Request) and can_ask else []
+        if isinstance(found, Request) and can_ask and not _is_borne_out(search, span):
+            requests.append(found)
     if not (kept or move.is_partial):
         shared = next((span.new for span in spans if is_shared(span.new, search.suspects)), None)
         kept.append(Span(search.commits[0], search.commits[-1], move.trial, NO_CULPRIT, suspect=shared))
     return kept, requests
+
+
+def _is_borne_out(search: Search, span: Span) -> bool:
+    """A series that did not pick the commit may have two other builds already: the night's own, and its control."""
+    nightly = search.nightly
+    if not (nightly and nightly.machine == span.trial.machine and is_shared(span.new, search.suspects)):
+        return False
+    if search.has_halved() or {nightly.old, nightly.new} & {span.old.build, span.new.build}:
+        return False
+    others = sum(one.trial.size for one in search.spans if one is not span)
+    return nightly.less(others).log_odds(span.trial.size) >= UNCHANGED
 
 
 def _is_cleared(timeline: Timeline, span: Span, onto: str) -> bool | Request:

@@ -1,11 +1,12 @@
 """Tries a commit that is proven to slow one series on the others, where their own nights could not have shown it."""
 
+import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from gpubench_ops.analysis.verdict.evidence import brought_in
+from gpubench_ops.analysis.verdict.evidence import Suspected
 from gpubench_ops.analysis.verdict.findings import Request
 from gpubench_ops.analysis.verdict.lasting import ALWAYS_SOUGHT
 from gpubench_ops.analysis.verdict.moves import PATIENCE, Code, Move
@@ -15,17 +16,18 @@ from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, UNCHANGED
 from gpubench_ops.records.history import Step
 
 
-def suspects_by_night(timeline: Timeline) -> dict[int, dict[tuple[str, str], Sequence[float]]]:
-    """One that came in a merge is tried as that merge."""
+def suspects_by_night(timeline: Timeline) -> Mapping[int, Suspected]:
     evidence, found = timeline.evidence, defaultdict[int, dict[tuple[str, str], Sequence[float]]](dict)
-    if not (suspects := evidence.suspects("regression")):
+    if not evidence.suspected:
         return {}
     nights = {new: index for index, (old, new) in enumerate(pairwise(timeline.builds), 1) if old != new}
     for commits in evidence.ranges.values():
-        for at, commit in (one for one in brought_in(evidence.ranges, commits) if one[1].commit in suspects):
+        for at, ends in enumerate(pairwise(one.build for one in commits), 1):
+            if ends not in evidence.suspected:
+                continue
             index = next((nights[one.build] for one in commits[at:] if one.build in nights), None)
             if index and any(one.build == timeline.builds[index - 1] for one in commits[:at]):
-                found[index][commits[at - 1].build, commits[at].build] = suspects[commit.commit]
+                found[index][ends] = evidence.suspected[ends]
     return found
 
 
@@ -47,6 +49,14 @@ def move_by_a_suspect(code: Code, index: int) -> Move | None:
     return None
 
 
+def rests_on_a_suspect(code: Code, move: Move) -> bool:
+    """Tells whether one of a loss's commits is proven on this series, so that its two ends need no proof."""
+    within = (
+        builds for index in range(move.start + 1, move.end + 1) for builds in code.suspects.get(index, ())
+    )
+    return move.trial.size > 0 and any(code.timeline.trials.of(*builds).direction > 0 for builds in within)
+
+
 def _log_odds(timeline: Timeline, index: int, loss: float) -> float:
     """Weighs a loss by a night's own pairs. A gain since the control would hide it, so that is taken out."""
     own, before = timeline.against_control(index), timeline.against_control(index - 1)
@@ -57,11 +67,32 @@ def _log_odds(timeline: Timeline, index: int, loss: float) -> float:
 
 def untried_suspects(code: Code) -> Iterator[Request]:
     """A series that is too noisy for a proof gets only the few pairs that show it."""
-    timeline = code.timeline
+    timeline, least = code.timeline, 2 * code.timeline.evidence.min_change
+    loss = max(ALWAYS_SOUGHT, least)
     for index in (index for index in code.suspects if index > max(code.floor, timeline.last - PATIENCE)):
-        if _log_odds(timeline, index, ALWAYS_SOUGHT) <= -UNCHANGED:
+        if _log_odds(timeline, index, loss) <= -UNCHANGED:
+            yield from _second_pair(code, index)
             continue
-        for trial in (timeline.trials.of(*builds, timeline.machine_now) for builds in code.suspects[index]):
-            has_a_chance = len(trial.pairs) < FEWEST_PAIRS or trial.deviation < ALWAYS_SOUGHT
-            if has_a_chance and trial.is_open(ALWAYS_SOUGHT, 2 * ALWAYS_SOUGHT, UNCHANGED):
+        for builds, elsewhere_pct in code.suspects[index].items():
+            trial = timeline.trials.of(*builds, timeline.machine_now)
+            would_count = not any(elsewhere_pct) or abs(statistics.median(elsewhere_pct)) >= 100 * least
+            has_a_chance = len(trial.pairs) < FEWEST_PAIRS or trial.deviation < loss
+            if would_count and has_a_chance and trial.is_open(loss, 2 * loss, UNCHANGED):
                 yield Request("search", trial.old, trial.new)
+
+
+def _second_pair(code: Code, index: int) -> Iterator[Request]:
+    """Where a commit slows a case's other tests, a lone pair that clears this one is likely to be an outlier."""
+    timeline = code.timeline
+    own, is_near = (
+        timeline.against_control(index),
+        code.suspects[index].keys() & timeline.evidence.suspected_in_its_case,
+    )
+    if (
+        own
+        and is_near
+        and own.machine == timeline.machine_now
+        and len(own.pairs) == 1
+        and not own.metric.repeats_exactly
+    ):
+        yield Request("check", own.old, own.new)

@@ -176,7 +176,9 @@ def timeline_of(evidence: Evidence) -> Timeline:
         (step, machine_of(step.fingerprint_id, step.first_bad or step.night)) for step in evidence.steps
     ]
     turns_on = [(pair, machine_of(pair.fingerprint_ids[1], pair.night)) for pair in evidence.turns]
-    trials = Trials(pairs_on, evidence.metric, evidence.min_change, steps_on, turns_on)
+    trials = Trials(
+        pairs_on, evidence.metric, evidence.min_change, steps_on, turns_on, suspected=evidence.suspected
+    )
     now = pairs_on[-1][1] if pairs and pairs[-1].night >= latest else machines[-1]
     return Timeline(
         evidence, nights, course.builds, machines[1:], course.changed, course.routine, trials, now

@@ -18,12 +18,16 @@ from gpubench_ops.analysis.noise import Noise, pair_noise
 from gpubench_ops.analysis.scale import log_ratio, worse_sign
 from gpubench_ops.analysis.scatter import LARGEST
 from gpubench_ops.analysis.sequential import log_odds, without_outliers
+from gpubench_ops.analysis.verdict.evidence import Suspected
 from gpubench_ops.records import Metric, Purpose, Status
 from gpubench_ops.records.change import Change, Method, Observation
 from gpubench_ops.records.history import BuildPair, Step
 
 # The chance that two builds which are alike are ever called different.
 _ALPHA = 1e-4
+# The same for a proven culprit and its parent, at about the size that it has elsewhere. No search picked the two for
+# this series, and a mistake is one more row in a true alert.
+_ALPHA_IF_EXPECTED, _LIKE = 0.01, 2
 # Two processes that were slow by chance can agree.
 FEWEST_PAIRS = 3
 # Between two modes; tuned. Until a new machine has had so many pairs, it may have a slow mode that has not shown.
@@ -45,7 +49,10 @@ _SOUGHT_DEVIATIONS = 1.4
 # Two builds count as alike at these log odds: a loss of just the size that is sought slips through one time in
 # twenty, and a larger one hardly ever.
 UNCHANGED = 3
-_PROVING_DEVIATIONS = 5.0  # standard errors, fewer than which prove no change
+_PROVING_DEVIATIONS = {
+    _ALPHA: 5.0,
+    _ALPHA_IF_EXPECTED: 3.5,
+}  # standard errors, fewer than which prove no change
 # Where there is no time for a proof, a change of this many standard errors is told as provisional. Until a series
 # has shown its noise, one of its pairs is taken to be that of a noisy GPU.
 _PLAIN_ERRORS, _HIGH_NOISE, _KNOWN_FREEDOM = 7, 0.05, 4
@@ -68,7 +75,7 @@ def does_not_run(side: Sequence[Observation]) -> bool:
 class Trial:
     """All the pairs of two builds on one machine. `noise` is that of the series' other pairs.
 
-    With a `step`, they are proven to differ already.
+    With a `step`, they are proven to differ already. `elsewhere` has the differences that they made on other series.
     """
 
     old: str
@@ -80,6 +87,7 @@ class Trial:
     machine: int = 0
     step: Step | None = None
     is_untried: bool = False  # its machine is new
+    elsewhere: tuple[float, ...] = ()
 
     @property
     def method(self) -> Method:
@@ -130,6 +138,11 @@ class Trial:
         """The smallest loss that is looked for. Half of it, where a test turns, is never under the minimum change."""
         return max(2 * self.min_change, self.metric.family_score(_SOUGHT_DEVIATIONS) * self.deviation)
 
+    @property
+    def _alpha(self) -> float:
+        is_expected = any(1 / _LIKE < self.size / one < _LIKE for one in self.elsewhere)
+        return _ALPHA_IF_EXPECTED if is_expected else _ALPHA
+
     @cached_property
     def direction(self) -> int:
         """Is 1 once the new build is proven worse, -1 once it is proven better, and until then 0."""
@@ -141,7 +154,7 @@ class Trial:
             return 0
         else:
             values = tuple((pair.old.value, pair.new.value) for pair in self.pairs[:MOST_PAIRS])
-            decision = _first_decision(values, self.metric, self.noise)
+            decision = _first_decision(values, self.metric, self.noise, self._alpha)
         return decision if decision * self.size >= self.min_change / 2 else 0
 
     @cached_property
@@ -210,7 +223,7 @@ class Trial:
             return max(1, 2 - len(self.pairs))
         needed = (bound + self.log_odds(math.copysign(loss, self.size))) * (self.deviation / loss) ** 2
         if size > loss / 2:
-            needed = min(needed, (_PROVING_DEVIATIONS * self.deviation / size) ** 2 - count)
+            needed = min(needed, (_PROVING_DEVIATIONS[self._alpha] * self.deviation / size) ** 2 - count)
         return max(1, min(round(needed), count, MOST_PAIRS - len(self.pairs)))
 
     @cached_property
@@ -235,18 +248,17 @@ _pair_noise = lru_cache(maxsize=1024)(pair_noise)
 
 @lru_cache(maxsize=4096)
 def _first_decision(
-    values: tuple[tuple[float | None, float | None], ...], metric: Metric, noise: Noise
+    values: tuple[tuple[float | None, float | None], ...], metric: Metric, noise: Noise, alpha: float
 ) -> int:
     """Returns the first outcome that the sequential test reached, so that a few more pairs cannot make it waver."""
     whole = [(a, b) for a, b in values if a is not None and b is not None]
     if len(whole) < FEWEST_PAIRS + metric.family_runs:
         return 0
-    if earlier := _first_decision(values[:-1], metric, noise):
+    if earlier := _first_decision(values[:-1], metric, noise, alpha):
         return earlier
     old, new = ([Observation(pair[side]) for pair in whole] for side in (0, 1))
-    alpha = _ALPHA / metric.family
-    outcome = change_between(old, new, metric, "adjacent pairs", alpha=alpha, pair_noise=noise).outcome
-    return {"worse": 1, "better": -1}.get(outcome, 0)
+    change = change_between(old, new, metric, "adjacent pairs", alpha=alpha / metric.family, pair_noise=noise)
+    return {"worse": 1, "better": -1}.get(change.outcome, 0)
 
 
 class Trials:
@@ -263,14 +275,15 @@ class Trials:
         steps: Sequence[tuple[Step, int]] = (),
         turns: Sequence[tuple[BuildPair, int]] = (),
         method: Method = "processes",
+        suspected: Suspected | None = None,
     ) -> None:
-        self.metric, self.min_change = metric, min_change
+        self.metric, self.min_change, self._suspected = metric, min_change, suspected or {}
         self._pairs = [pair for pair, _ in pairs]
         self._machines = [machine for _, machine in pairs]
         self._stored = [
             (s, at) for s, at in steps if s.change.outcome != "same" and s.change.method == method
         ]
-        self._turns = Trials(turns, metric, min_change, steps, method="turns") if turns else None
+        self._turns = Trials(turns, metric, min_change, steps, (), "turns", suspected) if turns else None
         self._trials: dict[tuple[str, str, int | None], Trial] = {}
 
     @cached_property
@@ -338,7 +351,18 @@ class Trials:
         is_untried = (
             any(first in self._untried for first in positions[:1]) and not self.metric.repeats_exactly
         )
-        return _trial(old, new, pairs, self.metric, self.min_change, noise, machine, step, is_untried)
+        elsewhere = self._elsewhere(old, new) if self._suspected else ()
+        return _trial(
+            old, new, pairs, self.metric, self.min_change, noise, machine, step, is_untried, elsewhere
+        )
+
+    def _elsewhere(self, old: str, new: str) -> tuple[float, ...]:
+        """A series whose own proof is undone may be the one that made the commit a suspect."""
+        ends, sign = ((old, new), 1) if (old, new) in self._suspected else ((new, old), -1)
+        changes = self._suspected.get(ends, ())
+        if len(changes) <= (ends in self.undone):
+            return ()
+        return tuple(sign * abs(log_ratio(100, 100 + one)) for one in changes if one)
 
     def wants_turns(self, old: str, new: str, machine: int) -> bool:
         """Turns may need a server built, so the first pairs are processes, which often settle the matter."""

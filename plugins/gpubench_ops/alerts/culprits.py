@@ -8,14 +8,13 @@ from sqlalchemy import select, tuple_, update
 from sqlalchemy.orm import Session, aliased
 
 from gpubench_ops.analysis.verdict.evidence import Culprits
-from gpubench_ops.warehouse.families import CASE_COLUMNS
 from gpubench_ops.warehouse.tables.alerts import Alert, AlertMember, Watch
 from gpubench_ops.warehouse.tables.results import Series
 
+# Series that differ only in their test and its parameters.
+_CASE = ("host", "gpu", "environment", "variant", "suite", "model", "metric")
 _PROVEN = (
-    select(
-        Alert.kind, Alert.culprit, AlertMember.change_pct, *(getattr(Series, name) for name in CASE_COLUMNS)
-    )
+    select(Alert.kind, Alert.culprit, AlertMember.change_pct, *(getattr(Series, name) for name in _CASE))
     .join_from(Alert, AlertMember)
     .outerjoin(Series, AlertMember.series_id == Series.id)
     .where(Alert.kind != "improvement", AlertMember.verified, AlertMember.lapsed.is_(None))
@@ -28,6 +27,9 @@ class Proven(NamedTuple):
 
     changes: Culprits
     by_case: dict[tuple[object, ...], set[tuple[str, str]]]
+
+    def in_the_case_of(self, series: Series) -> Collection[tuple[str, str]]:
+        return self.by_case.get(tuple(getattr(series, name) for name in _CASE), ())
 
     def beyond(self, earlier: "Proven") -> set[tuple[str, str]]:
         """Returns the culprits that are new to some case."""

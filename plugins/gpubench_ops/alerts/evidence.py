@@ -14,7 +14,7 @@ from gpubench_ops.config.alert_settings import AlertSettings
 from gpubench_ops.runner.registry import all_suites
 from gpubench_ops.warehouse.evidence import Measured, fails_beside_a_watched_point, read_measured
 from gpubench_ops.warehouse.facts import read_acceptances, read_steps
-from gpubench_ops.warehouse.families import case_of, family_sizes
+from gpubench_ops.warehouse.families import family_sizes
 from gpubench_ops.warehouse.results import point_of
 from gpubench_ops.warehouse.tables.alerts import CommitRange, RevertRow
 from gpubench_ops.warehouse.tables.results import Series
@@ -57,7 +57,7 @@ def read_evidence(
             ranges=ranges[CommitRange.key_of(series)],
             reverts=reverts[CommitRange.key_of(series)],
             culprits=culprits.changes,
-            culprits_of_its_case=culprits.by_case.get(case_of(series), ()),
+            culprits_of_its_case=culprits.in_the_case_of(series),
             spared=partial(environments_spared, session, series),
             runs_old_builds=bool(suite and (suite.needs.programs or suite.runs_projects)),
             thorough=settings.thorough,

@@ -204,10 +204,11 @@ class Search:
         most = min(loss / 2, max(loss, ALWAYS_SOUGHT) - _ONE_IN_TWENTY * error)
         return -max(gain / 2, _ONE_IN_TWENTY * error) < left < most
 
-    def has_halved(self) -> bool:
+    def has_halved(self, but_for: str = "") -> bool:
         """Is false where the series only tried the commits that others had found."""
         first, _, *later = (commit.build for commit in self.commits)
-        probes = (self.trials.of(first, build) for build in later[:-1] if self.trials.machines(first, build))
+        probed = (build for build in later[:-1] if build != but_for and self.trials.machines(first, build))
+        probes = (self.trials.of(first, build) for build in probed)
         return any(pair.purpose is Purpose.BISECTION for trial in probes for pair in trial.pairs)
 
     def _parts(self, old: int, new: int) -> list[tuple[int, int]]:

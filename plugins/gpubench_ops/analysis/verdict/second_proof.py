@@ -45,7 +45,10 @@ def _is_borne_out(search: Search, span: Span) -> bool:
     nightly = search.nightly
     if not (nightly and nightly.machine == span.trial.machine and is_shared(span.new, search.suspects)):
         return False
-    if search.has_halved() or {nightly.old, nightly.new} & {span.old.build, span.new.build}:
+    if search.has_halved(but_for=span.old.build) or {nightly.old, nightly.new} & {
+        span.old.build,
+        span.new.build,
+    }:
         return False
     others = sum(one.trial.size for one in search.spans if one is not span)
     return nightly.less(others).log_odds(span.trial.size) >= UNCHANGED

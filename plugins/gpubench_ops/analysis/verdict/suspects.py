@@ -66,17 +66,17 @@ def _log_odds(timeline: Timeline, index: int, loss: float) -> float:
 
 
 def untried_suspects(code: Code) -> Iterator[Request]:
-    """A series that is too noisy for a proof gets only the few pairs that show it."""
+    """A series that is too noisy for a proof gets only the few pairs that show it, unless its night shows the loss."""
     timeline, least = code.timeline, 2 * code.timeline.evidence.min_change
     loss = max(ALWAYS_SOUGHT, least)
     for index in (index for index in code.suspects if index > max(code.floor, timeline.last - PATIENCE)):
-        if _log_odds(timeline, index, loss) <= -UNCHANGED:
+        if (odds := _log_odds(timeline, index, loss)) <= -UNCHANGED:
             yield from _second_pair(code, index)
             continue
         for builds, elsewhere_pct in code.suspects[index].items():
             trial = timeline.trials.of(*builds, timeline.machine_now)
             would_count = not any(elsewhere_pct) or abs(statistics.median(elsewhere_pct)) >= 100 * least
-            has_a_chance = len(trial.pairs) < FEWEST_PAIRS or trial.deviation < loss
+            has_a_chance = len(trial.pairs) < FEWEST_PAIRS or trial.deviation < loss or odds >= UNCHANGED
             if would_count and has_a_chance and trial.is_open(loss, 2 * loss, UNCHANGED):
                 yield Request("search", trial.old, trial.new)
 

@@ -275,3 +275,16 @@ def test_the_last_lucky_runs_of_a_build_that_crashes_do_not_count_for_the_next(g
     processes = [*earlier, *[crash] * 3, *[bad, crash] * 8, *[bad] * 4, *[last] * good_runs]
     (found,) = judge(replace(evidence, nights=[*earlier, bad, last], processes=processes)).findings
     assert (found.kind, bool(found.over)) == ("failure", is_fixed)
+
+
+def test_a_slow_mode_is_told_from_its_first_night_though_it_then_spared_some_processes():
+    evidence = history([1000.0] * 14, kernel=["old"] * 10 + ["new"] * 4)
+    nights = [night._replace(purpose="nightly") for night in evidence.nights]
+    speeds = [*["ff"] * 10, "ffsf", "sfff", "sfffffff", "fssfssfssfss"]
+    processes = [
+        night._replace(value=150.0 if speed == "s" else 1000.0, result_id=f"{night.result_id} {number}")
+        for night, own in zip(nights, speeds, strict=True)
+        for number, speed in enumerate(own)
+    ]
+    (found,) = judge(replace(evidence, nights=nights, processes=processes)).findings
+    assert (found.first_bad.night, found.changed) == (nights[10].night, {"kernel": ("old", "new")})

@@ -71,9 +71,10 @@ def _failure(process: Night) -> Status | None:
     return Status(process.status) if process.failed else None
 
 
-def _stretches(processes: Sequence[Night]) -> tuple[list[_Stretch], _Stretch | None, float]:
+def _stretches(evidence: Evidence) -> tuple[list[_Stretch], _Stretch | None, float]:
     """Returns the stretches, and one that may still be chance with its score."""
     stretches, doubtful, score = list[_Stretch](), None, 0.0
+    processes = evidence.processes
     for index, failure in enumerate(map(_failure, processes)):
         standing = [stretch for stretch in stretches if stretch.over is None]
         if failure and not any(stretch.symptom.is_shown_by(failure) for stretch in standing):
@@ -87,7 +88,10 @@ def _stretches(processes: Sequence[Night]) -> tuple[list[_Stretch], _Stretch | N
         if doubtful:
             score += _FAILED if failure in BY_CHANCE else 0 if failure else _RAN
             stretches += [doubtful] * (score >= _CALLED)
-            doubtful, score = (doubtful, score) if 0 < score < _CALLED else (None, 0.0)
+            # Two slow processes of one mode are no chance, so a few fast ones after them do not put off its start.
+            has_begun = evidence.fails_at_any_rate and doubtful.failures > 1 and doubtful.over is None
+            is_open = (score > 0 or has_begun) and score < _CALLED
+            doubtful, score = (doubtful, max(score, 0)) if is_open else (None, 0.0)
     return stretches, doubtful, score
 
 
@@ -96,7 +100,7 @@ def find_failures(timeline: Timeline) -> Answer:
     processes, tonight = evidence.processes, evidence.nights[-1]
     if not any(process.failed for process in processes):
         return answer
-    stretches, doubtful, score = _stretches(processes)
+    stretches, doubtful, score = _stretches(evidence)
     outcomes = [_failure(process) for process in processes if process.night == tonight.night]
     is_doubtful = doubtful and any(outcomes) and (outcomes[-1] in BY_CHANCE or score > _FAILED)
     may_be_over = any(s.over is None and s.streak for s in stretches) and outcomes and not outcomes[-1]

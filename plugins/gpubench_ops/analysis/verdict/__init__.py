@@ -3,6 +3,7 @@
 Each question has its modules. They read a series' Timeline, and return findings and the runs that they want next.
 
 - Did the code change it? `code` and `control`, with `lasting` for small steps and `unchecked` where pairs are few.
+  `calm` spares it the old nights that showed nothing.
 - Did the machine change it? `machine`, `control_points` and `history`, which `bookmark` resumes.
 - Which commit? `commits`, `search` and `second_proof`. `suspects` tries a commit that is proven on another series.
 - Is it over? `ending`.
@@ -14,6 +15,7 @@ from datetime import date
 
 from gpubench_ops.analysis.verdict.acceptance import with_acceptance
 from gpubench_ops.analysis.verdict.bookmark import Bookmark
+from gpubench_ops.analysis.verdict.calm import calm_nights
 from gpubench_ops.analysis.verdict.code import read_code
 from gpubench_ops.analysis.verdict.commits import IMPROVEMENT_SHOWN, Commits, find_commits
 from gpubench_ops.analysis.verdict.control import open_checks, plan_control
@@ -24,7 +26,7 @@ from gpubench_ops.analysis.verdict.limits import Limits, over_budget, quarantine
 from gpubench_ops.analysis.verdict.machine import ask_the_machine
 from gpubench_ops.analysis.verdict.modes import find_modes, judge_modes, without_slow
 from gpubench_ops.analysis.verdict.moves import Code
-from gpubench_ops.analysis.verdict.timeline import timeline_of
+from gpubench_ops.analysis.verdict.timeline import Timeline, timeline_of
 from gpubench_ops.records.control import ControlPlan
 from gpubench_ops.records.history import Step
 
@@ -40,7 +42,6 @@ class Verdict(Answer):
         self.findings += answer.findings
         self.requests += answer.requests
         self.suspect = self.suspect or answer.suspect
-        self.bookmark = self.bookmark or answer.bookmark
 
 
 def judge(evidence: Evidence, limits: Limits = (), bookmark: Bookmark | None = None) -> Verdict:
@@ -57,8 +58,9 @@ def judge(evidence: Evidence, limits: Limits = (), bookmark: Bookmark | None = N
         timeline = timeline_of(without_slow(evidence, modes.slow)) if modes.slow else timeline
     verdict.findings = [with_acceptance(finding, evidence) for finding in verdict.findings]
     if timeline.evidence.points and (is_level or metric.has_limit):
-        code = read_code(timeline) if is_level else Code(timeline)
-        commits = _judge_level(code, verdict, bookmark) if is_level else Commits()
+        code, commits = (
+            _judge_level(timeline, verdict, bookmark or {}) if is_level else (Code(timeline), Commits())
+        )
         needed = [
             *commits.needed,
             *(build for request in verdict.requests for build in (request.old, request.new)),
@@ -70,9 +72,12 @@ def judge(evidence: Evidence, limits: Limits = (), bookmark: Bookmark | None = N
     return verdict
 
 
-def _judge_level(code: Code, verdict: Verdict, bookmark: Bookmark | None) -> Commits:
-    timeline, commits = code.timeline, find_commits(code)
-    machine = ask_the_machine(code, commits.lifted, commits.given_back, bookmark)
+def _judge_level(timeline: Timeline, verdict: Verdict, bookmark: Bookmark) -> tuple[Code, Commits]:
+    calm, of_code = calm_nights(timeline, bookmark.get("code"))
+    code = read_code(timeline, calm)
+    commits = find_commits(code)
+    machine = ask_the_machine(code, commits.lifted, commits.given_back, bookmark.get("machine"))
+    verdict.bookmark = {"code": of_code, "machine": machine.bookmark}
     for index, commit, requests in commits.of_machine:
         for at, finding in enumerate(machine.findings):
             if finding.first_bad is timeline.nights[index] and finding.kind == "regression":
@@ -91,7 +96,7 @@ def _judge_level(code: Code, verdict: Verdict, bookmark: Bookmark | None) -> Com
     kept = [finding for finding in verdict.findings if not _only_ends_a_regression(finding, verdict.findings)]
     verdict.findings = [_expired(finding, timeline.nights[-1].night) for finding in kept]
     verdict.steps += timeline.trials.new_steps()
-    return commits
+    return code, commits
 
 
 def _only_ends_a_regression(finding: Finding, others: list[Finding]) -> bool:

@@ -27,6 +27,10 @@ def _code_hash() -> bytes:
     return hashlib.sha256(b"".join(sources)).digest()
 
 
+def hash_of(inputs: bytes) -> str:
+    return hashlib.sha256(_code_hash() + inputs).hexdigest()[:32]
+
+
 def read_on(
     history: History, bookmark: Bookmark | None, inputs: Callable[[int], bytes]
 ) -> tuple[HistoryReading, Bookmark]:
@@ -36,11 +40,11 @@ def read_on(
     """
 
     @cache
-    def hash_of(points: int) -> str:
-        return hashlib.sha256(_code_hash() + inputs(points)).hexdigest()[:32]
+    def hash_at(points: int) -> str:
+        return hash_of(inputs(points))
 
     reading, read, known, last = HistoryReading(history), 1, [], max(len(history.values) - 1, 1)
-    if bookmark and bookmark["points"] <= last and bookmark["hash"] == hash_of(bookmark["points"]):
+    if bookmark and bookmark["points"] <= last and bookmark["hash"] == hash_at(bookmark["points"]):
         read, known, state = bookmark["points"], bookmark["steps"], bookmark["state"]
         reading = HistoryReading(history, **state | {"shifts": [Shift(**shift) for shift in state["shifts"]]})
     found = detections(np.array(history.values), min(WANDER, history.min_change), known, read)
@@ -51,4 +55,4 @@ def read_on(
     state["shifts"] = [dict(vars(shift)) for shift in reading.shifts]
     reading.read(range(last, len(history.values)), detected)
     known = [step for step in steps if step[1] <= last]
-    return reading, {"points": last, "hash": hash_of(last), "steps": known, "state": state}
+    return reading, {"points": last, "hash": hash_at(last), "steps": known, "state": state}

@@ -22,8 +22,8 @@ from gpubench_ops.records.change import Change
 from gpubench_ops.records.history import Step
 
 
-def read_code(timeline: Timeline) -> Code:
-    code = Code(timeline, suspects_by_night(timeline))
+def read_code(timeline: Timeline, calm: frozenset[int]) -> Code:
+    code = Code(timeline, suspects_by_night(timeline), calm)
     # The last night on which two builds were paired, by the new one and then the old.
     checks: dict[str, dict[str, int]] = defaultdict(dict)
     for pair in (pair for pair in timeline.evidence.pairs if pair.purpose is not Purpose.BISECTION):
@@ -36,9 +36,11 @@ def read_code(timeline: Timeline) -> Code:
             code.positions.setdefault(control, index - 1)
             code.baseline = code.baseline or control
         olds = [old for old, night in checks.get(build or "", {}).items() if night >= index]
-        _drop_a_partial_move(code, index, olds)
-        for move in _moves_to(code, index, olds) if olds else ():
-            _add(code, move)
+        is_current = control and code.positions[control] >= code.floor
+        if olds and not (index in calm and olds == [control] and is_current):
+            _drop_a_partial_move(code, index, olds)
+            for move in _moves_to(code, index, olds):
+                _add(code, move)
         if own := move_by_a_suspect(code, index):
             _add(code, own)
         if code.floor < index and control and code.positions[control] >= code.floor:

@@ -57,24 +57,30 @@ def control_points(code: Code, scale: Scale, lifted: Sequence[Lift]) -> list[Con
             )
         if timeline.is_new_machine(index):
             placed = set(timeline.builds[index - 1 :])
-        trial, move = timeline.against_control(index), moves.get(index)
+        old, move = timeline.controls[index] or "", moves.get(index)
+        is_calm = index in code.calm and old in placed
+        trial = None if is_calm else timeline.against_control(index)
         if trial and not trial.joins:
             trial = _cleared_elsewhere(timeline.trials.of(trial.old, trial.new)) or trial
-        is_paired, reference = bool(trial and trial.joins), levels.get(timeline.controls[index], level)
+        is_paired, reference = (
+            is_calm or bool(trial and trial.joins),
+            levels.get(timeline.controls[index], level),
+        )
         # Another machine may treat the two builds differently, so one night's own pairs come first.
         is_foreign = move and move.start == index - 1 and move.trial.machine != timeline.machines[index]
         if move and (not is_paired or (index == move.end and not is_foreign)):
             before = levels.setdefault(move.trial.old, points[-1].own_level if points else 0)
             level = before + _apart(move.trial, scale)
-        elif trial and is_paired:
+        elif is_paired:
+            apart = _apart(trial, scale) if trial else 0
             # A new machine may treat an older control differently, so its level is taken anew from last night's.
-            if trial.old not in placed and abs(reference + _apart(trial, scale) - level) > trial.sought:
-                reference = levels[trial.old] = level - _apart(trial, scale)
-            placed.add(trial.old)
-            level = reference + _apart(trial, scale)
+            if trial and old not in placed and abs(reference + apart - level) > trial.sought:
+                reference = levels[old] = level - apart
+            placed.add(old)
+            level = reference + apart
             # Creep that no one night shows adds up against the baseline. More is a step, or a new machine's work.
-            is_linked = baseline != trial.old and timeline.trials.machines(baseline, trial.new)
-            creep = _apart(timeline.trials.of(baseline, trial.new), scale) if is_linked else 0
+            is_linked = baseline != old and timeline.trials.machines(baseline, str(build))
+            creep = _apart(timeline.trials.of(baseline, str(build)), scale) if is_linked else 0
             level = levels.get(baseline, reference) + creep if 0 < abs(creep) < LARGEST / 2 else level
         baseline = (build if move and index == move.end else baseline or timeline.controls[index]) or ""
         levels[build] = level

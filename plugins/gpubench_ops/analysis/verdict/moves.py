@@ -55,6 +55,7 @@ class Code:
     timeline: Timeline
     # The commits that are proven to slow another series, by their night.
     suspects: Mapping[int, Suspected] = field(default_factory=dict)
+    calm: frozenset[int] = frozenset()  # old nights whose build is known to be like its control
     moves: list[Move] = field(default_factory=list)
     baseline: str | None = None
     gaps: list[tuple[int, str, str]] = field(default_factory=list)  # from a baseline to the start of a move

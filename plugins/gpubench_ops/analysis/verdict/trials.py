@@ -139,6 +139,11 @@ class Trial:
         return max(2 * self.min_change, self.metric.family_score(_SOUGHT_DEVIATIONS) * self.deviation)
 
     @property
+    def is_faint(self) -> bool:
+        """No question of a verdict takes so small a difference for a change."""
+        return abs(self.size) < 2 * self.error
+
+    @property
     def _alpha(self) -> float:
         is_expected = any(1 / _LIKE < self.size / one < _LIKE for one in self.elsewhere)
         return _ALPHA_IF_EXPECTED if is_expected else _ALPHA
@@ -148,7 +153,7 @@ class Trial:
         """Is 1 once the new build is proven worse, -1 once it is proven better, and until then 0."""
         if self.step:
             decision = 1 if self._step_size(self.step) > 0 else -1
-        elif len(self.differences) < FEWEST_PAIRS or abs(self.size) < 2 * self.error:
+        elif len(self.differences) < FEWEST_PAIRS or self.is_faint:
             return 0  # the test would only take longer to say so
         elif self.is_untried and len(self.differences) < _PAIRS_TO_TRY and abs(self.size) > SMALLEST_GAP:
             return 0
@@ -382,6 +387,28 @@ class Trials:
         named = {(str(step.old_build), str(step.new_build)) for step in steps}
         own = {builds for builds in named if frozenset(builds) not in self._steps}
         return own | self._turns.undone if self._turns else own
+
+    @cached_property
+    def with_steps_or_turns(self) -> set[frozenset[str]]:
+        """The builds of which more is known than their pairs of processes."""
+        own = {frozenset((str(step.old_build), str(step.new_build))) for step, _ in self._stored}
+        return own.union(self._turns._positions, self._turns.with_steps_or_turns) if self._turns else own
+
+    def inputs(self, builds: Sequence[frozenset[str]]) -> object:
+        """Returns all that these builds' sizes and errors are made from, where processes alone have paired them."""
+        places = [list(self._positions.get(both, {}).items()) for both in builds]
+        end = 1 + max((own[-1] for place in places for _, own in place), default=-1)
+        values = [(p.old_build, p.old.value, p.new.value) for p in self._pairs[:end]]
+        known = max(bisect_left(self._deviations[0], end), _ENOUGH_PAIRS + MOST_PAIRS)
+        more = [both in self.with_steps_or_turns for both in builds]
+        return (
+            repr(self.metric),
+            self.min_change,
+            places,
+            values,
+            [own[:known] for own in self._deviations],
+            more,
+        )
 
     def pooled(self, trials: Sequence[Trial]) -> Trial:
         """Returns several builds' pairs with one old build as if they were all the last one's."""

@@ -36,4 +36,4 @@ def _hash(timeline: Timeline, count: int) -> str:
     """Covers all that `_is_calm` reads for so many first nights. Keep the two in step."""
     builds = list(zip(timeline.controls[:count], timeline.builds, strict=False))
     pairs = timeline.trials.inputs([frozenset((old or "", new or "")) for old, new in builds])
-    return hash_of(marshal.dumps((builds, timeline.machines[:count], pairs), 2))
+    return hash_of(marshal.dumps((builds, [*timeline.machines[:count]], pairs), 2))

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import pairwise
+from typing import Any
 
 from gpubench_ops.analysis.agreement import NOISY_PAIR, turns_agree
 from gpubench_ops.analysis.change import ALPHA, change_between
@@ -394,7 +395,7 @@ class Trials:
         own = {frozenset((str(step.old_build), str(step.new_build))) for step, _ in self._stored}
         return own.union(self._turns._positions, self._turns.with_steps_or_turns) if self._turns else own
 
-    def inputs(self, builds: Sequence[frozenset[str]]) -> object:
+    def inputs(self, builds: Sequence[frozenset[str]]) -> tuple[Any, ...]:
         """Returns all that these builds' sizes and errors are made from, where processes alone have paired them."""
         places = [list(self._positions.get(both, {}).items()) for both in builds]
         end = 1 + max((own[-1] for place in places for _, own in place), default=-1)

@@ -61,14 +61,15 @@ def test_a_lone_pair_does_not_clear_a_commit_that_slows_the_same_case(is_its_cas
     assert [found.culprit for found in series.investigate().findings] == [commit] * is_its_case
 
 
-@pytest.mark.parametrize(("elsewhere_pct", "is_tried"), [(-5, False), (-20, True)])
+@pytest.mark.parametrize(("elsewhere_pct", "is_tried"), [([-5], False), ([-20], True), ([-20, 25], True)])
 def test_a_commit_is_not_tried_where_its_loss_would_be_too_small_to_count(elsewhere_pct, is_tried):
     series = OneSeries(process=0.06)
     series.quiet(8)
     commit = series.push()
     series.push()
     series.night(most_pairs=0)
-    series.blame_elsewhere(commit, elsewhere_pct)
+    series.blame_elsewhere(commit)
+    series.culprits["regression", commit] = elsewhere_pct  # a time that is worse has risen
     coarse = replace(series.evidence(), metric=TOKENS_PER_S.replace(min_change_pct=5))
     assert any(request.new == commit for request in judge(coarse).requests) == is_tried
 

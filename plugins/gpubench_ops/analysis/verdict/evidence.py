@@ -103,9 +103,8 @@ class Evidence:
     # A commit, and a later build, to the build without that commit. None where it does not revert cleanly.
     reverts: Mapping[tuple[str, str], str | None] = field(default_factory=dict)
     culprits: Culprits = field(default_factory=dict)
-    culprits_of_its_case: Collection[
-        tuple[str, str]
-    ] = ()  # those that are proven on its metric, in other tests
+    # Those that are proven on its metric, in any test of its case.
+    culprits_of_its_case: Collection[tuple[str, str]] = ()
     # Names the host's other environments in which two builds made no such change, in percent, or did not fail.
     spared: Callable[[tuple[str, str], float | None], Sequence[str]] = lambda builds, change_pct: ()
     runs_old_builds: bool = False

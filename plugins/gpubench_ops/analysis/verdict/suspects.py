@@ -75,7 +75,7 @@ def untried_suspects(code: Code) -> Iterator[Request]:
             continue
         for builds, elsewhere_pct in code.suspects[index].items():
             trial = timeline.trials.of(*builds, timeline.machine_now)
-            would_count = not any(elsewhere_pct) or abs(statistics.median(elsewhere_pct)) >= 100 * least
+            would_count = not any(elsewhere_pct) or statistics.median(map(abs, elsewhere_pct)) >= 100 * least
             has_a_chance = len(trial.pairs) < FEWEST_PAIRS or trial.deviation < loss or odds >= UNCHANGED
             if would_count and has_a_chance and trial.is_open(loss, 2 * loss, UNCHANGED):
                 yield Request("search", trial.old, trial.new)
@@ -84,15 +84,8 @@ def untried_suspects(code: Code) -> Iterator[Request]:
 def _second_pair(code: Code, index: int) -> Iterator[Request]:
     """Where a commit slows a case's other tests, a lone pair that clears this one is likely to be an outlier."""
     timeline = code.timeline
-    own, is_near = (
-        timeline.against_control(index),
-        code.suspects[index].keys() & timeline.evidence.suspected_in_its_case,
-    )
-    if (
-        own
-        and is_near
-        and own.machine == timeline.machine_now
-        and len(own.pairs) == 1
-        and not own.metric.repeats_exactly
-    ):
+    if not code.suspects[index].keys() & timeline.evidence.suspected_in_its_case:
+        return
+    own = timeline.against_control(index)
+    if own and own.machine == timeline.machine_now and len(own.pairs) == 1 and not own.metric.repeats_exactly:
         yield Request("check", own.old, own.new)

@@ -50,10 +50,8 @@ _SOUGHT_DEVIATIONS = 1.4
 # Two builds count as alike at these log odds: a loss of just the size that is sought slips through one time in
 # twenty, and a larger one hardly ever.
 UNCHANGED = 3
-_PROVING_DEVIATIONS = {
-    _ALPHA: 5.0,
-    _ALPHA_IF_EXPECTED: 3.5,
-}  # standard errors, fewer than which prove no change
+# Standard errors, fewer than which prove no change.
+_PROVING_DEVIATIONS = {_ALPHA: 5.0, _ALPHA_IF_EXPECTED: 3.5}
 # Where there is no time for a proof, a change of this many standard errors is told as provisional. Until a series
 # has shown its noise, one of its pairs is taken to be that of a noisy GPU.
 _PLAIN_ERRORS, _HIGH_NOISE, _KNOWN_FREEDOM = 7, 0.05, 4
@@ -402,14 +400,8 @@ class Trials:
         values = [(p.old_build, p.old.value, p.new.value) for p in self._pairs[:end]]
         known = max(bisect_left(self._deviations[0], end), _ENOUGH_PAIRS + MOST_PAIRS)
         more = [both in self.with_steps_or_turns for both in builds]
-        return (
-            repr(self.metric),
-            self.min_change,
-            places,
-            values,
-            [own[:known] for own in self._deviations],
-            more,
-        )
+        deviations = [own[:known] for own in self._deviations]
+        return repr(self.metric), self.min_change, places, values, deviations, more
 
     def pooled(self, trials: Sequence[Trial]) -> Trial:
         """Returns several builds' pairs with one old build as if they were all the last one's."""

@@ -55,8 +55,8 @@ class _Machine:
     def _sign(self) -> int:
         return worse_sign(self.timeline.evidence.metric.better)
 
-    @cached_property
     def history(self) -> History:
+        """Not kept here, since it refers back: such a cycle would hold a series' rows until the next collection."""
         timeline, evidence, points = self.timeline, self.timeline.evidence, self.points
         scaled = self._sign * self.scale.forward(np.array([point.value for point in points]))
         later = range(1, len(points))
@@ -76,7 +76,7 @@ class _Machine:
             changed=lambda first, now: self._unpaired(self._changes(first, now).keys(), first),
             is_undone=self._is_undone,
             is_accepted=self._is_accepted,
-            stored=self._stored(),
+            stored=self._stored,
         )
 
     def inputs(self, count: int) -> bytes:
@@ -90,7 +90,7 @@ class _Machine:
             evidence.min_change,
             self.scale,
             [(one.night, one.value, one.valid) for one in reruns],
-            {at: step for at, step in self.history.stored.items() if at < count},
+            {at: step for at, step in self._stored.items() if at < count},
             evidence.acceptances,
         )
         columns = [*zip(*self.points[:count], strict=True), [night.night.toordinal() for night in nights]]
@@ -131,6 +131,7 @@ class _Machine:
         }
         return bool(olds) and all(fields.get(name) == old for name, old in olds.items())
 
+    @cached_property
     def _stored(self) -> dict[int, tuple[int, float]]:
         timeline, found = self.timeline, {}
         indexes = [point.at for point in self.points]
@@ -145,7 +146,7 @@ class _Machine:
                 found[min(now, len(indexes) - 1)] = first, self._sign * (new - old)
         return found
 
-    def is_felt(self, shift: Shift) -> bool:
+    def is_felt(self, history: History, shift: Shift) -> bool:
         """A loss that the same night's build makes up for has slowed only older builds.
 
         What is left of it must exceed the nights' noise. A gain counts once, so one that gives back what earlier
@@ -154,13 +155,13 @@ class _Machine:
         before, point = self.points[shift.first - 1 : shift.first + 1]
         spent = sum(size for at, size in self.given_back.items() if before.at < at <= point.at)
         share = (max(point.level, before.own_level) - point.own_level - spent) / shift.size
-        best = min(self.history.code[: shift.first])
+        best = min(history.code[: shift.first])
         is_a_fix = share * MADE_UP > 1 / MADE_UP and best - point.own_level < MADE_UP * shift.size
         if shift.size < 0 or share < MADE_UP / 2 or is_a_fix:
             return True
         end = max(shift.end or len(self.points), shift.found + 1)
-        left = self.history.level(shift.first, end) - shift.baseline - share * shift.size
-        error = self.history.noise(shift.first) / math.sqrt(end - shift.first)
+        left = history.level(shift.first, end) - shift.baseline - share * shift.size
+        error = history.noise(shift.first) / math.sqrt(end - shift.first)
         return share < MADE_UP and left > _FELT_ERRORS * error
 
     @property
@@ -223,7 +224,7 @@ class _Machine:
 
     def finding(self, reading: HistoryReading, shift: Shift, is_cleared: bool) -> Finding:
         named, evidence, new = self._named(shift, is_cleared), self.timeline.evidence, reading.latest(shift)
-        change = self.history.change(shift.level_start, shift.first, new)
+        change = reading.history.change(shift.level_start, shift.first, new)
         basis = f"{len(new)} points against the earlier nights"
         if shift.basis == "creep":
             basis = f"a slow creep over {shift.found + 1 - shift.first} points"
@@ -235,7 +236,9 @@ class _Machine:
         gain = None
         if shift.gain is not None and shift.over is None:
             night = self.timeline.nights[self.points[shift.gain].at].night
-            now = self.history.change(shift.level_start, shift.first, self.history.observed[reading.start :])
+            now = reading.history.change(
+                shift.level_start, shift.first, reading.history.observed[reading.start :]
+            )
             gain = Gain(
                 night,
                 f"a gain on {night}, and the series now stands at {now.change_pct:+.1f}% against its baseline",
@@ -274,12 +277,12 @@ def ask_the_machine(
     values = [night.value for night in evidence.points] + [pair.old.value for pair in evidence.pairs]
     scale = Scale.of(np.array([value for value in values if value is not None]))
     machine = _Machine(timeline, scale, control_points(code, scale, lifted), given_back)
-    reading, answer.bookmark = read_on(machine.history, bookmark, machine.inputs)
+    reading, answer.bookmark = read_on(machine.history(), bookmark, machine.inputs)
     last = len(machine.points) - 1
     suspicion = reading.suspicion(thorough=evidence.thorough)
     if suspicion and isinstance(check := machine.cleared(suspicion.first, last, suspicion.size), Request):
         answer.requests.append(check)
-    for shift in filter(machine.is_felt, reading.shifts):
+    for shift in (shift for shift in reading.shifts if machine.is_felt(reading.history, shift)):
         cleared = machine.cleared(shift.first, shift.found, shift.size)
         if isinstance(cleared, Request) and shift.over is None:
             answer.requests.append(cleared)

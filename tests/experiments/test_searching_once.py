@@ -2,7 +2,6 @@
 
 import pytest
 
-from gpubench_ops.analysis.verdict import trials
 from gpubench_ops.records import Purpose
 from tests.experiments.test_investigation import lab  # noqa: F401
 from tests.fake_machine import stored_results
@@ -19,22 +18,6 @@ def test_one_series_searches_and_the_other_joins_only_its_proof(lab):  # noqa: F
         one for one in searched if one.job.position.build == commits[2] and one.job.position.side == "new"
     ]
     assert len(proof) <= 4 and {len(one.job.points) for one in proof[-3:]} == {2}
-
-
-def test_a_proof_that_takes_many_pairs_has_the_other_series_in_only_three(lab, monkeypatch):  # noqa: F811
-    decide = trials._first_decision
-
-    def slowly(values, metric, noise, alpha):
-        return decide(values, metric, noise, alpha) * (len(values) >= 7 or alpha > trials._ALPHA)
-
-    monkeypatch.setattr(trials, "_first_decision", slowly)
-    lab.good_nights(2)
-    commits = [lab.commit(f"Change {n}", **({"pp": 800, "tg": 42} if n >= 2 else {})) for n in range(4)]
-    (alert,) = lab.night().alerts
-    assert [one.verified for one in alert.series] == [True, True]
-    jobs = [one.job for one in stored_results() if one.job.purpose is Purpose.BISECTION and one.job.position]
-    parents = [job for job in jobs if (job.position.build, job.position.side) == (commits[1], "old")]
-    assert sorted(len(job.points) for job in parents) == [1] * 4 + [2] * 3
 
 
 def searches(*tests):

@@ -15,7 +15,7 @@ from sqlalchemy.orm import Session
 from gpubench_ops.alerts.detection import judge_new_results
 from gpubench_ops.analysis.verdict.evidence import Commit
 from gpubench_ops.analysis.verdict.findings import Request
-from gpubench_ops.analysis.verdict.trials import FEWEST_PAIRS, USUAL_NOISE
+from gpubench_ops.analysis.verdict.trials import USUAL_NOISE
 from gpubench_ops.errors import JobFailed
 from gpubench_ops.experiments.builds import commits_between, reverted, sides_of
 from gpubench_ops.experiments.loop import Experiment, Experimenter
@@ -92,8 +92,7 @@ class Investigator:
             self._asked.update((one.series.id, one.request.old, one.request.new) for one in together)
             if first.request.aim == "search":
                 self._searching = first.series.id
-                first, joining = self._joined(first, [one for one in wanted if one not in together])
-                together += joining
+                together += self._tried_anyway(first, [one for one in wanted if one not in together])
             try:
                 self._serve(*self._on_a_lead(first, together))
             except JobFailed as failure:
@@ -160,14 +159,6 @@ class Investigator:
             with self._warehouse.reading() as session:
                 self._jobs[wanted.result_id] = job_of(session, self._experimenter.config, wanted.result_id)
         return self._jobs[wanted.result_id]
-
-    def _joined(self, first: _Wanted, others: Sequence[_Wanted]) -> tuple[_Wanted, list[_Wanted]]:
-        """Others join only the fewest pairs of a proof. One outlier can cost its own series many more."""
-        begun = self._experiments.get((first.case, first.request.old, first.request.new))
-        left = FEWEST_PAIRS - (begun.pairs_run if begun else 0)
-        if not (left > 0 and (joining := self._tried_anyway(first, others))):
-            return first, []
-        return first._replace(request=first.request._replace(times=min(first.request.times, left))), joining
 
     def _tried_anyway(self, first: _Wanted, others: Sequence[_Wanted]) -> list[_Wanted]:
         """Returns the series of the same case that moved too, if these are its first commit and parent.

@@ -288,3 +288,22 @@ def test_a_slow_mode_is_told_from_its_first_night_though_it_then_spared_some_pro
     ]
     (found,) = judge(replace(evidence, nights=nights, processes=processes)).findings
     assert (found.first_bad.night, found.changed) == (nights[10].night, {"kernel": ("old", "new")})
+
+
+@pytest.mark.parametrize("nights", [1, 2, 12])
+@pytest.mark.parametrize("field", ["build", "driver"])
+@pytest.mark.parametrize(
+    ("least", "is_told"),
+    [
+        ({"min_change_pct": 60}, True),
+        ({"min_change_pct": 400}, False),
+        ({"min_change": 0.6}, True),
+        ({"min_change": 4}, False),
+    ],
+)
+def test_no_loss_is_told_that_is_below_the_metrics_smallest_change(least, is_told, field, nights):
+    values = noisy([1] * 10 + [3] * nights)
+    evidence = history(
+        values, TOKENS_PER_S.replace(better="lower", **least), **{field: [*"a" * 10, *"b" * nights]}
+    )
+    assert [index(found) for found in judge(evidence).findings] == [10] * is_told

@@ -294,8 +294,9 @@ class HistoryReading:
     def _far_worse(self, now: int) -> Shift | None:
         """Finds points too few for a verdict, but far worse than those before, since something changed."""
         history, sign = self.history, worse_sign(self.history.metric.better)
+        far = max(PROVISIONAL_PCT / 100, history.min_change)
         for first in range(now, max(self.start, now - LATER_POINTS), -1):
-            if history.values[first] - history.values[first - 1] < math.log1p(PROVISIONAL_PCT / 100):
+            if history.values[first] - history.values[first - 1] < math.log1p(far):
                 continue
             earlier = [
                 one.value or 0 for one in history.observed[max(self.start, first - _GAIN_POINTS) : first]
@@ -303,13 +304,13 @@ class HistoryReading:
             values = [one.value or 0 for one in history.observed[first : now + 1]]
             values[-1] = statistics.median([values[-1], *history.fresh_runs(now)])
             if history.changed(first, now) and all(
-                than and sign * (value - than) / abs(than) > PROVISIONAL_PCT / 100
+                than and sign * (value - than) / abs(than) > far
                 for value in values
                 for than in (earlier[-1], statistics.median(earlier))
             ):
                 if history.metric.family > 1:  # some one of many series has an outlier on most nights
                     fresh = self._of_fresh_runs(now) if first == now else None
-                    if not fresh or sign * (fresh - earlier[-1]) / abs(earlier[-1]) <= PROVISIONAL_PCT / 100:
+                    if not fresh or sign * (fresh - earlier[-1]) / abs(earlier[-1]) <= far:
                         return None
                 return replace(
                     self._shift(first, now), basis="far worse", provisional=len(values) < LATER_POINTS

@@ -134,6 +134,10 @@ class OneSeries:
         for _ in range(times):
             self._pair(self._nights[-1].night, Purpose.BISECTION, f"c{int(name[1:]) - 1}", name)
 
+    def confirm(self, old, new, times=4):
+        for _ in range(times):
+            self._pair(self._nights[-1].night, Purpose.CONFIRMATION, old, new)
+
     def pair_with_control(self):
         last = self._stored["pairs"][-1]
         self._pair(last.night, Purpose.NIGHTLY, last.old_build, last.new_build)
@@ -167,7 +171,8 @@ class OneSeries:
             self._stored["ranges"][old, new] = self.commits[int(old[1:]) : int(new[1:]) + 1]
         elif aim == "revert":
             self._stored["reverts"][old, new] = None if old in self.rewritten else f"{new} less {old}"
-            self.speeds[f"{new} less {old}"] = self.speeds[new] / self._costs[old]
+            if old not in self.rewritten:
+                self.speeds[f"{new} less {old}"] = self.speeds[new] / self._costs[old]
         for _ in range(times * request.needs_a_gpu):
             if aim == "rerun":
                 self._stored["processes"].append(

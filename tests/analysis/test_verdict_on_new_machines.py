@@ -111,3 +111,19 @@ def test_a_neighbour_on_the_night_of_one_upgrade_does_not_give_it_the_next_ones_
     values = [1000, 1020, 985, 1010, 990, 1015, 700, 1005, 995, 850, 860, 845, 855]
     (found,) = regressions(judge(history(values, kernel=[*"1" * 6, *"2" * 7], driver=[*"1" * 9, *"2" * 4])))
     assert (found.cause, found.first_bad.value) == ("driver", 850)
+
+
+@pytest.mark.parametrize(("driver", "cause"), [("1", "code"), ("2", "unknown")])
+def test_a_new_machines_first_pairs_blame_no_code_until_later_ones_rule_out_a_slow_mode(driver, cause):
+    series = settled()
+    series.driver = driver
+    series.push()
+    series.night(investigate=False, most_pairs=1)
+    culprit = series.push(0.4)
+    (found,) = regressions(series.night(investigate=False, most_pairs=2))
+    assert (found.cause, found.provisional, found.builds[1]) == (cause, True, culprit)
+    for _ in range(2):
+        series.push()
+        series.night(investigate=False, most_pairs=1)
+    (found,) = regressions(series.verdict)
+    assert (found.cause, found.builds[1]) == ("code", culprit)

@@ -310,3 +310,33 @@ def test_a_small_loss_that_scattered_builds_cannot_place_stays_with_the_shared_c
         series, culprit = after_a_shared_commit(seed, 0.96, 0.005, scatter=0.01)
         found += [(one.culprit == culprit, one.verified) for one in standing(series.night())]
     assert found.count((True, False)) >= 3 > found.count((False, False))
+
+
+@pytest.mark.parametrize("first_factor", [0.8, 0.94])
+def test_a_proof_of_a_ranges_second_half_does_not_take_back_the_first_halfs_culprit(first_factor):
+    series = settled(0, process=0.005, night=0.005)
+    first, unpaired = series.push(first_factor), series.push()
+    series.night(investigate=False, most_pairs=0)
+    second, last = series.push(0.9), series.push()
+    series.night()
+    series.quiet(8)
+    series.confirm(unpaired, last)
+    found = judge(series.evidence()).findings
+    assert [(one.culprit, one.verified, one.over) for one in found] == [
+        (first, True, None),
+        (second, True, None),
+    ]
+
+
+def test_a_chance_crash_on_the_night_of_a_fix_is_no_new_failure():
+    series = settled(0)
+    culprit = series.push(fails=Status.CRASHED)
+    series.night()
+    series.rewritten.add(culprit)
+    series.push()
+    fixed = series.push()
+    speed, series.speeds[fixed] = series.speeds[fixed], Status.CRASHED
+    series.night(investigate=False)
+    series.speeds[fixed] = speed
+    (found,) = series.investigate().findings
+    assert (found.culprit, found.ending.how) == (culprit, "as it runs again")

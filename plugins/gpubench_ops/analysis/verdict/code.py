@@ -21,6 +21,8 @@ from gpubench_ops.records import Purpose
 from gpubench_ops.records.change import Change
 from gpubench_ops.records.history import Step
 
+_SURE_ERRORS = 3  # standard errors, by which two ranges' losses are told apart
+
 
 def read_code(timeline: Timeline, calm: frozenset[int]) -> Code:
     code = Code(timeline, suspects_by_night(timeline), calm)
@@ -96,7 +98,7 @@ def _add_carried(code: Code) -> None:
 
 
 def _moves_to(code: Code, index: int, olds: Sequence[str]) -> Iterator[Move]:
-    """Yields the moves that this night's build shows. The shortest that is proven says most."""
+    """Yields the moves that this night's build shows. The shortest that is proven says most, if it has the whole loss."""
     timeline, build = code.timeline, str(code.timeline.builds[index])
     replaced = timeline.planned[index] if timeline.planned[index] != timeline.controls[index] else None
     olds = [old for old in olds if old != build and old in code.positions]
@@ -105,19 +107,30 @@ def _moves_to(code: Code, index: int, olds: Sequence[str]) -> Iterator[Move]:
         for old in sorted(olds, key=lambda old: -code.positions[old])
         for machine in timeline.trials.machines(old, build) or [timeline.machines[index]]
     ]
-    proven = (
-        one if one.direction and is_believed(code, index, one) else _by_its_culprits(one, timeline)
-        for one in trials
-        if code.positions[one.old] >= code.floor
-        and (one.old, one.machine) != (replaced, timeline.machines[index])
-        # Another machine never overrules what the night's own has proven.
-        and one.direction * timeline.trials.of(one.old, build, timeline.machines[index]).direction >= 0
-    )
-    if trial := next(filter(None, proven), None):
+    trial = None
+    for one in trials:
+        if (
+            code.positions[one.old] >= code.floor
+            and (one.old, one.machine) != (replaced, timeline.machines[index])
+            # Another machine never overrules what the night's own has proven.
+            and one.direction * timeline.trials.of(one.old, build, timeline.machines[index]).direction >= 0
+            and (not trial or _loses_more(code, index, one, trial))
+        ):
+            is_proven = one.direction and is_believed(code, index, one)
+            trial = one if is_proven else _by_its_culprits(one, timeline) or trial
+    if trial:
         start = code.positions[trial.old]
         yield Move(start, _onset(timeline, start, index, trial), index, trial, _is_new(code, index, trial))
     elif not timeline.evidence.metric.repeats_exactly and is_worth_a_fit(code, index, trials):
         yield from fitted_moves(code, index)
+
+
+def _loses_more(code: Code, index: int, longer: Trial, shorter: Trial) -> bool:
+    """Tells whether the night's own machine has proven a loss that begins before the shorter range does."""
+    if longer.direction <= 0 or longer.old == shorter.old or longer.machine != code.timeline.machines[index]:
+        return False
+    error = math.hypot(longer.error, shorter.error, code.scatter(index).spread)
+    return longer.size - shorter.size > max(longer.sought, _SURE_ERRORS * error)
 
 
 def _by_its_culprits(trial: Trial, timeline: Timeline) -> Trial | None:

@@ -133,9 +133,6 @@ def _with_successors(
         requests += ending.requests * (not finding.over)
         if not respite:
             break
-        how = f"as {short(respite.build)} runs, though a later commit fails again"
-        said = finding.first_bad.reason or finding.evidence
-        yield replace(finding, evidence=said, ending=Ending(respite.night.night, "fixed", how))
         successor = Finding(
             "failure",
             respite.night,
@@ -145,8 +142,22 @@ def _with_successors(
             status=finding.status,
             ending=finding.ending,
         )
-        finding, _ = _with_cause(evidence, successor, symptom, requests)
+        successor, is_good = _with_cause(evidence, successor, symptom, requests)
+        if is_good or not (
+            successor.by_experiment or _is_no_chance(evidence, symptom, respite.night, failed[-1])
+        ):
+            break
+        how = f"as {short(respite.build)} runs, though a later commit fails again"
+        said = finding.first_bad.reason or finding.evidence
+        yield replace(finding, evidence=said, ending=Ending(respite.night.night, "fixed", how))
+        finding = successor
     yield finding
+
+
+def _is_no_chance(evidence: Evidence, symptom: Symptom, first: Night, last: Night) -> bool:
+    """The failures before a respite say nothing of the builds after it, so those must have enough of their own."""
+    since = (one for one in evidence.processes if first.night <= one.night <= last.night)
+    return symptom.mark([Observation(one.value, failure=_failure(one)) for one in since], PROBE) == "bad"
 
 
 def _trials_since(evidence: Evidence, finding: Finding) -> Trials:

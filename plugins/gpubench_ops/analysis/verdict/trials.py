@@ -85,7 +85,7 @@ class Trial:
     noise: Noise
     machine: int = 0
     step: Step | None = None
-    is_untried: bool = False  # its machine is new
+    is_untried: bool = False  # its machine was new
     elsewhere: tuple[float, ...] = ()
 
     @property
@@ -306,6 +306,12 @@ class Trials:
                 found.add(position)
             earlier[machine] += 1
         return found
+
+    def may_be_a_mode(self, trial: Trial) -> bool:
+        """A new machine may slow only some processes, and by chance only one side's of all the pairs since it came."""
+        since = self._pairs[self._machines.index(trial.machine) :] if trial.machine in self._machines else []
+        count = sum(None not in (pair.old.value, pair.new.value) for pair in since)
+        return trial.is_untried and count < _PAIRS_TO_TRY and abs(trial.size) > SMALLEST_GAP
 
     @cached_property
     def _steps(self) -> dict[frozenset[str], dict[int, Step]]:

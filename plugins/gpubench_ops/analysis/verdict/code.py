@@ -98,7 +98,7 @@ def _add_carried(code: Code) -> None:
 
 
 def _moves_to(code: Code, index: int, olds: Sequence[str]) -> Iterator[Move]:
-    """Yields the moves that this night's build shows. The shortest that is proven says most, if it has the whole loss."""
+    """Yields the moves that a night's build shows. The shortest proven one says most, if it has the whole loss."""
     timeline, build = code.timeline, str(code.timeline.builds[index])
     replaced = timeline.planned[index] if timeline.planned[index] != timeline.controls[index] else None
     olds = [old for old in olds if old != build and old in code.positions]

@@ -4,6 +4,7 @@ import json
 import os
 import runpy
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -200,6 +201,26 @@ def test_two_dates_that_end_together_do_not_wait_for_each_other():
 def test_up_refuses_a_port_that_is_taken(machine):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(InputError, match="--port"):
         LocalAirflow(machine.path, taken.getsockname()[1]).running().__enter__()
+
+
+def test_up_leaves_nothing_running_if_it_is_interrupted_as_a_component_starts(machine, monkeypatch):
+    started, start = [], subprocess.Popen
+
+    def interrupted(_, **options):
+        started.append(start(["sleep", "20"], **options))
+        signal.raise_signal(signal.SIGINT)
+        return started[-1]
+
+    machine.write_config()
+    monkeypatch.setattr(LocalAirflow, "set_up", lambda _: None)
+    monkeypatch.setattr(subprocess, "Popen", interrupted)
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            LocalAirflow(machine.path, port=0).running().__enter__()
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    assert [process.poll() for process in started] == [-signal.SIGTERM]
 
 
 def test_tasks_on_several_gpus_never_run_beside_those_on_one_of_them(machine):

@@ -57,6 +57,20 @@ def _give_hosts_back(config: Config) -> None:
         give_back(config, host, spool_folder())
 
 
+@contextmanager
+def _stops_put_off() -> Iterator[None]:
+    """A stop that raised inside Popen would leave a process running that nobody knows of."""
+    came, stops = list[int](), (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    usual = {stop: signal.signal(stop, lambda number, _: came.append(number)) for stop in stops}
+    try:
+        yield
+    finally:
+        for stop, handler in usual.items():
+            signal.signal(stop, handler)
+        for number in came:
+            signal.raise_signal(number)
+
+
 @dataclass(frozen=True)
 class LocalAirflow:
     config_path: Path
@@ -132,16 +146,8 @@ class LocalAirflow:
             components = Components(self, {})
             stack.callback(_give_hosts_back, load_config(self.config_path))
             stack.callback(components.stop)
-            for name, options in _COMPONENTS.items():
-                output = stack.enter_context(self.log_path(name).open("ab"))
-                components.processes[name] = subprocess.Popen(
-                    [sys.executable, "-m", "airflow", name, *options],
-                    env=_database_settings() | self.variables(),
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    start_new_session=True,
-                )
+            for name in _COMPONENTS:
+                components.start(name)
                 if name == "api-server":
                     # The API that tasks report to sets itself up on its first request, which takes seconds.
                     components.wait_until_healthy("/execution/health")
@@ -161,6 +167,17 @@ class LocalAirflow:
 class Components:
     airflow: LocalAirflow
     processes: dict[str, "subprocess.Popen[bytes]"]
+
+    def start(self, name: str) -> None:
+        with self.airflow.log_path(name).open("ab") as output, _stops_put_off():
+            self.processes[name] = subprocess.Popen(
+                [sys.executable, "-m", "airflow", name, *_COMPONENTS[name]],
+                env=_database_settings() | self.airflow.variables(),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
 
     def check(self) -> None:
         for name, process in self.processes.items():

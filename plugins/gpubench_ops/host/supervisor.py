@@ -83,6 +83,26 @@ class Finished:
             raise JobFailed(self.run.status, self.reason)
 
 
+@dataclass
+class Running:
+    """A started command. Its last four fields are known once it has been stopped."""
+
+    process: Process
+    sampler: Sampler | None
+    had_exited: bool = False
+    is_stuck: bool = False
+    wall_s: float = 0.0
+    telemetry: Telemetry = field(default_factory=Telemetry)
+
+    def stop(self) -> None:
+        self.had_exited, self.wall_s = self.process.wait(0), self.process.elapsed_s()
+        try:
+            self.is_stuck = not self.process.stop()
+        finally:
+            if self.sampler:
+                self.telemetry = self.sampler.finish()
+
+
 class Supervisor:
     def __init__(
         self,
@@ -100,10 +120,6 @@ class Supervisor:
         self._selecting: dict[str, str] | None = None
         self.libraries: str | None = None  # a folder in the place, searched before its LD_LIBRARY_PATH
 
-    def new_family(self) -> Family:
-        marker = f"{self._marker}_{next(self._numbers)}_"
-        return Family(marker, self.launcher, older=frozenset(all_pids()))
-
     def _selecting_variables(self) -> dict[str, str]:
         if self._selecting is None:
             self._selecting = self.gpu.selecting_variables() if self.gpu else {}
@@ -113,7 +129,7 @@ class Supervisor:
                 self._selecting = self.gpu.selecting_variables()
         return self._selecting
 
-    def start(self, command: Command, family: Family) -> Process:
+    def _start(self, command: Command, family: Family) -> Process:
         sharing = shader_caches.ONE_FOR_ALL_PROGRAMS if self.gpu else {}
         ours = {**sharing, **self._selecting_variables()}
         words = self.launcher.command(
@@ -134,21 +150,25 @@ class Supervisor:
         except OSError as error:
             raise BadEnvironment(f"{error.filename or words[0]}: {error.strerror}") from error
 
-    def run(self, command: Command) -> Finished:
-        family = self.new_family()
+    @contextmanager
+    def running(self, command: Command) -> Iterator[Running]:
+        """Starts a command, and stops all that is left of it after the block."""
+        marker = f"{self._marker}_{next(self._numbers)}_"
+        family = Family(marker, self.launcher, older=frozenset(all_pids()))
         sampler = Sampler(self.gpu, family) if command.sampled else None
         with family:
-            process = self.start(command, family)
+            running = Running(self._start(command, family), sampler)
             try:
                 if sampler:
                     sampler.start()
-                interruption = _wait(process, command, self.check_in)
-                wall_s = process.elapsed_s()
+                yield running
             finally:  # also for Airflow's timeout, which is no Exception
-                try:
-                    ended = process.stop()
-                finally:
-                    telemetry = sampler.finish() if sampler else Telemetry()
+                running.stop()
+
+    def run(self, command: Command) -> Finished:
+        with self.running(command) as running:
+            process = running.process
+            interruption = _wait(process, command, self.check_in)
         text = process.log.text()
         if interruption is None:
             status, detail = command.judge(text, process.exit_code)
@@ -157,7 +177,7 @@ class Supervisor:
             status, detail = command.judge(text, 0)
             if status not in (Status.DEVICE_LOST, Status.OUT_OF_MEMORY) or cancelled.is_set():
                 status, detail = interruption
-        if not ended:
+        if running.is_stuck:
             status, detail = Status.DEVICE_LOST, STUCK
         run = Run(
             label=command.label,
@@ -165,9 +185,9 @@ class Supervisor:
             status=status,
             detail=detail and self.mask(detail),
             exit_code=process.exit_code,
-            wall_s=wall_s,
+            wall_s=running.wall_s,
             log=command.log_path.name if command.log_path else None,
-            telemetry=telemetry,
+            telemetry=running.telemetry,
         )
         return Finished(run, text, process.stdout.text())
 

@@ -14,7 +14,7 @@ from gpubench_ops.host.family import status_mib
 from gpubench_ops.host.process import Process
 from gpubench_ops.host.sampler import Sampler
 from gpubench_ops.host.secrets import hide_in_command
-from gpubench_ops.host.supervisor import STUCK, Command, Finished, Judge, Supervisor, cancelled
+from gpubench_ops.host.supervisor import STUCK, Command, Finished, Judge, Running, Supervisor, cancelled
 from gpubench_ops.llama.install import LlamaInstall
 from gpubench_ops.llama.logs.failures import classify_any_program
 from gpubench_ops.records import (
@@ -29,7 +29,6 @@ from gpubench_ops.records import (
     Point,
     Run,
     Status,
-    Telemetry,
 )
 from gpubench_ops.records.facts import Facts
 from gpubench_ops.records.metric import GPU_VRAM_MIB
@@ -168,35 +167,30 @@ class Bench:
         sampled: bool = False,
     ) -> Iterator["Server"]:
         """Keeps a process running for the block. The suite times it, and calls `check_in` while it waits."""
-        index, family = self._reserve(label), self.supervisor.new_family()
-        sampler = Sampler(self.supervisor.gpu, family) if sampled else None
-        command = dataclasses.replace(self._command(index, argv, variables), cwd=cwd)
-        with family:
-            process = self.supervisor.start(command, family)
-            try:
-                if sampler:
-                    sampler.start()
-                yield Server(self, process, index, sampler)
-            finally:
-                exited, wall_s = process.wait(0), process.elapsed_s()
-                try:
-                    ended = process.stop()
-                finally:
-                    telemetry = sampler.finish() if sampler else Telemetry()
-                status, detail = self.runs[index].status, self.runs[index].detail
-                if not ended:
-                    status, detail = Status.DEVICE_LOST, STUCK
-                elif status is Status.CANCELLED:  # the suite has set none
-                    status, detail = Status.OK, None
-                    if exited:
-                        status, detail = classify_any_program(process.log.text(), process.exit_code)
-                self.runs[index] = self.runs[index].replace(
-                    status=status,
-                    detail=detail,
-                    wall_s=wall_s,
-                    command=tuple(hide_in_command([*map(str, argv)])),
-                    telemetry=telemetry,
-                )
+        index, running = self._reserve(label), None
+        command = dataclasses.replace(self._command(index, argv, variables), cwd=cwd, sampled=sampled)
+        try:
+            with self.supervisor.running(command) as running:
+                yield Server(self, running.process, index, running.sampler)
+        finally:
+            if running:
+                self._note_served(index, argv, running)
+
+    def _note_served(self, index: int, argv: Sequence[str | Path], running: Running) -> None:
+        status, detail, process = self.runs[index].status, self.runs[index].detail, running.process
+        if running.is_stuck:
+            status, detail = Status.DEVICE_LOST, STUCK
+        elif status is Status.CANCELLED:  # the suite has set none
+            status, detail = Status.OK, None
+            if running.had_exited:
+                status, detail = classify_any_program(process.log.text(), process.exit_code)
+        self.runs[index] = self.runs[index].replace(
+            status=status,
+            detail=detail,
+            wall_s=running.wall_s,
+            command=tuple(hide_in_command([*map(str, argv)])),
+            telemetry=running.telemetry,
+        )
 
     def _reserve(self, label: str) -> int:
         """Puts a run on record before it starts, so that its log is kept even after an exception."""

@@ -307,3 +307,17 @@ def test_no_loss_is_told_that_is_below_the_metrics_smallest_change(least, is_tol
         values, TOKENS_PER_S.replace(better="lower", **least), **{field: [*"a" * 10, *"b" * nights]}
     )
     assert [index(found) for found in judge(evidence).findings] == [10] * is_told
+
+
+@pytest.mark.parametrize(
+    ("least", "levels"),
+    [
+        ({"min_change_pct": 100}, [1, 2.3]),
+        ({"min_change": 0.01}, [0.001, 5]),
+        ({"min_change": 0.01}, [0.001, 5, 7]),
+    ],
+)
+def test_every_loss_is_told_that_is_beyond_a_large_smallest_change(least, levels):
+    values = noisy([level for level in levels for _ in range(12)])
+    found = judge(history(values, TOKENS_PER_S.replace(better="lower", **least))).findings
+    assert list(map(index, found)) == list(range(12, len(values), 12))

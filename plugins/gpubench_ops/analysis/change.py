@@ -63,8 +63,8 @@ def change_between(
             old_basis=old_basis,
             new_basis=new_basis,
         )
-    level = abs(statistics.median(_values(before)))
-    smallest = max(metric.min_change_pct, 100 * metric.min_change / level if level else 0)
+    level = statistics.median(_values(before))
+    smallest = metric.smallest_pct(level)
     if design == "adjacent pairs":
         pairs = list(zip(_values(before), _values(after), strict=True))
         found = paired_change(

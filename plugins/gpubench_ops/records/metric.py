@@ -29,6 +29,10 @@ class Metric(Record):
     checked: bool = False  # a time that is given only if the result was right
     family: int = 1  # how many series are judged together with this one; see `Suite.in_family`
 
+    def smallest_pct(self, level: float) -> float:
+        """Returns the smallest change that matters at this level. At zero, `min_change` is no share of anything."""
+        return max(self.min_change_pct, 100 * self.min_change / abs(level) if level else 0)
+
     @property
     def family_odds(self) -> float:
         """The further log odds that a finding needs, for its family to raise no more false ones than one series."""

@@ -79,4 +79,5 @@ def _is_beyond(accepted: Acceptance, finding: Finding, evidence: Evidence) -> bo
     if not (change and change.change_pct and accepted.change_pct) or finding.kind == "improvement":
         return False
     least = min(abs(end) for end in (change.change_pct, change.low_pct, change.high_pct) if end is not None)
-    return least > max(abs(accepted.worst_pct or 0), abs(accepted.change_pct) + 100 * evidence.min_change)
+    margin = evidence.metric.smallest_pct(change.old or 0)
+    return least > max(abs(accepted.worst_pct or 0), abs(accepted.change_pct) + margin)

@@ -126,9 +126,9 @@ class Evidence:
 
     @cached_property
     def min_change(self) -> float:
-        """The larger of the metric's two limits, as a share of the series' size."""
-        size = abs(self.points[0].value or 0) if self.points else 0
-        return max(self.metric.min_change_pct / 100, self.metric.min_change / size if size else 0)
+        """The smallest change that matters at any of the series' levels, as the logarithm of a ratio."""
+        sizes = (abs(night.value or 0) for night in self.points) if self.metric.min_change else ()
+        return math.log1p(self.metric.smallest_pct(max(sizes, default=0)) / 100)
 
     def build(self, night: Night) -> str | None:
         return self.fingerprints[night.fingerprint_id].get("build")

@@ -294,13 +294,13 @@ class HistoryReading:
     def _far_worse(self, now: int) -> Shift | None:
         """Finds points too few for a verdict, but far worse than those before, since something changed."""
         history, sign = self.history, worse_sign(self.history.metric.better)
-        far = max(PROVISIONAL_PCT / 100, history.min_change)
         for first in range(now, max(self.start, now - LATER_POINTS), -1):
-            if history.values[first] - history.values[first - 1] < math.log1p(far):
+            if history.values[first] - history.values[first - 1] < math.log1p(PROVISIONAL_PCT / 100):
                 continue
             earlier = [
                 one.value or 0 for one in history.observed[max(self.start, first - _GAIN_POINTS) : first]
             ]
+            far = max(PROVISIONAL_PCT, history.metric.smallest_pct(earlier[-1])) / 100
             values = [one.value or 0 for one in history.observed[first : now + 1]]
             values[-1] = statistics.median([values[-1], *history.fresh_runs(now)])
             if history.changed(first, now) and all(

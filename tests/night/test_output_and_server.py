@@ -14,7 +14,7 @@ from tests.fake_machine import HOST, at_one
 # Its latencies are those of sleeping threads on a busy machine, so they are kept from alerting.
 SERVER = {"prompt": 8, "generation": 4, "requests": 1, "concurrency": [1], "first_turns": [192], "repeats": 1}
 SERVER |= {"soak_requests": None}
-UNWATCHED = dict.fromkeys(("ttft_ms", "tpot_ms", "tokens_per_s", "peak_ram_mib"), 900)
+UNWATCHED = dict.fromkeys(("ttft_ms", "tpot_ms", "tokens_per_s", "peak_ram_mib"), 10**6)
 
 
 def night_after(machine, days_ago, *behaviours):

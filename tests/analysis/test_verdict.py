@@ -321,3 +321,9 @@ def test_every_loss_is_told_that_is_beyond_a_large_smallest_change(least, levels
     values = noisy([level for level in levels for _ in range(12)])
     found = judge(history(values, TOKENS_PER_S.replace(better="lower", **least))).findings
     assert list(map(index, found)) == list(range(12, len(values), 12))
+
+
+def test_a_later_large_value_does_not_make_a_negligible_creep_count():
+    values = noisy([*np.linspace(0.001, 0.0013, 60), *[5] * 6])
+    found = judge(history(values, TOKENS_PER_S.replace(better="lower", min_change=0.01))).findings
+    assert list(map(index, found)) == [60]

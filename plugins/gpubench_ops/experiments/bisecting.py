@@ -1,7 +1,6 @@
 """Searches a range of commits that somebody names, with the same search as an alert's, and no history."""
 
 import logging
-import math
 from functools import partial
 
 from gpubench_ops.analysis.verdict.failure_search import FailureSearch, Symptom
@@ -33,7 +32,7 @@ def bisect(experimenter: Experimenter, ends: Experiment, point: Point, change: C
         ]
     pairs, turns = _pairs_of(ends, point, (good, bad))
     experiments, ranges = {(good, bad): ends}, {(good, bad): commits}
-    min_change = math.log1p(metric.smallest_pct(change.old or 0) / 100)
+    min_change = metric.smallest_log(change.old or 0)
     failure = change.new_basis.failure if change.new is None else None
     while True:
         commits = ranges[good, bad]

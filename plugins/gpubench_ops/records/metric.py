@@ -33,6 +33,10 @@ class Metric(Record):
         """Returns the smallest change that matters at this level. At zero, `min_change` is no share of anything."""
         return max(self.min_change_pct, 100 * self.min_change / abs(level) if level else 0)
 
+    def smallest_log(self, level: float) -> float:
+        """Returns the same as the logarithm of a ratio, which is what the statistics compare."""
+        return math.log1p(self.smallest_pct(level) / 100)
+
     @property
     def family_odds(self) -> float:
         """The further log odds that a finding needs, for its family to raise no more false ones than one series."""

@@ -128,7 +128,7 @@ class Evidence:
     def min_change(self) -> float:
         """The smallest change that matters at any of the series' levels, as the logarithm of a ratio."""
         sizes = (abs(night.value or 0) for night in self.points) if self.metric.min_change else ()
-        return math.log1p(self.metric.smallest_pct(max(sizes, default=0)) / 100)
+        return self.metric.smallest_log(max(sizes, default=0))
 
     def build(self, night: Night) -> str | None:
         return self.fingerprints[night.fingerprint_id].get("build")

@@ -330,7 +330,8 @@ class HistoryReading:
         ramp = find_ramp(
             np.array(history.values[self.start : now + 1]), [], history.metric.family_score(MIN_Z_SCORE)
         )
-        if ramp is None or ramp.new - ramp.old < max(history.min_change, WANDER):
+        least = history.metric.smallest_log(history.observed[self.start].value or 0)
+        if ramp is None or ramp.new - ramp.old < max(least, WANDER):
             return None
         return Shift(self.start + ramp.first_index, now, self.start, ramp.old, latest - ramp.old, "creep")
 

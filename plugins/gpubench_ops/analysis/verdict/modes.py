@@ -96,7 +96,8 @@ def find_modes(evidence: Evidence) -> Modes:
         if any(run.gap > SMALLEST_GAP for run in runs):
             windows = (nights[start : index + 1] for start in range(index, max(index - _NIGHTS, -1), -1))
             gaps = filter(None, (_gap(window, times) for window in windows))
-            if gap := next((one for one in gaps if one >= evidence.min_change), None):
+            least = evidence.metric.smallest_log(min(run.process[1] or 0 for run in runs))
+            if gap := next((one for one in gaps if one >= least), None):
                 fast = statistics.median(run.value - run.gap for run in runs if run.gap > SMALLEST_GAP)
                 _follow(nights[index::-1], fast, gap, slow)
                 index += _follow(nights[index:], fast, gap, slow) - 1

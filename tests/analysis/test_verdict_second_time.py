@@ -10,7 +10,7 @@ import pytest
 
 from gpubench_ops.analysis.noise import pair_noise
 from gpubench_ops.analysis.verdict import judge
-from gpubench_ops.analysis.verdict.failure_search import Symptom
+from gpubench_ops.analysis.verdict.failure_search import PROOF, Symptom
 from gpubench_ops.analysis.verdict.modes import find_modes
 from gpubench_ops.analysis.verdict.trials import Trials
 from gpubench_ops.records import TOKENS_PER_S, Purpose, Status
@@ -340,3 +340,9 @@ def test_a_chance_crash_on_the_night_of_a_fix_is_no_new_failure():
     series.speeds[fixed] = speed
     (found,) = series.investigate().findings
     assert (found.culprit, found.ending.how) == (culprit, "as it runs again")
+
+
+@pytest.mark.parametrize(("shown", "mark"), [(0, "good"), (2, "good"), (5, None), (8, "bad")])
+def test_a_build_that_shows_a_fault_less_often_than_another_is_not_cleared_of_it(shown, mark):
+    runs = [Observation(None, failure=Status.CRASHED)] * shown + [Observation(1.0)] * (25 - shown)
+    assert Symptom(Status.CRASHED, 0.8).mark(runs, PROOF) == mark

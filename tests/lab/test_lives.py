@@ -289,6 +289,8 @@ def test_an_edited_preset_keeps_the_old_ones_control_until_a_night_has_had_time_
         pytest.param(13103, id="one outlier makes a young series look noisy"),
         pytest.param(14017, id="two pairs of a huge loss"),
         pytest.param(21310, id="a new kernel slows half of all processes, and at first only the new build's"),
+        pytest.param(21843, id="such a kernel spares the old build on most of its runs"),
+        pytest.param(21810, id="a loss comes on a night that crashed, whose build becomes the control"),
         pytest.param(13131, id="a culprit is only a part of what was told"),
         pytest.param(12159, id="a gain hides a loss that there was no time to check"),
         pytest.param(18069, id="a commit that costs only on a later driver did not cost on its own night"),

@@ -21,6 +21,7 @@ from gpubench_ops.records.bisection import Bisection
 from gpubench_ops.records.change import Observation
 
 CHANCE = 0.05  # the share of processes that published logs show to crash for no reason
+_RAREST = 0.3  # the least share of runs that a fault is taken to strike
 # Log odds for a commit's mark in the search, and for the proof.
 PROBE, PROOF = 4.4, 8.0
 # A search would stop at a failure that was fixed and came back, so this many later commits are tried too.
@@ -57,8 +58,12 @@ class Symptom:
         is_build = self.status is Status.BUILD_FAILED
         lacks = len(side) - has if is_build else sum(one.value is not None for one in side)
         if self.status in BY_CHANCE:
-            rate = min(max(self.rate, 0.3), 0.9)
-            odds = has * math.log(rate / CHANCE) + lacks * math.log((1 - rate) / (1 - CHANCE))
+            odds, if_rare = (
+                has * math.log(rate / CHANCE) + lacks * math.log((1 - rate) / (1 - CHANCE))
+                for rate in (min(max(self.rate, _RAREST), 0.9), _RAREST)
+            )
+            # The rate may be that of an unlucky build. One that shows it less often, yet beyond chance, is not good.
+            odds = if_rare if has > 1 and odds < 0 < if_rare else odds
         else:
             odds = (has - lacks) * PROBE
         if abs(odds) >= bound:

@@ -123,10 +123,18 @@ class Timeline:
 
     @cached_property
     def controls(self) -> list[str | None]:
-        """The build to hold each night's to: the night before's if the machine changed, or its control did not run."""
-        found = list(self.planned)
+        """The build to hold each night's to: the night before's if the machine changed, or its control did not run.
+
+        So it is if the series failed on the control's own night, since a loss of that night is in the control too.
+        """
+        found, evidence = list(self.planned), self.evidence
+        unknown = {evidence.build(one) for one in evidence.nights if one.status != "ok"}.difference(
+            self.builds
+        )
         for index, planned in enumerate(self.planned):
-            if planned and index and (self.is_new_machine(index) or not self._values(index, planned)):
+            if not (planned and index):
+                continue
+            if self.is_new_machine(index) or planned in unknown or not self._values(index, planned):
                 found[index] = self.builds[index - 1]
         first = next(iter(self.evidence.pairs), None)
         is_inherited = first and first.purpose is Purpose.NIGHTLY and first.old_build not in self.builds

@@ -232,7 +232,11 @@ def _finding(timeline: Timeline, move: Move, span: Span, search: Search | None) 
         change=trial.change,
         provisional=not trial.direction,
     )
-    if finding.provisional and not culprit and timeline.trials.may_be_a_mode(trial):
+    if (
+        finding.provisional
+        and not culprit
+        and trial.may_be_a_mode(timeline.trials.pairs_since(trial.machine))
+    ):
         said = f"{finding.evidence}, too few to rule out that a new machine slows some processes"
         finding = replace(finding, evidence=said, cause="unknown", by_experiment=False, bisection=None)
     return with_acceptance(with_stored_ending(finding, timeline.evidence), timeline.evidence)

@@ -71,6 +71,10 @@ def _failure(process: Night) -> Status | None:
     return Status(process.status) if process.failed else None
 
 
+def _observed(process: Night) -> Observation:
+    return Observation(process.value, failure=_failure(process))
+
+
 def _stretches(evidence: Evidence) -> tuple[list[_Stretch], _Stretch | None, float]:
     """Returns the stretches, and one that may still be chance with its score."""
     stretches, doubtful, score = list[_Stretch](), None, 0.0
@@ -157,7 +161,7 @@ def _with_successors(
 def _is_no_chance(evidence: Evidence, symptom: Symptom, first: Night, last: Night) -> bool:
     """The failures before a respite say nothing of the builds after it, so those must have enough of their own."""
     since = (one for one in evidence.processes if first.night <= one.night <= last.night)
-    return symptom.mark([Observation(one.value, failure=_failure(one)) for one in since], PROBE) == "bad"
+    return symptom.mark([_observed(one) for one in since], PROBE) == "bad"
 
 
 def _trials_since(evidence: Evidence, finding: Finding) -> Trials:
@@ -237,7 +241,7 @@ def _before_its_luck(
         if not earlier:
             break
         night = earlier[-1].night
-        since += [Observation(one.value, failure=_failure(one)) for one in earlier if one.night == night]
+        since += [_observed(one) for one in earlier if one.night == night]
         earlier = [one for one in earlier if one.night < night]
         others = [pair.old for pair in evidence.pairs if pair.night == night]
         since += others * any(one.failure for one in others)  # a build that fails too has met the same fault

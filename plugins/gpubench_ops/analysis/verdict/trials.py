@@ -142,6 +142,10 @@ class Trial:
         """No question of a verdict takes so small a difference for a change."""
         return abs(self.size) < 2 * self.error
 
+    def may_be_a_mode(self, pairs: int) -> bool:
+        """A new machine may slow only some processes, and by chance only one side's of so few pairs."""
+        return self.is_untried and pairs < _PAIRS_TO_TRY and abs(self.size) > SMALLEST_GAP
+
     @property
     def _alpha(self) -> float:
         is_expected = any(1 / _LIKE < self.size / one < _LIKE for one in self.elsewhere)
@@ -154,7 +158,7 @@ class Trial:
             decision = 1 if self._step_size(self.step) > 0 else -1
         elif len(self.differences) < FEWEST_PAIRS or self.is_faint:
             return 0  # the test would only take longer to say so
-        elif self.is_untried and len(self.differences) < _PAIRS_TO_TRY and abs(self.size) > SMALLEST_GAP:
+        elif self.may_be_a_mode(len(self.differences)):
             return 0
         else:
             values = tuple((pair.old.value, pair.new.value) for pair in self.pairs[:MOST_PAIRS])
@@ -307,11 +311,10 @@ class Trials:
             earlier[machine] += 1
         return found
 
-    def may_be_a_mode(self, trial: Trial) -> bool:
-        """A new machine may slow only some processes, and by chance only one side's of all the pairs since it came."""
-        since = self._pairs[self._machines.index(trial.machine) :] if trial.machine in self._machines else []
-        count = sum(None not in (pair.old.value, pair.new.value) for pair in since)
-        return trial.is_untried and count < _PAIRS_TO_TRY and abs(trial.size) > SMALLEST_GAP
+    def pairs_since(self, machine: int) -> int:
+        """Counts the whole pairs of any builds since a machine's first."""
+        since = self._pairs[self._machines.index(machine) :] if machine in self._machines else []
+        return sum(None not in (pair.old.value, pair.new.value) for pair in since)
 
     @cached_property
     def _steps(self) -> dict[frozenset[str], dict[int, Step]]:

@@ -27,7 +27,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.path == "/tokenize":
-            return self.answer({"tokens": list(body["content"].encode()[:2000])})
+            tokens = list(body["content"].encode()[:2000])
+            pieces = [{"id": token, "piece": chr(token)} for token in tokens]
+            return self.answer({"tokens": pieces if body.get("with_pieces") else tokens})
         if "messages" in body:
             return self.chat(body, self.server.fake.settings["chat"])
         fake, prompt = self.server.fake, body["prompt"]

@@ -15,6 +15,7 @@ from gpubench_ops.host.endpoint import Endpoint
 _LONGEST_LINE = 2**24
 _UNPARSED = re.compile("Failed to parse input|output that does not match the expected")
 _GREEDY = {"temperature": 0, "top_k": 1, "seed": 1, "ignore_eos": True}
+_BEYOND_ANY_LOGIT = 1000
 
 
 class BadAnswer(Exception):
@@ -108,6 +109,12 @@ class Client:
         with self._response("/tokenize", {"content": text, "add_special": at_start}) as response:
             return list(map(int, json.load(response)["tokens"]))
 
+    def whole_tokens(self, text: str) -> list[int]:
+        """Returns those of a text's tokens that are whole characters. The server gives the others as bytes."""
+        with self._response("/tokenize", {"content": text, "with_pieces": True}) as response:
+            tokens = json.load(response)["tokens"]
+            return sorted({int(token["id"]) for token in tokens if isinstance(token["piece"], str)})
+
     def stream(self, prompt: Sequence[int], count: int, *, cached: bool = False) -> Reply:
         body = {**_GREEDY, "prompt": prompt, "n_predict": count, "cache_prompt": cached, "stream": True}
         sent, arrivals = time.perf_counter(), []
@@ -129,9 +136,9 @@ class Client:
             _whole(answer, count)
             return list(map(int, answer.get("tokens", ())))
 
-    def seconds(self, prompt: Sequence[int], count: int) -> tuple[float, float]:
+    def seconds(self, prompt: Sequence[int], count: int, among: Sequence[int]) -> tuple[float, float]:
         """Returns the server's own times: for the prompt and the first token, and for the other tokens."""
-        body = {**_GREEDY, "prompt": prompt, "n_predict": count, "cache_prompt": False}
+        body = {**_greedy_among(among), "prompt": prompt, "n_predict": count, "cache_prompt": False}
         with self._response("/completion", body) as response:
             timings = _whole(json.loads(response.read().decode(errors="replace")), count)
             if timings["prompt_n"] != len(prompt):
@@ -141,10 +148,10 @@ class Client:
                 raise BadAnswer("it does not time its work")
             return times
 
-    def extend(self, prompt: Sequence[int], count: int) -> tuple[list[int], float]:
+    def extend(self, prompt: Sequence[int], count: int, among: Sequence[int]) -> tuple[list[int], float]:
         """Goes on from what the server has cached. Returns the new tokens, and its time for all but the first."""
-        body = {**_GREEDY, "prompt": prompt, "n_predict": count, "cache_prompt": True, "return_tokens": True}
-        with self._response("/completion", body) as response:
+        body = {**_greedy_among(among), "prompt": prompt, "n_predict": count, "cache_prompt": True}
+        with self._response("/completion", {**body, "return_tokens": True}) as response:
             answer = json.loads(response.read().decode(errors="replace"))
             if not (seconds := float(_whole(answer, count)["predicted_ms"]) / 1000) > 0:
                 raise BadAnswer("it does not time its work")
@@ -168,6 +175,11 @@ class Client:
         with self._response("/completion", body) as response:
             steps = json.loads(response.read().decode(errors="replace")).get("completion_probabilities", [])
             return [int(one["id"]) for step in steps[:1] for one in step.get("top_logprobs", ())]
+
+
+def _greedy_among(tokens: Sequence[int]) -> dict[str, object]:
+    """A bias costs the sampler next to nothing, where a grammar would be timed with the model."""
+    return {**_GREEDY, "logit_bias": [[token, _BEYOND_ANY_LOGIT] for token in tokens]}
 
 
 def _events(response: http.client.HTTPResponse) -> Iterator[tuple[float, str]]:

@@ -61,12 +61,16 @@ def resident(job: Job, bench: Bench) -> Iterator[Resident]:
 
 def _turn_at(session: Session) -> Turn:
     (text,) = session.ask([partial(session.client.tokenize, passage(None, 1), at_start=False)])
+    # Some builds refuse to send an answer that holds half a character, as any model's may where it is cut off.
+    (words,) = session.ask([partial(session.client.whole_tokens, passage(None, 1))])
     taken, said = Counter[Point](), dict[int, list[int]]()
 
     def at_depth(depth: int, generated: int) -> float:
         if not 0 < len(said.get(depth, ())) <= _deepest(depth):
             said[depth] = [text[at % len(text)] for at in range(depth)]
-        ((tokens, seconds),) = session.ask([partial(session.client.extend, said[depth], 1 + generated)])
+        ((tokens, seconds),) = session.ask(
+            [partial(session.client.extend, said[depth], 1 + generated, words)]
+        )
         said[depth] += tokens
         return generated / seconds
 
@@ -77,7 +81,9 @@ def _turn_at(session: Session) -> Turn:
             return {point: at_depth(depth, generated)}
         taken[point] += 1
         prompt = [text[at % len(text)] for at in range(start, start + (size or 1))]
-        ((prompt_s, generation_s),) = session.ask([partial(session.client.seconds, prompt, 1 + generated)])
+        ((prompt_s, generation_s),) = session.ask(
+            [partial(session.client.seconds, prompt, 1 + generated, words)]
+        )
         return {point: size / prompt_s if size else generated / generation_s}
 
     return turn

@@ -40,6 +40,14 @@ def test_one_stalled_process_does_not_hold_up_the_answer():
     assert count == 8 and -0.01 < low < 0 < high < 0.01
 
 
+def test_the_one_pair_that_disagrees_still_shows_the_noise():
+    """An H100's generation at depth, with one build on both sides."""
+    old = np.array([392.6, 392.2, 415.4, 398.6, 406.4, 384.9, 401.1, 408.3, 420.6])
+    new = np.array([370.0, 366.7, 401.3, 383.8, 396.3, 416.8, 392.9, 385.5, 398.6])
+    _, (low, high) = planned_interval(np.log(new / old), PrecisionPlan(2, 30), 0.05)
+    assert low < 0 < high
+
+
 def test_turns_cancel_a_drift_and_leave_out_a_stall():
     random = np.random.default_rng(4)
     machine = 300 * np.exp(np.cumsum(random.normal(0, 0.05, 30)))

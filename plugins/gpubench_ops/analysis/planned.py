@@ -12,13 +12,14 @@ from typing import NamedTuple
 import numpy as np
 
 from gpubench_ops.analysis import sequential
-from gpubench_ops.analysis.scale import Floats, t_quantile
+from gpubench_ops.analysis.scale import Floats, median, spread, t_quantile
 
 FEWEST_PLANNED = 4
 # The planned look has alpha to this power, and the others this share. Tuned, and held by test_planned.py.
 _PLANNED_POWER, _SEQUENTIAL_SHARE = 1.25, 0.2
 _PRECISION_ALPHA = 0.05
-_STALLS_ONE_IN = 8  # so many may be left out, if they are far beyond both the scatter and the precision
+_STALLS_ONE_IN = 8  # so many may be capped, if they are far beyond both the scatter and the precision
+_STALL_DEVIATIONS = 4
 
 
 class PrecisionPlan(NamedTuple):
@@ -36,13 +37,17 @@ def _margin(differences: Floats, alpha: float) -> float:
     return quantile * float(differences.std(ddof=1)) / math.sqrt(count)
 
 
-def _without_stalls(differences: Floats, plan: PrecisionPlan) -> Floats:
-    return np.array(sequential.without_outliers(differences.tolist(), plan.margin, _STALLS_ONE_IN))
+def _with_stalls_capped(differences: Floats, plan: PrecisionPlan) -> Floats:
+    """They still count. On a noisy machine, the pair that looks like a stall may be the one that shows the noise."""
+    others = np.array(sequential.without_outliers(differences.tolist(), plan.margin, _STALLS_ONE_IN))
+    middle = median(differences)
+    reach = max(_STALL_DEVIATIONS * spread(differences - middle), float(np.abs(others - middle).max()))
+    return np.clip(differences, middle - reach, middle + reach)
 
 
 def _planned_pairs(differences: Floats, plan: PrecisionPlan) -> int:
     for count in range(FEWEST_PLANNED, min(len(differences), plan.most_pairs) + 1):
-        if _margin(_without_stalls(differences[:count], plan), _PRECISION_ALPHA) <= plan.margin:
+        if _margin(_with_stalls_capped(differences[:count], plan), _PRECISION_ALPHA) <= plan.margin:
             return count
     return max(plan.most_pairs, FEWEST_PLANNED)
 
@@ -51,8 +56,8 @@ def planned_interval(
     differences: Floats, plan: PrecisionPlan, alpha: float
 ) -> tuple[float, tuple[float, float] | None]:
     """Returns the estimate and its interval. It may be called after every pair, with the same plan."""
-    kept = _without_stalls(differences, plan)
+    capped = _with_stalls_capped(differences, plan)
     if len(differences) != _planned_pairs(differences, plan):
-        return sequential.estimate(kept), sequential.interval(kept, _SEQUENTIAL_SHARE * alpha)
-    mean, margin = float(kept.mean()), _margin(kept, alpha)
+        return sequential.estimate(capped), sequential.interval(capped, _SEQUENTIAL_SHARE * alpha)
+    mean, margin = float(capped.mean()), _margin(capped, alpha)
     return mean, (mean - margin, mean + margin)

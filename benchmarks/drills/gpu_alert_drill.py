@@ -149,12 +149,14 @@ def main() -> int:
         quiet = target(
             f"{arguments.nights} unchanged nights send nothing: {len(lab.messages)}", not lab.messages
         )
-        lab.keep(folder / "quiet.db")
+        kept = arguments.keep or folder
+        kept.mkdir(parents=True, exist_ok=True)
+        lab.keep(kept / "quiet.db")
         wins = 0
         for number in range(1, arguments.trials + 1):
             wins += trial(lab, arguments, number)
-            lab.keep((arguments.keep or folder) / f"trial-{number}.db")
-            shutil.copy(folder / "quiet.db", lab.database)
+            lab.keep(kept / f"trial-{number}.db")
+            shutil.copy(kept / "quiet.db", lab.database)
             lab.git("reset", "--quiet", "--hard", last_good)
         enough = wins >= _SUCCESSES * arguments.trials
         return not (target(f"{wins} trials of {arguments.trials} succeed", enough) and quiet and quick)

@@ -14,7 +14,8 @@ from gpubench_ops.warehouse.tables.results import Series
 # Series that differ only in their test and its parameters.
 _CASE = ("host", "gpu", "environment", "variant", "suite", "model", "metric")
 _PROVEN = (
-    select(Alert.kind, Alert.culprit, AlertMember.change_pct, *(getattr(Series, name) for name in _CASE))
+    select(Alert.kind, Alert.culprit, AlertMember.change_pct, AlertMember.resolved_date)
+    .add_columns(*(getattr(Series, name) for name in _CASE))
     .join_from(Alert, AlertMember)
     .outerjoin(Series, AlertMember.series_id == Series.id)
     .where(Alert.kind != "improvement", AlertMember.verified, AlertMember.lapsed.is_(None))
@@ -27,6 +28,7 @@ class Proven(NamedTuple):
 
     changes: Culprits
     by_case: dict[tuple[object, ...], set[tuple[str, str]]]
+    standing_failures: set[str]
 
     def in_the_case_of(self, series: Series) -> Collection[tuple[str, str]]:
         return self.by_case.get(tuple(getattr(series, name) for name in _CASE), ())
@@ -37,15 +39,17 @@ class Proven(NamedTuple):
 
 
 def read_culprits(session: Session) -> Proven:
-    changes, by_case = defaultdict(list), defaultdict(set)
-    for kind, culprit, change_pct, *case in session.connection().execute(_PROVEN):
+    changes, by_case, standing_failures = defaultdict(list), defaultdict(set), set()
+    for kind, culprit, change_pct, resolved, *case in session.connection().execute(_PROVEN):
         changes[kind, str(culprit)].append(change_pct or 0)
         by_case[tuple(case)].add((kind, str(culprit)))
-    return Proven(dict(changes), dict(by_case))
+        if kind == "failure" and not resolved:
+            standing_failures.add(str(culprit))
+    return Proven(dict(changes), dict(by_case), standing_failures)
 
 
 def offer_culprits(session: Session, culprits: Collection[tuple[str, str]]) -> None:
-    """Marks the series that should try these commits: those that search, and the live ones of the same environment."""
+    """Marks the series that should try these commits: those that search, and others of the same environment."""
     unsure = select(AlertMember.series_id).where(
         AlertMember.proven_by_pairs, ~AlertMember.verified, AlertMember.resolved_date.is_(None)
     )
@@ -58,5 +62,12 @@ def offer_culprits(session: Session, culprits: Collection[tuple[str, str]]) -> N
         .where(AlertMember.verified, tuple_(Alert.kind, Alert.culprit).in_(sorted(culprits)))
     )
     beside = select(Series.id).where(tuple_(Series.host, Series.environment, Series.variant).in_(places))
-    is_beside = Watch.control_plan.is_not(None) & Watch.series_id.in_(beside)
+    unexplained = (
+        select(AlertMember.series_id)
+        .join(Alert)
+        .where(Alert.kind == "failure", Alert.culprit.is_(None), AlertMember.resolved_date.is_(None))
+    )
+    is_beside = (Watch.control_plan.is_not(None) | Watch.series_id.in_(unexplained)) & Watch.series_id.in_(
+        beside
+    )
     session.execute(update(Watch).where(is_searching | is_beside).values(dirty=True))

@@ -58,6 +58,7 @@ def read_evidence(
             reverts=reverts[CommitRange.key_of(series)],
             culprits=culprits.changes,
             culprits_of_its_case=culprits.in_the_case_of(series),
+            standing_failures=culprits.standing_failures,
             spared=partial(environments_spared, session, series),
             runs_old_builds=bool(suite and (suite.needs.programs or suite.runs_projects)),
             thorough=settings.thorough,

@@ -105,6 +105,7 @@ class Evidence:
     culprits: Culprits = field(default_factory=dict)
     # Those that are proven on its metric, in any test of its case.
     culprits_of_its_case: Collection[tuple[str, str]] = ()
+    standing_failures: Collection[str] = ()  # the culprits for which some series still fails
     # Names the host's other environments in which two builds made no such change, in percent, or did not fail.
     spared: Callable[[tuple[str, str], float | None], Sequence[str]] = lambda builds, change_pct: ()
     runs_old_builds: bool = False
@@ -146,6 +147,10 @@ class Evidence:
     def suspected_in_its_case(self) -> Suspected:
         own = self.culprits_of_its_case
         return self._by_builds({commit: () for kind, commit in own if kind == "regression"})
+
+    @property
+    def before_standing_failures(self) -> list[str]:
+        return [parent for parent, _ in self._by_builds(dict.fromkeys(self.standing_failures, ()))]
 
     def _by_builds(self, suspects: Suspects) -> Suspected:
         return {

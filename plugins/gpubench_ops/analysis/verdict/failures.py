@@ -186,6 +186,8 @@ def _explained(timeline: Timeline, stretch: _Stretch, requests: list[Request]) -
         finding, is_good = _with_cause(timeline.evidence, unexplained, stretch.symptom, requests)
         if finding.by_experiment and finding.cause != "code":
             finding = _from_further_back(timeline.evidence, unexplained, stretch, requests) or finding
+        if not (finding.changed or _has_surely_run(processes[: firsts[at]], stretch)):
+            finding = _from_anothers_culprit(timeline.evidence, unexplained, stretch, requests) or finding
         if not is_good:
             return finding
         found = found or finding
@@ -267,6 +269,30 @@ def _from_further_back(
     wider = replace(finding, last_good=good[-sure], changed=finding.changed | {"build": (old, new)})
     found, _ = _with_cause(evidence, wider, stretch.symptom, requests)
     return found if found.by_experiment and found.cause == "code" else None
+
+
+def _has_surely_run(earlier: Sequence[Night], stretch: _Stretch) -> bool:
+    return stretch.is_ruled_out_by(sum(one.value is not None for one in earlier), PROBE)
+
+
+def _from_anothers_culprit(
+    evidence: Evidence, finding: Finding, stretch: _Stretch, requests: list[Request]
+) -> Finding | None:
+    """A new series has no good build of its own, so it tries the one before each commit that fails others.
+
+    Those that it has been paired with come first, so that its culprit stays when the others' failures have ended.
+    """
+    if not (new := evidence.build(finding.first_bad)) or evidence.fails_at_any_rate:
+        return None
+    paired, asked = (pair.old_build for pair in evidence.pairs if pair.new_build == new), len(requests)
+    for old in dict.fromkeys([*paired, *evidence.before_standing_failures]):
+        wider = replace(finding, changed={"build": (old, new)})
+        found = finding if old == new else _with_cause(evidence, wider, stretch.symptom, requests)[0]
+        if found.by_experiment and found.cause == "code":
+            return found
+        if requests[asked:]:
+            break
+    return None
 
 
 def _was_chance(evidence: Evidence, finding: Finding, symptom: Symptom, requests: list[Request]) -> bool:

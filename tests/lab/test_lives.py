@@ -335,6 +335,26 @@ def test_a_small_culprit_whose_revert_gives_nothing_back_is_not_named(lab):
     assert_rules_kept(lab, [rules.WRONG_COMMIT])
 
 
+@pytest.mark.parametrize("pct", [100, 80])
+def test_a_new_series_that_fails_from_its_first_night_joins_the_commit_that_fails_others(lab, pct):
+    world = settle(lab)
+    crash = Effect("crash", world.of("alpha", test="pp512"), pct)
+    (culprit,) = night_with(lab, crash)
+    lab.quiet_nights(2)
+    lab.edit_the_preset()
+    lab.quiet_nights(2)
+    assert all(culprit[:12] in message.title for message in world.messages[1:])
+    assert "and 1 more" in world.messages[-1].title
+    world.fix(crash)
+    lab.quiet_nights(3)
+    assert_rules_kept(lab)
+
+
+def test_a_slow_mode_is_not_laid_to_a_commit_of_its_nights(lab):
+    random_life(lab, 21853, 16, Noise())
+    assert_rules_kept(lab, rules.NEVER)
+
+
 def test_a_commit_that_crashes_most_runs_is_named_though_its_first_runs_were_lucky(lab):
     random_life(lab, 14155, 16, Noise())
     assert_rules_kept(lab)

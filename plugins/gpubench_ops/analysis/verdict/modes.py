@@ -34,6 +34,8 @@ class _Run(NamedTuple):
     process: Process
     value: float  # its logarithm, where up is worse
     gap: float  # to the best of its build that night
+    build: str  # its fingerprint
+    is_own: bool  # the night's own build, and not a control or a commit of a search
 
 
 class Modes(NamedTuple):
@@ -43,7 +45,7 @@ class Modes(NamedTuple):
 
 def _runs_by_night(evidence: Evidence) -> dict[date, list[list[_Run]]]:
     """Returns each night's processes, a list for each build."""
-    builds: dict[date, dict[object, dict[Process, None]]] = defaultdict(lambda: defaultdict(dict))
+    builds: dict[date, dict[str, dict[Process, None]]] = defaultdict(lambda: defaultdict(dict))
     for one in evidence.processes:
         builds[one.night][one.fingerprint_id][one.result_id, one.value if one.valid else None] = None
     for pair in evidence.pairs:
@@ -52,11 +54,15 @@ def _runs_by_night(evidence: Evidence) -> dict[date, list[list[_Run]]]:
         ):
             builds[pair.night][key][result_id, side.value] = None
     sign, found = worse_sign(evidence.metric.better), defaultdict(list)
+    own = {(one.night, one.fingerprint_id) for one in evidence.processes}
     for night in sorted(builds):
-        for processes in builds[night].values():
+        for build, processes in builds[night].items():
             values = {one: sign * math.log(one[1]) for one in processes if one[1] and one[1] > 0}
             best = min(values.values(), default=0)
-            found[night].append([_Run(one, value, value - best) for one, value in values.items()])
+            is_own = (night, build) in own
+            found[night].append(
+                [_Run(one, value, value - best, build, is_own) for one, value in values.items()]
+            )
     return found
 
 
@@ -112,17 +118,20 @@ def find_modes(evidence: Evidence) -> Modes:
 
 def _follow(nights: Sequence[list[list[_Run]]], fast: float, gap: float, slow: set[Process]) -> int:
     """Adds the slow processes of one night after another, while the mode lasts. Returns how many nights it read."""
-    quiet = 0
+    quiet, own_fast, by_build = 0, fast, dict[str, float]()
     for count, night in enumerate(nights, 1):
-        found, levels = [], []
+        found, others = [], []
         for runs in night:
-            # A build with one speed all night is held to the night before.
+            # A build with one speed all night is held to itself on another night, or else to the night before.
             is_mixed = any(run.gap > gap / 2 for run in runs)
-            own = [run for run in runs if (run.gap > gap / 2 if is_mixed else run.value - fast > 0.75 * gap)]
-            found += own
-            levels += [run.value for run in runs if run not in own]
+            for run in runs:
+                level = by_build.get(run.build, own_fast if run.is_own else fast)
+                is_slow = run.gap > gap / 2 if is_mixed else run.value - level > 0.75 * gap
+                (found if is_slow else others).append(run)
         slow.update(run.process for run in found)
-        fast, quiet = max(levels, default=fast), 0 if found else quiet + 1
+        by_build |= {run.build: run.value for run in others}
+        own_fast = max((run.value for run in others if run.is_own), default=own_fast)
+        fast, quiet = max((run.value for run in others), default=fast), 0 if found else quiet + 1
         if quiet == _NIGHTS:
             return count
     return len(nights)

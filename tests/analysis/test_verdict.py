@@ -13,8 +13,11 @@ from hypothesis import strategies as st
 from gpubench_ops.analysis.noise_band import noise_band
 from gpubench_ops.analysis.recovery import recovered
 from gpubench_ops.analysis.verdict import judge
-from gpubench_ops.records import TOKENS_PER_S
-from tests.analysis.one_series import FIRST, history
+from gpubench_ops.analysis.verdict.modes import find_modes
+from gpubench_ops.records import TOKENS_PER_S, Purpose
+from gpubench_ops.records.change import Observation
+from gpubench_ops.records.history import BuildPair
+from tests.analysis.one_series import FIRST, OneSeries, history
 
 
 def verdict_of(values, better="higher", min_change_pct=1.0, **fields):
@@ -119,6 +122,28 @@ def test_a_harmless_upgrade_of_a_young_series_raises_nothing():
 def test_a_young_series_that_jumps_about_has_no_regression(values):
     """Both are from amd-strix-halo-toolboxes' rocm7-nightlies, with a new build at each point."""
     assert "regression" not in [found.kind for found in standing(values, build=list(map(str, values)))]
+
+
+@pytest.mark.parametrize(("first_two", "is_told"), [([1053, 1076], False), ([1253, 1276], True)])
+def test_two_first_nights_are_a_baseline_only_for_a_plain_loss(first_two, is_told):
+    later = [976.5, 997.2, 981.1, 996.8, 986.8, 980.7, 1010.3, 1020.5, 971.0, 1054.6, 982.2, 1003.2]
+    evidence = history([*first_two, *later], build=[f"b{n}" for n in range(14)])
+    night, runs = evidence.nights[-1].night, [1000.0, 1004.0, 997.0, 1002.0, 999.0, 1001.0]
+    pairs = [
+        BuildPair(
+            night,
+            Purpose.CONFIRMATION,
+            "b0",
+            "b4",
+            Observation(old),
+            Observation(new),
+            (f"o{old}", f"n{new}"),
+            ("0", "4"),
+        )
+        for old, new in zip(runs, runs[::-1], strict=True)
+    ]
+    live = [*evidence.nights[:-1], evidence.nights[-1]._replace(purpose="nightly")]
+    assert bool(judge(replace(evidence, nights=live, pairs=pairs, runs_old_builds=True)).findings) == is_told
 
 
 def test_a_suspect_from_the_second_point():
@@ -288,6 +313,28 @@ def test_a_slow_mode_is_told_from_its_first_night_though_it_then_spared_some_pro
     ]
     (found,) = judge(replace(evidence, nights=nights, processes=processes)).findings
     assert (found.first_bad.night, found.changed) == (nights[10].night, {"kernel": ("old", "new")})
+
+
+def test_a_build_with_only_slow_processes_is_not_held_to_a_slower_control():
+    series = OneSeries(night=0.005)
+    series.quiet(4)
+    series.push(3)
+    for _ in range(3):
+        series.night(investigate=False)
+        series.confirm("c0", series.commits[-1].build, times=1)
+    evidence = series.evidence()
+    *_, mixed, _, unlucky = (night.night for night in evidence.nights)
+    slow = [
+        one._replace(value=one.value * share, result_id=f"{one.result_id} {at}")
+        for night, shares in ((mixed, [1, 0.15, 1, 0.15, 1, 0.15]), (unlucky, [0.15, 0.15]))
+        for one in [next(one for one in evidence.processes if one.night == night)]
+        for at, share in enumerate(shares)
+    ]
+    kept = [one for one in evidence.processes if one.night not in (mixed, unlucky)]
+    processes = sorted([*kept, *slow], key=lambda one: one.night)
+    pairs = [pair for pair in evidence.pairs if pair.night != unlucky]
+    found = find_modes(replace(evidence, processes=processes, pairs=pairs)).slow
+    assert found == {(one.result_id, one.value) for one in slow if one.value < 1000}
 
 
 @pytest.mark.parametrize("nights", [1, 2, 12])

@@ -281,11 +281,13 @@ class HistoryReading:
         if first <= self.start or now - read > _LEVEL_POINTS:
             self._detected = None
             return None
-        is_plain = abs(self._size(first, now)) > _PLAIN * self.history.noise(first)
+        is_early = first < LATER_POINTS and first not in self.history.upgrades
+        noise = self.history.noise(first, YOUNG_NOISE if is_early else PRIOR_NOISE)
+        is_plain = abs(self._size(first, now)) > _PLAIN * noise
         if now < (first + LATER_POINTS - 1 if is_plain else read + LATER_POINTS):
             return None
-        if first == 1 and not is_plain and first not in self.history.upgrades:
-            return None  # the only point before it may have been a lucky one
+        if is_early and not is_plain:
+            return None  # the one or two points before it may have been lucky
         if not is_plain:  # a small step that seems to begin next to an upgrade begins at it
             near = range(max(first - ONSET_DOUBT, self.start + 1), min(first + ONSET_DOUBT, now) + 1)
             first = min(self.history.upgrades.intersection(near), key=lambda i: abs(i - first), default=first)

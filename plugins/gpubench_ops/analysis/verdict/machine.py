@@ -92,6 +92,7 @@ class _Machine:
             [(one.night, one.value, one.valid) for one in reruns],
             {at: step for at, step in self._stored.items() if at < count},
             evidence.acceptances,
+            self._harmless_first_builds,
         )
         columns = [*zip(*self.points[:count], strict=True), [night.night.toordinal() for night in nights]]
         return marshal.dumps((repr(facts), columns, [night.fingerprint_id for night in nights]), 2)
@@ -103,7 +104,15 @@ class _Machine:
         )
 
     def _unpaired(self, changed: Iterable[str], at: int) -> set[str]:
-        return set(changed) - ({"build"} if self.points[at].is_joined else set())
+        is_paired = self.points[at].is_joined or at in self._harmless_first_builds
+        return set(changed) - ({"build"} if is_paired else set())
+
+    @cached_property
+    def _harmless_first_builds(self) -> list[int]:
+        """A young series takes each new build for an upgrade. One that later pairs have cleared explains no step."""
+        last, size = len(self.points) - 1, self.timeline.trials.usual.sought
+        loose = (at for at in range(1, min(LATER_POINTS, last + 1)) if not self.points[at].is_joined)
+        return [at for at in loose if self.cleared(at, last, size) is True]
 
     def _is_upgrade(self, at: int) -> bool:
         timeline, index = self.timeline, self.points[at].at

@@ -120,7 +120,7 @@ def _follow(nights: Sequence[list[list[_Run]]], fast: float, gap: float, slow: s
     """Adds the slow processes of one night after another, while the mode lasts. Returns how many nights it read."""
     quiet, own_fast, by_build = 0, fast, dict[str, float]()
     for count, night in enumerate(nights, 1):
-        found, others = [], []
+        found, others = list[_Run](), list[_Run]()
         for runs in night:
             # A build with one speed all night is held to itself on another night, or else to the night before.
             is_mixed = any(run.gap > gap / 2 for run in runs)

@@ -350,6 +350,11 @@ def test_a_new_series_that_fails_from_its_first_night_joins_the_commit_that_fail
     assert_rules_kept(lab)
 
 
+def test_three_crashes_by_chance_are_not_told_once_pairs_have_cleared_their_build(lab):
+    random_life(lab, 22128, 16, Noise())
+    assert_rules_kept(lab, (*rules.NEVER, rules.FALSE_ALERT))
+
+
 def test_a_slow_mode_is_not_laid_to_a_commit_of_its_nights(lab):
     random_life(lab, 21853, 16, Noise())
     assert_rules_kept(lab, rules.NEVER)

@@ -191,7 +191,8 @@ def _explained(timeline: Timeline, stretch: _Stretch, requests: list[Request]) -
         if not is_good:
             return finding
         found = found or finding
-    return found
+    # One night's crashes, on a build that its pairs have cleared, were chance.
+    return None if stretch.status in BY_CHANCE and len(firsts) == 1 else found
 
 
 def _finding(

@@ -96,6 +96,17 @@ def test_a_driver_is_not_blamed_while_no_older_build_runs():
     assert (found.cause, set(found.changed)) == ("unknown", {"build", "driver"})
 
 
+@pytest.mark.parametrize("crashing", [slice(None), slice(-1, None)], ids=["all builds", "last night's"])
+def test_a_driver_on_which_a_build_that_ran_always_crashes_is_blamed(crashing):
+    series = settled()
+    series.push()
+    series.night(investigate=False, most_pairs=1)
+    series.speeds |= {commit.build: Status.CRASHED for commit in series.commits[crashing]}
+    series.driver = "2"
+    (found,) = series.night().findings
+    assert (found.kind, found.cause, found.culprit) == ("failure", "driver", None)
+
+
 def test_a_commit_that_costs_less_on_a_new_driver_has_its_new_size():
     series = settled()
     culprit = series.push(0.7)

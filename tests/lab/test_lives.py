@@ -355,6 +355,12 @@ def test_three_crashes_by_chance_are_not_told_once_pairs_have_cleared_their_buil
     assert_rules_kept(lab, (*rules.NEVER, rules.FALSE_ALERT))
 
 
+def test_a_harmless_driver_is_not_blamed_for_crashes_that_spared_the_builds_first_runs(lab):
+    random_life(lab, 22230, 3, Noise())
+    assert_rules_kept(lab)
+    assert "commit 96e9a1739113" in lab.world.messages[-1].title
+
+
 def test_a_slow_mode_is_not_laid_to_a_commit_of_its_nights(lab):
     random_life(lab, 21853, 16, Noise())
     assert_rules_kept(lab, rules.NEVER)

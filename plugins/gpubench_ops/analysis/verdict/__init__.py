@@ -7,7 +7,8 @@ Each question has its modules. They read a series' Timeline, and return findings
 - Did the machine change it? `machine`, `control_points` and `history`, which `bookmark` resumes.
 - Which commit? `commits`, `search` and `second_proof`. `suspects` tries a commit that is proven on another series.
 - Is it over? `ending`.
-- Does it fail, always or on some runs? `failures`, `failure_search`, `failure_ending` and `modes`.
+- Does it fail, always or on some runs? `failing_stretches`, `failures`, `failure_search`, `failure_ending`
+  and `modes`.
 """
 
 from dataclasses import dataclass, field, replace

@@ -1,15 +1,20 @@
-"""Finds the stretches in which a series fails, always or on most runs, and their causes."""
+"""Finds the cause of each stretch in which a series fails."""
 
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import date
 
 from gpubench_ops.analysis.attribution import cause_of
 from gpubench_ops.analysis.verdict.acceptance import with_acceptance
 from gpubench_ops.analysis.verdict.evidence import Evidence
+from gpubench_ops.analysis.verdict.failing_stretches import (
+    ONE_CRASH,
+    FailingStretch,
+    failure_of,
+    find_stretches,
+)
 from gpubench_ops.analysis.verdict.failure_ending import FailureEnding
-from gpubench_ops.analysis.verdict.failure_search import CHANCE, PROBE, PROOF, FailureSearch, Symptom
+from gpubench_ops.analysis.verdict.failure_search import PROBE, PROOF, FailureSearch, Symptom
 from gpubench_ops.analysis.verdict.findings import Answer, Ending, Finding, Request, Suspect
 from gpubench_ops.analysis.verdict.timeline import Timeline
 from gpubench_ops.analysis.verdict.trials import BY_CHANCE, Trials
@@ -19,84 +24,14 @@ from gpubench_ops.records.change import Observation
 from gpubench_ops.records.commits import short
 from gpubench_ops.records.history import Night
 
-# Page's CUSUM between crashes by chance and one in two.
-_FAILED, _RAN = math.log(0.5 / CHANCE), math.log(0.5 / (1 - CHANCE))
-_CALLED = 3 * _FAILED - 1e-9
 MOST_RERUNS = 12  # a night
 _SPARED_NIGHTS = 14  # at one process a night, more than it takes to rule out the rarest fault that is called
 # A case that is too large or too new for its machine was never expected to run.
 _NEVER_FITTED = (Status.OUT_OF_MEMORY, Status.UNSUPPORTED)
 
 
-@dataclass
-class _Stretch:
-    first: int  # among the series' processes
-    status: Status
-    failures: int = 0
-    runs: int = 0
-    streak: int = 0  # of good runs, at the end
-    since_a_change: int = 0  # those of them that had another build or machine than its latest failure
-    over: int | None = None
-    fingerprint_id: str = ""  # of its latest failure
-
-    @property
-    def symptom(self) -> Symptom:
-        """Its rate errs low, so that a few lucky runs do not end it."""
-        return Symptom(self.status, self.failures / (self.runs - self.streak + 2))
-
-    @property
-    def lucky(self) -> Symptom:
-        """If it spares some runs, it may have been unlucky so far."""
-        spares_some = self.failures < self.runs - self.streak
-        return replace(self.symptom, rate=min(self.symptom.rate, 0.5)) if spares_some else self.symptom
-
-    def is_ruled_out_by(self, good_runs: int, bound: float) -> bool:
-        bound = bound if self.status in BY_CHANCE else PROBE
-        return self.lucky.mark([Observation(1.0)] * good_runs, bound) == "good"
-
-    def count(self, index: int, process: Night) -> None:
-        if (failure := _failure(process)) and self.symptom.is_shown_by(failure):
-            self.fingerprint_id = process.fingerprint_id
-            self.failures, self.runs, self.streak = self.failures + 1, self.runs + 1, 0
-            self.since_a_change = 0
-        elif not failure or self.status is Status.BUILD_FAILED:
-            self.runs, self.streak = self.runs + 1, self.streak + 1
-            self.since_a_change += process.fingerprint_id != self.fingerprint_id
-            # With nothing changed since it last failed, a run of luck is likelier than a fix.
-            proofs = (self.since_a_change, PROOF), (self.streak, PROOF + PROBE)
-            self.over = index if any(self.is_ruled_out_by(*proof) for proof in proofs) else None
-
-
-def _failure(process: Night) -> Status | None:
-    return Status(process.status) if process.failed else None
-
-
 def _observed(process: Night) -> Observation:
-    return Observation(process.value, failure=_failure(process))
-
-
-def _stretches(evidence: Evidence) -> tuple[list[_Stretch], _Stretch | None, float]:
-    """Returns the stretches, and one that may still be chance with its score."""
-    stretches, doubtful, score = list[_Stretch](), None, 0.0
-    processes = evidence.processes
-    for index, failure in enumerate(map(_failure, processes)):
-        standing = [stretch for stretch in stretches if stretch.over is None]
-        if failure and not any(stretch.symptom.is_shown_by(failure) for stretch in standing):
-            if failure in BY_CHANCE:
-                doubtful = doubtful or _Stretch(index, failure)
-            else:
-                stretches.append(_Stretch(index, failure))
-                standing.append(stretches[-1])
-        for stretch in filter(None, [*standing, doubtful]):
-            stretch.count(index, processes[index])
-        if doubtful:
-            score += _FAILED if failure in BY_CHANCE else 0 if failure else _RAN
-            stretches += [doubtful] * (score >= _CALLED)
-            # Two slow processes of one mode are no chance, so a few fast ones after them do not put off its start.
-            has_begun = evidence.fails_at_any_rate and doubtful.failures > 1 and doubtful.over is None
-            is_open = (score > 0 or has_begun) and score < _CALLED
-            doubtful, score = (doubtful, max(score, 0)) if is_open else (None, 0.0)
-    return stretches, doubtful, score
+    return Observation(process.value, failure=failure_of(process))
 
 
 def find_failures(timeline: Timeline) -> Answer:
@@ -104,9 +39,9 @@ def find_failures(timeline: Timeline) -> Answer:
     processes, tonight = evidence.processes, evidence.nights[-1]
     if not any(process.failed for process in processes):
         return answer
-    stretches, doubtful, score = _stretches(evidence)
-    outcomes = [_failure(process) for process in processes if process.night == tonight.night]
-    is_doubtful = doubtful and any(outcomes) and (outcomes[-1] in BY_CHANCE or score > _FAILED)
+    stretches, doubtful, score = find_stretches(evidence)
+    outcomes = [failure_of(process) for process in processes if process.night == tonight.night]
+    is_doubtful = doubtful and any(outcomes) and (outcomes[-1] in BY_CHANCE or score > ONE_CRASH)
     may_be_over = any(s.over is None and s.streak for s in stretches) and outcomes and not outcomes[-1]
     if (is_doubtful or may_be_over) and len(evidence.reruns(tonight)) < MOST_RERUNS:
         answer.requests.append(Request("rerun"))
@@ -128,7 +63,7 @@ def _with_successors(
 ) -> Iterator[Finding]:
     """Yields a failure, and each one that took the place of the last with no good night between them."""
     while finding.verified and finding.culprit:
-        shown = (one for one in evidence.processes if symptom.is_shown_by(_failure(one)))
+        shown = (one for one in evidence.processes if symptom.is_shown_by(failure_of(one)))
         failed = [one for one in shown if finding.first_bad.night <= one.night <= (finding.over or date.max)]
         trials, parent = _trials_since(evidence, finding), finding.changed["build"][0]
         is_accepted = with_acceptance(finding, evidence).acceptance is not None
@@ -169,11 +104,11 @@ def _trials_since(evidence: Evidence, finding: Finding) -> Trials:
     return Trials(pairs, evidence.metric, evidence.min_change)
 
 
-def _explained(timeline: Timeline, stretch: _Stretch, requests: list[Request]) -> Finding | None:
+def _explained(timeline: Timeline, stretch: FailingStretch, requests: list[Request]) -> Finding | None:
     """The stretch may open with a crash by chance, so it begins with the first build that is not shown to be good."""
     processes, found = timeline.evidence.processes, None
     shown = [i for i in range(stretch.first, stretch.over or len(processes)) if processes[i].failed]
-    shown = [index for index in shown if stretch.symptom.is_shown_by(_failure(processes[index]))]
+    shown = [index for index in shown if stretch.symptom.is_shown_by(failure_of(processes[index]))]
     firsts = list({processes[index].night: index for index in reversed(shown)}.values())[::-1]
     for at in range(len(firsts) if stretch.status in BY_CHANCE else 1):
         if not (
@@ -184,7 +119,8 @@ def _explained(timeline: Timeline, stretch: _Stretch, requests: list[Request]) -
             return None
         unexplained = finding
         finding, is_good = _with_cause(timeline.evidence, unexplained, stretch.symptom, requests)
-        if finding.by_experiment and finding.cause != "code":
+        is_same_build = bool(finding.changed) and "build" not in finding.changed
+        if (finding.by_experiment and finding.cause != "code") or is_same_build:
             finding = _from_further_back(timeline.evidence, unexplained, stretch, requests) or finding
         if not (finding.changed or _has_surely_run(processes[: firsts[at]], stretch)):
             finding = _from_anothers_culprit(timeline.evidence, unexplained, stretch, requests) or finding
@@ -196,7 +132,7 @@ def _explained(timeline: Timeline, stretch: _Stretch, requests: list[Request]) -
 
 
 def _finding(
-    timeline: Timeline, stretch: _Stretch, failed: Sequence[Night], first: int, last: Night
+    timeline: Timeline, stretch: FailingStretch, failed: Sequence[Night], first: int, last: Night
 ) -> Finding | None:
     evidence, is_build = timeline.evidence, stretch.status is Status.BUILD_FAILED
     earlier = [
@@ -232,7 +168,7 @@ def _finding(
 
 
 def _before_its_luck(
-    evidence: Evidence, stretch: _Stretch, first: int, failed: Sequence[Night], *, is_new_build: bool
+    evidence: Evidence, stretch: FailingStretch, first: int, failed: Sequence[Night], *, is_new_build: bool
 ) -> list[Night] | None:
     """What strikes only some runs may have spared the first few. Returns the good runs before what brought it.
 
@@ -259,25 +195,40 @@ def _before_its_luck(
 
 
 def _from_further_back(
-    evidence: Evidence, finding: Finding, stretch: _Stretch, requests: list[Request]
+    evidence: Evidence, finding: Finding, stretch: FailingStretch, requests: list[Request]
 ) -> Finding | None:
-    """The last good build fails too, but may only have been lucky. Blames the code if a surely good one does not."""
+    """The last good build fails now, but may only have been lucky. Blames the code if a surely good one does not."""
     good = [one for one in evidence.processes[: stretch.first] if one.value is not None]
-    sure = next((count for count in range(1, len(good) + 1) if stretch.is_ruled_out_by(count, PROBE)), 1)
-    (lucky, new), old = finding.changed["build"], evidence.build(good[-sure]) if good else None
-    if not old or old in (lucky, new):
+    sure = next((count for count in range(1, len(good)) if stretch.is_ruled_out_by(count, PROBE)), len(good))
+    old, new = evidence.build(good[-sure]) if good else None, evidence.build(finding.first_bad)
+    lucky, new = finding.changed.get("build", (new, new))
+    if not (old and new) or old in (lucky, new):
         return None
-    wider = replace(finding, last_good=good[-sure], changed=finding.changed | {"build": (old, new)})
+    found = _from_build(evidence, replace(finding, last_good=good[-sure]), (old, new), stretch, requests)
+    # A build that ran on the old machine, and never does on the new, had no luck: the machine set its fault off.
+    is_the_machines = lucky == new and stretch.failures == stretch.runs - stretch.streak
+    return None if is_the_machines else found
+
+
+def _from_build(
+    evidence: Evidence,
+    finding: Finding,
+    builds: tuple[str, str],
+    stretch: FailingStretch,
+    requests: list[Request],
+) -> Finding | None:
+    """Takes the older build for the last good one, and returns the finding if their pairs then blame the code."""
+    wider = replace(finding, changed=finding.changed | {"build": builds})
     found, _ = _with_cause(evidence, wider, stretch.symptom, requests)
     return found if found.by_experiment and found.cause == "code" else None
 
 
-def _has_surely_run(earlier: Sequence[Night], stretch: _Stretch) -> bool:
+def _has_surely_run(earlier: Sequence[Night], stretch: FailingStretch) -> bool:
     return stretch.is_ruled_out_by(sum(one.value is not None for one in earlier), PROBE)
 
 
 def _from_anothers_culprit(
-    evidence: Evidence, finding: Finding, stretch: _Stretch, requests: list[Request]
+    evidence: Evidence, finding: Finding, stretch: FailingStretch, requests: list[Request]
 ) -> Finding | None:
     """A new series has no good build of its own, so it tries the one before each commit that fails others.
 
@@ -287,9 +238,7 @@ def _from_anothers_culprit(
         return None
     paired, asked = (pair.old_build for pair in evidence.pairs if pair.new_build == new), len(requests)
     for old in dict.fromkeys([*paired, *evidence.before_standing_failures]):
-        wider = replace(finding, changed={"build": (old, new)})
-        found = finding if old == new else _with_cause(evidence, wider, stretch.symptom, requests)[0]
-        if found.by_experiment and found.cause == "code":
+        if old != new and (found := _from_build(evidence, finding, (old, new), stretch, requests)):
             return found
         if requests[asked:]:
             break

@@ -67,7 +67,6 @@ def offer_culprits(session: Session, culprits: Collection[tuple[str, str]]) -> N
         .join(Alert)
         .where(Alert.kind == "failure", Alert.culprit.is_(None), AlertMember.resolved_date.is_(None))
     )
-    is_beside = (Watch.control_plan.is_not(None) | Watch.series_id.in_(unexplained)) & Watch.series_id.in_(
-        beside
-    )
+    can_try = Watch.control_plan.is_not(None) | Watch.series_id.in_(unexplained)
+    is_beside = can_try & Watch.series_id.in_(beside)
     session.execute(update(Watch).where(is_searching | is_beside).values(dirty=True))

@@ -32,10 +32,14 @@ class FailingStretch:
         return Symptom(self.status, self.failures / (self.runs - self.streak + 2))
 
     @property
+    def spares_some(self) -> bool:
+        """Good runs after its latest failure do not count, since it may be over."""
+        return self.failures < self.runs - self.streak
+
+    @property
     def lucky(self) -> Symptom:
         """If it spares some runs, it may have been unlucky so far."""
-        spares_some = self.failures < self.runs - self.streak
-        return replace(self.symptom, rate=min(self.symptom.rate, 0.5)) if spares_some else self.symptom
+        return replace(self.symptom, rate=min(self.symptom.rate, 0.5)) if self.spares_some else self.symptom
 
     def is_ruled_out_by(self, good_runs: int, bound: float) -> bool:
         bound = bound if self.status in BY_CHANCE else PROBE

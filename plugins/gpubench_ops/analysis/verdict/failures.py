@@ -143,7 +143,7 @@ def _finding(
     if not earlier and (stretch.status in _NEVER_FITTED or not evidence.is_live):
         return None
     said = [last.reason or stretch.status]
-    if stretch.failures < stretch.runs - stretch.streak:
+    if stretch.spares_some:
         said.insert(0, f"{stretch.failures} of {stretch.runs} runs failed")
     if not (earlier or any(one.value is not None for one in evidence.processes)):
         said.insert(0, f"it has never {'passed' if stretch.status is Status.WRONG_OUTPUT else 'run'}")
@@ -206,8 +206,7 @@ def _from_further_back(
         return None
     found = _from_build(evidence, replace(finding, last_good=good[-sure]), (old, new), stretch, requests)
     # A build that ran on the old machine, and never does on the new, had no luck: the machine set its fault off.
-    is_the_machines = lucky == new and stretch.failures == stretch.runs - stretch.streak
-    return None if is_the_machines else found
+    return found if lucky != new or stretch.spares_some else None
 
 
 def _from_build(

@@ -144,6 +144,7 @@ class Lab:
 
     def keep(self, path: Path) -> None:
         self.warehouse.close()
+        path.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(self.database, path)
 
     def _clock(self) -> AbstractContextManager[object]:

@@ -150,7 +150,6 @@ def main() -> int:
             f"{arguments.nights} unchanged nights send nothing: {len(lab.messages)}", not lab.messages
         )
         kept = arguments.keep or folder
-        kept.mkdir(parents=True, exist_ok=True)
         lab.keep(kept / "quiet.db")
         wins = 0
         for number in range(1, arguments.trials + 1):
